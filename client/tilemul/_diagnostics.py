@@ -1,0 +1,65 @@
+"""What `explain`, `cache` and `cluster` report. These are diagnostics: their values may change."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class SidePlan(_Report):
+    """What happens to one operand."""
+
+    id: str | None = Field(description="The content id, where the operand is stored or was hashed.")
+    layout: str = Field(description="The form that its shards take.")
+    cached: bool = Field(description="Whether its shards are kept after the product.")
+    reason: str
+    shards: int
+    shards_ready: int = Field(description="How many of them are in the cache now.")
+    packed_bytes: int
+
+
+class Plan(_Report):
+    """How a product would run."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    kernel: str = Field(description="The implementation, as family and types, such as `avx2_f32`.")
+    rejected: dict[str, str] = Field(description="Every other implementation, and why it does not serve.")
+    placement: str = Field(description="`workers`, or `service` for the service's own process.")
+    tiles: int
+    traversal: str
+    depth_splits: int = Field(description="Into how many parts each tile's depth is cut.")
+    tile_extents: list[tuple[int, int, int, int]] = Field(
+        description="Row start, row stop, column start and column stop of the first tiles, in order."
+    )
+    memory_bytes: int = Field(description="An estimate of the memory held while it runs.")
+    a: SidePlan
+    b: SidePlan
+
+
+class CacheInfo(_Report):
+    """The prepacked cache. Hits, misses, evictions and entries count shards."""
+
+    hits: int
+    misses: int
+    evictions: int
+    bytes: int
+    entries: int
+    budget_bytes: int
+
+
+class WorkerInfo(_Report):
+    """One worker process."""
+
+    name: str
+    node: str
+    pid: int
+    threads: int
+    kernels: list[str] = Field(description="The kernel families that its CPU runs, best first.")
+
+
+class ClusterInfo(_Report):
+    """The workers that are alive now."""
+
+    workers: list[WorkerInfo]

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def published():
+    """The folder of test values that other projects published. It is no part of this one."""
+    beside = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("PUBLISHED_TEST_DATA", beside))
+    if not folder.is_dir():
+        pytest.skip("PUBLISHED_TEST_DATA names no folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    from tests.servers import running_server
+
+    with running_server(data_dir=tmp_path_factory.mktemp("data")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tm(server):
+    import tilemul
+
+    with tilemul.Client(server.url) as client:
+        yield client

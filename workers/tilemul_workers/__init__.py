@@ -1,0 +1,1 @@
+"""The engine that multiplies tiles, and the Ray actor around it. No Python name here is public."""

@@ -1,0 +1,15 @@
+/* What every native operation shares. Python reads the api_*.h files too, so they hold no directives. */
+
+/* Instruction-set features, as bits. A family's bit covers all that its baseline kernels use. */
+enum {
+    TM_AVX2 = 1,         /* with FMA and F16C */
+    TM_AVX512 = 2,       /* F, BW, DQ and VL */
+    TM_AVX_VNNI = 4,
+    TM_AVX512_VNNI = 8,
+    TM_AVX512_BF16 = 16,
+    TM_NEON = 32,
+    TM_NEON_DOT = 64
+};
+
+/* The features that this CPU has and this build holds kernels for. */
+uint32_t tm_cpu_features(void);

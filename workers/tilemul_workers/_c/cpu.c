@@ -1,0 +1,37 @@
+/* Asks the CPU, and the operating system that must save its registers, which kernels may run. */
+#include "tilemul.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static int has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
+
+uint32_t tm_cpu_features(void) {
+    uint32_t a, b, c, d, saved_state, features = 0;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
+    __asm__("xgetbv" : "=a"(saved_state), "=d"(d) : "c"(0));
+    if (!has_all(saved_state, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return 0;
+    features |= TM_AVX2;
+    if (has_all(saved_state, 0xe6) && has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
+        features |= TM_AVX512 | (c & bit_AVX512VNNI ? TM_AVX512_VNNI : 0);
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d)) {
+        if (a & 1u << 4) features |= TM_AVX_VNNI;
+        if (a & 1u << 5 && features & TM_AVX512) features |= TM_AVX512_BF16;
+    }
+    return features;
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+uint32_t tm_cpu_features(void) { return TM_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? TM_NEON_DOT : 0); }
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+uint32_t tm_cpu_features(void) { return TM_NEON | TM_NEON_DOT; }
+
+#elif defined(__aarch64__)
+uint32_t tm_cpu_features(void) { return TM_NEON; }
+
+#else
+uint32_t tm_cpu_features(void) { return 0; }
+#endif

@@ -1,0 +1,1 @@
+"""Writes the C kernels at build time. It needs the standard library and cffi alone."""

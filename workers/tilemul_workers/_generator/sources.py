@@ -1,0 +1,6 @@
+"""Every generated C file of one build."""
+
+
+def generated_sources(architecture: str) -> dict[str, str]:
+    """File name to text, for `x86_64`, `aarch64`, or any other machine, which gets portable C alone."""
+    return {}

@@ -1,0 +1,35 @@
+"""The compiled kernels, where this installation has them, and the instruction sets that they may use."""
+
+import importlib
+from typing import Any
+
+ffi: Any = None
+lib: Any = None
+LOAD_FAILURE: str | None = None
+try:
+    _module = importlib.import_module("tilemul_workers._kernels")
+    ffi, lib = _module.ffi, _module.lib
+except ImportError as error:
+    LOAD_FAILURE = f"the compiled kernels are missing ({error}); reinstall with a C compiler at hand"
+
+_FEATURE_NAMES = ("avx2", "avx512", "avx_vnni", "avx512_vnni", "avx512_bf16", "neon", "neon_dot")
+FEATURE_BITS: dict[str, int] = (
+    {"portable": 0} | {name: getattr(lib, f"TM_{name.upper()}") for name in _FEATURE_NAMES} if lib else {}
+)
+
+FEATURES = frozenset(
+    {"numpy"} | {name for name, bit in FEATURE_BITS.items() if lib.tm_cpu_features() & bit == bit}
+)
+"""What this process can run: instruction sets, `portable` with any compiled build, and always `numpy`."""
+
+FAMILIES = ("avx512", "avx2", "neon", "portable", "numpy")
+"""The kernel families, best first."""
+
+
+def families(features: frozenset[str] = FEATURES) -> list[str]:
+    return [family for family in FAMILIES if family in features]
+
+
+def address(array: Any) -> Any:
+    """A C pointer to a NumPy array's first element. The caller keeps the array alive."""
+    return ffi.cast("void *", array.__array_interface__["data"][0])
