@@ -1,10 +1,13 @@
 """Everything that an operator can set. Each field is a flag and a `TILEMUL_*` variable."""
 
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+_DAY = 24 * 60 * 60
 
 
 class NodeSettings(BaseSettings):
@@ -18,6 +21,10 @@ class NodeSettings(BaseSettings):
     object_store_bytes: ByteSize | None = Field(None, description="This node's shared memory.")
     ray_address: str | None = Field(None, description="HOST:PORT of the cluster's head.")
     node_ip: str | None = Field(None, description="The address at which other nodes reach this one.")
+    ray_port: int = Field(6379, ge=1, le=65400, description="The first of a cluster node's 100 ports.")
+    hung_worker_seconds: float = Field(
+        15, gt=0, description="How long past its expected time a tile may take before its worker is replaced."
+    )
 
 
 class Settings(NodeSettings):
@@ -31,4 +38,27 @@ class Settings(NodeSettings):
     )
     api_key: SecretStr | None = Field(None, description="The key that every request must carry.")
     head: bool = Field(False, description="Head a cluster that `tilemul worker` can join.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe lines to log; `info` has one for each request."
+    )
+
+    max_body_bytes: ByteSize = Field(ByteSize(64 << 30), description="The largest request body or operand.")
+    max_json_bytes: ByteSize = Field(ByteSize(64 << 20), description="The largest JSON body.")
+    max_json_depth: int = Field(40, ge=4, le=64, description="The deepest nesting in a JSON body.")
     max_result_bytes: ByteSize = Field(ByteSize(64 << 30), description="The largest result.")
+    max_requests: int = Field(4096, ge=1, description="The most requests in progress at once.")
+    max_jobs: int = Field(1000, ge=1, description="The most unfinished jobs.")
+    disk_quota_bytes: ByteSize | None = Field(
+        None, description="The most that matrices, jobs and uploads may take; without it, the whole disk."
+    )
+
+    client_timeout_seconds: float = Field(
+        75, gt=0, description="How long an idle or stalled client may stay."
+    )
+    deadline_seconds: float = Field(_DAY, gt=0, description="How long one product may take.")
+    drain_seconds: float = Field(25, ge=0, description="How long SIGTERM waits for work in progress.")
+    result_ttl_seconds: float = Field(_DAY, gt=0, description="How long a job's result is kept.")
+    job_ttl_seconds: float = Field(7 * _DAY, gt=0, description="How long a finished job's record is kept.")
+    grace_seconds: float = Field(
+        _DAY, ge=0, description="How long content whose last name moved away is kept unused."
+    )
