@@ -8,6 +8,7 @@ That object may also say where an operand is to be found:
     "a": {"tensor": "b", "transposed": true}   a tensor, perhaps with its last two axes swapped
 
 The second form lets `x.T @ x` travel once, and a column-major array without a copy.
+A whole file stands in for an operand as the U8 tensor `a.file` or `b.file`.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,18 @@ from tilemul._options import ARRAY_OPTIONS
 from tilemul._wire import json_arrays, npy, tensors
 from tilemul._wire.raw import Allocate, Body, Buffer
 
-Side: TypeAlias = Array | Csr | str
+_FILE = ".file"
+_OPERAND_TENSORS = ("a", "b", "a.file", "b.file")
+
+
+@dataclass(frozen=True, eq=False)
+class FileBytes:
+    """An operand as its file, in any format that the service reads."""
+
+    data: Array  # a vector of uint8
+
+
+Side: TypeAlias = Array | Csr | FileBytes | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +55,14 @@ def encode_request(a: Side, b: Side, options: Mapping[str, Any]) -> Body:
         if isinstance(operand, str):
             members[side] = operand
             continue
-        transposed = False
-        if isinstance(operand, np.ndarray) and _is_column_major(operand):
+        suffix, transposed = "", False
+        if isinstance(operand, FileBytes):
+            operand, suffix = operand.data, _FILE
+        elif isinstance(operand, np.ndarray) and _is_column_major(operand):
             operand, transposed = operand.mT, True
-        name = "a" if _same_array(matrices.get("a"), operand) else side
+        name = ("a" if _same_array(matrices.get("a" + suffix), operand) else side) + suffix
         matrices[name] = operand
-        if transposed or name != side:
+        if transposed or name != side + suffix:
             members[side] = {"tensor": name, "transposed": transposed}
     for name in ARRAY_OPTIONS:
         if isinstance(members.get(name), np.ndarray) and members[name].ndim:
@@ -62,17 +76,17 @@ def decode_request(buffer: Buffer, allocate: Allocate = np.empty) -> ProductRequ
         return None
     file = tensors.decode(buffer)
     names = set(file.names)
-    if "options" not in file.metadata and names.isdisjoint(("a", "b")):
+    if "options" not in file.metadata and names.isdisjoint(_OPERAND_TENSORS):
         return None
     options = json_arrays.loads(file.metadata.get("options", "{}"), "__metadata__.options")
     if not isinstance(options, dict):
         raise BadFileError("__metadata__.options must be a JSON object")
     (a, a_tensor), (b, b_tensor) = (
-        _operand(file, side, options.pop(side, None), side in names, allocate) for side in "ab"
+        _operand(file, side, options.pop(side, None), names, allocate) for side in "ab"
     )
     for name in sorted(names - {a_tensor, b_tensor}):
-        if name in options or name in ("a", "b"):
-            raise InvalidRequestError(f"{name[:60]!r} is given both as a tensor and in the options")
+        if name in options or name in _OPERAND_TENSORS:
+            raise InvalidRequestError(f"{name[:60]!r} is given twice: as this tensor, and in another way")
         if name not in ARRAY_OPTIONS:
             raise InvalidRequestError(f"unknown tensor {name[:60]!r}; use a, b, {', '.join(ARRAY_OPTIONS)}")
         options[name] = file.array(name, allocate)
@@ -96,23 +110,33 @@ def decode_reply(buffer: Buffer) -> dict[str, Array | Csr]:
 
 
 def _operand(
-    file: tensors.TensorFile, side: str, source: object, has_tensor: bool, allocate: Allocate
+    file: tensors.TensorFile, side: str, source: object, names: set[str], allocate: Allocate
 ) -> tuple[Side | None, str | None]:
     """The operand, and the name of the tensor that it came from."""
     match source:
-        case None if has_tensor:
-            return file.matrix(side, allocate), side
+        case None if own := names & {side, side + _FILE}:
+            return _tensor(file, min(own), allocate), min(own)
         case None | str():
             return source, None
         case {"tensor": str(name), "transposed": bool(transposed), **others} if not others:
+            operand = _tensor(file, name, allocate)
             if not transposed:
-                return file.matrix(name, allocate), name
-            if (array := file.array(name, allocate)).ndim >= 2:
-                return array.mT, name
+                return operand, name
+            if isinstance(operand, np.ndarray) and operand.ndim >= 2:
+                return operand.mT, name
     raise InvalidRequestError(
         f'in the options, {side!r} must be a stored name, or {{"tensor": NAME, "transposed": BOOL}} '
         "for a matrix in the body"
     )
+
+
+def _tensor(file: tensors.TensorFile, name: str, allocate: Allocate) -> Side:
+    if not name.endswith(_FILE):
+        return file.matrix(name, allocate)
+    data = file.array(name)
+    if data.dtype != np.uint8 or data.ndim != 1:
+        raise InvalidRequestError(f"tensor {name[:60]!r} must be a vector of U8: the bytes of a file")
+    return FileBytes(data)
 
 
 def _is_column_major(array: Array) -> bool:

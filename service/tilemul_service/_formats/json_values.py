@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._convert import convert
 from tilemul._dtypes import Array, supported_dtype
 from tilemul._errors import InvalidRequestError
 from tilemul._sparse import csr_from_parts
 from tilemul._wire.json_arrays import EXACT_BELOW, LargeNumber, dumps
 from tilemul._wire.raw import checked_shape
-from tilemul_service._formats.conversion import convert
 from tilemul_service._formats.reading import Reading
 
 _NUMBER_TYPES = frozenset({int, float, bool, LargeNumber})
