@@ -1,0 +1,1 @@
+"""Everything that touches Ray: starting it, finding workers, and handing them tiles."""

@@ -1,0 +1,176 @@
+"""The service's handle on its Ray cluster. Every start of Ray by a service goes through `Cluster.start`.
+
+Ray is imported late, here, because `environment.enter` has to come first.
+"""
+
+import atexit
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Self
+
+from tilemul._diagnostics import ClusterInfo, WorkerInfo
+from tilemul_service._cluster import capacity, environment, network
+from tilemul_service._cluster.errors import StartError, WorkerLost
+from tilemul_service._cluster.node_process import NodeProcess
+from tilemul_service._cluster.records import Array, Held, Node, Tile, TileDone
+from tilemul_service._settings import Settings
+from tilemul_workers._native import families
+
+if TYPE_CHECKING:
+    from tilemul_service._cluster.roster import Roster
+
+__all__ = ["Cluster", "Held", "Node", "TileDone"]
+
+_log = logging.getLogger(__name__)
+
+_HEAD_WAIT_SECONDS = 30
+_WATCH_SECONDS = 0.5
+_CENSUS_OVERDUE_SECONDS = 30
+_DISCONNECT_SECONDS = 3
+
+
+class Cluster:
+    def __init__(self, node: NodeProcess, roster: "Roster") -> None:
+        self.failed = threading.Event()
+        """Set when Ray itself is dead. Nothing can run any more: the server should exit non-zero."""
+        self._node, self._roster = node, roster
+        self._failure: str | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="tilemul-watch", daemon=True).start()
+
+    @classmethod
+    def start(cls, settings: Settings) -> Self:
+        """Start this machine's node, and return when its workers answer. Raises `StartError`."""
+        if settings.head or settings.ray_address:
+            environment.require_token(os.environ, head=settings.head)
+        offer = capacity.of_this_machine(settings)
+        place = network.locate_patiently(settings, head=settings.head, seconds=_HEAD_WAIT_SECONDS)
+        environment.enter(place)
+        node = NodeProcess(place, offer)
+        try:
+            cluster = cls(node, _connect(node, settings))
+        except BaseException:
+            node.stop()
+            raise
+        try:
+            cluster._wait_for_local_workers(offer.workers)
+        except BaseException:
+            cluster.close()
+            raise
+        return cluster
+
+    def close(self) -> None:
+        import ray
+
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self._roster.close()
+        # Ray's goodbye to a dead or hung head can take minutes, and its exit hook only adds a sleep.
+        atexit.unregister(ray.shutdown)
+        goodbye = threading.Thread(target=ray.shutdown, name="tilemul-disconnect", daemon=True)
+        goodbye.start()
+        goodbye.join(_DISCONNECT_SECONDS)
+        self._node.stop()
+
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes that take tiles, the service's own first."""
+        return self._roster.nodes
+
+    def info(self) -> ClusterInfo:
+        return ClusterInfo(
+            workers=[
+                WorkerInfo(
+                    name=worker.name,
+                    node=worker.node_id,
+                    pid=worker.pid,
+                    threads=worker.threads,
+                    kernels=families(worker.features),
+                )
+                for worker in self._roster.workers
+                if not worker.loss
+            ]
+        )
+
+    def trouble(self) -> str | None:
+        """Why no product could run now."""
+        if self._failure or any(not worker.loss for worker in self._roster.workers):
+            return self._failure
+        return "no worker is running"
+
+    def hold(self, array: Array, node_id: str) -> Held:
+        """Copy the array into that node's store, and wait until it is there. Raises `WorkerLost`."""
+        import ray
+
+        from tilemul_service._cluster.calls import StoreArray
+
+        if self._closed.is_set() or self._failure:
+            raise WorkerLost("the cluster has stopped")
+        if node_id == self._roster.local_id:
+            reference = ray.put((array,))
+            return self._roster.dispatcher.track(
+                Held(node_id, array.nbytes, ray.get(reference)[0], reference)
+            )
+        call = StoreArray(array, node_id)
+        self._roster.dispatcher.submit(call)
+        return self._roster.dispatcher.track(call.future.result())
+
+    def submit(
+        self, tile: Tile, buffers: Sequence[Held | Array], *, node_ids: Collection[str], owner: object
+    ) -> Future[TileDone]:
+        """Queue a tile for the first free worker on one of these nodes. Owners take turns.
+
+        The future fails with `WorkerLost` or `ShardLost`, for the caller to retry, or with what the engine
+        raised. Its done-callbacks run on Ray's own thread: they must be brief, and must not call `hold`.
+        """
+        from tilemul_service._cluster.calls import RunTile
+
+        call = RunTile(tile, buffers, node_ids, owner)
+        self._roster.dispatcher.submit(call)
+        return call.future
+
+    def _wait_for_local_workers(self, count: int) -> None:
+        while sum(worker.node_id == self._roster.local_id for worker in self._roster.workers) < count:
+            if reason := self._failure or self._roster.start_failure:
+                raise StartError(f"the workers did not start: {reason}")
+            time.sleep(0.01)
+
+    def _watch(self) -> None:
+        # Counted in ticks, so that time that this process spends suspended is not held against Ray.
+        ticks_without_census, census = 0, self._roster.last_census
+        while not self._closed.wait(_WATCH_SECONDS):
+            ticks_without_census = ticks_without_census + 1 if census == self._roster.last_census else 0
+            census = self._roster.last_census
+            if not self._node.is_running():
+                self._failure = "a process of Ray's on this machine has died"
+            elif self._roster.local_node_is_dead:
+                self._failure = "Ray's head has declared this machine dead"
+            elif ticks_without_census * _WATCH_SECONDS > _CENSUS_OVERDUE_SECONDS:
+                self._failure = f"Ray's head has not answered for {_CENSUS_OVERDUE_SECONDS} s"
+            if self._failure and not self._closed.is_set():
+                _log.error("%s", self._failure)
+                self.failed.set()
+                self._roster.close()
+                return
+
+
+def _connect(node: NodeProcess, settings: Settings) -> "Roster":
+    import ray
+
+    from tilemul_service._cluster.roster import Roster
+
+    address = node.wait_until_up()
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, _temp_dir=str(node.folder), log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError) as error:
+        raise StartError(f"could not connect to Ray at {address}: {error}") from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray put its own there.
+    return Roster(ray.get_runtime_context().get_node_id(), settings.hung_worker_seconds)
