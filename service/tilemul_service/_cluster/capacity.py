@@ -13,10 +13,13 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING
 
 from tilemul_service._cluster.cores import usable_cores, usable_memory_bytes
 from tilemul_service._cluster.errors import StartError
-from tilemul_service._settings import NodeSettings
+
+if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
+    from tilemul_service._settings import NodeSettings
 
 _MIB = 1 << 20
 _PROMISED_SHARE = 0.68
@@ -41,7 +44,7 @@ class Capacity:
         return {_label(name): str(value) for name, value in asdict(self).items()}
 
 
-def of_this_machine(settings: NodeSettings) -> Capacity:
+def of_this_machine(settings: "NodeSettings") -> Capacity:
     memory_bytes, shared_bytes = usable_memory_bytes(), _shared_memory_bytes()
     # With next to no shared memory, as in a default container, Ray maps a file instead and warns.
     room_bytes = min(memory_bytes, shared_bytes) if shared_bytes >= _MIN_STORE_BYTES else memory_bytes

@@ -1,12 +1,10 @@
 """The service's handle on its Ray cluster. Every start of Ray by a service goes through `Cluster.start`.
 
-Ray is imported late, here, because `environment.enter` has to come first.
+The modules that import Ray are imported late, because `environment.enter` has to come first.
 """
 
-import atexit
 import logging
 import os
-import signal
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -31,7 +29,6 @@ _log = logging.getLogger(__name__)
 _HEAD_WAIT_SECONDS = 30
 _WATCH_SECONDS = 0.5
 _CENSUS_OVERDUE_SECONDS = 30
-_DISCONNECT_SECONDS = 3
 
 
 class Cluster:
@@ -53,7 +50,11 @@ class Cluster:
         environment.enter(place)
         node = NodeProcess(place, offer)
         try:
-            cluster = cls(node, _connect(node, settings))
+            from tilemul_service._cluster import driver
+            from tilemul_service._cluster.roster import Roster
+
+            node_id = driver.connect(node.wait_until_up(), node.folder)
+            cluster = cls(node, Roster(node_id, settings.hung_worker_seconds))
         except BaseException:
             node.stop()
             raise
@@ -65,17 +66,13 @@ class Cluster:
         return cluster
 
     def close(self) -> None:
-        import ray
+        from tilemul_service._cluster import driver
 
         if self._closed.is_set():
             return
         self._closed.set()
         self._roster.close()
-        # Ray's goodbye to a dead or hung head can take minutes, and its exit hook only adds a sleep.
-        atexit.unregister(ray.shutdown)
-        goodbye = threading.Thread(target=ray.shutdown, name="tilemul-disconnect", daemon=True)
-        goodbye.start()
-        goodbye.join(_DISCONNECT_SECONDS)
+        driver.disconnect()
         self._node.stop()
 
     def nodes(self) -> tuple[Node, ...]:
@@ -105,17 +102,13 @@ class Cluster:
 
     def hold(self, array: Array, node_id: str) -> Held:
         """Copy the array into that node's store, and wait until it is there. Raises `WorkerLost`."""
-        import ray
-
+        from tilemul_service._cluster import driver
         from tilemul_service._cluster.calls import StoreArray
 
         if self._closed.is_set() or self._failure:
             raise WorkerLost("the cluster has stopped")
         if node_id == self._roster.local_id:
-            reference = ray.put((array,))
-            return self._roster.dispatcher.track(
-                Held(node_id, array.nbytes, ray.get(reference)[0], reference)
-            )
+            return self._roster.dispatcher.track(driver.hold_here(array, node_id))
         call = StoreArray(array, node_id)
         self._roster.dispatcher.submit(call)
         return self._roster.dispatcher.track(call.future.result())
@@ -157,20 +150,3 @@ class Cluster:
                 self.failed.set()
                 self._roster.close()
                 return
-
-
-def _connect(node: NodeProcess, settings: Settings) -> "Roster":
-    import ray
-
-    from tilemul_service._cluster.roster import Roster
-
-    address = node.wait_until_up()
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, _temp_dir=str(node.folder), log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError) as error:
-        raise StartError(f"could not connect to Ray at {address}: {error}") from error
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray put its own there.
-    return Roster(ray.get_runtime_context().get_node_id(), settings.hung_worker_seconds)

@@ -5,10 +5,12 @@ import math
 import os
 import signal
 import time
+from contextlib import suppress
 
 from tilemul_service._cluster import capacity, environment, network
 from tilemul_service._cluster.errors import StartError
 from tilemul_service._cluster.node_process import NodeFailedError, NodeProcess
+from tilemul_service._logs import logging_to_stderr
 from tilemul_service._settings import NodeSettings
 
 _log = logging.getLogger(__name__)
@@ -22,8 +24,9 @@ def run_worker(settings: NodeSettings) -> int:
         raise StartError("a worker needs --ray-address HOST:PORT, the address of `tilemul serve --head`")
     environment.require_token(os.environ, head=False)
     offer = capacity.of_this_machine(settings)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with logging_to_stderr("info", [os.environ.get("RAY_AUTH_TOKEN", "")]), suppress(KeyboardInterrupt):
         while True:
             node = NodeProcess(network.locate_patiently(settings, head=False, seconds=math.inf), offer)
             try:
@@ -35,5 +38,4 @@ def run_worker(settings: NodeSettings) -> int:
             finally:
                 node.stop()
             time.sleep(_PAUSE_SECONDS)
-    except KeyboardInterrupt:
-        return 0
+    return 0

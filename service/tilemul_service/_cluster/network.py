@@ -6,11 +6,14 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import psutil
 
 from tilemul_service._cluster.errors import StartError
-from tilemul_service._settings import NodeSettings
+
+if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
+    from tilemul_service._settings import NodeSettings
 
 LOOPBACK = "127.0.0.1"
 PORT_COUNT = 100
@@ -33,7 +36,7 @@ class Place:
     is_private: bool = False
 
 
-def locate_patiently(settings: NodeSettings, *, head: bool, seconds: float) -> Place:
+def locate_patiently(settings: "NodeSettings", *, head: bool, seconds: float) -> Place:
     """Waits this long for the head of a cluster to join, which may well be starting at the same time."""
     deadline, attempts = time.monotonic() + seconds, 0
     while True:
@@ -49,7 +52,7 @@ def locate_patiently(settings: NodeSettings, *, head: bool, seconds: float) -> P
         time.sleep(_PAUSE_SECONDS)
 
 
-def _locate(settings: NodeSettings, head: bool) -> Place:
+def _locate(settings: "NodeSettings", head: bool) -> Place:
     if head and settings.ray_address:
         raise StartError("--head and --ray-address exclude each other: head a cluster, or attach to one")
     if not head and not settings.ray_address:
@@ -106,7 +109,7 @@ def _sole_address() -> str:
     return addresses[0] if addresses else LOOPBACK
 
 
-def _first_port(node_ip: str, settings: NodeSettings) -> int | None:
+def _first_port(node_ip: str, settings: "NodeSettings") -> int | None:
     """No firewall stands within one machine, so a second node there takes any ports."""
     first = settings.ray_port + 1
     return first if not ipaddress.ip_address(node_ip).is_loopback and _is_free(node_ip, first) else None

@@ -1,0 +1,52 @@
+"""This process's own connection to Ray, made without letting Ray take the process over."""
+
+import atexit
+import logging
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import worker as ray_worker
+
+from tilemul_service._cluster.errors import StartError
+from tilemul_service._cluster.records import Array, Held
+
+_log = logging.getLogger(__name__)
+
+_DISCONNECT_SECONDS = 3
+
+
+def connect(address: str, folder: Path) -> str:
+    """Connect through the node that lives in `folder`, and give its id."""
+    sys.excepthook = ray_worker.normal_excepthook
+    # Ray prints its notices of dead workers and nodes on standard output, in colour, whatever it is told.
+    ray_worker.print_to_stdstream = _log_notice  # type: ignore[assignment]
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, _temp_dir=str(folder), log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError) as error:
+        raise StartError(f"could not connect to Ray at {address}: {error}") from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+    return ray.get_runtime_context().get_node_id()
+
+
+def disconnect() -> None:
+    """Ray's goodbye to a dead or hung head can take minutes, so it gets a thread that we can leave behind."""
+    atexit.unregister(ray.shutdown)
+    goodbye = threading.Thread(target=ray.shutdown, name="tilemul-disconnect", daemon=True)
+    goodbye.start()
+    goodbye.join(_DISCONNECT_SECONDS)
+
+
+def hold_here(array: Array, node_id: str) -> Held:
+    reference = ray.put((array,))
+    return Held(node_id, array.nbytes, ray.get(reference)[0], reference)
+
+
+def _log_notice(notice: dict[str, Any], **_: Any) -> None:
+    _log.debug("Ray says: %s", " ".join(notice["lines"]))
