@@ -92,6 +92,21 @@ def test_matrices_of_many_cache_blocks(features, dtype):
         check_both_ways(features, (515, 1030), dtype, tile, flags)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tile", "flags"),
+    [
+        ("u8", (32, 32), (True, True)),
+        ("u4", (8, 8), (False, False)),
+        ("u2", (16, 1), (False, True)),
+        ("u1", (7, 33), (False, False)),
+        ("u1", (1, 1), (False, False)),
+    ],
+)
+def test_targets_so_large_that_they_are_streamed(dtype, tile, flags):
+    shape = (211, 100_003 // np.dtype(dtype).itemsize)
+    check_both_ways(frozenset(families()[:1]), shape, dtype, tile, flags)
+
+
 STEP = st.sampled_from([1, 1, 1, 2, -1, -3])
 
 

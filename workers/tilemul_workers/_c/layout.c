@@ -22,15 +22,18 @@ static int is_empty(band part) { return part.tiles == 0 || part.length == 0; }
 /* The move that packs the crossing of two bands. */
 static tm_move into_tiles(const tm_layout *layout, band rows, band columns) {
     int64_t bytes = layout->element_bytes;
-    int64_t down = layout->tile_rows * layout->row_stride, across = layout->tile_columns * layout->column_stride;
+    int64_t down = layout->tile_rows * layout->row_stride;
+    int64_t across = layout->tile_columns * layout->column_stride;
+    int64_t row_step = layout->transpose_inner ? bytes : layout->tile_columns * bytes;
+    int64_t column_step = layout->transpose_inner ? layout->tile_rows * bytes : bytes;
     return (tm_move){
         .to = layout->tiles + rows.first_tile * layout->grid_row_stride
               + columns.first_tile * layout->grid_column_stride,
         .from = layout->matrix + rows.first_tile * down + columns.first_tile * across,
         .unit_bytes = bytes,
         .axes = {
-            {columns.length, layout->transpose_inner ? layout->tile_rows * bytes : bytes, layout->column_stride},
-            {rows.length, layout->transpose_inner ? bytes : layout->tile_columns * bytes, layout->row_stride},
+            {columns.length, column_step, layout->column_stride},
+            {rows.length, row_step, layout->row_stride},
             {columns.tiles, layout->grid_column_stride, across},
             {rows.tiles, layout->grid_row_stride, down},
         },
@@ -40,8 +43,8 @@ static tm_move into_tiles(const tm_layout *layout, band rows, band columns) {
 static tm_move out_of_tiles(const tm_layout *layout, band rows, band columns) {
     tm_move move = into_tiles(layout, rows, columns);
     tm_move back = {.to = (char *)move.from, .from = move.to, .unit_bytes = move.unit_bytes};
-    for (int axis = 0; axis < TM_AXES; axis++)
-        back.axes[axis] = (tm_axis){move.axes[axis].count, move.axes[axis].from_stride, move.axes[axis].to_stride};
+    for (int i = 0; i < TM_AXES; i++)
+        back.axes[i] = (tm_axis){move.axes[i].count, move.axes[i].from_stride, move.axes[i].to_stride};
     return back;
 }
 

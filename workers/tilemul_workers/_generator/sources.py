@@ -1,6 +1,8 @@
 """Every generated C file of one build."""
 
+from tilemul_workers._generator.layout import layout_sources
+
 
 def generated_sources(architecture: str) -> dict[str, str]:
     """File name to text, for `x86_64`, `aarch64`, or any other machine, which gets portable C alone."""
-    return {}
+    return layout_sources(architecture)
