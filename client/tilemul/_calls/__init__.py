@@ -1,0 +1,1 @@
+"""What each SDK method asks of the server, written once for `Client` and `AsyncClient`."""

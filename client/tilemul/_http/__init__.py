@@ -1,0 +1,1 @@
+"""How the SDK moves bytes. Nothing here knows what a matrix is."""

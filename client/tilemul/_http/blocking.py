@@ -1,0 +1,198 @@
+"""The blocking transport: kept-alive sockets, and http.client to connect and to read replies.
+
+A small product takes the server about a millisecond, so a general HTTP client's cost per request
+would be a large part of the whole. Here a small request leaves in one system call, straight from
+the caller's arrays, and the reply lands in the memory that becomes the result.
+"""
+
+import contextlib
+import functools
+import http.client
+import os
+import select
+import socket
+import ssl
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from tilemul._errors import ConnectionFailedError
+from tilemul._http.endpoint import Endpoint
+from tilemul._http.transport import (
+    CONNECT_SECONDS,
+    PIECE_BYTES,
+    Body,
+    Request,
+    T,
+    connection_failure,
+    silence,
+)
+
+_NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_MOST_IDLE_SOCKETS = 64
+_CAN_GATHER = hasattr(socket.socket, "sendmsg")
+
+
+def finish(operation: Coroutine[Any, Any, T]) -> T:
+    """The value of a coroutine that runs on a `BlockingTransport`."""
+    try:
+        operation.send(None)
+    except StopIteration as stop:
+        value: T = stop.value
+        return value
+    raise AssertionError("a blocking operation suspended")
+
+
+def _lines(headers: Mapping[str, str]) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+
+
+def _is_readable(sock: socket.socket) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([sock], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def _close_all(sockets: deque[socket.socket]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            sockets.pop().close()
+
+
+class BlockingTransport:
+    """Safe across threads and `fork` with no lock: a socket belongs to whoever popped it."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        self.endpoint, self.timeout = endpoint, timeout
+        self._idle: deque[socket.socket] = deque()
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_all, self._idle)
+        forwarded = endpoint.proxy if not endpoint.secure else None
+        self._base = endpoint.url if forwarded else endpoint.prefix
+        self._common_lines = _lines(endpoint.headers | (forwarded.headers if forwarded else {}))
+
+    async def send(self, request: Request) -> "_Response":
+        head = f"{request.method} {self._base}{request.target} HTTP/1.1\r\n{self._common_lines}"
+        head += _lines(request.headers)
+        if request.method in ("POST", "PUT"):
+            head += f"Content-Length: {request.body.nbytes}\r\n"
+        sock = self._take()
+        reply = http.client.HTTPResponse(sock)
+        try:
+            sent_all = self._write(sock, f"{head}\r\n".encode(), request.body)
+            reply.begin()
+        except BaseException as error:
+            reply.close()
+            sock.close()
+            if isinstance(error, _NETWORK_ERRORS):
+                raise self.translate(error) from error
+            raise
+        return _Response(self, sock, reply, reusable=sent_all and not reply.will_close)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        return work()
+
+    async def close(self) -> None:
+        _close_all(self._idle)
+
+    def translate(self, error: Exception) -> ConnectionFailedError:
+        if isinstance(error, TimeoutError):
+            return silence(self.endpoint)
+        return connection_failure(self.endpoint, error)
+
+    def keep(self, sock: socket.socket) -> None:
+        if len(self._idle) < _MOST_IDLE_SOCKETS:
+            self._idle.append(sock)
+        else:
+            sock.close()
+
+    def _take(self) -> socket.socket:
+        if self._pid != os.getpid():  # these sockets are the parent's, and replies on them would mix
+            _close_all(self._idle)
+            self._pid = os.getpid()
+        with contextlib.suppress(IndexError):
+            while _is_readable(sock := self._idle.pop()):  # an idle socket has news only if it was closed
+                sock.close()
+            return sock
+        return self._connect()
+
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _connect(self) -> socket.socket:
+        endpoint, proxy = self.endpoint, self.endpoint.proxy
+        hop = proxy or endpoint
+        seconds = min(self.timeout or CONNECT_SECONDS, CONNECT_SECONDS)
+        connection: http.client.HTTPConnection
+        if endpoint.secure:
+            connection = http.client.HTTPSConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
+            if proxy:
+                connection.set_tunnel(endpoint.host, endpoint.port, proxy.headers)
+        else:
+            connection = http.client.HTTPConnection(hop.host, hop.port, timeout=seconds)
+        try:
+            connection.connect()  # sets TCP_NODELAY
+        except _NETWORK_ERRORS as error:
+            connection.close()
+            raise self.translate(error) from error
+        sock: socket.socket = connection.sock
+        sock.settimeout(self.timeout)
+        return sock
+
+    def _write(self, sock: socket.socket, head: bytes, body: Body) -> bool:
+        """Send a request. False means that the server cut it short, and its reply will say why."""
+        plain = not self.endpoint.secure
+        try:
+            if body.nbytes <= PIECE_BYTES:
+                buffers = [head, *body.chunks()]
+                sent = sock.sendmsg(buffers) if plain and _CAN_GATHER else 0
+                if sent < len(head) + body.nbytes:
+                    sock.sendall(memoryview(b"".join(buffers))[sent:])
+                return True
+            sock.sendall(head)
+            for piece in body.pieces():
+                if plain and _is_readable(sock):  # under TLS, it may be only a session ticket
+                    return False
+                sock.sendall(piece)
+        except (BrokenPipeError, ConnectionResetError):
+            return False
+        return True
+
+
+class _Response:
+    def __init__(
+        self, owner: BlockingTransport, sock: socket.socket, reply: http.client.HTTPResponse, reusable: bool
+    ) -> None:
+        self.status = reply.status
+        self.headers: Mapping[str, str] = {name.lower(): value for name, value in reply.headers.raw_items()}
+        self._owner, self._socket, self._reply, self._reusable = owner, sock, reply, reusable
+
+    async def read_into(self, window: memoryview) -> int:
+        try:
+            return self._reply.readinto(window)
+        except _NETWORK_ERRORS as error:
+            raise self._owner.translate(error) from error
+
+    async def read_some(self, timeout: float | None) -> bytes:
+        self._reusable = False
+        self._socket.settimeout(timeout)
+        try:
+            return self._reply.read1()
+        except _NETWORK_ERRORS as error:
+            raise self._owner.translate(error) from error
+
+    async def close(self) -> None:
+        read_all = self._reply.length == 0
+        self._reply.close()
+        if self._reusable and read_all:
+            self._owner.keep(self._socket)
+        else:
+            self._socket.close()

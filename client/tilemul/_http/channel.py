@@ -1,0 +1,159 @@
+"""Whole exchanges with one server: a request, its retries, and a reply that arrives complete."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+from urllib.parse import quote, urlencode
+
+from tilemul._errors import ConnectionFailedError, Error, NotFoundError
+from tilemul._http.problems import reply_error
+from tilemul._http.retries import Backoff
+from tilemul._http.sinks import MemorySink, Sink
+from tilemul._http.transport import Body, Request, Response, Transport, connection_failure
+
+Meter: TypeAlias = Callable[[str, float, float | None], None]
+"""Hears of progress: the stage, how much of it is done, and out of how much."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: memoryview  # empty if it went to the caller's sink
+
+
+def target(*segments: str, **query: str | int | None) -> str:
+    """A path under /v1 with its query. No segment can reach into another."""
+    path = "/".join(quote(segment, safe=":", errors="replace") for segment in segments)
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"/v1/{path}?{urlencode(given, errors='replace')}" if given else f"/v1/{path}"
+
+
+def _metered(body: Body, meter: Meter) -> Body:
+    def chunks() -> Iterator[memoryview]:
+        sent = 0
+        for piece in body.pieces():
+            yield piece
+            sent += len(piece)
+            meter("upload", sent, body.nbytes)
+
+    return Body(body.nbytes, chunks)
+
+
+class Channel:
+    def __init__(self, transport: Transport, retries: int) -> None:
+        self.transport = transport
+        self._retries = retries
+        self._closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        transport = self.transport
+        return _reopen, (type(transport), transport.endpoint, transport.timeout, self._retries)
+
+    def backoff(self, *, patient: bool) -> Backoff:
+        return Backoff(self._retries, self.transport.timeout, patient=patient)
+
+    async def fetch(
+        self, request: Request, *, sink: Sink | None = None, meter: Meter | None = None, patient: bool = False
+    ) -> Reply:
+        """Send until a whole reply is in. A GET that breaks off carries on from where it broke.
+
+        Only a reply with status 200 or 206 is what the caller asked for, and goes to `sink` and `meter`.
+        """
+        if meter and request.body.nbytes:
+            request = replace(request, body=_metered(request.body, meter))
+        backoff = self.backoff(patient=patient)
+        memory = MemorySink()
+        wanted = sink or memory
+        resume: dict[str, str] = {}
+        repeated = False
+        while True:
+            reached, headers = wanted.position, None
+            try:
+                response = await self.open(
+                    replace(request, headers={**request.headers, **resume}) if resume else request
+                )
+                headers = response.headers
+                if response.status in (200, 206):
+                    await self._receive(response, wanted, meter)
+                else:
+                    await self._receive(response, memory, None)
+                return Reply(response.status, headers, memory.body)
+            except Error as error:
+                if repeated and request.method == "DELETE" and isinstance(error, NotFoundError):
+                    return Reply(204, {}, memory.body)  # the try whose reply was lost did the work
+                if headers and request.method == "GET" and headers.get("accept-ranges") == "bytes":
+                    resume = {"Range": f"bytes={wanted.position}-"}
+                    if "etag" in headers:
+                        resume["If-Range"] = headers["etag"]
+                    if wanted.position > reached:
+                        backoff.reset()
+                elif headers:
+                    resume = {}
+                await self.pause(backoff, error)
+                repeated = True
+
+    async def fetch_json(self, method: str, path: str) -> Any:
+        return self.json(await self.fetch(Request(method, path)))
+
+    async def fetch_list(self, collection: str) -> AsyncIterator[Any]:
+        """The items on every page of a list."""
+        after = None
+        while True:
+            page = await self.fetch_json("GET", target(collection, after=after))
+            for item in page["items"]:
+                yield item
+            if (after := page["next"]) is None:
+                return
+
+    def json(self, reply: Reply) -> Any:
+        try:
+            return json.loads(bytes(reply.body))
+        except ValueError:
+            url = self.transport.endpoint.url
+            raise reply_error(url, reply.status, reply.headers, bytes(reply.body[:200])) from None
+
+    async def open(self, request: Request) -> Response:
+        """One try. The response is a success, and the caller closes it."""
+        if self._closed:
+            raise Error("this client is closed")
+        response = await self.transport.send(request)
+        if response.status < 300:
+            return response
+        refusal = MemorySink()
+        with contextlib.suppress(ConnectionFailedError):  # the status alone says enough
+            await self._receive(response, refusal, None)
+        raise reply_error(self.transport.endpoint.url, response.status, response.headers, bytes(refusal.body))
+
+    async def pause(self, backoff: Backoff, error: Error) -> None:
+        """Wait before the next try, or raise the error if there is to be none."""
+        seconds = backoff.pause_after(error)
+        if seconds is None:
+            raise error
+        await self.transport.sleep(seconds)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self.transport.close()
+
+    async def _receive(self, response: Response, sink: Sink, meter: Meter | None) -> None:
+        try:
+            claimed = response.headers.get("content-length", "")
+            length = int(claimed) if claimed.isdecimal() else None
+            if response.status != 206:
+                sink.restart(length)
+            end = None if length is None else sink.position + length
+            while sink.position != end and (count := await response.read_into(sink.window())):
+                sink.advance(count)
+                if meter:
+                    meter("download", sink.position, end)
+            if end is not None and sink.position != end:
+                raise connection_failure(self.transport.endpoint, "the reply broke off")
+        finally:
+            await response.close()
+
+
+def _reopen(kind: Callable[..., Transport], endpoint: object, timeout: float | None, retries: int) -> Channel:
+    return Channel(kind(endpoint, timeout), retries)

@@ -1,0 +1,54 @@
+"""From a server's refusal to one of our errors."""
+
+import contextlib
+import email.utils
+import json
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tilemul import _errors
+from tilemul._errors import Error, error_class
+
+# For replies that a proxy made, which carry no problem document.
+_CLASS_OF_STATUS: dict[int, type[Error]] = {
+    401: _errors.UnauthorizedError,
+    403: _errors.ForbiddenError,
+    413: _errors.TooLargeError,
+    429: _errors.BusyError,
+    500: _errors.ServerError,
+    502: _errors.UnavailableError,
+    503: _errors.UnavailableError,
+    504: _errors.UnavailableError,
+}
+
+
+def problem_error(problem: Mapping[str, Any], retry_after: float | None = None) -> Error:
+    """The error that an RFC 9457 document describes."""
+    return error_class(problem["type"])(problem["detail"], status=problem["status"], retry_after=retry_after)
+
+
+def reply_error(url: str, status: int, headers: Mapping[str, str], body: bytes) -> Error:
+    retry_after = _seconds_until(headers.get("retry-after", ""))
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return problem_error(json.loads(body), retry_after)
+    if "location" in headers:
+        advice = f"give the client the URL that it moved to, {headers['location'][:200]!r}"
+    else:
+        said = body[:100].decode(errors="replace")
+        advice = f"a proxy may have answered, or this is no Tilemul server: {said!r}"
+    kind = _CLASS_OF_STATUS.get(status, Error)
+    return kind(f"{url} answered with status {status}; {advice}", status=status, retry_after=retry_after)
+
+
+def _seconds_until(retry_after: str) -> float | None:
+    """The header is a number of seconds, or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except ValueError:
+            return None
+    return max(seconds, 0.0) if math.isfinite(seconds) else None

@@ -1,0 +1,85 @@
+"""Where a reply's body goes. A sink lends the transport a window to fill, so nothing is copied twice."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import numpy as np
+
+from tilemul._errors import InvalidRequestError
+from tilemul._http.transport import PIECE_BYTES
+
+
+class Sink(Protocol):
+    position: int
+
+    def restart(self, nbytes: int | None) -> None:
+        """Forget what came so far, and expect this many bytes, if known."""
+
+    def window(self) -> memoryview: ...
+
+    def advance(self, nbytes: int) -> None:
+        """Take this many bytes from the front of the last window."""
+
+
+class MemorySink:
+    def __init__(self) -> None:
+        self.position = 0
+        self._memory = memoryview(b"")
+
+    @property
+    def body(self) -> memoryview:
+        """Writable and aligned, so an array within it can be handed to the caller as it lies."""
+        return self._memory[: self.position]
+
+    def restart(self, nbytes: int | None) -> None:
+        self.position = 0
+        self._memory = np.empty(nbytes or 0, np.uint8).data
+
+    def window(self) -> memoryview:
+        if self.position == len(self._memory):
+            grown = np.empty(2 * self.position + 4096, np.uint8).data
+            grown[: self.position] = self._memory
+            self._memory = grown
+        return self._memory[self.position : self.position + PIECE_BYTES]
+
+    def advance(self, nbytes: int) -> None:
+        self.position += nbytes
+
+
+class FileSink:
+    def __init__(self, file: BinaryIO) -> None:
+        self.position = 0
+        self._file = file
+        self._window = memoryview(bytearray(PIECE_BYTES))
+
+    def restart(self, nbytes: int | None) -> None:
+        self.position = self._file.seek(0)
+        self._file.truncate()
+
+    def window(self) -> memoryview:
+        return self._window
+
+    def advance(self, nbytes: int) -> None:
+        self.position += self._file.write(self._window[:nbytes])
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[FileSink]:
+    """A sink that takes the place of `path` once it is whole. After a failure, what was there stays."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise InvalidRequestError(f"cannot write {str(path)!r}: it is not a regular file")
+    partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
+    try:
+        file = partial.open("xb")
+    except OSError as error:
+        raise InvalidRequestError(f"cannot write {str(path)!r}: {error.strerror}") from None
+    try:
+        with file:
+            yield FileSink(file)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""The I/O that `Client` and `AsyncClient` do not share.
+
+All else is written once, as coroutines over this interface. The blocking transport's coroutines
+never suspend, so `Client` runs them to the end with no event loop.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from tilemul._errors import ConnectionFailedError
+from tilemul._http.endpoint import Endpoint
+
+T = TypeVar("T")
+
+PIECE_BYTES = 1 << 20
+"""The most that is moved between two looks at the clock, the progress bar and the other side."""
+
+CONNECT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Body:
+    """Bytes of a known length. `chunks` starts afresh at each call, so a request can be sent again."""
+
+    nbytes: int
+    chunks: Callable[[], Iterable[bytes | memoryview]]
+
+    def pieces(self) -> Iterator[memoryview]:
+        for chunk in self.chunks():
+            view = memoryview(chunk)
+            for start in range(0, len(view), PIECE_BYTES):
+                yield view[start : start + PIECE_BYTES]
+
+
+NO_BODY = Body(0, tuple)
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    target: str  # path and query, already quoted
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: Body = NO_BODY
+
+
+class Response(Protocol):
+    """A reply whose head has arrived. It must be closed."""
+
+    status: int
+    headers: Mapping[str, str]  # names in lower case
+
+    async def read_into(self, window: memoryview) -> int:
+        """Fill some of `window`, and say how much: 0 at the end of the body."""
+
+    async def read_some(self, timeout: float | None) -> bytes:
+        """Whatever comes next, or nothing at the end of the body."""
+
+    async def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Its failures are `ConnectionFailedError`, and `SilenceError` for a timeout."""
+
+    endpoint: Endpoint
+    timeout: float | None
+
+    async def send(self, request: Request) -> Response: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Do work that may be too long for an event loop."""
+
+    async def close(self) -> None: ...
+
+
+class SilenceError(ConnectionFailedError):
+    """The server said nothing for as long as the caller would wait."""
+
+
+def connection_failure(endpoint: Endpoint, cause: BaseException | str) -> ConnectionFailedError:
+    reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+    route = " through the proxy" if endpoint.proxy else ""
+    return ConnectionFailedError(
+        f"the connection to {endpoint.url}{route} failed ({reason}); is `tilemul serve` running there?"
+    )
+
+
+def silence(endpoint: Endpoint) -> SilenceError:
+    return SilenceError(f"{endpoint.url} fell silent; check the server, or give the client a longer timeout")

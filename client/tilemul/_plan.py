@@ -1,0 +1,74 @@
+"""A plan as people read it: text for a terminal, and HTML for a notebook."""
+
+import html
+
+from pydantic import ByteSize
+
+from tilemul import _diagnostics
+from tilemul._block_map_drawing import draw_svg, draw_text
+from tilemul._diagnostics import SidePlan
+
+_PLACES = {"workers": "workers", "service": "service (its own process: too small to be worth a hop)"}
+
+
+class Plan(_diagnostics.Plan):
+    """How a product would run. Print it, or let a notebook show it."""
+
+    def __str__(self) -> str:
+        lines = [f"{label:10} {text}" for label, text in self._facts()]
+        lines += ["", self._map_title(), *(f"  {line}" for line in draw_text(self.tile_extents))]
+        if self.rejected:
+            width = max(map(len, self.rejected))
+            lines += ["", "rejected", *(f"  {name:{width}}  {why}" for name, why in self.rejected.items())]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return (
+            f"<div>{_table(self._facts())}<p>{html.escape(self._map_title())}</p>{draw_svg(self.tile_extents)}"
+            f"<details><summary>{len(self.rejected)} rejected kernels</summary>"
+            f"{_table(list(self.rejected.items()))}</details></div>"
+        )
+
+    def _facts(self) -> list[tuple[str, str]]:
+        splits = f", depth in {self.depth_splits} parts" if self.depth_splits > 1 else ""
+        return [
+            ("result", f"{shape_text(self.shape)} {self.dtype}"),
+            ("kernel", self.kernel),
+            ("placement", _PLACES.get(self.placement, self.placement)),
+            ("tiles", f"{self.tiles:,}, {self.traversal} traversal{splits}"),
+            ("memory", f"about {size_text(self.memory_bytes)}"),
+            *_side_facts("a", self.a),
+            *_side_facts("b", self.b),
+        ]
+
+    def _map_title(self) -> str:
+        shown = len(self.tile_extents)
+        part = f"the first {shown:,} tiles" if shown * self.depth_splits < self.tiles else "tiles"
+        return f"block map: {part} in the order of their visit"
+
+
+def _side_facts(name: str, side: SidePlan) -> list[tuple[str, str]]:
+    packed = (
+        f"{side.layout}, {size_text(side.packed_bytes)}, {side.shards_ready} of {side.shards} shards ready"
+    )
+    return [(name, f"{'cached' if side.cached else 'not cached'}: {side.reason}"), ("", packed)]
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    left = 'style="text-align:left"'
+    cells = (
+        f"<tr><th {left}>{html.escape(head)}</th><td {left}>{html.escape(text)}</td></tr>"
+        for head, text in rows
+    )
+    return f"<table>{''.join(cells)}</table>"
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def size_text(nbytes: int) -> str:
+    return ByteSize(nbytes).human_readable(separator=" ")
