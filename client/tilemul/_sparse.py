@@ -14,9 +14,12 @@ import numpy as np
 
 from tilemul._csr import Csr
 from tilemul._dtypes import DTYPES, Array, is_float, supported_dtype
-from tilemul._errors import InvalidRequestError
+from tilemul._errors import InvalidRequestError, TooLargeError
 
 _MAX_SIZE = 2**31 - 1
+# A row costs a pointer even when it is empty, so a few bytes of COO or CSC could ask for many GiB.
+_FREE_ROWS = 2**26
+_ROWS_PER_ENTRY = 16
 
 
 def is_sparse(value: object) -> bool:
@@ -51,7 +54,7 @@ def transposed(matrix: Csr) -> Csr:
 
 def csr_from_parts(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
     """Compressed rows in any index width and order. Parts that are canonical already are not copied."""
-    rows, columns = sparse_shape(shape, name)
+    rows, columns = _shape(shape, name)
     data = _values(data, name)
     indices = _indices(indices, len(data), columns, f"{name}.indices")
     indptr = _pointers(indptr, rows, len(data), name)
@@ -68,12 +71,15 @@ def csr_from_parts(data: Array, indices: Array, indptr: Array, shape: Any, name:
 
 def csr_from_columns(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
     """Compressed columns (CSC)."""
-    return transposed(csr_from_parts(data, indices, indptr, sparse_shape(shape, name)[::-1], name))
+    rows, columns = _shape(shape, name)
+    _admit_rows(rows, data.size, name)
+    return transposed(csr_from_parts(data, indices, indptr, (columns, rows), name))
 
 
 def csr_from_entries(data: Array, row: Array, col: Array, shape: Any, name: str = "a") -> Csr:
     """Entries with their coordinates (COO)."""
-    rows, columns = sparse_shape(shape, name)
+    rows, columns = _shape(shape, name)
+    _admit_rows(rows, data.size, name)
     data = _values(data, name)
     row, col = _indices(row, len(data), rows, f"{name}.row"), _indices(col, len(data), columns, f"{name}.col")
     # With each entry in a row of its own, the transpose lists the entries of every row: a counting sort.
@@ -83,7 +89,7 @@ def csr_from_entries(data: Array, row: Array, col: Array, shape: Any, name: str 
 
 def csr_from_blocks(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
     """Compressed rows of dense blocks (BSR)."""
-    rows, columns = sparse_shape(shape, name)
+    rows, columns = _shape(shape, name)
     if data.ndim != 3 or 0 in data.shape[1:] or rows % data.shape[1] or columns % data.shape[2]:
         raise InvalidRequestError(f"{name}.data must be blocks that tile the matrix; it is {data.shape}")
     count, height, width = data.shape
@@ -96,7 +102,7 @@ def csr_from_blocks(data: Array, indices: Array, indptr: Array, shape: Any, name
 
 def csr_from_diagonals(data: Array, offsets: Array, shape: Any, name: str = "a") -> Csr:
     """Diagonals (DIA). Their zeros are filler, as in SciPy, and are not stored."""
-    rows, columns = sparse_shape(shape, name)
+    rows, columns = _shape(shape, name)
     if data.ndim != 2 or offsets.shape != data.shape[:1] or offsets.dtype.kind != "i":
         raise InvalidRequestError(f"{name}.offsets must hold one signed integer for each row of {name}.data")
     diagonal, col = np.nonzero(data[:, :columns])
@@ -105,12 +111,19 @@ def csr_from_diagonals(data: Array, offsets: Array, shape: Any, name: str = "a")
     return csr_from_entries(data[diagonal, col][inside], row[inside], col[inside], (rows, columns), name)
 
 
-def sparse_shape(shape: Any, name: str) -> tuple[int, int]:
-    """The two sizes of a sparse matrix, from a sequence or an array."""
+def _shape(shape: Any, name: str) -> tuple[int, int]:
     sizes = np.asarray(shape)
     if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 0 or sizes.max() > _MAX_SIZE:
         raise InvalidRequestError(f"{name}.shape must be two whole numbers from 0 to {_MAX_SIZE:,}")
     return int(sizes[0]), int(sizes[1])
+
+
+def _admit_rows(rows: int, count: int, name: str) -> None:
+    if rows > max(_FREE_ROWS, _ROWS_PER_ENTRY * count):
+        raise TooLargeError(
+            f"{name}.shape claims {rows:,} rows for {count:,} entries, and their pointers alone would take "
+            f"{8 * rows:,} bytes; drop the empty rows, or give the transpose"
+        )
 
 
 def _values(data: Array, name: str) -> Array:

@@ -51,15 +51,15 @@ def dumps(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=lambda array: array.tolist())
 
 
-def loads(source: Buffer | str, what: str = "the body") -> Any:
+def loads(source: Buffer | str, what: str = "the body", *, max_nesting: int = MAX_NESTING) -> Any:
     """The value of a JSON text; `what` names it in the error."""
     try:
         raw = source.encode() if isinstance(source, str) else bytes(source)
-        if _nests_too_deep(raw):
-            raise BadFileError(f"{what} nests JSON deeper than {MAX_NESTING} levels")
+        if _nests_deeper(raw, max_nesting):
+            raise BadFileError(f"{what} nests JSON deeper than {max_nesting} levels")
         return _DECODER.decode(raw.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
-        reason = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        reason = f"{_cause(error)} at line {error.lineno}, column {error.colno}"
         raise BadFileError(f"{what} is not valid JSON: {reason}") from None
     except UnicodeError:
         raise BadFileError(f"{what} is not valid JSON: it is not UTF-8 text") from None
@@ -69,12 +69,18 @@ def loads(source: Buffer | str, what: str = "the body") -> Any:
         raise BadFileError(f"{what} holds a number that is out of range for every type") from None
 
 
-def _nests_too_deep(raw: bytes) -> bool:
-    if raw.count(b"[") + raw.count(b"{") <= MAX_NESTING:
+def _nests_deeper(raw: bytes, levels: int) -> bool:
+    if raw.count(b"[") + raw.count(b"{") <= levels:
         return False
     steps = np.frombuffer(_STRING.sub(b"", raw).translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
-    # The depth passes the limit before eight bits can wrap.
-    return bool(steps.cumsum(dtype=np.int8).max(initial=0) > MAX_NESTING)
+    # The depth passes any limit below 127 before eight bits can wrap.
+    return bool(steps.cumsum(dtype=np.int8).max(initial=0) > levels)
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma stands before the closing bracket"
+    return error.msg.removesuffix(" at")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

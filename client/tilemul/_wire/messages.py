@@ -144,7 +144,7 @@ def _is_column_major(array: Array) -> bool:
 
 
 def _same_array(first: object, second: object) -> bool:
-    return (
+    return first is second or (
         isinstance(first, np.ndarray)
         and isinstance(second, np.ndarray)
         and (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)

@@ -56,6 +56,14 @@ def encode(array: Array, *, keep_order: bool = False) -> Body:
 
 def decode(buffer: Buffer, allocate: Allocate = np.empty) -> Array:
     """The array in a file, aligned and in native byte order: a view of the buffer where it can be."""
+    found, offset = inspect(buffer, len(buffer))
+    if found.fortran_order:
+        return view(buffer, offset, found.shape[::-1], found.dtype, allocate).T
+    return view(buffer, offset, found.shape, found.dtype, allocate)
+
+
+def inspect(buffer: Buffer, file_bytes: int) -> tuple[_Header, int]:
+    """Check the start of a file against the whole file's length. Gives the header and the data's offset."""
     lead = bytes(buffer[:12])
     if not lead.startswith(MAGIC):
         raise BadFileError("this is not an .npy file")
@@ -71,16 +79,14 @@ def decode(buffer: Buffer, allocate: Allocate = np.empty) -> Array:
     if offset > len(buffer):
         raise BadFileError("the .npy file is truncated within its header")
     found = _parse_header(bytes(buffer[start:offset]))
-    needed, present = math.prod(found.shape) * found.dtype.itemsize, len(buffer) - offset
+    needed, present = math.prod(found.shape) * found.dtype.itemsize, file_bytes - offset
     if present != needed:
         fault = "is truncated" if present < needed else "holds more than one array's data"
         raise BadFileError(
             f"the .npy file {fault}: {found.dtype.name} of shape {found.shape} takes {needed:,} bytes, "
             f"and {present:,} follow the header"
         )
-    if found.fortran_order:
-        return view(buffer, offset, found.shape[::-1], found.dtype, allocate).T
-    return view(buffer, offset, found.shape, found.dtype, allocate)
+    return found, offset
 
 
 @functools.lru_cache(maxsize=256)

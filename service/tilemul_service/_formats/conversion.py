@@ -7,7 +7,8 @@ from tilemul import _convert
 from tilemul._csr import Csr
 from tilemul._dtypes import DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._errors import InvalidRequestError
-from tilemul_service._formats.reading import Reading, allocator
+from tilemul_service._formats.reading import Reading
+from tilemul_service._formats.scratch import allocator
 
 
 def convert(

@@ -18,16 +18,16 @@ from tilemul_service._formats.reading import Reading
 _NUMBER_TYPES = frozenset({int, float, bool, LargeNumber})
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _SPARSE_MEMBERS = frozenset({"data", "indices", "indptr", "shape"})
-MEMBERS = _SPARSE_MEMBERS | {"dtype"}
+_MEMBERS = _SPARSE_MEMBERS | {"dtype"}
 
 
-def from_json(value: Any, what: str = "the matrix") -> Reading:
+def from_json(value: Any, what: str = "matrix") -> Reading:
     """The matrix that a value from `json_arrays.loads` stands for; `what` names it in errors."""
     if not isinstance(value, dict):
         return Reading(_array(value, what), typed=False)
-    if unknown := sorted(value.keys() - MEMBERS):
+    if unknown := sorted(value.keys() - _MEMBERS):
         raise InvalidRequestError(
-            f"{what} has the unknown member {unknown[0][:60]!r}; use {', '.join(sorted(MEMBERS))}"
+            f"{what} has the unknown member {unknown[0][:60]!r}; use {', '.join(sorted(_MEMBERS))}"
         )
     sparse = "indices" in value or "indptr" in value
     if missing := sorted((_SPARSE_MEMBERS if sparse else {"data"}) - value.keys()):
@@ -92,6 +92,8 @@ def _shown(item: Any) -> str:
 
 
 def _shaped(data: Array, sizes: Any, what: str) -> Array:
+    if isinstance(sizes, list):
+        sizes = [int(size) if isinstance(size, float) and size.is_integer() else size for size in sizes]
     shape = checked_shape(sizes, what)
     # Nested lists cannot show the sizes that follow an empty dimension.
     if data.size != math.prod(shape) or (data.ndim > 1 and data.shape != shape[: data.ndim]):
@@ -100,10 +102,9 @@ def _shaped(data: Array, sizes: Any, what: str) -> Array:
 
 
 def _summable(data: Array, what: str) -> Array:
-    """Sparse values need a real type at once: int64 where that keeps the digits that float64 would lose."""
-    if data.dtype.kind != "O":
-        return data
-    try:
-        return convert(data, np.int64, what=what)
-    except InvalidRequestError:
-        return convert(data, np.float64, what=what)
+    """Duplicates are summed at once, so sparse values cannot wait for a type as Python numbers."""
+    if data.dtype.kind == "O" and any(
+        abs(value) <= 2**64 and getattr(value, "exact", value) != float(value) for value in data.flat
+    ):
+        raise InvalidRequestError(f"{what}.data holds whole numbers that float64 would round; give a dtype")
+    return convert(data, None, what=what)

@@ -1,23 +1,20 @@
 """What every reader is given, and what it gives back."""
 
 import difflib
-import math
-import mmap
-import os
-import tempfile
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from tilemul._csr import Csr
-from tilemul._dtypes import Array, DType
+from tilemul._dtypes import Array
 from tilemul._errors import InvalidRequestError, TooLargeError
-from tilemul._wire.raw import Allocate, Shape
+from tilemul._wire.raw import Allocate, Buffer
+from tilemul_service._cluster.cores import usable_memory_bytes
+from tilemul_service._formats import scratch
 
-_IN_MEMORY_BYTES = 32 << 20
 _MOST_NAMES_LISTED = 200
+_SORTING_BYTES_PER_ENTRY = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +36,42 @@ class Request:
 
     tensor: str | None
     max_bytes: int
-    allocate: Allocate
+    max_json_bytes: int
+    max_nesting: int
+    scratch_dir: Path | None
+
+    @property
+    def allocate(self) -> Allocate:
+        return scratch.allocator(self.scratch_dir)
+
+    def collect(self, pieces: Iterable[Buffer], what: str) -> Buffer:
+        """The pieces end to end, on disk if they are many. Stops at the limit."""
+
+        def admitted() -> Iterator[Buffer]:
+            total = 0
+            for piece in pieces:
+                total += len(piece)
+                if total > self.max_bytes:
+                    raise TooLargeError(f"{what} takes more than the limit of {self.max_bytes:,} bytes")
+                yield piece
+
+        return scratch.spool(admitted(), self.scratch_dir)
 
     def admit(self, nbytes: int, what: str) -> None:
         """Refuse a size that a file only claims, before the memory is taken."""
         if nbytes > self.max_bytes:
             raise TooLargeError(f"{what} would take {nbytes:,} bytes; the limit is {self.max_bytes:,}")
+
+    def admit_in_memory(self, nbytes: int, what: str) -> None:
+        """Refuse work that cannot use the disk, and that would starve the rest of the server."""
+        if nbytes > _memory_limit_bytes():
+            raise TooLargeError(
+                f"{what} would take about {nbytes:,} bytes of memory, and the server can spare "
+                f"{_memory_limit_bytes():,}; send .npy or safetensors, which are read in place"
+            )
+
+    def admit_sparse(self, entries: int) -> None:
+        self.admit_in_memory(entries * _SORTING_BYTES_PER_ENTRY, f"sorting {entries:,} sparse entries")
 
     def pick(self, names: Sequence[str]) -> str:
         """The wanted one among a file's names."""
@@ -69,19 +96,6 @@ class Request:
             raise InvalidRequestError("the file holds one matrix without a name, so leave `tensor` out")
 
 
-def allocator(scratch_dir: Path | None) -> Allocate:
-    """Makes empty arrays. Large ones lie in nameless files under `scratch_dir`, which go when they do."""
-
-    def allocate(shape: Shape, dtype: DType) -> Array:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if scratch_dir is None or nbytes <= _IN_MEMORY_BYTES:
-            return np.empty(shape, dtype)
-        with tempfile.TemporaryFile(dir=scratch_dir) as file:
-            # Writing to a mapped hole on a full disk kills the process; reserving the space raises instead.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            else:
-                file.truncate(nbytes)
-            return np.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype).reshape(shape)
-
-    return allocate
+@functools.cache
+def _memory_limit_bytes() -> int:
+    return usable_memory_bytes() // 2

@@ -1,0 +1,42 @@
+"""A JSON file: one matrix, or an object of matrices by name."""
+
+import re
+
+from tilemul._errors import TooLargeError
+from tilemul._wire import json_arrays
+from tilemul._wire.raw import Buffer
+from tilemul_service._formats.json_values import from_json
+from tilemul_service._formats.reading import Reading, Request
+from tilemul_service._formats.text import Skipped, Text
+
+_COMMENT = re.compile("//|#")
+_OPENING = re.compile(r'\s*(\{|\[\s*([-\d\[\]{"]|NaN|Infinity|true|false|null|$))')  # not "[m],[kg]"
+_PANDAS_LABELS = ("columns", "index")
+
+
+def recognises(text: Text) -> bool:
+    first = next(text.content(_COMMENT, Skipped()), None)
+    return first is not None and bool(_OPENING.match(first.text))
+
+
+def read(buffer: Buffer, request: Request) -> Reading:
+    if len(buffer) > request.max_json_bytes:
+        raise TooLargeError(
+            f"the JSON file has {len(buffer):,} bytes; the limit is {request.max_json_bytes:,}. "
+            "Send it as .npy or CSV"
+        )
+    skipped, pieces, previous = Skipped(), [], 1
+    for line in Text(buffer, longest_line=len(buffer)).content(_COMMENT, skipped):
+        pieces.append("\n" * (line.number - previous) + line.text)  # so that an error names the right line
+        previous = line.number
+    value = json_arrays.loads("".join(pieces), "the file", max_nesting=request.max_nesting)
+    notes = skipped.notes()
+    if isinstance(value, dict) and "data" not in value:
+        value = value[request.pick(list(value))]
+    else:
+        request.expect_no_name()
+    if isinstance(value, dict):
+        notes += [f"skipped the labels in {name!r}" for name in _PANDAS_LABELS if name in value]
+        value = {name: member for name, member in value.items() if name not in _PANDAS_LABELS}
+    reading = from_json(value)
+    return Reading(reading.data, reading.typed, notes)

@@ -1,0 +1,172 @@
+"""Text as editors and spreadsheets save it, and numbers as they spell them.
+
+A file is read a batch of lines at a time. NumPy's parser takes each batch if it can; what it refuses goes
+through `number`, which knows more spellings and can name the line.
+"""
+
+import codecs
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tilemul._dtypes import Array
+from tilemul._errors import BadFileError, TooLargeError
+from tilemul._wire.json_arrays import EXACT_BELOW, parse_number
+from tilemul._wire.raw import Buffer
+from tilemul_service._formats.stream import open_buffer
+
+HEAD_BYTES = 1 << 16
+
+_MAX_LINE_CHARACTERS = 16 << 20
+_BATCH_CHARACTERS = 1 << 18  # NumPy holds the GIL for a batch: a few milliseconds
+_MOST_LINES_NAMED = 5
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark begins this one
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_DECIMAL = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eEdD][+-]?\d{1,9})?", re.ASCII)
+_WORDS = {
+    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")
+} | {"true": 1.0, "false": 0.0}
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+    def error(self, cause: str) -> BadFileError:
+        return BadFileError(f"line {self.number}: {cause}")
+
+
+@dataclass
+class _Tally:
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+
+
+class Skipped:
+    """The lines that were left out, by kind."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, _Tally] = {}
+
+    def add(self, kind: str, line: Line) -> None:
+        tally = self._kinds.setdefault(kind, _Tally())
+        tally.count += 1
+        if tally.count <= _MOST_LINES_NAMED:
+            tally.first.append(line.number)
+
+    def notes(self) -> list[str]:
+        notes = []
+        for kind, tally in sorted(self._kinds.items(), key=lambda item: item[1].first):
+            lines = ", ".join(map(str, tally.first))
+            more = f" and {tally.count - len(tally.first):,} more" if tally.count > len(tally.first) else ""
+            notes.append(f"skipped line{'s' if tally.count > 1 else ''} {lines}{more}: {kind}")
+        return notes
+
+
+class Text:
+    """A buffer in any common encoding, with any line ends."""
+
+    def __init__(self, buffer: Buffer, longest_line: int = _MAX_LINE_CHARACTERS) -> None:
+        self._buffer, self._longest_line = buffer, longest_line
+        head = bytes(buffer[:HEAD_BYTES])
+        self._encoding = _encoding(head)
+        self.head = head.decode(self._encoding, "replace")
+
+    def lines(self) -> Iterator[Line]:
+        """Every line, without its end. A byte that does not decode can spoil a title, but fits no number."""
+        with io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace") as file:
+            for number, text in enumerate(iter(lambda: file.readline(self._longest_line + 1), ""), 1):
+                if len(text) > self._longest_line:
+                    raise TooLargeError(f"line {number} is longer than {self._longest_line:,} characters")
+                # Joined files keep their byte order marks, and DOS programs end a file with Ctrl-Z.
+                yield Line(number, text.lstrip("\ufeff").rstrip("\n\x1a"))
+
+    def content(
+        self, comment: re.Pattern[str], skipped: Skipped, *, keep_tabs: bool = False
+    ) -> Iterator[Line]:
+        """The lines that are neither blank nor comments. A line of tabs may be a row of empty cells."""
+        for line in self.lines():
+            text = line.text.lstrip()
+            if not text and not (keep_tabs and "\t" in line.text):
+                skipped.add("blank", line)
+            elif text.startswith("```"):
+                skipped.add("a code fence", line)
+            elif comment.match(text):
+                skipped.add("a comment", line)
+            else:
+                yield line
+
+
+def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    batch, characters = [], 0
+    for line in lines:
+        batch.append(line)
+        characters += len(line.text)
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def plain_rows(texts: list[str], width: int, delimiter: str | None) -> Array | None:
+    """The float64 rows of these lines, or None unless all are plain numbers that it holds with no doubt."""
+    if not all(text.isascii() and text.strip() for text in texts):
+        return None
+    try:
+        rows = np.loadtxt(texts, delimiter=delimiter, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    # Python numbers are needed from 2**53 until no integer type can follow; an infinity may be an overflow.
+    sizes = np.abs(rows)
+    doubtful = ((sizes >= EXACT_BELOW) & (sizes <= 2.0**64)) | np.isinf(sizes)
+    return rows if rows.shape == (len(texts), width) and not doubtful.any() else None
+
+
+def is_number(cell: str) -> bool:
+    cell = _in_ascii(cell)
+    return bool(_DECIMAL.fullmatch(cell)) or cell.lower() in _WORDS
+
+
+def number(cell: str, line: Line) -> float | None:
+    """The value of a cell with a decimal point, or None if it is not a number."""
+    cell = _in_ascii(cell).lower()
+    if not _DECIMAL.fullmatch(cell):
+        return _WORDS.get(cell)
+    cell = cell.replace("d", "e")  # Fortran's exponent
+    if math.isinf(float(cell)):
+        raise line.error(f"the number {cell[:40]} is out of range for every type")
+    return parse_number(cell)
+
+
+def _in_ascii(cell: str) -> str:
+    """Full-width digits and signs, and the typographic minus. Superscripts and fractions stay as they are."""
+    if cell.isascii():
+        return cell
+    wide = (unicodedata.normalize("NFKC", char) if "\uff01" <= char <= "\uff5e" else char for char in cell)
+    return "".join(wide).replace("\u2212", "-")
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKED_ENCODINGS.items():
+        if head.startswith(mark):
+            return encoding
+    # Digits in UTF-16 show themselves by a zero in every second byte.
+    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
+        if zeros.count(0) > len(zeros) * 0.75:
+            return encoding
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
