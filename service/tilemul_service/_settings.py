@@ -52,7 +52,7 @@ class Settings(NodeSettings):
         None, description="The most that matrices, jobs and uploads may take; without it, the whole disk."
     )
 
-    client_timeout_seconds: float = Field(
+    client_timeout_seconds: int = Field(
         75, gt=0, description="How long an idle or stalled client may stay."
     )
     deadline_seconds: float = Field(_DAY, gt=0, description="How long one product may take.")

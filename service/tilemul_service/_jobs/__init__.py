@@ -1,0 +1,1 @@
+"""Products that outlive their request, and the server's process too."""

@@ -1,0 +1,141 @@
+"""The durable side of jobs: their rows, and their request and result files. Every call blocks.
+
+A file is published before the row that lists it is written, and removed after that row has changed. So a
+crash can leave a file that no row lists, which the next start removes, but never a row without its file.
+"""
+
+import time
+from datetime import datetime
+from pathlib import Path
+
+from tilemul._dtypes import Array
+from tilemul._errors import ExpiredError, NotFoundError
+from tilemul._options import parse_options
+from tilemul._wire import messages, query
+from tilemul_service._compute.operand import Operand
+from tilemul_service._formats import Reading
+from tilemul_service._jobs.record import Record
+from tilemul_service._products.order import Order
+from tilemul_service._products.products import Execution
+from tilemul_service._store.disk import Draft
+from tilemul_service._store.folder import Folder
+from tilemul_service._store.sealed import SealedFile
+
+
+def _seconds(moment: datetime | None) -> float | None:
+    return None if moment is None else moment.timestamp()
+
+
+def _side(operand: Operand) -> messages.Side:
+    return operand.stored_id or operand.data
+
+
+def _as_given(side: messages.Side | None) -> Reading | str:
+    assert side is not None
+    assert not isinstance(side, messages.FileBytes)
+    return side if isinstance(side, str) else Reading(side)
+
+
+class Ledger:
+    def __init__(self, folder: Folder) -> None:
+        self._database, self._disk, self._folder = folder.database, folder.disk, folder.jobs
+        self._results: dict[str, SealedFile] = {}  # remembers which have been checked
+
+    def recover(self) -> list[Record]:
+        """The unfinished jobs, oldest first."""
+        unfinished = self._select("WHERE finished IS NULL ORDER BY number")
+        with_result = self._database.query("SELECT id FROM jobs WHERE expires IS NOT NULL")
+        listed = {self._request_path(record.job.id) for record in unfinished}
+        listed |= {self._result_path(id) for (id,) in with_result}
+        for path in set(self._folder.iterdir()) - listed:
+            self._disk.remove(path)
+        return unfinished
+
+    def get(self, id: str) -> Record:
+        found = self._select("WHERE id = ?", id)
+        if not found:
+            raise NotFoundError(f"no job has the id {id[:80]!r}; finished jobs are forgotten after a while")
+        return found[0]
+
+    def with_key(self, idempotency_key: str) -> Record | None:
+        return next(iter(self._select("WHERE idempotency_key = ?", idempotency_key)), None)
+
+    def page(self, limit: int, after: int) -> tuple[list[Record], str | None]:
+        """Newest first, and where the next page starts."""
+        sql = "SELECT number, record FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?"
+        rows = self._database.query(sql, after, limit + 1)
+        records = [Record.model_validate_json(text) for _, text in rows[:limit]]
+        return records, str(rows[limit - 1][0]) if len(rows) > limit else None
+
+    def trace(self, id: str) -> str | None:
+        rows = self._database.query("SELECT trace FROM jobs WHERE id = ?", id)
+        return rows[0][0] if rows else None
+
+    def add(self, record: Record, execution: Execution) -> Record:
+        """Keeps the job with its inline operands, and gives its record the request's digest."""
+        job, path = record.job, self._request_path(record.job.id)
+        self._disk.check_room(execution.product.result_bytes)
+        body = messages.encode_request(_side(execution.a), _side(execution.b), query.given(execution.options))
+        try:
+            with self._disk.draft_of(body) as draft:
+                record = record.model_copy(update={"request_digest": SealedFile.publish(draft, path).digest})
+            with self._database.transaction() as sql:
+                sql.execute(
+                    "INSERT INTO jobs (id, idempotency_key, record) VALUES (?, ?, ?)",
+                    (job.id, record.submission.idempotency_key, record.model_dump_json()),
+                )
+        except BaseException:
+            self._disk.remove(path)
+            raise
+        return record
+
+    def read_order(self, record: Record) -> Order:
+        file = SealedFile(self._request_path(record.job.id), record.request_digest).open("the job's request")
+        request = messages.decode_request(file.buffer)
+        assert request is not None
+        return Order(_as_given(request.a), _as_given(request.b), parse_options(request.options))
+
+    def publish_result(self, id: str, draft: Draft) -> str:
+        """The digest, for the job's record."""
+        self._results[id] = sealed = SealedFile.publish(draft, self._result_path(id))
+        return sealed.digest
+
+    def read_result(self, record: Record) -> dict[str, Array]:
+        job = record.job
+        if job.expires is None or record.result_digest is None or job.expires.timestamp() <= time.time():
+            raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
+        sealed = self._results.setdefault(job.id, SealedFile(self._result_path(job.id), record.result_digest))
+        file = sealed.open(f"the result of job {job.id}")
+        return {name: file.array(name) for name in job.outputs}
+
+    def update(self, record: Record, trace: str | None = None) -> None:
+        """Saves the record, and removes the files that it no longer needs."""
+        job = record.job
+        with self._database.transaction() as sql:
+            sql.execute(
+                "UPDATE jobs SET finished = ?, expires = ?, record = ?, trace = coalesce(?, trace) "
+                "WHERE id = ?",
+                (_seconds(job.finished), _seconds(job.expires), record.model_dump_json(), trace, job.id),
+            )
+        if job.finished is not None:
+            self._disk.remove(self._request_path(job.id))
+            if job.expires is None:
+                self._results.pop(job.id, None)
+                self._disk.remove(self._result_path(job.id))
+
+    def expire(self, finished_before: float) -> None:
+        """Removes the results whose time has come, and forgets old jobs that have none."""
+        for record in self._select("WHERE expires <= ?", time.time()):
+            self.update(record.with_job(expires=None))
+        with self._database.transaction() as sql:
+            sql.execute("DELETE FROM jobs WHERE finished < ? AND expires IS NULL", (finished_before,))
+
+    def _select(self, clauses: str, *parameters: object) -> list[Record]:
+        rows = self._database.query(f"SELECT record FROM jobs {clauses}", *parameters)
+        return [Record.model_validate_json(text) for (text,) in rows]
+
+    def _request_path(self, id: str) -> Path:
+        return self._folder / f"{id}.request"
+
+    def _result_path(self, id: str) -> Path:
+        return self._folder / f"{id}.result"

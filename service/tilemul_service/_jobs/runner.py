@@ -1,0 +1,151 @@
+"""Takes one unfinished job to its end, and records that end."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from tilemul._errors import Error, JobCancelledError, ServerError, StorageFullError
+from tilemul_service._compute.runtime import Run, Span
+from tilemul_service._jobs.ledger import Ledger
+from tilemul_service._jobs.record import Job, Record
+from tilemul_service._logs import log
+from tilemul_service._problem import Problem, explained
+from tilemul_service._products.products import Execution, Products
+from tilemul_service._products.stages import chrome_trace
+
+# A job that brings the server down must not do so for ever.
+_MAX_ATTEMPTS = 10
+_FULL_DISK_RETRY_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all runners share."""
+
+    products: Products
+    ledger: Ledger
+    is_going_down: Callable[[], bool]  # then a failure is the server's, and the job waits for the next start
+
+
+class Runner:
+    def __init__(self, workshop: Workshop, record: Record, running: Execution | None = None) -> None:
+        """Takes over an execution that is `running` already. Otherwise the job is read from the disk."""
+        self.record = record
+        self.ended = asyncio.Event()
+        self._workshop = workshop
+        self._execution = running
+        self._cancelled = False
+        self._spans: list[Span] = []
+        self._held = [workshop.products.matrices.contents.hold(id) for id in record.stored_ids]
+        if running is not None:
+            running.retain()
+
+    @property
+    def _run(self) -> Run | None:
+        return None if self._execution is None else self._execution.run
+
+    def snapshot(self) -> Job:
+        job, run = self.record.job, self._run
+        if job.finished is not None:
+            return job
+        if run is None or not (run.started or run.future.done()):
+            return job.model_copy(update={"started": None})
+        return job.model_copy(update={"state": "running", "progress": run.progress})
+
+    def trace(self) -> str:
+        job, run = self.record.job, self._run
+        spans = self._spans + (run.spans if run else [])
+        origin = min([job.created.timestamp(), *(span.start for span in spans)])
+        return chrome_trace(spans, origin, f"job {job.id}")
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._execution is not None:
+            self._execution.cancel()
+
+    async def run(self) -> None:
+        try:
+            await self._finish(await self._compute())
+        except Exception as error:
+            if self._workshop.is_going_down() and not self._cancelled:
+                await self._leave_for_next_start()
+            else:
+                await self._fail(explained(error, "job", self.record.job.id))
+        finally:
+            if self._execution is not None:
+                self._execution.release()
+            self.ended.set()
+
+    async def _compute(self) -> Record:
+        ledger, now = self._workshop.ledger, datetime.now(UTC)
+        self._check_cancelled()
+        if self.record.attempts >= _MAX_ATTEMPTS:
+            raise ServerError(f"the server died {_MAX_ATTEMPTS} times while it ran this job, so it gave up")
+        self.record = self.record.with_job(started=now).model_copy(
+            update={"attempts": self.record.attempts + 1}
+        )
+        if self._execution is None:
+            self._spans.append(
+                Span("queue", "service", self.record.job.created.timestamp(), now.timestamp(), None)
+            )
+            await asyncio.to_thread(ledger.update, self.record)
+            order = await asyncio.to_thread(ledger.read_order, self.record)
+            self._execution = await self._workshop.products.accept(order, resumed=True)
+            self._check_cancelled()
+            await self._execution.start()
+        execution = self._execution
+        await execution.finished_within(None)
+        outputs = execution.outputs()
+        self._check_cancelled()
+        done = self.record.with_job(state="succeeded", progress=1.0)
+        if execution.options.store_as is not None:
+            return done.with_job(stored=await execution.store(outputs))
+        draft = await asyncio.to_thread(execution.draft_of, outputs)
+        digest = await asyncio.to_thread(ledger.publish_result, done.job.id, draft)
+        kept_for = timedelta(seconds=self._workshop.products.settings.result_ttl_seconds)
+        return done.with_job(expires=datetime.now(UTC) + kept_for).model_copy(
+            update={"result_digest": digest}
+        )
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled:
+            raise JobCancelledError("the job was cancelled, so it has no result")
+
+    async def _finish(self, record: Record) -> None:
+        record = record.with_job(finished=datetime.now(UTC))
+        await asyncio.to_thread(lambda: self._workshop.ledger.update(record, self.trace()))
+        self.record = record
+        for content in self._held:  # only now is it certain that the job will not run again
+            content.release()
+        self._workshop.products.metrics.count_job(record.job.state)
+        level, error = logging.WARNING if record.job.state == "failed" else logging.INFO, record.job.error
+        log(
+            level, f"job {record.job.state}", job_id=record.job.id, **({"error": error.type} if error else {})
+        )
+
+    async def _fail(self, error: Error) -> None:
+        if self._cancelled:
+            error = JobCancelledError("the job was cancelled, so it has no result")
+        seen = self.snapshot()
+        failed = self.record.with_job(
+            state="cancelled" if self._cancelled else "failed",
+            error=Problem.of(error),
+            progress=seen.progress,
+            started=seen.started,
+        )
+        while True:
+            try:
+                return await self._finish(failed)
+            except StorageFullError:
+                # Whoever waits is told at once. The record follows when there is room for it.
+                self.record = failed.with_job(finished=datetime.now(UTC))
+                self.ended.set()
+                if self._workshop.is_going_down():
+                    return None
+                await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
+
+    async def _leave_for_next_start(self) -> None:
+        self.record = self.record.with_job(started=None).model_copy(update={"attempts": 0})
+        await asyncio.to_thread(self._workshop.ledger.update, self.record)

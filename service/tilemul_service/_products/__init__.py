@@ -1,0 +1,1 @@
+"""From operands and options to results, for routes and jobs alike. Nothing here knows HTTP."""

@@ -1,0 +1,52 @@
+"""Puts the routes together as one application."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+from tilemul._version import VERSION
+from tilemul_service._routes import jobs, layouts, matrices, operations, problems, products, schema
+from tilemul_service._routes.gate import Gate
+from tilemul_service._service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPIOffline(  # serves Swagger UI's files itself
+        title="Tilemul",
+        summary="Store a big matrix once, then multiply against it from any process or machine.",
+        version=VERSION,
+        redoc_url=None,
+        static_url="/docs/assets",
+        swagger_ui_parameters={"validatorUrl": None},
+        redirect_slashes=False,
+        responses=schema.PROBLEMS,
+        generate_unique_id_function=lambda route: route.name,
+        # Left on, this would export to whatever the environment's OTEL_* variables name.
+        telemetry=dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False),
+        exception_handlers={
+            HTTPException: problems.on_framework_refusal,
+            RequestValidationError: problems.on_invalid_parameter,
+        },
+    )
+    for routes in (products, matrices, jobs, layouts, operations):
+        app.include_router(routes.router)
+    app.add_middleware(Gate, service=service, shortcuts={"/v1/matmul": products.matmul})
+    _complete_openapi(app, has_key=service.settings.api_key is not None)
+    return app
+
+
+def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:
+    inferred = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = inferred()
+        document["components"]["schemas"] |= schema.COMPONENTS
+        if has_key:
+            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}]
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]  # FastAPI's documented way

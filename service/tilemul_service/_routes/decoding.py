@@ -1,0 +1,142 @@
+"""Turns a body and a query into what they ask for. A body's form is told by its content."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+
+from tilemul._csr import Csr
+from tilemul._dtypes import Array
+from tilemul._errors import BadFileError, InvalidRequestError
+from tilemul._options import parse_options
+from tilemul._wire import json_arrays, messages, npy, query
+from tilemul._wire.raw import Buffer
+from tilemul_service._formats import Reading, allocator, convert, from_json, read_matrix
+from tilemul_service._products.order import Order
+from tilemul_service._routes.bodies import is_json
+from tilemul_service._service import Service
+from tilemul_service._store.disk import full_disk_explained
+
+_ON_LOOP_BYTES = 1 << 20
+_JSON_ON_LOOP_BYTES = 128 << 10
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_query(raw: bytes) -> dict[str, Any]:
+    pairs = parse_qsl(raw.decode(errors="replace"), keep_blank_values=True)
+    return query.decode(pairs) | {name: text for name, text in pairs if name == "tensor"}
+
+
+def parameters_of(request: Request) -> Mapping[str, Any]:
+    return _parse_query(request.scope["query_string"])
+
+
+@dataclass(frozen=True)
+class _File:
+    """An operand that has yet to be read."""
+
+    content: Buffer
+
+    def is_quick(self) -> bool:
+        """A small file in any other format may stand for a huge matrix."""
+        return len(self.content) <= _ON_LOOP_BYTES and bytes(self.content[:6]) == npy.MAGIC
+
+
+def read_file(service: Service, content: Buffer, tensor: str | None) -> Reading:
+    """Blocks."""
+    if not len(content):
+        raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
+    settings = service.settings
+    with full_disk_explained():
+        return read_matrix(
+            content,
+            tensor=tensor,
+            max_bytes=settings.max_body_bytes,
+            max_json_bytes=settings.max_json_bytes,
+            max_nesting=settings.max_json_depth,
+            scratch_dir=service.disk.scratch,
+        )
+
+
+def typed(service: Service, reading: Reading, dtype: Any) -> Array | Csr:
+    """Blocks."""
+    with full_disk_explained():
+        return convert(reading.data, dtype, scratch_dir=service.disk.scratch)
+
+
+def load_json(service: Service, body: Buffer) -> Any:
+    return json_arrays.loads(body, max_nesting=service.settings.max_json_depth)
+
+
+def _members(service: Service, body: Buffer, operands: tuple[str, ...]) -> dict[str, Any] | None:
+    """The operands and options in a body. None if it is only a file."""
+    if is_json(body):
+        members = load_json(service, body)
+        if not isinstance(members, dict) or ("data" in members and members.keys().isdisjoint(operands)):
+            return None
+        for name in members.keys() & operands:
+            if members[name] is not None and not isinstance(members[name], str):
+                members[name] = from_json(members[name], name)
+        return members
+    if operands != ("a", "b"):
+        return None
+    with full_disk_explained():
+        request = messages.decode_request(body, allocator(service.disk.scratch))
+    return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
+
+
+def _side(side: messages.Side | None) -> Reading | _File | str | None:
+    if isinstance(side, messages.FileBytes):
+        return _File(side.data.data)
+    return side if side is None or isinstance(side, str) else Reading(side)
+
+
+async def decode(
+    service: Service, body: Buffer, parameters: Mapping[str, Any], operands: tuple[str, ...]
+) -> tuple[list[Reading | str], dict[str, Any]]:
+    """The named operands, and the options that remain. Each may come from the body or from the query."""
+    members: dict[str, Any] | None = {}
+    if len(body) > (_JSON_ON_LOOP_BYTES if is_json(body) else _ON_LOOP_BYTES):
+        members = await asyncio.to_thread(_members, service, body, operands)
+    elif len(body):
+        members = _members(service, body, operands)
+    if members is None:
+        members = {_left_out(parameters, operands): _File(body)}
+    given = {name: value for name, value in members.items() if value is not None or name not in parameters}
+    if twice := given.keys() & parameters.keys():
+        raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")
+    given |= parameters
+    sides = [given.pop(name, None) for name in operands]
+    tensor = given.pop("tensor", None) if any(isinstance(side, _File) for side in sides) else None
+    for index, side in enumerate(sides):
+        if side is None:
+            raise InvalidRequestError(
+                f"the operand {operands[index]!r} is missing; put it in the body, or name a stored matrix"
+            )
+        if isinstance(side, _File):
+            read = functools.partial(
+                read_file, service, side.content, None if tensor is None else str(tensor)
+            )
+            sides[index] = read() if side.is_quick() else await asyncio.to_thread(read)
+    return sides, given
+
+
+def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
+    missing = [name for name in operands if name not in parameters]
+    if len(missing) == 1:
+        return missing[0]
+    if missing:
+        raise InvalidRequestError(
+            "the body is neither a JSON object nor safetensors with `a` and `b`, so it counts as one "
+            "operand's file; name a stored matrix as the other in the query, as in ?b=weights"
+        )
+    raise InvalidRequestError("the query names every operand, so the file in the body has no place")
+
+
+async def decode_order(service: Service, body: Buffer, parameters: Mapping[str, Any]) -> Order:
+    (a, b), options = await decode(service, body, parameters, ("a", "b"))
+    return Order(a, b, parse_options(options))

@@ -1,0 +1,84 @@
+"""The routes that follow a job."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from tilemul_service._jobs.record import Job
+from tilemul_service._routes import schema
+from tilemul_service._routes.exchange import exchange_of, service_of
+from tilemul_service._routes.negotiation import JSON, choose_form
+from tilemul_service._routes.paging import AFTER, Limit, Page
+from tilemul_service._routes.replies import download_response, model_response
+
+router = APIRouter(tags=["jobs"])
+
+_NEWEST = 2**63 - 1
+
+
+@router.get("/v1/jobs")
+async def list_jobs(
+    request: Request,
+    limit: Limit = 100,
+    after: Annotated[int | None, Query(ge=1, le=_NEWEST, description=AFTER)] = None,
+) -> Page[Job]:
+    """Lists jobs, newest first."""
+    items, following = await service_of(request).jobs.page(limit, after or _NEWEST)
+    return Page(items=items, next=following)
+
+
+@router.get("/v1/jobs/{id}")
+async def get_job(request: Request, id: str) -> Job:
+    return await service_of(request).jobs.get(id)
+
+
+@router.delete("/v1/jobs/{id}")
+async def cancel_job(request: Request, id: str) -> Job:
+    """Cancels the job. One that has finished stays as it is."""
+    return await service_of(request).jobs.cancel(id)
+
+
+@router.get("/v1/jobs/{id}/result", responses=schema.DOWNLOAD)
+async def download_result(request: Request, id: str) -> Response:
+    """What `/v1/matmul` would have answered; 409 before the job ends, and 410 once the result has expired."""
+    exchange = exchange_of(request)
+    record = await exchange.service.jobs.succeeded(id)
+    if record.job.stored is not None:
+        return model_response(record.job.stored, 200, {})
+    outputs = await exchange.service.jobs.read_result(record)
+    dtypes = [output.dtype for output in outputs.values()]
+    form = choose_form(exchange.header(b"accept"), dtypes, in_json=record.submission.in_json)
+    return await download_response(exchange, outputs, form, record.job.id)
+
+
+@router.delete("/v1/jobs/{id}/result", status_code=204)
+async def delete_result(request: Request, id: str) -> None:
+    """Frees a finished job's result before it expires."""
+    await service_of(request).jobs.drop_result(id)
+
+
+@router.get("/v1/jobs/{id}/events", response_class=StreamingResponse, responses=schema.EVENTS)
+async def watch_job(request: Request, id: str) -> Response:
+    """Server-sent events: `job`, with the job as its data, at each change until it ends."""
+    service = service_of(request)
+    await service.jobs.get(id)
+
+    async def events() -> AsyncIterator[str]:
+        async for job in service.jobs.watch(id):
+            yield ": waiting\n\n" if job is None else f"event: job\ndata: {job.model_dump_json()}\n\n"
+
+    def end_stream() -> None:
+        service.event_streams -= 1
+
+    service.event_streams += 1
+    exchange_of(request).cleanups.append(end_stream)
+    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}  # the second is for nginx
+    return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+
+
+@router.get("/v1/jobs/{id}/trace", responses=schema.TRACE)
+async def trace_job(request: Request, id: str) -> Response:
+    """The job's stages so far, in the Chrome trace format that Perfetto opens."""
+    return Response(await service_of(request).jobs.trace(id), media_type=JSON)

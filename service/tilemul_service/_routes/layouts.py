@@ -1,0 +1,49 @@
+"""`/v1/pack` and `/v1/unpack`."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from tilemul._dtypes import Array
+from tilemul_service._formats import Reading, allocator
+from tilemul_service._products.layouts import Pack, Unpack, move, parse_tiling
+from tilemul_service._routes import schema
+from tilemul_service._routes.bodies import is_json, receive_body
+from tilemul_service._routes.decoding import decode, parameters_of, typed
+from tilemul_service._routes.exchange import exchange_of
+from tilemul_service._routes.negotiation import choose_form
+from tilemul_service._routes.replies import array_response, notes_header
+from tilemul_service._store.disk import full_disk_explained
+
+router = APIRouter(tags=["layouts"])
+
+
+@router.post("/v1/pack", openapi_extra=schema.layout_request(Pack), responses={200: schema.ARRAYS})
+async def pack(request: Request) -> Response:
+    """Cuts the matrix `x` into tiles, and returns that 4-D form."""
+    return await _move(request, Pack)
+
+
+@router.post("/v1/unpack", openapi_extra=schema.layout_request(Unpack), responses={200: schema.ARRAYS})
+async def unpack(request: Request) -> Response:
+    """Turns the 4-D tiled array `x` back into a matrix, without its padding."""
+    return await _move(request, Unpack)
+
+
+async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
+    exchange = exchange_of(request)
+    service, body = exchange.service, await receive_body(request)
+    [x], given = await decode(service, body, parameters_of(request), ("x",))
+    how = parse_tiling(model, given)
+    if isinstance(x, str):
+        content = service.matrices.hold(x)
+        exchange.cleanups.append(content.release)
+        x = Reading((await asyncio.to_thread(content.load)).data)
+    data = await asyncio.to_thread(typed, service, x, how.dtype)
+    form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=is_json(body))
+
+    def moved() -> Array:
+        with full_disk_explained():
+            return move(data, how, service.settings.max_result_bytes, allocator(service.disk.scratch))
+
+    return await array_response({"result": await asyncio.to_thread(moved)}, form, notes_header(x.notes))

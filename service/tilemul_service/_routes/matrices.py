@@ -1,0 +1,103 @@
+"""`/v1/matrices` and `/v1/names`."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from tilemul._csr import Csr
+from tilemul._dtypes import supported_dtype
+from tilemul._errors import InvalidRequestError
+from tilemul_service._routes import schema
+from tilemul_service._routes.bodies import receive_body
+from tilemul_service._routes.decoding import load_json, read_file, typed
+from tilemul_service._routes.exchange import exchange_of, service_of
+from tilemul_service._routes.negotiation import choose_form
+from tilemul_service._routes.paging import AFTER, Limit, Page
+from tilemul_service._routes.replies import download_response, model_response
+from tilemul_service._store.contents import TENSOR
+from tilemul_service._store.matrices import Matrix
+from tilemul_service._store.names import NAME_PATTERN, check_name
+
+router = APIRouter(tags=["matrices"])
+
+_Ref = Annotated[str, Path(description="A name or an id.", examples=["weights"])]
+
+
+class _Upload(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str | None = Field(
+        None, description="Reusing a name moves it. Without one, it stays until deleted."
+    )
+    dtype: str | None = Field(None, description="Convert to this type. JSON and CSV are otherwise float64.")
+    tensor: str | None = Field(None, description="Which array of a safetensors or .npz file.")
+    id: str | None = Field(None, description="With an empty body: store this known content again.")
+
+
+def created_response(matrix: Matrix, headers: dict[str, str]) -> Response:
+    return model_response(matrix, 201, headers | {"location": f"/v1/matrices/{matrix.id}"})
+
+
+@router.post("/v1/matrices", status_code=201, response_model=Matrix, openapi_extra=schema.FILE_REQUEST)
+async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response:
+    """Stores the matrix in a file: .npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON."""
+    service = service_of(request)
+    if upload.name is not None:
+        check_name(upload.name)
+    dtype = None if upload.dtype is None else supported_dtype(upload.dtype)
+    body = await receive_body(request)
+    if upload.id is not None:
+        if len(body) or upload.dtype or upload.tensor:
+            raise InvalidRequestError("`id` stores known content as it is, so send no body, dtype or tensor")
+        return created_response(
+            await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name), {}
+        )
+    reading = await asyncio.to_thread(read_file, service, body, upload.tensor)
+    data = await asyncio.to_thread(typed, service, reading, dtype)
+    matrix = await asyncio.to_thread(service.matrices.put, data, upload.name)
+    return created_response(matrix.model_copy(update={"notes": reading.notes}), {})
+
+
+@router.get("/v1/matrices")
+async def list_matrices(
+    request: Request, limit: Limit = 100, after: Annotated[str | None, Query(description=AFTER)] = None
+) -> Page[Matrix]:
+    """Lists each name in order, and then each content that has none."""
+    items, following = await asyncio.to_thread(service_of(request).matrices.page, limit, after)
+    return Page(items=items, next=following)
+
+
+@router.get("/v1/matrices/{ref}")
+async def get_matrix(request: Request, ref: _Ref) -> Matrix:
+    return service_of(request).matrices.describe(ref)
+
+
+@router.delete("/v1/matrices/{ref}", status_code=204)
+async def delete_matrix(request: Request, ref: _Ref) -> None:
+    """Deletes a name, and with the last name the content. An id can be deleted only when it has no names."""
+    await asyncio.to_thread(service_of(request).matrices.delete, ref)
+
+
+@router.get("/v1/matrices/{ref}/data", responses=schema.DOWNLOAD)
+async def download_matrix(request: Request, ref: _Ref) -> Response:
+    """The matrix as .npy, or as safetensors where .npy cannot hold it. `Accept` and `Range` apply."""
+    exchange = exchange_of(request)
+    content = exchange.service.matrices.hold(ref)
+    exchange.cleanups.append(content.release)
+    data = (await asyncio.to_thread(content.load)).data
+    form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=False, sparse=isinstance(data, Csr))
+    return await download_response(exchange, {TENSOR: data}, form, content.id)
+
+
+@router.put("/v1/names/{name}", openapi_extra=schema.NAME_REQUEST)
+async def name_matrix(
+    request: Request, name: Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN})]
+) -> Matrix:
+    """Gives stored content a name, or moves the name to it."""
+    service = service_of(request)
+    match await asyncio.to_thread(load_json, service, await receive_body(request)):
+        case {"id": str(id), **others} if not others:
+            return await asyncio.to_thread(service.matrices.put_known, id, name)
+    raise InvalidRequestError('the body must be {"id": ID}, with the id of a stored matrix')

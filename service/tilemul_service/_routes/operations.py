@@ -1,0 +1,58 @@
+"""The routes for operators: health, metrics, the cache and the cluster."""
+
+import asyncio
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
+
+from tilemul._diagnostics import CacheInfo, ClusterInfo
+from tilemul._errors import UnavailableError
+from tilemul._version import VERSION
+from tilemul_service._routes import schema
+from tilemul_service._routes.exchange import service_of
+
+router = APIRouter(tags=["operations"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+    version: str
+
+
+@router.get("/healthz", openapi_extra=schema.PUBLIC)
+async def health() -> Health:
+    """Succeeds while the process answers."""
+    return Health(status="ok", version=VERSION)
+
+
+@router.get("/readyz", openapi_extra=schema.PUBLIC)
+async def readiness(request: Request) -> Health:
+    """Succeeds if a product sent now would run. Otherwise it is a 503 that says why."""
+    if trouble := service_of(request).trouble():
+        raise UnavailableError(trouble)
+    return await health()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    text = await asyncio.to_thread(service_of(request).metrics.render)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/v1/cache")
+async def get_cache(request: Request) -> CacheInfo:
+    return await asyncio.to_thread(service_of(request).runtime.cache_info)
+
+
+@router.delete("/v1/cache", status_code=204)
+async def clear_cache(request: Request) -> None:
+    """Empties the prepacked cache. Stored matrices stay."""
+    await asyncio.to_thread(service_of(request).runtime.clear_cache)
+
+
+@router.get("/v1/cluster")
+async def get_cluster(request: Request) -> ClusterInfo:
+    return service_of(request).cluster.info()

@@ -1,0 +1,160 @@
+"""The routes that take a product: `/v1/matmul`, `/v1/jobs` and `/v1/explain`."""
+
+import asyncio
+import contextlib
+import functools
+import re
+import time
+
+from blake3 import blake3
+from fastapi import APIRouter, Request, Response
+
+from tilemul._diagnostics import Plan
+from tilemul._errors import BusyError, InvalidRequestError, StorageFullError
+from tilemul._wire.raw import Buffer
+from tilemul_service._jobs.record import Job, Submission
+from tilemul_service._products.products import Execution
+from tilemul_service._routes import schema
+from tilemul_service._routes.bodies import is_json, receive_body
+from tilemul_service._routes.decoding import decode_order, parameters_of
+from tilemul_service._routes.exchange import Exchange, exchange_of, service_of
+from tilemul_service._routes.matrices import created_response
+from tilemul_service._routes.negotiation import JSON, choose_form
+from tilemul_service._routes.replies import array_response, model_response, notes_header
+from tilemul_service._routes.waiting import finishes
+from tilemul_service._store.matrices import Matrix
+
+router = APIRouter(tags=["products"])
+
+_MAX_KEY_LENGTH = 255
+_WAIT = re.compile(rb'\bwait\s*=\s*"?(\d{1,6}(?:\.\d{1,6})?)')
+
+
+@router.post(
+    "/v1/matmul",
+    openapi_extra=schema.product_request(schema.PREFER, schema.IDEMPOTENCY_KEY),
+    responses={
+        200: schema.ARRAYS,
+        201: {"model": Matrix, "description": "With `store_as`, the stored result."},
+        202: {"model": Job, "description": "With `Prefer: respond-async`, a long product as a job."},
+    },
+)
+async def matmul(request: Request) -> Response:
+    """Multiplies, waits, and returns the result. Hanging up cancels the product."""
+    exchange = exchange_of(request)
+    service, body = exchange.service, await receive_body(request)
+    execution, headers = await _accept(request, body)
+    dtypes = [output.dtype for output in execution.product.outputs.values()]
+    stores = execution.options.store_as is not None
+    form = (
+        JSON if stores else choose_form(exchange.header(b"accept"), dtypes, in_json=_in_json(request, body))
+    )
+    decode_seconds = time.perf_counter() - exchange.began
+
+    patience = _patience_seconds(exchange.headers.get(b"prefer", b""))
+    if patience is not None and service.expected_seconds(execution.product.operations) >= patience:
+        return await _turned_into_job(request, body, execution, headers)
+    await execution.start()
+    if not await finishes(request, execution, patience):
+        with contextlib.suppress(BusyError, StorageFullError):  # it is under way, so let it finish instead
+            return await _turned_into_job(request, body, execution, headers)
+        await finishes(request, execution)
+
+    outputs = execution.outputs()
+    stored = await execution.store(outputs) if stores else None
+    service.metrics.count_stages({"decode": decode_seconds})
+    total_seconds = time.perf_counter() - exchange.began
+    stages = {"decode": decode_seconds, **execution.stage_seconds, "total": total_seconds}
+    headers["server-timing"] = ", ".join(
+        [f"{name};dur={seconds * 1e3:.3f}" for name, seconds in stages.items()]
+    )
+    return created_response(stored, headers) if stored else await array_response(outputs, form, headers)
+
+
+@router.post(
+    "/v1/jobs",
+    status_code=202,
+    response_model=Job,
+    openapi_extra=schema.product_request(schema.IDEMPOTENCY_KEY),
+)
+async def submit(request: Request) -> Response:
+    """Accepts a product as a job, which will finish even if the server is restarted."""
+    jobs, body = service_of(request).jobs, await receive_body(request)
+    submission = await _submission(request, body)
+    # The key comes before the names: a retry must find its job though they have moved since.
+    async with jobs.earlier(submission) as job:
+        if job is not None:
+            return _job_response(job, {})
+        execution, headers = await _accept(request, body)
+        return _job_response(await jobs.submit(execution, submission), headers)
+
+
+@router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())
+async def explain(request: Request) -> Response:
+    """Shows how a product would run, and computes nothing."""
+    execution, headers = await _accept(request, await receive_body(request))
+    return model_response(await execution.explain(), 200, headers)
+
+
+async def _accept(request: Request, body: Buffer) -> tuple[Execution, dict[str, str]]:
+    """The product, which is held until the reply is over, and the headers that describe its operands."""
+    exchange = exchange_of(request)
+    order = await decode_order(exchange.service, body, parameters_of(request))
+    execution = await exchange.service.products.accept(order)
+    exchange.cleanups.append(execution.release)
+    return execution, notes_header(order.notes) | _id_headers(execution.a.stored_id, execution.b.stored_id)
+
+
+def _id_headers(a_id: str | None, b_id: str | None) -> dict[str, str]:
+    return {name: id for name, id in (("tilemul-a-id", a_id), ("tilemul-b-id", b_id)) if id is not None}
+
+
+def _in_json(request: Request, body: Buffer) -> bool:
+    """Whether the request is JSON, rather than an operand's file that happens to be."""
+    if not is_json(body):
+        return False
+    parameters = parameters_of(request)
+    return ("a" in parameters) == ("b" in parameters) or JSON in exchange_of(request).header(b"content-type")
+
+
+@functools.lru_cache(maxsize=16)
+def _patience_seconds(prefer: bytes) -> float | None:
+    """How long the client will wait before it would rather have a job (RFC 7240). None is for ever."""
+    if b"respond-async" not in prefer.lower():
+        return None
+    return float(wait[1]) if (wait := _WAIT.search(prefer.lower())) else 0
+
+
+def _idempotency_key(exchange: Exchange) -> str | None:
+    key = exchange.header(b"idempotency-key")
+    if len(key) > _MAX_KEY_LENGTH:
+        raise InvalidRequestError(f"an Idempotency-Key may have at most {_MAX_KEY_LENGTH} characters")
+    return key or None
+
+
+async def _submission(request: Request, body: Buffer) -> Submission:
+    def fingerprint() -> str:
+        query = b"&".join(sorted(request.scope["query_string"].split(b"&")))
+        return blake3(query + b"\n").update(memoryview(body)).hexdigest()
+
+    key = _idempotency_key(exchange_of(request))
+    return Submission(
+        idempotency_key=key,
+        fingerprint=None if key is None else await asyncio.to_thread(fingerprint),
+        in_json=_in_json(request, body),
+    )
+
+
+async def _turned_into_job(
+    request: Request, body: Buffer, execution: Execution, headers: dict[str, str]
+) -> Response:
+    jobs, submission = service_of(request).jobs, await _submission(request, body)
+    async with jobs.earlier(submission) as job:
+        job = job or await jobs.submit(execution, submission)
+    return _job_response(job, headers | {"preference-applied": "respond-async"})
+
+
+def _job_response(job: Job, headers: dict[str, str]) -> Response:
+    return model_response(
+        job, 202, headers | _id_headers(job.a_id, job.b_id) | {"location": f"/v1/jobs/{job.id}"}
+    )

@@ -1,0 +1,30 @@
+"""Waits for a product on behalf of a client that may hang up."""
+
+import asyncio
+
+from starlette.requests import ClientDisconnect, Request
+
+from tilemul_service._products.products import Execution
+
+_UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
+
+
+async def finishes(request: Request, execution: Execution, seconds: float | None = None) -> bool:
+    """Whether the run ends in that time. A hang-up cancels it. The body must have been read."""
+    unwatched = _UNWATCHED_SECONDS if seconds is None else min(seconds, _UNWATCHED_SECONDS)
+    if await execution.finished_within(unwatched):
+        return True
+
+    async def cancel_on_hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        execution.cancel()
+
+    watcher = asyncio.create_task(cancel_on_hang_up())
+    try:
+        finished = await execution.finished_within(None if seconds is None else seconds - unwatched)
+        if watcher.done():
+            raise ClientDisconnect
+        return finished
+    finally:
+        watcher.cancel()

@@ -1,0 +1,1 @@
+"""The data folder: immutable files, and the SQLite database that names them."""

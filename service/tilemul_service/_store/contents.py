@@ -1,0 +1,145 @@
+"""The files of stored matrices: named by content, checked before use, and removed with their last holder.
+
+The catalogue holds each content that it lists, and so does every request and job that uses it. That is why a
+delete never breaks work that was accepted.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tilemul._content_id import content_id
+from tilemul._csr import Csr
+from tilemul._dtypes import Array
+from tilemul._errors import DamagedDataError, Error
+from tilemul._wire import tensors
+from tilemul_service._compute.operand import Operand
+from tilemul_service._logs import log
+from tilemul_service._store.disk import Disk, Draft, map_file
+from tilemul_service._store.sealed import FileState, state_of
+
+TENSOR = "matrix"
+_MOST_MAPPED = 256  # each mapping takes a file descriptor
+
+
+def _read(path: Path) -> Array | Csr:
+    """Views of the file. Nothing about them is checked: the hash will vouch for it all."""
+    file = tensors.decode(map_file(path))
+    if TENSOR in file.entries:
+        return file.array(TENSOR)
+    data, indices, indptr, shape = (
+        file.array(f"{TENSOR}.{part}") for part in ("data", "indices", "indptr", "shape")
+    )
+    rows, columns = shape.tolist()
+    return Csr(data, indices, indptr, (rows, columns))
+
+
+class Content:
+    """One file. Whoever got it from `Contents.hold` calls `release` once."""
+
+    def __init__(self, contents: "Contents", id: str) -> None:
+        self.id = id
+        self.path = contents.folder / f"{id.replace(':', '-')}.safetensors"
+        self.holders = 0
+        self.used = 0.0
+        self.operand: Operand | None = None
+        self.file_lock = threading.Lock()
+        self._contents = contents
+        self._sound_state: FileState | None = None
+
+    def warm(self) -> Operand | None:
+        """The matrix, if it is mapped and its file is as it was when it passed. Never blocks."""
+        operand = self.operand
+        return operand if operand is not None and state_of(self.path) == self._sound_state else None
+
+    def load(self) -> Operand:
+        """The matrix, hashed first unless this file has passed before."""
+        with self.file_lock:
+            operand = self.warm() or self._map()
+        self._contents.unmap_stalest()
+        return operand
+
+    def is_sound(self) -> bool:
+        try:
+            self.load()
+        except DamagedDataError:
+            return False
+        return True
+
+    def write(self, draft: Draft) -> None:
+        """Makes the draft, which must hold this very content, its file."""
+        draft.flush()
+        with self.file_lock:
+            self.operand = None
+            draft.publish(self.path)
+            self._sound_state = state_of(self.path)
+
+    def release(self) -> None:
+        self._contents.release(self)
+
+    def _map(self) -> Operand:
+        self.operand, state = None, state_of(self.path)
+        try:
+            data = _read(self.path)
+            is_sound = state == self._sound_state or content_id(data) == self.id
+        except (Error, FileNotFoundError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            log(logging.ERROR, "a stored file is damaged", path=str(self.path))
+            self._contents.forget(self.id)  # shards may have been packed while the damage happened
+            raise DamagedDataError(f"the file of {self.id} is damaged on the server's disk; store it again")
+        self._sound_state = state
+        self.operand = operand = Operand(data, self.id)
+        return operand
+
+
+class Contents:
+    def __init__(self, folder: Path, disk: Disk, forget: Callable[[str], None]) -> None:
+        """`forget` drops whatever was derived from a content."""
+        self.folder = folder
+        self.forget = forget
+        self._disk = disk
+        self._lock = threading.Lock()
+        self._by_id: dict[str, Content] = {}
+
+    def hold(self, id: str) -> Content:
+        """`id` must be a real one, never a user's text: it becomes a file's name."""
+        with self._lock:
+            content = self._by_id.get(id) or self._by_id.setdefault(id, Content(self, id))
+            content.holders += 1
+        content.used = time.time()
+        return content
+
+    def release(self, content: Content) -> None:
+        with self._lock:
+            content.holders -= 1
+            if not content.holders:
+                self._disk.janitor.submit(self._remove, content)
+
+    def unmap_stalest(self) -> None:
+        with self._lock:
+            mapped = [content for content in self._by_id.values() if content.operand is not None]
+        for content in sorted(mapped, key=lambda content: -content.used)[_MOST_MAPPED:]:
+            content.operand = None
+
+    def remove_strays(self) -> None:
+        """Removes what a crash left behind. Call it once the catalogue and the jobs hold their contents."""
+        held = {content.path.name for content in self._by_id.values()}
+        for name in set(os.listdir(self.folder)) - held:
+            self._disk.remove(self.folder / name)
+
+    def _remove(self, content: Content) -> None:
+        # An upload may hold it again at any moment, but looks at the file only under this lock.
+        with content.file_lock:
+            with self._lock:
+                if content.holders or self._by_id.get(content.id) is not content:
+                    return
+            content.operand = None
+            self._disk.remove(content.path)
+            self.forget(content.id)
+            with self._lock:
+                if not content.holders:
+                    del self._by_id[content.id]

@@ -1,0 +1,94 @@
+"""The data folder's database, whose `user_version` is the format of the whole folder."""
+
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tilemul._errors import ConflictError, DamagedDataError, StorageFullError
+
+# Script i takes a folder from format i to format i + 1. Append to the list; never edit a released script.
+_MIGRATIONS = [
+    """
+    CREATE TABLE matrices (
+        id TEXT PRIMARY KEY,
+        shape TEXT NOT NULL,       -- a JSON list
+        dtype TEXT NOT NULL,
+        sparse INTEGER NOT NULL,
+        nbytes INTEGER NOT NULL,
+        created REAL NOT NULL,     -- every time is in seconds since 1970
+        used REAL NOT NULL,        -- kept current only during the grace period
+        kept INTEGER NOT NULL      -- whether it was stored without a name
+    );
+    CREATE TABLE names (
+        name TEXT PRIMARY KEY,
+        id TEXT NOT NULL REFERENCES matrices
+    );
+    CREATE INDEX names_by_id ON names (id);
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        idempotency_key TEXT UNIQUE,
+        expires REAL,              -- when its result goes; null without a result file
+        finished REAL,
+        record TEXT NOT NULL,      -- a JSON object with everything but the trace
+        trace TEXT
+    );
+    CREATE INDEX jobs_by_finished ON jobs (finished);
+    CREATE INDEX jobs_by_expires ON jobs (expires);
+    """,
+]
+FORMAT = len(_MIGRATIONS)
+
+
+class Database:
+    """One connection for all threads. Every call blocks, and a commit returns once it is on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        self._connection = sqlite3.connect(path, check_same_thread=False)
+        try:
+            self._upgrade(path)
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def _upgrade(self, path: Path) -> None:
+        try:
+            [(found,)] = self.query("PRAGMA user_version")
+            if found > FORMAT:
+                raise ConflictError(
+                    f"{path.parent} has format {found}, and this release reads up to format {FORMAT}; "
+                    "upgrade Tilemul, or choose another --data-dir"
+                )
+            # Exclusive locking keeps the log's index out of a mapped file, where a full disk is a SIGBUS.
+            self._connection.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; "
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON"
+            )
+            for version, script in enumerate(_MIGRATIONS[found:], start=found + 1):
+                self._connection.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT")
+        except sqlite3.DatabaseError as error:
+            raise DamagedDataError(f"cannot open {path}: {error}") from error
+
+    def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        with self._lock:
+            return self._connection.execute(sql, parameters).fetchall()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._connection:
+                yield self._connection
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            raise StorageFullError(
+                "the server's disk is full, so nothing was changed; free some space"
+            ) from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()

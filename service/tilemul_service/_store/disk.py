@@ -1,0 +1,188 @@
+"""Writes files so that none is ever half there, and counts them against the quota.
+
+A file starts as a `Draft` in the scratch folder, with its blocks reserved, and gets its real name only when
+it is whole and on the disk. Reserving matters most for mapped files: there a full disk would be a SIGBUS.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import secrets
+import shutil
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+from tilemul._errors import StorageFullError
+from tilemul._wire.raw import Body, Buffer
+
+_ADVICE = "delete matrices or results, or give the server more room"
+_HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """A read-only mapping, which stays valid when the file is removed."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@contextlib.contextmanager
+def full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise StorageFullError(f"the server's disk is full ({error.strerror}); {_ADVICE}") from None
+
+
+class Disk:
+    def __init__(self, scratch: Path, used_bytes: int, quota_bytes: int | None) -> None:
+        self.scratch = scratch
+        self.used_bytes = used_bytes
+        self._quota_bytes = quota_bytes
+        self._lock = threading.Lock()
+        self.janitor = ThreadPoolExecutor(1, "janitor")  # freeing a large file takes too long for a request
+
+    def settle(self) -> None:
+        """Waits for the removals that were asked for so far."""
+        self.janitor.submit(lambda: None).result()
+
+    def check_room(self, nbytes: int) -> None:
+        try:
+            self._check_room_now(nbytes)
+        except StorageFullError:
+            self.settle()
+            self._check_room_now(nbytes)
+
+    def _check_room_now(self, nbytes: int) -> None:
+        if self._quota_bytes is not None and self.used_bytes + nbytes > self._quota_bytes:
+            raise StorageFullError(
+                f"this needs {nbytes:,} bytes of disk, and {self.used_bytes:,} of the server's quota of "
+                f"{self._quota_bytes:,} are in use; {_ADVICE}"
+            )
+        usage = shutil.disk_usage(self.scratch)
+        room = max(0, usage.free - min(_HEADROOM_BYTES, usage.total // 16))
+        if nbytes > room:
+            raise StorageFullError(
+                f"the server's disk is full: this needs {nbytes:,} bytes, and {room:,} are free; {_ADVICE}"
+            )
+
+    def take(self, nbytes: int) -> None:
+        self.check_room(nbytes)
+        with self._lock:
+            self._check_room_now(nbytes)
+            self.used_bytes += nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self.used_bytes -= nbytes
+
+    def remove(self, path: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            nbytes = path.stat().st_size
+            path.unlink()
+            self.give_back(nbytes)
+
+    def draft(self, nbytes: int, start: Iterable[Buffer] = ()) -> "Draft":
+        """A file of this size, with its first bytes written."""
+        draft = Draft(self)
+        try:
+            draft.reserve(nbytes)
+            draft.append(start)
+        except BaseException:
+            draft.discard()
+            raise
+        return draft
+
+    def draft_of(self, body: Body) -> "Draft":
+        return self.draft(body.nbytes, body)
+
+    def close(self) -> None:
+        self.janitor.shutdown()
+
+
+class Draft:
+    """A file in the making. Leaving its `with` block discards it, unless it was published."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self.path = disk.scratch / secrets.token_hex(12)
+        self._reserved_bytes = 0
+        self._written_bytes = 0
+        self._mapping: mmap.mmap | None = None
+        with full_disk_explained():
+            self._file = self.path.open("x+b")
+
+    def reserve(self, total_bytes: int) -> None:
+        start, more = self._reserved_bytes, total_bytes - self._reserved_bytes
+        if more <= 0:
+            return
+        self._disk.take(more)
+        self._reserved_bytes = total_bytes
+        with full_disk_explained():
+            if sys.platform == "darwin":
+                self._file.truncate(total_bytes)
+            else:
+                os.posix_fallocate(self._file.fileno(), start, more)
+
+    def append(self, chunks: Iterable[Buffer]) -> None:
+        with full_disk_explained():
+            for chunk in chunks:
+                self._written_bytes += len(chunk)
+                self.reserve(self._written_bytes)
+                self._file.write(chunk)
+            self._file.flush()
+
+    def mapping(self) -> mmap.mmap:
+        """The whole file, writable. It stays valid when the draft is published or discarded."""
+        if self._mapping is None:
+            self._mapping = mmap.mmap(self._file.fileno(), self._reserved_bytes)
+        return self._mapping
+
+    def flush(self) -> None:
+        """The slow half of publishing, which may be done first, outside any lock."""
+        with full_disk_explained():
+            if self._mapping is not None:
+                self._mapping.flush()
+            os.fsync(self._file.fileno())
+
+    def publish(self, path: Path) -> None:
+        """Gives the file its name, atomically and durably."""
+        self.flush()
+        replaced_bytes = path.stat().st_size if path.exists() else 0
+        with full_disk_explained():
+            self.path.replace(path)
+            self._reserved_bytes = 0
+            self._disk.give_back(replaced_bytes)
+            sync(path.parent)
+
+    def discard(self) -> None:
+        self._mapping = None
+        with contextlib.suppress(OSError):  # closing writes out what a full disk refused before
+            self._file.close()
+        self._disk.give_back(self._reserved_bytes)
+        self._reserved_bytes = 0
+        self.path.unlink(missing_ok=True)
+
+    def discard_soon(self) -> None:
+        self._disk.janitor.submit(self.discard)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()

@@ -1,0 +1,46 @@
+"""Opens a data folder, for one server at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilemul._errors import ConflictError
+from tilemul_service._store.database import Database
+from tilemul_service._store.disk import Disk, sync
+from tilemul_service._store.lock import locked
+
+_DATABASE = "tilemul.sqlite"
+
+
+@dataclass(frozen=True)
+class Folder:
+    database: Database
+    disk: Disk
+    matrices: Path
+    jobs: Path
+    post_url: Callable[[str], None]
+
+
+@contextlib.contextmanager
+def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    matrices, jobs, scratch = parts = [root / name for name in ("matrices", "jobs", "scratch")]
+    with locked(root) as post_url:
+        # Files that the database does not list are removed as leftovers, so it must be theirs.
+        database_path = root / _DATABASE
+        is_new = not database_path.exists() or database_path.stat().st_size == 0
+        if is_new and any(part.is_dir() and any(part.iterdir()) for part in parts):
+            raise ConflictError(
+                f"{root} holds files but no {_DATABASE}; restore that, or choose another --data-dir"
+            )
+        with contextlib.closing(Database(database_path)) as database:
+            for part in parts:
+                part.mkdir(exist_ok=True)
+            sync(root)
+            sync(root.parent)
+            for leftover in scratch.iterdir():
+                leftover.unlink()
+            used_bytes = sum(path.stat().st_size for part in parts for path in part.iterdir())
+            with contextlib.closing(Disk(scratch, used_bytes, quota_bytes)) as disk:
+                yield Folder(database, disk, matrices, jobs, post_url)

@@ -1,0 +1,234 @@
+"""The catalogue of stored matrices and their names.
+
+Lookups use a copy in memory and never block. A change blocks: it goes to the database first, and to the copy
+only once it is on the disk.
+"""
+
+import contextlib
+import heapq
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, Field
+
+from tilemul._content_id import content_id
+from tilemul._csr import Csr
+from tilemul._dtypes import Array
+from tilemul._errors import ConflictError, InvalidRequestError, NotFoundError
+from tilemul._wire import tensors
+from tilemul_service._store.contents import TENSOR, Content, Contents
+from tilemul_service._store.disk import Draft
+from tilemul_service._store.folder import Folder
+from tilemul_service._store.names import check_name
+
+_AFTER_ALL_NAMES = "~"
+
+
+class Matrix(BaseModel):
+    """A stored matrix."""
+
+    id: str = Field(description="Names the content: equal matrices have equal ids.")
+    name: str | None = Field(description="The name that it was reached by, or else its first.")
+    names: list[str]
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+    nbytes: int
+    created: datetime
+    notes: list[str] = Field([], description="What was skipped in the uploaded file.")
+
+
+@dataclass
+class _Entry:
+    content: Content
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+    nbytes: int
+    created: float
+    kept: bool = False  # stored without a name, so it stays until its id is deleted
+    names: set[str] = field(default_factory=set)
+
+    def describe(self, ref: str | None) -> Matrix:
+        return Matrix(
+            id=self.content.id,
+            name=ref if ref in self.names else min(self.names, default=None),
+            names=sorted(self.names),
+            shape=self.shape,
+            dtype=self.dtype,
+            sparse=self.sparse,
+            nbytes=self.nbytes,
+            created=datetime.fromtimestamp(self.created, UTC),
+            notes=[],
+        )
+
+
+class Matrices:
+    def __init__(self, folder: Folder, forget: Callable[[str], None]) -> None:
+        self.contents = Contents(folder.matrices, folder.disk, forget)
+        self._database, self._disk = folder.database, folder.disk
+        self._changing = threading.Lock()  # held for a whole change
+        self._lock = threading.Lock()  # held only while the copy is read or written
+        self._entries: dict[str, _Entry] = {}  # by id
+        self._named: dict[str, _Entry] = {}
+        rows = self._database.query(
+            "SELECT id, shape, dtype, sparse, nbytes, created, kept, used FROM matrices"
+        )
+        for id, shape, dtype, sparse, nbytes, created, kept, used in rows:
+            content = self.contents.hold(id)
+            content.used = used
+            self._entries[id] = _Entry(
+                content, tuple(json.loads(shape)), dtype, bool(sparse), nbytes, created, bool(kept)
+            )
+        for name, id in self._database.query("SELECT name, id FROM names"):
+            self._named[name] = self._entries[id]
+            self._entries[id].names.add(name)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def hold(self, ref: str) -> Content:
+        """The content that a name or id stands for now."""
+        with self._lock:
+            return self.contents.hold(self._find(ref).content.id)
+
+    def describe(self, ref: str) -> Matrix:
+        with self._lock:
+            return self._find(ref).describe(ref)
+
+    def page(self, limit: int, after: str | None) -> tuple[list[Matrix], str | None]:
+        """One item for each name, then one for each content without any; and where the next page starts."""
+        with self._lock:
+            entries = self._named | {
+                _AFTER_ALL_NAMES + id: entry for id, entry in self._entries.items() if not entry.names
+            }
+            keys = heapq.nsmallest(limit + 1, (key for key in entries if key > (after or "")))
+            items = [entries[key].describe(key) for key in keys[:limit]]
+        return items, keys[limit - 1] if len(keys) > limit else None
+
+    def put(self, data: Array | Csr, name: str | None, draft: Draft | None = None) -> Matrix:
+        """Stores a matrix, or repairs its file. `draft` spares the copy, where `data` is mapped from one."""
+        if name is not None:
+            check_name(name)
+        if not data.ndim:
+            raise InvalidRequestError("a single number cannot be stored; a matrix has at least one dimension")
+        with contextlib.ExitStack() as stack:
+            content = self.contents.hold(content_id(data))
+            stack.callback(content.release)
+            with content.file_lock:  # waits for a removal that is under way
+                exists = content.path.exists()
+            if not (exists and content.is_sound()):
+                content.write(
+                    draft or stack.enter_context(self._disk.draft_of(tensors.encode({TENSOR: data})))
+                )
+            sparse = isinstance(data, Csr)
+            return self._list(
+                _Entry(content, data.shape, data.dtype.name, sparse, data.nbytes, time.time()), name
+            )
+
+    def put_known(self, ref: str, name: str | None) -> Matrix:
+        """As `put`, for content that is stored already."""
+        if name is not None:
+            check_name(name)
+        with self._lock:
+            known = self._find(ref)
+            content = self.contents.hold(known.content.id)
+        try:
+            if not content.is_sound():
+                raise NotFoundError(
+                    f"the file of {content.id} is damaged on the server's disk; upload it again"
+                )
+            return self._list(
+                _Entry(content, known.shape, known.dtype, known.sparse, known.nbytes, time.time()), name
+            )
+        finally:
+            content.release()
+
+    def delete(self, ref: str) -> None:
+        with self._changing:
+            entry = self._find(ref)
+            if ref not in entry.names and entry.names:
+                names = ", ".join(sorted(entry.names)[:20])
+                raise ConflictError(f"{ref} is still named {names}; delete each name instead")
+            if ref in entry.names and (len(entry.names) > 1 or entry.kept):
+                with self._database.transaction() as sql:
+                    sql.execute("DELETE FROM names WHERE name = ?", (ref,))
+                with self._lock:
+                    self._named.pop(ref).names.remove(ref)
+            else:
+                self._unlist(entry)
+        self._disk.settle()
+
+    def expire(self, unused_since: float) -> None:
+        """Ends the grace period of content whose last name moved away."""
+        with self._changing:
+            for entry in [entry for entry in self._entries.values() if not (entry.names or entry.kept)]:
+                if entry.content.used <= unused_since and entry.content.holders == 1:
+                    self._unlist(entry)
+                else:
+                    with self._database.transaction() as sql:
+                        sql.execute(
+                            "UPDATE matrices SET used = ?1 WHERE id = ?2 AND used < ?1",
+                            (entry.content.used, entry.content.id),
+                        )
+
+    def _find(self, ref: str) -> _Entry:
+        entry = self._named.get(ref) or self._entries.get(ref)
+        if entry is None:
+            kind = "has the id" if ":" in ref else "is named"
+            raise NotFoundError(
+                f"no stored matrix {kind} {ref[:140]!r}; store it first, or list what is stored"
+            )
+        return entry
+
+    def _list(self, new: _Entry, name: str | None) -> Matrix:
+        id, now = new.content.id, time.time()
+        with self._changing:
+            entry = self._entries.get(id, new)
+            previous = self._named.get(name or "")
+            with self._database.transaction() as sql:
+                sql.execute(
+                    "INSERT INTO matrices VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+                    "ON CONFLICT (id) DO UPDATE SET kept = kept OR excluded.kept",
+                    (
+                        id,
+                        json.dumps(new.shape),
+                        new.dtype,
+                        new.sparse,
+                        new.nbytes,
+                        new.created,
+                        now,
+                        not name,
+                    ),
+                )
+                if name:
+                    sql.execute("INSERT OR REPLACE INTO names VALUES (?, ?)", (name, id))
+                if previous:
+                    sql.execute("UPDATE matrices SET used = ? WHERE id = ?", (now, previous.content.id))
+            with self._lock:
+                if entry is new:
+                    self.contents.hold(id)
+                    self._entries[id] = new
+                if name is None:
+                    entry.kept = True
+                    return entry.describe(None).model_copy(update={"name": None})
+                if previous:
+                    previous.names.remove(name)
+                    previous.content.used = now
+                self._named[name] = entry
+                entry.names.add(name)
+                return entry.describe(name)
+
+    def _unlist(self, entry: _Entry) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("DELETE FROM names WHERE id = ?", (entry.content.id,))
+            sql.execute("DELETE FROM matrices WHERE id = ?", (entry.content.id,))
+        with self._lock:
+            del self._entries[entry.content.id]
+            for name in entry.names:
+                del self._named[name]
+        entry.content.release()
