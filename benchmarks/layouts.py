@@ -101,9 +101,7 @@ def move_between(target, source):
 
 
 def lane_splitting_table(arguments):
-    print(
-        "\nEvery third element of 4 rows of 256, from the first-level cache. Without lane splitting, then with."
-    )
+    print("\nEvery third element of 4 rows of 256, in cache. Without lane splitting, then with it.")
     print_head("kernel", "index vectors", "of them in loops", "ns an element", "speed-up")
     architecture = platform.machine().replace("arm64", "aarch64")
     usable = [vectors for vectors in vectors_of(architecture) if vectors.family in FEATURES]

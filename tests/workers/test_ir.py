@@ -160,7 +160,7 @@ def test_a_hardware_index_is_lane_times_stride_which_is_all_that_the_table_bound
 
 
 def test_the_command_prints_the_ir_after_each_pass():
-    command = [sys.executable, "-m", "tilemul_workers._generator.layout_stages", "gather_u32_4x8_avx2"]
+    command = [sys.executable, "-m", "tilemul_workers._generator.layout_stages", "gather_u64_4x8_avx512"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [line for line in text.splitlines() if line.startswith("==")] == [
         "== as written (index vectors: 4, in loops: 4)",
@@ -170,4 +170,4 @@ def test_the_command_prints_the_ir_after_each_pass():
         "== after hoisting (index vectors: 1, in loops: 0)",
         "== C",
     ]
-    assert text.count("_mm256_i32gather_epi32") == 4
+    assert text.count("_mm512_i32gather_epi64") == 4

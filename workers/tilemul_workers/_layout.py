@@ -1,5 +1,6 @@
 """Moves bits between a matrix and its tiled form, on the native routines or on their NumPy reference."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +20,8 @@ def packed_shape(
     """The shape that `pack` gives a matrix, so that a caller can weigh the result before it is made."""
     rows, columns = _pair("shape", shape, least=0)
     tile_rows, tile_columns = _pair("tile", tile, least=1)
-    plain = (-(-rows // tile_rows), -(-columns // tile_columns), tile_rows, tile_columns)
-    return tuple(plain[axis] for axis in _axes(transpose_inner, transpose_outer))
+    grid, edges = (-(-rows // tile_rows), -(-columns // tile_columns)), (tile_rows, tile_columns)
+    return (grid[::-1] if transpose_outer else grid) + (edges[::-1] if transpose_inner else edges)
 
 
 def pack(
@@ -98,21 +99,27 @@ def _unpack_reference(tiles: Array, matrix: Array) -> None:
 
 def _describe(matrix: Array, tiles: Array, pad_bits: int, features: frozenset[str]) -> Any:
     """The native routines' parameters, or None if they may not run or a tile is not contiguous."""
-    usable = features & FEATURES & FEATURE_BITS.keys()
-    first_tile = tiles[:1, :1].flags
-    if not usable or not (first_tile.c_contiguous or first_tile.f_contiguous):
+    feature_bits, first_tile = _feature_bits(features), tiles[:1, :1].flags
+    if feature_bits is None or not (first_tile.c_contiguous or first_tile.f_contiguous):
         return None
-    layout = ffi.new("tm_layout *")
-    layout.matrix, layout.tiles = address(matrix), address(tiles)
-    layout.rows, layout.columns = matrix.shape
-    layout.row_stride, layout.column_stride = matrix.strides
-    layout.grid_rows, layout.grid_columns, layout.tile_rows, layout.tile_columns = tiles.shape
-    layout.grid_row_stride, layout.grid_column_stride = tiles.strides[:2]
-    layout.transpose_inner = not first_tile.c_contiguous
-    layout.element_bytes = matrix.itemsize
-    layout.pad = pad_bits
-    layout.features = sum(FEATURE_BITS[name] for name in usable)
-    return layout
+    fields = (
+        *(address(matrix), *matrix.shape, *matrix.strides),
+        *(
+            address(tiles),
+            *tiles.shape[:2],
+            *tiles.strides[:2],
+            *tiles.shape[2:],
+            not first_tile.c_contiguous,
+        ),
+        *(matrix.itemsize, pad_bits, feature_bits),
+    )
+    return ffi.new("tm_layout *", fields)
+
+
+@functools.cache
+def _feature_bits(features: frozenset[str]) -> int | None:
+    usable = features & FEATURES & FEATURE_BITS.keys()
+    return sum(FEATURE_BITS[name] for name in usable) if usable else None
 
 
 def _axes(transpose_inner: bool, transpose_outer: bool) -> tuple[int, ...]:
@@ -153,6 +160,8 @@ def _source_and_target(source: Array, shape: tuple[int, ...], out: Array | None)
 
 def _pad_bits(pad: float, dtype: np.dtype[Any]) -> int:
     """A float type may round the pad, but no type may wrap, truncate or overflow it."""
+    if isinstance(pad, int) and pad == 0:  # small products pack often enough for the rest to show
+        return 0
     try:
         with np.errstate(all="ignore"):
             element = np.array([pad], dtype)

@@ -18,13 +18,12 @@ _UNROLLS = (4, 1)
 _PORTABLE_LANES = 4
 
 # (family, element bytes, scatters) to the instruction, which takes {base}, {offsets} and perhaps {value}.
+# AVX2's gathers are left out: on an AMD Zen 3 they took twice as long as the portable kernel's plain loads.
 _INSTRUCTIONS = {
     ("avx512", 4, False): "_mm512_i32gather_epi32({offsets}, {base}, 1)",
     ("avx512", 8, False): "_mm512_i32gather_epi64({offsets}, {base}, 1)",
     ("avx512", 4, True): "_mm512_i32scatter_epi32({base}, {offsets}, {value}, 1);",
     ("avx512", 8, True): "_mm512_i32scatter_epi64({base}, {offsets}, {value}, 1);",
-    ("avx2", 4, False): "_mm256_i32gather_epi32({base}, {offsets}, 1)",
-    ("avx2", 8, False): "_mm256_i32gather_epi64({base}, {offsets}, 1)",
 }
 
 
@@ -146,7 +145,7 @@ def _by_scalars(kernel: StridedKernel, access: Access) -> list[str]:
 
 def _index_vector(node: Node, count: int) -> str:
     """For an instruction, offsets live in one register of 32-bit lanes."""
-    prefix = "_mm" if count == 4 else f"_mm{32 * count}"
+    prefix = f"_mm{32 * count}"
     if node.op is Op.NAME:
         return node.name
     if node.op is Op.ADD:

@@ -1,6 +1,6 @@
 """Prints a gather or scatter kernel's IR after each pass, and then its C.
 
-python -m tilemul_workers._generator.layout_stages gather_u32_4x8_avx2
+python -m tilemul_workers._generator.layout_stages gather_u64_4x8_avx512
 """
 
 import argparse
