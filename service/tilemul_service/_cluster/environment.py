@@ -13,12 +13,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tilemul_service._cluster.errors import StartError
-from tilemul_service._cluster.network import LOOPBACK, Place
+from tilemul_service._cluster.network import Place
 
 INLINE_BYTES = 1 << 20
 """Smaller arguments and results travel inside the call, which costs less than a trip through the store."""
 
 _ALWAYS = {
+    # Despite its name, this is what stops Ray from looking for an address of its own, on Linux too. It would
+    # find one by the route to a public name server, and put it in place of 127.0.0.1.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Else `uv run` makes Ray ship the working folder to each worker.
@@ -91,8 +94,6 @@ def for_driver(place: Place, inherited: Mapping[str, str]) -> dict[str, str]:
         variables["RAY_AUTH_TOKEN"] = _private_token()
     if place.head_address is None or "RAY_AUTH_MODE" not in variables:
         variables["RAY_AUTH_MODE"] = "token"
-    # Despite its name, this switch is what keeps Ray on the loopback interface, on Linux too.
-    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(place.node_ip != LOOPBACK))
     return variables | _ALWAYS
 
 
@@ -107,7 +108,8 @@ def for_node(place: Place, inherited: Mapping[str, str], home: Path, threads: in
 
 def enter(place: Place) -> None:
     """Prepare this process to import Ray and connect to its node."""
-    variables = for_driver(place, os.environ)
+    # Ray's native code would write its own lines amid the service's log.
+    variables = for_driver(place, os.environ) | {"RAY_BACKEND_LOG_LEVEL": "fatal"}
     if "ray" in sys.modules and not variables.items() <= os.environ.items():
         raise StartError(
             "Ray was imported before its settings were made; start the server in its own process"

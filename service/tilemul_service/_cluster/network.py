@@ -15,7 +15,7 @@ from tilemul_service._cluster.errors import StartError
 if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
     from tilemul_service._settings import NodeSettings
 
-LOOPBACK = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 PORT_COUNT = 100
 """A node of a cluster listens on this many ports from `ray_port` up, so that a firewall can name them."""
 
@@ -26,7 +26,7 @@ _ATTEMPTS_PER_WARNING = 120
 
 @dataclass(frozen=True)
 class Place:
-    node_ip: str = LOOPBACK
+    node_ip: str = _LOOPBACK
     head_address: str | None = None
     """IP:PORT of the head to join. None where this node is the head."""
     head_port: int = 0
@@ -66,12 +66,10 @@ def _locate(settings: "NodeSettings", head: bool) -> Place:
     with socket.socket() as probe:
         probe.settimeout(3)
         probe.connect(_split(str(settings.ray_address)))
-        node_ip = node_ip or probe.getsockname()[0]
-        head_ip, head_port = probe.getpeername()
-    if (node_ip == LOOPBACK) != (head_ip == LOOPBACK):
-        raise StartError(
-            f"a node at {node_ip} cannot join a head at {head_ip}: use {LOOPBACK} for both or neither"
-        )
+        own_ip, (head_ip, head_port) = probe.getsockname()[0], probe.getpeername()
+    node_ip = node_ip or own_ip
+    if _is_loopback(node_ip) and not _is_loopback(own_ip) and own_ip != head_ip:
+        raise StartError(f"the head at {head_ip} could not reach this node at {node_ip}: check --node-ip")
     return Place(node_ip, head_address=f"{head_ip}:{head_port}", first_port=_first_port(node_ip, settings))
 
 
@@ -100,22 +98,26 @@ def _sole_address() -> str:
         address.address
         for interface in psutil.net_if_addrs().values()
         for address in interface
-        if address.family == socket.AF_INET and not ipaddress.ip_address(address.address).is_loopback
+        if address.family == socket.AF_INET and not _is_loopback(address.address)
     ]
     if len(addresses) > 1:
         raise StartError(
             f"this machine has several addresses ({', '.join(addresses)}): pick one with --node-ip"
         )
-    return addresses[0] if addresses else LOOPBACK
+    return addresses[0] if addresses else _LOOPBACK
 
 
 def _first_port(node_ip: str, settings: "NodeSettings") -> int | None:
     """No firewall stands within one machine, so a second node there takes any ports."""
     first = settings.ray_port + 1
-    return first if not ipaddress.ip_address(node_ip).is_loopback and _is_free(node_ip, first) else None
+    return first if not _is_loopback(node_ip) and _is_free(node_ip, first) else None
 
 
 def _is_free(node_ip: str, port: int) -> bool:
     with suppress(OSError), socket.create_server((node_ip, port)):
         return True
     return False
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
