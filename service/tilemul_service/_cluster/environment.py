@@ -108,8 +108,7 @@ def for_node(place: Place, inherited: Mapping[str, str], home: Path, threads: in
 
 def enter(place: Place) -> None:
     """Prepare this process to import Ray and connect to its node."""
-    # Ray's native code would write its own lines amid the service's log.
-    variables = for_driver(place, os.environ) | {"RAY_BACKEND_LOG_LEVEL": "fatal"}
+    variables = for_driver(place, os.environ)
     if "ray" in sys.modules and not variables.items() <= os.environ.items():
         raise StartError(
             "Ray was imported before its settings were made; start the server in its own process"
