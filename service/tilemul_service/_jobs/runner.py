@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from tilemul._errors import Error, JobCancelledError, ServerError, StorageFullError
-from tilemul_service._compute.runtime import Run, Span
+from tilemul_service._compute.run import Run, Span
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.record import Job, Record
 from tilemul_service._logs import log
@@ -18,6 +18,7 @@ from tilemul_service._products.stages import chrome_trace
 # A job that brings the server down must not do so for ever.
 _MAX_ATTEMPTS = 10
 _FULL_DISK_RETRY_SECONDS = 1
+_NOTICE_SECONDS = 1  # when Ray dies, its tiles fail a moment before its death is known
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Runner:
         try:
             await self._finish(await self._compute())
         except Exception as error:
+            if isinstance(error, ServerError) and not self._workshop.is_going_down():
+                await asyncio.sleep(_NOTICE_SECONDS)
             if self._workshop.is_going_down() and not self._cancelled:
                 await self._leave_for_next_start()
             else:
@@ -87,9 +90,7 @@ class Runner:
             update={"attempts": self.record.attempts + 1}
         )
         if self._execution is None:
-            self._spans.append(
-                Span("queue", "service", self.record.job.created.timestamp(), now.timestamp(), None)
-            )
+            self._spans.append(Span("queue", "service", self.record.job.created.timestamp(), now.timestamp()))
             await asyncio.to_thread(ledger.update, self.record)
             order = await asyncio.to_thread(ledger.read_order, self.record)
             self._execution = await self._workshop.products.accept(order, resumed=True)

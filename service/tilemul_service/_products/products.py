@@ -22,8 +22,10 @@ from tilemul._options import Options
 from tilemul._wire import tensors
 from tilemul_service._allowance import Allowance
 from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.runtime import Run, Runtime
-from tilemul_service._compute.validate import Product, validate
+from tilemul_service._compute.product import Product
+from tilemul_service._compute.run import Run
+from tilemul_service._compute.runtime import Runtime
+from tilemul_service._compute.validate import validate
 from tilemul_service._formats import Reading, typed_operands
 from tilemul_service._metrics import Metrics
 from tilemul_service._products.order import Order

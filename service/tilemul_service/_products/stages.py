@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from tilemul_service._compute.runtime import Span
+from tilemul_service._compute.run import Span
 
 _START = operator.attrgetter("start")
 

@@ -1,6 +1,7 @@
 """Opens a data folder, for one server at a time."""
 
 import contextlib
+import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,3 +45,13 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
             used_bytes = sum(path.stat().st_size for part in parts for path in part.iterdir())
             with contextlib.closing(Disk(scratch, used_bytes, quota_bytes)) as disk:
                 yield Folder(database, disk, matrices, jobs, post_url)
+
+
+def stored_names(root: Path) -> set[str]:
+    """The names in a folder that no server is using. Empty if there is none to read."""
+    uri = f"{(root / _DATABASE).absolute().as_uri()}?mode=rw"  # creates nothing; reading may replay the log
+    try:
+        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=0)) as database:
+            return {name for (name,) in database.execute("SELECT name FROM names")}
+    except sqlite3.Error:
+        return set()
