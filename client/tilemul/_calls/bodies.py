@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ from tilemul._csr import Csr
 from tilemul._dtypes import Array
 from tilemul._errors import InvalidRequestError
 from tilemul._http.channel import Reply
-from tilemul._http.sinks import FileSink, replacing
+from tilemul._http.sinks import FileSink
 from tilemul._http.transport import Body, Request
 from tilemul._operands import FilePath
+from tilemul._replace import replacing
 from tilemul._sparse import to_scipy
 from tilemul._wire import json_arrays, npy, raw, tensors
 from tilemul._wire.messages import FileBytes, decode_reply, encode_reply
 
-MEDIA_TYPE_OF_SUFFIX = {
+_MEDIA_TYPE_OF_SUFFIX = {
     ".npy": npy.MEDIA_TYPE,
     ".safetensors": tensors.MEDIA_TYPE,
     ".json": json_arrays.MEDIA_TYPE,
@@ -53,10 +55,16 @@ def _file_destination(path: Path) -> Iterator[Destination]:
     suffix = path.suffix.lower()
     if suffix in _SUFFIXES_OF_OTHER_FORMATS:
         raise InvalidRequestError(
-            f"out= writes {', '.join(MEDIA_TYPE_OF_SUFFIX)}; for {suffix}, use `tilemul matmul -o`"
+            f"out= writes {', '.join(_MEDIA_TYPE_OF_SUFFIX)}; for {suffix}, use `tilemul matmul -o`"
         )
-    with replacing(path) as sink:
-        yield Destination(path, sink, MEDIA_TYPE_OF_SUFFIX.get(suffix, "*/*"))
+    try:
+        with replacing(path) as file:
+            yield Destination(path, FileSink(file), _MEDIA_TYPE_OF_SUFFIX.get(suffix, "*/*"))
+    except InvalidRequestError as error:
+        if error.status != HTTPStatus.NOT_ACCEPTABLE:
+            raise
+        reason = f"{suffix} holds one dense array, and no bfloat16; write a .safetensors file"
+        raise InvalidRequestError(reason, status=error.status) from None
 
 
 def post(path: str, body: raw.Body, headers: Mapping[str, str] | None = None) -> Request:

@@ -62,6 +62,7 @@ async def wait(
         if on_change:
             on_change(news)
 
+    take(job)
     while not job.done:
         try:
             try:

@@ -21,8 +21,8 @@ from tilemul._wire.messages import encode_request
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's
 # disk, and in return it reports progress and outlives a broken connection.
-_WAIT_SECONDS = 10
-_WAIT_SECONDS_WITH_BARS = 1
+_WAIT_SECONDS = 10.0
+_WAIT_SECONDS_WITH_BARS = 1.0
 
 _READY_TO_SEND = (np.ndarray, Stored, str)
 
@@ -36,13 +36,13 @@ async def matmul(
         raise InvalidRequestError("give store_as or out, not both")
     body = await _encoded(channel, a, b, options)
     wait = _WAIT_SECONDS_WITH_BARS if progress else _WAIT_SECONDS
-    wait = int(min(wait, (channel.transport.timeout or np.inf) / 2))
+    wait = min(wait, (channel.transport.timeout or np.inf) / 2)
     # A product that replaces its own operand must not run twice, and only a job remembers its key.
     replaces_operand = any(isinstance(side, str) and side == store_as for side in (a, b))
     with destination(out) as to, progress_bars(progress) as meter:
         headers = {
             "Idempotency-Key": _new_key(),
-            "Prefer": f"respond-async, wait={wait}",
+            "Prefer": f"respond-async, wait={round(wait, 3):g}",
             "Accept": to.accept,
         }
         request = post("/v1/jobs" if replaces_operand else "/v1/matmul", body, headers)

@@ -1,14 +1,9 @@
 """Where a reply's body goes. A sink lends the transport a window to fill, so nothing is copied twice."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, Protocol
 
 import numpy as np
 
-from tilemul._errors import InvalidRequestError
 from tilemul._http.transport import PIECE_BYTES
 
 
@@ -64,22 +59,3 @@ class FileSink:
 
     def advance(self, nbytes: int) -> None:
         self.position += self._file.write(self._window[:nbytes])
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[FileSink]:
-    """A sink that takes the place of `path` once it is whole. After a failure, what was there stays."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise InvalidRequestError(f"cannot write {str(path)!r}: it is not a regular file")
-    partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
-    try:
-        file = partial.open("xb")
-    except OSError as error:
-        raise InvalidRequestError(f"cannot write {str(path)!r}: {error.strerror}") from None
-    try:
-        with file:
-            yield FileSink(file)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -4,10 +4,13 @@ A command's module is imported only when that command runs, so `tilemul --help` 
 """
 
 import importlib
+import signal
 import sys
 from typing import NamedTuple, NoReturn
 
 import click
+
+from tilemul_service._cli.terminal import fail
 
 
 class _Entry(NamedTuple):
@@ -18,11 +21,21 @@ class _Entry(NamedTuple):
 _COMMANDS = {
     "serve": _Entry("nodes", "Run the server."),
     "worker": _Entry("nodes", "Add this machine's cores and memory to a cluster."),
+    "matmul": _Entry("products", "Multiply two files or stored matrices."),
+    "explain": _Entry("products", "Show how a product would run, without running it."),
+    "put": _Entry("matrices", "Store a matrix from a file."),
+    "ls": _Entry("matrices", "List the stored matrices."),
+    "rm": _Entry("matrices", "Delete stored matrices."),
+    "jobs": _Entry("monitoring", "List jobs, or cancel, trace or collect one."),
+    "status": _Entry("monitoring", "Show a server's workers and cache."),
 }
 
 _EXAMPLES = """\b
 Examples:
+  tilemul matmul a.npy b.npy -o c.npy
   tilemul serve
+  tilemul put weights.npy --name weights
+  tilemul matmul x.npy weights -o y.npy
 """
 
 
@@ -62,13 +75,6 @@ def _tilemul() -> None:
     """Store a big matrix once, then multiply against it from any process or machine."""
 
 
-def _fail(message: str, exit_code: int) -> NoReturn:
-    # The message may quote a file or a server, so nothing in it may steer the terminal.
-    line = "".join(character if character.isprintable() else " " for character in message)
-    click.echo(f"error: {line}", err=True)
-    sys.exit(exit_code)
-
-
 def main() -> NoReturn:
     """Run the command line. A failure is one line on standard error and a non-zero exit."""
     try:
@@ -77,6 +83,6 @@ def main() -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.ClickException as error:
-        _fail(error.format_message(), error.exit_code)
+        fail(error.format_message(), error.exit_code)
     except click.Abort:
-        _fail("interrupted", 130)
+        fail("interrupted", 128 + signal.SIGINT)

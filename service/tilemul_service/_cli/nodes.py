@@ -73,6 +73,10 @@ def worker(**flags: Any) -> int:
     if settings.ray_address is None:
         raise click.UsageError("name the cluster's head with --ray-address HOST:PORT")
 
+    from tilemul_service._cluster.errors import StartError
     from tilemul_service._cluster.join import run_worker
 
-    return run_worker(settings)
+    try:
+        return run_worker(settings)
+    except StartError as error:
+        raise click.ClickException(str(error)) from None

@@ -1,0 +1,129 @@
+"""What the commands that talk to a server share: their flags, which server, and how they fail.
+
+With no URL, stored matrices and jobs are those of the data folder. The server that is running on
+that folder answers, or else a private one does for as long as the command lasts.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import click
+
+import tilemul
+from tilemul_service._cli.terminal import fail, harmless
+from tilemul_service._settings import Settings
+from tilemul_service._store.lock import serving_url
+
+# A private server heeds every other setting's variable.
+_NOT_FOR_PRIVATE_SERVERS = {"host", "http_port", "api_key", "data_dir", "head", "ray_address", "node_ip"}
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str | None
+    api_key: str | None
+    data_dir: Path
+
+    def running(self) -> tilemul.Client | None:
+        """A client for the server that was named, or that is running on the data folder."""
+        url = self.url or serving_url(self.data_dir)
+        return tilemul.Client(url, api_key=self.api_key) if url else None
+
+    def open(self) -> tilemul.Client:
+        return self.running() or _private(data_dir=self.data_dir)
+
+    def open_for_files(self) -> tilemul.Client:
+        """For work that stores nothing and needs nothing stored, so the data folder is left alone."""
+        return self.open() if self.url else _private()
+
+    def may_hold(self, argument: str) -> bool:
+        """False where it is plain, with no server asked, that this is no stored name or id."""
+        from tilemul_service._store.folder import stored_names
+
+        if os.sep in argument or self.is_empty:
+            return False
+        return bool(self.url) or ":" in argument or argument in stored_names(self.data_dir)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is plain, with no server started, that nothing is stored."""
+        return not self.url and not self.data_dir.exists()
+
+
+def _private(**flags: Any) -> tilemul.Client:
+    heeded = Settings.model_fields.keys() - _NOT_FOR_PRIVATE_SERVERS
+    return tilemul.local(
+        **{name: os.environ.get(f"TILEMUL_{name.upper()}") or None for name in heeded}, **flags
+    )
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"note: {harmless(record.getMessage())}", err=True)
+
+
+class _Signalled(KeyboardInterrupt):
+    """SIGTERM and SIGHUP unwind as Ctrl-C does, so the job is cancelled and partial files go."""
+
+
+def _unwind(number: int, _: FrameType | None) -> None:
+    raise _Signalled(number)
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    """Notes, and then a failure or an interruption, each reach standard error as one line."""
+    with contextlib.ExitStack() as stack:
+        log, notes = logging.getLogger("tilemul"), _Notes()
+        log.addHandler(notes)
+        stack.callback(log.removeHandler, notes)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+                stack.callback(signal.signal, number, signal.signal(number, _unwind))
+        try:
+            yield
+        except KeyboardInterrupt as stop:
+            fail("interrupted", 128 + (stop.args[0] if isinstance(stop, _Signalled) else signal.SIGINT))
+        except BrokenPipeError:  # Click ends quietly, as `tilemul ls | head` expects
+            raise
+        except (tilemul.Error, OSError, MemoryError) as error:
+            fail(str(error) or type(error).__name__, 1)
+
+
+def connected(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command --url, --api-key and --data-dir as one `connection`, and --json as `as_json`."""
+
+    @click.option("--url", envvar="TILEMUL_URL", metavar="URL", show_envvar=True, help="The server.")
+    @click.option("--api-key", envvar="TILEMUL_API_KEY", metavar="KEY", show_envvar=True, help="Its key.")
+    @click.option(
+        "--data-dir",
+        envvar="TILEMUL_DATA_DIR",
+        metavar="DIR",
+        type=Path,
+        default=Settings.model_fields["data_dir"].default_factory,
+        show_envvar=True,
+        help="With no URL, the folder of stored matrices and jobs.",
+    )
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @functools.wraps(command)
+    def run(url: str | None, api_key: str | None, data_dir: Path, **arguments: Any) -> None:
+        with _reporting():
+            command(Connection(url, api_key, data_dir.expanduser()), **arguments)
+
+    return run
+
+
+progress_flag = click.option(
+    "--progress/--no-progress",
+    default=lambda: sys.stderr.isatty(),
+    help="Show progress bars. [default: on a terminal]",
+)

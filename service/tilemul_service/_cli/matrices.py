@@ -1,0 +1,87 @@
+"""`tilemul put`, `ls` and `rm`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from tilemul import Matrix
+from tilemul._dtypes import supported_dtype
+from tilemul._plan import shape_text, size_text
+from tilemul_service._cli.connection import Connection, connected, progress_flag
+from tilemul_service._cli.terminal import print_json, print_lines, print_table
+
+_PUT_EXAMPLES = """\b
+Examples:
+  tilemul put weights.npy --name weights
+  tilemul put model.safetensors --tensor wte.weight --name table --dtype float16
+  tilemul put graph.mtx.gz --name graph
+"""
+
+
+def print_matrix(matrix: Matrix, as_json: bool) -> None:
+    if as_json:
+        print_json(matrix._record.document)
+    else:
+        _print_matrices([matrix])
+
+
+def _print_matrices(matrices: Sequence[Matrix]) -> None:
+    rows = (
+        (m.name or "-", shape_text(m.shape), "sparse " * m.sparse + m.dtype.name, size_text(m.nbytes), m.id)
+        for m in matrices
+    )
+    print_table(("NAME", "SHAPE", "TYPE", "SIZE", "ID"), rows)
+
+
+@click.command(epilog=_PUT_EXAMPLES)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-n", "--name", metavar="NAME", help="What to call it. A name in use moves to the new matrix.")
+@click.option("--dtype", metavar="TYPE", help="Convert it to this type.")
+@click.option("--tensor", metavar="NAME", help="The one to take from a file that holds several.")
+@progress_flag
+@connected
+def put(
+    connection: Connection,
+    file: Path,
+    name: str | None,
+    dtype: str | None,
+    tensor: str | None,
+    progress: bool,
+    as_json: bool,
+) -> None:
+    """Store the matrix in FILE: .npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON."""
+    checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
+    with connection.open() as tm:
+        print_matrix(tm.put(file, name, dtype=checked_dtype, tensor=tensor, progress=progress), as_json)
+
+
+@click.command(epilog="\b\nExample:\n  tilemul ls --json")
+@connected
+def ls(connection: Connection, as_json: bool) -> None:
+    """List the stored matrices."""
+    matrices = []
+    if not connection.is_empty:
+        with connection.open() as tm:
+            matrices = tm.matrices()
+    if as_json:
+        print_json([matrix._record.document for matrix in matrices])
+    else:
+        _print_matrices(matrices)
+
+
+@click.command(epilog="\b\nExample:\n  tilemul rm weights graph")
+@click.argument("references", metavar="NAME_OR_ID...", nargs=-1, required=True)
+@connected
+def rm(connection: Connection, references: tuple[str, ...], as_json: bool) -> None:
+    """Delete names, or by id a matrix that has none. Content goes with its last name."""
+    unique = list(dict.fromkeys(references))
+    with connection.open() as tm:
+        for reference in unique:  # so that a slip in one deletes none
+            tm.matrix(reference)
+        for reference in unique:
+            tm.delete(reference)
+            if not as_json:
+                print_lines(f"deleted {reference}")
+    if as_json:
+        print_json({"deleted": unique})

@@ -1,0 +1,147 @@
+"""`tilemul matmul` and `tilemul explain`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tilemul
+from tilemul._calls.bodies import report_notes
+from tilemul._csr import Csr
+from tilemul._dtypes import Array
+from tilemul._operands import map_file
+from tilemul._options import ARRAY_OPTIONS, Options, parse_options
+from tilemul._wire import query
+from tilemul_service._cli.connection import Connection, connected, progress_flag
+from tilemul_service._cli.flags import flag_name, flags_of
+from tilemul_service._cli.results import check_output, deliver, output_flag
+from tilemul_service._cli.terminal import print_json, print_lines
+
+_METAVARS = {
+    **dict.fromkeys(ARRAY_OPTIONS, "VALUES"),
+    **dict.fromkeys(("a_dtype", "b_dtype", "out_dtype"), "TYPE"),
+    "clamp": "LOW,HIGH",
+    "store_as": "NAME",
+}
+_LARGEST_VECTOR_BYTES = 1 << 32
+
+_MATMUL_EXAMPLES = """VALUES is one number, a list such as 1,2,3, or a file that holds a vector.
+
+\b
+Examples:
+  tilemul matmul a.npy b.npy -o c.npy
+  tilemul matmul x.csv weights --bias bias.npy --clamp 0,null -o y.csv
+  tilemul matmul queries.npy corpus --transpose-b --top-k 10 --json
+"""
+
+
+@click.command(params=flags_of(Options, _METAVARS), epilog=_MATMUL_EXAMPLES)
+@click.argument("a")
+@click.argument("b")
+@output_flag
+@progress_flag
+@connected
+def matmul(
+    connection: Connection, a: str, b: str, output: Path | None, progress: bool, as_json: bool, **flags: Any
+) -> None:
+    """Multiply A by B. Each is a file, or a stored name or id. Without --output, the result is printed."""
+    options = _options(flags)
+    if output and "store_as" in options:
+        raise click.UsageError("give --output or --store-as, not both")
+    if output:
+        check_output(output, several="top_k" in options)
+    with _operands(connection, a, b, stores="store_as" in options) as (tm, left, right):
+        deliver(lambda out: tm.matmul(left, right, out=out, progress=progress, **options), output, as_json)
+
+
+@click.command(params=flags_of(Options, _METAVARS), epilog="\b\nExample:\n  tilemul explain x.npy weights")
+@click.argument("a")
+@click.argument("b")
+@connected
+def explain(connection: Connection, a: str, b: str, as_json: bool, **flags: Any) -> None:
+    """Show how `tilemul matmul A B` would run: its kernel, tiles, cache decisions and memory."""
+    options = _options(flags)
+    with _operands(connection, a, b, stores=False) as (tm, left, right):
+        plan = tm.explain(left, right, **options)
+    if as_json:
+        print_json(plan.model_dump())
+    else:
+        print_lines(str(plan))
+
+
+def _options(flags: Mapping[str, str | bool | None]) -> dict[str, Any]:
+    """The options that were given, checked before any server starts."""
+    values = {name: _value(name, text) if isinstance(text, str) else text for name, text in flags.items()}
+    return query.given(parse_options(values))
+
+
+def _value(name: str, text: str) -> Any:
+    """Text means what it does in a query string, but a list needs no brackets, and may be in a file."""
+    if name in (*ARRAY_OPTIONS, "clamp") and not text.startswith("["):
+        if "," in text and not os.path.exists(text):
+            text = f"[{','.join(part.strip() or 'null' for part in text.split(','))}]"
+        elif name != "clamp" and not _is_number(text):
+            return _vector(name, text)
+    return query.decode([(name, text)])[name]
+
+
+def _is_number(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        float(text)
+        return True
+    return False
+
+
+def _vector(name: str, path: str) -> Array:
+    from tilemul_service._formats import convert, read_matrix
+
+    try:
+        reading = read_matrix(map_file(path).data.data, max_bytes=_LARGEST_VECTOR_BYTES, scratch_dir=None)
+    except tilemul.Error as error:
+        raise click.UsageError(f"{flag_name(name)}: {error}") from None
+    report_notes(f"{flag_name(name)}: {note}" for note in reading.notes)
+    values = convert(reading.data, None)
+    if isinstance(values, Csr):
+        raise click.UsageError(f"{flag_name(name)}: {path!r} holds a sparse matrix, not a vector")
+    return values.squeeze()  # a text file's vector is one row or one column
+
+
+@contextlib.contextmanager
+def _operands(
+    connection: Connection, a: str, b: str, *, stores: bool
+) -> Iterator[tuple[tilemul.Client, Path | str, Path | str]]:
+    """The server, and each argument as the SDK takes it: a path for a file, and text for a stored matrix."""
+    doubtful = {argument for argument in (a, b) if connection.may_hold(argument)}
+    for argument in (a, b):
+        if argument not in doubtful and not _is_file(argument):
+            raise _unknown(argument)
+    with connection.open() if doubtful or stores else connection.open_for_files() as tm:
+        left, right = (_file_or_name(tm, side) if side in doubtful else Path(side) for side in (a, b))
+        yield tm, left, right
+
+
+def _file_or_name(tm: tilemul.Client, argument: str) -> Path | str:
+    is_file, is_stored = _is_file(argument), False
+    with contextlib.suppress(tilemul.NotFoundError, tilemul.InvalidRequestError):
+        is_stored = bool(tm.matrix(argument))
+    if is_file and is_stored:
+        raise click.ClickException(
+            f"{argument!r} is both a file and a stored name; write ./{argument} for the file, "
+            "or the id that `tilemul ls` shows for the stored matrix"
+        )
+    if not is_file and not is_stored:
+        raise _unknown(argument)
+    return Path(argument) if is_file else argument
+
+
+def _is_file(argument: str) -> bool:
+    return os.path.exists(argument) and not os.path.isdir(argument)  # a pipe will do
+
+
+def _unknown(argument: str) -> click.ClickException:
+    return click.ClickException(
+        f"{argument!r} is neither a file nor a stored matrix; `tilemul ls` lists those"
+    )

@@ -1,0 +1,34 @@
+"""Writing to a terminal. The text may quote a file or a server, so nothing in it may steer the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import click
+
+
+def harmless(text: str) -> str:
+    """One line, without control characters."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def fail(message: str, exit_code: int) -> NoReturn:
+    click.echo(f"error: {harmless(message)}", err=True)
+    sys.exit(exit_code)
+
+
+def print_lines(text: str) -> None:
+    click.echo("\n".join(map(harmless, text.split("\n"))))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut short, so an id can be copied and a script can split them."""
+    table = [heads, *([harmless(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
