@@ -1,0 +1,216 @@
+"""One server with an API key and every limit drawn in."""
+
+import contextlib
+import json
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.servers import clean_environment, running_server, serve_command, wait_until
+from tests.wire import (
+    array_of,
+    connect,
+    ended,
+    endless_product,
+    metric,
+    npy,
+    problem,
+    put,
+    raw_socket,
+    submit,
+    whole_numbers,
+)
+
+KEY = "a-key-for-these-tests"
+LIMITS = {
+    "max-body-bytes": "20MB",
+    "max-json-bytes": "10KB",
+    "max-json-depth": 6,
+    "max-result-bytes": "50MB",
+    "max-requests": 4,
+    "max-jobs": 2,
+    "disk-quota-bytes": "60MB",
+    "client-timeout-seconds": 2,
+    "deadline-seconds": 4,
+    "result-ttl-seconds": 1,
+    "job-ttl-seconds": 2,
+    "grace-seconds": 1,
+}
+TINY = {"a": [[2]], "b": [[3]]}
+
+
+@pytest.fixture(scope="module")
+def strict():
+    flags = [part for name, value in LIMITS.items() for part in (f"--{name}", value)]
+    with running_server("--workers", 1, *flags, env={"TILEMUL_API_KEY": KEY}) as running:
+        yield running
+
+
+@pytest.fixture
+def http(strict):
+    with connect(strict, KEY) as client:
+        yield client
+
+
+def upload_head(length, key=KEY):
+    lines = [
+        "POST /v1/matrices HTTP/1.1",
+        "Host: x",
+        f"Authorization: Bearer {key}",
+        f"Content-Length: {length}",
+    ]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def status_of(client):
+    return int(client.recv(4096).split()[1])
+
+
+def stored_files(server):
+    return sorted(path for part in ("matrices", "scratch") for path in (server.data_dir / part).iterdir())
+
+
+def test_every_route_but_health_and_the_pages_needs_the_key(strict):
+    with connect(strict) as anonymous, connect(strict, KEY[:-1]) as wrong:
+        paths = anonymous.get("/openapi.json").json()["paths"]
+        for path in ("/healthz", "/readyz", "/docs"):
+            assert anonymous.get(path).status_code == 200
+            paths.pop(path, None)
+        assert len(paths) >= 15
+        for path, methods in paths.items():
+            for method, client in ((method, client) for method in methods for client in (anonymous, wrong)):
+                response = client.request(method, path.replace("{", "").replace("}", ""))
+                assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer"), path
+
+
+def test_with_the_key_any_host_name_serves(http):
+    assert http.post("/v1/matmul", json=TINY, headers={"Host": "tilemul.example"}).json()["data"] == [[6]]
+
+
+@pytest.mark.parametrize(("length", "key", "status"), [(100, "wrong", 401), (10**12, KEY, 413)])
+def test_a_refusal_comes_before_the_body(strict, length, key, status):
+    with raw_socket(strict) as client:
+        client.sendall(upload_head(length, key))
+        assert status_of(client) == status
+
+
+def test_the_key_never_reaches_the_log(http, strict):
+    http.get(f"/v1/matrices/{KEY}?key={KEY}", headers={"X-Request-Id": "secretive"})
+    wait_until(lambda: "secretive" in strict.log.read_text())
+    assert KEY not in strict.log.read_text()
+
+
+def test_any_other_address_needs_a_key(tmp_path):
+    command = serve_command("--host", "0.0.0.0", "--data-dir", tmp_path)
+    done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "needs an API key" in done.stderr
+
+
+def test_sizes_are_limited(http):
+    pieces = (bytes(1_000_000) for _ in range(21))
+    assert "20,000,000" in problem(http.post("/v1/matrices", content=pieces), 413, "too-large")
+    assert "JSON" in problem(http.post("/v1/matrices", json=[[0] * 6000]), 413, "too-large")
+    assert "6 levels" in problem(http.post("/v1/matmul", json=TINY | {"a": [[[[[[1]]]]]]}), 400, "bad-file")
+    put(http, "row", np.ones((1, 4000), np.float32))
+    problem(http.post("/v1/matmul?a=row&b=row&transpose_a=true"), 413, "too-large")
+
+
+def test_the_queue_is_bounded_and_jobs_have_a_deadline(http):
+    endless = endless_product(http)
+    cancelled, overdue = submit(http, json=endless), submit(http, json=endless)
+    refused = http.post("/v1/jobs", json=TINY)
+    problem(refused, 429, "busy")
+    assert refused.headers["retry-after"] == "1"
+    http.delete(cancelled)
+    assert ended(http, overdue)["error"]["type"] == "urn:tilemul:deadline"
+    http.delete("/v1/matrices/endless")
+
+
+def test_requests_in_progress_are_bounded_but_health_still_answers(http, strict):
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(raw_socket(strict)).sendall(upload_head(100))
+        wait_until(lambda: http.get("/v1/cache").status_code == 429)
+        assert http.get("/healthz").status_code == 200
+    wait_until(lambda: http.get("/v1/cache").status_code == 200)
+
+
+def test_slow_and_garbled_clients_are_sent_away(http, strict):
+    put(http, "large", np.ones((4000, 1200), np.float32))
+    download = (
+        f"GET /v1/matrices/large/data HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n\r\n".encode()
+    )
+    openings = {
+        b"GET /healthz HTTP/1.1\r\nHost:": 408,
+        upload_head(100) + b"half": 408,
+        b"GET / HTTP/1.1\r\nX: " + b"x" * 140_000: 431,
+        b"\x16\x03\x01 not HTTP": 400,
+    }
+    with contextlib.ExitStack() as stack:
+        silent, deaf, *clients = (stack.enter_context(raw_socket(strict)) for _ in range(2 + len(openings)))
+        deaf.sendall(download)
+        for client, opening in zip(clients, openings, strict=True):
+            client.sendall(opening)
+        assert [status_of(client) for client in clients] == list(openings.values())
+        assert silent.recv(1) == b""
+        wait_until(lambda: metric(http, "requests_in_progress") == 1)
+    http.delete("/v1/matrices/large")
+
+
+def test_a_broken_upload_leaves_nothing(http, strict):
+    before, used = stored_files(strict), metric(http, "disk_bytes")
+    head = upload_head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
+    with raw_socket(strict) as client:
+        client.sendall(head + b"ffffff\r\n" + npy(np.ones((1000, 1000)))[:500_000])
+        wait_until(lambda: stored_files(strict) != before)
+    wait_until(lambda: stored_files(strict) == before)
+    assert metric(http, "disk_bytes") == used
+
+
+def test_the_quota_refuses_uploads_and_jobs(http, strict):
+    for seed in range(3):
+        put(http, f"ballast{seed}", whole_numbers(4000, 1000, seed=seed))
+    before = stored_files(strict)
+    assert "quota" in problem(
+        http.post("/v1/matrices", content=npy(np.ones((2000, 1000)))), 507, "storage-full"
+    )
+    problem(
+        http.post("/v1/jobs?a=ballast0", content=npy(np.ones((1000, 1000), np.float32))), 507, "storage-full"
+    )
+    assert stored_files(strict) == before
+    for seed in range(3):
+        http.delete(f"/v1/matrices/ballast{seed}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_write_that_the_system_refuses_leaves_the_name_as_it_was(http, strict):
+    old = whole_numbers(2, 2)
+    put(http, "kept", old)
+    before, usual = stored_files(strict), resource.prlimit(strict.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(strict.process.pid, resource.RLIMIT_FSIZE, (6_000_000, usual[1]))
+    try:
+        response = http.post("/v1/matrices?name=kept", content=npy(np.ones((1000, 1000))))
+    finally:
+        resource.prlimit(strict.process.pid, resource.RLIMIT_FSIZE, usual)
+    assert "disk is full" in problem(response, 507, "storage-full")
+    assert stored_files(strict) == before
+    np.testing.assert_array_equal(array_of(http.get("/v1/matrices/kept/data")), old)
+
+
+def test_results_jobs_and_abandoned_content_expire(http, strict):
+    old = put(http, "moving", whole_numbers(2, 3))
+    put(http, "moving", whole_numbers(3, 2))
+    location = submit(http, json=TINY)
+    wait_until(lambda: http.get(f"{location}/result").status_code == 410)
+    wait_until(lambda: http.get(location).status_code == 404)
+    wait_until(lambda: http.get(f"/v1/matrices/{old}").status_code == 404)
+    assert not any((strict.data_dir / "jobs").iterdir())
+
+
+def test_nothing_unexpected_was_logged(strict):
+    lines = [json.loads(line) for line in strict.log.read_text().splitlines()]
+    assert [line for line in lines if line["level"] == "error"] == []
