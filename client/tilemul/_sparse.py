@@ -129,7 +129,7 @@ def _admit_rows(rows: int, count: int, name: str) -> None:
 def _values(data: Array, name: str) -> Array:
     if data.ndim != 1:
         raise InvalidRequestError(f"{name}.data must be a vector; it has shape {data.shape}")
-    return np.require(data, supported_dtype(data.dtype, f"{name}.data"), "CA")
+    return np.require(data, supported_dtype(data.dtype, f"{name}.data"), ("C", "A"))
 
 
 def _whole_numbers(array: Array, count: int, field: str) -> None:
@@ -146,7 +146,7 @@ def _indices(indices: Array, count: int, size: int, field: str) -> Array:
     for extreme in (int(indices.min()), int(indices.max())):
         if not 0 <= extreme < size:
             raise InvalidRequestError(f"{field} holds {extreme}; an index must be from 0 to below {size}")
-    return np.require(indices, np.int32, "CA")
+    return np.require(indices, np.int32, ("C", "A"))
 
 
 def _pointers(indptr: Array, rows: int, count: int, name: str) -> Array:
@@ -158,7 +158,7 @@ def _pointers(indptr: Array, rows: int, count: int, name: str) -> Array:
             f"{name}.indptr must run from 0 to {count}, the length of {name}.data; "
             f"it runs from {indptr[0]} to {indptr[-1]}"
         )
-    return np.require(indptr, np.int64, "CA")
+    return np.require(indptr, np.int64, ("C", "A"))
 
 
 def _run_starts(indices: Array, indptr: Array, compare: np.ufunc) -> Array:

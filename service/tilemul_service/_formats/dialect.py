@@ -73,13 +73,13 @@ def find_delimiter(sample: Sequence[Line]) -> str:
 
     def score(delimiter: str) -> tuple[int, int]:
         rows = numbers = 0
-        for line in starts:
+        for index, line in enumerate(starts):
             cells = trimmed(Dialect(delimiter).cells(line))
             if len(line.text) == _MOST_CHARACTERS_TRIED:
                 del cells[-1:]  # it may be cut short
             found = sum(bool(decimal_marks(cell)) for cell in cells)
             rows += 1 < found == len(cells) - cells.count("")
-            numbers += found
+            numbers += found if index >= len(starts) // 2 else 0  # not those in a title
         return rows, numbers
 
     return max(_DELIMITERS, key=score)

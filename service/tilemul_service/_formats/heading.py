@@ -34,7 +34,7 @@ def find_heading(sample: Sequence[Line], dialect: Dialect) -> Heading:
     widths = Counter(len(cells) for cells in table if any(map(_is_numeral, cells)))
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1]))
     count = _count_heading_lines(table, width)
-    if count == len(table):
+    if count == len(table) or not width:
         raise sample[0].error(f"the file holds no rows of numbers; it starts with {sample[0].text[:60]!r}")
     headers, rows = list(zip(sample[:count], table[:count], strict=True)), table[count:]
     # A named column without values is missing data, not a trailing separator.
@@ -43,6 +43,8 @@ def find_heading(sample: Sequence[Line], dialect: Dialect) -> Heading:
     _refuse_index_column(headers, sample[count], rows, width)
     names = next((names for _, names in headers if len(names) == width), None)
     if names is None:
+        if dialect.delimiter == "," and width == 2:
+            _refuse_split_numbers(sample[count:])
         return Heading(count, False, width, frozenset(), _doubt_numbered_header(sample[count], rows))
     labels = [column for column in range(width) if names[column] and _holds_text(rows, column)]
     if len(labels) == width:
@@ -81,8 +83,8 @@ def _count_heading_lines(table: list[list[str]], width: int) -> int:
                 return index
             if sum(map(_is_numeral, cells)) >= width:
                 return index
-        elif not any(map(_is_word, cells)):
-            return index
+        elif not any(map(_is_word, cells[1:] if len(cells) == width > 1 else cells)):
+            return index  # missing values or NaN, perhaps after a label
         elif len(cells) == width and not any(map(_is_label, cells)):
             # "1st,2nd" may be a header, but a lone "5%", or a second such line, is a bad row.
             if width == 1 or doubtful is not None:
@@ -108,6 +110,16 @@ def _refuse_index_column(
             f"{width - 1} names stand over {width} columns, so the first may be an unnamed index; "
             f"{_INDEX_ADVICE}"
         )
+
+
+def _refuse_split_numbers(lines: Sequence[Line]) -> None:
+    """One column with decimal commas looks like two. Only a leading zero, as in 1,05, gives it away."""
+    if all(re.fullmatch(r"-?\d+,\d+", line.text) for line in lines):
+        for line in lines:
+            if re.search(r",0\d", line.text):
+                raise line.error(
+                    f"{line.text[:40]!r} could be one number or two; use decimal points, or name the columns"
+                )
 
 
 def _doubt_numbered_header(first: Line, rows: list[list[str]]) -> list[str]:

@@ -1,0 +1,24 @@
+"""Small files, and reading them into plain arrays."""
+
+import io
+
+from tilemul._csr import Csr
+from tilemul._sparse import to_scipy
+from tilemul_service._formats import convert, read_matrix
+
+
+def read(file, **options):
+    buffer = file.encode() if isinstance(file, str) else file
+    return read_matrix(buffer, **{"max_bytes": 1 << 30, "scratch_dir": None} | options)
+
+
+def dense(file, dtype=None, **options):
+    data = convert(read(file, **options).data, dtype)
+    return to_scipy(data).toarray() if isinstance(data, Csr) else data
+
+
+def saved(save, *arguments, **options):
+    """The bytes that a library's `save(file, ...)` writes."""
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()

@@ -1,0 +1,152 @@
+import gzip
+import io
+import mmap
+import pickle
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import scipy.sparse
+
+from tests.service.formats.samples import dense, read, saved
+from tilemul._content_id import content_id
+from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._wire import npy
+from tilemul_service._formats import convert, scratch
+
+MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
+CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}
+
+
+def archive(members, method=zipfile.ZIP_DEFLATED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", method) as opened:
+        for name, content in members.items():
+            opened.writestr(name, content)
+    return file.getvalue()
+
+
+@pytest.fixture
+def peak_bytes():
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+
+def test_containers_of_one_dense_matrix():
+    odd = np.asfortranarray(MATRIX.astype(">f4"))
+    files = [saved(save, odd) for save in (np.save, np.savez, np.savez_compressed)]
+    for file in [*files, gzip.compress(files[0]), safetensors.numpy.save({"w": MATRIX})]:
+        np.testing.assert_array_equal(dense(file), MATRIX, strict=True)
+        assert read(file).typed
+
+
+@pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr", "dia"])
+def test_scipy_npz(form):
+    file = saved(scipy.sparse.save_npz, scipy.sparse.coo_array(MATRIX).asformat(form))
+    np.testing.assert_array_equal(dense(file), MATRIX, strict=True)
+
+
+def test_npz_with_a_unicode_format_and_joined_coordinates():
+    file = saved(np.savez, format="coo", shape=(1, 2), data=np.uint8([200, 100]), coords=[[0, 0], [1, 1]])
+    assert dense(file).tolist() == [[0, 300]]
+
+
+@pytest.mark.parametrize("save", [lambda arrays: saved(np.savez, **arrays), safetensors.numpy.save])
+def test_tensor_picks_one_of_several(save):
+    file = save({"bias": np.ones(4), "weight": MATRIX})
+    np.testing.assert_array_equal(dense(file, tensor="weight"), MATRIX)
+    with pytest.raises(InvalidRequestError, match="pick one with `tensor`: 'bias', 'weight'"):
+        read(file)
+    with pytest.raises(InvalidRequestError, match="did you mean 'weight'"):
+        read(file, tensor="weights")
+    with pytest.raises(InvalidRequestError, match="leave `tensor` out"):
+        read(saved(np.save, MATRIX), tensor="weight")
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (b"", "empty"),
+        (pickle.dumps(MATRIX), "pickle"),
+        (pickle.dumps(MATRIX, 0), "pickle"),
+        (gzip.compress(pickle.dumps(MATRIX)), "pickle"),
+        (saved(np.savez, np.array([{}])), "pickled"),
+        (archive({"model/data.pkl": b"."}), "PyTorch"),
+        (archive({"[Content_Types].xml": b""}), "save the sheet as CSV"),
+        (archive({"a.csv": b"1"}), "unpack it"),
+        (archive({}), "no arrays"),
+        (archive({"a.npy": saved(np.save, MATRIX)}, zipfile.ZIP_BZIP2), "compressed in a way"),
+        (saved(np.savez, MATRIX)[:-30], "truncated or damaged"),
+        (saved(np.savez, MATRIX).replace(MATRIX.tobytes(), bytes(32)), "CRC"),
+        (saved(np.savez, **CSR | {"indices": [2]}), "matrix.indices holds 2"),
+        (saved(np.savez, **CSR | {"format": b"csc"}), "matrix.indptr must be a vector of 3"),
+        (saved(np.savez, **CSR | {"format": b"coo"}), "lacks its 'row'"),
+        (saved(np.savez, **CSR | {"format": b"lil"}), "format is 'lil'"),
+        (gzip.compress(b"1,2\n")[:-5], "gzip data is truncated"),
+        (gzip.compress(gzip.compress(b"1,2\n")), "unknown kind"),
+        (b"\x89HDF\r\n\x1a\n", "HDF5"),
+        (b"<!DOCTYPE html>\n404", "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+        (MATRIX.tobytes(), "unknown kind"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_cause(file, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        read(file)
+
+
+ZEROS = bytes(32 << 20)
+
+
+@pytest.mark.parametrize(
+    ("make", "limit", "cause"),
+    [
+        (lambda: archive({"a.npy": npy.header((len(ZEROS),), np.dtype("u1")) + ZEROS}), 1 << 20, "limit"),
+        (
+            lambda: archive({"a.npy": npy.header((1,), np.dtype("u1")) + ZEROS}),
+            1 << 30,
+            "more than one array",
+        ),
+        (lambda: gzip.compress(b"0\n" * (1 << 19)) * 1000, 1 << 20, "limit"),
+        (lambda: gzip.compress(ZEROS[: 1 << 20]) * 1000, 64 << 30, "unknown kind"),
+    ],
+)
+def test_what_inflates_too_far_is_refused_before_the_memory_is_taken(make, limit, cause, request):
+    file = make()
+    peak_bytes = request.getfixturevalue("peak_bytes")
+    with pytest.raises((TooLargeError, BadFileError), match=cause):
+        read(file, max_bytes=limit)
+    assert peak_bytes() < 16 << 20
+
+
+def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(tmp_path, peak_bytes):
+    shape = (2048, 5120)
+    source = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", ">f4", shape, fortran_order=True)
+    source[-1, -2] = 3
+    with open(tmp_path / "big.npy", "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    matrix = convert(read(mapped, scratch_dir=tmp_path).data, "float64", scratch_dir=tmp_path)
+    content_id(matrix)
+    assert (matrix.shape, matrix[-1, -2], matrix.sum()) == (shape, 3, 3)
+    assert peak_bytes() < 16 << 20
+    assert [path.name for path in tmp_path.iterdir()] == ["big.npy"]
+
+
+def test_what_is_inflated_or_parsed_spills_to_scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "_IN_MEMORY_BYTES", 8)
+    for file in (saved(np.savez_compressed, MATRIX), gzip.compress(saved(np.savetxt, MATRIX))):
+        np.testing.assert_array_equal(dense(file, scratch_dir=tmp_path), MATRIX)
+
+
+def test_published_files(published):
+    files = {path.stem: path.read_bytes() for path in (published / "npy").glob("*.npy")}
+    expected = np.arange(8, dtype=np.float32).reshape(2, 4)
+    np.testing.assert_array_equal(dense(files["float_matrix_big_endian"]), expected, strict=True)
+    fortran = dense(files["carex_19_Q"])
+    assert (fortran.shape, fortran.dtype, fortran.sum()) == ((60, 60), np.uint8, 60)
+    with pytest.raises(BadFileError, match="pickled"):
+        read(files["py2-objarr"])

@@ -1,0 +1,86 @@
+"""Damaged files give a sound matrix or one of our own errors. FUZZ_ROUNDS makes the search longer."""
+
+import gzip
+import os
+import random
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from tests.service.formats.samples import read, saved
+from tilemul._csr import Csr
+from tilemul._dtypes import DTYPES
+from tilemul._errors import InvalidRequestError, TooLargeError
+from tilemul._options import parse_options
+from tilemul._sparse import canonical, to_scipy
+from tilemul._wire import messages, tensors
+from tilemul_service._formats import convert
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
+MATRIX = np.array([[1.5, 0], [-3, 4]])
+SPARSE = canonical(scipy.sparse.csr_array(MATRIX))
+SEEDS = {
+    "npy": saved(np.save, MATRIX),
+    "npz": saved(np.savez_compressed, MATRIX),
+    "sparse npz": saved(scipy.sparse.save_npz, scipy.sparse.csc_array(MATRIX), compressed=False),
+    "safetensors": bytes(tensors.encode({"x": SPARSE}, {"k": "v"})),
+    "gzip": gzip.compress(b"1,2\n3,4\n", mtime=0),
+    "csv": b'Title\nid,x,y\na,1.5,"2"\nb,-3,4e0\n',
+    "german": b"1,5;2.000\n-3;4\n",
+    "utf-16": "1\t2\n3\t4\n".encode("utf-16"),
+    "json": b'[[1.5, "NaN"], [-3, 9007199254740993]]',
+    "sparse json": b'{"shape":[2,2],"dtype":"int8","data":[1,2],"indices":[1,1],"indptr":[0,2,2]}',
+    "coordinate": b"%%MatrixMarket matrix coordinate integer skew-symmetric\n3 3 2\n2 1 5\n3 1 -1\n",
+    "array": b"%%MatrixMarket matrix array real symmetric\n2 2\n1\n2.5\n3\n",
+}
+TOKENS = [
+    *(bytes([byte]) for byte in b"0123456789-.,;|eE \t\r\n\"'[]{}()#%\\\0\x1a\x1c\xff"),
+    *b"null true nan inf 1e999 1e18 4294967296 18446744073709551616 [] {} \\ud800".split(),
+    *(char.encode() for char in "\u00a0\u00b2\u0663\u2028\ufeff"),
+    b"9" * 400,
+]
+
+
+def damaged(seed):
+    generator = random.Random(0)
+    for _ in range(ROUNDS):
+        file = bytearray(seed)
+        for _ in range(generator.choice([1, 1, 2, 5])):
+            start, token = generator.randrange(len(file) + 1), generator.choice(TOKENS)
+            if generator.random() < 0.2:
+                token = generator.randbytes(generator.randrange(3))
+            # Most changes keep the length, or they would never get past a binary format's own checks.
+            length = generator.choice([len(token), len(token), len(token), 0, 1, 6, len(file)])
+            file[start : start + length] = token
+        yield bytes(file)
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_damaged_files(name):
+    read(SEEDS[name])
+    for file in damaged(SEEDS[name]):
+        try:
+            matrix = convert(read(file, max_bytes=1 << 20).data, None)
+        except (InvalidRequestError, TooLargeError) as error:
+            message = str(error)
+        else:
+            message = ""
+            assert matrix.dtype in DTYPES.values()
+            if isinstance(matrix, Csr):
+                to_scipy(matrix).check_format(full_check=True)
+                assert to_scipy(matrix).has_canonical_format
+        assert message.isprintable(), file
+        assert len(message) < 1000, file
+
+
+def test_damaged_requests():
+    seed = bytes(messages.encode_request(SPARSE, MATRIX.T, {"bias": np.ones(2), "clamp": (0, None)}))
+    for body in damaged(seed):
+        try:
+            if request := messages.decode_request(body):
+                parse_options(request.options)
+        except InvalidRequestError:
+            pass
