@@ -62,7 +62,7 @@ class BuildKernels(build_ext):
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 return list(pool.map(lambda source: compile_in_turn([source], **flags)[0], sources))
 
-        self.compiler.compile = compile_together  # type: ignore[method-assign,assignment]
+        self.compiler.compile = compile_together
         try:
             super().build_extension(ext)
         finally:

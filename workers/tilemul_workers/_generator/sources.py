@@ -1,8 +1,9 @@
 """Every generated C file of one build."""
 
+from tilemul_workers._generator.kernels import kernel_sources
 from tilemul_workers._generator.layout import layout_sources
 
 
 def generated_sources(architecture: str) -> dict[str, str]:
     """File name to text, for `x86_64`, `aarch64`, or any other machine, which gets portable C alone."""
-    return layout_sources(architecture)
+    return kernel_sources(architecture) | layout_sources(architecture)

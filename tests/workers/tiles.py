@@ -1,0 +1,67 @@
+"""Builds tiles from plain matrices, so that the engine is tested without a service."""
+
+import functools
+
+import numpy as np
+
+from tilemul_workers._engine import Engine
+from tilemul_workers._epilogue import Epilogue
+from tilemul_workers._kernel_table import KERNELS
+from tilemul_workers._native import FEATURES
+from tilemul_workers._schemes import SPARSE_PANEL_LINES
+from tilemul_workers._shards import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._tile import Tile
+
+
+def kernels(*schemes, compiled=False):
+    """Every kernel of these schemes that this machine runs, not only the best of each family."""
+    return [
+        kernel
+        for kernel in KERNELS
+        if kernel.scheme.name in schemes
+        and kernel.feature in FEATURES
+        and not (compiled and kernel.feature == "numpy")
+    ]
+
+
+def name_of(kernel):
+    return kernel.name
+
+
+@functools.cache
+def _engine(feature, threads):
+    return Engine(threads, frozenset({feature}))
+
+
+def _wide_layout(scheme, lines, all_lines):
+    if scheme.kind == "scan":
+        return ShardLayout("scan", lines.dtype.name, *lines.shape, 16)
+    if scheme.kind == "sparse":
+        width = next((width for width in SPARSE_PANEL_LINES if width >= all_lines), 64)
+        return ShardLayout("columns", scheme.wide, *lines.shape, width)
+    return panel_layout(scheme.wide, *lines.shape)
+
+
+def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, **fields):
+    """`a @ b`, with `b` cut into several shards. `a` is an array, or `CsrRows` for a sparse kernel."""
+    scheme = kernel.scheme
+    pieces = [b.T[start : start + shard_lines] for start in range(0, b.shape[1], shard_lines)]
+    wide = tuple(_wide_layout(scheme, lines, b.shape[1]) for lines in pieces)
+    shards = [pack_shard(layout, lines) for layout, lines in zip(wide, pieces, strict=True)]
+    narrow, rows = None, len(a)
+    if isinstance(a, CsrRows):
+        rows = len(a.indptr) - 1
+        narrow = ShardLayout("csr", scheme.narrow, rows, len(b), nonzeros=len(a.data))
+        a = pack_shard(narrow, a)
+    epilogue = epilogue or Epilogue(np.dtype(scheme.sums))
+    tile = Tile(scheme.name, narrow, wide, range(rows), range(b.shape[1]), epilogue, **fields)
+    arrays = _engine(kernel.feature, threads).run(tile, [a, *shards])
+    return arrays.get("result", arrays)
+
+
+def bits(array):
+    """For comparing floats exactly. A NaN's payload is not promised, so all NaNs become one."""
+    array = np.array(array)
+    if array.dtype.kind not in "biu":
+        array[np.isnan(array)] = np.nan
+    return array.view(f"u{array.itemsize}").tolist()

@@ -1,0 +1,179 @@
+"""Describes a tile to the C code: fills a `tm_job`, and keeps alive all that it points to."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilemul_workers._block_map import cache_sizes
+from tilemul_workers._blocks import dense_blocks, sparse_blocks
+from tilemul_workers._epilogue import Epilogue
+from tilemul_workers._kernel_table import Kernel
+from tilemul_workers._native import FEATURE_BITS, FEATURES, address, ffi, lib
+from tilemul_workers._quantize import quantize
+from tilemul_workers._shards import CsrRows, ShardLayout, copy_rows
+from tilemul_workers._tile import Tile
+from tilemul_workers._top_k import TopK, best, worst_value
+from tilemul_workers._types import Array, DType, is_integer
+
+_INT64 = np.iinfo(np.int64)
+_SHARD_PARTS = ("panels", "sums", "bounds", "rows")
+_MIN_ENTRIES_PER_RUN = 24  # a row's chain pauses once a run, which so many entries must pay for
+_SCAN_RESCORES_ONE_IN = 16  # rescoring costs about this many times more than the plain scan's share
+
+
+@functools.cache
+def _type_code(dtype: DType) -> int:
+    return int(getattr(lib, f"TM_{dtype.name.upper()}"))
+
+
+@functools.cache
+def _native_kernel(kernel: Kernel) -> tuple[Any, int]:
+    """Its C table, and the instruction sets that the layout routines may use beside it."""
+    family = kernel.target.family
+    sets = {family, "avx2"} & FEATURES if family == "avx512" else {family}
+    return lib.tm_find_kernel(kernel.name.encode()), sum(FEATURE_BITS[name] for name in sets)
+
+
+@functools.lru_cache(maxsize=512)
+def _shard_offsets(wide: tuple[ShardLayout, ...]) -> tuple[Array, Array]:
+    """A table of `tm_shard` for shards at address zero, and which of its fields are addresses."""
+    present = np.array([name in wide[0].parts for name in _SHARD_PARTS] + [False, False])
+    offsets = [
+        [
+            *(shard.parts[name].offset if name in shard.parts else 0 for name in _SHARD_PARTS),
+            shard.lines,
+            shard.padded_lines,
+        ]
+        for shard in wide
+    ]
+    return np.array(offsets, np.int64), present
+
+
+class NativeJob:
+    def __init__(self, kernel: Kernel, tile: Tile, buffers: Sequence[Array], threads: int) -> None:
+        self.struct = job = ffi.new("tm_job *")
+        self._kept: list[Array] = list(buffers)
+        self._kernel, self._tile = kernel, tile
+        job.kernel, job.features = _native_kernel(kernel)
+        job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
+        offsets, is_address = _shard_offsets(tile.wide)
+        starts = np.array([[shard.__array_interface__["data"][0]] for shard in buffers[1:]])
+        job.shards = self._point(offsets + starts * is_address)
+        self._set_epilogue(tile.epilogue)
+        narrow = tile.narrow_lines(buffers)
+        if isinstance(narrow, CsrRows):
+            self._set_sparse(narrow)
+            blocks = sparse_blocks(kernel, tile.wide, narrow.indptr, tile.columns, threads)
+        else:
+            self._set_dense(self._set_queries(narrow) if kernel.scheme.kind == "scan" else narrow)
+            blocks = dense_blocks(kernel, tile, threads)
+        job.blocks, job.block_count = self._point(blocks), len(blocks)
+
+    def _point(self, array: Array) -> Any:
+        self._kept.append(array)
+        return address(array)
+
+    def _set_epilogue(self, epilogue: Epilogue) -> None:
+        native = self.struct.epilogue
+        native.out_type = _type_code(epilogue.out_dtype)
+        native.integer_sums, native.fits_int32 = epilogue.integer_sums, epilogue.fits_int32
+        for name in ("bias", "scale", "multiplier", "exponent"):
+            if (values := getattr(epilogue, name)) is not None:
+                pointer = self._point(np.require(values, requirements=("C", "A")))
+                setattr(native, name, (pointer, values.shape[0] > 1, values.shape[1] > 1))
+        low, high = epilogue.low, epilogue.high
+        native.clamps = low is not None or high is not None
+        if is_integer(epilogue.out_dtype):
+            native.out_zero_point, native.unbounded = epilogue.out_zero_point, high is None
+            native.int_low, native.int_high = (
+                _INT64.min if low is None else low,
+                _INT64.max if high is None else high,
+            )
+        elif native.clamps:
+            native.low, native.high = -np.inf if low is None else low, np.inf if high is None else high
+
+    def _spread(self, values: Array | None, count: int, dtype: str) -> Array:
+        """One value a line, padded so that a strip of panels may read past the last."""
+        spread = np.zeros(count + 16, dtype)
+        if values is not None:
+            spread[:count] = values.ravel()
+        return spread
+
+    def _set_zero_points(self, narrow: Array) -> None:
+        epilogue, native, rows = self._tile.epilogue, self.struct.epilogue, len(narrow)
+        flipped = 128 if self._kernel.product == "s8_quads" else 0
+        if epilogue.row_zero is None and epilogue.column_zero is None and not flipped:
+            return
+        columns = len(self._tile.columns)
+        native.column_zero = self._point(
+            self._spread(epilogue.column_zero, columns, self._kernel.scheme.sums)
+        )
+        if self._kernel.scheme.sums == "int32":
+            row_zero = self._spread(epilogue.row_zero, rows, "int32")[:rows]
+            sums = 0 if epilogue.column_zero is None else narrow.sum(axis=1, dtype=np.int32)
+            native.row_zero = self._point(row_zero - flipped)
+            native.row_rest = self._point(sums - row_zero * narrow.shape[1])
+
+    def _set_dense(self, narrow: Array) -> None:
+        if narrow.strides[1] != narrow.itemsize or not narrow.flags.aligned:
+            narrow = copy_rows(narrow, np.empty(narrow.shape, narrow.dtype))
+        job = self.struct
+        job.narrow, job.narrow_stride, job.narrow_type = (
+            self._point(narrow),
+            narrow.strides[0],
+            _type_code(narrow.dtype),
+        )
+        if self._kernel.scheme.kind == "dense":
+            self._set_zero_points(narrow)
+
+    def _set_queries(self, queries: Array) -> Array:
+        """Gives the unsigned 8-bit copies that the kernel multiplies."""
+        job, tile = self.struct, self._tile
+        assert tile.top_k is not None
+        zero = 64 if self._kernel.product == "u7_quads" else 128
+        queries = np.require(queries, requirements=("C", "A"))
+        copies, bounds = quantize(queries, zero - 1)
+        job.queries, job.query_bounds, job.query_count = (
+            self._point(queries),
+            self._point(bounds),
+            len(queries),
+        )
+        job.query_type, job.corpus_type = (
+            _type_code(queries.dtype),
+            _type_code(tile.wide[0].parts["rows"].dtype),
+        )
+        job.rescore_limit = len(queries) * (len(tile.columns) // _SCAN_RESCORES_ONE_IN + 32 * tile.top_k.k)
+        row_zero = 0 if self._kernel.product == "s8_quads" else zero
+        job.epilogue.row_zero = self._point(np.full(len(queries), row_zero, np.int32))
+        return copies.view(np.uint8) + np.uint8(zero)
+
+    def _set_sparse(self, narrow: CsrRows) -> None:
+        job, shard = self.struct, self._tile.wide[0]
+        job.narrow, job.indices, job.indptr = (self._point(part) for part in narrow)
+        job.entries = int(narrow.indptr[-1])
+        run_depth = cache_sizes().private_bytes // 2 // (shard.panel_lines * narrow.data.itemsize)
+        per_row = int(narrow.indptr[-1] - narrow.indptr[0]) / (len(narrow.indptr) - 1)
+        if run_depth >= shard.depth or per_row * run_depth >= _MIN_ENTRIES_PER_RUN * shard.depth:
+            job.sparse_run_depth = run_depth
+
+    def write_to(self, out: Array) -> None:
+        """`out` is contiguous along its rows."""
+        if self._tile.transposed and out.shape[1] == 1 and out.strides[0] == out.itemsize:
+            self.struct.transposed = False  # one column is one row, as memory goes
+        self.struct.out, self.struct.out_stride = self._point(out), out.strides[0]
+
+    def keep_best(self, top: TopK) -> None:
+        (lines, length), dtype = self._tile.result_shape, self._tile.epilogue.out_dtype
+        worst = np.zeros(8 // dtype.itemsize, dtype)
+        worst[0] = worst_value(dtype, top)
+        self._heaps = np.empty((lines, min(top.k, length), 3), np.int64)
+        self._heaps[...] = _INT64.min, _INT64.max, worst.view(np.int64)[0]
+        job = self.struct
+        job.heaps, job.locks = self._point(self._heaps), self._point(np.zeros(lines, np.int32))
+        job.k, job.largest = self._heaps.shape[1], top.largest
+
+    def best(self, top: TopK) -> dict[str, Array]:
+        values = self._heaps[:, :, 2:].view(self._tile.epilogue.out_dtype)[:, :, 0]
+        return best(values, self._heaps[:, :, 1], top)

@@ -1,0 +1,96 @@
+/* One tile: out[i][j] = epilogue(sum of narrow[i][:] * wide[j][:]). Python has checked all of it. */
+
+enum {
+    TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT64,
+    TM_INT8, TM_UINT8, TM_INT16, TM_UINT16, TM_INT32, TM_UINT32, TM_INT64, TM_UINT64, TM_INT128
+};
+
+enum { TM_DONE, TM_OVERFLOW, TM_SCAN_GAVE_UP, TM_NO_MEMORY };
+
+typedef struct tm_kernel tm_kernel;
+typedef struct tm_pool tm_pool;
+
+/* One value for all, for each row, or for each column. `values` is NULL where the step is absent. */
+typedef struct {
+    const void *values;
+    int32_t by_row, by_column;
+} tm_channel;
+
+typedef struct {
+    int32_t out_type;
+    int32_t integer_sums, fits_int32;
+    tm_channel bias, scale, multiplier, exponent;
+    int64_t out_zero_point;
+    int32_t clamps;
+    double low, high;          /* for a float result */
+    int64_t int_low, int_high; /* for an integer result */
+    int32_t unbounded;         /* there is no upper clamp: a uint64 result may pass int_high */
+
+    /* 8-bit sums lose row_zero[i] * (sum of line j) + column_zero[j] * row_rest[i], all int32. Beside float
+       sums, column_zero has their type, is padded to whole strips, and is subtracted while widening. */
+    const int32_t *row_zero, *row_rest;
+    const void *column_zero;
+} tm_epilogue;
+
+typedef struct {
+    const char *panels;
+    const int32_t *sums;
+    const float *bounds;
+    const char *rows;
+    int64_t lines, padded_lines;
+} tm_shard;
+
+typedef struct {
+    int64_t row, rows, column, columns;
+    int64_t shard, line; /* where its first column lies */
+} tm_block;
+
+typedef struct {
+    int64_t key, index;
+    uint64_t bits;
+} tm_candidate;
+
+typedef struct {
+    const tm_kernel *kernel;
+    uint32_t features;
+    int64_t depth;
+
+    const char *narrow; /* contiguous along depth; for a sparse side, its values */
+    int64_t narrow_stride;
+    int32_t narrow_type;
+    const int32_t *indices;
+    const int64_t *indptr;
+    int64_t entries;          /* how many indices may be read */
+    int64_t sparse_run_depth; /* how much of the dense side to keep in cache at a time; 0: prefetch instead */
+
+    const tm_shard *shards;
+    int64_t panel_lines;
+    const tm_block *blocks;
+    int64_t block_count;
+
+    tm_epilogue epilogue;
+    int32_t transposed; /* the result, or each heap, runs along rows */
+    char *out;
+    int64_t out_stride;
+
+    tm_candidate *heaps; /* k for each line of the result, with the worst first; NULL without top-k */
+    int32_t *locks;
+    int64_t k;
+    int32_t largest;
+
+    /* The scan: `narrow` holds the quantized queries. */
+    const char *queries;
+    const float *query_bounds;
+    int64_t query_count, rescore_limit;
+    int32_t query_type, corpus_type;
+} tm_job;
+
+const tm_kernel *tm_find_kernel(const char *name);
+tm_pool *tm_pool_new(int32_t threads);
+void tm_pool_free(tm_pool *pool);
+
+/* One call at a time for each pool. */
+int32_t tm_multiply(tm_pool *pool, const tm_job *job);
+
+void tm_quantize(const void *lines, int32_t is_double, int64_t count, int64_t depth, int32_t largest,
+                 int8_t *copies, float *bounds);

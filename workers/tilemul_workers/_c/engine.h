@@ -1,0 +1,141 @@
+/* What the drivers, the per-family loops and the generated kernels share. Python sees none of it. */
+#pragma once
+#include <math.h>
+
+#include "tilemul.h"
+
+#define TM_RUN 256
+#define TM_LINE 64
+#define TM_MAX_ROWS 8
+#define TM_MAX_STRIP_PANELS 8
+#define TM_RESCORE_BATCH 8
+
+/* A prepared row holds one run. The spare cache line keeps rows out of each other's cache sets. */
+#define TM_NARROW_STRIDE(unit_bytes) (TM_RUN * (unit_bytes) + TM_LINE)
+
+/* A checked sum that overflowed stays at this value. */
+typedef __int128 tm_int128;
+#define TM_POISON ((tm_int128)((unsigned __int128)1 << 127))
+
+/* A register tile over one run: sums = prior + narrow * wide. See docs/architecture.md for the picture. */
+typedef struct {
+    const char *narrow, *wide;
+    int64_t steps, panel_bytes;
+    const char *ahead; /* prefetched meanwhile: one stream a panel, ahead_step bytes a step */
+    int64_t ahead_step, ahead_panel_bytes;
+    const char *prior;
+    char *sums;
+    int64_t prior_stride, sums_stride;
+    const char *zero;
+} tm_tile;
+
+typedef void tm_tile_function(const tm_tile *tile);
+
+/* Register tiles by their height less one: for a single panel, and for a strip of several. */
+typedef struct {
+    int32_t rows, panel_lines, step_depth;
+    tm_tile_function *panel[TM_MAX_ROWS], *strip[TM_MAX_ROWS];
+    int32_t strip_panels[TM_MAX_ROWS];
+} tm_tiles;
+
+/* Continues each row's chain from its cursor, over the entries whose index is below `limit`. */
+typedef struct {
+    const void *values;
+    const int32_t *indices;
+    int64_t *cursors;
+    const int64_t *stops;
+    int64_t rows, limit;
+    int64_t prefetch_stop; /* entries before this one prefetch for a later one */
+    const char *panel;
+    int32_t first;
+    char *sums;
+    int64_t sums_stride;
+} tm_sparse_rows;
+
+#define TM_SPARSE_AHEAD 16
+typedef void tm_sparse_function(const tm_sparse_rows *rows);
+
+/* Part of one row of the result. */
+typedef struct {
+    int64_t row, column, count;
+    const int32_t *line_sums;
+} tm_span;
+
+typedef struct {
+    int64_t row, column;
+    const char *query, *line;
+} tm_pair;
+
+/* The plain C loops that are compiled once for each family, so that they use its vectors. */
+typedef struct {
+    /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
+    int32_t (*finish)(const tm_epilogue *, int32_t sums_type, tm_span, void *sums, void *spare, void *to);
+    /* Lists the positions whose value is not plainly worse than `bar`, and gives their number. */
+    int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
+    void (*bound)(const tm_job *, const tm_block *, int64_t row, const int32_t *sums, void *to);
+    void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
+} tm_loops;
+
+struct tm_kernel {
+    const char *name;
+    const tm_loops *loops;
+    int32_t sums_type;
+    int32_t unit_bytes;
+    int64_t run_depth, slab_depth;
+    int32_t element_bytes, panel_lines, step_depth; /* of the packed wide side */
+
+    /* Copies part of a narrow row into the form that the tiles broadcast, padded with zeros. */
+    void (*prepare)(void *to, const void *from, int32_t type, int64_t count);
+    const tm_tiles *tiles;
+    /* Where the packed type is narrower than the tiles' own: a few rows widen it in registers (`direct`),
+       and more rows share one panel widened into the first-level cache. */
+    const tm_tiles *direct;
+    void (*widen)(char *to, const char *panel, int64_t steps, const char *zero);
+
+    tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
+};
+
+/* One thread's view of a running job. */
+typedef struct {
+    const tm_job *job;
+    int64_t *rescored; /* shared */
+    char *narrow, *widened, *sums, *spare, *staged, *turned;
+    int64_t sums_stride;
+    int32_t *hits;
+    int64_t *cursors;
+} tm_thread;
+
+extern const tm_kernel *const tm_kernels[];
+
+void tm_pool_run(tm_pool *pool, int32_t threads, void (*work)(void *context, int32_t thread), void *context);
+int32_t tm_pool_threads(const tm_pool *pool);
+char *tm_pool_scratch(tm_pool *pool, size_t bytes);
+
+void tm_dense_sums(const tm_thread *thread, const tm_block *block);
+void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
+int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
+int32_t tm_scan(const tm_thread *thread, const tm_block *block);
+
+tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
+uint64_t tm_heap_bar(const tm_job *job, int64_t line);
+int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
+void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate);
+
+static inline int64_t tm_type_bytes(int32_t type) {
+    static const int8_t bytes[] = {2, 2, 4, 8, 1, 1, 2, 2, 4, 4, 8, 8, 16};
+    return bytes[type];
+}
+
+static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }
+
+static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {
+    tm_int128 total;
+    return __builtin_add_overflow(sum, term, &total) || sum == TM_POISON ? TM_POISON : total;
+}
+
+/* Keeps a vector in a register at this point. A build that emulates instruction sets defines it as nothing. */
+#if !defined(TM_PIN) && defined(__x86_64__)
+#define TM_PIN(vector) __asm__("" : "+v"(vector))
+#elif !defined(TM_PIN)
+#define TM_PIN(vector) __asm__("" : "+w"(vector))
+#endif

@@ -1,0 +1,72 @@
+/* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks that lose to all.
+
+   Threads share the heaps, so all of them prune with the best bar. They read the top without the lock: its
+   value only improves, so a stale one merely lets a candidate through to the locked comparison. */
+#include <sched.h>
+
+#include "engine.h"
+
+#define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
+#define POKE(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
+
+/* Keys order as the values rank: higher is better, both zeros are equal, and NaN is lowest. */
+tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index) {
+    static const uint64_t infinity[] = {0x7c00, 0x7f80, 0x7f800000, 0x7ff0000000000000};
+    int32_t type = job->epilogue.out_type;
+    int64_t bytes = tm_type_bytes(type), key;
+    uint64_t bits = 0, sign = (uint64_t)1 << (8 * bytes - 1);
+    memcpy(&bits, values + position * bytes, bytes);
+    if (tm_is_float(type)) {
+        int64_t magnitude = bits & ~sign;
+        if ((uint64_t)magnitude > infinity[type]) return (tm_candidate){INT64_MIN, index, bits};
+        key = bits & sign ? -magnitude : magnitude;
+    } else {
+        int is_signed = (type - TM_INT8) % 2 == 0;
+        key = (is_signed ? bits ^ sign : bits) - sign;
+    }
+    return (tm_candidate){job->largest ? key : ~key, index, bits};
+}
+
+static int beats(tm_candidate one, tm_candidate other) {
+    return one.key > other.key || (one.key == other.key && one.index < other.index);
+}
+
+static void lock(const tm_job *job, int64_t line) {
+    while (__atomic_exchange_n(&job->locks[line], 1, __ATOMIC_ACQUIRE)) sched_yield();
+}
+
+static void unlock(const tm_job *job, int64_t line) { __atomic_store_n(&job->locks[line], 0, __ATOMIC_RELEASE); }
+
+static void place(tm_candidate *slot, tm_candidate candidate) {
+    POKE(slot->key, candidate.key);
+    POKE(slot->bits, candidate.bits);
+    slot->index = candidate.index;
+}
+
+uint64_t tm_heap_bar(const tm_job *job, int64_t line) { return PEEK(job->heaps[line * job->k].bits); }
+
+int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) {
+    tm_candidate *worst = &job->heaps[line * job->k];
+    int64_t key = PEEK(worst->key);
+    if (candidate.key != key) return candidate.key > key;
+    lock(job, line);
+    int wins = beats(candidate, *worst);
+    unlock(job, line);
+    return wins;
+}
+
+void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate) {
+    tm_candidate *heap = &job->heaps[line * job->k];
+    if (candidate.key < PEEK(heap->key)) return;
+    lock(job, line);
+    if (beats(candidate, heap[0])) {
+        int64_t slot = 0;
+        for (int64_t child = 1; child < job->k; slot = child, child = 2 * slot + 1) {
+            if (child + 1 < job->k && beats(heap[child], heap[child + 1])) child++;
+            if (!beats(candidate, heap[child])) break;
+            place(&heap[slot], heap[child]);
+        }
+        place(&heap[slot], candidate);
+    }
+    unlock(job, line);
+}

@@ -1,0 +1,84 @@
+/* The plain C loops of one family. Its generated file defines TARGET and LOOPS, and includes this. */
+#include "prepare.inc"
+
+#define EACH(...) for (int64_t at = 0; at < count; at++) { __VA_ARGS__; }
+
+/* Runs a statement for each column of `span`, with `value` read from a channel. Two loops, so both vectorize. */
+#define EACH_WITH(type, value, channel, ...)                                                         \
+    do {                                                                                             \
+        const type *values = (const type *)(channel).values + span.row * (channel).by_row;           \
+        if ((channel).by_column) { EACH(type value = values[span.column + at]; __VA_ARGS__) }        \
+        else { type value = *values; EACH(__VA_ARGS__) }                                             \
+    } while (0)
+
+#define REAL float
+#define OF_REAL(name) name##_floats
+#define REAL_FMA __builtin_fmaf
+#define TO_FLOAT(value) (value)
+#include "loops_float.inc"
+
+#define REAL double
+#define OF_REAL(name) name##_doubles
+#define REAL_FMA __builtin_fma
+#define TO_FLOAT tm_to_odd_float
+#include "loops_float.inc"
+
+#include "loops_integer.inc"
+
+TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, tm_span span, void *sums, void *spare, void *to) {
+    if (epilogue->integer_sums) return finish_integers(epilogue, type, span, sums, spare, to);
+    if (type == TM_FLOAT32) finish_floats(epilogue, span, sums, to);
+    else finish_doubles(epilogue, span, sums, to);
+    return TM_DONE;
+}
+
+/* Nearly every chunk has no hit, which one vector comparison shows. NaN on either side counts as a hit. */
+#define CHUNK 32
+#define FILTER_BY(type, read, worse)                                                                \
+    for (int64_t start = 0; start < count; start += CHUNK) {                                        \
+        const type *chunk = (const type *)values + start;                                           \
+        int32_t beaten = 0;                                                                         \
+        if (start + CHUNK <= count) {                                                               \
+            _Pragma("GCC unroll 1") for (int at = 0; at < CHUNK; at++) beaten += read(chunk[at]) worse read(limit); \
+        }                                                                                           \
+        for (int at = 0; beaten < CHUNK && at < tm_min(CHUNK, count - start); at++) {               \
+            hits[found] = start + at;                                                               \
+            found += !(read(chunk[at]) worse read(limit));                                          \
+        }                                                                                           \
+    }
+#define FILTER(name, type, read)                                                                    \
+    case name: {                                                                                    \
+        type limit;                                                                                 \
+        memcpy(&limit, &bar, sizeof limit);                                                         \
+        if (largest) { FILTER_BY(type, read, <) } else { FILTER_BY(type, read, >) }                 \
+        break;                                                                                      \
+    }
+
+TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits) {
+    int64_t found = 0;
+    switch (type) {
+        FILTER(TM_FLOAT16, uint16_t, tm_from_float16)
+        FILTER(TM_BFLOAT16, uint16_t, tm_from_bfloat16)
+        FILTER(TM_FLOAT32, float, )
+        FILTER(TM_FLOAT64, double, )
+        FILTER(TM_INT8, int8_t, )
+        FILTER(TM_UINT8, uint8_t, )
+        FILTER(TM_INT16, int16_t, )
+        FILTER(TM_UINT16, uint16_t, )
+        FILTER(TM_INT32, int32_t, )
+        FILTER(TM_UINT32, uint32_t, )
+        FILTER(TM_INT64, int64_t, )
+        FILTER(TM_UINT64, uint64_t, )
+    }
+    return found;
+}
+
+TARGET static void bound(const tm_job *job, const tm_block *block, int64_t row, const int32_t *sums, void *to) {
+    (job->query_type == TM_FLOAT32 ? bound_floats : bound_doubles)(job, block, row, sums, to);
+}
+
+TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {
+    (job->query_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
+}
+
+const tm_loops LOOPS = {finish, filter, bound, rescore};

@@ -1,0 +1,56 @@
+/* The float epilogue and the float half of the top-k scan, included once for each type of sums. */
+
+TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, REAL *restrict sums, void *restrict to) {
+    int64_t count = span.count;
+    if (epilogue->scale.values) EACH_WITH(REAL, scale, epilogue->scale, sums[at] *= scale);
+    if (epilogue->bias.values) EACH_WITH(REAL, bias, epilogue->bias, sums[at] += bias);
+    if (epilogue->clamps) {
+        REAL low = epilogue->low, high = epilogue->high;
+        EACH(REAL value = sums[at] < low ? low : sums[at]; sums[at] = value > high ? high : value)
+    }
+    switch (epilogue->out_type) {
+        case TM_FLOAT16: EACH(((uint16_t *)to)[at] = tm_to_float16(TO_FLOAT(sums[at]))) break;
+        case TM_BFLOAT16: EACH(((uint16_t *)to)[at] = tm_to_bfloat16(TO_FLOAT(sums[at]))) break;
+        case TM_FLOAT32: EACH(((float *)to)[at] = sums[at]) break;
+        default: EACH(((double *)to)[at] = sums[at])
+    }
+}
+
+/* The best that each column's float sum could be. See scan.c. */
+TARGET static void OF_REAL(bound)(const tm_job *job, const tm_block *block, int64_t row, const int32_t *sums, void *to) {
+    const tm_shard *shard = &job->shards[block->shard];
+    const float *scales = shard->bounds + block->line, *errors = scales + shard->lines, *lengths = errors + shard->lines;
+    const float *query = job->query_bounds + row, sign = job->largest ? 1 : -1;
+    const int32_t *line_sums = shard->sums + block->line, zero = job->epilogue.row_zero[row];
+    float scale = query[0], error = query[job->query_count], length = query[2 * job->query_count];
+    /* A float32 sum of n terms is off by under n * 2**-23 * |q| |x|. The spare terms cover the line below. */
+    float per_error = sign * length, per_length = sign * (error + (job->depth + 16) * 0x1p-23f * length);
+    int64_t count = block->columns;
+    REAL *restrict bounds = to;
+    EACH(bounds[at] = (float)(sums[at] - zero * line_sums[at]) * scales[at] * scale +
+                      (per_error * errors[at] + per_length * lengths[at]))
+}
+
+/* The exact sums of a batch of pairs, in the order that the kernels keep. */
+TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, void *to) {
+    REAL widened[TM_RESCORE_BATCH][TM_RUN], totals[TM_RESCORE_BATCH] = {0};
+    for (int64_t start = 0; start < job->depth; start += TM_RUN) {
+        int64_t count = tm_min(TM_RUN, job->depth - start);
+        const REAL *queries[TM_RESCORE_BATCH];
+        REAL chains[TM_RESCORE_BATCH] = {0};
+        for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) {
+            const char *line = pairs[pair].line + start * tm_type_bytes(job->corpus_type);
+            OF_REAL(prepare)(widened[pair], line, job->corpus_type, count);
+            queries[pair] = (const REAL *)pairs[pair].query + start;
+        }
+        EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++)
+                 chains[pair] = REAL_FMA(queries[pair][at], widened[pair][at], chains[pair]))
+        for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) totals[pair] += chains[pair];
+    }
+    memcpy(to, totals, sizeof totals);
+}
+
+#undef REAL
+#undef OF_REAL
+#undef REAL_FMA
+#undef TO_FLOAT

@@ -1,0 +1,78 @@
+/* The entry point: threads take a job's blocks in order, sum each into their own scratch, and deliver it. */
+#include <stdatomic.h>
+
+#include "engine.h"
+
+typedef struct {
+    const tm_job *job;
+    int64_t rows, columns; /* of the largest block, padded */
+    char *scratch;
+    size_t thread_bytes;
+    int64_t rescored;
+    atomic_llong next_block;
+    atomic_int status;
+} shared;
+
+const tm_kernel *tm_find_kernel(const char *name) {
+    const tm_kernel *const *kernel = tm_kernels;
+    while (*kernel && strcmp((*kernel)->name, name)) kernel++;
+    return *kernel;
+}
+
+static void *take(uintptr_t *next, int64_t bytes) {
+    void *start = (void *)*next;
+    *next += tm_round_up(bytes, TM_LINE);
+    return start;
+}
+
+/* Lays one thread's buffers out from `start`, and gives their size. */
+static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
+    const tm_job *job = all->job;
+    int64_t rows = all->rows, columns = all->columns, longer = rows > columns ? rows : columns;
+    int64_t out_bytes = rows * (columns + TM_LINE) * tm_type_bytes(job->epilogue.out_type);
+    int64_t row_bytes = columns * tm_type_bytes(job->kernel->sums_type);
+    uintptr_t next = start;
+    /* An odd number of cache lines keeps neighbouring rows in different sets. */
+    *thread = (tm_thread){job, &all->rescored, .sums_stride = job->indptr ? row_bytes : row_bytes | TM_LINE};
+    if (job->indptr) {
+        thread->cursors = take(&next, rows * sizeof(int64_t));
+    } else {
+        thread->narrow = take(&next, rows * TM_NARROW_STRIDE(job->kernel->unit_bytes));
+        thread->widened = take(&next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
+    }
+    thread->sums = take(&next, rows * thread->sums_stride);
+    thread->spare = take(&next, 2 * columns * sizeof(int64_t));
+    thread->staged = take(&next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
+    thread->turned = take(&next, job->transposed && job->heaps ? out_bytes : 0);
+    thread->hits = take(&next, longer * sizeof(int32_t));
+    return next - start;
+}
+
+static void work(void *context, int32_t index) {
+    shared *all = context;
+    const tm_job *job = all->job;
+    tm_thread thread;
+    lay_out(all, (uintptr_t)(all->scratch + index * all->thread_bytes), &thread);
+    for (int64_t next; all->status == TM_DONE && (next = all->next_block++) < job->block_count;) {
+        const tm_block *block = &job->blocks[next];
+        (job->indptr ? tm_sparse_sums : tm_dense_sums)(&thread, block);
+        int32_t status = (job->queries ? tm_scan : tm_deliver)(&thread, block);
+        if (status != TM_DONE) all->status = status;
+    }
+}
+
+int32_t tm_multiply(tm_pool *pool, const tm_job *job) {
+    if (!job->block_count) return TM_DONE;
+    shared all = {.job = job};
+    for (const tm_block *block = job->blocks; block < job->blocks + job->block_count; block++) {
+        if (block->rows > all.rows) all.rows = block->rows;
+        if (block->columns > all.columns) all.columns = block->columns;
+    }
+    all.columns = tm_round_up(all.columns, job->panel_lines);
+    int32_t threads = tm_min(tm_pool_threads(pool), job->block_count);
+    all.thread_bytes = lay_out(&all, 0, &(tm_thread){0});
+    all.scratch = tm_pool_scratch(pool, threads * all.thread_bytes);
+    if (!all.scratch) return TM_NO_MEMORY;
+    tm_pool_run(pool, threads, work, &all);
+    return all.status;
+}

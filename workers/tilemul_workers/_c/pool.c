@@ -1,0 +1,125 @@
+/* Native threads that sleep between jobs. The caller works too, and never waits for one that has not woken. */
+#include <fenv.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "engine.h"
+
+/* About what waking a sleeping thread costs, so spinning at most doubles the price of a wait. */
+#define SPIN_NANOSECONDS 60000
+
+struct tm_pool {
+    pthread_mutex_t mutex;
+    pthread_cond_t posted, finished;
+    void (*work)(void *context, int32_t thread);
+    void *context;
+    int32_t seats; /* how many more helpers the current job takes */
+    atomic_int generation, busy;
+    int closing;
+    char *scratch;
+    size_t scratch_bytes;
+    int32_t helper_count;
+    pthread_t helpers[];
+};
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void spin_until(atomic_int *value, int wanted) {
+    for (int64_t stop = now() + SPIN_NANOSECONDS; atomic_load(value) != wanted && now() < stop;) {}
+}
+
+/* Another library may have set this thread to flush subnormals or to round another way. */
+static void work_in_default_mode(void (*work)(void *, int32_t), void *context, int32_t thread) {
+    fenv_t before;
+    fegetenv(&before);
+    fesetenv(FE_DFL_ENV);
+    work(context, thread);
+    fesetenv(&before);
+}
+
+static void *help(void *argument) {
+    tm_pool *pool = argument;
+    pthread_mutex_lock(&pool->mutex);
+    while (!pool->closing) {
+        if (!pool->seats) {
+            pthread_cond_wait(&pool->posted, &pool->mutex);
+            continue;
+        }
+        int32_t thread = pool->seats--;
+        int generation = pool->generation;
+        pool->busy++;
+        pthread_mutex_unlock(&pool->mutex);
+        work_in_default_mode(pool->work, pool->context, thread);
+        pthread_mutex_lock(&pool->mutex);
+        if (--pool->busy == 0) pthread_cond_signal(&pool->finished);
+        pthread_mutex_unlock(&pool->mutex);
+        spin_until(&pool->generation, (generation + 1) & 0xffff);
+        pthread_mutex_lock(&pool->mutex);
+    }
+    pthread_mutex_unlock(&pool->mutex);
+    return NULL;
+}
+
+tm_pool *tm_pool_new(int32_t threads) {
+    tm_pool *pool = calloc(1, sizeof *pool + threads * sizeof(pthread_t));
+    if (!pool) return NULL;
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->posted, NULL);
+    pthread_cond_init(&pool->finished, NULL);
+    /* Helpers inherit a full mask, so that signals wake a thread that can act on them. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (pool->helper_count < threads - 1 && !pthread_create(&pool->helpers[pool->helper_count], NULL, help, pool))
+        pool->helper_count++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return pool;
+}
+
+void tm_pool_free(tm_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    pool->closing = 1;
+    pthread_cond_broadcast(&pool->posted);
+    pthread_mutex_unlock(&pool->mutex);
+    for (int32_t helper = 0; helper < pool->helper_count; helper++) pthread_join(pool->helpers[helper], NULL);
+    free(pool->scratch);
+    free(pool);
+}
+
+int32_t tm_pool_threads(const tm_pool *pool) { return pool->helper_count + 1; }
+
+char *tm_pool_scratch(tm_pool *pool, size_t bytes) {
+    if (bytes > pool->scratch_bytes) {
+        free(pool->scratch);
+        pool->scratch = aligned_alloc(TM_LINE, bytes);
+        pool->scratch_bytes = pool->scratch ? bytes : 0;
+    }
+    return pool->scratch;
+}
+
+void tm_pool_run(tm_pool *pool, int32_t threads, void (*work)(void *, int32_t), void *context) {
+    if (threads > 1) {
+        pthread_mutex_lock(&pool->mutex);
+        pool->work = work, pool->context = context, pool->seats = threads - 1;
+        pthread_mutex_unlock(&pool->mutex);
+        pool->generation = (pool->generation + 1) & 0xffff;
+        pthread_cond_broadcast(&pool->posted);
+    }
+    work_in_default_mode(work, context, 0);
+    if (threads > 1) {
+        pthread_mutex_lock(&pool->mutex);
+        pool->seats = 0;
+        pthread_mutex_unlock(&pool->mutex);
+        spin_until(&pool->busy, 0);
+        pthread_mutex_lock(&pool->mutex);
+        while (pool->busy) pthread_cond_wait(&pool->finished, &pool->mutex);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}

@@ -1,0 +1,191 @@
+"""Writes the register tiles of dense products. A function's name is its specification."""
+
+import dataclasses
+from textwrap import indent
+
+from tilemul_workers._generator.products import PRODUCTS, multiply_add, widenings
+from tilemul_workers._kernel_table import Kernel
+from tilemul_workers._schemes import PANELS, Panel, Scheme
+
+DIRECT_ROWS = 4
+"""Up to this many rows widen a narrower packed type in registers. More share a widened panel."""
+
+_TILE = """
+{attribute} static void {name}(const tm_tile *tile) {{
+    const char *a = tile->narrow, *b = tile->wide, *ahead = tile->ahead;
+    const int64_t panel_bytes = tile->panel_bytes, ahead_step = tile->ahead_step;
+    const int64_t ahead_panel_bytes = tile->ahead_panel_bytes;
+    (void)panel_bytes, (void)ahead_panel_bytes;
+{start}
+    _Pragma("GCC unroll {unroll}")
+    for (int64_t step = tile->steps; step > 0; step--, a += {a_step}, b += {b_step}, ahead += ahead_step) {{
+{body}
+    }}
+    const char *prior = tile->prior;
+    char *sums = tile->sums;
+    const int64_t prior_stride = tile->prior_stride, sums_stride = tile->sums_stride;
+    (void)prior_stride, (void)sums_stride;
+{finish}
+}}
+"""
+
+_WIDEN = """
+{attribute} static void {name}(char *to, const char *b, int64_t steps, const char *zero) {{
+    const int64_t panel_bytes = steps * {to_step};
+    (void)panel_bytes;
+    for (; steps > 0; steps--, b += {b_step}, to += {to_step}) {{
+{body}
+    }}
+}}
+"""
+
+CHECKED_TILES = """
+static void checked_1x8(const tm_tile *tile) {
+    const int64_t *a = (const int64_t *)tile->narrow, *b = (const int64_t *)tile->wide;
+    for (int column = 0; column < 8; column++) {
+        tm_int128 sum = ((const tm_int128 *)tile->prior)[column];
+        for (int64_t step = 0; step < tile->steps; step++)
+            sum = tm_checked_add(sum, (tm_int128)a[step] * b[8 * step + column]);
+        ((tm_int128 *)tile->sums)[column] = sum;
+    }
+}
+static const tm_tiles checked_tiles = {1, 8, 1, {checked_1x8}, {checked_1x8}, {1}};
+"""
+
+
+def attribute(kernel: Kernel) -> str:
+    return f"TM_FOR_{kernel.feature.upper()}"
+
+
+def lines(statements: list[str], depth: int) -> str:
+    return indent("\n".join(statements), "    " * depth)
+
+
+def needs_widening(kernel: Kernel) -> bool:
+    return kernel.scheme.wide != PRODUCTS[kernel.product].wide
+
+
+def _panel(kernel: Kernel) -> Panel:
+    # Widened bytes exist only in a thread's scratch.
+    return Panel(2, 16, 2, 0) if kernel.scheme.wide == "int16" else PANELS[kernel.scheme.wide]
+
+
+def _lanes(kernel: Kernel) -> int:
+    return kernel.target.vector_bytes // PRODUCTS[kernel.product].unit_bytes
+
+
+def _wide_vectors(kernel: Kernel, column: int, zero: str) -> list[str]:
+    panel, product = _panel(kernel), PRODUCTS[kernel.product]
+    index, line = divmod(column, panel.lines)
+    offset = line * panel.step_depth * panel.element_bytes
+    at = f"b + {index} * panel_bytes + {offset}" if index else f"b + {offset}"
+    return widenings(kernel, at, f"*(const {product.vector} *)({zero} + {column * product.unit_bytes})")
+
+
+def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
+    """One unit of depth. The side with fewer vectors is held in registers while the other streams by."""
+    product = PRODUCTS[kernel.product]
+    operand = "i32v" if product.unit == "int32_t" else product.vector
+    stride = f"TM_NARROW_STRIDE({product.unit_bytes})"
+    narrow = [
+        f"{operand} a{row} = ((const {product.unit} *)(a + {row} * {stride}))[{part}] - ({operand}){{0}};"
+        for row in range(rows)
+    ]
+    wide = [
+        f"{operand} b{column} = {_wide_vectors(kernel, column, 'tile->zero')[part]};" for column in columns
+    ]
+    # An empty asm pins each sum to its register: compilers otherwise reorder integer sums, and spill.
+    pin = " TM_PIN({});" if product.vector == "i32v" and kernel.target.architecture else ""
+    adds = [
+        [
+            multiply_add(kernel, f"s{row}_{column}", f"a{row}", f"b{column}") + pin.format(f"s{row}_{column}")
+            for column in columns
+        ]
+        for row in range(rows)
+    ]
+    if len(wide) <= len(narrow):
+        return wide + [line for load, row in zip(narrow, adds, strict=True) for line in (load, *row)]
+    by_column = zip(wide, zip(*adds, strict=True), strict=True)
+    return narrow + [line for load, column in by_column for line in (load, *column)]
+
+
+def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
+    product, panel = PRODUCTS[kernel.product], _panel(kernel)
+    columns, parts = range(0, panels * panel.lines, _lanes(kernel)), panel.step_depth // product.depth
+    vector, unit_bytes = product.vector, product.unit_bytes
+    sums = [(row, column) for row in range(rows) for column in columns]
+    start = [f"{vector} s{row}_{column} = {{0}};" for row, column in sums]
+    start += [
+        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {column * unit_bytes}, 1);"
+        for row, column in sums
+        if column * unit_bytes % 64 == 0
+    ]
+    body = [f"__builtin_prefetch(ahead + {index} * ahead_panel_bytes, 0, 2);" for index in range(panels)]
+    for part in range(parts):
+        body += ["{", lines(_step(kernel, rows, columns, part), 1), "}"]
+    finish = [
+        f"*({vector} *)(sums + {row} * sums_stride + {column * unit_bytes}) = "
+        f"*(const {vector} *)(prior + {row} * prior_stride + {column * unit_bytes}) + s{row}_{column};"
+        for row, column in sums
+    ]
+    return _TILE.format(
+        attribute=attribute(kernel),
+        name=name,
+        start=lines(start, 1),
+        unroll=4 if parts == 1 and 2 * rows > kernel.rows and 8 <= len(sums) <= 12 else 1,
+        a_step=parts * unit_bytes,
+        b_step=panel.lines * panel.step_depth * panel.element_bytes,
+        body=lines(body, 2),
+        finish=lines(finish, 1),
+    )
+
+
+def _tile_set(kernel: Kernel, name: str, strips: tuple[int, ...]) -> str:
+    panel = _panel(kernel)
+    shapes = sorted({(rows, count) for rows, panels in enumerate(strips, 1) for count in (1, panels)})
+    names = {(rows, panels): f"{name}_{rows}x{panels * panel.lines}" for rows, panels in shapes}
+    single = ", ".join(names[rows, 1] for rows in range(1, len(strips) + 1))
+    wide = ", ".join(names[shape] for shape in enumerate(strips, 1))
+    widths = ", ".join(map(str, strips))
+    table = f"{len(strips)}, {panel.lines}, {panel.step_depth}, {{{single}}}, {{{wide}}}, {{{widths}}}"
+    functions = "".join(_tile(kernel, function, *shape) for shape, function in names.items())
+    return f"{functions}\nstatic const tm_tiles {name}_tiles = {{{table}}};\n"
+
+
+def _fitting(kernel: Kernel, strips: tuple[int, ...], spare_registers: int) -> tuple[int, ...]:
+    """The target's strips, narrowed until a tile's sums leave some registers free."""
+    room = (kernel.target.registers - spare_registers) * _lanes(kernel) // _panel(kernel).lines
+    return tuple(max(1, min(panels, room // rows)) for rows, panels in enumerate(strips, 1))
+
+
+def product_tiles(kernel: Kernel) -> str:
+    """The tiles that read the product's own type. Every scheme built on that product shares them."""
+    product = PRODUCTS[kernel.product]
+    plain = dataclasses.replace(kernel, scheme=Scheme("", "dense", "", product.wide, kernel.scheme.sums))
+    strips = kernel.target.strip_panels
+    if kernel.product == "u7_quads" and kernel.target.registers == 16:
+        strips = strips[:-1]  # its constant and its partial product each take a register
+    spare = 4 if product.vector == "f32v" or product.vector == "f64v" else 6
+    return _tile_set(plain, f"{kernel.feature}_{kernel.product}", _fitting(plain, strips, spare))
+
+
+def widening_code(kernel: Kernel) -> str:
+    """The tiles that widen in registers, and the function that widens a panel into scratch."""
+    product, panel = PRODUCTS[kernel.product], _panel(kernel)
+    vectors = panel.lines // _lanes(kernel)
+    rows = max(1, min(DIRECT_ROWS, kernel.rows, (kernel.target.registers - 6) // vectors))
+    stores = [
+        f"*({product.vector} *)(to + {offset // 64} * panel_bytes + {64 * part + offset % 64}) = {value};"
+        for column in range(0, panel.lines, _lanes(kernel))
+        for offset in [column * product.unit_bytes]
+        for part, value in enumerate(_wide_vectors(kernel, column, "zero"))
+    ]
+    widen = _WIDEN.format(
+        attribute=attribute(kernel),
+        name=f"{kernel.name}_widen",
+        b_step=panel.lines * panel.step_depth * panel.element_bytes,
+        to_step=64 * panel.step_depth // product.depth,
+        body=lines(stores, 2),
+    )
+    strips = _fitting(kernel, kernel.target.strip_panels[:rows], kernel.target.registers // 2)
+    return _tile_set(kernel, f"{kernel.name}_direct", strips) + widen

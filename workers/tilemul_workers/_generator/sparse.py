@@ -1,0 +1,76 @@
+"""Writes the sparse kernels: a row's sums stay in registers while its entries pick rows of a panel."""
+
+from tilemul_workers._generator.dense import attribute, lines
+from tilemul_workers._generator.products import PRODUCTS, multiply_add
+from tilemul_workers._kernel_table import Kernel
+
+_ROWS = """
+{attribute} static void {name}(const tm_sparse_rows *rows) {{
+    const {unit} *values = rows->values;
+    const int32_t *indices = rows->indices;
+    const char *panel = rows->panel;
+    const int64_t limit = rows->limit, prefetch_stop = rows->prefetch_stop;
+    for (int64_t row = 0; row < rows->rows; row++) {{
+        char *sums = rows->sums + row * rows->sums_stride;
+        int64_t entry = 0, stop = rows->stops[row];
+{passes}
+        rows->cursors[row] = entry;
+    }}
+}}
+"""
+
+_PASS = """{{
+{start}
+    if (!rows->first) {{
+{resume}
+    }}
+    for (entry = rows->cursors[row]; entry < stop && indices[entry] < limit; entry++) {{
+        if (entry < prefetch_stop) {{
+            const char *later = panel + (int64_t)indices[entry + TM_SPARSE_AHEAD] * {row_bytes};
+{prefetch}
+        }}
+        const char *b = panel + (int64_t)indices[entry] * {row_bytes};
+{body}
+    }}
+{finish}
+}}"""
+
+_MAX_VECTORS = {16: 8, 32: 16}
+
+
+def _scalar_add(kernel: Kernel, total: str, b: str) -> str:
+    if kernel.product == "checked":
+        return f"{total} = tm_checked_add({total}, (tm_int128)a * {b});"
+    return f"{total} = __builtin_fma{'f' if kernel.product == 'f32' else ''}(a, {b}, {total});"
+
+
+def sparse_function(kernel: Kernel, name: str, width: int) -> str:
+    if kernel.product == "checked":
+        unit, unit_bytes, sum_type, sum_bytes, lanes = "int64_t", 8, "tm_int128", 16, 1
+    else:
+        product = PRODUCTS[kernel.product]
+        unit, unit_bytes, sum_bytes = product.unit, product.unit_bytes, product.unit_bytes
+        lanes = kernel.target.vector_bytes // unit_bytes
+        sum_type, lanes = (product.vector, lanes) if width >= lanes else (unit, 1)
+    operand = sum_type if lanes > 1 else unit
+    passes, step = [], lanes * _MAX_VECTORS[kernel.target.registers]
+    for first in range(0, width, step):
+        columns = range(first, min(width, first + step), lanes)
+        slots = {column: f"*({sum_type} *)(sums + {column * sum_bytes})" for column in columns}
+        body = [f"{operand} a = values[entry] - ({operand}){{0}};"]
+        for column in columns:
+            body.append(f"{operand} b{column} = *(const {operand} *)(b + {column * unit_bytes});")
+            total, b = f"s{column}", f"b{column}"
+            body.append(multiply_add(kernel, total, "a", b) if lanes > 1 else _scalar_add(kernel, total, b))
+        offsets = range(first * unit_bytes, columns.stop * unit_bytes, 64)
+        passes.append(
+            _PASS.format(
+                start=lines([f"{sum_type} s{column} = {{0}};" for column in columns], 1),
+                resume=lines([f"s{column} = {slot};" for column, slot in slots.items()], 2),
+                row_bytes=width * unit_bytes,
+                prefetch=lines([f"__builtin_prefetch(later + {offset});" for offset in offsets], 3),
+                body=lines(body, 2),
+                finish=lines([f"{slot} = s{column};" for column, slot in slots.items()], 1),
+            )
+        )
+    return _ROWS.format(attribute=attribute(kernel), name=name, unit=unit, passes=lines(passes, 2))

@@ -1,0 +1,76 @@
+"""The ways to do a product's arithmetic, whatever the CPU.
+
+A scheme fixes the types in which the two sides reach a kernel and the type of its sums. The engine computes
+`out[i, j] = sum(narrow[i, :] * wide[j, :])`: both sides are lines by depth, the narrow side's lines are the
+rows, and the wide side's lines, packed into panels, are the columns.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+RUN_DEPTH = 256
+"""Float sums are chains of fused multiply-adds over this much depth. Changing it changes results."""
+
+GROUP_DEPTH = 65_536
+"""Depth is split at multiples of this. It also keeps a uint8 by int8 sum inside int32: 255 * 128 * 2**16."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The layout of one packed type: `[slab of depth][panel of lines][step of depth][line][element]`."""
+
+    element_bytes: int
+    lines: int
+    step_depth: int  # how many neighbours along depth share a 32-bit word, as dot-product instructions want
+    slab_depth: int
+
+
+PANELS = {
+    "float64": Panel(8, 8, 1, RUN_DEPTH),
+    "int64": Panel(8, 8, 1, RUN_DEPTH),
+    "float32": Panel(4, 16, 1, RUN_DEPTH),
+    "float16": Panel(2, 16, 1, RUN_DEPTH),
+    "bfloat16": Panel(2, 16, 2, 2 * RUN_DEPTH),
+    "int8": Panel(1, 16, 4, 4 * RUN_DEPTH),
+}
+
+SPARSE_PANEL_LINES = (1, 8, 16, 32, 64)
+"""The widths in which a sparse matrix's dense partner may be packed."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    kind: Literal["dense", "scan", "sparse"]
+    narrow: str
+    wide: str
+    sums: str
+
+    @property
+    def splits_depth(self) -> bool:
+        """A sparse sum is one chain, and a part of a checked sum may overflow where the whole does not."""
+        return self.kind == "dense" and self.sums != "int128"
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("scan", "scan", "uint8", "int8", "int32"),
+        Scheme("u8_s8", "dense", "uint8", "int8", "int32"),
+        Scheme("bf16", "dense", "bfloat16", "bfloat16", "float32"),
+        Scheme("f32_s8", "dense", "float32", "int8", "float32"),
+        Scheme("f32_bf16", "dense", "float32", "bfloat16", "float32"),
+        Scheme("f32_f16", "dense", "float32", "float16", "float32"),
+        Scheme("f32", "dense", "float32", "float32", "float32"),
+        Scheme("f64_s8", "dense", "float64", "int8", "float64"),
+        Scheme("f64_bf16", "dense", "float64", "bfloat16", "float64"),
+        Scheme("f64_f16", "dense", "float64", "float16", "float64"),
+        Scheme("f64_f32", "dense", "float64", "float32", "float64"),
+        Scheme("f64", "dense", "float64", "float64", "float64"),
+        Scheme("i64", "dense", "int64", "int64", "int128"),
+        Scheme("sparse_f32", "sparse", "float32", "float32", "float32"),
+        Scheme("sparse_f64", "sparse", "float64", "float64", "float64"),
+        Scheme("sparse_i64", "sparse", "int64", "int64", "int128"),
+    )
+}
+"""Fastest first."""
