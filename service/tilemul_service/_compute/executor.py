@@ -1,0 +1,153 @@
+"""Takes one product from dispatch to its result, on the calling thread."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from tilemul._diagnostics import Plan
+from tilemul._dtypes import Array
+from tilemul._errors import UnavailableError
+from tilemul_service._cluster.cluster import Cluster, Held
+from tilemul_service._compute.admission import Admission
+from tilemul_service._compute.assembly import Assembly
+from tilemul_service._compute.explain import describe
+from tilemul_service._compute.facts import Facts
+from tilemul_service._compute.homes import cores
+from tilemul_service._compute.on_workers import Feeder
+from tilemul_service._compute.plan import SERVICE_SECONDS, Schedule, plan
+from tilemul_service._compute.product import Product
+from tilemul_service._compute.run import Run, allocate
+from tilemul_service._compute.shard_cache import ShardCache, ShardKey
+from tilemul_service._compute.stacks import Step, steps
+from tilemul_service._compute.supply import Supply
+from tilemul_service._compute.work import Room, lower
+from tilemul_workers._dispatch import runs_alike
+from tilemul_workers._engine import Engine
+
+# What to give up, in turn, until the rest fits the cache.
+_ROOMS = (
+    Room(),
+    Room(scan=False),
+    Room(False, False, True),
+    Room(False, True, False),
+    Room(False, False, False),
+)
+_STEPS_AT_ONCE = 16
+
+_Claim = Callable[[Mapping[ShardKey, int], Mapping[str, int]], bool]
+
+
+class NotSmallError(Exception):
+    """The product belongs on the workers, and the caller asked to run only what stays in the service."""
+
+
+class Executor:
+    def __init__(self, cluster: Cluster, threads: int) -> None:
+        self.cache: ShardCache[Held] = ShardCache()
+        self.retries = 0
+        self._cluster, self._facts, self._admission = cluster, Facts(), Admission()
+        self._engine = Engine(threads)
+        self._lock = threading.Lock()
+
+    def _schedule(self, product: Product, service_seconds: float, claim: _Claim) -> Schedule:
+        nodes = self._cluster.nodes()
+        if not nodes:
+            raise UnavailableError("no worker is running; try again shortly", retry_after=1)
+        family = product.options.kernel
+        features = next((node.features for node in nodes if family in node.features), nodes[0].features)
+        budgets = {node.id: node.cache_bytes for node in nodes}
+        for room in _ROOMS:
+            work = lower(product, features, self._facts, room)
+            able = [node for node in nodes if runs_alike(work.kernel, family, node.features)]
+            schedule = plan(work, able, self.cache.is_ready, service_seconds)
+            if claim(schedule.claims, budgets):
+                break
+        return schedule
+
+    @contextlib.contextmanager
+    def _pinned(self, product: Product, service_seconds: float) -> Iterator[Schedule]:
+        schedule = self._schedule(product, service_seconds, self.cache.pin)
+        try:
+            yield schedule
+        finally:
+            self.cache.unpin(schedule.claims)
+
+    def _describer(self, product: Product, schedule: Schedule, step_count: int) -> Callable[[], Plan]:
+        ready = [key for key in schedule.claims if self.cache.is_ready(key)]
+        return functools.partial(describe, product, schedule, step_count, ready)
+
+    def explain(self, product: Product) -> Plan:
+        parts = steps(product)
+        schedule = self._schedule(parts[0].make(), _service_seconds(product, len(parts)), self.cache.has_room)
+        return self._describer(product, schedule, len(parts))()
+
+    def _count_retry(self) -> None:
+        with self._lock:
+            self.retries += 1
+
+    def _in_service(self, schedule: Schedule, supply: Supply, assembly: Assembly, run: Run) -> None:
+        for planned, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
+            run.check()
+            layout, buffers = supply.buffers(planned, node_id)
+            views = [buffer.view if isinstance(buffer, Held) else buffer for buffer in buffers]
+            start, target = time.time(), assembly.target(planned)
+            arrays = self._engine.run(assembly.tile(planned, layout, self._engine.threads), views, target)  # type: ignore[arg-type]
+            if target is None:
+                assembly.add(planned, arrays)
+            run.record("tile", start, schedule.extent(planned))
+
+    def _step(
+        self, run: Run, step: Step, step_count: int, out: dict[str, Array], seconds: float, small_only: bool
+    ) -> None:
+        run.check()
+        start = time.time()
+        with self._pinned(step.make(), seconds) as schedule:
+            if small_only and not schedule.in_service:
+                raise NotSmallError
+            run.describe = run.describe or self._describer(run.product, schedule, step_count)
+            supply = Supply(schedule, self.cache, self._cluster, run)
+            assembly = Assembly(schedule, {name: array[step.rows] for name, array in out.items()})
+            planned = time.time()
+            if schedule.in_service:
+                run.begin(start, planned)
+                self._in_service(schedule, supply, assembly, run)
+                run.advance(1 / step_count)
+                return
+            room_bytes = min(node.flight_bytes for node in schedule.nodes)
+            with self._admission.admitted(schedule.flight_bytes, room_bytes, run):
+                run.begin(start, planned)
+                Feeder(schedule, supply, assembly, self._cluster, run, self._count_retry).feed(1 / step_count)
+
+    def execute(self, run: Run, *, small_only: bool = False, merged: int = 1) -> dict[str, Array]:
+        """`merged` products have become this one, and it may stay in the service as long as they might."""
+        product = run.product
+        out = run.out or allocate(product)
+        if not product.result_bytes:
+            self.explain(product)  # for its refusals
+            return out
+        parts, rows = steps(product), math.prod(product.batch) * product.a.lines
+        tall = {name: array.reshape(rows, -1) for name, array in out.items()}
+        seconds = _service_seconds(product, len(parts)) * merged
+        if len(parts) == 1:
+            self._step(run, parts[0], 1, tall, seconds, small_only)
+            return out
+
+        def step(part: Step) -> None:
+            try:
+                self._step(run, part, len(parts), tall, seconds, small_only)
+            except Exception as error:
+                run.stop(error)
+
+        at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
+        with ThreadPoolExecutor(at_once, "tilemul-step") as pool:
+            list(pool.map(step, parts))
+        run.check()
+        return out
+
+
+def _service_seconds(product: Product, step_count: int) -> float:
+    return 0 if product.options.placement == "workers" else SERVICE_SECONDS / step_count
