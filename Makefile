@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv, from Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := TILEMUL_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --constraint constraints.txt
+KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*) $(shell find workers/tilemul_workers/_generator -name '*.py') \
+	workers/tilemul_workers/_kernel_table.py workers/tilemul_workers/_schemes.py
+SOAK_SECONDS ?= 300
+
+.PHONY: run test lint sanitize check-neon check-avx512 soak bench clean
+
+run: .venv/installed
+	$(BIN)/python examples/first_product.py
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/installed
+	$(BIN)/python -m tests.soak --seconds $(SOAK_SECONDS)
+
+# The two variables would hold NumPy's BLAS below its best.
+bench: .venv/peers
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+
+clean:
+	rm -rf .venv build dist *.egg-info workers/tilemul_workers/*.so
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt setup.py $(KERNEL_SOURCES) | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/peers: .venv/installed
+	$(INSTALL) --requirement benchmarks/peers.txt
+	touch $@
