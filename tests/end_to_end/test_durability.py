@@ -68,9 +68,7 @@ def test_what_was_acknowledged_survives_sigkill_ctrl_c_and_a_drain(tmp_path):
                 "/v1/matmul", **on_workers("w"), headers={"Prefer": "respond-async, wait=0.1"}
             )
             http.delete("/v1/matrices/doomed")
-            with ThreadPoolExecutor() as pool:  # a run ends only when its worker lets go of it
-                cancelling = pool.submit(http.delete, cancelled)
-                assert cancelling.result().json()["state"] == "cancelled"
+            assert http.delete(cancelled).json()["state"] == "cancelled"
             server.process.kill()
             server.process.wait()
     spoil(tmp_path / "matrices" / f"{frail_id.replace(':', '-')}.safetensors")

@@ -1,6 +1,7 @@
 """Matrices, products and layouts over plain HTTP."""
 
 import json
+import platform
 import re
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.wire import (
 
 W = whole_numbers(5, 7, seed=101)
 X = whole_numbers(3, 5, seed=102)
+ABSENT_FAMILY = "avx2" if platform.machine() in ("arm64", "aarch64") else "neon"
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +193,7 @@ def test_a_result_too_large_for_memory_is_stored_from_its_mapped_file(http, serv
         ("b=http-w&b=http-w", npy(X), 422, "invalid-request", "more than once"),
         ("b=http-w&store_as=../x", npy(X), 422, "invalid-request", "name"),
         ("b=http-w&store_as=x&top_k=1", npy(X), 422, "invalid-request", "top_k"),
+        ("b=http-w&kernel=" + ABSENT_FAMILY, npy(X), 422, "invalid-request", ABSENT_FAMILY),
         ("b=http-w", b"", 422, "invalid-request", "'a' is missing"),
         ("", npy(X), 422, "invalid-request", "query"),
         ("a=http-w&b=http-w", npy(X), 422, "invalid-request", "no place"),

@@ -76,15 +76,19 @@ class Jobs:
 
     async def submit(self, execution: Execution, submission: Submission) -> Job:
         """Returns once the job is on the disk. An execution that was started carries on as the job."""
+        if execution.options.kernel is not None:
+            await execution.explain()  # only dispatch can tell that a forced kernel does not serve
         if len(self._unfinished) + self._arriving >= self._max_jobs:
             raise BusyError(
                 f"the queue is full, with {self._max_jobs:,} jobs; try again later", retry_after=1
             )
-        outputs = execution.product.outputs
         job = Job(
             id=secrets.token_hex(12),
             created=datetime.now(UTC),
-            outputs={name: Output(shape=out.shape, dtype=out.dtype.name) for name, out in outputs.items()},
+            outputs={
+                name: Output(shape=out.shape, dtype=out.dtype.name)
+                for name, out in execution.product.outputs.items()
+            },
             a_id=execution.a.stored_id,
             b_id=execution.b.stored_id,
         )

@@ -123,7 +123,10 @@ class Runner:
         self._workshop.products.metrics.count_job(record.job.state)
         level, error = logging.WARNING if record.job.state == "failed" else logging.INFO, record.job.error
         log(
-            level, f"job {record.job.state}", job_id=record.job.id, **({"error": error.type} if error else {})
+            level,
+            f"job {record.job.state}",
+            job_id=record.job.id,
+            **({"error": error.type, "detail": error.detail} if error else {}),
         )
 
     async def _fail(self, error: Error) -> None:

@@ -74,7 +74,15 @@ DOWNLOAD: dict[int | str, _Schema] = {
     200: _arrays("The whole, in the form that `Accept` asks for.", "Array", "TopK", "Matrix"),
     206: {"description": "The part that `Range` asks for.", "content": {"*/*": _BINARY}},
 }
-EVENTS: dict[int | str, _Schema] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
+_EVENT = _object(
+    {
+        "event": {"const": "job"},
+        "data": {"type": "string", "contentMediaType": JSON, "contentSchema": _ref("Job")},
+    },
+    [],
+    "One event.",
+)
+EVENTS: dict[int | str, _Schema] = {200: {"content": {"text/event-stream": {"schema": _EVENT}}}}
 TRACE: dict[int | str, _Schema] = {
     200: {"content": {JSON: {"schema": {"type": "object", "properties": {"traceEvents": {"type": "array"}}}}}}
 }

@@ -1,0 +1,48 @@
+"""SIGTERM asks for a drain. Ctrl-C, a second signal or a closed lifeline asks for a stop at once."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+class Interrupted(BaseException):
+    """Breaks into a start-up that was told to stop."""
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.drain = self.stop = self._raising = False
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
+
+    @contextlib.contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """The first signal raises in here. Anywhere else it only sets a flag, so no clean-up is cut short."""
+        self._raising = True
+        try:
+            if self.drain:
+                raise Interrupted
+            yield
+        finally:
+            self._raising = False
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.stop = self.drain or number == signal.SIGINT
+        self.drain = True
+        if self._raising:
+            self._raising = False
+            raise Interrupted
+
+
+def stop_at_end_of(lifeline_fd: int) -> None:
+    """Whoever holds the pipe's other end can stop us by closing it, or by dying."""
+
+    def watch() -> None:
+        while os.read(lifeline_fd, 4096):
+            pass
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
