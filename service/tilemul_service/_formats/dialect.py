@@ -59,6 +59,11 @@ def decimal_marks(cell: str) -> set[str]:
     return marks
 
 
+def is_numeral(cell: str) -> bool:
+    """A number in digits. Words such as `nan` and `true` could as well be labels."""
+    return any(map(str.isdigit, cell)) and bool(decimal_marks(cell))
+
+
 def trimmed(cells: list[str]) -> list[str]:
     """Without the empty cells at the end."""
     end = len(cells)
@@ -88,12 +93,14 @@ def find_delimiter(sample: Sequence[Line]) -> str:
 def find_decimal(lines: Iterable[Line], delimiter: str) -> tuple[Dialect, list[str]]:
     """The dialect, by the first number that reads only one way, and notes on what had to be assumed."""
     doubtful: dict[str, tuple[Line, str]] = {}
+    whole_numbers = False
     for line in lines:
         bare_commas = delimiter == "," and '"' not in line.text
-        if "." not in line.text and (bare_commas or "," not in line.text):
+        if whole_numbers and "." not in line.text and (bare_commas or "," not in line.text):
             continue
         for cell in Dialect(delimiter).cells(line):
             if "." not in cell and "," not in cell:
+                whole_numbers = whole_numbers or is_numeral(cell)
                 continue
             marks = decimal_marks(cell)
             if marks == {","}:
@@ -102,16 +109,18 @@ def find_decimal(lines: Iterable[Line], delimiter: str) -> tuple[Dialect, list[s
                 return Dialect(delimiter), []
             if marks:
                 doubtful.setdefault("," if "," in cell else ".", (line, cell))
-    if "," in doubtful and (delimiter != ";" or "." in doubtful):
-        line, cell = doubtful[","]
+    if not doubtful or (delimiter != ";" and "," not in doubtful):
+        return Dialect(delimiter), []
+    # Semicolons come from lands with decimal commas. There a point means thousands, unless a program has
+    # given every cell three decimals.
+    mark = "," if "," in doubtful else "."
+    line, cell = doubtful[mark]
+    if delimiter != ";" or len(doubtful) > 1 or (mark == "." and whole_numbers):
         raise line.error(
-            f"{cell!r} is ambiguous: its comma could mark decimals or thousands; "
-            "save the file with decimal points and without marks between thousands"
+            f"{cell!r} is ambiguous: its {mark!r} could mark decimals or thousands; save the file with "
+            "commas between cells, decimal points, and no marks between thousands"
         )
-    if doubtful and delimiter == ";":
-        [(mark, (line, cell))] = doubtful.items()
-        return Dialect(delimiter, mark), [f"read {cell!r} on line {line.number} as decimals, not thousands"]
-    return Dialect(delimiter), []
+    return Dialect(delimiter, mark), [f"read {cell!r} on line {line.number} as decimals, not thousands"]
 
 
 def _unquoted(cell: str, quote: str) -> str:

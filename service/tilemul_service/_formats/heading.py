@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilemul_service._formats.dialect import Dialect, decimal_marks, trimmed
+from tilemul_service._formats.dialect import Dialect, decimal_marks, is_numeral, trimmed
 from tilemul_service._formats.text import Line
 
 SPREADSHEET_ERROR = r"#(?:[A-Z/0]+[!?]|N/?[AV]\b|#{2,}(?=[,;\t]))"
@@ -31,7 +31,7 @@ class Heading:
 
 def find_heading(sample: Sequence[Line], dialect: Dialect) -> Heading:
     table = [trimmed(dialect.cells(line)) for line in sample]
-    widths = Counter(len(cells) for cells in table if any(map(_is_numeral, cells)))
+    widths = Counter(len(cells) for cells in table if any(map(is_numeral, cells)))
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1]))
     count = _count_heading_lines(table, width)
     if count == len(table) or not width:
@@ -54,10 +54,6 @@ def find_heading(sample: Sequence[Line], dialect: Dialect) -> Heading:
     return Heading(count, width > 1 and len(table[count - 1]) == width, width, frozenset(labels), notes)
 
 
-def _is_numeral(cell: str) -> bool:
-    return any(map(str.isdigit, cell)) and bool(decimal_marks(cell))
-
-
 def _is_word(cell: str) -> bool:
     return not decimal_marks(cell) and not _MISSING.fullmatch(cell)
 
@@ -68,20 +64,21 @@ def _is_label(cell: str) -> bool:
 
 
 def _holds_text(rows: list[list[str]], column: int) -> bool:
-    cells = (cells[column] for cells in rows if column < len(cells) and cells[column])
-    first = next(cells, None)
-    return len(rows) > 1 and first is not None and _is_label(first) and all(map(_is_label, cells))
+    cells = [cells[column] for cells in rows if column < len(cells) and cells[column]]
+    if len(rows) < 2 or any(map(is_numeral, cells)):
+        return False
+    return 2 * sum(map(_is_label, cells)) > len(cells)
 
 
 def _count_heading_lines(table: list[list[str]], width: int) -> int:
     rows_have_labels = bool(table[-1]) and _is_label(table[-1][0])
     doubtful = None
     for index, cells in enumerate(table):
-        if any(map(_is_numeral, cells)):
+        if any(map(is_numeral, cells)):
             unlike_row = len(cells) != width or cells[0].endswith((":", "="))
             if rows_have_labels or not (unlike_row and _is_label(cells[0])):
                 return index
-            if sum(map(_is_numeral, cells)) >= width:
+            if sum(map(is_numeral, cells)) >= width:
                 return index
         elif not any(map(_is_word, cells[1:] if len(cells) == width > 1 else cells)):
             return index  # missing values or NaN, perhaps after a label

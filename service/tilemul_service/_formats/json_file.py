@@ -7,7 +7,7 @@ from tilemul._wire import json_arrays
 from tilemul._wire.raw import Buffer
 from tilemul_service._formats.json_values import from_json
 from tilemul_service._formats.reading import Reading, Request
-from tilemul_service._formats.text import Skipped, Text
+from tilemul_service._formats.text import Skipped, Text, content
 
 _COMMENT = re.compile("//|#")
 _OPENING = re.compile(r'\s*(\{|\[\s*([-\d\[\]{"]|NaN|Infinity|true|false|null|$))')  # not "[m],[kg]"
@@ -15,7 +15,7 @@ _PANDAS_LABELS = ("columns", "index")
 
 
 def recognises(text: Text) -> bool:
-    first = next(text.content(_COMMENT, Skipped()), None)
+    first = next(content(text.lines(), _COMMENT, Skipped()), None)
     return first is not None and bool(_OPENING.match(first.text))
 
 
@@ -26,7 +26,7 @@ def read(buffer: Buffer, request: Request) -> Reading:
             "Send it as .npy or CSV"
         )
     skipped, pieces, previous = Skipped(), [], 1
-    for line in Text(buffer, longest_line=len(buffer)).content(_COMMENT, skipped):
+    for line in content(Text(buffer, longest_line=len(buffer)).lines(), _COMMENT, skipped):
         pieces.append("\n" * (line.number - previous) + line.text)  # so that an error names the right line
         previous = line.number
     value = json_arrays.loads("".join(pieces), "the file", max_nesting=request.max_nesting)

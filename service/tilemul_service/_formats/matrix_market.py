@@ -18,7 +18,7 @@ from tilemul._errors import BadFileError, InvalidRequestError
 from tilemul._sparse import csr_from_entries
 from tilemul._wire.raw import Buffer, blocks, checked_shape
 from tilemul_service._formats.reading import Reading, Request
-from tilemul_service._formats.text import Line, Skipped, Text, batches, number, plain_rows
+from tilemul_service._formats.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
 
 _BANNER = re.compile(r"%\s?Matrix\s?Market", re.IGNORECASE)
 _COMMENT = re.compile("%|#")
@@ -42,6 +42,7 @@ class _Header:
     mirror_sign: int  # 0 where every entry is given
     shape: tuple[int, int]
     entries: int
+    last_line: int
 
     @property
     def record(self) -> DType:
@@ -55,15 +56,13 @@ def recognises(text: Text) -> bool:
 
 def read(buffer: Buffer, request: Request) -> Reading:
     request.expect_no_name()
-    text, skipped = Text(buffer), Skipped()
-    banner = next((line for line in text.lines() if _BANNER.search(line.text)), None)
-    lines = text.content(_COMMENT, skipped)
-    header = _header(banner, lines)
+    text = Text(buffer)
+    header = _header(text)
     count = header.entries * (2 if header.mirror_sign else 1)
     request.admit(count * header.record.itemsize, f"the {count:,} entries that the file claims")
     if header.sparse:
         request.admit_sparse(count)
-    entries = np.frombuffer(request.collect(_records(lines, header), "the matrix"), header.record)
+    entries = np.frombuffer(request.collect(_records(text, header), "the matrix"), header.record)
     data = _sparse(entries, header) if header.sparse else _dense(entries["value"], header, request)
     return Reading(data)
 
@@ -90,7 +89,8 @@ def write(file: IO[bytes], matrix: Array | Csr) -> None:
         file.write("".join(" ".join(map(repr, entry)) + "\n" for entry in entries).encode())
 
 
-def _header(banner: Line | None, lines: Iterator[Line]) -> _Header:
+def _header(text: Text) -> _Header:
+    banner = next((line for line in text.lines() if _BANNER.search(line.text)), None)
     if banner is None:
         raise BadFileError("the Matrix Market banner is broken over two lines")
     words = _BANNER.split(banner.text, 1)[1].lower().split()
@@ -107,7 +107,9 @@ def _header(banner: Line | None, lines: Iterator[Line]) -> _Header:
     if pattern and not sparse:
         raise banner.error("an array file needs values, so it cannot be a pattern")
 
-    line = next((line for line in lines if line.number != banner.number), None)
+    line = next(
+        (line for line in content(text.lines(), _COMMENT, Skipped()) if line.number != banner.number), None
+    )
     if line is None:
         raise BadFileError("the Matrix Market file is truncated: it ends before the line of sizes")
     names = ("rows", "columns", "entries")[: 3 if sparse else 2]
@@ -124,23 +126,32 @@ def _header(banner: Line | None, lines: Iterator[Line]) -> _Header:
         )
     dense_entries = rows * (rows + mirror_sign) // 2 if mirror_sign else rows * columns
     entries = whole[2] if sparse else dense_entries
-    return _Header(sparse, pattern, _FIELDS[words[2]], mirror_sign, (rows, columns), entries)
+    return _Header(sparse, pattern, _FIELDS[words[2]], mirror_sign, (rows, columns), entries, line.number)
 
 
 def _cells(line: Line) -> list[str]:
     return line.text.partition("%")[0].split()
 
 
-def _records(lines: Iterator[Line], header: _Header) -> Iterator[bytes]:
+def _entries(text: Text, header: _Header) -> Iterator[tuple[Batch, Array]]:
+    """Lines of entries, and a row of numbers for each."""
     width = 2 * header.sparse + (not header.pattern)
+    for whole in text.batches(after=header.last_line):
+        if (rows := plain_rows(whole.texts, width, None)) is not None:
+            yield whole, rows
+            continue
+        for batch in batched(content(whole, _COMMENT, Skipped())):
+            if (rows := plain_rows(batch.texts, width, None)) is None:
+                rows = np.array([_numbers(line, width) for line in batch], object)
+            yield batch, rows
+
+
+def _records(text: Text, header: _Header) -> Iterator[bytes]:
     count = 0
-    for batch in batches(lines):
+    for batch, rows in _entries(text, header):
         if count + len(batch) > header.entries:
             raise batch[header.entries - count].error(f"this entry is beyond the {header.entries:,} declared")
         count += len(batch)
-        rows = plain_rows([line.text for line in batch], width, None)
-        if rows is None:
-            rows = np.array([_numbers(line, width) for line in batch], object)
         records = np.empty(len(batch), header.record)
         if header.sparse:
             records["row"], records["col"] = (_indices(rows, axis, header, batch) for axis in (0, 1))
@@ -166,24 +177,23 @@ def _numbers(line: Line, width: int) -> list[float]:
     return values
 
 
-def _indices(rows: Array, axis: int, header: _Header, batch: list[Line]) -> Array:
+def _indices(rows: Array, axis: int, header: _Header, batch: Batch) -> Array:
     indices, size = rows[:, axis].astype(np.float64), header.shape[axis]
     fits = (indices >= 1) & (indices <= size) & (indices == np.trunc(indices))
     _refuse_any(~fits, batch, f"the {('row', 'column')[axis]} must be a whole number from 1 to {size}")
     return indices - 1
 
 
-def _values(numbers: Array, header: _Header, batch: list[Line]) -> Array:
+def _values(numbers: Array, header: _Header, batch: Batch) -> Array:
     try:
         values = convert(numbers, header.dtype)
     except InvalidRequestError:
-        if len(batch) == 1:
-            raise batch[0].error(
-                f"the banner says integer, but {header.dtype} cannot hold this value"
-            ) from None
-        half = len(batch) // 2
-        _values(numbers[:half], header, batch[:half])
-        return _values(numbers[half:], header, batch[half:])
+        for index, line in enumerate(batch):
+            try:
+                convert(numbers[index : index + 1], header.dtype)
+            except InvalidRequestError:
+                raise line.error(f"the banner says integer, but {header.dtype} cannot hold this") from None
+        raise
     if header.mirror_sign < 0 and not is_float(header.dtype):
         # Negation wraps for the least signed integer, and for all unsigned ones but zero.
         wraps = values != 0 if header.dtype.kind == "u" else values == np.iinfo(header.dtype).min
@@ -191,9 +201,9 @@ def _values(numbers: Array, header: _Header, batch: list[Line]) -> Array:
     return values
 
 
-def _refuse_any(faults: Array, batch: list[Line], cause: str) -> None:
+def _refuse_any(faults: Array, batch: Batch, cause: str) -> None:
     if faults.any():
-        line = batch[faults.argmax()]
+        line = batch[int(faults.argmax())]
         raise line.error(f"{cause}; found {line.text.strip()[:60]!r}")
 
 

@@ -17,15 +17,17 @@ from tilemul_service._formats.dialect import (
     decimal_marks,
     find_decimal,
     find_delimiter,
+    is_numeral,
     trimmed,
 )
 from tilemul_service._formats.heading import SPREADSHEET_ERROR, Heading, find_heading
 from tilemul_service._formats.reading import Reading, Request
-from tilemul_service._formats.text import Line, Skipped, Text, batches, number, plain_rows
+from tilemul_service._formats.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
 
 _COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR})(#|%|//)")
 _EMPTY_ROW = re.compile(r'(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+')
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t;|, ])"?[,;\t]*', re.IGNORECASE)  # tells Excel the delimiter
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _SAMPLE_LINES = 100
 _FEWEST_SAMPLE_LINES = 5
 _SAMPLE_CHARACTERS = 1 << 16
@@ -65,12 +67,14 @@ def write(file: IO[bytes], array: Array, delimiter: str) -> None:
 
 
 def _rows(text: Text) -> Iterator[Line]:
-    return (line for line in text.content(_COMMENT, Skipped()) if not _EMPTY_ROW.fullmatch(line.text))
+    return (
+        line for line in content(text.lines(), _COMMENT, Skipped()) if not _EMPTY_ROW.fullmatch(line.text)
+    )
 
 
 def _data_rows(text: Text, heading: Heading, delimiter: str, skipped: Skipped) -> Iterator[Line]:
-    seen, gap = 0, None
-    for line in text.content(_COMMENT, skipped, keep_tabs=delimiter == "\t" and heading.width > 1):
+    seen, gap, last = 0, None, None
+    for line in content(text.lines(), _COMMENT, skipped, keep_tabs=delimiter == "\t" and heading.width > 1):
         if not line.text.strip() or _EMPTY_ROW.fullmatch(line.text):
             skipped.add("no values", line)
             # Spreadsheets leave such rows around a table. Within one, pandas means a row of NaN.
@@ -80,8 +84,10 @@ def _data_rows(text: Text, heading: Heading, delimiter: str, skipped: Skipped) -
         elif gap and (seen > heading.lines + 1 or heading.names_columns):
             raise gap.error("every cell is empty; delete the row, or write 0 or NaN, whichever is meant")
         else:
-            gap = None
+            gap, last = None, line
             yield line
+    if last and heading.labels and any(map(_TOTAL.fullmatch, Dialect(delimiter).cells(last))):
+        raise last.error("this row seems to hold totals; delete it, or label it otherwise if it is data")
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
@@ -105,7 +111,7 @@ def _values(
 ) -> Iterator[bytes]:
     """The rows as float64. Numbers whose digits that would lose are also put in `large`."""
     done = 0
-    for batch in batches(lines):
+    for batch in batched(lines):
         rows = None if heading.labels else _plain(batch, dialect, heading.width)
         if rows is None:
             numbers = [_row(line, dialect, heading) for line in batch]
@@ -119,8 +125,8 @@ def _values(
         yield rows.tobytes()
 
 
-def _plain(batch: list[Line], dialect: Dialect, width: int) -> Array | None:
-    texts = [line.text.rstrip(dialect.delimiter + " ") for line in batch]
+def _plain(batch: Batch, dialect: Dialect, width: int) -> Array | None:
+    texts = [text.rstrip(dialect.delimiter + " ") for text in batch.texts]
     if dialect.decimal == ",":
         if dialect.delimiter == "," or any("." in text for text in texts):
             return None
@@ -134,11 +140,12 @@ def _row(line: Line, dialect: Dialect, heading: Heading) -> list[float]:
         raise line.error(f"the table is ragged: this row has {len(trimmed(cells))} cells, and others {width}")
     values = []
     for column, cell in enumerate(cells[:width]):
-        value = number(dialect.with_point(cell), line)
-        if (value is None) != (column in heading.labels):
-            fault = _fault(cell, dialect) if value is None else "a number stands in a column of text"
-            raise BadFileError(f"line {line.number}, column {column + 1}: {fault}")
-        if value is not None:
+        if column in heading.labels:
+            if is_numeral(cell):
+                raise line.error("a number stands in a column of text", column)
+        elif (value := number(dialect.with_point(cell), line)) is None:
+            raise line.error(_fault(cell, dialect), column)
+        else:
             values.append(value)
     return values
 

@@ -6,10 +6,11 @@ through `number`, which knows more spellings and can name the line.
 
 import codecs
 import io
+import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,8 +43,27 @@ class Line(NamedTuple):
     number: int
     text: str
 
-    def error(self, cause: str) -> BadFileError:
-        return BadFileError(f"line {self.number}: {cause}")
+    def error(self, cause: str, cell: int | None = None) -> BadFileError:
+        column = "" if cell is None else f", column {cell + 1}"
+        return BadFileError(f"line {self.number}{column}: {cause}")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Lines without their ends. Most never become a `Line`, which costs more than parsing a short one."""
+
+    numbers: Sequence[int]
+    texts: list[str]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, index: int) -> Line:
+        # Joined files keep their byte order marks, and DOS programs end a file with Ctrl-Z.
+        return Line(self.numbers[index], self.texts[index].lstrip("\ufeff").rstrip("\x1a"))
+
+    def __iter__(self) -> Iterator[Line]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @dataclass
@@ -82,46 +102,55 @@ class Text:
         self._encoding = _encoding(head)
         self.head = head.decode(self._encoding, "replace")
 
-    def lines(self) -> Iterator[Line]:
-        """Every line, without its end. A byte that does not decode can spoil a title, but fits no number."""
+    def batches(self, after: int = 0) -> Iterator[Batch]:
+        """The lines after that number. A byte that does not decode can spoil a title, but fits no number."""
+        count = 0
         with io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace") as file:
-            for number, text in enumerate(iter(lambda: file.readline(self._longest_line + 1), ""), 1):
-                if len(text) > self._longest_line:
-                    raise TooLargeError(f"line {number} is longer than {self._longest_line:,} characters")
-                # Joined files keep their byte order marks, and DOS programs end a file with Ctrl-Z.
-                yield Line(number, text.lstrip("\ufeff").rstrip("\n\x1a"))
+            while chunk := file.read(_BATCH_CHARACTERS):
+                texts = (chunk + file.readline(self._longest_line + 1)).removesuffix("\n").split("\n")
+                first, count = max(after, count) + 1, count + len(texts)
+                if len(texts[-1]) > self._longest_line:
+                    raise TooLargeError(f"line {count} is longer than {self._longest_line:,} characters")
+                if first <= count:
+                    yield Batch(range(first, count + 1), texts[first - count - 1 :])
 
-    def content(
-        self, comment: re.Pattern[str], skipped: Skipped, *, keep_tabs: bool = False
-    ) -> Iterator[Line]:
-        """The lines that are neither blank nor comments. A line of tabs may be a row of empty cells."""
-        for line in self.lines():
-            text = line.text.lstrip()
-            if not text and not (keep_tabs and "\t" in line.text):
-                skipped.add("blank", line)
-            elif text.startswith("```"):
-                skipped.add("a code fence", line)
-            elif comment.match(text):
-                skipped.add("a comment", line)
-            else:
-                yield line
+    def lines(self) -> Iterator[Line]:
+        return itertools.chain.from_iterable(self.batches())
 
 
-def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    batch, characters = [], 0
+def content(
+    lines: Iterable[Line], comment: re.Pattern[str], skipped: Skipped, *, keep_tabs: bool = False
+) -> Iterator[Line]:
+    """The lines that are neither blank nor comments. A line of tabs may be a row of empty cells."""
     for line in lines:
-        batch.append(line)
+        text = line.text.lstrip()
+        if not text and not (keep_tabs and "\t" in line.text):
+            skipped.add("blank", line)
+        elif text.startswith("```"):
+            skipped.add("a code fence", line)
+        elif comment.match(text):
+            skipped.add("a comment", line)
+        else:
+            yield line
+
+
+def batched(lines: Iterable[Line]) -> Iterator[Batch]:
+    numbers, texts, characters = [], [], 0
+    for line in lines:
+        numbers.append(line.number)
+        texts.append(line.text)
         characters += len(line.text)
         if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+            yield Batch(numbers, texts)
+            numbers, texts, characters = [], [], 0
+    if texts:
+        yield Batch(numbers, texts)
 
 
 def plain_rows(texts: list[str], width: int, delimiter: str | None) -> Array | None:
     """The float64 rows of these lines, or None unless all are plain numbers that it holds with no doubt."""
-    if not all(text.isascii() and text.strip() for text in texts):
+    joined = "".join(texts)
+    if not joined.isascii() or not joined.strip():
         return None
     try:
         rows = np.loadtxt(texts, delimiter=delimiter, comments=None, ndmin=2)

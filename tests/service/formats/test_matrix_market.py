@@ -41,6 +41,15 @@ def test_patterns_duplicates_stored_zeros_and_no_entries():
     assert dense(market("array real general", "0 3")).shape == (0, 3)
 
 
+@pytest.mark.parametrize("batch_characters", range(1, 80, 6))
+def test_lines_keep_their_numbers_across_batches(monkeypatch, batch_characters):
+    monkeypatch.setattr("tilemul_service._formats.text._BATCH_CHARACTERS", batch_characters)
+    lines = ["% about", "", "3 1 3", "1 1 4", "", "", "2 1 5", "% more"]
+    assert dense(market("coordinate real general", *lines, "3 1 6")).tolist() == [[4], [5], [6]]
+    with pytest.raises(BadFileError, match="line 10: the row"):
+        read(market("coordinate real general", *lines, "4 1 6"))
+
+
 def test_integers_are_exact():
     assert dense(market("array integer general", "1 1", str(2**63 - 1))).item() == 2**63 - 1
     assert dense(market("array unsigned-integer general", "1 1", str(2**64 - 1))).item() == 2**64 - 1

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.service.formats.samples import dense, read, saved
-from tilemul._errors import BadFileError, InvalidRequestError
+from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
 
 MATRIX = [[1.5, 2, -3], [4, 5000.25, 6]]
 CLEAN = "1.5,2,-3\n4,5000.25,6\n"
@@ -88,6 +88,8 @@ def test_a_file_as_people_save_it(name):
         ("1,2\n1_000,4\n", "line 2, column 1: '1_000'"),
         ("1,2\n2\u00b2,4\n", "line 2, column 1"),
         ("1\t1,234\n2\t3\n", "line 1: '1,234' is ambiguous"),
+        ("1;2\n3;6.000\n", "line 2: '6.000' is ambiguous"),
+        ("id,x\na,1\nb,2\nTotal,3\n", "line 4: this row seems to hold totals"),
         ("1.234;1,234\n", "line 1: '1,234' is ambiguous"),
         ("1,5;2\n2.5;3\n", "line 2, column 1: '2.5' does not fit the decimal mark"),
         ("1,2\n1e999,3\n", "line 2: the number 1e999 is out of range"),
@@ -112,6 +114,7 @@ def test_doubt_names_the_line_and_the_cause(text, cause):
         ("id,x\na,1\nb,2\n", ["skipped line 1: a title or header", "skipped column 1, 'id': text"]),
         (GERMAN, ["read commas as decimal marks, as in '1,5'"]),
         ("1,234;5\n", ["read '1,234' on line 1 as decimals, not thousands"]),
+        ("1.000;2.500\n", ["read '1.000' on line 1 as decimals, not thousands"]),
         ("0,1,2\n3,4,5\n", ["read line 1 as data, though 0, 1, 2, ... could be column numbers"]),
     ],
 )
@@ -123,6 +126,15 @@ def test_one_row_one_column_and_words_for_numbers():
     assert dense("1,2,3").tolist() == [[1, 2, 3]]
     assert dense("Weights of run 2\n1\n2.5\n").tolist() == [[1], [2.5]]
     assert str(dense("NAN,Inf,-infinity,TRUE,False").tolist()) == "[[nan, inf, -inf, 1.0, 0.0]]"
+
+
+def test_labels_may_look_like_values():
+    assert dense("word,x\nthe,1\nnan,2\n7up,3\nof,4\nand,5\n").tolist() == [[1], [2], [3], [4], [5]]
+
+
+def test_a_line_without_end_is_refused():
+    with pytest.raises(TooLargeError, match="line 2 is longer"):
+        read(b"1\n" + b"1" * (17 << 20))
 
 
 def test_a_late_decimal_comma_decides_the_earlier_cells():
