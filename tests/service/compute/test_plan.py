@@ -1,0 +1,75 @@
+"""Planning is a pure function, so clusters of any shape can be planned for here."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tilemul._errors import TooLargeError
+from tilemul._options import parse_options
+from tilemul_service._cluster.records import Node
+from tilemul_service._compute.facts import Facts
+from tilemul_service._compute.operand import Operand
+from tilemul_service._compute.plan import SERVICE_SECONDS, plan
+from tilemul_service._compute.validate import validate
+from tilemul_service._compute.work import Room, lower
+
+FEATURES = frozenset({"avx2", "portable", "numpy"})
+GIB = 1 << 30
+
+
+def planned(m, k, n, nodes=1, ready=False, cache=GIB, **options):
+    a, b = (np.broadcast_to(np.float32(0), shape) for shape in [(m, k), (k, n)])
+    product = validate(Operand(a), Operand(b, "b3:b"), parse_options(options), 64 * GIB)
+    cluster = [Node(f"n{index}", not index, cache, GIB // 4, 2, 1, FEATURES) for index in range(nodes)]
+    return plan(
+        lower(product, FEATURES, Facts(), Room()),
+        cluster,
+        lambda key: ready and key.node_id == "n0",
+        SERVICE_SECONDS,
+    )
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize(
+    "shape", [(4096, 4096, 4096), (8, 4096, 70_001), (100_003, 64, 300), (64, 400_000, 64)]
+)
+def test_tiles_cover_each_group_once_and_are_short(shape, nodes):
+    schedule = planned(*shape, nodes)
+    areas = Counter()
+    for tile in schedule.tiles:
+        areas[tile.group] += len(tile.rows) * len(tile.columns)
+        assert tile.core_seconds < 0.25
+    assert set(areas.values()) == {shape[0] * shape[2]}
+    assert len(areas) == -(-shape[1] // 65536)
+    assert len(schedule.tiles) >= 2
+    assert schedule.flight_bytes <= GIB // 4
+
+
+def test_only_a_small_and_warm_product_stays_in_the_service():
+    assert planned(8, 4096, 4096, ready=True).in_service
+    assert not planned(8, 4096, 4096).in_service
+    assert not planned(4096, 4096, 4096, ready=True).in_service
+
+
+def test_an_operand_that_fits_the_services_node_lives_there():
+    assert set(planned(8, 4096, 30_000, 3).tile_nodes) == {"n0"}
+
+
+def test_a_larger_operand_is_held_once_across_nodes_and_tiles_go_to_it():
+    schedule = planned(8, 4096, 160_000, 3)
+    held = Counter()
+    for key, nbytes in schedule.claims.items():
+        held[key.node_id] += nbytes
+    assert sum(held.values()) == schedule.wide.sharding.nbytes
+    assert max(held.values()) <= GIB
+    assert list(schedule.tile_nodes) == sorted(schedule.tile_nodes)
+
+
+def test_a_heavy_product_uses_every_node():
+    assert set(planned(4096, 4096, 4096, 3, ready=True).tile_nodes) == {"n0", "n1", "n2"}
+
+
+def test_a_product_that_would_never_end_is_refused():
+    with pytest.raises(TooLargeError, match="core hours"):
+        planned(10**7, 512, 10**8, top_k=1)

@@ -1,0 +1,105 @@
+"""A float result depends on its inputs and options alone."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilemul
+from tests.servers import running_server
+from tilemul_workers._native import families
+
+POLICIES = st.sampled_from(["auto", "never", "if_large_speedup", "if_significant_speedup", "always"])
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory):
+    """Other workers and threads, and a store so small that operands stream through it in many shards."""
+    flags = "--workers", "3", "--threads", "2", "--object-store-bytes", "128MiB", "--cache-bytes", "24MiB"
+    with (
+        running_server(*flags, data_dir=tmp_path_factory.mktemp("data")) as server,
+        tilemul.Client(server.url) as client,
+    ):
+        yield client
+
+
+@settings(max_examples=60)
+@given(
+    shape=st.tuples(st.integers(1, 90), st.integers(1, 600), st.integers(1, 200)),
+    dtype=st.sampled_from(["float32", "float64", "float16", "bfloat16"]),
+    options=st.fixed_dictionaries(
+        {
+            "kernel": st.sampled_from(families()[:-1]),
+            "placement": st.sampled_from(["auto", "workers"]),
+            "traversal": st.sampled_from(["auto", "linear", "z", "u", "hilbert"]),
+            "cache_a": POLICIES,
+            "cache_b": POLICIES,
+        }
+    ),
+)
+def test_kernels_workers_traversals_caches_and_batches_agree(tm, cramped, shape, dtype, options):
+    a, b, bias = normal(*shape[:2], dtype=dtype), normal(*shape[1:], dtype=dtype), normal(shape[2])
+    expected = tm.matmul(a, b, bias=bias)
+    for client in (tm, cramped, cramped):
+        assert client.matmul(a, b, bias=bias, **options).tobytes() == expected.tobytes()
+    assert tm.matmul(a[-1], b, bias=bias, **options).tobytes() == expected[-1].tobytes()
+
+
+def test_operands_larger_than_the_cache_stream_without_emptying_it(tm, cramped):
+    small, a, b = cramped.put(normal(64, 64)), normal(1100, 1500), normal(1500, 5000)
+    normal(1, 64) @ small
+    before = cramped.cache()
+    stored = cramped.put(b)
+    plan = cramped.explain(a, stored)
+    assert (plan.placement, plan.b.cached, plan.b.shards > 4) == ("workers", False, True)
+    assert cramped.matmul(a, stored).tobytes() == tm.matmul(a, b).tobytes()
+    assert cramped.cache() == before
+
+
+@pytest.mark.parametrize("stored", ["a", "b", "neither"])
+def test_a_deep_product_is_split_at_group_edges(tm, cramped, stored):
+    a, b, bias = normal(5, 140_000), normal(140_000, 19), normal(19)
+    groups = [
+        tm.matmul(a[:, start : start + 65536], b[start : start + 65536]) for start in range(0, 140_000, 65536)
+    ]
+    expected = groups[0] + groups[1] + groups[2] + bias
+    for client, placement in [(tm, "auto"), (cramped, "workers")]:
+        operands = client.put(a) if stored == "a" else a, client.put(b) if stored == "b" else b
+        assert client.explain(*operands).depth_splits == 3
+        assert client.matmul(*operands, bias=bias, placement=placement).tobytes() == expected.tobytes()
+        values, _ = client.topk(*operands, 2, bias=bias, placement=placement)
+        assert values.tobytes() == np.sort(expected)[:, :-3:-1].tobytes()
+
+
+def test_deep_bytes_are_exact(tm):
+    a, b = np.full((2, 140_000), 255, np.uint8), np.full((140_000, 3), -128, np.int8)
+    assert (tm.matmul(a, b, b_zero_point=127, out_dtype="int64") == -255 * 255 * 140_000).all()
+    with pytest.raises(tilemul.ResultOverflowError):
+        tm.matmul(a, b)
+
+
+@pytest.mark.parametrize("side", ["a", "b"])
+def test_concurrent_requests_keep_their_own_bits_and_errors(tm, side):
+    weights = np.random.default_rng(0).integers(-128, 128, (4096, 4096), np.int8)
+    stored, rows = tm.put(weights), np.random.default_rng(1).integers(0, 3, (96, 4096), np.uint8)
+    rows[::16] = 255
+    bias = 2**31 - 1 - 100_000  # only the large rows overflow
+
+    def ask(row):
+        try:
+            return (
+                tm.matmul(row, stored, bias=bias) if side == "a" else tm.matmul(stored.T, row, bias=bias)
+            ).tolist()
+        except tilemul.ResultOverflowError:
+            return None
+
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(ask, rows))
+    expected = (rows.astype(np.float64) @ weights + bias).astype(int).tolist()
+    assert results == [None if index % 16 == 0 else row for index, row in enumerate(expected)]
