@@ -71,8 +71,12 @@ def _reader(buffer: Buffer) -> _Reader:
     text = Text(head)
     if matrix_market.recognises(text):
         return matrix_market.read
-    if _CONTROL_CHARACTER.search(text.head):
-        raise BadFileError(f"the file is binary data of an unknown kind, or damaged; send {_READABLE}")
+    if control := _CONTROL_CHARACTER.search(text.head):
+        line = text.head.count("\n", 0, control.start()) + 1
+        raise BadFileError(
+            f"the file is binary data of an unknown kind, or text with the control character {control[0]!r} "
+            f"on line {line}; send {_READABLE}"
+        )
     return json_file.read if json_file.recognises(text) else table.read
 
 
