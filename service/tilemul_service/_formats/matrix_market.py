@@ -30,7 +30,7 @@ _FIELDS = {
     "unsigned-integer": DTYPES["uint64"],
 }
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
-_BANNER_WORDS = (["matrix"], ["coordinate", "array"], _FIELDS, _MIRROR_SIGNS)
+_BANNER_WORDS = (["matrix"], ["coordinate", "array"], list(_FIELDS), list(_MIRROR_SIGNS))
 _WRITTEN_ENTRIES = 1 << 16
 
 
