@@ -1,0 +1,78 @@
+"""Prints, as JSON, a digest of one seeded product for each float kernel that this build can run.
+
+The inputs come from integers alone, so they too are the same bits on every machine.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+
+from tilemul_workers._engine import Engine
+from tilemul_workers._epilogue import Epilogue
+from tilemul_workers._kernel_table import KERNELS
+from tilemul_workers._native import FEATURES
+from tilemul_workers._shards import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._tile import Tile
+
+ROWS, DEPTH, COLUMNS = 29, 1100, 131
+
+
+def numbers(seed, shape, dtype):
+    """Lines of many scales, some so small that they or their products are subnormal."""
+    random = np.random.default_rng(seed)
+    if dtype == "int8":
+        return random.integers(-128, 128, shape, np.int8)
+    exponents = random.choice([-52, -52, -56, -68, -180, -1100], (shape[0], 1))
+    return np.ldexp(random.integers(-(2**52), 2**52, shape).astype(np.float64), exponents).astype(dtype)
+
+
+def sides(scheme):
+    """The layouts and the buffers of a tile."""
+    narrow, wide = numbers(1, (ROWS, DEPTH), scheme.narrow), numbers(2, (COLUMNS, DEPTH), scheme.wide)
+    if scheme.kind == "dense":
+        layout = panel_layout(scheme.wide, COLUMNS, DEPTH)
+        return None, layout, [narrow, pack_shard(layout, wide)]
+    rows, columns = np.nonzero(numbers(3, narrow.shape, "int8") > 64)
+    entries = CsrRows(narrow[rows, columns], columns, np.searchsorted(rows, np.arange(ROWS + 1)))
+    sparse = ShardLayout("csr", scheme.narrow, ROWS, DEPTH, nonzeros=len(rows))
+    layout = ShardLayout("columns", scheme.wide, COLUMNS, DEPTH, 64)
+    return sparse, layout, [pack_shard(sparse, entries), pack_shard(layout, wide)]
+
+
+def digest(kernel):
+    scheme, engine, total = kernel.scheme, Engine(2), hashlib.sha256()
+    narrow, wide, buffers = sides(scheme)
+    scale, bias = (numbers(seed, (COLUMNS, 1), scheme.sums).T for seed in (4, 5))
+    epilogues = [Epilogue(np.dtype(scheme.sums))] + [
+        Epilogue(np.dtype(dtype), scale=scale, bias=bias, low=-9.0, high=9.0)
+        for dtype in (scheme.sums, "float16", "bfloat16")
+    ]
+    for rows in (1, 3, ROWS):
+        for epilogue in epilogues:
+            tile = Tile(
+                scheme.name,
+                narrow,
+                (wide,),
+                range(rows),
+                range(COLUMNS),
+                epilogue,
+                family=kernel.target.family,
+            )
+            total.update(engine.run(tile, buffers)["result"].tobytes())
+    return total.hexdigest()[:16]
+
+
+def promises_same_bits(kernel):
+    is_float = kernel.scheme.sums.startswith("float")
+    return is_float and kernel.target.family != "numpy" and kernel.product != "bf16_pairs"
+
+
+def main():
+    kernels = [kernel for kernel in KERNELS if kernel.feature in FEATURES and promises_same_bits(kernel)]
+    digests = [(kernel.name, kernel.scheme.name, digest(kernel)) for kernel in kernels]
+    print(json.dumps({"features": sorted(FEATURES), "digests": digests}))
+
+
+if __name__ == "__main__":
+    main()
