@@ -5,10 +5,13 @@ import logging
 import sqlite3
 import time
 
+from tilemul._dtypes import Array, DType
 from tilemul._errors import Error
+from tilemul._wire.raw import Shape
 from tilemul_service._allowance import Allowance
 from tilemul_service._cluster.cluster import Cluster
 from tilemul_service._compute.runtime import Runtime
+from tilemul_service._formats import allocator
 from tilemul_service._jobs.jobs import Jobs
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.runner import Workshop
@@ -16,6 +19,7 @@ from tilemul_service._logs import log
 from tilemul_service._metrics import Metrics
 from tilemul_service._products.products import Products
 from tilemul_service._settings import Settings
+from tilemul_service._store.disk import full_disk_explained
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.matrices import Matrices
 
@@ -38,6 +42,11 @@ class Service:
         self.jobs = Jobs(Workshop(self.products, self._ledger, self._is_going_down), settings.max_jobs)
         self.matrices.contents.remove_strays()
         self._add_readings()
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        """An empty array. A large one lies in a nameless file, which goes when the array does."""
+        with full_disk_explained():
+            return allocator(self.disk.scratch)(shape, dtype)
 
     def trouble(self) -> str | None:
         """Why a product sent now would not run."""

@@ -59,7 +59,8 @@ class Runner:
         job, run = self.record.job, self._run
         spans = self._spans + (run.spans if run else [])
         origin = min([job.created.timestamp(), *(span.start for span in spans)])
-        return chrome_trace(spans, origin, f"job {job.id}")
+        plane = (run.product.a.lines, run.product.b.lines) if run else None
+        return chrome_trace(spans, origin, f"job {job.id}", plane)
 
     def cancel(self) -> None:
         self._cancelled = True

@@ -21,10 +21,11 @@ def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
     return seconds
 
 
-def chrome_trace(spans: Iterable[Span], origin: float, title: str) -> str:
+def chrome_trace(spans: Iterable[Span], origin: float, title: str, plane: tuple[int, int] | None = None) -> str:
     """Chrome's trace event format, in microseconds since `origin`, with a thread for each lane.
 
     Viewers require the spans of a thread to nest, so a lane whose spans overlap gets further threads.
+    `plane` is the rows and columns that the tiles cover, which a top-k's outputs do not show.
     """
     events: list[dict[str, Any]] = [_label("process_name", 0, title)]
     busy_until: dict[str, dict[int, int]] = {}  # by lane, then by thread
@@ -42,7 +43,8 @@ def chrome_trace(spans: Iterable[Span], origin: float, title: str) -> str:
             details["extent"] = [int(edge) for edge in span.extent]
         timing = {"ts": start, "dur": lane[thread] - start, "pid": 1, "tid": thread}
         events.append({"name": span.stage, "cat": span.stage, "ph": "X", **timing, "args": details})
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"plane": plane}}
+    return json.dumps(trace, separators=(",", ":"))
 
 
 def _label(kind: str, thread: int, name: str) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from tilemul._version import VERSION
-from tilemul_service._routes import jobs, layouts, matrices, operations, problems, products, schema
+from tilemul_service._routes import dashboard, inference, jobs, layouts, matrices, operations, problems, products, schema
 from tilemul_service._routes.gate import Gate
 from tilemul_service._service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> Gate:
     app = FastAPIOffline(  # serves Swagger UI's files itself
         title="Tilemul",
         summary="Store a big matrix once, then multiply against it from any process or machine.",
@@ -29,13 +29,13 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={
             HTTPException: problems.on_framework_refusal,
             RequestValidationError: problems.on_invalid_parameter,
+            Exception: problems.leave_to_gate,
         },
     )
-    for routes in (products, matrices, jobs, layouts, operations):
+    for routes in (products, matrices, jobs, layouts, inference, operations, dashboard):
         app.include_router(routes.router)
-    app.add_middleware(Gate, service=service, shortcuts={"/v1/matmul": products.matmul})
     _complete_openapi(app, has_key=service.settings.api_key is not None)
-    return app
+    return Gate(app, service, shortcuts={"/v1/matmul": products.matmul})
 
 
 def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:

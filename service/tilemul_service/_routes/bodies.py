@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 from collections.abc import AsyncIterator
 
 import numpy as np
@@ -14,11 +15,11 @@ from tilemul_service._routes.exchange import Exchange, exchange_of
 
 _LEAD_BYTES = 256 << 10  # read before deciding where the body goes
 _WRITE_BYTES = 8 << 20
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")
 
 
 def is_json(body: Buffer) -> bool:
-    lead = bytes(body[:1024]).removeprefix(b"\xef\xbb\xbf").lstrip()
-    return lead[:1] in (b"{", b"[") and not tensors.recognises(body)
+    return _JSON_START.match(body) is not None and not tensors.recognises(body)
 
 
 def _check_size(exchange: Exchange, nbytes: int, *, in_json: bool) -> None:
@@ -39,7 +40,7 @@ async def _next_chunk(request: Request) -> tuple[bytes, bool]:
     return message["body"], message["more_body"]
 
 
-async def receive_body(request: Request) -> Buffer:
+async def receive_body(request: Request, *, may_be_json: bool = True) -> Buffer:
     """The body, which is valid until the reply is over."""
     exchange = exchange_of(request)
     if exchange.headers.get(b"content-type", b"").startswith(b"multipart/"):
@@ -48,10 +49,10 @@ async def receive_body(request: Request) -> Buffer:
     _check_size(exchange, promised, in_json=False)
     lead, more = await _next_chunk(request)
     while more and len(lead) < _LEAD_BYTES:
-        _check_size(exchange, promised, in_json=len(lead) > 8 and is_json(lead))
+        _check_size(exchange, promised, in_json=may_be_json and len(lead) > 8 and is_json(lead))
         chunk, more = await _next_chunk(request)
         lead += chunk
-    in_json = is_json(lead)
+    in_json = may_be_json and is_json(lead)
     _check_size(exchange, max(promised, len(lead)), in_json=in_json)
     if not more:
         return lead

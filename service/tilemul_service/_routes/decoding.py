@@ -15,7 +15,7 @@ from tilemul._errors import BadFileError, InvalidRequestError
 from tilemul._options import parse_options
 from tilemul._wire import json_arrays, messages, npy, query
 from tilemul._wire.raw import Buffer
-from tilemul_service._formats import Reading, allocator, convert, from_json, read_matrix
+from tilemul_service._formats import Reading, convert, from_json, read_matrix
 from tilemul_service._products.order import Order
 from tilemul_service._routes.bodies import is_json
 from tilemul_service._service import Service
@@ -23,6 +23,7 @@ from tilemul_service._store.disk import full_disk_explained
 
 _ON_LOOP_BYTES = 1 << 20
 _JSON_ON_LOOP_BYTES = 128 << 10
+_DEFAULTS = parse_options({})
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,9 +42,11 @@ class _File:
 
     content: Buffer
 
-    def is_quick(self) -> bool:
-        """A small file in any other format may stand for a huge matrix."""
-        return len(self.content) <= _ON_LOOP_BYTES and bytes(self.content[:6]) == npy.MAGIC
+    async def read(self, service: Service, tensor: str | None) -> Reading:
+        # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
+        if tensor is None and len(self.content) <= _ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
+            return Reading(npy.decode(self.content))
+        return await asyncio.to_thread(read_file, service, self.content, tensor)
 
 
 def read_file(service: Service, content: Buffer, tensor: str | None) -> Reading:
@@ -84,8 +87,7 @@ def _members(service: Service, body: Buffer, operands: tuple[str, ...]) -> dict[
         return members
     if operands != ("a", "b"):
         return None
-    with full_disk_explained():
-        request = messages.decode_request(body, allocator(service.disk.scratch))
+    request = messages.decode_request(body, service.allocate)
     return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
 
 
@@ -100,7 +102,7 @@ async def decode(
 ) -> tuple[list[Reading | str], dict[str, Any]]:
     """The named operands, and the options that remain. Each may come from the body or from the query."""
     members: dict[str, Any] | None = {}
-    if len(body) > (_JSON_ON_LOOP_BYTES if is_json(body) else _ON_LOOP_BYTES):
+    if len(body) > _ON_LOOP_BYTES or (len(body) > _JSON_ON_LOOP_BYTES and is_json(body)):
         members = await asyncio.to_thread(_members, service, body, operands)
     elif len(body):
         members = _members(service, body, operands)
@@ -111,17 +113,15 @@ async def decode(
         raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")
     given |= parameters
     sides = [given.pop(name, None) for name in operands]
-    tensor = given.pop("tensor", None) if any(isinstance(side, _File) for side in sides) else None
+    has_tensor = "tensor" in given and any(isinstance(side, _File) for side in sides)
+    tensor = str(given.pop("tensor")) if has_tensor else None
     for index, side in enumerate(sides):
         if side is None:
             raise InvalidRequestError(
                 f"the operand {operands[index]!r} is missing; put it in the body, or name a stored matrix"
             )
         if isinstance(side, _File):
-            read = functools.partial(
-                read_file, service, side.content, None if tensor is None else str(tensor)
-            )
-            sides[index] = read() if side.is_quick() else await asyncio.to_thread(read)
+            sides[index] = await side.read(service, tensor)
     return sides, given
 
 
@@ -139,4 +139,4 @@ def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
 
 async def decode_order(service: Service, body: Buffer, parameters: Mapping[str, Any]) -> Order:
     (a, b), options = await decode(service, body, parameters, ("a", "b"))
-    return Order(a, b, parse_options(options))
+    return Order(a, b, parse_options(options) if options else _DEFAULTS)

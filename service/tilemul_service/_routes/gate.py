@@ -28,7 +28,7 @@ class Gate:
         service: Service,
         shortcuts: Mapping[str, Callable[[Request], Awaitable[Response]]],
     ) -> None:
-        """A POST to one of the `shortcuts` skips FastAPI's routing, which costs more than a small product."""
+        """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product."""
         self._app, self._service, self._shortcuts = app, service, shortcuts
         self._access = Access(service.settings.api_key)
 
@@ -61,7 +61,7 @@ class Gate:
             )
             outcome["error"] = error.type
             if exchange.status is None:
-                await problem_response(error)(scope, receive, send_with_id)
+                await problem_response(error, path=path)(scope, receive, send_with_id)
         finally:
             self._service.requests_in_progress -= 1
             for cleanup in exchange.cleanups:
@@ -81,7 +81,7 @@ class Gate:
     ) -> None:
         status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
         self._service.metrics.count_request(method, route, status, seconds)
-        is_probe = path in HEALTH_PATHS or path == "/metrics"
+        is_probe = path in HEALTH_PATHS or path in ("/metrics", "/dashboard/overview")
         level = logging.DEBUG if is_probe else logging.WARNING if status >= 500 else logging.INFO
         # Neither the query nor a header is logged: either may hold users' data, or a secret.
         log(

@@ -4,8 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from tilemul._dtypes import Array
-from tilemul_service._formats import Reading, allocator
+from tilemul_service._formats import Reading
 from tilemul_service._products.layouts import Pack, Unpack, move, parse_tiling
 from tilemul_service._routes import schema
 from tilemul_service._routes.bodies import is_json, receive_body
@@ -13,7 +12,6 @@ from tilemul_service._routes.decoding import decode, parameters_of, typed
 from tilemul_service._routes.exchange import exchange_of
 from tilemul_service._routes.negotiation import choose_form
 from tilemul_service._routes.replies import array_response, notes_header
-from tilemul_service._store.disk import full_disk_explained
 
 router = APIRouter(tags=["layouts"])
 
@@ -41,9 +39,5 @@ async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
         x = Reading((await asyncio.to_thread(content.load)).data)
     data = await asyncio.to_thread(typed, service, x, how.dtype)
     form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=is_json(body))
-
-    def moved() -> Array:
-        with full_disk_explained():
-            return move(data, how, service.settings.max_result_bytes, allocator(service.disk.scratch))
-
-    return await array_response({"result": await asyncio.to_thread(moved)}, form, notes_header(x.notes))
+    result = await asyncio.to_thread(move, data, how, service.settings.max_result_bytes, service.allocate)
+    return await array_response({"result": result}, form, notes_header(x.notes))

@@ -21,7 +21,7 @@ from tilemul_service._routes.exchange import Exchange, exchange_of, service_of
 from tilemul_service._routes.matrices import created_response
 from tilemul_service._routes.negotiation import JSON, choose_form
 from tilemul_service._routes.replies import array_response, model_response, notes_header
-from tilemul_service._routes.waiting import finishes
+from tilemul_service._routes.waiting import finishes, timing_header
 from tilemul_service._store.matrices import Matrix
 
 router = APIRouter(tags=["products"])
@@ -62,12 +62,7 @@ async def matmul(request: Request) -> Response:
 
     outputs = execution.outputs()
     stored = await execution.store(outputs) if stores else None
-    service.metrics.count_stages({"decode": decode_seconds})
-    total_seconds = time.perf_counter() - exchange.began
-    stages = {"decode": decode_seconds, **execution.stage_seconds, "total": total_seconds}
-    headers["server-timing"] = ", ".join(
-        [f"{name};dur={seconds * 1e3:.3f}" for name, seconds in stages.items()]
-    )
+    headers |= timing_header(exchange, execution, decode_seconds)
     return created_response(stored, headers) if stored else await array_response(outputs, form, headers)
 
 

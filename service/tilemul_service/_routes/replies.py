@@ -50,9 +50,13 @@ async def array_response(outputs: Mapping[str, Array | Csr], form: str, headers:
     body = await _encode(outputs, form)
     if body is None:
         return StreamingResponse(json_pieces(outputs), 200, headers, JSON)
+    return body_response(body, headers)
+
+
+def body_response(body: Body, headers: dict[str, str]) -> Response:
     nbytes = body.nbytes
     if nbytes <= _WHOLE_BYTES:
-        return Response(bytes(body), 200, headers, form)
+        return Response(bytes(body), 200, headers, body.media_type)
     return _streamed(body, 0, nbytes, 200, headers)
 
 

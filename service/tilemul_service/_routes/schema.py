@@ -32,7 +32,7 @@ def _object(properties: _Schema, required: list[str], description: str) -> _Sche
 _SIZES = _list_of({"type": "integer", "minimum": 0})
 _NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
 _STORED = {"type": "string", "description": "The name or id of a stored matrix."}
-_BINARY = {"schema": {"type": "string", "format": "binary"}}
+BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 COMPONENTS: _Schema = {
     "Numbers": {
@@ -65,14 +65,14 @@ PUBLIC: _Schema = {"security": []}
 
 
 def _arrays(description: str, *json_forms: str) -> _Schema:
-    forms = {JSON: {"schema": {"anyOf": list(map(_ref, json_forms))}}, NPY: _BINARY, SAFETENSORS: _BINARY}
+    forms = {JSON: {"schema": {"anyOf": list(map(_ref, json_forms))}}, NPY: BINARY, SAFETENSORS: BINARY}
     return {"description": description, "content": forms}
 
 
 ARRAYS = _arrays("JSON for a JSON request, and otherwise binary. `Accept` overrides.", "Array", "TopK")
 DOWNLOAD: dict[int | str, _Schema] = {
     200: _arrays("The whole, in the form that `Accept` asks for.", "Array", "TopK", "Matrix"),
-    206: {"description": "The part that `Range` asks for.", "content": {"*/*": _BINARY}},
+    206: {"description": "The part that `Range` asks for.", "content": {"*/*": BINARY}},
 }
 _EVENT = _object(
     {
@@ -90,7 +90,7 @@ TRACE: dict[int | str, _Schema] = {
 FILE_REQUEST: _Schema = {
     "requestBody": {
         "content": {
-            "application/octet-stream": _BINARY,
+            "application/octet-stream": BINARY,
             "text/csv": {"schema": {"type": "string"}, "example": "1,2\n3,4\n"},
             JSON: {
                 "schema": {"anyOf": [_list_of(_ref("Numbers")), _ref("Array")]},
@@ -137,7 +137,7 @@ def _request(
         "parameters": [*(_in_query(name, member) for name, member in in_query.items()), *headers],
         "requestBody": {
             "description": f"A JSON object, or {binary}.",
-            "content": {JSON: {"schema": body, "example": example}, "application/octet-stream": _BINARY},
+            "content": {JSON: {"schema": body, "example": example}, "application/octet-stream": BINARY},
         },
     }
 

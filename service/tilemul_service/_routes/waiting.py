@@ -1,10 +1,12 @@
 """Waits for a product on behalf of a client that may hang up."""
 
 import asyncio
+import time
 
 from starlette.requests import ClientDisconnect, Request
 
 from tilemul_service._products.products import Execution
+from tilemul_service._routes.exchange import Exchange
 
 _UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
 
@@ -28,3 +30,12 @@ async def finishes(request: Request, execution: Execution, seconds: float | None
         return finished
     finally:
         watcher.cancel()
+
+
+def timing_header(exchange: Exchange, execution: Execution, decode_seconds: float) -> dict[str, str]:
+    """Where the wait went. It also counts the decoding, the one stage that the execution does not see."""
+    exchange.service.metrics.count_stages({"decode": decode_seconds})
+    total_seconds = time.perf_counter() - exchange.began
+    stages = {"decode": decode_seconds, **execution.stage_seconds, "total": total_seconds}
+    timings = [f"{name};dur={seconds * 1e3:.3f}" for name, seconds in stages.items()]
+    return {"server-timing": ", ".join(timings)}

@@ -22,6 +22,7 @@ from tilemul_service._store.disk import Disk, Draft, map_file
 from tilemul_service._store.sealed import FileState, state_of
 
 TENSOR = "matrix"
+_TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which would drop the GIL for each
 _MOST_MAPPED = 256  # each mapping takes a file descriptor
 
 
@@ -49,16 +50,16 @@ class Content:
         self.file_lock = threading.Lock()
         self._contents = contents
         self._sound_state: FileState | None = None
+        self._trusted_until = 0.0
 
     def warm(self) -> Operand | None:
         """The matrix, if it is mapped and its file is as it was when it passed. Never blocks."""
-        operand = self.operand
-        return operand if operand is not None and state_of(self.path) == self._sound_state else None
+        return self.operand if time.monotonic() < self._trusted_until else self._if_unchanged()
 
     def load(self) -> Operand:
         """The matrix, hashed first unless this file has passed before."""
         with self.file_lock:
-            operand = self.warm() or self._map()
+            operand = self._if_unchanged() or self._map()
         self._contents.unmap_stalest()
         return operand
 
@@ -79,6 +80,13 @@ class Content:
 
     def release(self) -> None:
         self._contents.release(self)
+
+    def _if_unchanged(self) -> Operand | None:
+        operand = self.operand
+        if operand is None or state_of(self.path) != self._sound_state:
+            return None
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+        return operand
 
     def _map(self) -> Operand:
         self.operand, state = None, state_of(self.path)
