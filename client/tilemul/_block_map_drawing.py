@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 Extent: TypeAlias = tuple[int, int, int, int]  # row start and stop, column start and stop
 
-_MOST_ROWS, _MOST_COLUMNS = 16, 16  # of tiles in a terminal
+_MOST_ROWS, _LINE_CHARACTERS = 16, 100
 _SVG_SIDE, _SVG_SHORTEST_SIDE = 420, 48
+_CORNER = "row \\ col"
 _ARROWS = {(0, 1): "→", (0, -1): "←", (1, 0): "↓", (-1, 0): "↑"}
 
 
@@ -25,16 +26,16 @@ def draw_text(extents: Sequence[Extent]) -> list[str]:
         if arrow := _ARROWS.get((next_row - row, next_column - column)):
             cells[row + next_row, column + next_column] = arrow
 
-    rows, columns = min(len(tops), _MOST_ROWS), min(len(lefts), _MOST_COLUMNS)
-    width = max(len(str(len(extents) - 1)), len(str(lefts[columns - 1])))
-    margin = max(len("row \\ col"), len(str(tops[rows - 1])))
+    width = max(len(str(len(extents) - 1)), len(str(lefts[-1])))
+    margin = max(len(_CORNER), len(str(tops[-1])))
+    rows, columns = min(len(tops), _MOST_ROWS), min(len(lefts), (_LINE_CHARACTERS - margin) // (width + 3))
 
     def line(label: object, texts: Sequence[str]) -> str:
         padded = (text.rjust(1 if index % 2 else width) for index, text in enumerate(texts))
         return f"{label:>{margin}}  {' '.join(padded)}".rstrip()
 
     across = range(2 * columns - 1)
-    lines = [line("row \\ col", ["" if x % 2 else str(lefts[x // 2]) for x in across])]
+    lines = [line(_CORNER, ["" if x % 2 else str(lefts[x // 2]) for x in across])]
     for y in range(2 * rows - 1):
         lines.append(line("" if y % 2 else tops[y // 2], [cells.get((y, x), "") for x in across]))
     if (rows, columns) != (len(tops), len(lefts)):

@@ -1,6 +1,7 @@
 """A plan as people read it: text for a terminal, and HTML for a notebook."""
 
 import html
+import textwrap
 
 from pydantic import ByteSize
 
@@ -8,7 +9,7 @@ from tilemul import _diagnostics
 from tilemul._block_map_drawing import draw_svg, draw_text
 from tilemul._diagnostics import SidePlan
 
-_PLACES = {"workers": "workers", "service": "service (its own process: too small to be worth a hop)"}
+_PLACES = {"service": "service (its own process, which spares a small product the hop to a worker)"}
 
 
 class Plan(_diagnostics.Plan):
@@ -17,9 +18,12 @@ class Plan(_diagnostics.Plan):
     def __str__(self) -> str:
         lines = [f"{label:10} {text}" for label, text in self._facts()]
         lines += ["", self._map_title(), *(f"  {line}" for line in draw_text(self.tile_extents))]
-        if self.rejected:
-            width = max(map(len, self.rejected))
-            lines += ["", "rejected", *(f"  {name:{width}}  {why}" for name, why in self.rejected.items())]
+        lines += ["", "rejected kernels"]
+        for reason, names in self._rejections():
+            lines += [
+                f"  {reason}:",
+                *textwrap.wrap(names, 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
+            ]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -29,7 +33,7 @@ class Plan(_diagnostics.Plan):
         return (
             f"<div>{_table(self._facts())}<p>{html.escape(self._map_title())}</p>{draw_svg(self.tile_extents)}"
             f"<details><summary>{len(self.rejected)} rejected kernels</summary>"
-            f"{_table(list(self.rejected.items()))}</details></div>"
+            f"{_table(self._rejections())}</details></div>"
         )
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -43,6 +47,14 @@ class Plan(_diagnostics.Plan):
             *_side_facts("a", self.a),
             *_side_facts("b", self.b),
         ]
+
+    def _rejections(self) -> list[tuple[str, str]]:
+        """Each reason with its kernels. The rarest come first, since those kernels came closest."""
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in self.rejected.items():
+            names_by_reason.setdefault(reason, []).append(name)
+        groups = sorted(names_by_reason.items(), key=lambda group: len(group[1]))
+        return [(reason, ", ".join(names)) for reason, names in groups]
 
     def _map_title(self) -> str:
         shown = len(self.tile_extents)

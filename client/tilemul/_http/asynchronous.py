@@ -108,4 +108,9 @@ class _Response:
                 return await anext(self._chunks, b"")
 
     async def close(self) -> None:
-        await self._reply.aclose()
+        reply = self._reply
+        try:
+            if reply.headers.get("content-length") == str(reply.num_bytes_downloaded):
+                await self.read_some(None)  # httpx keeps a connection only once it has seen the body end
+        finally:
+            await reply.aclose()

@@ -1,4 +1,4 @@
-"""The blocking transport: kept-alive sockets, and http.client to connect and to read replies.
+"""The blocking transport: kept-alive sockets, which http.client opens.
 
 A small product takes the server about a millisecond, so a general HTTP client's cost per request
 would be a large part of the whole. Here a small request leaves in one system call, straight from
@@ -20,6 +20,7 @@ from typing import Any
 
 from tilemul._errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
+from tilemul._http.incoming import Incoming
 from tilemul._http.transport import (
     CONNECT_SECONDS,
     PIECE_BYTES,
@@ -30,7 +31,7 @@ from tilemul._http.transport import (
     silence,
 )
 
-_NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_EVENT_BYTES = 4096
 _MOST_IDLE_SOCKETS = 64
 _CAN_GATHER = hasattr(socket.socket, "sendmsg")
 
@@ -81,17 +82,15 @@ class BlockingTransport:
         if request.method in ("POST", "PUT"):
             head += f"Content-Length: {request.body.nbytes}\r\n"
         sock = self._take()
-        reply = http.client.HTTPResponse(sock)
         try:
             sent_all = self._write(sock, f"{head}\r\n".encode(), request.body)
-            reply.begin()
+            reply = Incoming(sock)
         except BaseException as error:
-            reply.close()
             sock.close()
-            if isinstance(error, _NETWORK_ERRORS):
+            if isinstance(error, OSError):
                 raise self.translate(error) from error
             raise
-        return _Response(self, sock, reply, reusable=sent_all and not reply.will_close)
+        return _Response(self, sock, reply, reusable=sent_all)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -140,7 +139,7 @@ class BlockingTransport:
             connection = http.client.HTTPConnection(hop.host, hop.port, timeout=seconds)
         try:
             connection.connect()  # sets TCP_NODELAY
-        except _NETWORK_ERRORS as error:
+        except (OSError, http.client.HTTPException) as error:
             connection.close()
             raise self.translate(error) from error
         sock: socket.socket = connection.sock
@@ -169,30 +168,26 @@ class BlockingTransport:
 
 class _Response:
     def __init__(
-        self, owner: BlockingTransport, sock: socket.socket, reply: http.client.HTTPResponse, reusable: bool
+        self, owner: BlockingTransport, sock: socket.socket, reply: Incoming, reusable: bool
     ) -> None:
         self.status = reply.status
-        self.headers: Mapping[str, str] = {name.lower(): value for name, value in reply.headers.raw_items()}
+        self.headers: Mapping[str, str] = reply.headers
         self._owner, self._socket, self._reply, self._reusable = owner, sock, reply, reusable
 
     async def read_into(self, window: memoryview) -> int:
         try:
-            return self._reply.readinto(window)
-        except _NETWORK_ERRORS as error:
+            return self._reply.read_into(window)
+        except OSError as error:
             raise self._owner.translate(error) from error
 
     async def read_some(self, timeout: float | None) -> bytes:
-        self._reusable = False
+        self._reusable = False  # it no longer has the client's timeout
         self._socket.settimeout(timeout)
-        try:
-            return self._reply.read1()
-        except _NETWORK_ERRORS as error:
-            raise self._owner.translate(error) from error
+        window = memoryview(bytearray(_EVENT_BYTES))
+        return bytes(window[: await self.read_into(window)])
 
     async def close(self) -> None:
-        read_all = self._reply.length == 0
-        self._reply.close()
-        if self._reusable and read_all:
+        if self._reusable and self._reply.frees_socket:
             self._owner.keep(self._socket)
         else:
             self._socket.close()

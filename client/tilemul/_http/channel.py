@@ -11,7 +11,7 @@ from tilemul._errors import ConnectionFailedError, Error, NotFoundError
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
 from tilemul._http.sinks import MemorySink, Sink
-from tilemul._http.transport import Body, Request, Response, Transport, connection_failure
+from tilemul._http.transport import Body, Request, Response, Transport
 
 Meter: TypeAlias = Callable[[str, float, float | None], None]
 """Hears of progress: the stage, how much of it is done, and out of how much."""
@@ -149,8 +149,6 @@ class Channel:
                 sink.advance(count)
                 if meter:
                     meter("download", sink.position, end)
-            if end is not None and sink.position != end:
-                raise connection_failure(self.transport.endpoint, "the reply broke off")
         finally:
             await response.close()
 

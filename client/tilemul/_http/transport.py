@@ -51,7 +51,7 @@ class Response(Protocol):
     headers: Mapping[str, str]  # names in lower case
 
     async def read_into(self, window: memoryview) -> int:
-        """Fill some of `window`, and say how much: 0 at the end of the body."""
+        """Fill some of `window`, and say how much: 0 at the end of the body. One that is cut short raises."""
 
     async def read_some(self, timeout: float | None) -> bytes:
         """Whatever comes next, or nothing at the end of the body."""

@@ -46,12 +46,18 @@ class Connection:
         return self.open() if self.url else _private()
 
     def may_hold(self, argument: str) -> bool:
-        """False where it is plain, with no server asked, that this is no stored name or id."""
+        """False where it is plain, with no server started, that this is no stored name or id."""
         from tilemul_service._store.folder import stored_names
 
         if os.sep in argument or self.is_empty:
             return False
-        return bool(self.url) or ":" in argument or argument in stored_names(self.data_dir)
+        if self.url or ":" in argument:
+            return True
+        if (tm := self.running()) is None:
+            return argument in stored_names(self.data_dir)
+        with tm, contextlib.suppress(tilemul.Error):
+            return bool(tm.matrix(argument))
+        return not os.path.exists(argument)  # a product of files needs nothing of that server, nor its key
 
     @property
     def is_empty(self) -> bool:

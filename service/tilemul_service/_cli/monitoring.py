@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 import click
@@ -79,7 +80,8 @@ def _print_jobs(found: Sequence[Job]) -> None:
         document = job._record.document
         first = next(iter(document["outputs"].values()))
         result = job.error or f"{shape_text(first['shape'])} {first['dtype']}"
-        return job.id, job.state, f"{job.progress:.0%}", document["created"], result
+        created = datetime.fromisoformat(document["created"]).astimezone()
+        return job.id, job.state, f"{job.progress:.0%}", f"{created:%Y-%m-%d %H:%M:%S}", result
 
     print_table(("ID", "STATE", "DONE", "CREATED", "RESULT"), map(row, found))
 
@@ -107,7 +109,7 @@ def status(connection: Connection, as_json: bool) -> None:
         )
         print_table(
             ("WORKER", "NODE", "PID", "THREADS", "KERNELS"),
-            ((w.name, w.node, w.pid, w.threads, ",".join(w.kernels)) for w in cluster.workers),
+            ((w.name, w.node[:12], w.pid, w.threads, ",".join(w.kernels)) for w in cluster.workers),
         )
     if not cluster.workers:
         raise click.ClickException("the server has no workers")
