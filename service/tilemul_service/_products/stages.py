@@ -21,7 +21,9 @@ def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
     return seconds
 
 
-def chrome_trace(spans: Iterable[Span], origin: float, title: str, plane: tuple[int, int] | None = None) -> str:
+def chrome_trace(
+    spans: Iterable[Span], origin: float, title: str, plane: tuple[int, int] | None = None
+) -> str:
     """Chrome's trace event format, in microseconds since `origin`, with a thread for each lane.
 
     Viewers require the spans of a thread to nest, so a lane whose spans overlap gets further threads.

@@ -8,7 +8,17 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from tilemul._version import VERSION
-from tilemul_service._routes import dashboard, inference, jobs, layouts, matrices, operations, problems, products, schema
+from tilemul_service._routes import (
+    dashboard,
+    inference,
+    jobs,
+    layouts,
+    matrices,
+    operations,
+    problems,
+    products,
+    schema,
+)
 from tilemul_service._routes.gate import Gate
 from tilemul_service._service import Service
 

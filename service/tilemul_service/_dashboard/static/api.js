@@ -1,0 +1,33 @@
+// Talks to the server that sent this page. Addresses are relative, so a proxy may add a prefix.
+
+const KEY = "tilemul-api-key";
+const PATIENCE_MS = 15_000;
+
+export class Refusal extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const forgetKey = () => sessionStorage.removeItem(KEY);
+
+// A header holds bytes, so the key is kept as its UTF-8.
+export const keepKey = (key) =>
+  sessionStorage.setItem(KEY, String.fromCharCode(...new TextEncoder().encode(key.trim())));
+
+async function ask(path, method = "GET") {
+  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
+  const response = await fetch(path, { method, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (response.ok) return response;
+  const problem = await response.json().catch(() => null); // a proxy's own errors are not JSON
+  throw new Refusal(response.status, problem?.detail ?? `the answer was ${response.status}`);
+}
+
+const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
+
+export const overview = async (limits) => (await ask(`dashboard/overview?${new URLSearchParams(limits)}`)).json();
+export const job = async (id) => (await ask(jobPath(id))).json();
+export const trace = async (id) => (await ask(`${jobPath(id)}/trace`)).blob();
+export const cancel = (id) => ask(jobPath(id), "DELETE");

@@ -1,0 +1,76 @@
+"""The JSON part of an inference request and of its reply."""
+
+from typing import Any
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field
+
+from tilemul._errors import InvalidRequestError
+from tilemul_service._inference.datatypes import DTYPE_OF
+
+_UNSUPPORTED = {
+    "shared_memory_region": "shared memory is not supported; let the tensor travel in the body",
+    "classification": "classification is not supported; use the request parameter top_k",
+}
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class InputParameters(_Message):
+    binary_data_size: int | None = Field(None, ge=0, description="Its bytes follow the JSON, for `data`.")
+
+
+class InferenceInput(_Message):
+    name: str = Field(description="`A`; `B` for the model `matmul`; or a vector option such as `bias`.")
+    datatype: str = Field(json_schema_extra={"enum": list(DTYPE_OF)})
+    shape: list[int]
+    data: list[Any] | None = Field(None, description="Row-major, flat or nested.")
+    parameters: InputParameters | None = None
+
+
+class OutputParameters(_Message):
+    binary_data: bool | None = Field(None, description="Overrides the request's `binary_data_output`.")
+
+
+class WantedOutput(_Message):
+    name: str = Field(description="`C`, or with `top_k`, `values` or `indices`.")
+    parameters: OutputParameters | None = None
+
+
+class InferenceRequest(_Message):
+    id: str | None = Field(None, description="Comes back in the reply.")
+    parameters: dict[str, Any] | None = Field(None, description="The product's options.")
+    inputs: list[InferenceInput]
+    outputs: list[WantedOutput] | None = Field(None, description="Without it, all of them.")
+
+
+class InferenceOutput(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = Field(None, description="Row-major and flat.")
+    parameters: InputParameters | None = None
+
+
+class InferenceReply(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: dict[str, str] = Field(description="`matrix_id` of the model; `stored_id` with `store_as`.")
+    outputs: list[InferenceOutput]
+
+
+def parse_request(value: Any) -> InferenceRequest:
+    try:
+        return InferenceRequest.model_validate(value)
+    except pydantic.ValidationError as error:
+        faults = error.errors(include_input=False)
+    for fault in faults:
+        if reason := _UNSUPPORTED.get(str(fault["loc"][-1]) if fault["loc"] else ""):
+            raise InvalidRequestError(reason)
+    first = faults[0]
+    place = ".".join(map(str, first["loc"]))[:100] or "JSON"
+    reasons = {"extra_forbidden": "it is unknown", "model_type": "it must be an object"}
+    raise InvalidRequestError(f"the request's {place}: {reasons.get(first['type'], first['msg'])}")

@@ -1,0 +1,71 @@
+"""Chooses the outputs that a request asks for, and lays out the reply: JSON, then the binary tensors."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilemul._dtypes import Array
+from tilemul._errors import InvalidRequestError, TooLargeError
+from tilemul._wire.json_arrays import MEDIA_TYPE, dumps
+from tilemul._wire.raw import Body
+from tilemul_service._compute.product import Product
+from tilemul_service._inference.datatypes import DATATYPES
+from tilemul_service._inference.messages import InferenceRequest, WantedOutput
+from tilemul_service._inference.request import BINARY_OUTPUT
+
+BINARY_MEDIA_TYPE = "application/octet-stream"
+PIECE_NUMBERS = 1 << 14  # making Python numbers holds the GIL
+_JSON_BYTES_A_NUMBER = 16  # about what a float takes
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str  # in the protocol
+    key: str  # among the product's outputs
+    is_binary: bool
+    json_numbers: int
+
+
+def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: int) -> list[Choice]:
+    keys = {"C" if key == "result" else key: key for key in product.outputs}
+    by_default = [] if product.options.store_as else [WantedOutput(name=name) for name in keys]
+    all_binary = (request.parameters or {}).get(BINARY_OUTPUT, False)
+    chosen: dict[str, Choice] = {}
+    for wanted in request.outputs or by_default:
+        name, wish = wanted.name, wanted.parameters.binary_data if wanted.parameters else None
+        if name not in keys:
+            raise InvalidRequestError(
+                f"there is no output {name[:60]!r}; a product gives C, or with top_k, values and indices"
+            )
+        if name in chosen:
+            raise InvalidRequestError(f"the output {name} is asked for twice")
+        is_binary = all_binary if wish is None else wish
+        numbers = 0 if is_binary else math.prod(product.outputs[keys[name]].shape)
+        if numbers > (most := max_json_bytes // _JSON_BYTES_A_NUMBER):
+            raise TooLargeError(
+                f"{name} has {numbers:,} numbers, and this server's limit for JSON is {most:,}; "
+                f"set the parameter {BINARY_OUTPUT}"
+            )
+        chosen[name] = Choice(name, keys[name], is_binary, numbers)
+    return list(chosen.values())
+
+
+def encode_reply(
+    members: Mapping[str, object], chosen: Sequence[Choice], arrays: Mapping[str, Array]
+) -> Body:
+    """`members` are those beside `outputs`."""
+    outputs = b",".join(b"".join(_output(choice, arrays[choice.key])) for choice in chosen)
+    binary = tuple(arrays[choice.key] for choice in chosen if choice.is_binary)
+    text = b'%b,"outputs":[%b]}' % (dumps(members)[:-1], outputs)
+    return Body(BINARY_MEDIA_TYPE if binary else MEDIA_TYPE, text, binary)
+
+
+def _output(choice: Choice, array: Array) -> Iterator[bytes]:
+    members = {"name": choice.name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+    if choice.is_binary:
+        yield dumps(members | {"parameters": {"binary_data_size": array.nbytes}})
+        return
+    flat = array.reshape(-1)
+    yield dumps(members)[:-1] + b',"data":['
+    yield b",".join(dumps(flat[at : at + PIECE_NUMBERS])[1:-1] for at in range(0, flat.size, PIECE_NUMBERS))
+    yield b"]}"

@@ -1,0 +1,125 @@
+"""Turns an inference request into an order."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tilemul._csr import Csr
+from tilemul._dtypes import Array, DType
+from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._options import ARRAY_OPTIONS, parse_options
+from tilemul._wire import json_arrays, query
+from tilemul._wire.raw import Allocate, checked_shape, view
+from tilemul_service._formats import Reading, allocator, from_json
+from tilemul_service._inference.datatypes import DTYPE_OF
+from tilemul_service._inference.messages import InferenceInput, InferenceRequest, parse_request
+from tilemul_service._inference.models import MATMUL
+from tilemul_service._inference.sections import Sections
+from tilemul_service._products.order import Order
+from tilemul_service._settings import Settings
+from tilemul_service._store.disk import Disk, full_disk_explained
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+BINARY_OUTPUT = "binary_data_output"
+
+# Clients send these for Triton's scheduler, and they change no result.
+_TOLERATED = frozenset({"priority", "timeout", "sequence_id", "sequence_start", "sequence_end"})
+_UNCHECKED_BYTES = 1 << 20  # asking the disk for room costs more than a small product
+
+
+def parse_json_length(header: str) -> int | None:
+    if not header:
+        return None
+    if not (header.isascii() and header.isdigit() and len(header) < 20):
+        raise BadFileError(f"{JSON_LENGTH} must be a count of bytes, and it is {header[:40]!r}")
+    return int(header)
+
+
+def read_request(
+    model: str, body: Sections, json_bytes: int | None, settings: Settings, disk: Disk
+) -> tuple[InferenceRequest, Order]:
+    """Without `json_bytes`, the whole body is JSON. Blocks."""
+    with full_disk_explained():
+        request = _read_json(body, json_bytes, settings)
+        _check_names(model, [tensor.name for tensor in request.inputs])
+        binary_bytes = sum(_binary_bytes(tensor) or 0 for tensor in request.inputs)
+        if binary_bytes and json_bytes is None:
+            raise BadFileError(f"binary_data_size needs the header {JSON_LENGTH}")
+        if binary_bytes + (json_bytes or 0) > settings.max_body_bytes:
+            raise TooLargeError(
+                f"the tensors take {binary_bytes:,} bytes; "
+                f"this server's limit for a body is {settings.max_body_bytes:,}"
+            )
+        if binary_bytes > _UNCHECKED_BYTES:
+            disk.check_room(binary_bytes)
+        tensors = {tensor.name: _read(tensor, body, allocator(disk.scratch)) for tensor in request.inputs}
+    if len(body.read(1)):
+        raise BadFileError("the body goes on after its last tensor; check each binary_data_size")
+    a, b = Reading(tensors.pop("A")), Reading(tensors.pop("B")) if model == MATMUL else model
+    return request, Order(a, b, parse_options(_options(request.parameters or {}, tensors)))
+
+
+def _read_json(body: Sections, json_bytes: int | None, settings: Settings) -> InferenceRequest:
+    most = min(settings.max_json_bytes, settings.max_body_bytes)
+    text = body.read(most + 1 if json_bytes is None else min(json_bytes, most + 1))
+    if len(text) > most:
+        raise TooLargeError(f"the JSON is over this server's limit of {most:,} bytes; send binary tensors")
+    if json_bytes is not None and len(text) < json_bytes:
+        raise BadFileError(f"{JSON_LENGTH} is {json_bytes:,}, but the body has only {len(text):,} bytes")
+    what = "the body" if json_bytes is None else f"the part that {JSON_LENGTH} covers"
+    return parse_request(json_arrays.loads(text, what, max_nesting=settings.max_json_depth))
+
+
+def _check_names(model: str, names: Collection[str]) -> None:
+    operands = ("A", "B") if model == MATMUL else ("A",)
+    takes = f"the model {model[:140]!r} takes {' and '.join(operands)}"
+    seen = set()
+    for name in names:
+        if name not in (*operands, *ARRAY_OPTIONS):
+            raise InvalidRequestError(f"the input {name[:60]!r} is unknown; {takes}")
+        if name in seen:
+            raise InvalidRequestError(f"the input {name} is given twice")
+        seen.add(name)
+    if missing := [name for name in operands if name not in seen]:
+        raise InvalidRequestError(f"the input {missing[0]} is missing; {takes}")
+
+
+def _binary_bytes(tensor: InferenceInput) -> int | None:
+    return tensor.parameters.binary_data_size if tensor.parameters else None
+
+
+def _dtype(tensor: InferenceInput) -> DType:
+    if tensor.datatype not in DTYPE_OF:
+        raise InvalidRequestError(
+            f"{tensor.name} has the datatype {tensor.datatype[:40]!r}; use one of {', '.join(DTYPE_OF)}"
+        )
+    return DTYPE_OF[tensor.datatype]
+
+
+def _read(tensor: InferenceInput, body: Sections, allocate: Allocate) -> Array | Csr:
+    name, dtype, nbytes = tensor.name, _dtype(tensor), _binary_bytes(tensor)
+    shape = checked_shape(tensor.shape, name)
+    if (nbytes is None) == (tensor.data is None):
+        raise InvalidRequestError(f"{name} needs exactly one of data and parameters.binary_data_size")
+    if nbytes is None:
+        return from_json({"data": tensor.data, "shape": tensor.shape, "dtype": dtype.name}, name).data
+    if nbytes != (expected := math.prod(shape) * dtype.itemsize):
+        raise InvalidRequestError(
+            f"{name} has the binary_data_size {nbytes:,}, "
+            f"but {tensor.datatype} of shape {list(shape)} takes {expected:,} bytes"
+        )
+    content = body.read(nbytes)
+    if len(content) < nbytes:
+        raise BadFileError(f"the body ends after {len(content):,} of the {nbytes:,} bytes of {name}")
+    return view(content, 0, shape, dtype, allocate)
+
+
+def _options(parameters: Mapping[str, Any], tensors: Mapping[str, Array | Csr]) -> dict[str, Any]:
+    if not isinstance(parameters.get(BINARY_OUTPUT, False), bool):
+        raise InvalidRequestError(f"the parameter {BINARY_OUTPUT} must be true or false")
+    if twice := parameters.keys() & tensors.keys():
+        raise InvalidRequestError(f"{min(twice)} is given both as an input and as a parameter")
+    given = {name: value for name, value in parameters.items() if name not in (BINARY_OUTPUT, *_TOLERATED)}
+    # The protocol has no lists among parameters, so they come as text, as they do in a query.
+    texts = query.decode([(name, value) for name, value in given.items() if isinstance(value, str)])
+    return given | texts | dict(tensors)

@@ -1,0 +1,71 @@
+"""Reads a body one section at a time: first the JSON, then each tensor's bytes.
+
+A compressed body is inflated only as far as it is read, and the JSON says how far that is. So a small body
+cannot stand for more than the sizes that were checked against the limits.
+"""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from tilemul._errors import BadFileError
+from tilemul._wire.raw import Buffer
+from tilemul_service._formats.scratch import spool
+
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_STEP_BYTES = 256 << 10
+
+
+class Sections(Protocol):
+    def read(self, nbytes: int) -> Buffer:
+        """The next bytes. They are fewer only at the body's end."""
+
+
+class _Plain:
+    def __init__(self, body: Buffer) -> None:
+        self._rest = memoryview(body)
+
+    def read(self, nbytes: int) -> Buffer:
+        section, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        return section
+
+
+class _Compressed:
+    def __init__(self, body: Buffer, scratch_dir: Path) -> None:
+        self._source, self._scratch_dir = _Plain(body), scratch_dir
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def read(self, nbytes: int) -> Buffer:
+        try:
+            return spool(self._pieces(nbytes), self._scratch_dir)
+        except zlib.error as error:
+            raise BadFileError(f"the body is not what its Content-Encoding says ({error})") from None
+
+    def _pieces(self, nbytes: int) -> Iterator[Buffer]:
+        while nbytes:
+            if self._inflater.eof:  # a gzip file may have several members
+                source = self._inflater.unused_data or self._source.read(_STEP_BYTES)
+                if not len(source):
+                    return
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            else:
+                source = self._inflater.unconsumed_tail or self._source.read(_STEP_BYTES)
+            piece = self._inflater.decompress(source, min(nbytes, _STEP_BYTES))
+            if not (piece or len(source) or self._inflater.eof):
+                raise BadFileError("the compressed body is cut short")
+            nbytes -= len(piece)
+            yield piece
+
+
+def is_compressed(content_encoding: str) -> bool:
+    encoding = content_encoding.strip().lower()
+    if encoding not in ("", "identity", "gzip", "deflate"):
+        raise BadFileError(
+            f"the Content-Encoding {encoding[:60]!r} is not supported; use gzip, deflate or none", status=415
+        )
+    return encoding in ("gzip", "deflate")
+
+
+def sections_of(body: Buffer, scratch_dir: Path, *, compressed: bool) -> Sections:
+    return _Compressed(body, scratch_dir) if compressed else _Plain(body)

@@ -1,0 +1,160 @@
+"""`/v2`: the Open Inference Protocol."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Path, Request, Response
+from pydantic import BaseModel
+
+from tilemul._version import VERSION
+from tilemul_service._inference import models
+from tilemul_service._inference.messages import InferenceReply, InferenceRequest
+from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, PIECE_NUMBERS, choose_outputs, encode_reply
+from tilemul_service._inference.request import JSON_LENGTH, parse_json_length, read_request
+from tilemul_service._inference.sections import is_compressed, sections_of
+from tilemul_service._routes import schema
+from tilemul_service._routes.bodies import receive_body
+from tilemul_service._routes.exchange import exchange_of, service_of
+from tilemul_service._routes.negotiation import JSON
+from tilemul_service._routes.operations import readiness
+from tilemul_service._routes.replies import body_response
+from tilemul_service._routes.waiting import finishes, timing_header
+
+router = APIRouter(prefix="/v2", tags=["inference"])
+_model = APIRouter()  # mounted twice, with a version and without
+
+_ON_LOOP_BYTES = 1 << 20
+_JSON_ON_LOOP_BYTES = 128 << 10
+
+_Name = Annotated[str, Path(description="A stored matrix's name or id, or `matmul`.", examples=["matmul"])]
+_Result = TypeVar("_Result")
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
+    """The schema without references, which in an OpenAPI document would have to be among its components."""
+    if isinstance(part, list):
+        return [_inlined(item, definitions) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if "$ref" in part:
+        return _inlined(definitions[part["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in part.items() if key != "$defs"}
+
+
+def _request_schema() -> dict[str, Any]:
+    described = InferenceRequest.model_json_schema()
+    example = {
+        "inputs": [
+            {"name": "A", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]},
+            {"name": "B", "datatype": "FP32", "shape": [2, 1], "data": [3, 4]},
+        ]
+    }
+    json_form = {"schema": _inlined(described, described["$defs"]), "example": example}
+    length = {"name": JSON_LENGTH, "in": "header", "schema": {"type": "integer", "minimum": 0}}
+    return {
+        "parameters": [length | {"description": "With binary tensors, the JSON's bytes before compression."}],
+        "requestBody": {"required": True, "content": {JSON: json_form, BINARY_MEDIA_TYPE: schema.BINARY}},
+    }
+
+
+@router.get("")
+async def describe_server() -> ServerMetadata:
+    extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+    return ServerMetadata(name=models.PLATFORM, version=VERSION, extensions=extensions)
+
+
+@router.get("/health/live", openapi_extra=schema.PUBLIC)
+async def server_live() -> dict[str, bool]:
+    """As `/healthz`."""
+    return {"live": True}
+
+
+@router.get("/health/ready", openapi_extra=schema.PUBLIC)
+async def server_ready(request: Request) -> dict[str, bool]:
+    """As `/readyz`."""
+    await readiness(request)
+    return {"ready": True}
+
+
+@_model.get("")
+async def describe_model(request: Request, name: _Name) -> models.ModelMetadata:
+    return models.describe(service_of(request).matrices, name)
+
+
+@_model.get("/config")
+async def get_model_config(request: Request, name: _Name) -> models.ModelConfig:
+    return models.config_of(await describe_model(request, name))
+
+
+@_model.get("/ready")
+async def model_ready(request: Request, name: _Name) -> dict[str, str | bool]:
+    await describe_model(request, name)
+    return {"name": name, **await server_ready(request)}
+
+
+@_model.post(
+    "/infer",
+    response_model=InferenceReply,
+    responses={200: {"content": {BINARY_MEDIA_TYPE: schema.BINARY}}},
+    openapi_extra=_request_schema(),
+)
+async def infer(request: Request, name: _Name) -> Response:
+    """Gives `C = A @ matrix`, or `A @ B` for the model `matmul`. Hanging up cancels the product."""
+    exchange = exchange_of(request)
+    service = exchange.service
+    json_bytes = parse_json_length(exchange.header(JSON_LENGTH.lower().encode()))
+    compressed = is_compressed(exchange.header(b"content-encoding"))
+    body = await receive_body(request, may_be_json=json_bytes is None)
+    sections = sections_of(body, service.disk.scratch, compressed=compressed)
+    is_small = len(body) <= _ON_LOOP_BYTES and (json_bytes or len(body)) <= _JSON_ON_LOOP_BYTES
+    asked, order = await _call(
+        functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),
+        is_quick=is_small and not compressed,
+    )
+    execution = await service.products.accept(order)
+    exchange.cleanups.append(execution.release)
+    chosen = choose_outputs(asked, execution.product, service.settings.max_json_bytes)
+    decode_seconds = time.perf_counter() - exchange.began
+
+    await execution.start()
+    await finishes(request, execution)
+    outputs = execution.outputs()
+    ids = {"matrix_id": execution.b.stored_id} if execution.b.stored_id else {}
+    if order.options.store_as is not None:
+        ids["stored_id"] = (await execution.store(outputs)).id
+
+    headers = timing_header(exchange, execution, decode_seconds)
+    members = {"model_name": name, "model_version": models.VERSION, "parameters": ids}
+    reply = await _call(
+        functools.partial(
+            encode_reply, members | asked.model_dump(include={"id"}, exclude_none=True), chosen, outputs
+        ),
+        is_quick=sum(choice.json_numbers for choice in chosen) <= PIECE_NUMBERS,
+    )
+    return body_response(reply, headers | ({JSON_LENGTH: str(len(reply.header))} if reply.arrays else {}))
+
+
+async def _call(work: Callable[[], _Result], *, is_quick: bool) -> _Result:
+    return work() if is_quick else await asyncio.to_thread(work)
+
+
+async def _check_version(name: _Name, version: Annotated[str, Path(examples=[models.VERSION])]) -> None:
+    models.check_version(name, version)
+
+
+router.include_router(_model, prefix="/models/{name}")
+router.include_router(
+    _model,
+    prefix="/models/{name}/versions/{version}",
+    dependencies=[Depends(_check_version)],
+    generate_unique_id_function=lambda route: f"{route.name}_at_version",
+)
