@@ -61,6 +61,14 @@ def test_padding_never_beats_negative_scores(kernel):
     assert (found["values"].tolist(), found["indices"].tolist()) == ([[-2, -5]], [[1, 2]])
 
 
+@pytest.mark.parametrize("kernel", kernels("f32", compiled=True), ids=name_of)
+@pytest.mark.parametrize("largest", [True, False])
+def test_rows_that_rise_fall_or_never_change(kernel, largest):
+    a = np.float32([[1, 0], [-1, 0], [0, 0], [0, 1], [0, np.inf], [0, -np.inf], [np.nan, 0]])
+    b, top = np.float32([np.arange(900), np.ones(900)]), TopK(3, largest)
+    assert_is_stable_sort(run(kernel, a, b, top_k=top, traversal="hilbert"), run(kernel, a, b), top)
+
+
 def vectors(kind, random, count, depth):
     lines = random.standard_normal((count, depth))
     if kind == "duplicates":

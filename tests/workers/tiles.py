@@ -28,9 +28,9 @@ def name_of(kernel):
     return kernel.name
 
 
-@functools.cache
-def _engine(feature, threads):
-    return Engine(threads, frozenset({feature}))
+@functools.lru_cache(maxsize=8)
+def _engine(kernel, threads):
+    return Engine(threads, frozenset({kernel.feature, kernel.target.family}))
 
 
 def _wide_layout(scheme, lines, all_lines):
@@ -55,7 +55,7 @@ def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, **fields):
         a = pack_shard(narrow, a)
     epilogue = epilogue or Epilogue(np.dtype(scheme.sums))
     tile = Tile(scheme.name, narrow, wide, range(rows), range(b.shape[1]), epilogue, **fields)
-    arrays = _engine(kernel.feature, threads).run(tile, [a, *shards])
+    arrays = _engine(kernel, threads).run(tile, [a, *shards])
     return arrays.get("result", arrays)
 
 

@@ -14,13 +14,13 @@ from tilemul_workers._native import FEATURE_BITS, FEATURES, address, ffi, lib
 from tilemul_workers._quantize import quantize
 from tilemul_workers._shards import CsrRows, ShardLayout, copy_rows
 from tilemul_workers._tile import Tile
-from tilemul_workers._top_k import TopK, best, worst_value
+from tilemul_workers._top_k import TopK, best
 from tilemul_workers._types import Array, DType, is_integer
 
 _INT64 = np.iinfo(np.int64)
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows")
 _MIN_ENTRIES_PER_RUN = 24  # a row's chain pauses once a run, which so many entries must pay for
-_SCAN_RESCORES_ONE_IN = 16  # rescoring costs about this many times more than the plain scan's share
+_SCAN_RESCORES_ONE_IN = 48  # past this share, the plain scan is faster
 
 
 @functools.cache
@@ -144,7 +144,7 @@ class NativeJob:
             _type_code(queries.dtype),
             _type_code(tile.wide[0].parts["rows"].dtype),
         )
-        job.rescore_limit = len(queries) * (len(tile.columns) // _SCAN_RESCORES_ONE_IN + 32 * tile.top_k.k)
+        job.rescore_limit = len(queries) * (len(tile.columns) // _SCAN_RESCORES_ONE_IN + 64 * tile.top_k.k)
         row_zero = 0 if self._kernel.product == "s8_quads" else zero
         job.epilogue.row_zero = self._point(np.full(len(queries), row_zero, np.int32))
         return copies.view(np.uint8) + np.uint8(zero)
@@ -165,11 +165,9 @@ class NativeJob:
         self.struct.out, self.struct.out_stride = self._point(out), out.strides[0]
 
     def keep_best(self, top: TopK) -> None:
-        (lines, length), dtype = self._tile.result_shape, self._tile.epilogue.out_dtype
-        worst = np.zeros(8 // dtype.itemsize, dtype)
-        worst[0] = worst_value(dtype, top)
+        lines, length = self._tile.result_shape
         self._heaps = np.empty((lines, min(top.k, length), 3), np.int64)
-        self._heaps[...] = _INT64.min, _INT64.max, worst.view(np.int64)[0]
+        self._heaps[...] = _INT64.min, _INT64.max, 0
         job = self.struct
         job.heaps, job.locks = self._point(self._heaps), self._point(np.zeros(lines, np.int32))
         job.k, job.largest = self._heaps.shape[1], top.largest

@@ -1,12 +1,20 @@
 /* Takes a block's sums through the epilogue, a row at a time, to the result or to the top-k heaps. */
 #include "engine.h"
 
+static void offer_hits(const tm_job *job, int64_t line, const char *values, int64_t first, const int32_t *hits, int64_t count) {
+    for (const int32_t *hit = hits; hit < hits + count; hit++)
+        tm_heap_offer(job, line, tm_candidate_at(job, values, *hit, first + *hit));
+}
+
 static void offer_line(const tm_thread *thread, int64_t line, const char *values, int64_t first, int64_t count) {
     const tm_job *job = thread->job;
-    int64_t hits = job->kernel->loops->filter(job->epilogue.out_type, job->largest, values, count,
-                                              tm_heap_bar(job, line), thread->hits);
-    for (const int32_t *hit = thread->hits; hit < thread->hits + hits; hit++)
-        tm_heap_offer(job, line, tm_candidate_at(job, values, *hit, first + *hit));
+    int64_t hits = tm_heap_filter(job, line, values, first, count, thread->hits);
+    if (hits > 2 * job->k + 32) {
+        /* Rising scores would each enter the heap in turn. The last few then set a bar that stops the rest. */
+        offer_hits(job, line, values, first, thread->hits + hits - job->k, job->k);
+        hits = tm_heap_filter(job, line, values, first, thread->hits[hits - job->k], thread->hits);
+    }
+    offer_hits(job, line, values, first, thread->hits, hits);
 }
 
 /* Unpacks the staged block, which is rows by columns, into lines that run along rows. */

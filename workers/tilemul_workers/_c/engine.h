@@ -70,7 +70,7 @@ typedef struct {
 typedef struct {
     /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
     int32_t (*finish)(const tm_epilogue *, int32_t sums_type, tm_span, void *sums, void *spare, void *to);
-    /* Lists the positions whose value is not plainly worse than `bar`, and gives their number. */
+    /* Lists the positions whose value is at least as good as the one with the bits `bar`, and gives their number. */
     int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
     void (*bound)(const tm_job *, const tm_block *, int64_t row, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
@@ -117,7 +117,7 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
 int32_t tm_scan(const tm_thread *thread, const tm_block *block);
 
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
-uint64_t tm_heap_bar(const tm_job *job, int64_t line);
+int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
 void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate);
 
@@ -134,8 +134,6 @@ static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {
 }
 
 /* Keeps a vector in a register at this point. A build that emulates instruction sets defines it as nothing. */
-#if !defined(TM_PIN) && defined(__x86_64__)
+#ifndef TM_PIN
 #define TM_PIN(vector) __asm__("" : "+v"(vector))
-#elif !defined(TM_PIN)
-#define TM_PIN(vector) __asm__("" : "+w"(vector))
 #endif

@@ -1,7 +1,7 @@
 /* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks that lose to all.
 
-   Threads share the heaps, so all of them prune with the best bar. They read the top without the lock: its
-   value only improves, so a stale one merely lets a candidate through to the locked comparison. */
+   Threads share the heaps, so all of them prune with the best bar. They read the top key without the lock: it
+   only improves, so a stale one merely lets a candidate through to the locked comparison. */
 #include <sched.h>
 
 #include "engine.h"
@@ -9,20 +9,22 @@
 #define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
 #define POKE(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
 
+static const int64_t infinity[] = {0x7c00, 0x7f80, 0x7f800000, 0x7ff0000000000000};
+
+static int is_signed(int32_t integer_type) { return (integer_type - TM_INT8) % 2 == 0; }
+
 /* Keys order as the values rank: higher is better, both zeros are equal, and NaN is lowest. */
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index) {
-    static const uint64_t infinity[] = {0x7c00, 0x7f80, 0x7f800000, 0x7ff0000000000000};
     int32_t type = job->epilogue.out_type;
     int64_t bytes = tm_type_bytes(type), key;
     uint64_t bits = 0, sign = (uint64_t)1 << (8 * bytes - 1);
     memcpy(&bits, values + position * bytes, bytes);
     if (tm_is_float(type)) {
         int64_t magnitude = bits & ~sign;
-        if ((uint64_t)magnitude > infinity[type]) return (tm_candidate){INT64_MIN, index, bits};
+        if (magnitude > infinity[type]) return (tm_candidate){INT64_MIN, index, bits};
         key = bits & sign ? -magnitude : magnitude;
     } else {
-        int is_signed = (type - TM_INT8) % 2 == 0;
-        key = (is_signed ? bits ^ sign : bits) - sign;
+        key = (is_signed(type) ? bits ^ sign : bits) - sign;
     }
     return (tm_candidate){job->largest ? key : ~key, index, bits};
 }
@@ -39,11 +41,29 @@ static void unlock(const tm_job *job, int64_t line) { __atomic_store_n(&job->loc
 
 static void place(tm_candidate *slot, tm_candidate candidate) {
     POKE(slot->key, candidate.key);
-    POKE(slot->bits, candidate.bits);
-    slot->index = candidate.index;
+    slot->index = candidate.index, slot->bits = candidate.bits;
 }
 
-uint64_t tm_heap_bar(const tm_job *job, int64_t line) { return PEEK(job->heaps[line * job->k].bits); }
+/* Lists the positions that could enter the heap, among values whose indices begin at `first`. */
+int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+    lock(job, line);
+    tm_candidate worst = job->heaps[line * job->k];
+    unlock(job, line);
+    int32_t type = job->epilogue.out_type, ties_lose = worst.index < first;
+    if (worst.key == INT64_MIN && !ties_lose) {
+        for (int64_t at = 0; at < count; at++) hits[at] = at;
+        return count;
+    }
+    /* Where ties lose, the bar is the next better value, so that a run of equal scores is passed over at speed. */
+    uint64_t sign = (uint64_t)1 << (8 * tm_type_bytes(type) - 1), bar;
+    int64_t most = tm_is_float(type) ? infinity[type] : (int64_t)(sign - 1), least = tm_is_float(type) ? -most : ~most;
+    int64_t best = job->largest ? most : ~least, lowest = job->largest ? least : ~most;
+    if (ties_lose && worst.key == best) return 0;
+    int64_t key = worst.key < lowest ? lowest : worst.key + ties_lose, rank = job->largest ? key : ~key;
+    if (tm_is_float(type)) bar = rank < 0 ? sign | -rank : (uint64_t)rank;
+    else bar = is_signed(type) ? (uint64_t)rank : rank + sign;
+    return job->kernel->loops->filter(type, job->largest, values, count, bar, hits);
+}
 
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) {
     tm_candidate *worst = &job->heaps[line * job->k];

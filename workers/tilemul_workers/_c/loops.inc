@@ -32,25 +32,25 @@ TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, tm_span 
     return TM_DONE;
 }
 
-/* Nearly every chunk has no hit, which one vector comparison shows. NaN on either side counts as a hit. */
+/* Nearly every chunk has no hit, which one vector comparison shows. */
 #define CHUNK 32
-#define FILTER_BY(type, read, worse)                                                                \
+#define FILTER_BY(type, read, reaches)                                                                \
     for (int64_t start = 0; start < count; start += CHUNK) {                                        \
         const type *chunk = (const type *)values + start;                                           \
-        int32_t beaten = 0;                                                                         \
-        if (start + CHUNK <= count) {                                                               \
-            _Pragma("GCC unroll 1") for (int at = 0; at < CHUNK; at++) beaten += read(chunk[at]) worse read(limit); \
+        int32_t any = start + CHUNK > count;                                                                         \
+        if (!any) {                                                                                 \
+            _Pragma("GCC unroll 1") for (int at = 0; at < CHUNK; at++) any |= read(chunk[at]) reaches read(limit); \
         }                                                                                           \
-        for (int at = 0; beaten < CHUNK && at < tm_min(CHUNK, count - start); at++) {               \
+        for (int at = 0; any && at < tm_min(CHUNK, count - start); at++) {               \
             hits[found] = start + at;                                                               \
-            found += !(read(chunk[at]) worse read(limit));                                          \
+            found += read(chunk[at]) reaches read(limit);                                           \
         }                                                                                           \
     }
 #define FILTER(name, type, read)                                                                    \
     case name: {                                                                                    \
         type limit;                                                                                 \
         memcpy(&limit, &bar, sizeof limit);                                                         \
-        if (largest) { FILTER_BY(type, read, <) } else { FILTER_BY(type, read, >) }                 \
+        if (largest) { FILTER_BY(type, read, >=) } else { FILTER_BY(type, read, <=) }               \
         break;                                                                                      \
     }
 

@@ -84,8 +84,7 @@ int32_t tm_scan(const tm_thread *thread, const tm_block *block) {
                      thread->spare);
         tm_span span = {row, block->column, block->columns, NULL};
         loops->finish(&job->epilogue, job->query_type, span, thread->spare, NULL, thread->staged);
-        int64_t hits = loops->filter(job->epilogue.out_type, job->largest, thread->staged, block->columns,
-                                     tm_heap_bar(job, row), thread->hits);
+        int64_t hits = tm_heap_filter(job, row, thread->staged, block->column, block->columns, thread->hits);
         for (const int32_t *hit = thread->hits; hit < thread->hits + hits; hit++) {
             int64_t column = block->column + *hit;
             if (!tm_heap_may_take(job, row, tm_candidate_at(job, thread->staged, *hit, column))) continue;

@@ -82,6 +82,15 @@ def _wide_vectors(kernel: Kernel, column: int, zero: str) -> list[str]:
     return widenings(kernel, at, f"*(const {product.vector} *)({zero} + {column * product.unit_bytes})")
 
 
+def _in_place(kernel: Kernel, total: str, a: str, b: str) -> str:
+    """A multiply-add that keeps its sum in one register. Left alone, GCC shuffles and spills a full tile."""
+    if kernel.target.family == "avx2" and kernel.product in ("f32", "f64"):
+        instruction = "vfmadd231ps" if kernel.product == "f32" else "vfmadd231pd"
+        return f'__asm__ volatile("{instruction} %2, %1, %0" : "+x"({total}) : "x"({a}), "x"({b}));'
+    spills = kernel.target.family == "avx2" or kernel.product in ("s16_pairs", "u7_quads")
+    return multiply_add(kernel, total, a, b) + (f" TM_PIN({total});" if spills else "")
+
+
 def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
     """One unit of depth. The side with fewer vectors is held in registers while the other streams by."""
     product = PRODUCTS[kernel.product]
@@ -94,13 +103,8 @@ def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
     wide = [
         f"{operand} b{column} = {_wide_vectors(kernel, column, 'tile->zero')[part]};" for column in columns
     ]
-    # An empty asm pins each sum to its register: compilers otherwise reorder integer sums, and spill.
-    pin = " TM_PIN({});" if product.vector == "i32v" and kernel.target.architecture else ""
     adds = [
-        [
-            multiply_add(kernel, f"s{row}_{column}", f"a{row}", f"b{column}") + pin.format(f"s{row}_{column}")
-            for column in columns
-        ]
+        [_in_place(kernel, f"s{row}_{column}", f"a{row}", f"b{column}") for column in columns]
         for row in range(rows)
     ]
     if len(wide) <= len(narrow):
