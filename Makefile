@@ -6,7 +6,7 @@ KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*) $(shell find workers/
 	workers/tilemul_workers/_kernel_table.py workers/tilemul_workers/_schemes.py
 SOAK_SECONDS ?= 300
 
-.PHONY: run test lint sanitize check-neon check-avx512 soak bench clean
+.PHONY: run test lint sanitize check-neon check-avx512 check-clang soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -18,6 +18,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+sanitize: .venv/installed
+	$(BIN)/python tools/cross_check.py sanitize
+
+check-neon check-avx512 check-clang: check-%: .venv/installed
+	$(BIN)/python tools/cross_check.py $*
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak --seconds $(SOAK_SECONDS)

@@ -1,0 +1,40 @@
+"""Runs the comparisons and prints Markdown tables. Nothing else should be running."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from benchmarks import cliffs, engine, service
+from benchmarks.hardware import description
+
+GROUPS = {"engine": engine, "service": service, "cliffs": cliffs}
+_SETTINGS = {"haswell": {"OPENBLAS_CORETYPE": "Haswell"}}  # OpenBLAS picks its kernel as it loads
+
+
+def main() -> None:
+    names = [*GROUPS, *(name for group in GROUPS.values() for name in group.SUITES)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument(
+        "--bare", action="store_true", help="run the suites in this process, with no preamble"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(names):
+        parser.error(f"unknown suites: {', '.join(unknown)}")
+    if not arguments.bare:
+        print(description(), flush=True)
+    for group_name, group in GROUPS.items():
+        for name, suite in group.SUITES.items():
+            if arguments.suites and not {group_name, name} & set(arguments.suites):
+                continue
+            if arguments.bare:
+                with group.CONTEXT() as context:
+                    suite(context)
+            else:  # a process each, so that no rival's threads or memory outlast its suite
+                command = [sys.executable, "-m", "benchmarks", "--bare", name]
+                subprocess.run(command, env=os.environ | _SETTINGS.get(name, {}), check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Times rivals in turn within one run, since only such ratios mean anything on a noisy machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.hardware import limits
+
+Call = Callable[[], object]
+
+ROUNDS = 7
+_BURST_SECONDS = 0.08
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin for a while after their work, and would take cores from the next side."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
+def _burst(call: Call, seconds: float) -> float:
+    _wait_until_idle()
+    times, stop = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < stop:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ours: float  # seconds
+    peer: str  # the fastest
+    theirs: float
+    ratios: list[float]  # a round each; above 1, we are faster
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+
+def race(
+    ours: Call, peers: Mapping[str, Call], rounds: int = ROUNDS, burst: float = _BURST_SECONDS
+) -> Outcome:
+    """Every side has been called once before, to check its result."""
+    sides = {"ours": ours, **peers}
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, call in sides.items():
+            times[name].append(_burst(call, burst))
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    best = min(peers, key=medians.__getitem__)
+    ratios = [theirs / own for own, theirs in zip(times["ours"], times[best], strict=True)]
+    return Outcome(medians["ours"], best, medians[best], ratios)
+
+
+def check(result: object, expected: object, tolerance: float = 1e-4) -> None:
+    """Within a share of the largest expected value."""
+    result, expected = (np.asarray(values).astype(np.float64) for values in (result, expected))
+    assert result.shape == expected.shape, (result.shape, expected.shape)
+    error = np.abs(result - expected).max()
+    assert error <= tolerance * np.abs(expected).max(), f"a result is off by {error}"
+
+
+def shown(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def heading(title: str) -> None:
+    print(f"\n## {title}\n\n| case | Tilemul | against | ratio (range) | goal | of limit |\n{'|---' * 6}|")
+
+
+def row(case: str, outcome: Outcome, goal: float | None, least_seconds: float | None = None) -> None:
+    """`least_seconds` is what the hardware's measured limit would allow."""
+    verdict = "" if goal is None else f"{goal:g}x" + ("" if outcome.ratio >= goal else ", **short**")
+    cells = [
+        case,
+        shown(outcome.ours),
+        f"{outcome.peer} {shown(outcome.theirs)}",
+        f"{outcome.ratio:.2f}x ({min(outcome.ratios):.2f} to {max(outcome.ratios):.2f})",
+        verdict,
+        "" if least_seconds is None else f"{least_seconds / outcome.ours:.0%}",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def compare(
+    case: str,
+    ours: Call,
+    peers: Mapping[str, Call],
+    goal: float | None,
+    least_seconds: float | None = None,
+    tolerance: float = 1e-4,
+    rounds: int = ROUNDS,
+) -> Outcome:
+    result = ours()
+    for call in peers.values():
+        check(result, call(), tolerance)
+    outcome = race(ours, peers, rounds)
+    row(case, outcome, goal, least_seconds)
+    return outcome
+
+
+def dense_limit(m: int, k: int, n: int, dtype: str) -> float:
+    """The least time for a float product: its multiply-adds at peak, or one read of the larger operand."""
+    size = np.dtype(dtype).itemsize
+    return max(
+        2 * m * k * n * max(size, 4) / 4 / limits().float32_per_second,
+        max(m, n) * k * size / limits().bytes_per_second,
+    )
+
+
+def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(dtype, copy=False)

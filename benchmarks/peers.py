@@ -1,0 +1,82 @@
+"""The rivals, each set up as its users would for speed, on as many threads as we get."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.hardware import THREADS
+from benchmarks.harness import Call
+
+
+def onnx_runtime(a: np.ndarray, b: np.ndarray) -> Call:
+    """`b` is a constant of the model, so it is prepacked."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    kind, is_bytes = helper.np_dtype_to_tensor_dtype(a.dtype), a.itemsize == 1
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger" if is_bytes else "MatMul", ["a", "b"], ["c"])],
+        "product",
+        [helper.make_tensor_value_info("a", kind, a.shape)],
+        [helper.make_tensor_value_info("c", TensorProto.INT32 if is_bytes else kind, None)],
+        [numpy_helper.from_array(b, "b")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, {"a": a})[0]
+
+
+def _torch():
+    import torch
+
+    torch.set_num_threads(THREADS)
+    return torch
+
+
+def pytorch_bytes(a: np.ndarray, b: np.ndarray) -> Call:
+    torch = _torch()
+    left, right = torch.from_numpy(a.view(np.int8)), torch.from_numpy(b)
+    return lambda: torch._int_mm(left, right).numpy()
+
+
+def pytorch_bfloat16(a: np.ndarray, b: np.ndarray) -> Call:
+    """As a linear layer, whose weights run along depth: the layout that PyTorch is fastest with."""
+    torch = _torch()
+    left, right = (
+        torch.from_numpy(np.ascontiguousarray(x).view(np.int16)).view(torch.bfloat16) for x in (a, b.T)
+    )
+    return lambda: torch.nn.functional.linear(left, right).view(torch.int16).numpy().view(a.dtype)
+
+
+def mkl(sparse, dense: np.ndarray) -> Call:
+    for library in Path(sys.prefix, "lib").glob("libmkl_rt.so*"):
+        os.environ.setdefault("MKL_RT", str(library))
+    import sparse_dot_mkl
+
+    sparse_dot_mkl.mkl_set_num_threads(THREADS)
+    return lambda: sparse_dot_mkl.dot_product_mkl(sparse, dense)
+
+
+def searchers(corpus: np.ndarray, k: int):
+    """Gives a function from queries to the rivals, each of which returns the k best scores."""
+    import faiss
+
+    torch = _torch()
+    faiss.omp_set_num_threads(THREADS)
+    index, tensor = faiss.IndexFlatIP(corpus.shape[1]), torch.from_numpy(corpus)
+    index.add(corpus)
+
+    def with_numpy(queries: np.ndarray) -> np.ndarray:
+        scores = queries @ corpus.T
+        best = np.take_along_axis(scores, np.argpartition(scores, -k)[:, -k:], axis=1)
+        return np.sort(best)[:, ::-1]
+
+    return lambda queries: {
+        "FAISS": lambda: index.search(queries, k)[0],
+        "NumPy": lambda: with_numpy(queries),
+        "PyTorch": lambda: torch.topk(torch.from_numpy(queries) @ tensor.T, k).values.numpy(),
+    }

@@ -1,0 +1,79 @@
+"""The engine alone, with no HTTP or Ray call in the way, reading shards that lie in Ray's object store."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks.hardware import THREADS
+from benchmarks.harness import Call
+from tilemul._options import parse_options
+from tilemul._sparse import canonical, is_sparse
+from tilemul_service._cluster.cluster import Cluster, Held
+from tilemul_service._compute.assembly import Assembly
+from tilemul_service._compute.facts import Facts
+from tilemul_service._compute.operand import Operand
+from tilemul_service._compute.plan import plan
+from tilemul_service._compute.run import Run, allocate
+from tilemul_service._compute.shard_cache import ShardCache
+from tilemul_service._compute.supply import Supply
+from tilemul_service._compute.validate import validate
+from tilemul_service._compute.work import Room, lower
+from tilemul_service._settings import Settings
+from tilemul_workers._engine import Engine
+from tilemul_workers._native import FEATURES
+
+
+def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) -> Call:
+    """Only the stored side is prepared beforehand, and each call makes a new result."""
+    operands = [
+        Operand(canonical(x) if is_sparse(x) else x, name if name in stored else None)
+        for name, x in zip("ab", (a, b), strict=True)
+    ]
+    product = validate(*operands, parse_options(options), 1 << 40)
+    (node,), cache = cluster.nodes(), ShardCache()
+    schedule = plan(lower(product, FEATURES, Facts(), Room()), [node], cache.is_ready, math.inf)
+    assert cache.pin(schedule.claims, {node.id: node.cache_bytes})
+    run = Run(product, None, None)
+    supply = Supply(schedule, cache, cluster, run)
+
+    def prepare(source: Supply) -> list:
+        prepared = [(planned, *source.buffers(planned, node.id)) for planned in schedule.tiles]
+        return [
+            (
+                planned,
+                Assembly(schedule, allocate(product)).tile(planned, layout, THREADS),
+                [x.view if isinstance(x, Held) else x for x in buffers],
+            )
+            for planned, layout, buffers in prepared
+        ]
+
+    tiles, inline = prepare(supply), product.a if stored == "b" else product.b
+    # Where the inline side has to be converted or packed, that is part of every call.
+    repeats = (
+        not schedule.wide.cached or schedule.work.narrow.flips_sign_bit or inline.matrix.dtype.kind == "i"
+    )
+
+    def call() -> np.ndarray:
+        run.spans.clear()
+        out = allocate(product)
+        assembly = Assembly(schedule, out)
+        for planned, tile, buffers in prepare(Supply(schedule, cache, cluster, run)) if repeats else tiles:
+            target = assembly.target(planned)
+            arrays = engine.run(tile, buffers, target)
+            if target is None:
+                assembly.add(planned, arrays)
+        return next(iter(out.values()))
+
+    return call
+
+
+@contextlib.contextmanager
+def engine_calls() -> Iterator:
+    cluster = Cluster.start(Settings())
+    try:
+        yield functools.partial(_call, cluster, Engine(THREADS))
+    finally:
+        cluster.close()
