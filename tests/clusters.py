@@ -57,11 +57,11 @@ class Deployment:
 
     def __init__(self, hosts, folder, node_flags, service_flags, env):
         self.hosts, self.folder = hosts, folder
-        self.node_flags, self.service_flags = tuple(map(str, node_flags)), tuple(service_flags)
         self.token = secrets.token_hex(16)
         self.env = {"RAY_AUTH_TOKEN": self.token} | env
         self.ray_port, self.http_port = _free_ports(2)
         self.ray_address = f"{hosts[0].ip}:{self.ray_port}"
+        self._node_flags, self._service_flags = ("--ray-port", self.ray_port, *node_flags), service_flags
         self.tm = tilemul.Client(f"http://127.0.0.1:{self.http_port}")
         self.server = None
         self.workers = {}
@@ -69,43 +69,20 @@ class Deployment:
 
     def start_service(self):
         self._service.close()
-        flags = (
-            "--head",
-            "--node-ip",
-            self.hosts[0].ip,
-            "--ray-port",
-            self.ray_port,
-            "--port",
-            self.http_port,
-        )
-        self.server = self._service.enter_context(
-            running_server(
-                *flags,
-                *self.node_flags,
-                *self.service_flags,
-                data_dir=self.folder / "data",
-                env=self.env,
-            )
-        )
+        flags = ("--head", "--node-ip", self.hosts[0].ip, "--port", self.http_port, *self._service_flags)
+        server = running_server(*self._node_flags, *flags, data_dir=self.folder / "data", env=self.env)
+        self.server = self._service.enter_context(server)
 
     def start_worker(self, number):
+        command = [sys.executable, "-m", "tilemul_service", "worker", "--ray-address", self.ray_address]
         with self.hosts[number].entered(), self.log(number).open("ab") as log:
             self.workers[number] = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "tilemul_service",
-                    "worker",
-                    "--ray-address",
-                    self.ray_address,
-                    *self.node_flags,
-                ],
+                [*command, *map(str, self._node_flags)],
                 env=clean_environment(self.env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
-        return self.workers[number]
 
     def kill_node(self, number):
         """As a power cut would, but for the keeper, which then finds its lifeline closed and tidies up."""

@@ -16,7 +16,6 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 
-from tilemul_service._cluster import environment
 from tilemul_service._cluster.capacity import Capacity
 from tilemul_service._cluster.errors import StartError
 from tilemul_service._cluster.network import PORT_COUNT, Place
@@ -62,7 +61,7 @@ def start(place: Place, capacity: Capacity, folder: str) -> tuple[str, set[int]]
         labels=capacity.labels(),
         no_monitor=True,
         include_log_monitor=False,  # type: ignore[arg-type]
-        _system_config=dict(environment.system_config(place)) if is_head else None,  # type: ignore[arg-type]
+        _system_config={"automatic_object_spilling_enabled": False} if is_head else None,  # type: ignore[dict-item]
         **_ports(place.first_port),
     )
     raylet_flags = [
@@ -72,7 +71,6 @@ def start(place: Place, capacity: Capacity, folder: str) -> tuple[str, set[int]]
         f"--metrics_export_port={_UNUSED_PORT}",
         f"--dashboard_agent_listen_port={_UNUSED_PORT}",
         f"--runtime_env_agent_port={_UNUSED_PORT}",
-        f"--num_prestart_python_workers={capacity.workers}",
         f"--maximum_startup_concurrency={capacity.workers}",
     ]
     start_process = services.start_ray_process

@@ -34,7 +34,8 @@ _ALWAYS = {
 _KEPT_IN_A_CLUSTER = ("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_", "RAY_ENABLE_K8S_TOKEN_AUTH")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
-_TUNING: dict[str, object] = {
+# Set as variables, so that they also hold for our node in a cluster that others head.
+_TUNING = {
     # The cost of one call.
     "max_direct_call_object_size": INLINE_BYTES,
     "task_events_report_interval_ms": 0,
@@ -42,8 +43,7 @@ _TUNING: dict[str, object] = {
     "enable_metrics_collection": False,
     "event_stats": False,
     "worker_niceness": 0,
-    # Shards are budgeted and can be rebuilt, so Ray neither spills nor reconstructs, and frees at once.
-    "automatic_object_spilling_enabled": False,
+    # Shards are budgeted and can be rebuilt, so Ray need not reconstruct them, and should free them at once.
     "lineage_pinning_enabled": False,
     "free_objects_period_milliseconds": 0,
     "memory_monitor_refresh_ms": 0,
@@ -56,7 +56,7 @@ _TUNING: dict[str, object] = {
     "prestart_worker_first_driver": False,
     "kill_worker_timeout_milliseconds": 1000,
 }
-_CLUSTER_TUNING: dict[str, object] = {
+_CLUSTER_TUNING = {
     # A node that died is noticed within about 4 s, one that fell silent within about 12 s.
     "health_check_initial_delay_ms": 1000,
     "health_check_period_ms": 1000,
@@ -64,12 +64,8 @@ _CLUSTER_TUNING: dict[str, object] = {
     "health_check_failure_threshold": 3,
     # A head keeps no state across a restart, so there is little point in waiting for it.
     "gcs_rpc_server_reconnect_timeout_s": 10,
+    "raylet_liveness_self_check_interval_ms": 1000,  # How soon a node finds that a new head does not know it.
 }
-
-
-def system_config(place: Place) -> dict[str, object]:
-    """Ray's tuning, which a head hands to all nodes."""
-    return _TUNING if place.is_private else _TUNING | _CLUSTER_TUNING
 
 
 def require_token(inherited: Mapping[str, str], *, head: bool) -> None:
@@ -94,7 +90,8 @@ def for_driver(place: Place, inherited: Mapping[str, str]) -> dict[str, str]:
         variables["RAY_AUTH_TOKEN"] = _private_token()
     if place.head_address is None or "RAY_AUTH_MODE" not in variables:
         variables["RAY_AUTH_MODE"] = "token"
-    return variables | _ALWAYS
+    tuning = _TUNING if place.is_private else _TUNING | _CLUSTER_TUNING
+    return variables | _ALWAYS | {f"RAY_{name}": str(int(value)) for name, value in tuning.items()}
 
 
 def for_node(place: Place, inherited: Mapping[str, str], home: Path, threads: int) -> dict[str, str]:

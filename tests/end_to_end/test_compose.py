@@ -1,0 +1,96 @@
+"""The Compose file's own commands, variables and health checks, run on test hosts in place of containers."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import tilemul
+from tests.hosts import can_isolate, network
+from tests.servers import PATIENCE_SECONDS, clean_environment, wait_until
+
+_DEPLOY = Path(__file__).parents[2] / "deploy"
+_VARIABLES = {"TILEMUL_API_KEY": "a-key-for-tests", "RAY_AUTH_TOKEN": "a-token-for-tests"}
+_PROGRAMS = {"python": [sys.executable], "tilemul": [sys.executable, "-m", "tilemul_service"]}
+# What Docker does for a container: a name, the others' names, and its own shared memory.
+_CONTAIN = (
+    'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o "size=$3" shm /dev/shm && shift 3'
+)
+
+
+def services():
+    def value(match):
+        return _VARIABLES[match[1]] if match[2] == "?" else match[3]
+
+    text = re.sub(r"\$\{(\w+):([?-])([^}]*)\}", value, (_DEPLOY / "compose.yaml").read_text())
+    return yaml.safe_load(text)["services"]
+
+
+class Container:
+    def __init__(self, name, service, host, folder):
+        self._name, self._service, self._host, self._folder = name, service, host, folder
+        self.process = self._start("tilemul", *service["command"])
+
+    def is_healthy(self):
+        return self._start(*self._service["healthcheck"]["test"][1:]).wait() == 0
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
+
+    def _start(self, program, *arguments):
+        shm_size = self._service["shm_size"].removesuffix("b")
+        contain = ["unshare", "--mount", "--uts", "sh", "-c", f'{_CONTAIN} && exec "$@"', "-"]
+        variables = self._service["environment"] | {"TILEMUL_DATA_DIR": str(self._folder / self._name)}
+        with self._host.entered():
+            return subprocess.Popen(
+                [*contain, self._name, self._folder / "hosts", shm_size, *_PROGRAMS[program], *arguments],
+                env=clean_environment(variables),
+            )
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs the right to make network namespaces")
+def test_the_compose_file_makes_a_working_cluster(tmp_path):
+    roles = {"service": "service", "worker-1": "worker", "worker-2": "worker"}
+    with network(4) as (*hosts, client_host), contextlib.ExitStack() as stack:
+        names = "".join(f"{host.ip} {name}\n" for name, host in zip(roles, hosts, strict=True))
+        (tmp_path / "hosts").write_text("127.0.0.1 localhost\n" + names)
+        containers = [
+            stack.enter_context(contextlib.closing(Container(name, services()[role], host, tmp_path)))
+            for (name, role), host in zip(roles.items(), hosts, strict=True)
+        ]
+        stack.enter_context(client_host.entered())
+        for container in containers:
+            wait_until(container.is_healthy, PATIENCE_SECONDS)
+
+        url = f"http://{hosts[0].ip}:8000"
+        with tilemul.Client(url, api_key=_VARIABLES["TILEMUL_API_KEY"]) as tm:
+            wait_until(lambda: len({worker.node for worker in tm.cluster().workers}) == 3)
+            x = np.arange(512 * 512, dtype=np.float64).reshape(512, 512) % 7
+            np.testing.assert_array_equal(tm.matmul(x, x, placement="workers"), x @ x)
+        with tilemul.Client(url) as stranger, pytest.raises(tilemul.UnauthorizedError):
+            stranger.cluster()
+    assert [container.process.returncode for container in containers] == [0, 0, 0]
+
+
+def test_only_the_http_port_is_published():
+    assert [port for service in services().values() for port in service.get("ports", [])] == [
+        "127.0.0.1:8000:8000"
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+@pytest.mark.parametrize("names", ["compose.yaml", "compose.yaml compose.head.yaml", "compose.worker.yaml"])
+def test_compose_accepts_the_files(names):
+    files = [argument for name in names.split() for argument in ("--file", _DEPLOY / name)]
+    addresses = {"HEAD_IP": "127.0.0.1", "NODE_IP": "127.0.0.1"}
+    subprocess.run(
+        ["docker-compose", *files, "config", "--quiet"], env=os.environ | _VARIABLES | addresses, check=True
+    )
