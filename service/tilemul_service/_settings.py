@@ -1,10 +1,11 @@
 """Everything that an operator can set. Each field is a flag and a `TILEMUL_*` variable."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import ByteSize, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 _DAY = 24 * 60 * 60
@@ -52,9 +53,7 @@ class Settings(NodeSettings):
         None, description="The most that matrices, jobs and uploads may take; without it, the whole disk."
     )
 
-    client_timeout_seconds: int = Field(
-        75, gt=0, description="How long an idle or stalled client may stay."
-    )
+    client_timeout_seconds: int = Field(75, gt=0, description="How long an idle or stalled client may stay.")
     deadline_seconds: float = Field(_DAY, gt=0, description="How long one product may take.")
     drain_seconds: float = Field(25, ge=0, description="How long SIGTERM waits for work in progress.")
     result_ttl_seconds: float = Field(_DAY, gt=0, description="How long a job's result is kept.")
@@ -62,3 +61,10 @@ class Settings(NodeSettings):
     grace_seconds: float = Field(
         _DAY, ge=0, description="How long content whose last name moved away is kept unused."
     )
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()):
+            raise ValueError("a key is printable ASCII, not empty, and without spaces at its ends")
+        return key

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import resource
+import signal
 import subprocess
 import sys
 
@@ -36,7 +38,7 @@ LIMITS = {
     "client-timeout-seconds": 2,
     "deadline-seconds": 4,
     "result-ttl-seconds": 1,
-    "job-ttl-seconds": 2,
+    "job-ttl-seconds": 4,
     "grace-seconds": 1,
 }
 TINY = {"a": [[2]], "b": [[3]]}
@@ -76,7 +78,7 @@ def stored_files(server):
 def test_every_route_but_health_and_the_pages_needs_the_key(strict):
     with connect(strict) as anonymous, connect(strict, KEY[:-1]) as wrong:
         paths = anonymous.get("/openapi.json").json()["paths"]
-        for path in ("/healthz", "/readyz", "/docs"):
+        for path in ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/docs", "/"):
             assert anonymous.get(path).status_code == 200
             paths.pop(path, None)
         assert len(paths) >= 15
@@ -103,11 +105,13 @@ def test_the_key_never_reaches_the_log(http, strict):
     assert KEY not in strict.log.read_text()
 
 
-def test_any_other_address_needs_a_key(tmp_path):
-    command = serve_command("--host", "0.0.0.0", "--data-dir", tmp_path)
+@pytest.mark.parametrize(("flags", "cause"), [((), "needs an API key"), (("--api-key", ""), "not empty")])
+def test_any_other_address_needs_a_key(tmp_path, flags, cause):
+    command = serve_command("--host", "0.0.0.0", "--data-dir", tmp_path, *flags)
     done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "needs an API key" in done.stderr
+    assert done.returncode
+    assert done.stderr.count("\n") == 1
+    assert cause in done.stderr
 
 
 def test_sizes_are_limited(http):
@@ -209,6 +213,14 @@ def test_results_jobs_and_abandoned_content_expire(http, strict):
     wait_until(lambda: http.get(location).status_code == 404)
     wait_until(lambda: http.get(f"/v1/matrices/{old}").status_code == 404)
     assert not any((strict.data_dir / "jobs").iterdir())
+
+
+def test_a_job_waits_while_the_only_worker_is_replaced(http):
+    [worker] = http.get("/v1/cluster").json()["workers"]
+    os.kill(worker["pid"], signal.SIGKILL)
+    wait_until(lambda: http.get("/readyz").status_code == 503)
+    assert ended(http, submit(http, json=TINY | {"placement": "workers"}))["state"] == "succeeded"
+    assert http.get("/readyz").status_code == 200
 
 
 def test_nothing_unexpected_was_logged(strict):

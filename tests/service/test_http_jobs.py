@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from tests.wire import (
     array_of,
@@ -20,6 +21,9 @@ from tests.wire import (
     whole_numbers,
     workers_suspended,
 )
+from tilemul._dtypes import BFLOAT16
+from tilemul._sparse import canonical
+from tilemul._wire.messages import encode_request
 
 W = whole_numbers(5, 7, seed=201)
 X = whole_numbers(3, 5, seed=202)
@@ -54,6 +58,25 @@ def test_a_json_job_gets_json(http):
     location = submit(http, json={"a": [[1]], "b": [[-7, -2, -5]], "top_k": 2, "bias": [0, 0, 0.5]})
     ended(http, location)
     assert http.get(f"{location}/result").json()["values"]["data"] == [[-2, -4.5]]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options"),
+    [
+        (X[0], X[1], {}),
+        (X.T, X, {"transpose_a": False, "bias": np.arange(5.0), "clamp": (None, float("inf"))}),
+        (X[:0], W, {}),
+        (X.reshape(3, 1, 5).astype(BFLOAT16), W.astype(BFLOAT16), {}),
+        (canonical(scipy.sparse.csr_array(X)), W, {"top_k": 2, "largest": False}),
+        (X.astype(np.int8), W.astype(np.int8), {"scale": 0.3, "a_zero_point": -1, "out_dtype": "int8"}),
+    ],
+)
+def test_a_job_read_back_from_its_file_gives_what_waiting_would(http, a, b, options):
+    body = bytes(encode_request(a, b, options))
+    waited = http.post("/v1/matmul", content=body)
+    location = submit(http, content=body)
+    ended(http, location)
+    assert (waited.status_code, http.get(f"{location}/result").content) == (200, waited.content)
 
 
 def test_a_job_may_store_its_result(http):

@@ -1,12 +1,14 @@
 """Takes one unfinished job to its end, and records that end."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from tilemul._errors import Error, JobCancelledError, ServerError, StorageFullError
+from tilemul._dtypes import Array
+from tilemul._errors import Error, JobCancelledError, ServerError, UnavailableError
 from tilemul_service._compute.run import Run, Span
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.record import Job, Record
@@ -18,6 +20,7 @@ from tilemul_service._products.stages import chrome_trace
 # A job that brings the server down must not do so for ever.
 _MAX_ATTEMPTS = 10
 _FULL_DISK_RETRY_SECONDS = 1
+_WORKERLESS_TRIES, _WORKERLESS_PAUSE_SECONDS = 240, 0.5
 _NOTICE_SECONDS = 1  # when Ray dies, its tiles fail a moment before its death is known
 
 
@@ -69,7 +72,8 @@ class Runner:
 
     async def run(self) -> None:
         try:
-            await self._finish(await self._compute())
+            await self._begin()
+            await self._finish(await self._keep(*await self._compute_when_possible()))
         except Exception as error:
             if isinstance(error, ServerError) and not self._workshop.is_going_down():
                 await asyncio.sleep(_NOTICE_SECONDS)
@@ -78,29 +82,48 @@ class Runner:
             else:
                 await self._fail(explained(error, "job", self.record.job.id))
         finally:
-            if self._execution is not None:
-                self._execution.release()
+            self._let_go()
             self.ended.set()
 
-    async def _compute(self) -> Record:
-        ledger, now = self._workshop.ledger, datetime.now(UTC)
+    async def _begin(self) -> None:
         self._check_cancelled()
         if self.record.attempts >= _MAX_ATTEMPTS:
             raise ServerError(f"the server died {_MAX_ATTEMPTS} times while it ran this job, so it gave up")
-        self.record = self.record.with_job(started=now).model_copy(
-            update={"attempts": self.record.attempts + 1}
-        )
+        now, attempts = datetime.now(UTC), self.record.attempts + 1
+        self.record = self.record.with_job(started=now).model_copy(update={"attempts": attempts})
         if self._execution is None:
             self._spans.append(Span("queue", "service", self.record.job.created.timestamp(), now.timestamp()))
-            await asyncio.to_thread(ledger.update, self.record)
-            order = await asyncio.to_thread(ledger.read_order, self.record)
+        await asyncio.to_thread(self._workshop.ledger.update, self.record)
+
+    async def _compute(self) -> tuple[Execution, dict[str, Array]]:
+        if self._execution is None:
+            order = await asyncio.to_thread(self._workshop.ledger.read_order, self.record)
             self._execution = await self._workshop.products.accept(order, resumed=True)
             self._check_cancelled()
             await self._execution.start()
-        execution = self._execution
-        await execution.finished_within(None)
-        outputs = execution.outputs()
+        await self._execution.finished_within(None)
         self._check_cancelled()
+        return self._execution, self._execution.outputs()
+
+    async def _compute_when_possible(self) -> tuple[Execution, dict[str, Array]]:
+        """A waiting request is told that no worker is running. A job was promised, so it waits for one."""
+        for _ in range(_WORKERLESS_TRIES):
+            try:
+                return await self._compute()
+            except UnavailableError:
+                if self._workshop.is_going_down():
+                    raise
+            self._let_go()
+            await asyncio.sleep(_WORKERLESS_PAUSE_SECONDS)
+        return await self._compute()
+
+    def _let_go(self) -> None:
+        if self._execution is not None:
+            self._execution.release()
+        self._execution = None
+
+    async def _keep(self, execution: Execution, outputs: dict[str, Array]) -> Record:
+        ledger = self._workshop.ledger
         done = self.record.with_job(state="succeeded", progress=1.0)
         if execution.options.store_as is not None:
             return done.with_job(stored=await execution.store(outputs))
@@ -143,8 +166,8 @@ class Runner:
         while True:
             try:
                 return await self._finish(failed)
-            except StorageFullError:
-                # Whoever waits is told at once. The record follows when there is room for it.
+            except ServerError:
+                # Whoever waits is told at once. The record follows when the disk takes it.
                 self.record = failed.with_job(finished=datetime.now(UTC))
                 self.ended.set()
                 if self._workshop.is_going_down():
@@ -153,4 +176,5 @@ class Runner:
 
     async def _leave_for_next_start(self) -> None:
         self.record = self.record.with_job(started=None).model_copy(update={"attempts": 0})
-        await asyncio.to_thread(self._workshop.ledger.update, self.record)
+        with contextlib.suppress(ServerError):  # then this stop counts as one of its attempts
+            await asyncio.to_thread(self._workshop.ledger.update, self.record)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilemul._errors import ConflictError, DamagedDataError, StorageFullError
+from tilemul._errors import ConflictError, DamagedDataError, ServerError, StorageFullError
 
 # Script i takes a folder from format i to format i + 1. Append to the list; never edit a released script.
 _MIGRATIONS = [
@@ -84,7 +84,7 @@ class Database:
                 yield self._connection
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise
+                raise ServerError(f"the server could not write to its database: {error}") from error
             raise StorageFullError(
                 "the server's disk is full, so nothing was changed; free some space"
             ) from None
