@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def local(**flags: Any) -> Client:
         )
     given = {name: value for name, value in flags.items() if value is not None}
     api_key = given.pop("api_key", "")
-    child = _Child(_arguments(given), api_key)
+    child = _Child(given, api_key)
     try:
         return _LocalClient(child, child.wait_until_ready(), api_key)
     except BaseException:
@@ -66,7 +67,7 @@ class _LocalClient(Client):
 
 
 def _arguments(flags: Mapping[str, Any]) -> list[str]:
-    arguments = ["--port=0", "--log-level=warning", *([] if "data_dir" in flags else ["--temporary"])]
+    arguments = ["--port=0", "--log-level=warning"]
     for name, value in flags.items():  # the last of a flag counts
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -77,7 +78,11 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
 
 
 class _Child:
-    def __init__(self, arguments: list[str], api_key: str) -> None:
+    def __init__(self, flags: Mapping[str, Any], api_key: str) -> None:
+        self._temporary_dir = None
+        if "data_dir" not in flags:  # the child removes it if this process is killed, and the other way round
+            self._temporary_dir = os.path.join(tempfile.gettempdir(), f"tilemul-data-{os.urandom(8).hex()}")
+            flags = {**flags, "temporary_dir": self._temporary_dir}
         self._owner = os.getpid()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - open for as long as the child runs
         self._output_seen = 0
@@ -93,7 +98,7 @@ class _Child:
         try:
             self._process = subprocess.Popen(
                 # -P: a numpy.py or random.py in the caller's folder is not for the server to import.
-                [sys.executable, "-P", "-m", "tilemul_service", "serve", *pipes, *arguments],
+                [sys.executable, "-P", "-m", "tilemul_service", "serve", *pipes, *_arguments(flags)],
                 env=environment | {"TILEMUL_API_KEY": api_key},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -133,6 +138,8 @@ class _Child:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
+            if self._temporary_dir:
+                shutil.rmtree(self._temporary_dir, ignore_errors=True)
             self._relay_output()
         self._output.close()
 

@@ -1,7 +1,8 @@
 """`tilemul serve` and `tilemul worker`."""
 
 import contextlib
-import tempfile
+import os
+import shutil
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -52,13 +53,14 @@ def _settings(model: type[_S], flags: Mapping[str, Any]) -> _S:
 # These three are how `tilemul.local()` runs its child.
 @click.option("--ready-fd", type=int, hidden=True)
 @click.option("--lifeline-fd", type=int, hidden=True)
-@click.option("--temporary", is_flag=True, hidden=True)
-def serve(ready_fd: int | None, lifeline_fd: int | None, temporary: bool, **flags: Any) -> int:
+@click.option("--temporary-dir", hidden=True)
+def serve(ready_fd: int | None, lifeline_fd: int | None, temporary_dir: str | None, **flags: Any) -> int:
     """Run the server, with its own private Ray unless --head or --ray-address is given."""
     with contextlib.ExitStack() as stack:
-        if temporary:
-            folder = tempfile.TemporaryDirectory(prefix="tilemul-data-", ignore_cleanup_errors=True)
-            flags["data_dir"] = stack.enter_context(folder)
+        if temporary_dir:
+            os.mkdir(temporary_dir, 0o700)  # fails if it exists, so only what this server made is removed
+            stack.callback(shutil.rmtree, temporary_dir, ignore_errors=True)
+            flags["data_dir"] = temporary_dir
         settings = _settings(Settings, flags)
 
         from tilemul_service import _serve
