@@ -29,6 +29,8 @@ class Setup:
     python: str = sys.executable
     features: frozenset[str] = frozenset({"portable"})
     """What the build must offer, or the check would pass without running its kernels."""
+    skipped: tuple[str, ...] = ()
+    """Families, beside NumPy's, whose tests would only repeat the ordinary run, slowly."""
 
 
 def run(command, variables=None, **options):
@@ -67,13 +69,15 @@ def avx512(_folder):
     build = compiler("gcc", f"-O1 -mavx2 -mfma -mf16c -Wno-psabi {headers}") | {
         "LDFLAGS": "-Wl,--wrap=tm_cpu_features"
     }
-    return Setup(build, features=frozenset({"avx512", "avx512_vnni", "avx512_bf16", "avx_vnni"}))
+    features = frozenset({"avx512", "avx512_vnni", "avx512_bf16", "avx_vnni"})
+    return Setup(build, features=features, skipped=("portable",))
 
 
 def neon(folder):
     require("qemu-aarch64")
     build = compiler("aarch64-linux-gnu-gcc")
-    return Setup(build, python=str(arm_python(folder / "python")), features=frozenset({"neon", "neon_dot"}))
+    python = str(arm_python(folder / "python"))
+    return Setup(build, python=python, features=frozenset({"neon", "neon_dot"}), skipped=("portable",))
 
 
 def clang(_folder):
@@ -139,6 +143,14 @@ def compare_float_bits(setup, variables):
     print(f"{len(checked['digests'])} float kernels give the same bits as the installed ones.", flush=True)
 
 
+def run_tests(setup, variables, arguments):
+    # A sanitizer reports on the real standard error and exits, which capturing by descriptor would hide.
+    options = ["-q", "--capture=sys", "--timeout=1200", "-p", "no:cacheprovider"]
+    skipped = [f"{start}{family}" for family in ("numpy", *setup.skipped) for start in "[-"]
+    selection = ["-k", f"not (test_ir.py or {' or '.join(skipped)})"]
+    run([setup.python, "-m", "pytest", *options, *selection, "tests/workers", *arguments], variables)
+
+
 CHECKS = {"sanitize": sanitize, "neon": neon, "avx512": avx512, "clang": clang}
 
 
@@ -152,9 +164,7 @@ def main():
         setup = CHECKS[arguments.check](folder)
         variables = build(setup, folder)
         compare_float_bits(setup, variables)
-        # A sanitizer reports on the real standard error and exits, which capturing by descriptor would hide.
-        pytest = ["-m", "pytest", "-q", "--capture=sys", "--timeout=1200", "-p", "no:cacheprovider"]
-        run([setup.python, *pytest, "tests/workers", *arguments.pytest_arguments], variables)
+        run_tests(setup, variables, arguments.pytest_arguments)
     except subprocess.CalledProcessError as error:
         sys.exit(f"the {arguments.check} check failed at: {shlex.join(error.cmd)}")
 
