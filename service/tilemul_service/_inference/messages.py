@@ -40,7 +40,7 @@ class WantedOutput(_Message):
 
 
 class InferenceRequest(_Message):
-    id: str | None = Field(None, description="Comes back in the reply.")
+    id: str | None = Field(None, max_length=4096, description="Comes back in the reply.")
     parameters: dict[str, Any] | None = Field(None, description="The product's options.")
     inputs: list[InferenceInput]
     outputs: list[WantedOutput] | None = Field(None, description="Without it, all of them.")

@@ -12,10 +12,7 @@ export class Refusal extends Error {
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const forgetKey = () => sessionStorage.removeItem(KEY);
-
-// A header holds bytes, so the key is kept as its UTF-8.
-export const keepKey = (key) =>
-  sessionStorage.setItem(KEY, String.fromCharCode(...new TextEncoder().encode(key.trim())));
+export const keepKey = (key) => sessionStorage.setItem(KEY, key.trim());
 
 async function ask(path, method = "GET") {
   const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};

@@ -68,7 +68,7 @@ function operands(job, matrices) {
 
 function result({ outputs, stored }) {
   const { shape, dtype } = outputs.result ?? outputs.values;
-  return [format.shape(shape), quiet(` ${dtype}`, !outputs.result && ", top-k", stored && ` as ${stored.name}`)];
+  return [format.shape(shape), quiet(` ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
 }
 
 function progress(job) {
@@ -113,7 +113,7 @@ function jobList({ jobs, more_jobs, matrices }, shownId) {
   ];
   const content = jobs.length
     ? table(columns, jobs, (job) => ({ "data-key": job.id, "aria-current": job.id === shownId }))
-    : empty("No jobs yet. Long products appear here, and so does any from ", code("tm.submit(a, b)"), ".");
+    : empty("No jobs yet. Start one with ", code("tm.submit(a, b)"), ".");
   return card("jobs", title("Jobs"), content, more("jobs", jobs, more_jobs));
 }
 

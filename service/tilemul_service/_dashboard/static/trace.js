@@ -6,7 +6,8 @@ import * as format from "./format.js";
 
 const WORKER_COLOURS = 8;
 const MAP = { width: 320, height: 220, least: 70 };
-const MOST_OUTLINED = { tiles: 1500, bars: 100 }; // with more shapes, their outlines would hide them
+// Outlines would hide shapes that are thinner, or more, than this.
+const OUTLINED = { leastPixels: 3, mostBars: 100 };
 const TIMELINE_WIDTH = 1000;
 const STAGES = ["queue", "plan", "pack", "unpack"];
 
@@ -54,6 +55,8 @@ export function tileMap({ tiles, rows, columns }) {
   const [width, height] = [columns, rows].map((size) => Math.max(size * scale, MAP.least));
   const lanes = byLane(tiles);
   const outline = ({ extent: [top, bottom, left, right] }) => box(left, top, right - left, bottom - top);
+  const isThick = ({ extent: [top, bottom, left, right] }) =>
+    Math.min(((bottom - top) / rows) * height, ((right - left) / columns) * width) >= OUTLINED.leastPixels;
   const drawing = svg(
     "svg",
     {
@@ -61,7 +64,7 @@ export function tileMap({ tiles, rows, columns }) {
       height,
       viewBox: `0 0 ${columns} ${rows}`,
       preserveAspectRatio: "none",
-      class: tiles.length <= MOST_OUTLINED.tiles && "outlined",
+      class: tiles.some(isThick) && "outlined",
       role: "img",
       "aria-label": `${format.plural(tiles.length, "tile")} done`,
     },
@@ -81,7 +84,7 @@ export function timeline({ spans, seconds }) {
       {
         viewBox: `0 0 ${TIMELINE_WIDTH} 1`,
         preserveAspectRatio: "none",
-        class: lane !== "service" && own.length <= MOST_OUTLINED.bars && "outlined",
+        class: lane !== "service" && own.length <= OUTLINED.mostBars && "outlined",
         role: "img",
         "aria-label": lane,
       },
