@@ -77,6 +77,8 @@ def vectors(kind, random, count, depth):
         return lines[random.integers(0, 1 + count // 9, count)] + 1e-6 * lines
     if kind == "wild norms":
         return lines * 10.0 ** random.integers(-42, 19, (count, 1))
+    if kind == "one sign, one size":  # the largest sums that the 8-bit kernels can meet
+        return np.sign(lines[:, :1]) * (1 + lines / 50)
     if kind == "one large coordinate":
         lines[:, 0] = 1000
     if kind == "not finite":
@@ -86,7 +88,16 @@ def vectors(kind, random, count, depth):
 
 
 KINDS = st.sampled_from(
-    ["plain", "duplicates", "near duplicates", "wild norms", "one large coordinate", "not finite", "negative"]
+    [
+        "plain",
+        "duplicates",
+        "near duplicates",
+        "wild norms",
+        "one large coordinate",
+        "not finite",
+        "negative",
+        "one sign, one size",
+    ]
 )
 
 

@@ -129,25 +129,24 @@ class NativeJob:
             self._set_zero_points(narrow)
 
     def _set_queries(self, queries: Array) -> Array:
-        """Gives the unsigned 8-bit copies that the kernel multiplies."""
-        job, tile = self.struct, self._tile
+        """Gives the 8-bit copies that the kernel multiplies."""
+        job, tile, product = self.struct, self._tile, self._kernel.product
         assert tile.top_k is not None
-        zero = 64 if self._kernel.product == "u7_quads" else 128
-        queries = np.require(queries, requirements=("C", "A"))
-        copies, bounds = quantize(queries, zero - 1)
-        job.queries, job.query_bounds, job.query_count = (
-            self._point(queries),
-            self._point(bounds),
-            len(queries),
-        )
-        job.query_type, job.corpus_type = (
-            _type_code(queries.dtype),
-            _type_code(tile.wide[0].parts["rows"].dtype),
-        )
-        job.rescore_limit = len(queries) * (len(tile.columns) // _SCAN_RESCORES_ONE_IN + 64 * tile.top_k.k)
-        row_zero = 0 if self._kernel.product == "s8_quads" else zero
-        job.epilogue.row_zero = self._point(np.full(len(queries), row_zero, np.int32))
-        return copies.view(np.uint8) + np.uint8(zero)
+        queries, count = np.require(queries, requirements=("C", "A")), len(queries)
+        copies, bounds = quantize(queries, windowed=product == "byte_windows")
+        job.queries, job.query_bounds, job.query_count = self._point(queries), self._point(bounds), count
+        job.query_type = _type_code(queries.dtype)
+        job.corpus_type = _type_code(tile.wide[0].parts["rows"].dtype)
+        job.rescore_limit = count * (len(tile.columns) // _SCAN_RESCORES_ONE_IN + 64 * tile.top_k.k)
+        # One side is moved by 128 to make it unsigned, which adds 128 times the other side's sum.
+        row_zero, row_rest = np.zeros((2, count), np.int32)
+        if product == "byte_windows":
+            row_rest += 128 * copies.sum(axis=1, dtype=np.int32)
+        else:
+            copies ^= -128
+            row_zero += 0 if product == "s8_quads" else 128
+        job.epilogue.row_zero, job.epilogue.row_rest = self._point(row_zero), self._point(row_rest)
+        return copies
 
     def _set_sparse(self, narrow: CsrRows) -> None:
         job, shard = self.struct, self._tile.wide[0]

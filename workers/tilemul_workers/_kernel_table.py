@@ -63,14 +63,14 @@ class Kernel:
         return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.product] * sparse
 
 
-_RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "u7_quads": 2}
+_RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
 _RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5}
 
 # By family: the feature and the product for 8-bit sums, and for the top-k scan. The scan chooses its own
-# quantization, so it can keep one side to 7 bits, where the byte multiply of AVX2 cannot saturate.
+# quantization, so it can keep queries small enough for 16-bit sums; see `_generator/windows.py`.
 _BYTE_PRODUCTS: dict[str, list[tuple[str, str, str | None]]] = {
-    "avx512": [("avx512_vnni", "u8_quads", "u8_quads"), ("avx512", "s16_pairs", "u7_quads")],
-    "avx2": [("avx_vnni", "u8_quads", "u8_quads"), ("avx2", "s16_pairs", "u7_quads")],
+    "avx512": [("avx512_vnni", "u8_quads", "u8_quads"), ("avx512", "s16_pairs", "byte_windows")],
+    "avx2": [("avx_vnni", "u8_quads", "u8_quads"), ("avx2", "s16_pairs", "byte_windows")],
     "neon": [("neon_dot", "s8_quads", "s8_quads"), ("neon", "plain_quads", "plain_quads")],
     "portable": [("portable", "plain_quads", "plain_quads")],
     "numpy": [("numpy", "plain_quads", None)],

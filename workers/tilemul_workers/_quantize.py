@@ -6,15 +6,16 @@ from tilemul_workers._native import address, lib
 from tilemul_workers._types import Array
 
 BOUNDS_PER_LINE = 3
+_CHUNK_ELEMENTS = 1 << 15
 
 
-def quantize(lines: Array, largest: int) -> tuple[Array, Array]:
-    """Copies within ±`largest`, and three float32 rows: each line's scale, error and length."""
-    if lines.dtype.name not in ("float32", "float64"):
-        lines = lines.astype(np.float32)
-    lines = np.ascontiguousarray(lines)
+def quantize(lines: Array, *, windowed: bool = False) -> tuple[Array, Array]:
+    """The copies, and three float32 rows: each line's scale, error and length."""
     copies = np.empty(lines.shape, np.int8)
     bounds = np.empty((BOUNDS_PER_LINE, len(lines)), np.float32)
-    is_double = lines.dtype.itemsize == 8
-    lib.tm_quantize(address(lines), is_double, *lines.shape, largest, address(copies), address(bounds))
+    each = max(1, _CHUNK_ELEMENTS // max(lines.shape[1], 1))
+    for start in range(0, len(lines), each):
+        chunk = lines[start : start + each].astype(np.float64, order="C")
+        targets = address(copies[start:]), address(bounds[:, start:])
+        lib.tm_quantize(address(chunk), *chunk.shape, windowed, *targets, len(lines))
     return copies, bounds

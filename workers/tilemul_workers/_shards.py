@@ -145,7 +145,7 @@ def pack_shard(layout: ShardLayout, lines: Array | CsrRows, shard: Array | None 
     elif layout.form == "columns":
         _layout.pack(lines.T, (1, layout.panel_lines), transpose_outer=True, out=layout.view(shard, "panels"))
     elif layout.form == "scan":
-        copies, layout.view(shard, "bounds")[:] = quantize(copy_rows(lines, layout.view(shard, "rows")), 127)
+        copies, layout.view(shard, "bounds")[:] = quantize(copy_rows(lines, layout.view(shard, "rows")))
         _fill_panels(layout, shard, copies)
     else:
         _fill_panels(layout, shard, lines)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
@@ -107,6 +108,7 @@ class Run:
         self.future.set_result(arrays)
 
     def fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold shards, which should leave the store now
         if isinstance(error, SumOverflowError):
             error = _overflow(self.product)
         elif isinstance(error, MemoryError):

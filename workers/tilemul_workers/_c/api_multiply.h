@@ -78,7 +78,7 @@ typedef struct {
     int64_t k;
     int32_t largest;
 
-    /* The scan: `narrow` holds the quantized queries. */
+    /* The scan: `narrow` holds the quantized queries, and each sum loses row_rest[i] as it is. */
     const char *queries;
     const float *query_bounds;
     int64_t query_count, rescore_limit;
@@ -92,5 +92,5 @@ void tm_pool_free(tm_pool *pool);
 /* One call at a time for each pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);
 
-void tm_quantize(const void *lines, int32_t is_double, int64_t count, int64_t depth, int32_t largest,
-                 int8_t *copies, float *bounds);
+void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
+                 int64_t bounds_stride);

@@ -9,6 +9,8 @@
 #define TM_MAX_ROWS 8
 #define TM_MAX_STRIP_PANELS 8
 #define TM_RESCORE_BATCH 8
+#define TM_SCAN_WAITING 32768
+#define TM_WINDOW_DEPTH 32
 
 /* A prepared row holds one run. The spare cache line keeps rows out of each other's cache sets. */
 #define TM_NARROW_STRIDE(unit_bytes) (TM_RUN * (unit_bytes) + TM_LINE)
@@ -61,9 +63,11 @@ typedef struct {
     const int32_t *line_sums;
 } tm_span;
 
+/* A query and a line that the scan may have to score exactly. */
 typedef struct {
     int64_t row, column;
-    const char *query, *line;
+    const char *line;
+    int64_t best_key;
 } tm_pair;
 
 /* The plain C loops that are compiled once for each family, so that they use its vectors. */
@@ -72,7 +76,9 @@ typedef struct {
     int32_t (*finish)(const tm_epilogue *, int32_t sums_type, tm_span, void *sums, void *spare, void *to);
     /* Lists the positions whose value is at least as good as the one with the bits `bar`, and gives their number. */
     int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
-    void (*bound)(const tm_job *, const tm_block *, int64_t row, const int32_t *sums, void *to);
+    /* From 8-bit sums to float scores, moved by `sign` times their greatest error. */
+    void (*bound)(const tm_job *, const tm_shard *, int64_t line, int64_t count, int64_t row, float sign,
+                  const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
 } tm_loops;
 
@@ -103,6 +109,8 @@ typedef struct {
     int64_t sums_stride;
     int32_t *hits;
     int64_t *cursors;
+    tm_pair *waiting;
+    int64_t waiting_count;
 } tm_thread;
 
 extern const tm_kernel *const tm_kernels[];
@@ -114,7 +122,8 @@ char *tm_pool_scratch(tm_pool *pool, size_t bytes);
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
-int32_t tm_scan(const tm_thread *thread, const tm_block *block);
+int32_t tm_scan(tm_thread *thread, const tm_block *block);
+int32_t tm_scan_finish(tm_thread *thread);
 
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
 int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);

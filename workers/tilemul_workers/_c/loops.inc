@@ -73,8 +73,9 @@ TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, 
     return found;
 }
 
-TARGET static void bound(const tm_job *job, const tm_block *block, int64_t row, const int32_t *sums, void *to) {
-    (job->query_type == TM_FLOAT32 ? bound_floats : bound_doubles)(job, block, row, sums, to);
+TARGET static void bound(const tm_job *job, const tm_shard *shard, int64_t line, int64_t count, int64_t row, float sign,
+                         const int32_t *sums, void *to) {
+    (job->query_type == TM_FLOAT32 ? bound_floats : bound_doubles)(job, shard, line, count, row, sign, sums, to);
 }
 
 TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {

@@ -16,18 +16,16 @@ TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, RE
     }
 }
 
-/* The best that each column's float sum could be. See scan.c. */
-TARGET static void OF_REAL(bound)(const tm_job *job, const tm_block *block, int64_t row, const int32_t *sums, void *to) {
-    const tm_shard *shard = &job->shards[block->shard];
-    const float *scales = shard->bounds + block->line, *errors = scales + shard->lines, *lengths = errors + shard->lines;
-    const float *query = job->query_bounds + row, sign = job->largest ? 1 : -1;
-    const int32_t *line_sums = shard->sums + block->line, zero = job->epilogue.row_zero[row];
+TARGET static void OF_REAL(bound)(const tm_job *job, const tm_shard *shard, int64_t line, int64_t count, int64_t row,
+                                  float sign, const int32_t *sums, void *to) {
+    const float *scales = shard->bounds + line, *errors = scales + shard->lines, *lengths = errors + shard->lines;
+    const float *query = job->query_bounds + row;
+    const int32_t *line_sums = shard->sums + line, zero = job->epilogue.row_zero[row], rest = job->epilogue.row_rest[row];
     float scale = query[0], error = query[job->query_count], length = query[2 * job->query_count];
     /* A float32 sum of n terms is off by under n * 2**-23 * |q| |x|. The spare terms cover the line below. */
     float per_error = sign * length, per_length = sign * (error + (job->depth + 16) * 0x1p-23f * length);
-    int64_t count = block->columns;
     REAL *restrict bounds = to;
-    EACH(bounds[at] = (float)(sums[at] - zero * line_sums[at]) * scales[at] * scale +
+    EACH(bounds[at] = (float)(sums[at] - zero * line_sums[at] - rest) * scales[at] * scale +
                       (per_error * errors[at] + per_length * lengths[at]))
 }
 
@@ -41,7 +39,7 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
         for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) {
             const char *line = pairs[pair].line + start * tm_type_bytes(job->corpus_type);
             OF_REAL(prepare)(widened[pair], line, job->corpus_type, count);
-            queries[pair] = (const REAL *)pairs[pair].query + start;
+            queries[pair] = (const REAL *)job->queries + pairs[pair].row * job->depth + start;
         }
         EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++)
                  chains[pair] = REAL_FMA(queries[pair][at], widened[pair][at], chains[pair]))

@@ -45,6 +45,7 @@ static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     thread->staged = take(&next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
     thread->turned = take(&next, job->transposed && job->heaps ? out_bytes : 0);
     thread->hits = take(&next, longer * sizeof(int32_t));
+    thread->waiting = take(&next, job->queries ? TM_SCAN_WAITING * sizeof(tm_pair) : 0);
     return next - start;
 }
 
@@ -56,9 +57,10 @@ static void work(void *context, int32_t index) {
     for (int64_t next; all->status == TM_DONE && (next = all->next_block++) < job->block_count;) {
         const tm_block *block = &job->blocks[next];
         (job->indptr ? tm_sparse_sums : tm_dense_sums)(&thread, block);
-        int32_t status = (job->queries ? tm_scan : tm_deliver)(&thread, block);
+        int32_t status = job->queries ? tm_scan(&thread, block) : tm_deliver(&thread, block);
         if (status != TM_DONE) all->status = status;
     }
+    if (job->queries && tm_scan_finish(&thread) != TM_DONE) all->status = TM_SCAN_GAVE_UP;
 }
 
 int32_t tm_multiply(tm_pool *pool, const tm_job *job) {

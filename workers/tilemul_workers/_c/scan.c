@@ -4,97 +4,94 @@
 
    so each sum gives a bound that the float score cannot beat. The bound goes through the epilogue, which
    never reorders. Only a column whose bound could still enter the heap is scored again, in the fixed float
-   order, and only those exact scores enter it: the answer is the plain scan's, bit for bit. */
+   order, and only those exact scores enter it: the answer is the plain scan's, bit for bit.
+
+   Most such columns only look good against the low bar of an early heap. So one is scored at once only if its
+   8-bit estimate would enter too. The others wait, and most lose to the final bar without being read. */
 #include "engine.h"
 
-/* Scales and norms stay within these, so that nothing underflows or overflows while a bound is computed in
-   float32. The floor on norms also covers what the float product itself can lose to underflow. */
-#define MIN_SCALE 0x1p-40
-#define NORM_FLOOR 0x1p-60
-#define MAX_NORM 0x1p50
-#define LANES 8
+static int64_t line_bytes(const tm_job *job) { return job->depth * tm_type_bytes(job->corpus_type); }
 
-/* The margin covers the rounding of the sum of squares, of the cast, and of the bound's own arithmetic. */
-static float norm_rounded_up(const double *squares) {
-    double total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += squares[lane];
-    return (float)(sqrt(total) * (1 + 0x1p-18) + NORM_FLOOR);
+/* Takes one float sum through the epilogue. */
+static tm_candidate finished(const tm_job *job, const tm_pair *pair, void *sum) {
+    double value;
+    job->kernel->loops->finish(&job->epilogue, job->query_type, (tm_span){pair->row, pair->column, 1}, sum, NULL, &value);
+    return tm_candidate_at(job, (char *)&value, 0, pair->column);
 }
 
-#define QUANTIZE(name, real)                                                                               \
-    static void name(const real *line, int64_t depth, int32_t largest, int8_t *copy, float *bounds,        \
-                     int64_t bounds_stride) {                                                              \
-        double squares[LANES] = {0}, errors[LANES] = {0}, peaks[LANES] = {0}, peak = 0;                    \
-        EACH_BY_LANE(double x = line[at]; squares[lane] += x * x;                                          \
-                     peaks[lane] = fabs(x) > peaks[lane] ? fabs(x) : peaks[lane])                          \
-        for (int lane = 0; lane < LANES; lane++) peak = fmax(peak, peaks[lane]);                           \
-        float length = norm_rounded_up(squares), scale = fmax(peak / largest, MIN_SCALE), error = INFINITY; \
-        if (length <= MAX_NORM) {                                                                          \
-            double inverse = 1.0 / scale;                                                                  \
-            EACH_BY_LANE(double level = (line[at] * inverse + 0x1.8p52) - 0x1.8p52; /* to nearest */       \
-                         double miss = line[at] - level * scale; errors[lane] += miss * miss;              \
-                         copy[at] = (int8_t)(int32_t)level)                                                \
-            error = norm_rounded_up(errors);                                                               \
-        } else { /* not finite, or too large: an infinite bound has it always scored again */              \
-            memset(copy, 0, depth), scale = 0;                                                             \
-        }                                                                                                  \
-        bounds[0] = scale, bounds[bounds_stride] = error;                                                  \
-        bounds[2 * bounds_stride] = scale ? length + error : INFINITY; /* at least |x| and |x'| */         \
-    }
+/* Pairs are scored several at a time, which hides the latency of memory and of a multiply-add. */
+typedef struct {
+    tm_pair pairs[TM_RESCORE_BATCH];
+    int count;
+} batch;
 
-#define EACH_BY_LANE(...)                                                                  \
-    for (int64_t start = 0; start + LANES <= depth; start += LANES)                        \
-        for (int64_t lane = 0, at = start; lane < LANES; lane++, at++) { __VA_ARGS__; }    \
-    for (int64_t lane = 0, at = depth - depth % LANES; at < depth; lane++, at++) { __VA_ARGS__; }
-
-QUANTIZE(quantize_floats, float)
-QUANTIZE(quantize_doubles, double)
-
-void tm_quantize(const void *lines, int32_t is_double, int64_t count, int64_t depth, int32_t largest,
-                 int8_t *copies, float *bounds) {
-    for (int64_t line = 0, at = 0; line < count; line++, at += depth) {
-        if (is_double) quantize_doubles((const double *)lines + at, depth, largest, copies + at, bounds + line, count);
-        else quantize_floats((const float *)lines + at, depth, largest, copies + at, bounds + line, count);
-    }
-}
-
-/* Several chains at once hide the latency of a multiply-add. */
-static void rescore(const tm_thread *thread, tm_pair *pairs, int count) {
+static void score(const tm_thread *thread, batch *batch) {
     const tm_job *job = thread->job;
-    double sums[TM_RESCORE_BATCH], value, spare[2];
-    for (int index = count; index < TM_RESCORE_BATCH; index++) pairs[index] = pairs[0];
-    job->kernel->loops->rescore(job, pairs, sums);
-    for (int index = 0; index < count; index++) {
-        tm_span span = {pairs[index].row, pairs[index].column, 1, NULL};
-        char *sum = (char *)sums + index * tm_type_bytes(job->query_type);
-        job->kernel->loops->finish(&job->epilogue, job->query_type, span, sum, spare, &value);
-        tm_heap_offer(job, span.row, tm_candidate_at(job, (char *)&value, 0, span.column));
+    double sums[TM_RESCORE_BATCH];
+    if (!batch->count) return;
+    for (int index = batch->count; index < TM_RESCORE_BATCH; index++) batch->pairs[index] = batch->pairs[0];
+    job->kernel->loops->rescore(job, batch->pairs, sums);
+    for (int index = 0; index < batch->count; index++) {
+        const tm_pair *pair = &batch->pairs[index];
+        tm_heap_offer(job, pair->row, finished(job, pair, (char *)sums + index * tm_type_bytes(job->query_type)));
     }
+    __atomic_add_fetch(thread->rescored, batch->count, __ATOMIC_RELAXED);
+    batch->count = 0;
 }
 
-int32_t tm_scan(const tm_thread *thread, const tm_block *block) {
+static void add(const tm_thread *thread, batch *batch, tm_pair pair) {
+    for (int64_t byte = 0; byte < tm_min(line_bytes(thread->job), 2048); byte += TM_LINE) __builtin_prefetch(pair.line + byte);
+    batch->pairs[batch->count++] = pair;
+    if (batch->count == TM_RESCORE_BATCH) score(thread, batch);
+}
+
+static int may_enter(const tm_job *job, const tm_pair *pair) {
+    return tm_heap_may_take(job, pair->row, (tm_candidate){pair->best_key, pair->column});
+}
+
+static int32_t verdict(const tm_thread *thread) {
+    return __atomic_load_n(thread->rescored, __ATOMIC_RELAXED) > thread->job->rescore_limit ? TM_SCAN_GAVE_UP : TM_DONE;
+}
+
+int32_t tm_scan_finish(tm_thread *thread) {
+    batch batch = {.count = 0};
+    for (int64_t index = 0; index < thread->waiting_count && verdict(thread) == TM_DONE; index++)
+        if (may_enter(thread->job, &thread->waiting[index])) add(thread, &batch, thread->waiting[index]);
+    score(thread, &batch);
+    thread->waiting_count = 0;
+    return verdict(thread);
+}
+
+static int32_t put_off(tm_thread *thread, tm_pair pair) {
+    thread->waiting[thread->waiting_count++] = pair;
+    if (thread->waiting_count < TM_SCAN_WAITING) return TM_DONE;
+    thread->waiting_count = 0;
+    for (int64_t index = 0; index < TM_SCAN_WAITING; index++)
+        if (may_enter(thread->job, &thread->waiting[index])) thread->waiting[thread->waiting_count++] = thread->waiting[index];
+    return thread->waiting_count > TM_SCAN_WAITING * 3 / 4 ? tm_scan_finish(thread) : TM_DONE;
+}
+
+int32_t tm_scan(tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_loops *loops = job->kernel->loops;
-    int64_t line_bytes = job->depth * tm_type_bytes(job->corpus_type), rescored = 0;
-    const char *lines = job->shards[block->shard].rows + block->line * line_bytes;
-    tm_pair pairs[TM_RESCORE_BATCH];
-    int waiting = 0;
+    const tm_shard *shard = &job->shards[block->shard];
+    batch batch = {.count = 0};
     for (int64_t row = block->row; row < block->row + block->rows; row++) {
-        loops->bound(job, block, row, (const int32_t *)(thread->sums + (row - block->row) * thread->sums_stride),
-                     thread->spare);
+        const int32_t *sums = (const int32_t *)(thread->sums + (row - block->row) * thread->sums_stride);
+        loops->bound(job, shard, block->line, block->columns, row, job->largest ? 1 : -1, sums, thread->spare);
         tm_span span = {row, block->column, block->columns, NULL};
         loops->finish(&job->epilogue, job->query_type, span, thread->spare, NULL, thread->staged);
         int64_t hits = tm_heap_filter(job, row, thread->staged, block->column, block->columns, thread->hits);
         for (const int32_t *hit = thread->hits; hit < thread->hits + hits; hit++) {
-            int64_t column = block->column + *hit;
-            if (!tm_heap_may_take(job, row, tm_candidate_at(job, thread->staged, *hit, column))) continue;
-            const char *line = lines + *hit * line_bytes;
-            for (int64_t byte = 0; byte < tm_min(line_bytes, 2048); byte += TM_LINE) __builtin_prefetch(line + byte);
-            pairs[waiting++] = (tm_pair){row, column, job->queries + row * job->depth * tm_type_bytes(job->query_type), line};
-            rescored++;
-            if (waiting == TM_RESCORE_BATCH) rescore(thread, pairs, waiting), waiting = 0;
+            int64_t line = block->line + *hit, key = tm_candidate_at(job, thread->staged, *hit, 0).key;
+            tm_pair pair = {row, block->column + *hit, shard->rows + line * line_bytes(job), key};
+            if (!may_enter(job, &pair)) continue;
+            double estimate;
+            loops->bound(job, shard, line, 1, row, 0, sums + *hit, &estimate);
+            if (tm_heap_may_take(job, row, finished(job, &pair, &estimate))) add(thread, &batch, pair);
+            else if (put_off(thread, pair)) return TM_SCAN_GAVE_UP;
         }
     }
-    if (waiting) rescore(thread, pairs, waiting);
-    return __atomic_add_fetch(thread->rescored, rescored, __ATOMIC_RELAXED) > job->rescore_limit ? TM_SCAN_GAVE_UP : TM_DONE;
+    score(thread, &batch);
+    return verdict(thread);
 }

@@ -1,14 +1,18 @@
 """Writes the register tiles of dense products. A function's name is its specification."""
 
 import dataclasses
+import functools
 from textwrap import indent
 
 from tilemul_workers._generator.products import PRODUCTS, multiply_add, widenings
+from tilemul_workers._generator.windows import Accumulate, window_loops
 from tilemul_workers._kernel_table import Kernel
 from tilemul_workers._schemes import PANELS, Panel, Scheme
 
 DIRECT_ROWS = 4
 """Up to this many rows widen a narrower packed type in registers. More share a widened panel."""
+
+_SCRATCH_PANELS = {"int16": Panel(2, 16, 2, 0), "uint8": Panel(1, 16, 4, 0)}  # what int8 is widened into
 
 _TILE = """
 {attribute} static void {name}(const tm_tile *tile) {{
@@ -17,10 +21,8 @@ _TILE = """
     const int64_t ahead_panel_bytes = tile->ahead_panel_bytes;
     (void)panel_bytes, (void)ahead_panel_bytes;
 {start}
-    _Pragma("GCC unroll {unroll}")
-    for (int64_t step = tile->steps; step > 0; step--, a += {a_step}, b += {b_step}, ahead += ahead_step) {{
-{body}
-    }}
+    int64_t steps = tile->steps;
+{loops}
     const char *prior = tile->prior;
     char *sums = tile->sums;
     const int64_t prior_stride = tile->prior_stride, sums_stride = tile->sums_stride;
@@ -66,8 +68,7 @@ def needs_widening(kernel: Kernel) -> bool:
 
 
 def _panel(kernel: Kernel) -> Panel:
-    # Widened bytes exist only in a thread's scratch.
-    return Panel(2, 16, 2, 0) if kernel.scheme.wide == "int16" else PANELS[kernel.scheme.wide]
+    return (PANELS | _SCRATCH_PANELS)[kernel.scheme.wide]
 
 
 def _lanes(kernel: Kernel) -> int:
@@ -87,11 +88,11 @@ def _in_place(kernel: Kernel, total: str, a: str, b: str) -> str:
     if kernel.target.family == "avx2" and kernel.product in ("f32", "f64"):
         instruction = "vfmadd231ps" if kernel.product == "f32" else "vfmadd231pd"
         return f'__asm__ volatile("{instruction} %2, %1, %0" : "+x"({total}) : "x"({a}), "x"({b}));'
-    spills = kernel.target.family == "avx2" or kernel.product in ("s16_pairs", "u7_quads")
+    spills = kernel.target.family == "avx2" or kernel.product == "s16_pairs"
     return multiply_add(kernel, total, a, b) + (f" TM_PIN({total});" if spills else "")
 
 
-def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
+def _unit(kernel: Kernel, rows: int, columns: range, part: int, accumulate: Accumulate) -> list[str]:
     """One unit of depth. The side with fewer vectors is held in registers while the other streams by."""
     product = PRODUCTS[kernel.product]
     operand = "i32v" if product.unit == "int32_t" else product.vector
@@ -104,8 +105,7 @@ def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
         f"{operand} b{column} = {_wide_vectors(kernel, column, 'tile->zero')[part]};" for column in columns
     ]
     adds = [
-        [_in_place(kernel, f"s{row}_{column}", f"a{row}", f"b{column}") for column in columns]
-        for row in range(rows)
+        [accumulate(f"s{row}_{column}", f"a{row}", f"b{column}") for column in columns] for row in range(rows)
     ]
     if len(wide) <= len(narrow):
         return wide + [line for load, row in zip(narrow, adds, strict=True) for line in (load, *row)]
@@ -113,34 +113,44 @@ def _step(kernel: Kernel, rows: int, columns: range, part: int) -> list[str]:
     return narrow + [line for load, column in by_column for line in (load, *column)]
 
 
-def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
+def _step(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate) -> list[str]:
+    """One step of the packed side, which may hold several units."""
     product, panel = PRODUCTS[kernel.product], _panel(kernel)
-    columns, parts = range(0, panels * panel.lines, _lanes(kernel)), panel.step_depth // product.depth
-    vector, unit_bytes = product.vector, product.unit_bytes
-    sums = [(row, column) for row in range(rows) for column in columns]
-    start = [f"{vector} s{row}_{column} = {{0}};" for row, column in sums]
-    start += [
-        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {column * unit_bytes}, 1);"
-        for row, column in sums
-        if column * unit_bytes % 64 == 0
-    ]
+    parts, panels = panel.step_depth // product.depth, columns.stop // panel.lines
     body = [f"__builtin_prefetch(ahead + {index} * ahead_panel_bytes, 0, 2);" for index in range(panels)]
     for part in range(parts):
-        body += ["{", lines(_step(kernel, rows, columns, part), 1), "}"]
-    finish = [
-        f"*({vector} *)(sums + {row} * sums_stride + {column * unit_bytes}) = "
-        f"*(const {vector} *)(prior + {row} * prior_stride + {column * unit_bytes}) + s{row}_{column};"
-        for row, column in sums
+        body += ["{", lines(_unit(kernel, rows, columns, part, accumulate), 1), "}"]
+    b_step = panel.lines * panel.step_depth * panel.element_bytes
+    return [*body, f"a += {parts * product.unit_bytes}, b += {b_step}, ahead += ahead_step;"]
+
+
+def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
+    product, panel = PRODUCTS[kernel.product], _panel(kernel)
+    columns, vector = range(0, panels * panel.lines, _lanes(kernel)), product.vector
+    places = {
+        f"s{row}_{column}": (row, column * product.unit_bytes) for row in range(rows) for column in columns
+    }
+    step, windowed = functools.partial(_step, kernel, rows, columns), kernel.product == "byte_windows"
+    start = [f"{'volatile ' * windowed}{vector} {total} = {{0}};" for total in places]
+    start += [
+        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {offset}, 1);"
+        for row, offset in places.values()
+        if offset % 64 == 0
     ]
+    if windowed:
+        loops = window_loops(kernel.target.family, list(places), step)
+    else:
+        is_short = panel.step_depth == product.depth and 2 * rows > kernel.rows and 8 <= len(places) <= 12
+        header = f'_Pragma("GCC unroll {4 if is_short else 1}") for (; steps > 0; steps--) {{'
+        loops = [header, lines(step(functools.partial(_in_place, kernel)), 1), "}"]
+    finish = [
+        f"*({vector} *)(sums + {row} * sums_stride + {offset}) = "
+        f"*(const {vector} *)(prior + {row} * prior_stride + {offset}) + {total};"
+        for total, (row, offset) in places.items()
+    ]
+    parts = {"start": start, "loops": loops, "finish": finish}
     return _TILE.format(
-        attribute=attribute(kernel),
-        name=name,
-        start=lines(start, 1),
-        unroll=4 if parts == 1 and 2 * rows > kernel.rows and 8 <= len(sums) <= 12 else 1,
-        a_step=parts * unit_bytes,
-        b_step=panel.lines * panel.step_depth * panel.element_bytes,
-        body=lines(body, 2),
-        finish=lines(finish, 1),
+        attribute=attribute(kernel), name=name, **{key: lines(part, 1) for key, part in parts.items()}
     )
 
 
@@ -166,11 +176,10 @@ def product_tiles(kernel: Kernel) -> str:
     """The tiles that read the product's own type. Every scheme built on that product shares them."""
     product = PRODUCTS[kernel.product]
     plain = dataclasses.replace(kernel, scheme=Scheme("", "dense", "", product.wide, kernel.scheme.sums))
-    strips = kernel.target.strip_panels
-    if kernel.product == "u7_quads" and kernel.target.registers == 16:
-        strips = strips[:-1]  # its constant and its partial product each take a register
-    spare = 4 if product.vector == "f32v" or product.vector == "f64v" else 6
-    return _tile_set(plain, f"{kernel.feature}_{kernel.product}", _fitting(plain, strips, spare))
+    spare = 4 if product.vector != "i32v" else 6
+    return _tile_set(
+        plain, f"{kernel.feature}_{kernel.product}", _fitting(plain, kernel.target.strip_panels, spare)
+    )
 
 
 def widening_code(kernel: Kernel) -> str:

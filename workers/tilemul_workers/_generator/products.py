@@ -26,7 +26,7 @@ class Product:
         return 8 if self.unit in ("double", "int64_t") else 4
 
 
-def _x86(formula: str) -> dict[str, str]:
+def on_x86(formula: str) -> dict[str, str]:
     return {
         "avx512": formula.replace("MM", "_mm512").replace("__m", "__m512"),
         "avx2": formula.replace("MM", "_mm256").replace("__m", "__m256"),
@@ -45,12 +45,12 @@ _PLAIN_QUAD = "{sum} + " + " + ".join(
 
 PRODUCTS = {
     "f32": Product("float", "f32v", 1, "float32", "prepare_floats", {
-        **_x86("(f32v)MM_fmadd_ps((__m){a}, (__m){b}, (__m){sum})"),
+        **on_x86("(f32v)MM_fmadd_ps((__m){a}, (__m){b}, (__m){sum})"),
         "neon": "(f32v)vfmaq_f32((float32x4_t){sum}, (float32x4_t){b}, (float32x4_t){a})",
         "portable": _by_lane("f32v", "__builtin_fmaf({a}[i], {b}[i], t[i])"),
     }),
     "f64": Product("double", "f64v", 1, "float64", "prepare_doubles", {
-        **_x86("(f64v)MM_fmadd_pd((__md){a}, (__md){b}, (__md){sum})"),
+        **on_x86("(f64v)MM_fmadd_pd((__md){a}, (__md){b}, (__md){sum})"),
         "neon": "(f64v)vfmaq_f64((float64x2_t){sum}, (float64x2_t){b}, (float64x2_t){a})",
         "portable": _by_lane("f64v", "__builtin_fma({a}[i], {b}[i], t[i])"),
     }),
@@ -61,11 +61,8 @@ PRODUCTS = {
         "avx512": "(i32v)_mm512_dpbusd_epi32((__m512i){sum}, (__m512i){a}, (__m512i){b})",
         "avx2": "(i32v)_mm256_dpbusd_avx_epi32((__m256i){sum}, (__m256i){a}, (__m256i){b})",
     }),
-    # Exact only because the scan keeps the narrow side below 128: two products then fit 16 bits.
-    "u7_quads": Product("int32_t", "i32v", 4, "int8", "prepare_unchanged", _x86(
-        "{sum} + (i32v)MM_madd_epi16(MM_maddubs_epi16((__mi){a}, (__mi){b}), MM_set1_epi16(1))"
-    )),
-    "s16_pairs": Product("int32_t", "i32v", 2, "int16", "prepare_byte_pairs", _x86(
+    "byte_windows": Product("int32_t", "i32v", 4, "uint8", "prepare_unchanged", {}),  # see windows.py
+    "s16_pairs": Product("int32_t", "i32v", 2, "int16", "prepare_byte_pairs", on_x86(
         "{sum} + (i32v)MM_madd_epi16((__mi){a}, (__mi){b})"
     )),
     "s8_quads": Product("int32_t", "i32v", 4, "int8", "prepare_signed_bytes", {
@@ -97,6 +94,8 @@ def widenings(kernel: Kernel, at: str, zero: str) -> list[str]:
     words = f"*(const u32{size} *)({at})"
     if wide == product.wide:
         return [f"*(const {'i32v' if product.unit == 'int32_t' else product.vector} *)({at})"]
+    if product.wide == "uint8":
+        return [f"(i32v)({words} ^ 0x80808080)"]
     if product.wide == "int16":
         return [f"(i32v)((i16v)(*(const u16v *)({at}) << 8) >> 8)", f"(i32v)(*(const i16v *)({at}) >> 8)"]
     if wide == "int8":

@@ -1,0 +1,38 @@
+"""The loops of the top-k scan on x86 CPUs without VNNI.
+
+Their byte multiply gives 16-bit sums of two products, and widening each one would cost as much again. So sums
+stay in 16 bits over a window of steps. The wide side is the unsigned one, and `_c/quantize.c` scales each query
+until its positive terms within a window and lane add up to at most 128, and likewise its negative ones. Then
+no sum can pass 255 * 128, which 16 bits hold.
+"""
+
+from collections.abc import Callable, Sequence
+from textwrap import indent
+
+from tilemul_workers._generator.products import on_x86
+
+WINDOW_STEPS = 8
+"""It must equal TM_WINDOW_DEPTH / 4."""
+
+_MULTIPLY = on_x86("(i16v)MM_maddubs_epi16((__mi){b}, (__mi){a})")
+_WIDEN = on_x86("(i32v)MM_madd_epi16((__mi){window}, MM_set1_epi16(1))")
+
+Accumulate = Callable[[str, str, str], str]
+
+
+def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate], list[str]]) -> list[str]:
+    """`step` writes one step, advancing the pointers. The 32-bit sums live in memory, the windows in registers."""
+
+    def accumulate(operator: str) -> Accumulate:
+        return lambda total, a, b: (
+            f"w{total} {operator} {_MULTIPLY[family].format(a=a, b=b)}; TM_PIN(w{total});"
+        )
+
+    def loop(steps: int) -> list[str]:
+        body = [f"i16v {', '.join(f'w{total}' for total in sums)};"]
+        for index in range(steps):
+            body += step(accumulate("+=" if index else "="))
+        body += [f"{total} += {_WIDEN[family].format(window=f'w{total}')};" for total in sums]
+        return [f"for (; steps >= {steps}; steps -= {steps}) {{", indent("\n".join(body), "    "), "}"]
+
+    return [*loop(WINDOW_STEPS), *loop(1)]
