@@ -6,7 +6,7 @@ KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*) $(shell find workers/
 	workers/tilemul_workers/_kernel_table.py workers/tilemul_workers/_schemes.py
 SOAK_SECONDS ?= 300
 
-.PHONY: run test lint sanitize check-neon check-avx512 check-clang soak bench clean
+.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-install soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -24,6 +24,9 @@ sanitize: .venv/installed
 
 check-neon check-avx512 check-clang: check-%: .venv/installed
 	$(BIN)/python tools/cross_check.py $*
+
+check-install: .venv/installed
+	$(BIN)/python tools/check_install.py
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak --seconds $(SOAK_SECONDS)

@@ -1,9 +1,9 @@
 """The loops of the top-k scan on x86 CPUs without VNNI.
 
 Their byte multiply gives 16-bit sums of two products, and widening each one would cost as much again. So sums
-stay in 16 bits over a window of steps. The wide side is the unsigned one, and `_c/quantize.c` scales each query
-until its positive terms within a window and lane add up to at most 128, and likewise its negative ones. Then
-no sum can pass 255 * 128, which 16 bits hold.
+stay in 16 bits over a window of steps. The wide side is the unsigned one, and `_c/quantize.c` scales each
+query until its positive terms within a window and lane add up to at most 128, and likewise its negative ones.
+Then no sum can pass 255 * 128, which 16 bits hold.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ Accumulate = Callable[[str, str, str], str]
 
 
 def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate], list[str]]) -> list[str]:
-    """`step` writes one step, advancing the pointers. The 32-bit sums live in memory, the windows in registers."""
+    """`step` writes one step. The 32-bit sums live in memory, and the windows in registers."""
 
     def accumulate(operator: str) -> Accumulate:
         return lambda total, a, b: (
