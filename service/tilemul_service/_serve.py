@@ -9,6 +9,7 @@ import logging
 import os
 import resource
 import socket
+import sqlite3
 import sys
 from collections.abc import Callable
 
@@ -52,7 +53,7 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
     except Interrupted:
         announce("error: the server was stopped while it started")
         return 0
-    except (Error, OSError, StartError) as error:
+    except (Error, OSError, StartError, sqlite3.Error) as error:
         line = "error: " + " ".join(str(error).split())
         if ready_fd is None:
             print(line, file=sys.stderr)
