@@ -2,8 +2,9 @@
 
 python benchmarks/layouts.py [--only unpack | --only lane-splitting]
 
-The two sides of each comparison alternate within one run, and each figure is a median. The second table
-compiles both versions of the kernels, so it needs a C compiler.
+The two sides of each comparison alternate within one run, and each figure is a median of the thread's own
+CPU time, so that other processes disturb it less. The second table compiles both versions of the kernels,
+so it needs a C compiler.
 """
 
 import argparse
@@ -43,9 +44,9 @@ void repeat(int function, const tm_move *move, int times) {
 
 def median_seconds(calls, rounds):
     def seconds(call):
-        start = time.perf_counter()
+        start = time.thread_time()
         call()
-        return time.perf_counter() - start
+        return time.thread_time() - start
 
     samples = [[seconds(call) for call in calls] for _ in range(1 + rounds)]
     return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
