@@ -107,3 +107,14 @@ def test_the_server_exits_when_ray_dies(victim):
         assert server.process.wait(PATIENCE_SECONDS) != 0
         wait_until(lambda: all(map(is_gone, processes)))
         assert not folder.exists()
+
+
+def test_evicted_shards_leave_the_store_though_workers_kept_views_of_them():
+    x = np.ones((2, 1024), np.float32)
+    with running_server("--object-store-bytes", "128MiB") as server, tilemul.Client(server.url) as tm:
+        for value in range(16):
+            w = tm.put(np.full((1024, 4096), value, np.float32))
+            assert (tm.matmul(x, w, placement="workers", cache_b="always") == 1024 * value).all()
+        assert tm.cache().evictions
+        # A full store would have made Ray map a second file, on disk.
+        assert sum("plasma" in area.path for area in named(server.process, "raylet").memory_maps()) == 1

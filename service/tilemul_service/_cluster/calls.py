@@ -79,13 +79,20 @@ class RunTile(Call[TileDone]):
     def __init__(
         self, tile: Tile, buffers: Sequence[Held | Array], node_ids: Collection[str], owner: object
     ) -> None:
-        moving_seconds = sum(buffer.nbytes for buffer in buffers) / _SLOWEST_BYTES_PER_SECOND
-        super().__init__(node_ids, owner, tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_seconds)
+        super().__init__(node_ids, owner)
         self.helds = [buffer for buffer in buffers if isinstance(buffer, Held)]
         self._tile, self._buffers = tile, buffers
         self._keys: list[int] = []
 
     def send(self, worker: Worker) -> Any:
+        moving_bytes = sum(
+            buffer.nbytes
+            for buffer in self._buffers
+            if not isinstance(buffer, Held) or buffer.node_id != worker.node_id
+        )
+        self.seconds = (
+            self._tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_bytes / _SLOWEST_BYTES_PER_SECOND
+        )
         is_short = self._tile.expected_seconds < _KEEP_BELOW_SECONDS
         inline: list[Array | Attached | Kept] = []
         attached = []

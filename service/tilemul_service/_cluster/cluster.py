@@ -149,4 +149,5 @@ class Cluster:
                 _log.error("%s", self._failure)
                 self.failed.set()
                 self._roster.close()
+                self._node.stop()  # Threads that wait on a hung raylet return only when it is gone.
                 return

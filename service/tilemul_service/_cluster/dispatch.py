@@ -23,6 +23,7 @@ from tilemul_service._cluster.records import Held
 _CALLS_IN_FLIGHT = 2
 _TICK_SECONDS = 0.5
 _ASK_IDLE_WORKER_SECONDS = 2.0
+_CHORE_SECONDS = 0.5
 
 _Lane = tuple[int, frozenset[str]]
 """The queue of one owner's calls for one set of nodes."""
@@ -48,7 +49,7 @@ class Dispatcher:
             if is_placeable := not call.node_ids.isdisjoint(self._node_ids):
                 self._lanes.setdefault((id(call.owner), call.node_ids), deque()).append(call)
         if not is_placeable:
-            _fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
+            _strand(call)
         elif not getattr(self._in_reply, "active", False) and self._sending.acquire(blocking=False):
             try:
                 self._hand_out()
@@ -83,7 +84,7 @@ class Dispatcher:
             self._lose(worker, "left with its node")
         for calls in lanes:
             for call in calls:
-                _fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
+                _strand(call)
 
     def close(self) -> None:
         self.serve(frozenset())
@@ -131,7 +132,7 @@ class Dispatcher:
 
     def _next_match(self) -> tuple[Worker, Call[Any]] | None:
         """The next call of the owner with the least in flight, for the worker with the least to do."""
-        free = [worker for worker in self._workers if _load(worker) < _CALLS_IN_FLIGHT]
+        free = [worker for worker in self._workers if _has_room(worker)]
         free_nodes = {worker.node_id for worker in free}
         lanes = [lane for lane in self._lanes if not lane[1].isdisjoint(free_nodes)]
         if not lanes:
@@ -178,6 +179,8 @@ class Dispatcher:
                 call.future.set_exception(call.failure(reply))
             else:
                 call.future.set_result(call.result(worker, reply))
+        except Exception as error:  # Ray would swallow it, and the caller wait for ever.
+            call.future.set_exception(error)
         finally:
             self._in_reply.active = False
 
@@ -212,8 +215,12 @@ class Dispatcher:
             _fail(call, WorkerLost(f"worker {worker.name} {how}"))
 
 
-def _load(worker: Worker) -> int:
-    return sum(not isinstance(call, Forget) for call in worker.calls)
+def _has_room(worker: Worker) -> bool:
+    """A worker that is late with a mere chore may be hung: work should not wait behind it until we know."""
+    chores = [isinstance(call, Forget) for call in worker.calls]
+    if chores and chores[0] and time.monotonic() - worker.since > _CHORE_SECONDS:
+        return False
+    return chores.count(False) < _CALLS_IN_FLIGHT
 
 
 def _assign(worker: Worker, call: Call[Any]) -> bool:
@@ -228,6 +235,10 @@ def _assign(worker: Worker, call: Call[Any]) -> bool:
 def _begin(call: Call[Any]) -> bool:
     """Put the call past cancelling. False if it was cancelled before."""
     return call.future.running() or call.future.set_running_or_notify_cancel()
+
+
+def _strand(call: Call[Any]) -> None:
+    _fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
 
 
 def _fail(call: Call[Any], error: BaseException) -> None:

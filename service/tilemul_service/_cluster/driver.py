@@ -10,8 +10,9 @@ from typing import Any
 
 import ray
 from ray._private import worker as ray_worker
+from ray.exceptions import RayError
 
-from tilemul_service._cluster.errors import StartError
+from tilemul_service._cluster.errors import StartError, WorkerLost
 from tilemul_service._cluster.records import Array, Held
 
 _log = logging.getLogger(__name__)
@@ -44,8 +45,11 @@ def disconnect() -> None:
 
 
 def hold_here(array: Array, node_id: str) -> Held:
-    reference = ray.put((array,))
-    return Held(node_id, array.nbytes, ray.get(reference)[0], reference)
+    try:
+        reference = ray.put((array,))
+        return Held(node_id, array.nbytes, ray.get(reference)[0], reference)
+    except (RayError, OSError) as error:
+        raise WorkerLost(f"this node's object store took no shard ({type(error).__name__})") from error
 
 
 def _log_notice(notice: dict[str, Any], **_: Any) -> None:
