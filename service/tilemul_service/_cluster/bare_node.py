@@ -21,7 +21,7 @@ from tilemul_service._cluster.errors import StartError
 from tilemul_service._cluster.network import PORT_COUNT, Place
 
 # The raylet insists on running a command for each agent, and ties it to its own life by a pipe.
-_NO_AGENT = "/bin/sh -c cat"
+_NO_AGENT = '/bin/sh -c "read line"'
 _UNUSED_PORT = -1
 
 
