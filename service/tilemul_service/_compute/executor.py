@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from tilemul._diagnostics import Plan
@@ -68,14 +68,6 @@ class Executor:
                 break
         return schedule
 
-    @contextlib.contextmanager
-    def _pinned(self, product: Product, service_seconds: float) -> Iterator[Schedule]:
-        schedule = self._schedule(product, service_seconds, self.cache.pin)
-        try:
-            yield schedule
-        finally:
-            self.cache.unpin(schedule.claims)
-
     def _describer(self, product: Product, schedule: Schedule, step_count: int) -> Callable[[], Plan]:
         ready = [key for key in schedule.claims if self.cache.is_ready(key)]
         return functools.partial(describe, product, schedule, step_count, ready)
@@ -105,11 +97,14 @@ class Executor:
     ) -> None:
         run.check()
         start = time.time()
-        with self._pinned(step.make(), seconds) as schedule:
+        with contextlib.ExitStack() as cleanup:
+            schedule = self._schedule(step.make(), seconds, self.cache.pin)
+            cleanup.callback(self.cache.unpin, schedule.claims)
             if small_only and not schedule.in_service:
                 raise NotSmallError
             run.describe = run.describe or self._describer(run.product, schedule, step_count)
             supply = Supply(schedule, self.cache, self._cluster, run)
+            cleanup.callback(supply.close)
             assembly = Assembly(schedule, {name: array[step.rows] for name, array in out.items()})
             planned = time.time()
             if schedule.in_service:

@@ -1,6 +1,7 @@
 """One side as a kernel wants it: its role, its packed type, and how to cut any part of it out."""
 
 import functools
+import mmap
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -35,6 +36,15 @@ class Source:
     def _csr(self) -> Csr:
         assert isinstance(self.side.matrix, Csr)
         return transposed(self.side.matrix) if self.side.flipped else self.side.matrix
+
+    def release_pages(self) -> None:
+        """Stops counting a stored file against this process once it is cached. The mapping stays valid."""
+        matrix = self.side.matrix
+        owner: object = matrix.data if isinstance(matrix, Csr) else matrix
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if self.side.stored_id and isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
 
     def dense_lines(self, lines: slice, depth: slice) -> Array:
         values, dtype = self.side.dense[lines, depth], DTYPES[self.dtype]

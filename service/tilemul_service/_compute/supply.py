@@ -35,6 +35,11 @@ class Supply:
         self._found: dict[ShardKey, Held] = {}
         self._loose: dict[ShardKey, Array] = {}
         self._scratch = _Scratch()
+        self._filled: set[PlannedSide] = set()
+
+    def close(self) -> None:
+        for side in self._filled:
+            side.source.release_pages()
 
     def _pack(self, side: PlannedSide, group: int, index: int, into: Array | None = None) -> Array:
         self._run.check()
@@ -46,6 +51,8 @@ class Supply:
 
     def _hold(self, side: PlannedSide, group: int, index: int, node_id: str) -> Held:
         shard = self._pack(side, group, index, self._scratch.of(side.sharding.sizes[group, index]))
+        if side.cached:
+            self._filled.add(side)
         start = time.time()
         held = self._cluster.hold(shard, node_id)
         self._run.record("pack", start)
