@@ -57,7 +57,7 @@ def _best_seconds(work: Callable[[int], object]) -> float:
 def limits() -> Limits:
     size, steps = TARGETS[families()[0]].vector_bytes, 10**7
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", f"-DBYTES={size}"]
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", f"-DBYTES={size}"]
         subprocess.run(
             ["cc", *flags, "-xc", "-", "-o", f"{folder}/limits.so"], input=_SOURCE, text=True, check=True
         )

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,16 +13,16 @@ from benchmarks.hardware import limits
 Call = Callable[[], object]
 
 ROUNDS = 7
-_BURST_SECONDS = 0.08
+_BURST_SECONDS = 0.25
 
 
 def _wait_until_idle() -> None:
     """Thread pools spin for a while after their work, and would take cores from the next side."""
-    for _ in range(100):
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.002:
-            return
+    quiet, stop = 0, time.monotonic() + 1
+    while quiet < 5 and time.monotonic() < stop:
+        time.sleep(0.004)
+        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+        quiet = quiet + 1 if runnable == 1 else 0
 
 
 def _burst(call: Call, seconds: float) -> float:

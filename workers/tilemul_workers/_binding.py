@@ -19,7 +19,7 @@ from tilemul_workers._types import Array, DType, is_integer
 
 _INT64 = np.iinfo(np.int64)
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows")
-_MIN_ENTRIES_PER_RUN = 24  # a row's chain pauses once a run, which so many entries must pay for
+_MIN_ENTRIES_PER_RUN = 12  # a row's chain pauses once a run, which so many entries must pay for
 _SCAN_RESCORES_ONE_IN = 48  # past this share, the plain scan is faster
 
 
@@ -152,7 +152,7 @@ class NativeJob:
         job, shard = self.struct, self._tile.wide[0]
         job.narrow, job.indices, job.indptr = (self._point(part) for part in narrow)
         job.entries = int(narrow.indptr[-1])
-        run_depth = cache_sizes().private_bytes // 2 // (shard.panel_lines * narrow.data.itemsize)
+        run_depth = cache_sizes().private_bytes // 4 // (shard.panel_lines * narrow.data.itemsize)
         per_row = int(narrow.indptr[-1] - narrow.indptr[0]) / (len(narrow.indptr) - 1)
         if run_depth >= shard.depth or per_row * run_depth >= _MIN_ENTRIES_PER_RUN * shard.depth:
             job.sparse_run_depth = run_depth

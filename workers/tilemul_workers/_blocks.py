@@ -4,6 +4,7 @@ Each row is a `tm_block`. The constants are empirical, from two cores of an AMD 
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tilemul_workers._tile import Tile
 from tilemul_workers._types import Array, ceil_div, round_up
 
 _BLOCKS_PER_THREAD = 8
+_MIN_BLOCK_COLUMNS = 64
 _MIN_BLOCK_SECONDS = 15e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 40e-6  # below this, waking a thread costs more than it saves
 _BYTES_PER_SECOND = 30e9
@@ -60,14 +62,16 @@ def _item_blocks(
     wanted = ceil_div(_wanted_blocks(seconds * items, threads), items)
     # One run of the narrow side is read again for every strip of columns, so it must stay in the private
     # cache. The sums are touched once a run; with a single run they are best consumed while still there.
-    max_rows = max(kernel.rows, caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)))
+    max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
     max_sums = caches.private_bytes * (2 if depth > 2 * RUN_DEPTH else 0.5) / sum_bytes
 
     def suits(candidate: BlockMap) -> bool:
         height, width = candidate.largest
         return candidate.blocks >= wanted and height <= max_rows and max(height, 16) * width <= max_sums
 
-    chosen = block_map((rows, len(columns)), (kernel.rows, round_up(kernel.columns(rows), 16)), suits)
+    # Wide blocks suit best: each block copies its rows afresh, while its panels arrive by prefetch for free.
+    unit_columns = round_up(_MIN_BLOCK_COLUMNS, math.lcm(kernel.columns(rows), wide[0].panel_lines))
+    chosen = block_map((rows, len(columns)), (kernel.rows, unit_columns), suits)
     if traversal == "auto":
         traversal = chosen.traversal(depth * np.dtype(scheme.narrow).itemsize, line_bytes, caches)
     return _table(chosen.extents(traversal), wide, columns.start)

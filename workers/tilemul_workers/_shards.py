@@ -11,18 +11,21 @@ No form depends on the instruction set or on the other side, so a shard can be c
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tilemul_workers import _layout
 from tilemul_workers._quantize import BOUNDS_PER_LINE, quantize
 from tilemul_workers._schemes import PANELS
-from tilemul_workers._types import Array, DType, round_up
+from tilemul_workers._types import Array, DType, ceil_div, round_up
 
 Form = Literal["rows", "csr", "panels", "scan", "columns"]
+ForEach = Callable[[Callable[[Any], object], Sequence[Any]], None]
 _ALIGNMENT = 64
+_CHUNK_BYTES = 16 << 20
 
 
 class CsrRows(NamedTuple):
@@ -125,15 +128,44 @@ def _slabs(layout: ShardLayout, panels: Array) -> list[tuple[slice, Array]]:
     return slabs
 
 
-def _fill_panels(layout: ShardLayout, shard: Array, lines: Array) -> None:
-    for depth, tiles in _slabs(layout, layout.view(shard, "panels")):
-        _layout.pack(lines[:, depth], tiles.shape[2:], out=tiles)
+def _chunks(length: int, nbytes: int) -> list[slice]:
+    each = ceil_div(max(length, 1), ceil_div(max(nbytes, 1), _CHUNK_BYTES))
+    return [slice(start, start + each) for start in range(0, length, each)]
+
+
+def _fill_panels(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    slabs = _slabs(layout, layout.view(shard, "panels"))
+    each(lambda slab: _layout.pack(lines[:, slab[0]], slab[1].shape[2:], out=slab[1]), slabs)
     if "sums" in layout.parts:
         lines.sum(axis=1, dtype=np.int32, out=layout.view(shard, "sums"))
 
 
-def pack_shard(layout: ShardLayout, lines: Array | CsrRows, shard: Array | None = None) -> Array:
-    """Packs lines by depth into `shard`, or into new memory. Dense lines already have the layout's type."""
+def _fill_scan(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    rows, bounds, copies = (
+        layout.view(shard, "rows"),
+        layout.view(shard, "bounds"),
+        np.empty(lines.shape, np.int8),
+    )
+
+    def fill(part: slice) -> None:
+        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]))
+
+    each(fill, _chunks(layout.lines, layout.nbytes))
+    _fill_panels(layout, shard, copies, each)
+
+
+def in_turn(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
+    for part in parts:
+        function(part)
+
+
+def pack_shard(
+    layout: ShardLayout, lines: Array | CsrRows, shard: Array | None = None, each: ForEach = in_turn
+) -> Array:
+    """Packs lines by depth into `shard`, or into new memory. Dense lines already have the layout's type.
+
+    `each` may spread the parts over threads: they write apart, and release the GIL.
+    """
     shard = aligned_bytes(layout.nbytes) if shard is None else shard[: layout.nbytes]
     if isinstance(lines, CsrRows):
         entries = slice(lines.indptr[0], lines.indptr[-1])
@@ -141,14 +173,16 @@ def pack_shard(layout: ShardLayout, lines: Array | CsrRows, shard: Array | None 
         layout.view(shard, "indices")[:] = lines.indices[entries]
         layout.view(shard, "indptr")[:] = lines.indptr - lines.indptr[0]
     elif layout.form == "rows":
-        copy_rows(lines, layout.view(shard, "rows"))
+        rows = layout.view(shard, "rows")
+        each(lambda part: copy_rows(lines[part], rows[part]), _chunks(layout.lines, layout.nbytes))
     elif layout.form == "columns":
-        _layout.pack(lines.T, (1, layout.panel_lines), transpose_outer=True, out=layout.view(shard, "panels"))
-    elif layout.form == "scan":
-        copies, layout.view(shard, "bounds")[:] = quantize(copy_rows(lines, layout.view(shard, "rows")))
-        _fill_panels(layout, shard, copies)
+        panels, tile = layout.view(shard, "panels"), (1, layout.panel_lines)
+        each(
+            lambda part: _layout.pack(lines.T[part], tile, transpose_outer=True, out=panels[:, part]),
+            _chunks(layout.depth, layout.nbytes),
+        )
     else:
-        _fill_panels(layout, shard, lines)
+        (_fill_scan if layout.form == "scan" else _fill_panels)(layout, shard, lines, each)
     return shard
 
 

@@ -5,16 +5,26 @@ one copy into the object store. Other shards stream through a small cache of the
 """
 
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from tilemul._dtypes import Array
 from tilemul_service._cluster.cluster import Cluster, Held
+from tilemul_service._cluster.cores import usable_cores
 from tilemul_service._compute.plan import PlannedSide, Schedule
 from tilemul_service._compute.run import Run
 from tilemul_service._compute.shard_cache import ShardCache, ShardKey
 from tilemul_service._compute.tiling import PlannedTile
-from tilemul_workers._shards import ShardLayout, aligned_bytes, pack_shard
+from tilemul_workers._shards import ShardLayout, aligned_bytes, in_turn, pack_shard
 
 _TRAVELS_WITH_CALL_BYTES = 1 << 20
+_SHARED_BYTES = 8 << 20  # a smaller shard is packed before other threads could help
+_packers = ThreadPoolExecutor(usable_cores(), "tilemul-pack")
+
+
+def _on_all_cores(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
+    list(_packers.map(function, parts))
 
 
 class _Scratch:
@@ -45,7 +55,8 @@ class Supply:
         self._run.check()
         start, sharding = time.time(), side.sharding
         lines = side.source.lines(sharding.lines(index), sharding.groups[group])
-        shard = pack_shard(sharding.layouts[group][index], lines, into)
+        layout = sharding.layouts[group][index]
+        shard = pack_shard(layout, lines, into, _on_all_cores if layout.nbytes > _SHARED_BYTES else in_turn)
         self._run.record("pack", start)
         return shard
 

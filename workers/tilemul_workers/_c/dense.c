@@ -77,6 +77,9 @@ static void add_run(const tm_thread *thread, const tm_block *block, int64_t dept
         const char *zero_at = zero ? zero + (block->column + panel * kernel->panel_lines) * sum_bytes : zeros;
         panels ahead = {wide + width * packed.panel_bytes, packed.panel_bytes};
         if (panel + width == panel_count && next_run.start) ahead = next_run;
+        /* Two streams keep more reads in flight than one. Four or more are better left to the hardware. */
+        int64_t ahead_bytes = run_bytes / spread / (width > 1 ? 1 : 2);
+        if (width >= 4 && !widens) ahead = (panels){zeros, 0}, ahead_bytes = 0;
         for (int64_t index = 0; widens && index < width; index++)
             kernel->widen(thread->widened + index * spread * steps * TM_LINE, wide + index * packed.panel_bytes,
                           packed_steps, zero_at + index * kernel->panel_lines * sum_bytes);
@@ -88,14 +91,14 @@ static void add_run(const tm_thread *thread, const tm_block *block, int64_t dept
                 .steps = steps,
                 .panel_bytes = widens ? steps * TM_LINE : packed.panel_bytes,
                 .ahead = ahead.start + part * run_bytes / spread,
-                .ahead_panel_bytes = ahead.panel_bytes,
+                .stream_bytes = width > 1 ? ahead.panel_bytes : ahead_bytes,
                 .prior = depth ? sums : zeros,
                 .prior_stride = depth ? thread->sums_stride : 0,
                 .sums = sums,
                 .sums_stride = thread->sums_stride,
                 .zero = zero_at,
             };
-            pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, run_bytes / spread);
+            pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes);
         }
     }
 }

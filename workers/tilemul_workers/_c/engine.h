@@ -23,8 +23,8 @@ typedef __int128 tm_int128;
 typedef struct {
     const char *narrow, *wide;
     int64_t steps, panel_bytes;
-    const char *ahead; /* prefetched meanwhile: one stream a panel, ahead_step bytes a step */
-    int64_t ahead_step, ahead_panel_bytes;
+    const char *ahead; /* prefetched meanwhile: one stream a panel, or two in turn for a single panel */
+    int64_t ahead_step, stream_bytes;
     const char *prior;
     char *sums;
     int64_t prior_stride, sums_stride;

@@ -17,8 +17,10 @@ static int is_signed(int32_t integer_type) { return (integer_type - TM_INT8) % 2
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index) {
     int32_t type = job->epilogue.out_type;
     int64_t bytes = tm_type_bytes(type), key;
-    uint64_t bits = 0, sign = (uint64_t)1 << (8 * bytes - 1);
-    memcpy(&bits, values + position * bytes, bytes);
+    uint64_t bits, sign = (uint64_t)1 << (8 * bytes - 1);
+    values += position * bytes;
+    bits = bytes == 4 ? *(const uint32_t *)values : bytes == 8 ? *(const uint64_t *)values
+         : bytes == 2 ? *(const uint16_t *)values : *(const uint8_t *)values;
     if (tm_is_float(type)) {
         int64_t magnitude = bits & ~sign;
         if (magnitude > infinity[type]) return (tm_candidate){INT64_MIN, index, bits};

@@ -5,7 +5,7 @@ import functools
 from textwrap import indent
 
 from tilemul_workers._generator.products import PRODUCTS, multiply_add, widenings
-from tilemul_workers._generator.windows import Accumulate, window_loops
+from tilemul_workers._generator.windows import Accumulate, loop, window_loops
 from tilemul_workers._kernel_table import Kernel
 from tilemul_workers._schemes import PANELS, Panel, Scheme
 
@@ -18,8 +18,8 @@ _TILE = """
 {attribute} static void {name}(const tm_tile *tile) {{
     const char *a = tile->narrow, *b = tile->wide, *ahead = tile->ahead;
     const int64_t panel_bytes = tile->panel_bytes, ahead_step = tile->ahead_step;
-    const int64_t ahead_panel_bytes = tile->ahead_panel_bytes;
-    (void)panel_bytes, (void)ahead_panel_bytes;
+    const int64_t stream_bytes = tile->stream_bytes;
+    (void)panel_bytes, (void)stream_bytes;
 {start}
     int64_t steps = tile->steps;
 {loops}
@@ -113,11 +113,12 @@ def _unit(kernel: Kernel, rows: int, columns: range, part: int, accumulate: Accu
     return narrow + [line for load, column in by_column for line in (load, *column)]
 
 
-def _step(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate) -> list[str]:
+def _step(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate, number: int) -> list[str]:
     """One step of the packed side, which may hold several units."""
     product, panel = PRODUCTS[kernel.product], _panel(kernel)
     parts, panels = panel.step_depth // product.depth, columns.stop // panel.lines
-    body = [f"__builtin_prefetch(ahead + {index} * ahead_panel_bytes, 0, 2);" for index in range(panels)]
+    streams = range(panels) if panels > 1 else [number % 2]
+    body = [f"__builtin_prefetch(ahead + {stream} * stream_bytes, 0, 2);" for stream in streams]
     for part in range(parts):
         body += ["{", lines(_unit(kernel, rows, columns, part, accumulate), 1), "}"]
     b_step = panel.lines * panel.step_depth * panel.element_bytes
@@ -141,8 +142,11 @@ def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
         loops = window_loops(kernel.target.family, list(places), step)
     else:
         is_short = panel.step_depth == product.depth and 2 * rows > kernel.rows and 8 <= len(places) <= 12
-        header = f'_Pragma("GCC unroll {4 if is_short else 1}") for (; steps > 0; steps--) {{'
-        loops = [header, lines(step(functools.partial(_in_place, kernel)), 1), "}"]
+        counts = [4, 1] if is_short else [2, 1] if panels == 1 else [1]
+        add = functools.partial(_in_place, kernel)
+        loops = [
+            loop(count, [line for number in range(count) for line in step(add, number)]) for count in counts
+        ]
     finish = [
         f"*({vector} *)(sums + {row} * sums_stride + {offset}) = "
         f"*(const {vector} *)(prior + {row} * prior_stride + {offset}) + {total};"

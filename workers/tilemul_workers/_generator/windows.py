@@ -20,7 +20,13 @@ _WIDEN = on_x86("(i32v)MM_madd_epi16((__mi){window}, MM_set1_epi16(1))")
 Accumulate = Callable[[str, str, str], str]
 
 
-def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate], list[str]]) -> list[str]:
+def loop(steps: int, body: list[str]) -> str:
+    """Repeats a body of so many steps while they are left."""
+    header = f'_Pragma("GCC unroll 1") for (; steps >= {steps}; steps -= {steps}) {{'
+    return "\n".join([header, indent("\n".join(body), "    "), "}"])
+
+
+def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate, int], list[str]]) -> list[str]:
     """`step` writes one step. The 32-bit sums live in memory, and the windows in registers."""
 
     def accumulate(operator: str) -> Accumulate:
@@ -28,11 +34,11 @@ def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate], 
             f"w{total} {operator} {_MULTIPLY[family].format(a=a, b=b)}; TM_PIN(w{total});"
         )
 
-    def loop(steps: int) -> list[str]:
+    def window(steps: int) -> str:
         body = [f"i16v {', '.join(f'w{total}' for total in sums)};"]
         for index in range(steps):
-            body += step(accumulate("+=" if index else "="))
+            body += step(accumulate("+=" if index else "="), index)
         body += [f"{total} += {_WIDEN[family].format(window=f'w{total}')};" for total in sums]
-        return [f"for (; steps >= {steps}; steps -= {steps}) {{", indent("\n".join(body), "    "), "}"]
+        return loop(steps, body)
 
-    return [*loop(WINDOW_STEPS), *loop(1)]
+    return [window(WINDOW_STEPS), window(1)]
