@@ -2,7 +2,7 @@
 
     python examples/nearest_neighbours.py king Paris Tuesday
 
-Needs `pip install huggingface_hub`, and downloads distilbert/distilgpt2 (about 350 MB, Apache-2.0).
+Needs `pip install huggingface_hub safetensors`. Downloads distilbert/distilgpt2 (350 MB, Apache-2.0).
 """
 
 import json

@@ -1,6 +1,6 @@
 """A language model's output layer as a service: hidden states times the transposed embedding table.
 
-Needs `pip install huggingface_hub`, and downloads distilbert/distilgpt2 (about 350 MB, Apache-2.0).
+Needs `pip install huggingface_hub safetensors`. Downloads distilbert/distilgpt2 (350 MB, Apache-2.0).
 """
 
 import time

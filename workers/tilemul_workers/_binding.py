@@ -37,18 +37,17 @@ def _native_kernel(kernel: Kernel) -> tuple[Any, int]:
 
 
 @functools.lru_cache(maxsize=512)
-def _shard_offsets(wide: tuple[ShardLayout, ...]) -> tuple[Array, Array]:
-    """A table of `tm_shard` for shards at address zero, and which of its fields are addresses."""
-    present = np.array([name in wide[0].parts for name in _SHARD_PARTS] + [False, False])
-    offsets = [
-        [
-            *(shard.parts[name].offset if name in shard.parts else 0 for name in _SHARD_PARTS),
-            shard.lines,
-            shard.padded_lines,
-        ]
-        for shard in wide
+def _shard_fields(layout: ShardLayout) -> tuple[int | None, ...]:
+    """The offsets of the parts that a `tm_shard` points to."""
+    return tuple(layout.parts[name].offset if name in layout.parts else None for name in _SHARD_PARTS)
+
+
+def _native_shard(layout: ShardLayout, shard: Array) -> list[Any]:
+    start = ffi.from_buffer(shard)
+    parts = [
+        ffi.NULL if offset is None else ffi.cast("void *", start + offset) for offset in _shard_fields(layout)
     ]
-    return np.array(offsets, np.int64), present
+    return [*parts, layout.lines, layout.padded_lines]
 
 
 class NativeJob:
@@ -58,9 +57,7 @@ class NativeJob:
         self._kernel, self._tile = kernel, tile
         job.kernel, job.features = _native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
-        offsets, is_address = _shard_offsets(tile.wide)
-        starts = np.array([[shard.__array_interface__["data"][0]] for shard in buffers[1:]])
-        job.shards = self._point(offsets + starts * is_address)
+        job.shards = self._shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, buffers[1:])))
         self._set_epilogue(tile.epilogue)
         narrow = tile.narrow_lines(buffers)
         if isinstance(narrow, CsrRows):
@@ -120,11 +117,8 @@ class NativeJob:
         if narrow.strides[1] != narrow.itemsize or not narrow.flags.aligned:
             narrow = copy_rows(narrow, np.empty(narrow.shape, narrow.dtype))
         job = self.struct
-        job.narrow, job.narrow_stride, job.narrow_type = (
-            self._point(narrow),
-            narrow.strides[0],
-            _type_code(narrow.dtype),
-        )
+        job.narrow, job.narrow_stride = self._point(narrow), narrow.strides[0]
+        job.narrow_type = _type_code(narrow.dtype)
         if self._kernel.scheme.kind == "dense":
             self._set_zero_points(narrow)
 

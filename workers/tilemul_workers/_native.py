@@ -32,4 +32,7 @@ def families(features: frozenset[str] = FEATURES) -> list[str]:
 
 def address(array: Any) -> Any:
     """A C pointer to a NumPy array's first element. The caller keeps the array alive."""
-    return ffi.cast("void *", array.__array_interface__["data"][0])
+    try:
+        return ffi.cast("void *", ffi.from_buffer(array))  # several times quicker, where it is allowed
+    except ValueError:  # strided, or bfloat16
+        return ffi.cast("void *", array.__array_interface__["data"][0])

@@ -12,7 +12,6 @@ No form depends on the instruction set or on the other side, so a shard can be c
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -42,8 +41,9 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class ShardLayout:
+class ShardLayout(NamedTuple):
+    """A tuple, because it is hashed and pickled many times in every small request."""
+
     form: Form
     dtype: str
     lines: int

@@ -33,19 +33,12 @@ class PlannedSide:
 
     def __init__(self, source: Source, sharding: Sharding) -> None:
         self.source, self.sharding, self._key = source, sharding, source.key
+        self._name = source.content_id or source.side.name
         self.cached = source.content_id is not None
 
     def key(self, group: int, index: int, node_id: str) -> ShardKey:
-        source, sharding = self.source, self.sharding
-        detail = (
-            self._key,
-            source.form,
-            source.dtype,
-            group,
-            sharding.edges[index],
-            sharding.layouts[group][index],
-        )
-        return ShardKey(source.content_id or source.side.name, detail, node_id)
+        detail = self._key, group, self.sharding.edges[index], self.sharding.layouts[group][index]
+        return ShardKey(self._name, detail, node_id)
 
 
 @dataclass(frozen=True, eq=False)

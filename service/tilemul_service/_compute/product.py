@@ -1,6 +1,7 @@
 """A checked product, in the user's terms. Everything after `validate` trusts it."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -74,7 +75,7 @@ class Product:
     def columns(self) -> int:
         return self.item_columns or self.b.lines
 
-    @property
+    @functools.cached_property
     def result_bytes(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs.values())
 

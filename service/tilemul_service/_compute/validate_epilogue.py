@@ -81,8 +81,10 @@ def _float_result(options: Options, sums: Sums, out_dtype: DType, shape: tuple[i
         None if (values := _channel(options, name, shape)) is None else _real(name, values, dtype)
         for name in ("bias", "scale")
     )
-    with np.errstate(over="ignore"):
-        low, high = (None if bound is None else float(dtype.type(bound)) for bound in _clamp(options))
+    low = high = None
+    if options.clamp:
+        with np.errstate(over="ignore"):
+            low, high = (None if bound is None else float(dtype.type(bound)) for bound in _clamp(options))
     return Epilogue(out_dtype, sums == "integer", bias=bias, scale=scale, low=low, high=high)
 
 
