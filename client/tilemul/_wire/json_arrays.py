@@ -17,6 +17,7 @@ from tilemul._wire.raw import MAX_DIMENSIONS, Buffer
 MEDIA_TYPE = "application/json"
 MAX_NESTING = MAX_DIMENSIONS + 8  # an array, and the objects around it
 EXACT_BELOW = 2.0**53  # float64 holds every whole number below this
+NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

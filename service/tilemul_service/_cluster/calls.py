@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
+from tilemul._dtypes import Array
 from tilemul_service._cluster.environment import INLINE_BYTES
 from tilemul_service._cluster.errors import ShardLost, WorkerLost
-from tilemul_service._cluster.records import Array, Held, Tile, TileDone
+from tilemul_service._cluster.records import Held, Tile, TileDone
 from tilemul_workers._actor import Attached, Kept
 
 Result = TypeVar("Result")

@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
 from tilemul._diagnostics import ClusterInfo, WorkerInfo
+from tilemul._dtypes import Array
 from tilemul_service._cluster import capacity, environment, network
 from tilemul_service._cluster.errors import StartError, WorkerLost
 from tilemul_service._cluster.node_process import NodeProcess
-from tilemul_service._cluster.records import Array, Held, Node, Tile, TileDone
+from tilemul_service._cluster.records import Held, Node, Tile, TileDone
 from tilemul_service._settings import Settings
 from tilemul_workers._native import families
 

@@ -12,8 +12,9 @@ import ray
 from ray._private import worker as ray_worker
 from ray.exceptions import RayError
 
+from tilemul._dtypes import Array
 from tilemul_service._cluster.errors import StartError, WorkerLost
-from tilemul_service._cluster.records import Array, Held
+from tilemul_service._cluster.records import Held
 
 _log = logging.getLogger(__name__)
 

@@ -4,9 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
-Array = NDArray[Any]
+from tilemul._dtypes import Array
 
 _keys = itertools.count()
 

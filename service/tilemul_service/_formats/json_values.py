@@ -11,12 +11,11 @@ from tilemul._convert import convert
 from tilemul._dtypes import Array, supported_dtype
 from tilemul._errors import InvalidRequestError
 from tilemul._sparse import csr_from_parts
-from tilemul._wire.json_arrays import EXACT_BELOW, LargeNumber, dumps
+from tilemul._wire.json_arrays import EXACT_BELOW, NON_FINITE, LargeNumber, dumps
 from tilemul._wire.raw import checked_shape
 from tilemul_service._formats.reading import Reading
 
 _NUMBER_TYPES = frozenset({int, float, bool, LargeNumber})
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _SPARSE_MEMBERS = frozenset({"data", "indices", "indptr", "shape"})
 _MEMBERS = _SPARSE_MEMBERS | {"dtype"}
 
@@ -68,7 +67,7 @@ def _array(value: Any, what: str) -> Array:
         items = list(itertools.chain.from_iterable(items))
     if not _NUMBER_TYPES.issuperset(map(type, items)):
         for index, item in enumerate(items):
-            if item in _NON_FINITE:
+            if item in NON_FINITE:
                 items[index] = float(item)
             elif type(item) not in _NUMBER_TYPES:
                 raise InvalidRequestError(

@@ -7,9 +7,10 @@ from tilemul._errors import NotFoundError
 from tilemul_service._compute.number_types import product_types
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._store.matrices import Matrices
+from tilemul_service._store.names import RESERVED_NAME
 
-MATMUL = "matmul"
-"""The model that takes both operands. No matrix can have this name."""
+MATMUL = RESERVED_NAME
+"""The model that takes both operands."""
 
 VERSION = "1"
 """Every model's only version. To pin a matrix's content, use its id as the model's name."""

@@ -1,14 +1,12 @@
 """What is known of a job: the part that users see, and the part that only the server needs."""
 
 from datetime import datetime
-from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tilemul._records import JobState
 from tilemul_service._problem import Problem
 from tilemul_service._store.matrices import Matrix
-
-State: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class Output(BaseModel):
@@ -22,7 +20,7 @@ class Job(BaseModel):
     model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
     id: str
-    state: State = "queued"
+    state: JobState = "queued"
     progress: float = Field(default=0, description="From 0 to 1.")
     created: datetime
     started: datetime | None = None

@@ -9,12 +9,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 from tilemul._csr import Csr
 from tilemul._dtypes import Array
 from tilemul._errors import InvalidRequestError, TooLargeError
+from tilemul._wire.json_arrays import NON_FINITE
 from tilemul._wire.raw import Allocate, checked_shape
 from tilemul_workers import _layout
 
 
 def _pad(value: Any) -> Any:
-    return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+    return float(value) if value in NON_FINITE else value
 
 
 class Tiling(BaseModel):

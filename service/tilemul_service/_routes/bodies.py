@@ -13,6 +13,10 @@ from tilemul._wire import tensors
 from tilemul._wire.raw import Buffer
 from tilemul_service._routes.exchange import Exchange, exchange_of
 
+# A body up to these sizes is decoded on the event loop, which spares it the hop to a thread.
+ON_LOOP_BYTES = 1 << 20
+JSON_ON_LOOP_BYTES = 128 << 10
+
 _LEAD_BYTES = 256 << 10  # read before deciding where the body goes
 _WRITE_BYTES = 8 << 20
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")

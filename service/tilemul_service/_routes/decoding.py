@@ -17,12 +17,10 @@ from tilemul._wire import json_arrays, messages, npy, query
 from tilemul._wire.raw import Buffer
 from tilemul_service._formats import Reading, convert, from_json, read_matrix
 from tilemul_service._products.order import Order
-from tilemul_service._routes.bodies import is_json
+from tilemul_service._routes.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
 from tilemul_service._service import Service
 from tilemul_service._store.disk import full_disk_explained
 
-_ON_LOOP_BYTES = 1 << 20
-_JSON_ON_LOOP_BYTES = 128 << 10
 _DEFAULTS = parse_options({})
 
 
@@ -44,7 +42,7 @@ class _File:
 
     async def read(self, service: Service, tensor: str | None) -> Reading:
         # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
-        if tensor is None and len(self.content) <= _ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
+        if tensor is None and len(self.content) <= ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
             return Reading(npy.decode(self.content))
         return await asyncio.to_thread(read_file, service, self.content, tensor)
 
@@ -102,7 +100,7 @@ async def decode(
 ) -> tuple[list[Reading | str], dict[str, Any]]:
     """The named operands, and the options that remain. Each may come from the body or from the query."""
     members: dict[str, Any] | None = {}
-    if len(body) > _ON_LOOP_BYTES or (len(body) > _JSON_ON_LOOP_BYTES and is_json(body)):
+    if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
         members = await asyncio.to_thread(_members, service, body, operands)
     elif len(body):
         members = _members(service, body, operands)

@@ -16,7 +16,7 @@ from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, PIECE_NUMBERS, c
 from tilemul_service._inference.request import JSON_LENGTH, parse_json_length, read_request
 from tilemul_service._inference.sections import is_compressed, sections_of
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import receive_body
+from tilemul_service._routes.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
 from tilemul_service._routes.exchange import exchange_of, service_of
 from tilemul_service._routes.negotiation import JSON
 from tilemul_service._routes.operations import readiness
@@ -26,8 +26,6 @@ from tilemul_service._routes.waiting import finishes, timing_header
 router = APIRouter(prefix="/v2", tags=["inference"])
 _model = APIRouter()  # mounted twice, with a version and without
 
-_ON_LOOP_BYTES = 1 << 20
-_JSON_ON_LOOP_BYTES = 128 << 10
 
 _Name = Annotated[str, Path(description="A stored matrix's name or id, or `matmul`.", examples=["matmul"])]
 _Result = TypeVar("_Result")
@@ -115,7 +113,7 @@ async def infer(request: Request, name: _Name) -> Response:
     compressed = is_compressed(exchange.header(b"content-encoding"))
     body = await receive_body(request, may_be_json=json_bytes is None)
     sections = sections_of(body, service.disk.scratch, compressed=compressed)
-    is_small = len(body) <= _ON_LOOP_BYTES and (json_bytes or len(body)) <= _JSON_ON_LOOP_BYTES
+    is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
     asked, order = await _call(
         functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),
         is_quick=is_small and not compressed,

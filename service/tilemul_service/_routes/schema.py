@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from tilemul._dtypes import DTYPES
 from tilemul._options import Options
+from tilemul._wire.json_arrays import NON_FINITE
 from tilemul_service._problem import Problem
 from tilemul_service._routes import problems
 from tilemul_service._routes.negotiation import JSON, NPY, SAFETENSORS
@@ -30,7 +31,7 @@ def _object(properties: _Schema, required: list[str], description: str) -> _Sche
 
 
 _SIZES = _list_of({"type": "integer", "minimum": 0})
-_NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+_NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": list(NON_FINITE)}]}
 _STORED = {"type": "string", "description": "The name or id of a stored matrix."}
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 

@@ -5,6 +5,7 @@ import re
 from tilemul._errors import InvalidRequestError
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+RESERVED_NAME = "matmul"  # the inference model that takes both operands
 _NAME = re.compile(NAME_PATTERN)
 
 
@@ -14,5 +15,5 @@ def check_name(name: str) -> None:
             f"{name[:140]!r} cannot be a name: use up to 128 ASCII letters, digits, dots, dashes and "
             "underscores, starting with a letter or a digit"
         )
-    if name == "matmul":
-        raise InvalidRequestError("the name 'matmul' is reserved; choose another")
+    if name == RESERVED_NAME:
+        raise InvalidRequestError(f"the name {name!r} is reserved; choose another")
