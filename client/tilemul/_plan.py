@@ -1,7 +1,6 @@
 """A plan as people read it: text for a terminal, and HTML for a notebook."""
 
 import html
-import textwrap
 
 from pydantic import ByteSize
 
@@ -19,21 +18,18 @@ class Plan(_diagnostics.Plan):
         lines = [f"{label:10} {text}" for label, text in self._facts()]
         lines += ["", self._map_title(), *(f"  {line}" for line in draw_text(self.tile_extents))]
         lines += ["", "rejected kernels"]
-        for reason, names in self._rejections():
-            lines += [
-                f"  {reason}:",
-                *textwrap.wrap(names, 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
-            ]
+        lines += [f"  {_abridged(names)}: {reason}" for reason, names in self._rejections()]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
+        rejections = [(reason, ", ".join(names)) for reason, names in self._rejections()]
         return (
             f"<div>{_table(self._facts())}<p>{html.escape(self._map_title())}</p>{draw_svg(self.tile_extents)}"
             f"<details><summary>{len(self.rejected)} rejected kernels</summary>"
-            f"{_table(self._rejections())}</details></div>"
+            f"{_table(rejections)}</details></div>"
         )
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -48,18 +44,21 @@ class Plan(_diagnostics.Plan):
             *_side_facts("b", self.b),
         ]
 
-    def _rejections(self) -> list[tuple[str, str]]:
+    def _rejections(self) -> list[tuple[str, list[str]]]:
         """Each reason with its kernels. The rarest come first, since those kernels came closest."""
         names_by_reason: dict[str, list[str]] = {}
         for name, reason in self.rejected.items():
             names_by_reason.setdefault(reason, []).append(name)
-        groups = sorted(names_by_reason.items(), key=lambda group: len(group[1]))
-        return [(reason, ", ".join(names)) for reason, names in groups]
+        return sorted(names_by_reason.items(), key=lambda group: len(group[1]))
 
     def _map_title(self) -> str:
         shown = len(self.tile_extents)
         part = f"the first {shown:,} tiles" if shown * self.depth_splits < self.tiles else "tiles"
         return f"block map: {part} in the order of their visit"
+
+
+def _abridged(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _side_facts(name: str, side: SidePlan) -> list[tuple[str, str]]:
@@ -70,9 +69,10 @@ def _side_facts(name: str, side: SidePlan) -> list[tuple[str, str]]:
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
-    left = 'style="text-align:left"'
+    style = "text-align:left;vertical-align:top"
     cells = (
-        f"<tr><th {left}>{html.escape(head)}</th><td {left}>{html.escape(text)}</td></tr>"
+        f'<tr><th style="{style};white-space:nowrap;padding-right:1em">{html.escape(head)}</th>'
+        f'<td style="{style}">{html.escape(text)}</td></tr>'
         for head, text in rows
     )
     return f"<table>{''.join(cells)}</table>"

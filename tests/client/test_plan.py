@@ -47,3 +47,10 @@ def test_a_plan_prints_all_that_it_decided(tm):
 def test_a_notebook_gets_well_formed_html_in_which_text_stays_text(tm):
     plan = tm.explain(np.ones((0, 2)), np.ones((2, 2))).model_copy(update={"rejected": {"<b>": "a < b & c"}})
     assert "a < b & c" in "".join(ElementTree.fromstring(plan._repr_html_()).itertext())
+
+
+def test_a_printed_plan_has_one_line_for_each_reason_and_a_notebook_every_name(tm):
+    rejected = dict.fromkeys(["p", "q", "r"], "wrong type") | {"s": "no such CPU"}
+    plan = tm.explain(np.ones((2, 2)), np.ones((2, 2))).model_copy(update={"rejected": rejected})
+    assert str(plan).splitlines()[-2:] == ["  s: no such CPU", "  p and 2 more: wrong type"]
+    assert "p, q, r" in plan._repr_html_()
