@@ -189,3 +189,20 @@ def test_the_async_class_mirrors_the_blocking_one(name):
             mirror = getattr(getattr(tilemul, f"Async{name}"), method_name)
             assert inspect.iscoroutinefunction(mirror)
             assert inspect.signature(mirror).parameters == inspect.signature(method).parameters
+
+
+@pytest.mark.parametrize("method", ["matmul", "submit", "explain"])
+def test_a_file_given_as_a_string_is_told_to_be_a_path(tm, tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    np.save("never-stored.npy", np.eye(2))
+    with pytest.raises(tilemul.NotFoundError, match=r"pass pathlib\.Path\('never-stored\.npy'\)"):
+        getattr(tm, method)(np.eye(2), "never-stored.npy")
+    with pytest.raises(tilemul.NotFoundError, match="'no-file'; store it first"):
+        getattr(tm, method)("no-file", "never-stored.npy")
+
+
+def test_habits_from_other_libraries_get_errors_that_name_them(tm):
+    with pytest.raises(tilemul.InvalidRequestError, match="out= takes a file's path, not ndarray"):
+        tm.matmul(np.eye(2), np.eye(2), out=np.empty((2, 2)))
+    with pytest.raises(tilemul.InvalidRequestError, match=r"the order is put\(x, name\)"):
+        tm.put("weights", np.eye(2))

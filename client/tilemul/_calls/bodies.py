@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -47,7 +48,13 @@ _MEMORY = contextlib.nullcontext(Destination())
 
 def destination(out: FilePath | None) -> contextlib.AbstractContextManager[Destination]:
     """Enter this before the work begins, so that a path that cannot be written fails first."""
-    return _MEMORY if out is None else _file_destination(Path(out))
+    if out is None:
+        return _MEMORY
+    if not isinstance(out, str | os.PathLike):
+        raise InvalidRequestError(
+            f"out= takes a file's path, not {type(out).__name__}; leave it out for an array"
+        )
+    return _file_destination(Path(out))
 
 
 @contextlib.contextmanager

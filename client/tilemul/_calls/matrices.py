@@ -21,6 +21,8 @@ from tilemul._wire.messages import FileBytes
 async def put(
     channel: Channel, x: Operand, name: str | None, dtype: Any, tensor: str | None, progress: bool
 ) -> MatrixRecord:
+    if not isinstance(name, str | None):
+        raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
     dtype = None if dtype is None else supported_dtype(dtype).name
     content, known_as = await channel.transport.compute(lambda: _content(x, dtype, tensor))
     if known_as is not None:

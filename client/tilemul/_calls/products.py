@@ -1,14 +1,15 @@
 """Asking for a product: at once, as a job, or only for its plan."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilemul._calls import jobs
 from tilemul._calls.bodies import Destination, destination, post, report_header_notes, result_of
-from tilemul._errors import InvalidRequestError
+from tilemul._errors import InvalidRequestError, NotFoundError
 from tilemul._foreign import adapted
 from tilemul._http.channel import Channel, Meter, Reply
 from tilemul._operands import FilePath, Operand, Stored, resolve_pair
@@ -39,7 +40,7 @@ async def matmul(
     wait = min(wait, (channel.transport.timeout or np.inf) / 2)
     # A product that replaces its own operand must not run twice, and only a job remembers its key.
     replaces_operand = any(isinstance(side, str) and side == store_as for side in (a, b))
-    with destination(out) as to, progress_bars(progress) as meter:
+    with destination(out) as to, progress_bars(progress) as meter, _paths_explained(a, b):
         headers = {
             "Idempotency-Key": _new_key(),
             "Prefer": f"respond-async, wait={round(wait, 3):g}",
@@ -59,14 +60,15 @@ async def submit(
     if key is not None and not (key and key.isascii() and key.isprintable()):
         raise InvalidRequestError("idempotency_key must be printable ASCII, and not empty")
     request = post("/v1/jobs", await _encoded(channel, a, b, options), {"Idempotency-Key": key or _new_key()})
-    with progress_bars(progress) as meter:
+    with progress_bars(progress) as meter, _paths_explained(a, b):
         reply = await channel.fetch(request, meter=meter)
     report_header_notes(reply)
     return _job_of(channel, reply)
 
 
 async def explain(channel: Channel, a: Operand, b: Operand, options: Mapping[str, Any]) -> Plan:
-    reply = await channel.fetch(post("/v1/explain", await _encoded(channel, a, b, options)))
+    with _paths_explained(a, b):
+        reply = await channel.fetch(post("/v1/explain", await _encoded(channel, a, b, options)))
     report_header_notes(reply)
     return Plan.model_validate(channel.json(reply))
 
@@ -75,6 +77,20 @@ def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str
     if k is None or "top_k" in options:
         raise InvalidRequestError("topk() takes the number of values as k, its third argument")
     return {**options, "top_k": k, "largest": largest}
+
+
+@contextlib.contextmanager
+def _paths_explained(*operands: Operand) -> Iterator[None]:
+    """`put` takes a string for a file's path, so it is easy to expect the same of a product."""
+    try:
+        yield
+    except NotFoundError as error:
+        for operand in operands:
+            if isinstance(operand, str) and repr(operand) in str(error) and os.path.isfile(operand):
+                raise NotFoundError(
+                    f"no stored matrix is named {operand!r}; for the file, pass pathlib.Path({operand!r})"
+                ) from None
+        raise
 
 
 async def _see_through(channel: Channel, job: JobRecord, to: Destination, meter: Meter | None) -> Any:
