@@ -312,3 +312,27 @@ def test_requests_are_counted_by_route_and_logged_by_id(http, server):
     assert json.loads(line).items() >= {"status": 404, "error": "urn:tilemul:not-found"}.items()
     http.post("/v1/matmul?b=http-w", content=npy(X))
     assert metric(http, 'stage_seconds_count{stage="tile"}') >= 1
+
+
+def test_a_file_that_curl_stripped_of_line_breaks_is_pointed_out(http):
+    def store(content):
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        return http.post("/v1/matrices?name=http-stripped", content=content, headers=form)
+
+    assert "--data-binary" in problem(store(npy(X).translate(None, b"\0\r\n")), 400, "bad-file")
+    [note] = store(b"1,23,4").json()["notes"]
+    assert "--data-binary" in note
+    for whole in (
+        npy(X),
+        b"1,2\n3,4",
+        (b"0," * 140_000 + b"0\n") * 2,
+        b"[[1, 2]]",
+        safetensors.numpy.save({"x": X}),
+    ):
+        assert store(whole).json()["notes"] == []
+
+
+@pytest.mark.parametrize("route", ["/healthz", "/readyz"])
+def test_a_health_probe_may_use_head(http, route):
+    reply = http.head(route)
+    assert (reply.status_code, reply.content) == (200, b"")

@@ -9,21 +9,29 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from tilemul._errors import BadFileError, TooLargeError
-from tilemul._wire import tensors
+from tilemul._wire import npy, tensors
 from tilemul._wire.raw import Buffer
 from tilemul_service._routes.exchange import Exchange, exchange_of
 
 # A body up to these sizes is decoded on the event loop, which spares it the hop to a thread.
 ON_LOOP_BYTES = 1 << 20
 JSON_ON_LOOP_BYTES = 128 << 10
+CURL_ADVICE = "`curl -d` strips line breaks from a file, so use `curl --data-binary @FILE`"
 
 _LEAD_BYTES = 256 << 10  # read before deciding where the body goes
 _WRITE_BYTES = 8 << 20
+_LINE_BREAK = re.compile(rb"[\r\n]")
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")
 
 
 def is_json(body: Buffer) -> bool:
     return _JSON_START.match(body) is not None and not tensors.recognises(body)
+
+
+def may_have_lost_line_breaks(exchange: Exchange, body: Buffer) -> bool:
+    """`curl -d @FILE` strips them, and sends the same headers as `--data-binary`, so this is only a sign."""
+    is_form = exchange.headers.get(b"content-type") == b"application/x-www-form-urlencoded"
+    return is_form and _LINE_BREAK.search(body, 0, _LEAD_BYTES) is None
 
 
 def _check_size(exchange: Exchange, nbytes: int, *, in_json: bool) -> None:
@@ -56,6 +64,9 @@ async def receive_body(request: Request, *, may_be_json: bool = True) -> Buffer:
         _check_size(exchange, promised, in_json=may_be_json and len(lead) > 8 and is_json(lead))
         chunk, more = await _next_chunk(request)
         lead += chunk
+    # A whole .npy file has a NUL in its version, and `curl -d` strips those too.
+    if lead.startswith(npy.MAGIC) and b"\0" not in lead[:8] and may_have_lost_line_breaks(exchange, lead):
+        raise BadFileError(f"the .npy file's header has no end; {CURL_ADVICE}")
     in_json = may_be_json and is_json(lead)
     _check_size(exchange, max(promised, len(lead)), in_json=in_json)
     if not more:

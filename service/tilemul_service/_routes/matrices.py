@@ -10,7 +10,7 @@ from tilemul._csr import Csr
 from tilemul._dtypes import supported_dtype
 from tilemul._errors import InvalidRequestError
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import receive_body
+from tilemul_service._routes.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._routes.decoding import load_json, read_file, typed
 from tilemul_service._routes.exchange import exchange_of, service_of
 from tilemul_service._routes.negotiation import choose_form
@@ -57,7 +57,11 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
     reading = await asyncio.to_thread(read_file, service, body, upload.tensor)
     data = await asyncio.to_thread(typed, service, reading, dtype)
     matrix = await asyncio.to_thread(service.matrices.put, data, upload.name)
-    return created_response(matrix.model_copy(update={"notes": reading.notes}), {})
+    notes = reading.notes
+    is_one_text_row = not reading.typed and not is_json(body) and data.shape[0] == 1
+    if is_one_text_row and may_have_lost_line_breaks(exchange_of(request), body):
+        notes = [*notes, f"the file was read as one line. If it has more: {CURL_ADVICE}"]
+    return created_response(matrix.model_copy(update={"notes": notes}), {})
 
 
 @router.get("/v1/matrices")
