@@ -39,6 +39,12 @@ class Capacity:
     cache_bytes: int
     flight_bytes: int
 
+    def __str__(self) -> str:
+        return (
+            f"{self.workers} x {self.threads} worker threads, and {self.cache_bytes // _MIB:,} MiB of cache "
+            f"in an object store of {self.store_bytes // _MIB:,} MiB"
+        )
+
     def labels(self) -> dict[str, str]:
         """The Ray node labels by which the service learns of this capacity."""
         return {_label(name): str(value) for name, value in asdict(self).items()}
