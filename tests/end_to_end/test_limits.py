@@ -82,6 +82,7 @@ def test_every_route_but_health_and_the_pages_needs_the_key(strict):
             assert anonymous.get(path).status_code == 200
             paths.pop(path, None)
         assert len(paths) >= 15
+        assert "TILEMUL_API_KEY" in problem(anonymous.get("/v1/cache"), 401, "unauthorized")
         for path, methods in paths.items():
             for method, client in ((method, client) for method in methods for client in (anonymous, wrong)):
                 response = client.request(method, path.replace("{", "").replace("}", ""))

@@ -34,7 +34,10 @@ class Access:
         elif path not in _PUBLIC_PATHS and not path.startswith(_PUBLIC_FOLDERS):
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer":
-                raise UnauthorizedError("this server needs its API key, sent as `Authorization: Bearer KEY`")
+                raise UnauthorizedError(
+                    "this server needs its API key, sent as `Authorization: Bearer KEY`; "
+                    "for the SDK and the command line, set TILEMUL_API_KEY"
+                )
             if not hmac.compare_digest(_digest(key.strip()), self._key_digest):
                 raise UnauthorizedError("the API key is wrong")
 
