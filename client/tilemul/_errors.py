@@ -1,24 +1,24 @@
 """Every error that Tilemul raises, on either side of the wire.
 
-    Error
-    ├── InvalidRequestError     422  shapes, types or options that do not fit together
-    │   ├── BadFileError        400  a body or file that cannot be read
-    │   └── ResultOverflowError 422  an exact integer result that its type cannot hold
-    ├── UnauthorizedError       401
-    ├── ForbiddenError          403
-    ├── NotFoundError           404
-    ├── ConflictError           409
-    │   └── JobCancelledError   409
-    ├── ExpiredError            410
-    ├── TooLargeError           413
-    ├── BusyError               429
-    ├── ServerError             500
-    │   ├── DamagedDataError    500  a stored file no longer matches its id
-    │   ├── UnavailableError    503
-    │   ├── DeadlineError       504
-    │   └── StorageFullError    507
-    ├── ConnectionFailedError        no reply came, so `status` is None
-    └── WaitTimeoutError             the job carries on
+Error
+├── InvalidRequestError     422  shapes, types or options that do not fit together
+│   ├── BadFileError        400  a body or file that cannot be read
+│   └── ResultOverflowError 422  an exact integer result that its type cannot hold
+├── UnauthorizedError       401
+├── ForbiddenError          403
+├── NotFoundError           404
+├── ConflictError           409
+│   └── JobCancelledError   409
+├── ExpiredError            410
+├── TooLargeError           413
+├── BusyError               429
+├── ServerError             500
+│   ├── DamagedDataError    500  a stored file no longer matches its id
+│   ├── UnavailableError    503
+│   ├── DeadlineError       504
+│   └── StorageFullError    507
+├── ConnectionFailedError        no reply came, so `status` is None
+└── WaitTimeoutError             the job carries on
 """
 
 from typing import ClassVar

@@ -13,26 +13,31 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from tilemul._dtypes import Array, is_float, supported_dtype
 from tilemul._errors import InvalidRequestError
-
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+from tilemul._wire.json_arrays import NON_FINITE
 
 
 def _number(value: Any) -> int | float:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, str) and value in _NON_FINITE:
+    if isinstance(value, str) and value in NON_FINITE:
         return float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"expected a number, got {repr(value)[:40]}")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise ValueError("a whole number must fit in 64 bits")
+        raise ValueError("a whole number must fit int64")
     return value
 
 
 def _numbers(value: Any) -> Array:
     """One number or a vector of them, as int64 or float64."""
     if isinstance(value, list | tuple):
-        return np.array([_number(item) for item in value])
+        numbers = [_number(item) for item in value]
+        if any(isinstance(number, int) and abs(number) > 2**53 for number in numbers):
+            # One neighbour spelt `1.0` must not round them.
+            numbers = [
+                int(number) if abs(number) < 2**63 and number % 1 == 0 else number for number in numbers
+            ]
+        return np.array(numbers)
     if not hasattr(value, "__array__"):
         return np.array(_number(value))
     array = np.asarray(value)
@@ -56,7 +61,7 @@ def _whole(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-_NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"enum": list(_NON_FINITE)}]}
+_NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]}
 _Number = Annotated[int | float, PlainValidator(_number), WithJsonSchema(_NUMBER_SCHEMA)]
 _Numbers = Annotated[
     Array,
@@ -124,4 +129,6 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
+        if first["loc"][0] == "clamp" and first["type"] != "value_error":
+            reason = "give a pair (low, high); either may be None or null"
         raise InvalidRequestError(f"option {first['loc'][0]!r}: {reason}") from None

@@ -9,15 +9,13 @@ import os
 import pickle
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilemul_workers._engine import Engine
 from tilemul_workers._native import FEATURES
+from tilemul_workers._types import Array
 
-Array = NDArray[Any]
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
 

@@ -59,7 +59,7 @@ class Kernel:
     def operations_per_second(self) -> float:
         if self.product == "checked":
             return 2e7 if self.target.family == "numpy" else 2e9
-        sparse = 0.25 if self.scheme.kind == "sparse" else 1
+        sparse = 1 if self.scheme.kind != "sparse" else 0.01 if self.target.family == "numpy" else 0.25
         return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.product] * sparse
 
 

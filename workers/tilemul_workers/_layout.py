@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilemul_workers._native import FEATURE_BITS, FEATURES, address, ffi, lib
+from tilemul_workers._types import Array
 
-Array = NDArray[Any]
 _ELEMENT_BYTES = (1, 2, 4, 8)
 
 

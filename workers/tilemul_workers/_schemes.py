@@ -46,11 +46,6 @@ class Scheme:
     wide: str
     sums: str
 
-    @property
-    def splits_depth(self) -> bool:
-        """A sparse sum is one chain, and a part of a checked sum may overflow where the whole does not."""
-        return self.kind == "dense" and self.sums != "int128"
-
 
 SCHEMES = {
     scheme.name: scheme

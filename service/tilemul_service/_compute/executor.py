@@ -22,7 +22,7 @@ from tilemul_service._compute.plan import SERVICE_SECONDS, Schedule, plan
 from tilemul_service._compute.product import Product
 from tilemul_service._compute.run import Run, allocate
 from tilemul_service._compute.shard_cache import ShardCache, ShardKey
-from tilemul_service._compute.stacks import Step, steps
+from tilemul_service._compute.stacks import Steps
 from tilemul_service._compute.supply import Supply
 from tilemul_service._compute.work import Room, lower
 from tilemul_workers._dispatch import runs_alike
@@ -73,9 +73,11 @@ class Executor:
         return functools.partial(describe, product, schedule, step_count, ready)
 
     def explain(self, product: Product) -> Plan:
-        parts = steps(product)
-        schedule = self._schedule(parts[0].make(), _service_seconds(product, len(parts)), self.cache.has_room)
-        return self._describer(product, schedule, len(parts))()
+        steps = Steps(product)
+        schedule = self._schedule(
+            steps.step(0).product, _service_seconds(product, steps), self.cache.has_room
+        )
+        return self._describer(product, schedule, steps.count)()
 
     def _count_retry(self) -> None:
         with self._lock:
@@ -85,20 +87,20 @@ class Executor:
         for planned, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
             run.check()
             layout, buffers = supply.buffers(planned, node_id)
-            views = [buffer.view if isinstance(buffer, Held) else buffer for buffer in buffers]
+            tile = assembly.tile(planned, layout, self._engine.threads)
             start, target = time.time(), assembly.target(planned)
-            arrays = self._engine.run(assembly.tile(planned, layout, self._engine.threads), views, target)  # type: ignore[arg-type]
+            arrays = self._engine.run(tile, [_local_view(buffer) for buffer in buffers], target)
             if target is None:
                 assembly.add(planned, arrays)
             run.record("tile", start, schedule.extent(planned))
 
     def _step(
-        self, run: Run, step: Step, step_count: int, out: dict[str, Array], seconds: float, small_only: bool
+        self, run: Run, steps: Steps, number: int, out: dict[str, Array], seconds: float, small_only: bool
     ) -> None:
         run.check()
-        start = time.time()
+        start, step, step_count = time.time(), steps.step(number), steps.count
         with contextlib.ExitStack() as cleanup:
-            schedule = self._schedule(step.make(), seconds, self.cache.pin)
+            schedule = self._schedule(step.product, seconds, self.cache.pin)
             cleanup.callback(self.cache.unpin, schedule.claims)
             if small_only and not schedule.in_service:
                 raise NotSmallError
@@ -124,25 +126,32 @@ class Executor:
         if not product.result_bytes:
             self.explain(product)  # for its refusals
             return out
-        parts, rows = steps(product), math.prod(product.batch) * product.a.lines
+        steps, rows = Steps(product), math.prod(product.batch) * product.a.lines
         tall = {name: array.reshape(rows, -1) for name, array in out.items()}
-        seconds = _service_seconds(product, len(parts)) * merged
-        if len(parts) == 1:
-            self._step(run, parts[0], 1, tall, seconds, small_only)
+        seconds = _service_seconds(product, steps) * merged
+        if steps.count == 1:
+            self._step(run, steps, 0, tall, seconds, small_only)
             return out
+        at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
 
-        def step(part: Step) -> None:
+        def take_steps(first: int) -> None:
             try:
-                self._step(run, part, len(parts), tall, seconds, small_only)
+                for number in range(first, steps.count, at_once):
+                    self._step(run, steps, number, tall, seconds, small_only)
             except Exception as error:
                 run.stop(error)
 
-        at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
         with ThreadPoolExecutor(at_once, "tilemul-step") as pool:
-            list(pool.map(step, parts))
+            list(pool.map(take_steps, range(at_once)))
         run.check()
         return out
 
 
-def _service_seconds(product: Product, step_count: int) -> float:
-    return 0 if product.options.placement == "workers" else SERVICE_SECONDS / step_count
+def _local_view(buffer: Held | Array) -> Array:
+    view = buffer.view if isinstance(buffer, Held) else buffer
+    assert view is not None  # the plan keeps a product in the service only with its shards on this node
+    return view
+
+
+def _service_seconds(product: Product, steps: Steps) -> float:
+    return 0 if product.options.placement == "workers" else SERVICE_SECONDS / steps.count

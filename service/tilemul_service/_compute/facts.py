@@ -13,7 +13,17 @@ from tilemul._dtypes import Array
 from tilemul_service._compute.product import Side
 
 _Fact = TypeVar("_Fact")
-_REMEMBERED = 64
+_REMEMBERED_BYTES = 256 << 20
+
+
+def _weight(fact: object) -> int:
+    """At least so much that only some hundreds are kept."""
+    return max(getattr(fact, "nbytes", 0), 1 << 20)
+
+
+def _column_starts(matrix: Csr) -> Array:
+    starts = np.bincount(matrix.indices + 1, minlength=matrix.shape[1] + 1)
+    return starts.cumsum(out=starts)
 
 
 class Facts:
@@ -32,7 +42,7 @@ class Facts:
         fact = find()
         with self._lock:
             self._known[key] = fact
-            if len(self._known) > _REMEMBERED:
+            while len(self._known) > 1 and sum(map(_weight, self._known.values())) > _REMEMBERED_BYTES:
                 self._known.popitem(last=False)
         return fact
 
@@ -50,9 +60,7 @@ class Facts:
             return None
         if not side.flipped:
             return matrix.indptr
-        return self._recall(
-            side, "columns", lambda: np.append(0, np.bincount(matrix.indices, minlength=side.lines).cumsum())
-        )
+        return self._recall(side, "columns", lambda: _column_starts(matrix))
 
 
 def identify(side: Side) -> str:

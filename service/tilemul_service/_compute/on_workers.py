@@ -115,7 +115,7 @@ class Feeder:
             self._retry(sent, loss)
             return
         start, extent = time.time(), self._schedule.extent(sent.tile)
-        self._run.spans.append(Span("tile", done.worker, done.start, done.stop, extent))
+        self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
         self._assembly.add(sent.tile, done.arrays)
         self._run.record("unpack", start, extent)
         self._run.advance(share)

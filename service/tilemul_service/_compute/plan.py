@@ -102,9 +102,12 @@ def plan(
     product, scheme, first = work.product, work.kernel.scheme, nodes[0]
     flight_bytes = min(node.flight_bytes for node in nodes)
     shard_bytes = min(_SHARD_BYTES, 1 << max(flight_bytes // 8, 1).bit_length() - 1)
-    lines = [source.side.lines if product.result_bytes else 0 for source in (work.narrow, work.wide)]
-    terms = min(product.terms, GROUP_DEPTH) if scheme.splits_depth else product.terms
-    cost = Cost(work.kernel, terms, terms * PANELS[scheme.wide].element_bytes)
+    lines = work.narrow.side.lines, work.wide.side.lines
+    terms = min(product.terms, GROUP_DEPTH) if work.splits_depth else product.terms
+    in_numpy = work.kernel.target.family == "numpy"
+    # The reference sorts whole rows for top-k, and keeps integers exact with Python's own.
+    slow_results = in_numpy and (product.top_k is not None or product.sums == "integer")
+    cost = Cost(work.kernel, terms, terms * PANELS[scheme.wide].element_bytes, slow_results)
     groups = max(1.0, product.terms / max(terms, 1))
     core_seconds = cost.core_seconds(lines[0], product.item_columns or lines[1]) * groups
     if core_seconds > _MAX_CORE_SECONDS:
@@ -112,10 +115,8 @@ def plan(
             f"the product would take about {core_seconds / 3600:,.0f} core hours; use fewer rows"
         )
     narrow, wide = sides = [
-        PlannedSide(
-            source, shard(source, count, scheme.splits_depth, shard_bytes if product.items == 1 else 1 << 40)
-        )
-        for source, count in zip((work.narrow, work.wide), lines, strict=True)
+        PlannedSide(source, shard(source, work.splits_depth, shard_bytes if product.items == 1 else 1 << 40))
+        for source in (work.narrow, work.wide)
     ]
     seconds = core_seconds / cores(first)
     in_service = (
@@ -147,7 +148,7 @@ def plan(
             if by_wide and homes.get((group, index - 1)) != node
         ),
         tile_elements=min(_TILE_RESULT_BYTES, result_room) // element_bytes,
-        top_k=product.top_k.k if product.top_k and groups == 1 else 0,
+        top_k=product.top_k.k if product.top_k and groups == 1 and not in_numpy else 0,
         top_k_along_rows=work.transposed,
         traversal=product.options.traversal,
     )

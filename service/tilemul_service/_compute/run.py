@@ -21,6 +21,8 @@ Extent = tuple[int, int, int, int]
 POLL_SECONDS = 0.05
 """How often a product that waits looks for its cancellation and its deadline."""
 
+_MAX_SPANS = 100_000  # a trace ends there, so that it stays a few MiB however long the product
+
 
 class Span(NamedTuple):
     stage: Stage
@@ -92,7 +94,11 @@ class Run:
 
     def record(self, stage: Stage, start: float, extent: Extent | None = None) -> None:
         """Adds a span of the service's own that ends now."""
-        self.spans.append(Span(stage, "service", start, time.time(), extent))
+        self.trace(Span(stage, "service", start, time.time(), extent))
+
+    def trace(self, span: Span) -> None:
+        if len(self.spans) < _MAX_SPANS:
+            self.spans.append(span)
 
     def adopt(self, merged: "Run") -> None:
         """Takes the trace of the product that this one was merged into."""

@@ -18,12 +18,15 @@ from tilemul_service._settings import Settings
 
 _SMALL_OPERATIONS = 2e10
 _QUICK_PASS_BYTES = 16 << 20
+_QUICK_LINES = 1 << 22
 _MAX_RUNNING = 1024  # the limit on accepted requests comes first
 
 
 def _may_be_small(product: Product) -> bool:
     """Planning it is quick, and might keep it in the service."""
     if product.batch or product.options.placement == "workers" or product.operations > _SMALL_OPERATIONS:
+        return False
+    if max(product.a.lines, product.b.lines, product.a.depth) > _QUICK_LINES:
         return False
     # Planning reads an operand to hash it, find a wide integer's range, or count a sparse one's columns.
     return all(

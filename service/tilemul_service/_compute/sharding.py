@@ -75,8 +75,8 @@ def _dense(form: Form, dtype: str, lines: int, depth: int, group_depth: int, sha
     return Sharding(edges, groups, layouts)
 
 
-def shard(source: Source, lines: int, splits_depth: bool, shard_bytes: int) -> Sharding:
-    depth, starts = source.side.depth, source.line_starts
+def shard(source: Source, splits_depth: bool, shard_bytes: int) -> Sharding:
+    lines, depth, starts = source.side.lines, source.side.depth, source.line_starts
     if starts is None:
         return _dense(
             source.form,
@@ -86,7 +86,6 @@ def shard(source: Source, lines: int, splits_depth: bool, shard_bytes: int) -> S
             GROUP_DEPTH if splits_depth else max(depth, 1),
             shard_bytes,
         )
-    starts = starts[: lines + 1]
     nbytes = int(starts[-1]) * (DTYPES[source.dtype].itemsize + 4) + starts.nbytes
     edges = tuple(np.unique(balanced_edges(starts, ceil_div(nbytes, shard_bytes))).tolist())
     layouts = tuple(

@@ -6,7 +6,6 @@ the cache, and small ones are laid side by side, many to a tile.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from tilemul._dtypes import Array
 from tilemul_service._compute.product import Product, Side
 from tilemul_workers._epilogue import Epilogue
 from tilemul_workers._schemes import GROUP_DEPTH
-from tilemul_workers._types import round_up
+from tilemul_workers._types import ceil_div, round_up
 
 _TILE_BYTES = 4 << 20
 _TILE_OPERATIONS = 2e9
@@ -24,7 +23,7 @@ _PANEL_LINES = 16
 
 class Step(NamedTuple):
     rows: slice  # of the result, seen as one tall matrix
-    make: Callable[[], Product]  # late, since it may copy
+    product: Product
 
 
 def _repeated(epilogue: Epilogue, rows: int, times: int) -> Epilogue:
@@ -75,33 +74,34 @@ def _items_in_a_tile(product: Product) -> int:
     )
 
 
-def steps(product: Product) -> list[Step]:
-    a, b, count = product.a, product.b, math.prod(product.batch)
-    if not product.batch:
-        return [Step(slice(None), lambda: product)]
-    origin = (0,) * len(product.batch)
-    if not product.result_bytes:
-        empty = [
-            dataclasses.replace(side, matrix=np.empty((0, side.depth), side.matrix.dtype), flipped=False)
-            for side in (a, b)
-        ]
-        return [Step(slice(0), lambda: product.with_sides(empty[0], empty[1]))]
-    if math.prod(b.batch) == 1 and not a.is_sparse:
-        epilogue = _repeated(product.epilogue, a.lines, count)
-        return [
-            Step(
-                slice(None), lambda: product.with_sides(_tall(a, a.dense, count), _item(b, origin), epilogue)
-            )
-        ]
+def _without_lines(side: Side) -> Side:
+    return dataclasses.replace(
+        side, matrix=np.empty((0, 0), side.matrix.dtype), zero_point=None, stored_id=None
+    )
 
-    def step(items: range) -> Step:
-        def make() -> Product:
-            if len(items) > 1:
-                return _side_by_side(product, items)
-            index = tuple(map(int, np.unravel_index(items.start, product.batch)))
-            return product.with_sides(_item(a, index), _item(b, index))
 
-        return Step(slice(items.start * a.lines, items.stop * a.lines), make)
+class Steps:
+    """A stack may have millions, and each may copy, so they are made on demand."""
 
-    each = _items_in_a_tile(product)
-    return [step(range(start, min(start + each, count))) for start in range(0, count, each)]
+    def __init__(self, product: Product) -> None:
+        self._product, self._items = product, math.prod(product.batch)
+        self._is_tall = math.prod(product.b.batch) == 1 and not product.a.is_sparse
+        is_whole = not product.batch or not product.result_bytes or self._is_tall
+        self._each = max(self._items, 1) if is_whole else _items_in_a_tile(product)
+        self.count = max(1, ceil_div(self._items, self._each))
+
+    def step(self, number: int) -> Step:
+        product, a, b = self._product, self._product.a, self._product.b
+        items = range(number * self._each, min((number + 1) * self._each, self._items))
+        rows = slice(items.start * a.lines, items.stop * a.lines)
+        if not product.result_bytes:
+            return Step(rows, product.with_sides(_without_lines(a), _without_lines(b)))
+        if not product.batch:
+            return Step(rows, product)
+        index = tuple(map(int, np.unravel_index(items.start, product.batch)))
+        if self._is_tall:
+            epilogue = _repeated(product.epilogue, a.lines, len(items))
+            return Step(rows, product.with_sides(_tall(a, a.dense, len(items)), _item(b, index), epilogue))
+        if len(items) > 1:
+            return Step(rows, _side_by_side(product, items))
+        return Step(rows, product.with_sides(_item(a, index), _item(b, index)))

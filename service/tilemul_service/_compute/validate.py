@@ -16,6 +16,8 @@ from tilemul_service._compute.validate_epilogue import checked_epilogue, checked
 from tilemul_workers._top_k import TopK
 
 _KNOWN_DTYPES = frozenset(DTYPES.values())
+_MAX_EMPTY_EXTENT = 1 << 31
+_MAX_EMPTY_SPARSE_LINES = 1 << 26
 
 
 def _side(name: Literal["a", "b"], operand: Operand, options: Options) -> Side:
@@ -74,6 +76,21 @@ def _check_sparse(a: Side, b: Side) -> None:
         raise InvalidRequestError("a product with a sparse operand takes no zero points")
 
 
+def _check_extent(side: Side) -> None:
+    """Planning takes time and memory for every line and group of depth, so data must stand behind them."""
+    matrix = side.matrix
+    if isinstance(matrix, Csr):
+        if side.flipped and side.lines > max(_MAX_EMPTY_SPARSE_LINES, 4 * len(matrix.data)):
+            raise TooLargeError(
+                f"{side.name} has {side.lines:,} columns for {len(matrix.data):,} entries; drop empty ones"
+            )
+    elif not matrix.size and math.prod(filter(None, matrix.shape)) > _MAX_EMPTY_EXTENT:
+        raise TooLargeError(
+            f"{side.name} is empty, with shape {matrix.shape}; "
+            f"its other dimensions may multiply to {_MAX_EMPTY_EXTENT:,} at most"
+        )
+
+
 def _check_size(product: Product, max_result_bytes: int) -> None:
     shape, dtype = next(iter(product.outputs.values()))
     # NumPy cannot even describe an empty array whose other dimensions multiply past this.
@@ -108,4 +125,6 @@ def validate(a: Operand, b: Operand, options: Options, max_result_bytes: int) ->
         outputs = {"values": Output(shape, epilogue.out_dtype), "indices": Output(shape, DTYPES["int64"])}
     product = Product(left, right, batch, sums, epilogue, top_k, options, outputs)
     _check_size(product, max_result_bytes)
+    _check_extent(left)
+    _check_extent(right)
     return product

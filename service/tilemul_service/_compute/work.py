@@ -42,6 +42,11 @@ class Work:
     kernel: Kernel
     epilogue: Epilogue
 
+    @property
+    def splits_depth(self) -> bool:
+        """A sparse sum is one chain, and a part of a huge sum may overflow int64 where the whole does not."""
+        return self.kernel.scheme.kind == "dense" and self.needs.sum_bits < 64
+
 
 @dataclass(frozen=True)
 class _Span:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
@@ -92,3 +93,28 @@ def test_a_huge_result_is_refused_with_its_size(tm):
     column = np.ones((2_000_000, 1), np.float32)
     with pytest.raises(tilemul.TooLargeError, match=r"2000000 x 2000000 float32, 16,000,000,000,000 bytes"):
         tm.matmul(column, column.T)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options"),
+    [
+        (np.ones((0, 2**37)), np.ones((2**37, 0)), {}),
+        (np.ones((1, 0)), np.ones((0, 2**39)), {"top_k": 1}),
+        (np.ones((1, 1)), scipy.sparse.csr_array(([1.0], [5], [0, 1]), shape=(1, 10**8)), {"top_k": 1}),
+    ],
+)
+def test_huge_dimensions_with_no_data_behind_them_are_refused(tm, a, b, options):
+    with pytest.raises(tilemul.TooLargeError, match="empty"):
+        tm.matmul(a, b, **options)
+
+
+@pytest.mark.parametrize("a", [(0, 2, 3), (0, 1, 2, 3)])
+@pytest.mark.parametrize("b", [(3, 4), (1, 3, 4)])
+def test_an_empty_stack_takes_its_options_too(tm, a, b):
+    options = {"a_zero_point": [1, 2], "b_zero_point": [1, 2, 3, 4], "bias": [1, 2, 3, 4]}
+    assert tm.matmul(np.ones(a, np.int16), np.ones(b, np.int16), **options).shape == (*a[:-1], 4)
+
+
+def test_millions_of_steps_are_counted_without_being_made(tm):
+    stack = np.ones((3_000_000, 1, 1), np.int8)
+    assert tm.explain(scipy.sparse.eye_array(1, dtype=np.int8), stack).tiles >= 3_000_000

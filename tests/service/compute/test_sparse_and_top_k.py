@@ -123,3 +123,8 @@ def test_top_k_of_a_matrix_times_a_vector_ranks_its_rows(tm):
 def test_top_k_memory_does_not_grow_with_the_product(tm):
     line = np.arange(300_000, dtype=np.float32)[:, None]
     assert tm.explain(line, line.T, top_k=2).memory_bytes < 64 << 20  # the product would take 335 GiB
+
+
+def test_the_numpy_kernel_gets_top_k_in_small_tiles_since_it_sorts_them_whole(tm):
+    plan = tm.explain(np.ones((1000, 4)), np.ones((4, 100_000)), top_k=5, kernel="numpy")
+    assert max((bottom - top) * (right - left) for top, bottom, left, right in plan.tile_extents) < 2e6

@@ -177,6 +177,7 @@ def test_wide_integers_take_the_fastest_kernel_that_is_exact(tm, largest, scheme
         ("float32", {"bias": 1e300}, "too large for float32"),
         ("float32", {"clamp": (1, 0)}, "above its high bound"),
         ("float32", {"clamp": (float("nan"), 0)}, "NaN"),
+        ("float32", {"clamp": 0}, "give a pair"),
         ("float32", {"largest": False}, "needs top_k"),
         ("uint8", {"a_zero_point": 256}, "256, outside 0 to 255"),
         ("uint8", {"b_zero_point": [1, 2]}, "each column of b"),
@@ -209,3 +210,14 @@ def test_a_family_that_the_cpu_lacks_is_refused_with_the_reason(tm):
     foreign = "avx2" if "neon" in families() else "neon"
     with pytest.raises(tilemul.InvalidRequestError, match=f"the CPU lacks {foreign}"):
         tm.matmul(np.ones((1, 1)), np.ones((1, 1)), kernel=foreign)
+
+
+def test_a_large_bias_stays_exact_beside_one_spelt_as_a_float(tm):
+    assert tm.matmul([[1]], [[1, 1]], bias=[2**53 + 1, 1.0]).tolist() == [[2**53 + 2, 2]]
+
+
+@pytest.mark.parametrize(("value", "splits"), [(2**22, 3), (2**30, 1)])
+def test_checked_sums_split_only_where_no_part_can_overflow(tm, value, splits):
+    row, column = np.full(140_001, value), np.repeat([value, -value], [70_001, 70_000])
+    assert tm.explain(row, column).depth_splits == splits
+    assert tm.matmul(row, column) == value**2
