@@ -12,6 +12,7 @@ from tilemul_workers._epilogue import Epilogue
 from tilemul_workers._kernel_table import Kernel
 from tilemul_workers._native import FEATURE_BITS, FEATURES, address, ffi, lib
 from tilemul_workers._quantize import quantize
+from tilemul_workers._schemes import PANELS
 from tilemul_workers._shards import CsrRows, ShardLayout, copy_rows
 from tilemul_workers._tile import Tile
 from tilemul_workers._top_k import TopK, best
@@ -114,12 +115,16 @@ class NativeJob:
             native.row_rest = self._point(sums - row_zero * narrow.shape[1])
 
     def _set_dense(self, narrow: Array) -> None:
+        job, scheme = self.struct, self._kernel.scheme
         if narrow.strides[1] != narrow.itemsize or not narrow.flags.aligned:
-            narrow = copy_rows(narrow, np.empty(narrow.shape, narrow.dtype))
-        job = self.struct
+            # Threads can transpose their own blocks as they copy them, unless they must convert or pad too.
+            if narrow.strides[1] and narrow.dtype == scheme.narrow and PANELS[scheme.wide].step_depth == 1:
+                job.depth_stride = narrow.strides[1]
+            else:
+                narrow = copy_rows(narrow, np.empty(narrow.shape, narrow.dtype))
         job.narrow, job.narrow_stride = self._point(narrow), narrow.strides[0]
         job.narrow_type = _type_code(narrow.dtype)
-        if self._kernel.scheme.kind == "dense":
+        if scheme.kind == "dense":
             self._set_zero_points(narrow)
 
     def _set_queries(self, queries: Array) -> Array:

@@ -55,8 +55,9 @@ typedef struct {
     uint32_t features;
     int64_t depth;
 
-    const char *narrow; /* contiguous along depth; for a sparse side, its values */
+    const char *narrow; /* for a sparse side, its values */
     int64_t narrow_stride;
+    int64_t depth_stride; /* 0 where it is contiguous, as it must be unless it needs no converting or padding */
     int32_t narrow_type;
     const int32_t *indices;
     const int64_t *indptr;

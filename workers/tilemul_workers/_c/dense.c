@@ -23,6 +23,16 @@ static panels panels_at(const tm_job *job, const tm_block *block, int64_t depth)
 static void prepare_rows(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count) {
     const tm_job *job = thread->job;
     int64_t element_bytes = tm_type_bytes(job->narrow_type);
+    if (job->depth_stride) {
+        tm_pack(&(tm_layout){
+            .matrix = (char *)job->narrow + block->row * job->narrow_stride + depth * job->depth_stride,
+            .rows = block->rows, .columns = count, .row_stride = job->narrow_stride, .column_stride = job->depth_stride,
+            .tiles = thread->narrow, .grid_rows = block->rows, .grid_columns = 1,
+            .grid_row_stride = TM_NARROW_STRIDE(element_bytes), .tile_rows = 1, .tile_columns = count,
+            .element_bytes = element_bytes, .features = job->features,
+        });
+        return;
+    }
     for (int64_t row = 0; row < block->rows; row++) {
         const char *from = job->narrow + (block->row + row) * job->narrow_stride + depth * element_bytes;
         /* A run is too short for the hardware to find the stream. */
