@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import io
+import logging
 import re
 import shutil
 import socket
@@ -117,7 +118,7 @@ def dask(tm: tilemul.Client) -> None:
     left, right = tm.put(a), tm.put(b)
     cluster = {"n_workers": THREADS, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with (
-        distributed.LocalCluster(**cluster, silence_logs="error") as local,
+        distributed.LocalCluster(**cluster, silence_logs=logging.ERROR) as local,
         distributed.Client(local) as client,
     ):
 

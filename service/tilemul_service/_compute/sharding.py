@@ -8,7 +8,7 @@ import numpy as np
 
 from tilemul._dtypes import DTYPES, Array
 from tilemul_service._compute.source import Source
-from tilemul_workers._block_map import balanced_edges
+from tilemul_workers._block_map import balanced_edges, cache_sizes
 from tilemul_workers._schemes import GROUP_DEPTH, PANELS, SPARSE_PANEL_LINES
 from tilemul_workers._shards import Form, ShardLayout
 from tilemul_workers._types import ceil_div, round_up
@@ -50,7 +50,12 @@ def _panel_lines(form: Form, dtype: str, lines: int, line_bytes: int, shard_byte
         fitting = [
             width for width in SPARSE_PANEL_LINES if width == 1 or width * line_bytes <= 4 * shard_bytes
         ]
-        return next((width for width in fitting if width >= lines), fitting[-1])
+        width = next((width for width in fitting if width >= lines), fitting[-1])
+        # Entries pick from all over a panel, so a second pass over them is cheap if it keeps the panel cached.
+        halve = (
+            width == SPARSE_PANEL_LINES[-1] and 1 < width * line_bytes / cache_sizes().last_level_bytes <= 2
+        )
+        return width // 2 if halve else width
     return 1 if form == "rows" else PANELS["int8" if form == "scan" else dtype].lines
 
 

@@ -15,8 +15,9 @@ from tilemul_service._compute.sharding import LINE_UNIT, Sharding
 from tilemul_workers._block_map import BlockMap, balanced_edges, block_map, cache_sizes
 from tilemul_workers._types import round_up
 
-# Ray's price for a call is lost in the shorter of these; the longer bounds the wait for a cancel or a turn.
-_MIN_TILE_SECONDS, _MAX_TILE_SECONDS = 0.01, 0.2
+# A tile costs about 5 ms of CPU in Ray, measured on a Zen 3 with caches that the tile before has emptied. So
+# only sharing out justifies one below the first time. The second bounds the wait for a cancel or a turn.
+_MIN_TILE_SECONDS, _MAX_TILE_SECONDS = 0.08, 0.2
 _TILES_PER_WORKER = 4
 
 

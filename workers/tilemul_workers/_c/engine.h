@@ -54,7 +54,7 @@ typedef struct {
     int64_t sums_stride;
 } tm_sparse_rows;
 
-#define TM_SPARSE_AHEAD 16
+#define TM_SPARSE_AHEAD 32 /* the furthest that a kernel looks ahead, in entries */
 typedef void tm_sparse_function(const tm_sparse_rows *rows);
 
 /* Part of one row of the result. */

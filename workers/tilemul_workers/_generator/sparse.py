@@ -26,7 +26,7 @@ _PASS = """{{
     }}
     for (entry = rows->cursors[row]; entry < stop && indices[entry] < limit; entry++) {{
         if (entry < prefetch_stop) {{
-            const char *later = panel + (int64_t)indices[entry + TM_SPARSE_AHEAD] * {row_bytes};
+            const char *later = panel + (int64_t)indices[entry + TM_SPARSE_AHEAD / {nearer}] * {row_bytes};
 {prefetch}
         }}
         const char *b = panel + (int64_t)indices[entry] * {row_bytes};
@@ -68,6 +68,7 @@ def sparse_function(kernel: Kernel, name: str, width: int) -> str:
                 start=lines([f"{sum_type} s{column} = {{0}};" for column in columns], 1),
                 resume=lines([f"s{column} = {slot};" for column, slot in slots.items()], 2),
                 row_bytes=width * unit_bytes,
+                nearer=2 if width * unit_bytes > 128 else 1,
                 prefetch=lines([f"__builtin_prefetch(later + {offset});" for offset in offsets], 3),
                 body=lines(body, 2),
                 finish=lines([f"{slot} = s{column};" for column, slot in slots.items()], 1),
