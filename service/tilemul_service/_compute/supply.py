@@ -19,7 +19,7 @@ from tilemul_service._compute.tiling import PlannedTile
 from tilemul_workers._shards import ShardLayout, aligned_bytes, in_turn, pack_shard
 
 _TRAVELS_WITH_CALL_BYTES = 1 << 20
-_SHARED_BYTES = 8 << 20  # a smaller shard is packed before other threads could help
+_SHARED_BYTES = 2 << 20  # a smaller shard is packed before other threads could help
 _packers = ThreadPoolExecutor(usable_cores(), "tilemul-pack")
 
 

@@ -1,0 +1,47 @@
+"""Runs the examples of the README and the manual, each page from top to bottom in a folder of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import clean_environment, running_server
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, *languages):
+    fenced = re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [code for language, code in fenced if language in languages]
+
+
+@pytest.fixture(scope="module")
+def environment():
+    with running_server() as server:
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        yield clean_environment({"TILEMUL_URL": server.url, "PATH": path})
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name
+)
+def test_examples_run(page, environment, tmp_path):
+    for command, language in [([sys.executable, "-c"], "python"), (["bash", "-euo", "pipefail", "-c"], "sh")]:
+        code = "\n".join(blocks(page, language))
+        done = subprocess.run([*command, code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "urn:tilemul:" not in done.stdout, "curl was answered with an error"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
