@@ -129,7 +129,7 @@ def _slabs(layout: ShardLayout, panels: Array) -> list[tuple[slice, Array]]:
 
 
 def _chunks(length: int, nbytes: int) -> list[slice]:
-    """Large ones, which are written past the caches; but a few even of a small shard, for threads to share."""
+    """Large ones are written past the caches, but even a small shard gets a few, for threads to share."""
     each = ceil_div(max(length, 1), max(1, ceil_div(nbytes, _CHUNK_BYTES), min(4, nbytes >> 20)))
     return [slice(start, start + each) for start in range(0, length, each)]
 

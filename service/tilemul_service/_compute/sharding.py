@@ -51,7 +51,7 @@ def _panel_lines(form: Form, dtype: str, lines: int, line_bytes: int, shard_byte
             width for width in SPARSE_PANEL_LINES if width == 1 or width * line_bytes <= 4 * shard_bytes
         ]
         width = next((width for width in fitting if width >= lines), fitting[-1])
-        # Entries pick from all over a panel, so a second pass over them is cheap if it keeps the panel cached.
+        # Entries pick from all over a panel, so a second pass is cheap if it keeps the panel cached.
         halve = (
             width == SPARSE_PANEL_LINES[-1] and 1 < width * line_bytes / cache_sizes().last_level_bytes <= 2
         )
