@@ -86,7 +86,7 @@ def _run(
     with contextlib.ExitStack() as stack:
         with signals.interrupting():
             cluster = stack.enter_context(contextlib.closing(Cluster.start(settings)))
-        runtime = stack.enter_context(contextlib.closing(Runtime(cluster, settings)))
+        runtime = stack.enter_context(contextlib.closing(Runtime(cluster)))
         stack.callback(folder.disk.settle)  # a removal tells the runtime, so it comes before that closes
         uvloop.run(answer(Service(settings, folder, cluster, runtime), listener, signals, on_ready))
         return int(cluster.failed.is_set())

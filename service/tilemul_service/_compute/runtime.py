@@ -14,7 +14,6 @@ from tilemul_service._compute.executor import Executor, NotSmallError
 from tilemul_service._compute.homes import cores
 from tilemul_service._compute.product import Product
 from tilemul_service._compute.run import Run
-from tilemul_service._settings import Settings
 
 _SMALL_OPERATIONS = 2e10
 _QUICK_PASS_BYTES = 16 << 20
@@ -41,7 +40,7 @@ def _may_be_small(product: Product) -> bool:
 
 
 class Runtime:
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         local = [cores(node) for node in cluster.nodes() if node.is_local]
         self._executor = Executor(cluster, min([usable_cores(), *local]))
