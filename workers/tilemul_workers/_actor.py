@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilemul_workers._engine import Engine
+from tilemul_workers._huge_pages import HugePages
 from tilemul_workers._native import FEATURES
 from tilemul_workers._types import Array
 
@@ -38,6 +39,7 @@ class TileWorker:
     def __init__(self, threads: int, inline_bytes: int) -> None:
         self._engine = Engine(threads)
         self._inline_bytes = inline_bytes
+        self._pages = HugePages()
         self._kept: dict[int, Array] = {}
 
     def describe(self) -> tuple[int, frozenset[str]]:
@@ -52,7 +54,7 @@ class TileWorker:
             if isinstance(buffer, Kept):
                 buffers[index] = self._kept[buffer.key]
             elif isinstance(buffer, Attached):
-                buffers[index] = next(arrivals)[0]
+                buffers[index] = self._pages.view(next(arrivals)[0])
                 if buffer.key is not None:
                     self._kept[buffer.key] = buffers[index]
         arrays = self._engine.run(tile, buffers)

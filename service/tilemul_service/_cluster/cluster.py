@@ -21,6 +21,7 @@ from tilemul_service._settings import Settings
 from tilemul_workers._native import families
 
 if TYPE_CHECKING:
+    from tilemul_service._cluster.driver import LocalStore
     from tilemul_service._cluster.roster import Roster
 
 __all__ = ["Cluster", "Held", "Node", "TileDone"]
@@ -33,10 +34,10 @@ _CENSUS_OVERDUE_SECONDS = 30
 
 
 class Cluster:
-    def __init__(self, node: NodeProcess, roster: "Roster") -> None:
+    def __init__(self, node: NodeProcess, store: "LocalStore", roster: "Roster") -> None:
         self.failed = threading.Event()
         """Set when Ray itself is dead. Nothing can run any more: the server should exit non-zero."""
-        self._node, self._roster = node, roster
+        self._node, self._store, self._roster = node, store, roster
         self._failure: str | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="tilemul-watch", daemon=True).start()
@@ -55,7 +56,7 @@ class Cluster:
             from tilemul_service._cluster.roster import Roster
 
             node_id = driver.connect(node.wait_until_up(), node.folder)
-            cluster = cls(node, Roster(node_id, settings.hung_worker_seconds))
+            cluster = cls(node, driver.LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
         except BaseException:
             node.stop()
             raise
@@ -103,13 +104,12 @@ class Cluster:
 
     def hold(self, array: Array, node_id: str) -> Held:
         """Copy the array into that node's store, and wait until it is there. Raises `WorkerLost`."""
-        from tilemul_service._cluster import driver
         from tilemul_service._cluster.calls import StoreArray
 
         if self._closed.is_set() or self._failure:
             raise WorkerLost("the cluster has stopped")
         if node_id == self._roster.local_id:
-            return self._roster.dispatcher.track(driver.hold_here(array, node_id))
+            return self._roster.dispatcher.track(self._store.hold(array))
         call = StoreArray(array, node_id)
         self._roster.dispatcher.submit(call)
         return self._roster.dispatcher.track(call.future.result())

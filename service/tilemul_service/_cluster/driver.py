@@ -8,13 +8,16 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 from ray._private import worker as ray_worker
 from ray.exceptions import RayError
 
 from tilemul._dtypes import Array
+from tilemul_service._cluster.environment import INLINE_BYTES
 from tilemul_service._cluster.errors import StartError, WorkerLost
 from tilemul_service._cluster.records import Held
+from tilemul_workers._huge_pages import HugePages
 
 _log = logging.getLogger(__name__)
 
@@ -45,12 +48,20 @@ def disconnect() -> None:
     goodbye.join(_DISCONNECT_SECONDS)
 
 
-def hold_here(array: Array, node_id: str) -> Held:
-    try:
-        reference = ray.put((array,))
-        return Held(node_id, array.nbytes, ray.get(reference)[0], reference)
-    except (RayError, OSError) as error:
-        raise WorkerLost(f"this node's object store took no shard ({type(error).__name__})") from error
+class LocalStore:
+    """The object store of the node that this process is connected through."""
+
+    def __init__(self, node_id: str) -> None:
+        self._node_id, self._pages = node_id, HugePages()
+        self.hold(np.zeros(INLINE_BYTES, np.uint8))  # which shows where the store is mapped
+
+    def hold(self, array: Array) -> Held:
+        self._pages.expect(array.nbytes)
+        try:
+            reference = ray.put((array,))
+            return Held(self._node_id, array.nbytes, self._pages.view(ray.get(reference)[0]), reference)
+        except (RayError, OSError) as error:
+            raise WorkerLost(f"this node's object store took no shard ({type(error).__name__})") from error
 
 
 def _log_notice(notice: dict[str, Any], **_: Any) -> None:

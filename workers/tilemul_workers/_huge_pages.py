@@ -1,0 +1,106 @@
+"""Reads the object store through 2 MiB pages, which stream faster than 4 KiB ones and fill far faster.
+
+Linux gives shared memory such pages when a process asks with MADV_COLLAPSE (since 6.1), but only through a
+mapping that is aligned to them, and Ray's is not. So each process maps the store a second time, aligned and
+read-only. Wherever a step is refused, the store is simply read as Ray mapped it.
+"""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from tilemul_workers._types import Array, ceil_div
+
+_PAGE_BYTES = 2 << 20
+_PROT_NONE, _MREMAP_TO_ADDRESS, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0, 3, 22, 25
+
+
+def _call(name: str, *arguments: int) -> int:
+    """A function of the C library whose arguments are all of a pointer's size or less. -1 is a failure."""
+    function = getattr(ctypes.CDLL(None), name)
+    function.restype = ctypes.c_ssize_t if name in ("mmap", "mremap") else ctypes.c_int
+    return int(function(*map(ctypes.c_ssize_t, arguments)))
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class _Store:
+    """One mapping of a whole file in shared memory, and its aligned twin."""
+
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.start, self.nbytes, self.twin = start, nbytes, -1
+        self._asked = bytearray(nbytes // _PAGE_BYTES)
+        flags, reserved_bytes = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, nbytes + _PAGE_BYTES
+        if (reserved := _call("mmap", 0, reserved_bytes, _PROT_NONE, flags, -1, 0)) != -1:
+            weakref.finalize(self, _call, "munmap", reserved, reserved_bytes).atexit = False
+            # With an old size of 0, mremap maps the same pages again.
+            self.twin = _call("mremap", start, 0, nbytes, _MREMAP_TO_ADDRESS, reserved + -reserved % _PAGE_BYTES)
+        if self.twin != -1:
+            _call("mprotect", self.twin, nbytes, mmap.PROT_READ)
+
+    def enlarge(self, offset: int, nbytes: int) -> None:
+        """Asks once for each page in this range. It costs a copy of what the page already holds."""
+        for page in range(offset // _PAGE_BYTES, min(ceil_div(offset + nbytes, _PAGE_BYTES), len(self._asked))):
+            if not self._asked[page]:
+                self._asked[page], at = True, self.twin + page * _PAGE_BYTES
+                _call("madvise", at, mmap.PAGESIZE, _MADV_POPULATE_READ)  # a wholly empty page is refused
+                _call("madvise", at, _PAGE_BYTES, _MADV_COLLAPSE)
+
+
+class _View:
+    """What NumPy makes an array of. It keeps the object in the store, and the twin mapped."""
+
+    def __init__(self, array: Array, store: _Store) -> None:
+        self._owners = array, store
+        address = _address(array) - store.start + store.twin
+        self.__array_interface__ = array.__array_interface__ | {"data": (address, True)}
+
+
+class HugePages:
+    """For one connection to one store: Ray keeps that mapped for as long as the connection lasts."""
+
+    def __init__(self) -> None:
+        self._store: _Store | None = None
+        self._used_bytes = 0  # the store fills from its start
+
+    def view(self, shard: Array) -> Array:
+        """The same bytes, without a copy."""
+        if shard.dtype != np.uint8 or shard.ndim != 1 or not shard.flags.c_contiguous:
+            return shard
+        store = self._store = self._store or _store_around(_address(shard))
+        if store is None or store.twin == -1:
+            return shard
+        offset = _address(shard) - store.start
+        if not 0 <= offset <= store.nbytes - shard.nbytes:
+            return shard
+        self._used_bytes = max(self._used_bytes, offset + shard.nbytes)
+        if shard.nbytes < _PAGE_BYTES:
+            return shard
+        store.enlarge(offset, shard.nbytes)
+        return np.asarray(_View(shard, store))
+
+    def expect(self, nbytes: int) -> None:
+        """Readies the pages where the next object lies unless it fills a gap, while there is nothing to copy."""
+        store, offset = self._store, self._used_bytes - self._used_bytes % mmap.PAGESIZE
+        if store is not None and store.twin != -1 and _PAGE_BYTES <= nbytes <= store.nbytes - offset:
+            store.enlarge(offset, nbytes)
+            _call("madvise", store.start + offset, nbytes, _MADV_POPULATE_READ)  # else Ray's copy faults each 4 KiB
+
+
+def _store_around(address: int) -> _Store | None:
+    """None outside shared memory: a store on disk has no huge pages, and its overflow files come and go."""
+    if sys.platform != "linux":
+        return None
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        if b" /dev/shm/" in line:
+            extent, _, offset, *_ = line.split()
+            start, stop = (int(edge, 16) for edge in extent.split(b"-"))
+            if start <= address < stop and not int(offset, 16):
+                return _Store(start, stop - start)
+    return None
