@@ -51,27 +51,53 @@ def _native_shard(layout: ShardLayout, shard: Array) -> list[Any]:
     return [*parts, layout.lines, layout.padded_lines]
 
 
+def _spread(values: Array | None, count: int, dtype: str) -> Array:
+    """One value a line, padded so that a strip of panels may read past the last."""
+    spread = np.zeros(count + 16, dtype)
+    if values is not None:
+        spread[:count] = values.ravel()
+    return spread
+
+
 class NativeJob:
-    def __init__(self, kernel: Kernel, tile: Tile, buffers: Sequence[Array], threads: int) -> None:
+    """What follows from the tile and its wide side is filled in once. `read` begins each use."""
+
+    def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], threads: int) -> None:
         self.struct = job = ffi.new("tm_job *")
-        self._kept: list[Array] = list(buffers)
-        self._kernel, self._tile = kernel, tile
+        self._kernel, self._tile, self._threads = kernel, tile, threads
+        self._borrowed: list[Array] = list(shards)
         job.kernel, job.features = _native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
-        job.shards = self._shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, buffers[1:])))
+        job.shards = self._shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
         self._set_epilogue(tile.epilogue)
-        narrow = tile.narrow_lines(buffers)
+        if kernel.scheme.kind != "sparse":
+            self._set_blocks(dense_blocks(kernel, tile, threads))
+        self._has_zero_points = kernel.scheme.kind == "dense" and (
+            tile.epilogue.row_zero is not None
+            or tile.epilogue.column_zero is not None
+            or kernel.product == "s8_quads"
+        )
+        if self._has_zero_points:
+            zeros = _spread(tile.epilogue.column_zero, len(tile.columns), kernel.scheme.sums)
+            job.epilogue.column_zero = self._point(zeros)
+        self._kept, self._borrowed = self._borrowed, []
+
+    def read(self, narrow: Array | CsrRows) -> None:
         if isinstance(narrow, CsrRows):
             self._set_sparse(narrow)
-            blocks = sparse_blocks(kernel, tile.wide, narrow.indptr, tile.columns, threads)
         else:
-            self._set_dense(self._set_queries(narrow) if kernel.scheme.kind == "scan" else narrow)
-            blocks = dense_blocks(kernel, tile, threads)
-        job.blocks, job.block_count = self._point(blocks), len(blocks)
+            self._set_dense(self._set_queries(narrow) if self._kernel.scheme.kind == "scan" else narrow)
+
+    def let_go(self) -> None:
+        """Ends a use, so that its arrays may be freed."""
+        self._borrowed.clear()
 
     def _point(self, array: Array) -> Any:
-        self._kept.append(array)
+        self._borrowed.append(array)
         return address(array)
+
+    def _set_blocks(self, blocks: Array) -> None:
+        self.struct.blocks, self.struct.block_count = self._point(blocks), len(blocks)
 
     def _set_epilogue(self, epilogue: Epilogue) -> None:
         native = self.struct.epilogue
@@ -92,30 +118,16 @@ class NativeJob:
         elif native.clamps:
             native.low, native.high = -np.inf if low is None else low, np.inf if high is None else high
 
-    def _spread(self, values: Array | None, count: int, dtype: str) -> Array:
-        """One value a line, padded so that a strip of panels may read past the last."""
-        spread = np.zeros(count + 16, dtype)
-        if values is not None:
-            spread[:count] = values.ravel()
-        return spread
-
-    def _set_zero_points(self, narrow: Array) -> None:
+    def _set_row_zero_points(self, narrow: Array) -> None:
         epilogue, native, rows = self._tile.epilogue, self.struct.epilogue, len(narrow)
-        flipped = 128 if self._kernel.product == "s8_quads" else 0
-        if epilogue.row_zero is None and epilogue.column_zero is None and not flipped:
-            return
-        columns = len(self._tile.columns)
-        native.column_zero = self._point(
-            self._spread(epilogue.column_zero, columns, self._kernel.scheme.sums)
-        )
-        if self._kernel.scheme.sums == "int32":
-            row_zero = self._spread(epilogue.row_zero, rows, "int32")[:rows]
-            sums = 0 if epilogue.column_zero is None else narrow.sum(axis=1, dtype=np.int32)
-            native.row_zero = self._point(row_zero - flipped)
-            native.row_rest = self._point(sums - row_zero * narrow.shape[1])
+        row_zero = _spread(epilogue.row_zero, rows, "int32")[:rows]
+        sums = 0 if epilogue.column_zero is None else narrow.sum(axis=1, dtype=np.int32)
+        native.row_zero = self._point(row_zero - (128 if self._kernel.product == "s8_quads" else 0))
+        native.row_rest = self._point(sums - row_zero * narrow.shape[1])
 
     def _set_dense(self, narrow: Array) -> None:
         job, scheme = self.struct, self._kernel.scheme
+        job.depth_stride = 0
         if narrow.strides[1] != narrow.itemsize or not narrow.flags.aligned:
             # Threads can transpose their own blocks as they copy them, unless they must convert or pad too.
             if narrow.strides[1] and narrow.dtype == scheme.narrow and PANELS[scheme.wide].step_depth == 1:
@@ -124,8 +136,8 @@ class NativeJob:
                 narrow = copy_rows(narrow, np.empty(narrow.shape, narrow.dtype))
         job.narrow, job.narrow_stride = self._point(narrow), narrow.strides[0]
         job.narrow_type = _type_code(narrow.dtype)
-        if scheme.kind == "dense":
-            self._set_zero_points(narrow)
+        if self._has_zero_points and scheme.sums == "int32":
+            self._set_row_zero_points(narrow)
 
     def _set_queries(self, queries: Array) -> Array:
         """Gives the 8-bit copies that the kernel multiplies."""
@@ -155,21 +167,25 @@ class NativeJob:
         per_row = int(narrow.indptr[-1] - narrow.indptr[0]) / (len(narrow.indptr) - 1)
         if run_depth >= shard.depth or per_row * run_depth >= _MIN_ENTRIES_PER_RUN * shard.depth:
             job.sparse_run_depth = run_depth
+        tile = self._tile
+        self._set_blocks(sparse_blocks(self._kernel, tile.wide, narrow.indptr, tile.columns, self._threads))
 
     def write_to(self, out: Array) -> None:
         """`out` is contiguous along its rows."""
-        if self._tile.transposed and out.shape[1] == 1 and out.strides[0] == out.itemsize:
-            self.struct.transposed = False  # one column is one row, as memory goes
-        self.struct.out, self.struct.out_stride = self._point(out), out.strides[0]
+        job, stride = self.struct, out.strides[0]
+        job.out, job.out_stride = self._point(out), stride
+        # One column is one row, as memory goes.
+        job.transposed = self._tile.transposed and (out.shape[1], stride) != (1, out.itemsize)
 
-    def keep_best(self, top: TopK) -> None:
+    def keep_best(self, top: TopK) -> Array:
+        """Gives the heaps, for `best_of`."""
         lines, length = self._tile.result_shape
-        self._heaps = np.empty((lines, min(top.k, length), 3), np.int64)
-        self._heaps[...] = _INT64.min, _INT64.max, 0
+        heaps = np.empty((lines, min(top.k, length), 3), np.int64)
+        heaps[...] = _INT64.min, _INT64.max, 0
         job = self.struct
-        job.heaps, job.locks = self._point(self._heaps), self._point(np.zeros(lines, np.int32))
-        job.k, job.largest = self._heaps.shape[1], top.largest
+        job.heaps, job.locks = self._point(heaps), self._point(np.zeros(lines, np.int32))
+        job.k, job.largest = heaps.shape[1], top.largest
+        return heaps
 
-    def best(self, top: TopK) -> dict[str, Array]:
-        values = self._heaps[:, :, 2:].view(self._tile.epilogue.out_dtype)[:, :, 0]
-        return best(values, self._heaps[:, :, 1], top)
+    def best_of(self, heaps: Array, top: TopK) -> dict[str, Array]:
+        return best(heaps[:, :, 2:].view(self._tile.epilogue.out_dtype)[:, :, 0], heaps[:, :, 1], top)

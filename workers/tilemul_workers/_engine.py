@@ -27,43 +27,63 @@ class Engine:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> dict[str, Array]:
         """Computes a tile that is not empty. `out`, contiguous along its rows, saves a copy of the result."""
+        return self.bind(tile, buffers[1:]).run(buffers[0], out)
+
+    def bind(self, tile: Tile, shards: Sequence[Array]) -> "BoundTile":
         kernel = kernel_for(tile.scheme, tile.family, self._features)
         if kernel is None:
             raise RuntimeError(f"this machine has no {tile.family or 'usable'} kernel for {tile.scheme}")
-        if kernel.target.family == "numpy":
-            arrays = run_reference(tile, buffers)
-            if out is None:
-                return arrays
-            out[...] = arrays["result"]
-            return {"result": out}
-        job = NativeJob(kernel, tile, buffers, self.threads)
-        if tile.top_k is None:
-            out = np.empty(tile.result_shape, tile.epilogue.out_dtype) if out is None else out
-            job.write_to(out)
-            self._multiply(job)
-            return {"result": out}
-        job.keep_best(tile.top_k)
-        return job.best(tile.top_k) if self._multiply(job) else self._scan_plainly(tile, buffers, tile.top_k)
+        is_native = kernel.target.family != "numpy"
+        return BoundTile(self, tile, shards, NativeJob(kernel, tile, shards, self.threads) if is_native else None)
 
-    def _multiply(self, job: NativeJob) -> bool:
+    def multiply(self, job: NativeJob) -> bool:
+        """False if a scan gave up."""
         with self._lock:
-            status = lib.tm_multiply(self._pool, job.struct)
+            status: int = lib.tm_multiply(self._pool, job.struct)
+        if not status:
+            return True
         if status == lib.TM_OVERFLOW:
             raise SumOverflowError
         if status == lib.TM_NO_MEMORY:
             raise MemoryError("no memory for the kernels' scratch")
-        return bool(status == lib.TM_DONE)
+        return False
 
-    def _scan_plainly(self, tile: Tile, buffers: Sequence[Array], top: TopK) -> dict[str, Array]:
+
+class BoundTile:
+    """A tile with its wide side, ready to run against one narrow buffer after another. One thread at a time."""
+
+    def __init__(self, engine: Engine, tile: Tile, shards: Sequence[Array], job: NativeJob | None) -> None:
+        self._engine, self._tile, self._shards, self._job = engine, tile, shards, job
+
+    def run(self, narrow: Array, out: Array | None = None) -> dict[str, Array]:
+        tile, job = self._tile, self._job
+        if job is None:
+            arrays = run_reference(tile, [narrow, *self._shards])
+            if out is None:
+                return arrays
+            out[...] = arrays["result"]
+            return {"result": out}
+        try:
+            job.read(tile.narrow_lines(narrow))
+            if tile.top_k is None:
+                out = np.empty(tile.result_shape, tile.epilogue.out_dtype) if out is None else out
+                job.write_to(out)
+                self._engine.multiply(job)
+                return {"result": out}
+            heaps = job.keep_best(tile.top_k)
+            if self._engine.multiply(job):
+                return job.best_of(heaps, tile.top_k)
+        finally:
+            job.let_go()
+        return self._scan_plainly(narrow, tile.top_k)
+
+    def _scan_plainly(self, narrow: Array, top: TopK) -> dict[str, Array]:
         """Where the 8-bit bounds prune too little: packs the originals a shard at a time, and scores all."""
-        types = (
-            "dense",
-            buffers[0].dtype.name if tile.narrow is None else tile.narrow.dtype,
-            tile.wide[0].dtype,
-        )
+        tile = self._tile
+        types = "dense", narrow.dtype.name if tile.narrow is None else tile.narrow.dtype, tile.wide[0].dtype
         scheme = next(name for name, each in SCHEMES.items() if (each.kind, each.narrow, each.wide) == types)
         found, first = [], -tile.columns.start
-        for layout, shard in zip(tile.wide, buffers[1:], strict=True):
+        for layout, shard in zip(tile.wide, self._shards, strict=True):
             start, stop = max(first, 0), min(first + layout.lines, len(tile.columns))
             plain = panel_layout(layout.dtype, stop - start, layout.depth)
             packed = pack_shard(plain, layout.view(shard, "rows")[start - first : stop - first])
@@ -71,7 +91,7 @@ class Engine:
             part = dataclasses.replace(
                 tile, scheme=scheme, wide=(plain,), columns=range(stop - start), epilogue=epilogue
             )
-            arrays = self.run(part, [buffers[0], packed])
+            arrays = self._engine.run(part, [narrow, packed])
             found.append((arrays["values"], arrays["indices"] + start))
             first += layout.lines
         values, indices = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))

@@ -30,9 +30,12 @@ def families(features: frozenset[str] = FEATURES) -> list[str]:
     return [family for family in FAMILIES if family in features]
 
 
+_POINTER = ffi and ffi.typeof("void *")
+
+
 def address(array: Any) -> Any:
     """A C pointer to a NumPy array's first element. The caller keeps the array alive."""
     try:
-        return ffi.cast("void *", ffi.from_buffer(array))  # several times quicker, where it is allowed
+        return ffi.cast(_POINTER, ffi.from_buffer(array))  # several times quicker, where it is allowed
     except ValueError:  # strided, or bfloat16
-        return ffi.cast("void *", array.__array_interface__["data"][0])
+        return ffi.cast(_POINTER, array.__array_interface__["data"][0])

@@ -38,7 +38,7 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     wide = lines.reshape(tile.items, len(lines) // tile.items, tile.depth)
     column_zero = None if epilogue.column_zero is None else epilogue.column_zero.T
     wide = _without(wide[:, tile.columns.start : tile.columns.stop], column_zero, dtype)
-    narrow = tile.narrow_lines(buffers)
+    narrow = tile.narrow_lines(buffers[0])
     if isinstance(narrow, CsrRows):
         return _sparse_sums(narrow, wide[0])
     stack = _without(narrow, epilogue.row_zero, dtype).reshape(tile.items, len(tile.rows), tile.depth)

@@ -1,6 +1,5 @@
 """One call's worth of work for an engine: a rectangle of the result, over at most one group of depth."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilemul_workers._epilogue import Epilogue
@@ -39,11 +38,11 @@ class Tile:
         rows, columns = self.items * len(self.rows), len(self.columns)
         return (columns, rows) if self.transposed else (rows, columns)
 
-    def narrow_lines(self, buffers: Sequence[Array]) -> Array | CsrRows:
+    def narrow_lines(self, buffer: Array) -> Array | CsrRows:
         start, stop = self.rows.start, self.rows.start + self.items * len(self.rows)
         if self.narrow is None:
-            return buffers[0][start:stop]
+            return buffer[start:stop]
         if self.narrow.form == "rows":
-            return self.narrow.view(buffers[0], "rows")[start:stop]
-        data, indices, indptr = (self.narrow.view(buffers[0], name) for name in CsrRows._fields)
+            return self.narrow.view(buffer, "rows")[start:stop]
+        data, indices, indptr = (self.narrow.view(buffer, name) for name in CsrRows._fields)
         return CsrRows(data, indices, indptr[start : stop + 1])

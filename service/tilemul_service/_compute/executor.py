@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from tilemul._diagnostics import Plan
@@ -20,6 +20,7 @@ from tilemul_service._compute.homes import cores
 from tilemul_service._compute.on_workers import Feeder
 from tilemul_service._compute.plan import SERVICE_SECONDS, Schedule, plan
 from tilemul_service._compute.product import Product
+from tilemul_service._compute.replay import Replay, Replays, can_replay, replay_key
 from tilemul_service._compute.run import Run, allocate
 from tilemul_service._compute.shard_cache import ShardCache, ShardKey
 from tilemul_service._compute.stacks import Steps
@@ -50,7 +51,7 @@ class Executor:
         self.cache: ShardCache[Held] = ShardCache()
         self.retries = 0
         self._cluster, self._facts, self._admission = cluster, Facts(), Admission()
-        self._engine = Engine(threads)
+        self._engine, self._replays = Engine(threads), Replays()
         self._lock = threading.Lock()
 
     def _schedule(self, product: Product, service_seconds: float, claim: _Claim) -> Schedule:
@@ -83,19 +84,50 @@ class Executor:
         with self._lock:
             self.retries += 1
 
-    def _in_service(self, schedule: Schedule, supply: Supply, assembly: Assembly, run: Run) -> None:
+    def _in_service(
+        self, schedule: Schedule, supply: Supply, assembly: Assembly, run: Run, key: Hashable | None
+    ) -> None:
         for planned, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
             run.check()
-            layout, buffers = supply.buffers(planned, node_id)
-            tile = assembly.tile(planned, layout, self._engine.threads)
+            layout, (narrow, *shards) = supply.buffers(planned, node_id)
             start, target = time.time(), assembly.target(planned)
-            arrays = self._engine.run(tile, [_local_view(buffer) for buffer in buffers], target)
+            tile = assembly.tile(planned, layout, self._engine.threads)
+            bound = self._engine.bind(tile, list(map(_local_view, shards)))
+            arrays = bound.run(_local_view(narrow), target)
             if target is None:
                 assembly.add(planned, arrays)
             run.record("tile", start, schedule.extent(planned))
+        if key is not None and can_replay(schedule):
+            self._replays.offer(
+                key,
+                self._cluster.nodes(),
+                [shard for shard in shards if isinstance(shard, Held)],
+                lambda: Replay(schedule, bound, self._describer(run.product, schedule, 1)()),
+            )
+
+    def _replayed(self, run: Run, key: Hashable) -> dict[str, Array] | None:
+        start, replay = time.time(), self._replays.find(key, self._cluster.nodes())
+        if replay is None or not self.cache.pin_hits(replay.shard_keys):
+            return None
+        try:
+            run.check()
+            run.describe, planned = replay.plan.model_copy, time.time()
+            run.begin(start, planned)
+            arrays = replay.run(run.product)
+            run.record("tile", planned, replay.extent)
+        finally:
+            self.cache.unpin(replay.shard_keys)
+        return {name: arrays[name].reshape(output.shape) for name, output in run.product.outputs.items()}
 
     def _step(
-        self, run: Run, steps: Steps, number: int, out: dict[str, Array], seconds: float, small_only: bool
+        self,
+        run: Run,
+        steps: Steps,
+        number: int,
+        out: dict[str, Array],
+        seconds: float,
+        small_only: bool,
+        key: Hashable | None = None,
     ) -> None:
         run.check()
         start, step, step_count = time.time(), steps.step(number), steps.count
@@ -111,7 +143,7 @@ class Executor:
             planned = time.time()
             if schedule.in_service:
                 run.begin(start, planned)
-                self._in_service(schedule, supply, assembly, run)
+                self._in_service(schedule, supply, assembly, run, key)
                 run.advance(1 / step_count)
                 return
             room_bytes = min(node.flight_bytes for node in schedule.nodes)
@@ -122,6 +154,9 @@ class Executor:
     def execute(self, run: Run, *, small_only: bool = False, merged: int = 1) -> dict[str, Array]:
         """`merged` products have become this one, and it may stay in the service as long as they might."""
         product = run.product
+        key = replay_key(product, merged > 1) if small_only and run.out is None else None
+        if key is not None and (arrays := self._replayed(run, key)):
+            return arrays
         out = run.out or allocate(product)
         if not product.result_bytes:
             self.explain(product)  # for its refusals
@@ -130,7 +165,7 @@ class Executor:
         tall = {name: array.reshape(rows, -1) for name, array in out.items()}
         seconds = _service_seconds(product, steps) * merged
         if steps.count == 1:
-            self._step(run, steps, 0, tall, seconds, small_only)
+            self._step(run, steps, 0, tall, seconds, small_only, key)
             return out
         at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
 

@@ -6,7 +6,7 @@ need a missing shard packs it, and others wait for that. Unpinned shards leave l
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -89,6 +89,19 @@ class ShardCache(Generic[_Held]):
                     self._used[key.node_id] += nbytes
                 entry.pins += 1
                 self._entries.move_to_end(key)
+            return True
+
+    def pin_hits(self, keys: Collection[ShardKey]) -> bool:
+        """`pin` and `get` in one, if every shard is ready. Otherwise it does nothing."""
+        with self._lock:
+            entries = list(map(self._entries.get, keys))
+            ready = [entry for entry in entries if entry is not None and entry.ready]
+            if len(ready) < len(entries):
+                return False
+            for key, entry in zip(keys, ready, strict=True):
+                entry.pins += 1
+                self._entries.move_to_end(key)
+            self._hits += len(ready)
             return True
 
     def unpin(self, keys: Iterable[ShardKey]) -> None:

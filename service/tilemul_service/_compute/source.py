@@ -47,7 +47,11 @@ class Source:
             owner.madvise(mmap.MADV_DONTNEED)
 
     def dense_lines(self, lines: slice, depth: slice) -> Array:
-        values, dtype = self.side.dense[lines, depth], DTYPES[self.dtype]
+        return self.converted(self.side.dense[lines, depth], lines)
+
+    def converted(self, values: Array, lines: slice = slice(None)) -> Array:
+        """These lines' values in the type that the kernel reads."""
+        dtype = DTYPES[self.dtype]
         if self.shift is not None:
             values = values.astype(np.int64) - (
                 self.shift if self.shift.size == 1 else self.shift[lines, None]
