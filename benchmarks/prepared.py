@@ -16,6 +16,7 @@ from tilemul_service._compute.assembly import Assembly
 from tilemul_service._compute.facts import Facts
 from tilemul_service._compute.operand import Operand
 from tilemul_service._compute.plan import plan
+from tilemul_service._compute.replay import can_replay
 from tilemul_service._compute.run import Run, allocate
 from tilemul_service._compute.shard_cache import ShardCache
 from tilemul_service._compute.supply import Supply
@@ -55,6 +56,11 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
     repeats = (
         not schedule.wide.cached or schedule.work.narrow.flips_sign_bit or inline.matrix.dtype.kind == "i"
     )
+
+    if can_replay(schedule) and not repeats:
+        _, tile, (narrow, *shards) = tiles[0]
+        bound = engine.bind(tile, shards)
+        return lambda: bound.run(narrow)["result"]
 
     def call() -> np.ndarray:
         run.spans.clear()

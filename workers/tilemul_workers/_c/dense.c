@@ -1,8 +1,20 @@
 /* One dense block's sums. For each run of depth: copy the block's rows into the private cache, then pass
-   strips of panels over them. A strip comes from memory once, prefetched while the one before it is used. */
+   strips of panels over them. A strip comes from memory once, prefetched while the one before it is used.
+
+   Memory is read fastest as a few long streams. So the block's panels are cut into equal lanes, and a strip
+   takes one panel from each:
+
+       panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6} */
 #include "engine.h"
 
-static const char zeros[TM_MAX_STRIP_PANELS * 2 * TM_LINE] __attribute__((aligned(TM_LINE)));
+#define AHEAD_BYTES_PER_ROW 512 /* empirical, on a Zen 3 */
+
+/* A block's share of one run of depth, for the kernel that sums it. */
+typedef struct {
+    const tm_kernel *kernel;
+    int64_t depth, count;
+    int64_t excess_count;
+} run;
 
 typedef struct {
     const char *start;
@@ -20,9 +32,9 @@ static panels panels_at(const tm_job *job, const tm_block *block, int64_t depth)
                     kernel->panel_lines * slab_depth * kernel->element_bytes};
 }
 
-static void prepare_rows(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count) {
+static void prepare_rows(const tm_thread *thread, const tm_block *block, run run) {
     const tm_job *job = thread->job;
-    int64_t element_bytes = tm_type_bytes(job->narrow_type);
+    int64_t element_bytes = tm_type_bytes(job->narrow_type), depth = run.depth, count = run.count;
     if (job->depth_stride) {
         tm_pack(&(tm_layout){
             .matrix = (char *)job->narrow + block->row * job->narrow_stride + depth * job->depth_stride,
@@ -39,8 +51,8 @@ static void prepare_rows(const tm_thread *thread, const tm_block *block, int64_t
         if (row + 2 < block->rows)
             for (int64_t byte = 0; byte < count * element_bytes; byte += TM_LINE)
                 __builtin_prefetch(from + 2 * job->narrow_stride + byte);
-        char *to = thread->narrow + row * TM_NARROW_STRIDE(job->kernel->unit_bytes);
-        job->kernel->prepare(to, from, job->narrow_type, count);
+        char *to = thread->narrow + row * TM_NARROW_STRIDE(run.kernel->unit_bytes);
+        run.kernel->prepare(to, from, job->narrow_type, count);
     }
 }
 
@@ -63,62 +75,105 @@ static void pass_strip(tm_tile_function *const *by_height, row_split split, tm_t
     }
 }
 
-static void add_run(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count) {
+typedef struct {
+    int64_t panel, count, gap; /* its first panel, how many it has, and how far apart */
+} strip;
+
+static strip strip_at(int64_t number, int64_t lanes, int64_t lane_panels) {
+    return number < lane_panels ? (strip){number, lanes, lane_panels} : (strip){number + (lanes - 1) * lane_panels, 1, 1};
+}
+
+static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     const tm_job *job = thread->job;
-    const tm_kernel *kernel = job->kernel;
+    const tm_kernel *kernel = run.kernel;
     int direct = kernel->direct && block->rows <= kernel->direct->rows, widens = kernel->widen && !direct;
     const tm_tiles *tiles = direct ? kernel->direct : kernel->tiles;
     int64_t row_tiles = tm_ceil_div(block->rows, tiles->rows);
     row_split split = {row_tiles, block->rows / row_tiles, block->rows % row_tiles, TM_NARROW_STRIDE(kernel->unit_bytes)};
-    int64_t strip_panels = tiles->strip_panels[tm_ceil_div(block->rows, row_tiles) - 1];
+    int64_t tile_panels = tiles->strip_panels[tm_ceil_div(block->rows, row_tiles) - 1];
 
-    panels packed = panels_at(job, block, depth);
-    panels next_run = depth + count < job->depth ? panels_at(job, block, depth + count) : (panels){0};
-    int64_t packed_steps = tm_ceil_div(count, kernel->step_depth), sum_bytes = tm_type_bytes(kernel->sums_type);
+    panels packed = panels_at(job, block, run.depth);
+    panels next_run = run.depth + run.count < job->depth ? panels_at(job, block, run.depth + run.count) : packed;
+    int64_t packed_steps = tm_ceil_div(run.count, kernel->step_depth), sum_bytes = tm_type_bytes(kernel->sums_type);
     int64_t run_bytes = packed_steps * kernel->step_depth * kernel->panel_lines * kernel->element_bytes;
     int64_t steps = packed_steps * kernel->step_depth / tiles->step_depth;
     int64_t spread = kernel->panel_lines / tiles->panel_lines; /* the tiles' panels in one packed panel */
-    int64_t panel_count = tm_ceil_div(block->columns, kernel->panel_lines);
+    int64_t panel_sum_bytes = kernel->panel_lines * sum_bytes, widened_bytes = spread * steps * TM_LINE;
     const char *zero = tm_is_float(kernel->sums_type) ? job->epilogue.column_zero : NULL;
+    zero = zero ? zero + block->column * sum_bytes : thread->zeros;
 
-    for (int64_t panel = 0, width; panel < panel_count; panel += width) {
-        width = panel_count - panel >= strip_panels ? strip_panels : 1;
-        const char *wide = packed.start + panel * packed.panel_bytes;
-        const char *zero_at = zero ? zero + (block->column + panel * kernel->panel_lines) * sum_bytes : zeros;
-        panels ahead = {wide + width * packed.panel_bytes, packed.panel_bytes};
-        if (panel + width == panel_count && next_run.start) ahead = next_run;
-        /* Two streams keep more reads in flight than one. Four or more are better left to the hardware. */
-        int64_t ahead_bytes = run_bytes / spread / (width > 1 ? 1 : 2);
-        if (width >= 4 && !widens) ahead = (panels){zeros, 0}, ahead_bytes = 0;
-        for (int64_t index = 0; widens && index < width; index++)
-            kernel->widen(thread->widened + index * spread * steps * TM_LINE, wide + index * packed.panel_bytes,
-                          packed_steps, zero_at + index * kernel->panel_lines * sum_bytes);
-        for (int64_t part = 0; part < spread; part++) {
-            char *sums = thread->sums + (panel * spread + part * width) * tiles->panel_lines * sum_bytes;
-            tm_tile tile = {
-                .narrow = thread->narrow,
-                .wide = widens ? thread->widened + part * width * steps * TM_LINE : wide,
-                .steps = steps,
-                .panel_bytes = widens ? steps * TM_LINE : packed.panel_bytes,
-                .ahead = ahead.start + part * run_bytes / spread,
-                .stream_bytes = width > 1 ? ahead.panel_bytes : ahead_bytes,
-                .prior = depth ? sums : zeros,
-                .prior_stride = depth ? thread->sums_stride : 0,
-                .sums = sums,
-                .sums_stride = thread->sums_stride,
-                .zero = zero_at,
-            };
-            pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes);
+    int64_t panel_count = tm_ceil_div(block->columns, kernel->panel_lines), lanes = tile_panels > 1 ? tile_panels : 2;
+    int64_t lane_panels = panel_count / lanes, strips = lane_panels + panel_count % lanes;
+    for (int64_t number = 0; number < strips; number++) {
+        strip now = strip_at(number, lanes, lane_panels), next = strip_at(number + 1 < strips ? number + 1 : 0, lanes, lane_panels);
+        panels later = number + 1 < strips ? packed : next_run;
+        int64_t width = tm_min(now.count, tile_panels);
+        /* A tile of one panel prefetches two streams, which may be the halves of one panel. */
+        int halves = width == 1 && next.count == 1;
+        int64_t ahead_bytes = run_bytes / (1 + halves) / (spread * now.count / width);
+        tm_tile tile = {
+            .narrow = thread->narrow,
+            .steps = steps,
+            .panel_bytes = widens ? widened_bytes : now.gap * packed.panel_bytes,
+            .ahead = later.start + next.panel * later.panel_bytes,
+            .stream_bytes = halves ? run_bytes / 2 : next.gap * later.panel_bytes,
+            .prior_stride = run.depth ? thread->sums_stride : 0,
+            .sums_stride = thread->sums_stride,
+            .spacing = now.gap * panel_sum_bytes,
+        };
+        if (width >= 4 && !widens) { /* so many streams are better left to the hardware */
+            tile.ahead = thread->zeros, tile.stream_bytes = ahead_bytes = 0;
+        } else if (width > 1 && row_tiles == 1 && !widens) { /* read only once, so just in time is best */
+            tile.ahead = packed.start + now.panel * packed.panel_bytes + block->rows * AHEAD_BYTES_PER_ROW;
+            tile.stream_bytes = tile.panel_bytes;
+        }
+
+        for (int64_t lane = 0; lane < now.count; lane += width) {
+            int64_t panel = now.panel + lane * now.gap;
+            const char *wide = packed.start + panel * packed.panel_bytes;
+            tile.zero = zero + panel * panel_sum_bytes;
+            for (int64_t index = 0; widens && index < width; index++)
+                kernel->widen(thread->widened + index * widened_bytes, wide + index * now.gap * packed.panel_bytes,
+                              packed_steps, tile.zero + index * tile.spacing);
+            for (int64_t part = 0; part < spread; part++, tile.ahead += ahead_bytes) {
+                tile.wide = widens ? thread->widened + part * steps * TM_LINE : wide;
+                tile.sums = thread->sums + panel * panel_sum_bytes + part * tiles->panel_lines * sum_bytes;
+                tile.prior = run.depth ? tile.sums : thread->zeros;
+                pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes);
+            }
+            for (int64_t index = 0; run.excess_count && index < width; index++)
+                kernel->loops->add_excess(thread->excess, run.excess_count, wide + index * tile.panel_bytes,
+                                          tile.sums + index * tile.spacing, thread->sums_stride);
         }
     }
 }
 
+/* Sums a run with the kernel that multiplies bytes as they are, unless too much of it would saturate there. */
+static int add_run_of_bytes(const tm_thread *thread, const tm_block *block, run run) {
+    const tm_job *job = thread->job;
+    const uint8_t *first = (const uint8_t *)job->narrow + block->row * job->narrow_stride + run.depth;
+    /* A look at one row spares most hopeless runs their copy. */
+    if (run.kernel->loops->count_excess(first, run.count) > 2 * TM_EXCESS_PER_ROW) return 0;
+    prepare_rows(thread, block, run);
+    run.excess_count = run.kernel->loops->take_excess(thread->narrow, block->rows, run.count, thread->excess);
+    if (run.excess_count >= 0) add_run(thread, block, run);
+    return run.excess_count >= 0;
+}
+
+static run run_at(const tm_job *job, const tm_kernel *kernel, int64_t depth) {
+    return (run){kernel, depth, tm_min(kernel->run_depth, job->depth - depth), 0};
+}
+
 void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
+    const tm_kernel *bytes = job->kernel->unwidened;
     if (!job->depth) memset(thread->sums, 0, block->rows * thread->sums_stride);
-    for (int64_t depth = 0; depth < job->depth; depth += job->kernel->run_depth) {
-        int64_t count = tm_min(job->kernel->run_depth, job->depth - depth);
-        prepare_rows(thread, block, depth, count);
-        add_run(thread, block, depth, count);
+    run run;
+    for (int64_t depth = 0; depth < job->depth; depth += run.count) {
+        if (bytes && depth % bytes->run_depth == 0 && add_run_of_bytes(thread, block, run = run_at(job, bytes, depth)))
+            continue;
+        run = run_at(job, job->kernel, depth);
+        prepare_rows(thread, block, run);
+        add_run(thread, block, run);
     }
 }

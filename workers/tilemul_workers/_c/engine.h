@@ -11,6 +11,7 @@
 #define TM_RESCORE_BATCH 8
 #define TM_SCAN_WAITING 32768
 #define TM_WINDOW_DEPTH 32
+#define TM_EXCESS_PER_ROW 12 /* in a whole run, on average. With many more, widening is quicker. */
 
 /* A prepared row holds one run. The spare cache line keeps rows out of each other's cache sets. */
 #define TM_NARROW_STRIDE(unit_bytes) (TM_RUN * (unit_bytes) + TM_LINE)
@@ -29,6 +30,7 @@ typedef struct {
     char *sums;
     int64_t prior_stride, sums_stride;
     const char *zero;
+    int64_t spacing; /* from one panel's prior, sums and zero points to the next's */
 } tm_tile;
 
 typedef void tm_tile_function(const tm_tile *tile);
@@ -70,6 +72,12 @@ typedef struct {
     int64_t best_key;
 } tm_pair;
 
+/* What was taken out of one byte of a copied row. See excess.inc. */
+typedef struct {
+    int32_t row;
+    uint16_t at, value;
+} tm_excess;
+
 /* The plain C loops that are compiled once for each family, so that they use its vectors. */
 typedef struct {
     /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
@@ -80,6 +88,10 @@ typedef struct {
     void (*bound)(const tm_job *, const tm_shard *, int64_t line, int64_t count, int64_t row, float sign,
                   const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
+    int64_t (*count_excess)(const uint8_t *row, int64_t count);
+    /* Gives how many it listed, or -1 for too many, and then the rows are spoilt. */
+    int64_t (*take_excess)(char *rows, int64_t row_count, int64_t count, tm_excess *excess);
+    void (*add_excess)(const tm_excess *excess, int64_t count, const char *panel, char *sums, int64_t sums_stride);
 } tm_loops;
 
 struct tm_kernel {
@@ -97,6 +109,7 @@ struct tm_kernel {
        and more rows share one panel widened into the first-level cache. */
     const tm_tiles *direct;
     void (*widen)(char *to, const char *panel, int64_t steps, const char *zero);
+    const tm_kernel *unwidened; /* a quicker one for runs of bytes with little excess */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
 };
@@ -105,9 +118,10 @@ struct tm_kernel {
 typedef struct {
     const tm_job *job;
     int64_t *rescored; /* shared */
-    char *narrow, *widened, *sums, *spare, *staged, *turned;
+    char *narrow, *widened, *zeros, *sums, *spare, *staged, *turned;
     int64_t sums_stride;
     int32_t *hits;
+    tm_excess *excess;
     int64_t *cursors;
     tm_pair *waiting;
     int64_t waiting_count;
@@ -146,3 +160,12 @@ static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {
 #ifndef TM_PIN
 #define TM_PIN(vector) __asm__("" : "+v"(vector))
 #endif
+
+/* AVX2's byte multiply, widened and added in place. A full tile leaves no register for the ones. */
+#define TM_ADD_BYTE_PAIRS(sum, a, b)                                                                     \
+    do {                                                                                                 \
+        __typeof__(sum) pairs;                                                                           \
+        __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(pairs) : "x"(a), "x"(b));                        \
+        __asm__ volatile("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+x"(sum), "+x"(pairs) : "m"(tm_ones)); \
+    } while (0)
+static const int16_t tm_ones[16] __attribute__((aligned(32))) = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};

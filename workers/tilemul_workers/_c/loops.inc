@@ -25,6 +25,8 @@
 
 #include "loops_integer.inc"
 
+#include "excess.inc"
+
 TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, tm_span span, void *sums, void *spare, void *to) {
     if (epilogue->integer_sums) return finish_integers(epilogue, type, span, sums, spare, to);
     if (type == TM_FLOAT32) finish_floats(epilogue, span, sums, to);
@@ -82,4 +84,4 @@ TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {
     (job->query_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore};
+const tm_loops LOOPS = {finish, filter, bound, rescore, count_excess, take_excess, add_excess};

@@ -39,6 +39,8 @@ static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     } else {
         thread->narrow = take(&next, rows * TM_NARROW_STRIDE(job->kernel->unit_bytes));
         thread->widened = take(&next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
+        thread->zeros = take(&next, row_bytes);
+        thread->excess = take(&next, job->kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
     }
     thread->sums = take(&next, rows * thread->sums_stride);
     thread->spare = take(&next, 2 * columns * sizeof(int64_t));
@@ -54,6 +56,7 @@ static void work(void *context, int32_t index) {
     const tm_job *job = all->job;
     tm_thread thread;
     lay_out(all, (uintptr_t)(all->scratch + index * all->thread_bytes), &thread);
+    if (thread.zeros) memset(thread.zeros, 0, all->columns * tm_type_bytes(job->kernel->sums_type));
     for (int64_t next; all->status == TM_DONE && (next = all->next_block++) < job->block_count;) {
         const tm_block *block = &job->blocks[next];
         (job->indptr ? tm_sparse_sums : tm_dense_sums)(&thread, block);

@@ -18,8 +18,8 @@ _TILE = """
 {attribute} static void {name}(const tm_tile *tile) {{
     const char *a = tile->narrow, *b = tile->wide, *ahead = tile->ahead;
     const int64_t panel_bytes = tile->panel_bytes, ahead_step = tile->ahead_step;
-    const int64_t stream_bytes = tile->stream_bytes;
-    (void)panel_bytes, (void)stream_bytes;
+    const int64_t stream_bytes = tile->stream_bytes, spacing = tile->spacing;
+    (void)panel_bytes, (void)stream_bytes, (void)spacing;
 {start}
     int64_t steps = tile->steps;
 {loops}
@@ -75,12 +75,17 @@ def _lanes(kernel: Kernel) -> int:
     return kernel.target.vector_bytes // PRODUCTS[kernel.product].unit_bytes
 
 
+def _sum_offset(kernel: Kernel, column: int) -> str:
+    index, line = divmod(column, _panel(kernel).lines)
+    return f"{index} * spacing + " * bool(index) + str(line * PRODUCTS[kernel.product].unit_bytes)
+
+
 def _wide_vectors(kernel: Kernel, column: int, zero: str) -> list[str]:
     panel, product = _panel(kernel), PRODUCTS[kernel.product]
     index, line = divmod(column, panel.lines)
     offset = line * panel.step_depth * panel.element_bytes
     at = f"b + {index} * panel_bytes + {offset}" if index else f"b + {offset}"
-    return widenings(kernel, at, f"*(const {product.vector} *)({zero} + {column * product.unit_bytes})")
+    return widenings(kernel, at, f"*(const {product.vector} *)({zero} + {_sum_offset(kernel, column)})")
 
 
 def _in_place(kernel: Kernel, total: str, a: str, b: str) -> str:
@@ -88,7 +93,9 @@ def _in_place(kernel: Kernel, total: str, a: str, b: str) -> str:
     if kernel.target.family == "avx2" and kernel.product in ("f32", "f64"):
         instruction = "vfmadd231ps" if kernel.product == "f32" else "vfmadd231pd"
         return f'__asm__ volatile("{instruction} %2, %1, %0" : "+x"({total}) : "x"({a}), "x"({b}));'
-    spills = kernel.target.family == "avx2" or kernel.product == "s16_pairs"
+    if kernel.target.family == "avx2" and kernel.product == "u8_pairs":
+        return f"TM_ADD_BYTE_PAIRS({total}, {a}, {b});"
+    spills = kernel.target.family == "avx2" or kernel.product in ("s16_pairs", "u8_pairs")
     return multiply_add(kernel, total, a, b) + (f" TM_PIN({total});" if spills else "")
 
 
@@ -128,15 +135,14 @@ def _step(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate, num
 def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
     product, panel = PRODUCTS[kernel.product], _panel(kernel)
     columns, vector = range(0, panels * panel.lines, _lanes(kernel)), product.vector
-    places = {
-        f"s{row}_{column}": (row, column * product.unit_bytes) for row in range(rows) for column in columns
-    }
+    places = {f"s{row}_{column}": (row, column) for row in range(rows) for column in columns}
+    offsets = {column: _sum_offset(kernel, column) for column in columns}
     step, windowed = functools.partial(_step, kernel, rows, columns), kernel.product == "byte_windows"
     start = [f"{'volatile ' * windowed}{vector} {total} = {{0}};" for total in places]
     start += [
-        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {offset}, 1);"
-        for row, offset in places.values()
-        if offset % 64 == 0
+        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {offsets[column]}, 1);"
+        for row, column in places.values()
+        if column * product.unit_bytes % 64 == 0
     ]
     if windowed:
         loops = window_loops(kernel.target.family, list(places), step)
@@ -148,9 +154,9 @@ def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
             loop(count, [line for number in range(count) for line in step(add, number)]) for count in counts
         ]
     finish = [
-        f"*({vector} *)(sums + {row} * sums_stride + {offset}) = "
-        f"*(const {vector} *)(prior + {row} * prior_stride + {offset}) + {total};"
-        for total, (row, offset) in places.items()
+        f"*({vector} *)(sums + {row} * sums_stride + {offsets[column]}) = "
+        f"*(const {vector} *)(prior + {row} * prior_stride + {offsets[column]}) + {total};"
+        for total, (row, column) in places.items()
     ]
     parts = {"start": start, "loops": loops, "finish": finish}
     return _TILE.format(

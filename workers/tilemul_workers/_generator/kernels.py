@@ -1,6 +1,7 @@
 """Turns the kernel table into C files: one for each family and product, so that they compile side by side."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from tilemul_workers._generator import dense
 from tilemul_workers._generator.products import PRODUCTS
@@ -33,6 +34,13 @@ _LOOPS = """/* Generated from the kernel table. */
 """
 
 
+def _unwidened(kernel: Kernel) -> Kernel | None:
+    """The partner of a kernel that widens bytes. It is exact only with the driver's help, so in no table."""
+    if kernel.product != "s16_pairs":
+        return None
+    return replace(kernel, scheme=replace(kernel.scheme, name="unwidened"), product="u8_pairs")
+
+
 def _fields(kernel: Kernel) -> dict[str, object]:
     panel, scheme = PANELS[kernel.scheme.wide], kernel.scheme
     fields: dict[str, object] = {
@@ -56,6 +64,8 @@ def _fields(kernel: Kernel) -> dict[str, object]:
     fields |= {"prepare": product.prepare, "tiles": f"&{kernel.feature}_{kernel.product}_tiles"}
     if dense.needs_widening(kernel):
         fields |= {"direct": f"&{kernel.name}_direct_tiles", "widen": f"{kernel.name}_widen"}
+    if quicker := _unwidened(kernel):
+        fields["unwidened"] = f"&tm_{quicker.name}"
     return fields
 
 
@@ -72,6 +82,8 @@ def _file(kernels: list[Kernel]) -> str:
             ]
         elif kernel.product != "checked" and dense.needs_widening(kernel):
             parts.append(dense.widening_code(kernel))
+        if quicker := _unwidened(kernel):
+            parts.append(f"\nextern const tm_kernel tm_{quicker.name};\n")
         fields = "".join(f"    .{name} = {value},\n" for name, value in _fields(kernel).items())
         parts.append(f"\nconst tm_kernel tm_{kernel.name} = {{\n{fields}}};\n")
     return "".join(parts)
@@ -84,7 +96,7 @@ def kernel_sources(architecture: str) -> dict[str, str]:
         if kernel.target.family != "numpy" and kernel.target.architecture in (None, architecture)
     ]
     by_file = defaultdict(list)
-    for kernel in kernels:
+    for kernel in [*kernels, *filter(None, map(_unwidened, kernels))]:
         by_file[f"{kernel.feature}_{kernel.product}.c"].append(kernel)
     sources = {
         f"{family}_loops.c": _LOOPS.format(family=family, family_upper=family.upper())

@@ -65,6 +65,9 @@ PRODUCTS = {
     "s16_pairs": Product("int32_t", "i32v", 2, "int16", "prepare_byte_pairs", on_x86(
         "{sum} + (i32v)MM_madd_epi16((__mi){a}, (__mi){b})"
     )),
+    "u8_pairs": Product("int32_t", "i32v", 4, "int8", "prepare_unchanged", on_x86(  # see _c/excess.inc
+        "{sum} + (i32v)MM_madd_epi16(MM_maddubs_epi16((__mi){a}, (__mi){b}), MM_set1_epi16(1))"
+    )),
     "s8_quads": Product("int32_t", "i32v", 4, "int8", "prepare_signed_bytes", {
         "neon": "(i32v)vdotq_s32((int32x4_t){sum}, (int8x16_t){b}, (int8x16_t){a})",
     }),
