@@ -65,7 +65,7 @@ def _item_blocks(
     # One run of the narrow side is read again for every strip of columns, so it must stay in the private
     # cache. The sums are touched once a run; with a single run they are best consumed while still there.
     max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
-    max_sums = caches.private_bytes * (2 if depth > 2 * RUN_DEPTH else 0.5) / sum_bytes
+    max_sums = caches.private_bytes * (4 if depth > 2 * RUN_DEPTH else 1) / sum_bytes
 
     def suits(candidate: BlockMap) -> bool:
         height, width = candidate.largest

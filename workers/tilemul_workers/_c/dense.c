@@ -5,7 +5,7 @@
    takes one panel from each:
 
        panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6} */
-#include "engine.h"
+#include "lookahead.h"
 
 #define AHEAD_BYTES_PER_ROW 512 /* empirical, on a Zen 3 */
 
@@ -62,13 +62,15 @@ typedef struct {
 } row_split;
 
 /* Runs every row tile over one strip. Together they prefetch `ahead_bytes` of each stream. */
-static void pass_strip(tm_tile_function *const *by_height, row_split split, tm_tile tile, int64_t ahead_bytes) {
+static void pass_strip(tm_tile_function *const *by_height, row_split split, tm_tile tile, int64_t ahead_bytes,
+                       lookahead *after) {
     tile.ahead_step = tm_ceil_div(ahead_bytes, split.tiles * tile.steps);
     const char *ahead = tile.ahead;
     for (int64_t index = 0; index < split.tiles; index++) {
         int64_t height = split.height + (index < split.taller);
         tile.ahead = ahead + tm_min(index * tile.ahead_step * tile.steps, ahead_bytes - tile.ahead_step * tile.steps / 2);
         by_height[height - 1](&tile);
+        look_ahead(after);
         tile.narrow += height * split.narrow_stride;
         tile.prior += height * tile.prior_stride;
         tile.sums += height * tile.sums_stride;
@@ -81,6 +83,19 @@ typedef struct {
 
 static strip strip_at(int64_t number, int64_t lanes, int64_t lane_panels) {
     return number < lane_panels ? (strip){number, lanes, lane_panels} : (strip){number + (lanes - 1) * lane_panels, 1, 1};
+}
+
+static lookahead needed_after(const tm_job *job, const tm_block *block, run run) {
+    int64_t depth = run.depth + run.count, count = tm_min(run.count, job->depth - depth);
+    int64_t bytes = tm_type_bytes(count ? job->narrow_type : job->epilogue.out_type);
+    const char *rows = job->narrow + block->row * job->narrow_stride;
+    if (count && !job->depth_stride) return (lookahead){rows + depth * bytes, block->rows, count * bytes, job->narrow_stride};
+    if (count && job->narrow_stride == bytes)
+        return (lookahead){rows + depth * job->depth_stride, count, block->rows * bytes, job->depth_stride};
+    if (count || job->heaps) return (lookahead){0};
+    int64_t line = job->transposed ? block->column : block->row, first = job->transposed ? block->row : block->column;
+    return (lookahead){job->out + line * job->out_stride + first * bytes, job->transposed ? block->columns : block->rows,
+                       (job->transposed ? block->rows : block->columns) * bytes, job->out_stride};
 }
 
 static void add_run(const tm_thread *thread, const tm_block *block, run run) {
@@ -104,6 +119,8 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
 
     int64_t panel_count = tm_ceil_div(block->columns, kernel->panel_lines), lanes = tile_panels > 1 ? tile_panels : 2;
     int64_t lane_panels = panel_count / lanes, strips = lane_panels + panel_count % lanes;
+    lookahead after = needed_after(job, block, run);
+    spread_over(&after, row_tiles * spread * (tile_panels > 1 ? strips : panel_count));
     for (int64_t number = 0; number < strips; number++) {
         strip now = strip_at(number, lanes, lane_panels), next = strip_at(number + 1 < strips ? number + 1 : 0, lanes, lane_panels);
         panels later = number + 1 < strips ? packed : next_run;
@@ -139,7 +156,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
                 tile.wide = widens ? thread->widened + part * steps * TM_LINE : wide;
                 tile.sums = thread->sums + panel * panel_sum_bytes + part * tiles->panel_lines * sum_bytes;
                 tile.prior = run.depth ? tile.sums : thread->zeros;
-                pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes);
+                pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes, &after);
             }
             for (int64_t index = 0; run.excess_count && index < width; index++)
                 kernel->loops->add_excess(thread->excess, run.excess_count, wide + index * tile.panel_bytes,

@@ -4,12 +4,14 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "engine.h"
 
 /* About what waking a sleeping thread costs, so spinning at most doubles the price of a wait. */
 #define SPIN_NANOSECONDS 60000
+#define HUGE_PAGE_BYTES (2 << 20)
 
 struct tm_pool {
     pthread_mutex_t mutex;
@@ -95,11 +97,17 @@ void tm_pool_free(tm_pool *pool) {
 
 int32_t tm_pool_threads(const tm_pool *pool) { return pool->helper_count + 1; }
 
+/* The second-level cache goes by physical address, so only within a huge page do rows spread evenly over it. */
 char *tm_pool_scratch(tm_pool *pool, size_t bytes) {
     if (bytes > pool->scratch_bytes) {
         free(pool->scratch);
-        pool->scratch = aligned_alloc(TM_LINE, bytes);
+        size_t alignment = bytes > HUGE_PAGE_BYTES / 8 ? HUGE_PAGE_BYTES : TM_LINE;
+        bytes = tm_round_up(bytes, alignment);
+        pool->scratch = aligned_alloc(alignment, bytes);
         pool->scratch_bytes = pool->scratch ? bytes : 0;
+#ifdef MADV_HUGEPAGE
+        if (pool->scratch && alignment == HUGE_PAGE_BYTES) madvise(pool->scratch, bytes, MADV_HUGEPAGE);
+#endif
     }
     return pool->scratch;
 }
