@@ -88,6 +88,15 @@ class NativeJob:
         else:
             self._set_dense(self._set_queries(narrow) if self._kernel.scheme.kind == "scan" else narrow)
 
+    def needs_only(self, narrow: Array) -> bool:
+        """Whether the last use read this array where it lies, and took nothing else from its values."""
+        is_plain = self._kernel.scheme.kind == "dense" and self._tile.top_k is None and not self._has_zero_points
+        return is_plain and self._tile.narrow is None and self.struct.narrow == address(narrow)
+
+    def move_to(self, narrow: Array, out: Array) -> None:
+        """Begins a use with arrays of the same form as the last. The caller keeps them alive."""
+        self.struct.narrow, self.struct.out = address(narrow), address(out)
+
     def let_go(self) -> None:
         """Ends a use, so that its arrays may be freed."""
         self._borrowed.clear()

@@ -17,8 +17,8 @@ from tilemul_workers._types import Array, ceil_div, round_up
 
 _BLOCKS_PER_THREAD = 8
 _MIN_BLOCK_COLUMNS = 64
-_MIN_BLOCK_SECONDS = 15e-6  # below this, a block's start-up shows
-_MIN_SHARED_SECONDS = 40e-6  # below this, waking a thread costs more than it saves
+_MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
+_MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
 

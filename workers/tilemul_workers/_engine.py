@@ -54,8 +54,23 @@ class BoundTile:
 
     def __init__(self, engine: Engine, tile: Tile, shards: Sequence[Array], job: NativeJob | None) -> None:
         self._engine, self._tile, self._shards, self._job = engine, tile, shards, job
+        self._result = tile.result_shape, tile.epilogue.out_dtype
+        self._settled: object = None  # the form of narrow buffer for which only two addresses are left to set
 
     def run(self, narrow: Array, out: Array | None = None) -> dict[str, Array]:
+        job, form = self._job, out is None and narrow.flags.aligned and (narrow.strides, narrow.dtype)
+        if job is not None and form == self._settled:
+            out = np.empty(*self._result)
+            job.move_to(narrow, out)
+            self._engine.multiply(job)
+            return {"result": out}
+        self._settled = None
+        arrays = self._run_afresh(narrow, out)
+        if form and job is not None and job.needs_only(narrow):
+            self._settled = form
+        return arrays
+
+    def _run_afresh(self, narrow: Array, out: Array | None) -> dict[str, Array]:
         tile, job = self._tile, self._job
         if job is None:
             arrays = run_reference(tile, [narrow, *self._shards])
@@ -66,7 +81,7 @@ class BoundTile:
         try:
             job.read(tile.narrow_lines(narrow))
             if tile.top_k is None:
-                out = np.empty(tile.result_shape, tile.epilogue.out_dtype) if out is None else out
+                out = np.empty(*self._result) if out is None else out
                 job.write_to(out)
                 self._engine.multiply(job)
                 return {"result": out}

@@ -17,26 +17,33 @@ static void offer_line(const tm_thread *thread, int64_t line, const char *values
     offer_hits(job, line, values, first, thread->hits, hits);
 }
 
-/* Unpacks the staged block, which is rows by columns, into lines that run along rows. */
-static void turn(const tm_thread *thread, const tm_block *block, char *to, int64_t to_stride) {
-    int64_t element_bytes = tm_type_bytes(thread->job->epilogue.out_type);
-    tm_unpack(&(tm_layout){
-        .matrix = to, .rows = block->columns, .columns = block->rows,
-        .row_stride = to_stride, .column_stride = element_bytes,
-        .tiles = thread->staged, .grid_rows = 1, .grid_columns = 1,
-        .tile_rows = block->columns, .tile_columns = block->rows, .transpose_inner = 1,
-        .element_bytes = element_bytes, .features = thread->job->features,
+/* Copies a block that is rows by columns into lines that run along rows. */
+static void turn(const tm_job *job, const tm_block *block, char *from, int64_t from_stride, char *to, int64_t to_stride) {
+    int64_t element_bytes = tm_type_bytes(job->epilogue.out_type);
+    tm_pack(&(tm_layout){
+        .matrix = from, .rows = block->columns, .columns = block->rows,
+        .row_stride = element_bytes, .column_stride = from_stride,
+        .tiles = to, .grid_rows = block->columns, .grid_columns = 1, .grid_row_stride = to_stride,
+        .tile_rows = 1, .tile_columns = block->rows, .element_bytes = element_bytes, .features = job->features,
     });
+}
+
+static int changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
+    return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
+           !epilogue->clamps;
 }
 
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const int32_t *line_sums = job->shards[block->shard].sums;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
-    for (int64_t row = 0; row < block->rows; row++) {
+    int turns_sums = job->transposed && changes_nothing(&job->epilogue, job->kernel->sums_type);
+    char *staged = turns_sums ? thread->sums : thread->staged;
+    int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
+    for (int64_t row = 0; row < block->rows && !turns_sums; row++) {
         tm_span span = {block->row + row, block->column, block->columns, line_sums ? line_sums + block->line : NULL};
-        char *to = job->transposed ? thread->staged + row * block->columns * bytes
-                   : job->heaps    ? thread->staged
+        char *to = job->transposed ? staged + row * staged_stride
+                   : job->heaps    ? staged
                                    : job->out + span.row * job->out_stride + span.column * bytes;
         char *sums = thread->sums + row * thread->sums_stride;
         if (job->kernel->loops->finish(&job->epilogue, job->kernel->sums_type, span, sums, thread->spare, to))
@@ -44,12 +51,13 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
         if (job->heaps && !job->transposed) offer_line(thread, span.row, to, span.column, span.count);
     }
     if (job->transposed && job->heaps) {
-        turn(thread, block, thread->turned, block->rows * bytes);
+        turn(job, block, staged, staged_stride, thread->turned, block->rows * bytes);
         for (int64_t column = 0; column < block->columns; column++)
             offer_line(thread, block->column + column, thread->turned + column * block->rows * bytes, block->row,
                        block->rows);
     } else if (job->transposed) {
-        turn(thread, block, job->out + block->column * job->out_stride + block->row * bytes, job->out_stride);
+        char *corner = job->out + block->column * job->out_stride + block->row * bytes;
+        turn(job, block, staged, staged_stride, corner, job->out_stride);
     }
     return TM_DONE;
 }

@@ -29,7 +29,7 @@ static void *take(uintptr_t *next, int64_t bytes) {
 static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     const tm_job *job = all->job;
     int64_t rows = all->rows, columns = all->columns, longer = rows > columns ? rows : columns;
-    int64_t out_bytes = rows * (columns + TM_LINE) * tm_type_bytes(job->epilogue.out_type);
+    int64_t out_bytes = rows * (columns * tm_type_bytes(job->epilogue.out_type) + 2 * TM_LINE);
     int64_t row_bytes = columns * tm_type_bytes(job->kernel->sums_type);
     uintptr_t next = start;
     /* An odd number of cache lines keeps neighbouring rows in different sets. */
