@@ -50,12 +50,14 @@ typedef struct {
     const int64_t *stops;
     int64_t rows, limit;
     int64_t prefetch_stop; /* entries before this one prefetch for a later one */
+    int64_t run_entries;   /* how many of a later row's own entries to prefetch */
     const char *panel;
     int32_t first;
     char *sums;
     int64_t sums_stride;
 } tm_sparse_rows;
 
+#define TM_SPARSE_ROWS_AHEAD 4
 #define TM_SPARSE_AHEAD 32 /* the furthest that a kernel looks ahead, in entries */
 typedef void tm_sparse_function(const tm_sparse_rows *rows);
 

@@ -13,6 +13,11 @@ _ROWS = """
     for (int64_t row = 0; row < rows->rows; row++) {{
         char *sums = rows->sums + row * rows->sums_stride;
         int64_t entry = 0, stop = rows->stops[row];
+        const int64_t later_row = tm_min(row + TM_SPARSE_ROWS_AHEAD, rows->rows - 1);
+        for (int64_t at = 0; at < rows->run_entries; at += TM_LINE / sizeof *values) {{
+            __builtin_prefetch(indices + rows->cursors[later_row] + at);
+            __builtin_prefetch(values + rows->cursors[later_row] + at);
+        }}
 {passes}
         rows->cursors[row] = entry;
     }}
