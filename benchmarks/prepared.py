@@ -60,7 +60,7 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
     if can_replay(schedule) and not repeats:
         _, tile, (narrow, *shards) = tiles[0]
         bound = engine.bind(tile, shards)
-        return lambda: bound.run(narrow)["result"]
+        return lambda: next(iter(bound.run(narrow).values()))
 
     def call() -> np.ndarray:
         run.spans.clear()

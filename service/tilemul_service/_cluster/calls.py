@@ -16,8 +16,6 @@ from tilemul_workers._actor import Attached, Kept
 
 Result = TypeVar("Result")
 
-# Only short tiles notice the cost of a reference, and a kept view delays the freeing of its shard.
-_KEEP_BELOW_SECONDS = 0.02
 # Generous on purpose: estimates are rough, machines are shared, and a false alarm costs a worker.
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
@@ -94,7 +92,6 @@ class RunTile(Call[TileDone]):
         self.seconds = (
             self._tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_bytes / _SLOWEST_BYTES_PER_SECOND
         )
-        is_short = self._tile.expected_seconds < _KEEP_BELOW_SECONDS
         inline: list[Array | Attached | Kept] = []
         attached = []
         self._keys = []
@@ -107,8 +104,9 @@ class RunTile(Call[TileDone]):
             elif buffer.key in worker.kept:
                 inline.append(Kept(buffer.key))
             else:
-                # A view of another node's shard would pin a replica that no budget counts.
-                keep = is_short and buffer.node_id == worker.node_id
+                # A kept view delays the freeing of its shard. One of another node's shard would also pin a
+                # replica that no budget counts.
+                keep = buffer.cached and buffer.node_id == worker.node_id
                 inline.append(Attached(buffer.key if keep else None))
                 attached.append(buffer.reference)
                 self._keys += [buffer.key] * keep

@@ -40,6 +40,8 @@ class Held:
     """The array itself, read-only and not a copy, if it lies on the service's node."""
     reference: Any
     lost: bool = False
+    cached: bool = False
+    """Whether later products will read it too."""
     key: int = field(default_factory=lambda: next(_keys))
 
 

@@ -66,6 +66,7 @@ class Supply:
             self._filled.add(side)
         start = time.time()
         held = self._cluster.hold(shard, node_id)
+        held.cached = side.cached
         self._run.record("pack", start)
         return held
 

@@ -28,16 +28,11 @@ static void turn(const tm_job *job, const tm_block *block, char *from, int64_t f
     });
 }
 
-static int changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
-    return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
-           !epilogue->clamps;
-}
-
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const int32_t *line_sums = job->shards[block->shard].sums;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
-    int turns_sums = job->transposed && changes_nothing(&job->epilogue, job->kernel->sums_type);
+    int turns_sums = job->transposed && tm_changes_nothing(&job->epilogue, job->kernel->sums_type);
     char *staged = turns_sums ? thread->sums : thread->staged;
     int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
     for (int64_t row = 0; row < block->rows && !turns_sums; row++) {

@@ -153,6 +153,11 @@ static inline int64_t tm_type_bytes(int32_t type) {
 
 static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }
 
+static inline int tm_changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
+    return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
+           !epilogue->clamps;
+}
+
 static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {
     tm_int128 total;
     return __builtin_add_overflow(sum, term, &total) || sum == TM_POISON ? TM_POISON : total;

@@ -75,15 +75,16 @@ int32_t tm_scan(tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_loops *loops = job->kernel->loops;
     const tm_shard *shard = &job->shards[block->shard];
+    char *bounds = tm_changes_nothing(&job->epilogue, job->query_type) ? thread->spare : thread->staged;
     batch batch = {.count = 0};
     for (int64_t row = block->row; row < block->row + block->rows; row++) {
         const int32_t *sums = (const int32_t *)(thread->sums + (row - block->row) * thread->sums_stride);
         loops->bound(job, shard, block->line, block->columns, row, job->largest ? 1 : -1, sums, thread->spare);
         tm_span span = {row, block->column, block->columns, NULL};
-        loops->finish(&job->epilogue, job->query_type, span, thread->spare, NULL, thread->staged);
-        int64_t hits = tm_heap_filter(job, row, thread->staged, block->column, block->columns, thread->hits);
+        if (bounds != thread->spare) loops->finish(&job->epilogue, job->query_type, span, thread->spare, NULL, bounds);
+        int64_t hits = tm_heap_filter(job, row, bounds, block->column, block->columns, thread->hits);
         for (const int32_t *hit = thread->hits; hit < thread->hits + hits; hit++) {
-            int64_t line = block->line + *hit, key = tm_candidate_at(job, thread->staged, *hit, 0).key;
+            int64_t line = block->line + *hit, key = tm_candidate_at(job, bounds, *hit, 0).key;
             tm_pair pair = {row, block->column + *hit, shard->rows + line * line_bytes(job), key};
             if (!may_enter(job, &pair)) continue;
             double estimate;
