@@ -19,6 +19,7 @@ from tilemul_service._logs import log, logging_to_stderr
 from tilemul_service._settings import Settings
 from tilemul_service._signals import Interrupted, Signals, stop_at_end_of
 from tilemul_service._store.folder import Folder, open_folder
+from tilemul_workers._heap import reuse_freed_memory
 from tilemul_workers._native import LOAD_FAILURE
 
 _OPEN_FILES = 65_536
@@ -34,6 +35,7 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
     if lifeline_fd is not None:
         stop_at_end_of(lifeline_fd)
     _raise_open_file_limit()
+    reuse_freed_memory()
 
     def announce(line: str) -> None:
         nonlocal ready_fd

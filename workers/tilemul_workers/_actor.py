@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilemul_workers._engine import Engine
+from tilemul_workers._heap import reuse_freed_memory
 from tilemul_workers._huge_pages import HugePages
 from tilemul_workers._native import FEATURES
 from tilemul_workers._types import Array
@@ -37,6 +38,7 @@ class Kept:
 
 class TileWorker:
     def __init__(self, threads: int, inline_bytes: int) -> None:
+        reuse_freed_memory()
         self._engine = Engine(threads)
         self._inline_bytes = inline_bytes
         self._pages = HugePages()

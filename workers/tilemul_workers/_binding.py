@@ -90,7 +90,9 @@ class NativeJob:
 
     def needs_only(self, narrow: Array) -> bool:
         """Whether the last use read this array where it lies, and took nothing else from its values."""
-        is_plain = self._kernel.scheme.kind == "dense" and self._tile.top_k is None and not self._has_zero_points
+        is_plain = (
+            self._kernel.scheme.kind == "dense" and self._tile.top_k is None and not self._has_zero_points
+        )
         return is_plain and self._tile.narrow is None and self.struct.narrow == address(narrow)
 
     def move_to(self, narrow: Array, out: Array) -> None:

@@ -34,7 +34,9 @@ class Engine:
         if kernel is None:
             raise RuntimeError(f"this machine has no {tile.family or 'usable'} kernel for {tile.scheme}")
         is_native = kernel.target.family != "numpy"
-        return BoundTile(self, tile, shards, NativeJob(kernel, tile, shards, self.threads) if is_native else None)
+        return BoundTile(
+            self, tile, shards, NativeJob(kernel, tile, shards, self.threads) if is_native else None
+        )
 
     def multiply(self, job: NativeJob) -> bool:
         """False if a scan gave up."""

@@ -40,13 +40,17 @@ class _Store:
         if (reserved := _call("mmap", 0, reserved_bytes, _PROT_NONE, flags, -1, 0)) != -1:
             weakref.finalize(self, _call, "munmap", reserved, reserved_bytes).atexit = False
             # With an old size of 0, mremap maps the same pages again.
-            self.twin = _call("mremap", start, 0, nbytes, _MREMAP_TO_ADDRESS, reserved + -reserved % _PAGE_BYTES)
+            self.twin = _call(
+                "mremap", start, 0, nbytes, _MREMAP_TO_ADDRESS, reserved + -reserved % _PAGE_BYTES
+            )
         if self.twin != -1:
             _call("mprotect", self.twin, nbytes, mmap.PROT_READ)
 
     def enlarge(self, offset: int, nbytes: int) -> None:
         """Asks once for each page in this range. It costs a copy of what the page already holds."""
-        for page in range(offset // _PAGE_BYTES, min(ceil_div(offset + nbytes, _PAGE_BYTES), len(self._asked))):
+        for page in range(
+            offset // _PAGE_BYTES, min(ceil_div(offset + nbytes, _PAGE_BYTES), len(self._asked))
+        ):
             if not self._asked[page]:
                 self._asked[page], at = True, self.twin + page * _PAGE_BYTES
                 _call("madvise", at, mmap.PAGESIZE, _MADV_POPULATE_READ)  # a wholly empty page is refused
@@ -90,7 +94,9 @@ class HugePages:
         store, offset = self._store, self._used_bytes - self._used_bytes % mmap.PAGESIZE
         if store is not None and store.twin != -1 and _PAGE_BYTES <= nbytes <= store.nbytes - offset:
             store.enlarge(offset, nbytes)
-            _call("madvise", store.start + offset, nbytes, _MADV_POPULATE_READ)  # else Ray's copy faults each 4 KiB
+            _call(
+                "madvise", store.start + offset, nbytes, _MADV_POPULATE_READ
+            )  # else Ray's copy faults each 4 KiB
 
 
 def _store_around(address: int) -> _Store | None:

@@ -17,8 +17,9 @@ from tilemul_service._compute.assembly import Assembly
 from tilemul_service._compute.explain import describe
 from tilemul_service._compute.facts import Facts
 from tilemul_service._compute.homes import cores
+from tilemul_service._compute.in_service import run_tile
 from tilemul_service._compute.on_workers import Feeder
-from tilemul_service._compute.plan import SERVICE_SECONDS, Schedule, plan
+from tilemul_service._compute.plan import SERVICE_SECONDS, SMALL_SECONDS, Schedule, plan
 from tilemul_service._compute.product import Product
 from tilemul_service._compute.replay import Replay, Replays, can_replay, replay_key
 from tilemul_service._compute.run import Run, allocate
@@ -43,7 +44,7 @@ _Claim = Callable[[Mapping[ShardKey, int], Mapping[str, int]], bool]
 
 
 class NotSmallError(Exception):
-    """The product belongs on the workers, and the caller asked to run only what stays in the service."""
+    """The product is longer than those that the caller asked to run."""
 
 
 class Executor:
@@ -51,7 +52,10 @@ class Executor:
         self.cache: ShardCache[Held] = ShardCache()
         self.retries = 0
         self._cluster, self._facts, self._admission = cluster, Facts(), Admission()
-        self._engine, self._replays = Engine(threads), Replays()
+        # Longer products have threads of their own, so that small ones never wait for them. One runs at a
+        # time, and meanwhile the others go to the workers.
+        self._small_engine, self._long_engine = Engine(threads), Engine(threads)
+        self._long_turn, self._replays = threading.Lock(), Replays()
         self._lock = threading.Lock()
 
     def _schedule(self, product: Product, service_seconds: float, claim: _Claim) -> Schedule:
@@ -75,35 +79,13 @@ class Executor:
 
     def explain(self, product: Product) -> Plan:
         steps = Steps(product)
-        schedule = self._schedule(
-            steps.step(0).product, _service_seconds(product, steps), self.cache.has_room
-        )
+        seconds = _service_seconds(product, steps, not self._long_turn.locked())
+        schedule = self._schedule(steps.step(0).product, seconds, self.cache.has_room)
         return self._describer(product, schedule, steps.count)()
 
     def _count_retry(self) -> None:
         with self._lock:
             self.retries += 1
-
-    def _in_service(
-        self, schedule: Schedule, supply: Supply, assembly: Assembly, run: Run, key: Hashable | None
-    ) -> None:
-        for planned, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
-            run.check()
-            layout, (narrow, *shards) = supply.buffers(planned, node_id)
-            start, target = time.time(), assembly.target(planned)
-            tile = assembly.tile(planned, layout, self._engine.threads)
-            bound = self._engine.bind(tile, list(map(_local_view, shards)))
-            arrays = bound.run(_local_view(narrow), target)
-            if target is None:
-                assembly.add(planned, arrays)
-            run.record("tile", start, schedule.extent(planned))
-        if key is not None and can_replay(schedule):
-            self._replays.offer(
-                key,
-                self._cluster.nodes(),
-                [shard for shard in shards if isinstance(shard, Held)],
-                lambda: Replay(schedule, bound, self._describer(run.product, schedule, 1)()),
-            )
 
     def _replayed(self, run: Run, key: Hashable) -> dict[str, Array] | None:
         start, replay = time.time(), self._replays.find(key, self._cluster.nodes())
@@ -125,16 +107,21 @@ class Executor:
         steps: Steps,
         number: int,
         out: dict[str, Array],
-        seconds: float,
-        small_only: bool,
+        small_seconds: float | None = None,
         key: Hashable | None = None,
     ) -> None:
+        """With `small_seconds`, it runs only if it is expected to end within them."""
         run.check()
         start, step, step_count = time.time(), steps.step(number), steps.count
         with contextlib.ExitStack() as cleanup:
+            turn = cleanup.enter_context(contextlib.ExitStack())
+            has_turn = small_seconds is None and self._long_turn.acquire(blocking=False)
+            if has_turn:
+                turn.callback(self._long_turn.release)
+            seconds = small_seconds or _service_seconds(run.product, steps, has_turn)
             schedule = self._schedule(step.product, seconds, self.cache.pin)
             cleanup.callback(self.cache.unpin, schedule.claims)
-            if small_only and not schedule.in_service:
+            if small_seconds and not schedule.in_service:
                 raise NotSmallError
             run.describe = run.describe or self._describer(run.product, schedule, step_count)
             supply = Supply(schedule, self.cache, self._cluster, run)
@@ -143,16 +130,22 @@ class Executor:
             planned = time.time()
             if schedule.in_service:
                 run.begin(start, planned)
-                self._in_service(schedule, supply, assembly, run, key)
-                run.advance(1 / step_count)
+                engine = self._long_engine if has_turn else self._small_engine
+                for tile in schedule.tiles:
+                    bound, shards = run_tile(engine, tile, schedule, supply, assembly, run)
+                    run.advance(1 / step_count / len(schedule.tiles))
+                if key is not None and can_replay(schedule) and self._replays.has_seen(key):
+                    replay = Replay(schedule, bound, self._describer(run.product, schedule, 1)())
+                    self._replays.keep(key, replay, self._cluster.nodes(), shards)
                 return
+            turn.close()
             room_bytes = min(node.flight_bytes for node in schedule.nodes)
             with self._admission.admitted(schedule.flight_bytes, room_bytes, run):
                 run.begin(start, planned)
                 Feeder(schedule, supply, assembly, self._cluster, run, self._count_retry).feed(1 / step_count)
 
     def execute(self, run: Run, *, small_only: bool = False, merged: int = 1) -> dict[str, Array]:
-        """`merged` products have become this one, and it may stay in the service as long as they might."""
+        """`merged` products have become this one, and it counts as small for as long as they would."""
         product = run.product
         key = replay_key(product, merged > 1) if small_only and run.out is None else None
         if key is not None and (arrays := self._replayed(run, key)):
@@ -163,16 +156,15 @@ class Executor:
             return out
         steps, rows = Steps(product), math.prod(product.batch) * product.a.lines
         tall = {name: array.reshape(rows, -1) for name, array in out.items()}
-        seconds = _service_seconds(product, steps) * merged
         if steps.count == 1:
-            self._step(run, steps, 0, tall, seconds, small_only, key)
+            self._step(run, steps, 0, tall, SMALL_SECONDS * merged if small_only else None, key)
             return out
         at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
 
         def take_steps(first: int) -> None:
             try:
                 for number in range(first, steps.count, at_once):
-                    self._step(run, steps, number, tall, seconds, small_only)
+                    self._step(run, steps, number, tall)
             except Exception as error:
                 run.stop(error)
 
@@ -182,11 +174,7 @@ class Executor:
         return out
 
 
-def _local_view(buffer: Held | Array) -> Array:
-    view = buffer.view if isinstance(buffer, Held) else buffer
-    assert view is not None  # the plan keeps a product in the service only with its shards on this node
-    return view
-
-
-def _service_seconds(product: Product, steps: Steps) -> float:
-    return 0 if product.options.placement == "workers" else SERVICE_SECONDS / steps.count
+def _service_seconds(product: Product, steps: Steps, has_turn: bool) -> float:
+    if product.options.placement == "workers":
+        return 0
+    return SERVICE_SECONDS if has_turn and steps.count == 1 else SMALL_SECONDS / steps.count

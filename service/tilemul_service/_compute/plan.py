@@ -16,8 +16,12 @@ from tilemul_service._compute.tiling import Limits, PlannedTile, cut
 from tilemul_service._compute.work import Work
 from tilemul_workers._schemes import GROUP_DEPTH, PANELS
 
-SERVICE_SECONDS = 0.03
-"""A product expected to end sooner runs in the service: the hop to the workers would be a large share."""
+SERVICE_SECONDS = 0.2
+"""A product expected to end sooner may run in the service. It is no longer than a tile, and the same cores
+would run it as workers, after a hop that adds a tenth or more."""
+
+SMALL_SECONDS = 0.03
+"""A product expected to end sooner always runs in the service, and others may wait behind it."""
 
 TILES_PER_WORKER = 3
 """A product keeps this many tiles submitted for each worker: two in flight, and one ready to follow."""
@@ -86,6 +90,28 @@ def _cold_bytes(side: PlannedSide, node: Node, is_ready: Callable[[ShardKey], bo
     return sum(size for where, size in side.sharding.sizes.items() if not is_ready(side.key(*where, node.id)))
 
 
+def _stays_in_service(
+    sides: Sequence[PlannedSide],
+    seconds: float,
+    nodes: Sequence[Node],
+    is_ready: Callable[[ShardKey], bool],
+    service_seconds: float,
+    in_numpy: bool,
+) -> bool:
+    first, wide = nodes[0], sides[1]
+    if not first.is_local or seconds >= service_seconds:
+        return False
+    pack_seconds = sum(_cold_bytes(side, first, is_ready) for side in sides) / PACK_BYTES_PER_SECOND
+    # With other nodes about, a large operand is given its homes on the way to the workers.
+    cached_bytes = sum(side.sharding.nbytes for side in sides if side.cached)
+    if len(nodes) > 1 and (pack_seconds >= SMALL_SECONDS or cached_bytes > first.cache_bytes):
+        return False
+    # Only time bounds the service's own memory: NumPy's temporaries, and shards that are packed but not kept.
+    if in_numpy or (not wide.cached and wide.sharding.nbytes > 2 * _SHARD_BYTES):
+        service_seconds = min(service_seconds, SMALL_SECONDS)
+    return seconds + pack_seconds < service_seconds
+
+
 def _tile_nodes(
     tiles: Sequence[PlannedTile], homes: Homes, by_wide: bool, nodes: Sequence[Node], heavy: bool
 ) -> tuple[str, ...]:
@@ -119,12 +145,7 @@ def plan(
         for source in (work.narrow, work.wide)
     ]
     seconds = core_seconds / cores(first)
-    in_service = (
-        first.is_local
-        and seconds < service_seconds
-        and seconds + sum(_cold_bytes(side, first, is_ready) for side in sides) / PACK_BYTES_PER_SECOND
-        < service_seconds
-    )
+    in_service = _stays_in_service(sides, seconds, nodes, is_ready, service_seconds, in_numpy)
 
     by_wide = wide.sharding.nbytes >= narrow.sharding.nbytes
     larger = wide if by_wide else narrow

@@ -6,7 +6,7 @@ product before has just emptied. A replay keeps their outcome, and lasts only as
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -28,7 +28,15 @@ def replay_key(product: Product, is_merged: bool) -> Hashable | None:
     dtype = inline.matrix.dtype
     if key is None or (dtype.kind in "iu" and dtype.itemsize > 1):
         return None
-    return key, inline.name, inline.lines, *product.outputs.values(), options.cache_a, options.cache_b, is_merged
+    return (
+        key,
+        inline.name,
+        inline.lines,
+        *product.outputs.values(),
+        options.cache_a,
+        options.cache_b,
+        is_merged,
+    )
 
 
 def can_replay(schedule: Schedule) -> bool:
@@ -67,14 +75,16 @@ class Replays:
         entry = self._known.get(key)
         return entry[0] if entry is not None and entry[1] is nodes else None
 
-    def offer(self, key: Hashable, nodes: Sequence[Node], shards: list[Held], make: Callable[[], Replay]) -> None:
-        """Keeps a replay from the second time that a key is offered, as many never come again."""
+    def has_seen(self, key: Hashable) -> bool:
+        """Whether it was asked this before. Many products never come again, and deserve no replay."""
         if len(self._seen) > 16 * _MOST_REPLAYS:
             self._seen.clear()
-        if (seen := hash(key)) not in self._seen:
-            self._seen.add(seen)
-            return
+        count = len(self._seen)
+        self._seen.add(hash(key))
+        return len(self._seen) == count
+
+    def keep(self, key: Hashable, replay: Replay, nodes: Sequence[Node], shards: Sequence[Held]) -> None:
         known = self._known
         for oldest in list(known)[: 1 - _MOST_REPLAYS]:
             known.pop(oldest, None)
-        known[key] = make(), nodes, [weakref.ref(held, lambda _: known.pop(key, None)) for held in shards]
+        known[key] = replay, nodes, [weakref.ref(held, lambda _: known.pop(key, None)) for held in shards]

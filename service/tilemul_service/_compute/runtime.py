@@ -22,7 +22,7 @@ _MAX_RUNNING = 1024  # the limit on accepted requests comes first
 
 
 def _may_be_small(product: Product) -> bool:
-    """Planning it is quick, and might keep it in the service."""
+    """Planning it is quick, and might find it small."""
     if product.batch or product.options.placement == "workers" or product.operations > _SMALL_OPERATIONS:
         return False
     if max(product.a.lines, product.b.lines, product.a.depth) > _QUICK_LINES:

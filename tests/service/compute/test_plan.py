@@ -10,7 +10,7 @@ from tilemul._options import parse_options
 from tilemul_service._cluster.records import Node
 from tilemul_service._compute.facts import Facts
 from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.plan import SERVICE_SECONDS, plan
+from tilemul_service._compute.plan import SERVICE_SECONDS, SMALL_SECONDS, plan
 from tilemul_service._compute.validate import validate
 from tilemul_service._compute.work import Room, lower
 
@@ -18,7 +18,7 @@ FEATURES = frozenset({"avx2", "portable", "numpy"})
 GIB = 1 << 30
 
 
-def planned(m, k, n, nodes=1, ready=False, cache=GIB, **options):
+def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=SMALL_SECONDS, **options):
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in [(m, k), (k, n)])
     product = validate(Operand(a), Operand(b, "b3:b"), parse_options(options), 64 * GIB)
     cluster = [Node(f"n{index}", not index, cache, GIB // 4, 2, 1, FEATURES) for index in range(nodes)]
@@ -26,7 +26,7 @@ def planned(m, k, n, nodes=1, ready=False, cache=GIB, **options):
         lower(product, FEATURES, Facts(), Room()),
         cluster,
         lambda key: ready and key.node_id == "n0",
-        SERVICE_SECONDS,
+        seconds,
     )
 
 
@@ -50,6 +50,20 @@ def test_only_a_small_and_warm_product_stays_in_the_service():
     assert planned(8, 4096, 4096, ready=True).in_service
     assert not planned(8, 4096, 4096).in_service
     assert not planned(4096, 4096, 4096, ready=True).in_service
+
+
+def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_memory():
+    def stays(*shape, **how):
+        return planned(*shape, seconds=SERVICE_SECONDS, **how).in_service
+
+    assert stays(512, 4096, 4096)
+    assert stays(512, 4096, 4096, nodes=3, ready=True)
+    assert not stays(4096, 4096, 4096, ready=True)
+    assert not stays(8, 4096, 8192, nodes=3)
+    assert not stays(8, 4096, 1024, nodes=3, cache=8 << 20)
+    assert stays(8, 4096, 8192)
+    assert not stays(8, 4096, 8192, cache_b="never")
+    assert not stays(512, 1024, 4096, kernel="numpy")
 
 
 def test_an_operand_that_fits_the_services_node_lives_there():

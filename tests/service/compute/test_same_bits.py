@@ -56,9 +56,10 @@ def test_operands_larger_than_the_cache_stream_without_emptying_it(tm, cramped):
     normal(1, 64) @ small
     before = cramped.cache()
     stored = cramped.put(b)
-    plan = cramped.explain(a, stored)
+    plan = cramped.explain(a, stored, placement="workers")
     assert (plan.placement, plan.b.cached, plan.b.shards > 4) == ("workers", False, True)
-    assert cramped.matmul(a, stored).tobytes() == tm.matmul(a, b).tobytes()
+    for placement in ("auto", "workers"):
+        assert cramped.matmul(a, stored, placement=placement).tobytes() == tm.matmul(a, b).tobytes()
     assert cramped.cache() == before
 
 

@@ -1,0 +1,17 @@
+"""Keeps glibc from handing a request's buffers back to the system, only to fault them in again for the next.
+
+These are the limits that glibc itself arrives at once it has freed one block of 32 MiB.
+"""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_REUSED_BYTES = 32 << 20
+
+
+def reuse_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
