@@ -4,6 +4,7 @@ What can fail quickly comes first, before Ray and even before the slow imports.
 """
 
 import contextlib
+import importlib
 import ipaddress
 import logging
 import os
@@ -70,12 +71,7 @@ def _run(
     signals: Signals,
     announce: Callable[[str], None],
 ) -> int:
-    import uvloop
-
     from tilemul_service._cluster.cluster import Cluster
-    from tilemul_service._compute.runtime import Runtime
-    from tilemul_service._routes.server import answer
-    from tilemul_service._service import Service
 
     def on_ready() -> None:
         url = _url(listener)
@@ -87,11 +83,22 @@ def _run(
         log(logging.WARNING, f"{LOAD_FAILURE}. Until then NumPy serves: it is slower, and float bits differ")
     with contextlib.ExitStack() as stack:
         with signals.interrupting():
-            cluster = stack.enter_context(contextlib.closing(Cluster.start(settings)))
+            cluster = stack.enter_context(contextlib.closing(Cluster.start(settings, _import_the_rest)))
+        import uvloop
+
+        from tilemul_service._compute.runtime import Runtime
+        from tilemul_service._routes.server import answer
+        from tilemul_service._service import Service
+
         runtime = stack.enter_context(contextlib.closing(Runtime(cluster)))
         stack.callback(folder.disk.settle)  # a removal tells the runtime, so it comes before that closes
         uvloop.run(answer(Service(settings, folder, cluster, runtime), listener, signals, on_ready))
         return int(cluster.failed.is_set())
+
+
+def _import_the_rest() -> None:
+    """It takes about as long as the node does to come up."""
+    importlib.import_module("tilemul_service._routes.server")
 
 
 def _raise_open_file_limit() -> None:

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
@@ -43,7 +43,7 @@ class Cluster:
         threading.Thread(target=self._watch, name="tilemul-watch", daemon=True).start()
 
     @classmethod
-    def start(cls, settings: Settings) -> Self:
+    def start(cls, settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Self:
         """Start this machine's node, and return when its workers answer. Raises `StartError`."""
         if settings.head or settings.ray_address:
             environment.require_token(os.environ, head=settings.head)
@@ -55,6 +55,7 @@ class Cluster:
             from tilemul_service._cluster import driver
             from tilemul_service._cluster.roster import Roster
 
+            meanwhile()
             node_id = driver.connect(node.wait_until_up(), node.folder)
             cluster = cls(node, driver.LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
         except BaseException:
