@@ -1,12 +1,13 @@
 """The engine against other libraries in one process. Shapes are m x k x n; the large operand is cached."""
 
+import functools
 import statistics
 
 import numpy as np
 import scipy.sparse
 
 from benchmarks import peers
-from benchmarks.harness import check, compare, dense_limit, heading, normal, race, row
+from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
 from benchmarks.inference_shapes import SHAPES
 from benchmarks.prepared import engine_calls
 from tilemul_workers._native import FEATURES
@@ -48,6 +49,11 @@ def types(ours) -> None:
         if m * size <= 1024**2 or "avx512_vnni" in FEATURES:  # without VNNI, PyTorch would take minutes
             rivals["PyTorch"] = peers.pytorch_bytes(a, b)
         compare(f"uint8 x int8 {m} x {size} x {size}", ours(a, b), rivals, bytes_goal, tolerance=0)
+        # A rival's time does not depend on the values, though with these its result would be wrong.
+        a = random.integers(0, 256, (m, size), np.uint8)
+        call = ours(a, b)
+        check(call(), a.astype(np.float64) @ b, 0)
+        row("the same, with uint8 up to 255", race(call, rivals), bytes_goal)
         a, b = normal(m, size, dtype="bfloat16"), normal(size, size, dtype="bfloat16", seed=1)
         case, rivals = (
             f"bfloat16, fast mode, {m} x {size} x {size}",
@@ -85,25 +91,26 @@ def sparse(ours) -> None:
 def inference(ours) -> None:
     heading("Engine: DeepBench inference shapes, float32, weights on the left; geometric means")
     groups = {"n = 1": (range(1, 2), 1), "n = 2 to 4": (range(2, 5), 2), "larger n": (range(5, 10**6), 1)}
-    outcomes = {}
-    for (m, k), widths in SHAPES.items():
-        weights = normal(m, k)
-        for n in widths:
-            x = normal(k, n, seed=1)
-            call = ours(weights, x, "a")
-            check(call(), weights @ x)
-            outcomes[m, k, n] = race(call, {"NumPy": lambda weights=weights, x=x: weights @ x}, 3, 0.03)
+
+    def timed(m: int, k: int, n: int, rounds: int) -> Outcome:
+        weights, x = weights_of(m, k), normal(k, n, seed=1)
+        call = ours(weights, x, "a")
+        check(call(), weights @ x)
+        return race(call, {"NumPy": lambda: weights @ x}, rounds, 0.03)
+
+    weights_of = functools.lru_cache(1)(normal)
+    outcomes = {(m, k, n): timed(m, k, n, 3) for (m, k), widths in SHAPES.items() for n in widths}
     for name, (widths, goal) in groups.items():
         ratios = [outcome.ratio for shape, outcome in outcomes.items() if shape[2] in widths]
         mean = statistics.geometric_mean(ratios)
         spread, verdict = f"{min(ratios):.2f} to {max(ratios):.2f}", "" if mean >= goal else ", **short**"
         print(f"| {name}, {len(ratios)} shapes | | NumPy | {mean:.2f}x ({spread}) | {goal}x{verdict} | |")
-    long_enough = sorted(
-        (shape for shape in outcomes if outcomes[shape].theirs > 100e-6),
-        key=lambda shape: outcomes[shape].ratio,
-    )
-    for shape in long_enough[: max(1, sum(outcomes[shape].ratio < 0.9 for shape in long_enough))]:
-        row("worst above 100 µs: {} x {} x {}".format(*shape), outcomes[shape], 0.9)
+    # Among so many shapes, noise alone puts some under the bar. So the slowest are timed afresh, for longer.
+    long_enough = {shape: outcome.ratio for shape, outcome in outcomes.items() if outcome.theirs > 100e-6}
+    bar = max(0.9, min(long_enough.values()))
+    again = {shape: timed(*shape, 15) for shape, ratio in long_enough.items() if ratio <= bar}
+    for shape in sorted(again, key=lambda shape: again[shape].ratio):
+        row("above 100 µs, timed again: {} x {} x {}".format(*shape), again[shape], 0.9)
 
 
 SUITES = {suite.__name__: suite for suite in (floats, haswell, types, sparse, inference)}

@@ -67,6 +67,19 @@ def test_every_register_tile_is_exact_on_small_whole_numbers(kernel):
         assert result.tolist() == (a @ b).tolist()
 
 
+@pytest.mark.parametrize("kernel", kernels("f32", "f64_f32", "f32_s8", "f64_s8", compiled=True), ids=name_of)
+@pytest.mark.parametrize("m", [1, 3, 5, 9])
+def test_panels_in_long_lanes_keep_their_own_columns_and_zero_points(kernel, m):
+    random = np.random.default_rng(m)
+    a, b, zero = random.integers(-9, 9, (m, 260)), random.integers(-9, 9, (260, 430)), None
+    if kernel.scheme.wide == "int8":
+        zero = random.integers(-9, 9, (1, 430))
+    epilogue = Epilogue(np.dtype(kernel.scheme.sums), column_zero=zero)
+    typed = a.astype(kernel.scheme.narrow), b.astype(kernel.scheme.wide)
+    result = run(kernel, *typed, epilogue, threads=1, shard_lines=512)
+    assert result.tolist() == (a @ (b if zero is None else b - zero)).tolist()
+
+
 def rounded(value, dtype):
     """A fraction, rounded once to the type."""
     if not value:

@@ -52,6 +52,35 @@ def test_byte_pairs_do_not_saturate(kernel, m):
 
 
 @pytest.mark.parametrize("kernel", BYTE_KERNELS, ids=name_of)
+@settings(max_examples=40)
+@given(
+    m=st.integers(1, 19),
+    k=st.sampled_from([90, 511, 1024, 1027, 2600]),
+    n=st.sampled_from([1, 17, 64, 150]),
+    share=st.sampled_from([0, 0.002, 0.02, 0.025, 0.05]),
+)
+def test_a_few_pairs_that_would_saturate_are_exact_among_many_that_just_fit(kernel, m, k, n, share):
+    random = np.random.default_rng([m, k, n])
+    fitting, saturating = (
+        np.uint8([[128, 128], [255, 1], [0, 255]]),
+        np.uint8([[255, 255], [2, 255], [129, 128]]),
+    )
+    pairs = random.choice(fitting, (m, k // 2 + 1))
+    chosen = random.random(pairs.shape[:2]) < share
+    pairs[chosen] = random.choice(saturating, chosen.sum())
+    a, b = pairs.reshape(m, -1)[:, :k], random.choice(np.int8([-128, 127]), (k, n))
+    assert run(kernel, a, b, integers()).tolist() == (a.astype(int) @ b).tolist()
+
+
+@pytest.mark.parametrize("kernel", BYTE_KERNELS, ids=name_of)
+@pytest.mark.parametrize("full", [np.s_[:, :1024], np.s_[:, 1024:2048], np.s_[1:], np.s_[-1, -2:]])
+def test_runs_of_large_bytes_mix_with_runs_of_small_ones(kernel, full):
+    a, b = np.ones((7, 2600), np.uint8), np.random.default_rng(0).choice(np.int8([-128, 127]), (2600, 40))
+    a[full] = 255
+    assert run(kernel, a, b, integers()).tolist() == (a.astype(int) @ b).tolist()
+
+
+@pytest.mark.parametrize("kernel", BYTE_KERNELS, ids=name_of)
 def test_a_whole_group_of_extreme_bytes_fits_the_sums(kernel):
     a, b = np.full((1, 65536), 255, np.uint8), np.full((65536, 2), -128, np.int8)
     assert run(kernel, a, b, integers()).tolist() == [[-255 * 128 * 65536] * 2]

@@ -52,7 +52,7 @@ class Engine:
 
 
 class BoundTile:
-    """A tile with its wide side, ready to run against one narrow buffer after another. One thread at a time."""
+    """A tile with its wide side, ready for one narrow buffer after another. One thread at a time."""
 
     def __init__(self, engine: Engine, tile: Tile, shards: Sequence[Array], job: NativeJob | None) -> None:
         self._engine, self._tile, self._shards, self._job = engine, tile, shards, job

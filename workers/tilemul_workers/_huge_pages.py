@@ -90,7 +90,7 @@ class HugePages:
         return np.asarray(_View(shard, store))
 
     def expect(self, nbytes: int) -> None:
-        """Readies the pages where the next object lies unless it fills a gap, while there is nothing to copy."""
+        """Enlarges the pages where the next object is likely to lie, while there is nothing to copy."""
         store, offset = self._store, self._used_bytes - self._used_bytes % mmap.PAGESIZE
         if store is not None and store.twin != -1 and _PAGE_BYTES <= nbytes <= store.nbytes - offset:
             store.enlarge(offset, nbytes)

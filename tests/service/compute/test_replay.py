@@ -1,0 +1,92 @@
+"""From its third time on, a small product is replayed. Nothing but its time may show that."""
+
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+
+import tilemul
+from tilemul._options import parse_options
+from tilemul_service._cluster.records import Held
+from tilemul_service._compute.operand import Operand
+from tilemul_service._compute.replay import Replays, replay_key
+from tilemul_service._compute.validate import validate
+
+RANDOM = np.random.default_rng(0)
+BYTES = RANDOM.integers(-99, 99, (40, 40), np.int8)
+FLOAT_OPTIONS = [
+    {},
+    {"bias": 1},
+    {"bias": np.arange(40)},
+    {"clamp": (0, 50)},
+    {"top_k": 3},
+    {"b_zero_point": 2},
+]
+
+
+def same(tm, a, b, **options):
+    """The workers never replay."""
+    ours, theirs = (tm.matmul(a, b, placement=placement, **options) for placement in ("auto", "workers"))
+    np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8", "int8"])
+def test_products_that_differ_in_any_way_take_turns_and_keep_their_own_results(tm, dtype):
+    stored = tm.put(BYTES)
+    for _, options, shape in itertools.product(range(3), FLOAT_OPTIONS, [(40,), (1, 40), (40, 40)]):
+        x = RANDOM.integers(0, 99, shape).astype(dtype)
+        same(tm, x, stored, **options)
+        same(tm, x.T.copy().T, stored.T, **options)
+    for _, shape in itertools.product(range(3), [(40,), (40, 1), (40, 40)]):
+        same(tm, stored, RANDOM.integers(0, 99, shape).astype(dtype))
+
+
+def test_wide_integers_are_planned_by_their_values_every_time(tm):
+    stored = tm.put(BYTES.astype(np.int64))
+    for top in (5, 5, 5, 5, 2**50):
+        x = np.full((1, 40), top + 1)
+        assert (x @ stored).tolist() == (x @ BYTES).tolist()
+
+
+def test_an_overflow_is_found_in_a_replay_too(tm):
+    stored, bias = tm.put(np.full((4, 4), 127, np.int8)), 2**31 - 1000
+    for _ in range(3):
+        assert tm.matmul(np.ones(4, np.uint8), stored, bias=bias).tolist() == [bias + 508] * 4
+    with pytest.raises(tilemul.ResultOverflowError):
+        tm.matmul(np.full(4, 2, np.uint8), stored, bias=bias)
+
+
+def test_a_replay_counts_its_hit_and_ends_with_the_cached_shard(tm):
+    weights, x = np.full((30, 31), 7.0), np.ones(30)
+    stored = tm.put(weights)
+    for _ in range(2):
+        tm.clear_cache()
+        before = tm.cache()
+        assert [(x @ stored).tolist() for _ in range(5)] == [[210] * 31] * 5
+        assert (tm.cache().misses - before.misses, tm.cache().hits - before.hits) == (1, 4)
+
+
+def test_a_replay_is_freed_with_its_shard_and_ignored_once_the_nodes_change():
+    replays, nodes, replay = Replays(), [], np.zeros(1)
+    shard, watched = Held("node", 1, None, None), weakref.ref(replay)
+    assert [replays.has_seen("key"), replays.has_seen("key")] == [False, True]
+    replays.keep("key", replay, nodes, [shard])
+    assert replays.find("key", nodes) is replay
+    assert replays.find("key", []) is None
+    del shard, replay
+    assert (replays.find("key", nodes), watched()) == (None, None)
+
+
+def test_only_so_many_replays_are_kept():
+    replays, nodes = Replays(), []
+    for key in range(1000):
+        replays.keep(key, "replay", nodes, [])
+    assert [key for key in range(1000) if replays.find(key, nodes)] == list(range(872, 1000))
+
+
+def test_new_values_keep_the_key():
+    def key(x):
+        return replay_key(validate(Operand(x), Operand(BYTES, "b3:b"), parse_options({}), 1 << 20), False)
+
+    assert key(np.ones((2, 40))) == key(np.zeros((2, 40))) is not None
