@@ -57,9 +57,9 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
         not schedule.wide.cached or schedule.work.narrow.flips_sign_bit or inline.matrix.dtype.kind == "i"
     )
 
-    if can_replay(schedule) and not repeats:
-        _, tile, (narrow, *shards) = tiles[0]
-        bound = engine.bind(tile, shards)
+    _, first_tile, (narrow, *shards) = tiles[0]
+    bound = engine.bind(first_tile, shards)
+    if can_replay(schedule, bound) and not repeats and not schedule.narrow.cached:
         return lambda: next(iter(bound.run(narrow).values()))
 
     def call() -> np.ndarray:

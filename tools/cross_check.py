@@ -147,7 +147,8 @@ def run_tests(setup, variables, arguments):
     # A sanitizer reports on the real standard error and exits, which capturing by descriptor would hide.
     options = ["-q", "--capture=sys", "--timeout=1200", "-p", "no:cacheprovider"]
     skipped = [f"{start}{family}" for family in ("numpy", *setup.skipped) for start in "[-"]
-    selection = ["-k", f"not (test_ir.py or {' or '.join(skipped)})"]
+    # These two files run no kernel, and qemu refuses the second one's mapping.
+    selection = ["-k", f"not (test_ir.py or test_huge_pages.py or {' or '.join(skipped)})"]
     run([setup.python, "-m", "pytest", *options, *selection, "tests/workers", *arguments], variables)
 
 

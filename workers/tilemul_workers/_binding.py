@@ -65,7 +65,7 @@ class NativeJob:
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], threads: int) -> None:
         self.struct = job = ffi.new("tm_job *")
         self._kernel, self._tile, self._threads = kernel, tile, threads
-        self._borrowed: list[Array] = list(shards)
+        self._borrowed: list[Array] = []
         job.kernel, job.features = _native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
         job.shards = self._shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
@@ -80,7 +80,8 @@ class NativeJob:
         if self._has_zero_points:
             zeros = _spread(tile.epilogue.column_zero, len(tile.columns), kernel.scheme.sums)
             job.epilogue.column_zero = self._point(zeros)
-        self._kept, self._borrowed = self._borrowed, []
+        self.own_bytes = sum(array.nbytes for array in self._borrowed)
+        self._kept, self._borrowed = [*shards, *self._borrowed], []
 
     def read(self, narrow: Array | CsrRows) -> None:
         if isinstance(narrow, CsrRows):

@@ -56,6 +56,8 @@ class BoundTile:
 
     def __init__(self, engine: Engine, tile: Tile, shards: Sequence[Array], job: NativeJob | None) -> None:
         self._engine, self._tile, self._shards, self._job = engine, tile, shards, job
+        self.own_bytes = job.own_bytes if job else 0
+        """What it keeps alive beside the shards."""
         self._result = tile.result_shape, tile.epilogue.out_dtype
         self._settled: object = None  # the form of narrow buffer for which only two addresses are left to set
 

@@ -134,7 +134,7 @@ class Executor:
                 for tile in schedule.tiles:
                     bound, shards = run_tile(engine, tile, schedule, supply, assembly, run)
                     run.advance(1 / step_count / len(schedule.tiles))
-                if key is not None and can_replay(schedule) and self._replays.has_seen(key):
+                if key is not None and can_replay(schedule, bound) and self._replays.has_seen(key):
                     replay = Replay(schedule, bound, self._describer(run.product, schedule, 1)())
                     self._replays.keep(key, replay, self._cluster.nodes(), shards)
                 return

@@ -28,6 +28,7 @@ TILES_PER_WORKER = 3
 
 _SHARD_BYTES = 32 << 20
 _TILE_RESULT_BYTES = 16 << 20
+_SERVICE_BYTES = 64 << 20
 _HEAVY_SECONDS = 0.25
 _MAX_CORE_SECONDS = 200_000  # a million tiles, whose plan alone would fill memory
 
@@ -91,15 +92,16 @@ def _cold_bytes(side: PlannedSide, node: Node, is_ready: Callable[[ShardKey], bo
 
 
 def _stays_in_service(
+    work: Work,
     sides: Sequence[PlannedSide],
     seconds: float,
     nodes: Sequence[Node],
     is_ready: Callable[[ShardKey], bool],
     service_seconds: float,
-    in_numpy: bool,
 ) -> bool:
-    first, wide = nodes[0], sides[1]
-    if not first.is_local or seconds >= service_seconds:
+    first = nodes[0]
+    # It is one call that cannot be interrupted, and a large result's fresh pages may take any time.
+    if not first.is_local or seconds >= service_seconds or work.product.result_bytes > _SERVICE_BYTES:
         return False
     pack_seconds = sum(_cold_bytes(side, first, is_ready) for side in sides) / PACK_BYTES_PER_SECOND
     # With other nodes about, a large operand is given its homes on the way to the workers.
@@ -107,7 +109,8 @@ def _stays_in_service(
     if len(nodes) > 1 and (pack_seconds >= SMALL_SECONDS or cached_bytes > first.cache_bytes):
         return False
     # Only time bounds the service's own memory: NumPy's temporaries, and shards that are packed but not kept.
-    if in_numpy or (not wide.cached and wide.sharding.nbytes > 2 * _SHARD_BYTES):
+    loose_bytes = sum(_cold_bytes(side, first, is_ready) for side in sides if not side.cached)
+    if work.kernel.target.family == "numpy" or loose_bytes > _SERVICE_BYTES:
         service_seconds = min(service_seconds, SMALL_SECONDS)
     return seconds + pack_seconds < service_seconds
 
@@ -133,7 +136,8 @@ def plan(
     in_numpy = work.kernel.target.family == "numpy"
     # The reference sorts whole rows for top-k, and keeps integers exact with Python's own.
     slow_results = in_numpy and (product.top_k is not None or product.sums == "integer")
-    cost = Cost(work.kernel, terms, terms * PANELS[scheme.wide].element_bytes, slow_results)
+    top_k, line_bytes = product.top_k.k if product.top_k else 0, terms * PANELS[scheme.wide].element_bytes
+    cost = Cost(work.kernel, terms, line_bytes, slow_results, top_k, work.transposed)
     groups = max(1.0, product.terms / max(terms, 1))
     core_seconds = cost.core_seconds(lines[0], product.item_columns or lines[1]) * groups
     if core_seconds > _MAX_CORE_SECONDS:
@@ -145,7 +149,7 @@ def plan(
         for source in (work.narrow, work.wide)
     ]
     seconds = core_seconds / cores(first)
-    in_service = _stays_in_service(sides, seconds, nodes, is_ready, service_seconds, in_numpy)
+    in_service = _stays_in_service(work, sides, seconds, nodes, is_ready, service_seconds)
 
     by_wide = wide.sharding.nbytes >= narrow.sharding.nbytes
     larger = wide if by_wide else narrow
@@ -169,7 +173,7 @@ def plan(
             if by_wide and homes.get((group, index - 1)) != node
         ),
         tile_elements=min(_TILE_RESULT_BYTES, result_room) // element_bytes,
-        top_k=product.top_k.k if product.top_k and groups == 1 and not in_numpy else 0,
+        top_k=top_k if groups == 1 and not in_numpy else 0,
         top_k_along_rows=work.transposed,
         traversal=product.options.traversal,
     )

@@ -19,7 +19,7 @@ from tilemul_service._compute.product import Product
 from tilemul_workers._engine import BoundTile
 
 _MOST_REPLAYS = 128
-_MOST_KEY_BYTES = 1 << 18  # a key holds a copy of the product's vectors, such as its bias
+_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias, in the key and as the engine reads them
 
 
 def replay_key(product: Product, is_merged: bool) -> Hashable | None:
@@ -39,15 +39,16 @@ def replay_key(product: Product, is_merged: bool) -> Hashable | None:
     )
 
 
-def can_replay(schedule: Schedule) -> bool:
+def can_replay(schedule: Schedule, tile: BoundTile) -> bool:
     epilogue = schedule.work.epilogue
     vectors = [*epilogue.channels().values(), schedule.wide.source.side.zero_point]
+    key_bytes = sum(vector.nbytes for vector in vectors if vector is not None)
     return (
         schedule.in_service
         and len(schedule.tiles) == 1
         and schedule.wide.cached
         and schedule.narrow.source.form == "rows"
-        and sum(vector.nbytes for vector in vectors if vector is not None) <= _MOST_KEY_BYTES
+        and key_bytes + tile.own_bytes <= _MOST_REPLAY_BYTES
     )
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from tilemul._errors import TooLargeError
 from tilemul._options import parse_options
@@ -64,6 +65,24 @@ def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_
     assert stays(8, 4096, 8192)
     assert not stays(8, 4096, 8192, cache_b="never")
     assert not stays(512, 1024, 4096, kernel="numpy")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((900, 16, 200_000), {"top_k": 2000}), ((20, 16, 200_000), {"top_k": 200_000}), ((6000, 2, 6000), {})],
+)
+def test_large_heaps_and_results_go_to_the_workers_in_tiles_that_can_be_cancelled(shape, options):
+    schedule = planned(*shape, ready=True, seconds=SERVICE_SECONDS, **options)
+    assert not schedule.in_service
+    assert len(schedule.tiles) > 2
+
+
+def test_a_large_sparse_side_that_is_not_kept_streams_to_the_workers(tm):
+    stored = tm.put(scipy.sparse.csr_array(np.ones((90_000, 100), np.float32)))
+    x = np.ones(100, np.float32)
+    assert tm.explain(stored, x).placement == "service"
+    assert tm.explain(stored, x, cache_a="never").placement == "workers"
+    stored.delete()
 
 
 def test_an_operand_that_fits_the_services_node_lives_there():

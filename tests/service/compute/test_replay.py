@@ -8,10 +8,17 @@ import pytest
 
 import tilemul
 from tilemul._options import parse_options
-from tilemul_service._cluster.records import Held
+from tilemul_service._cluster.records import Held, Node
+from tilemul_service._compute.assembly import Assembly
+from tilemul_service._compute.facts import Facts
 from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.replay import Replays, replay_key
+from tilemul_service._compute.plan import plan
+from tilemul_service._compute.replay import Replays, can_replay, replay_key
 from tilemul_service._compute.validate import validate
+from tilemul_service._compute.work import Room, lower
+from tilemul_workers._engine import Engine
+from tilemul_workers._native import FEATURES
+from tilemul_workers._shards import pack_shard
 
 RANDOM = np.random.default_rng(0)
 BYTES = RANDOM.integers(-99, 99, (40, 40), np.int8)
@@ -83,6 +90,18 @@ def test_only_so_many_replays_are_kept():
     for key in range(1000):
         replays.keep(key, "replay", nodes, [])
     assert [key for key in range(1000) if replays.find(key, nodes)] == list(range(872, 1000))
+
+
+@pytest.mark.parametrize(("columns", "kept"), [(1000, True), (200_000, False)])
+def test_a_zero_point_spread_over_many_columns_is_too_large_to_keep(columns, kept):
+    a, b = np.ones((1, 8), np.uint8), np.ones((8, columns), np.uint8)
+    work = lower(
+        validate(Operand(a), Operand(b, "b3:b"), parse_options({}), 1 << 30), FEATURES, Facts(), Room()
+    )
+    schedule = plan(work, [Node("node", True, 1 << 30, 1 << 30, 1, 1, FEATURES)], lambda key: True, 1)
+    tile = Assembly(schedule, {}).tile(schedule.tiles[0], None, 1)
+    bound = Engine(1).bind(tile, [pack_shard(tile.wide[0], b.T.view(np.int8))])
+    assert can_replay(schedule, bound) == kept
 
 
 def test_new_values_keep_the_key():
