@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 
@@ -35,7 +36,8 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
     ]
     product = validate(*operands, parse_options(options), 1 << 40)
     (node,), cache = cluster.nodes(), ShardCache()
-    schedule = plan(lower(product, FEATURES, Facts(), Room()), [node], cache.is_ready, math.inf)
+    with mock.patch("tilemul_service._compute.plan._SERVICE_BYTES", math.inf):  # whatever its size
+        schedule = plan(lower(product, FEATURES, Facts(), Room()), [node], cache.is_ready, math.inf)
     assert cache.pin(schedule.claims, {node.id: node.cache_bytes})
     run = Run(product, None, None)
     supply = Supply(schedule, cache, cluster, run)
