@@ -61,7 +61,7 @@ def _item_blocks(
     )
     wanted = ceil_div(_wanted_blocks(seconds * items, threads), items)
     if rows <= 2 * kernel.rows:  # bound by memory, where the start of each block breaks the stream
-        wanted = min(wanted, _BLOCKS_PER_THREAD * threads // 2)
+        wanted = min(wanted, 2 * threads)
     # One run of the narrow side is read again for every strip of columns, so it must stay in the private
     # cache. The sums are touched once a run; with a single run they are best consumed while still there.
     max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
