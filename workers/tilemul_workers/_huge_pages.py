@@ -17,11 +17,12 @@ from tilemul_workers._types import Array, ceil_div
 
 _PAGE_BYTES = 2 << 20
 _PROT_NONE, _MREMAP_TO_ADDRESS, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0, 3, 22, 25
+_LIBC = ctypes.CDLL(None)
 
 
 def _call(name: str, *arguments: int) -> int:
     """A function of the C library whose arguments are all of a pointer's size or less. -1 is a failure."""
-    function = getattr(ctypes.CDLL(None), name)
+    function = getattr(_LIBC, name)
     function.restype = ctypes.c_ssize_t if name in ("mmap", "mremap") else ctypes.c_int
     return int(function(*map(ctypes.c_ssize_t, arguments)))
 
@@ -94,9 +95,8 @@ class HugePages:
         store, offset = self._store, self._used_bytes - self._used_bytes % mmap.PAGESIZE
         if store is not None and store.twin != -1 and _PAGE_BYTES <= nbytes <= store.nbytes - offset:
             store.enlarge(offset, nbytes)
-            _call(
-                "madvise", store.start + offset, nbytes, _MADV_POPULATE_READ
-            )  # else Ray's copy faults each 4 KiB
+            # Else Ray's copy faults each 4 KiB.
+            _call("madvise", store.start + offset, nbytes, _MADV_POPULATE_READ)
 
 
 def _store_around(address: int) -> _Store | None:

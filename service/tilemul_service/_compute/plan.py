@@ -12,16 +12,16 @@ from tilemul_service._compute.run import Extent
 from tilemul_service._compute.shard_cache import ShardKey
 from tilemul_service._compute.sharding import Sharding, shard
 from tilemul_service._compute.source import Source
-from tilemul_service._compute.tiling import Limits, PlannedTile, cut
+from tilemul_service._compute.tiling import MAX_TILE_SECONDS, Limits, PlannedTile, cut
 from tilemul_service._compute.work import Work
 from tilemul_workers._schemes import GROUP_DEPTH, PANELS
 
-SERVICE_SECONDS = 0.2
+SERVICE_SECONDS = MAX_TILE_SECONDS
 """A product expected to end sooner may run in the service. It is no longer than a tile, and the same cores
 would run it as workers, after a hop that adds a tenth or more."""
 
 SMALL_SECONDS = 0.03
-"""A product expected to end sooner always runs in the service, and others may wait behind it."""
+"""A product expected to end sooner needs no turn to run in the service, and others may wait behind it."""
 
 TILES_PER_WORKER = 3
 """A product keeps this many tiles submitted for each worker: two in flight, and one ready to follow."""
@@ -174,7 +174,6 @@ def plan(
         ),
         tile_elements=min(_TILE_RESULT_BYTES, result_room) // element_bytes,
         top_k=top_k if groups == 1 and not in_numpy else 0,
-        top_k_along_rows=work.transposed,
         traversal=product.options.traversal,
     )
     tiles, traversal = cut(narrow.sharding, wide.sharding, cost, limits)

@@ -44,8 +44,7 @@ def can_replay(schedule: Schedule, tile: BoundTile) -> bool:
     vectors = [*epilogue.channels().values(), schedule.wide.source.side.zero_point]
     key_bytes = sum(vector.nbytes for vector in vectors if vector is not None)
     return (
-        schedule.in_service
-        and len(schedule.tiles) == 1
+        len(schedule.tiles) == 1
         and schedule.wide.cached
         and schedule.narrow.source.form == "rows"
         and key_bytes + tile.own_bytes <= _MOST_REPLAY_BYTES

@@ -17,7 +17,7 @@ from tilemul_workers._types import round_up
 
 # A tile costs about 5 ms of CPU in Ray, measured on a Zen 3 with caches that the tile before has emptied. So
 # only sharing out justifies one below the first time. The second bounds the wait for a cancel or a turn.
-_MIN_TILE_SECONDS, _MAX_TILE_SECONDS = 0.08, 0.2
+_MIN_TILE_SECONDS, MAX_TILE_SECONDS = 0.08, 0.2
 _TILES_PER_WORKER = 4
 
 
@@ -38,7 +38,6 @@ class Limits:
     wide_breaks: frozenset[int]  # shards that must begin a run
     tile_elements: int  # in a tile's result
     top_k: int  # 0 without
-    top_k_along_rows: bool
     traversal: str
 
 
@@ -58,20 +57,20 @@ def _tile_core_seconds(total: float, limits: Limits) -> float:
     # Each cut across a top-k row starts its search afresh, so top-k takes as few tiles as will share out.
     parts = 1 if limits.top_k else _TILES_PER_WORKER
     return min(
-        max(each / parts, min(each, _MIN_TILE_SECONDS * limits.threads)), _MAX_TILE_SECONDS * limits.threads
+        max(each / parts, min(each, _MIN_TILE_SECONDS * limits.threads)), MAX_TILE_SECONDS * limits.threads
     )
 
 
 def _region_map(shape: tuple[int, int], cost: Cost, seconds: float, limits: Limits) -> BlockMap:
     def suits(candidate: BlockMap) -> bool:
         rows, columns = candidate.largest
-        lines, length = (columns, rows) if limits.top_k_along_rows else (rows, columns)
+        lines, length = (columns, rows) if cost.top_k_along_rows else (rows, columns)
         elements = lines * min(length, limits.top_k or length)
         # The slack keeps a cut that is even but for rounding from being halved again.
         return elements <= limits.tile_elements and cost.core_seconds(rows, columns) <= 1.2 * seconds
 
     unit = 16, LINE_UNIT
-    if limits.top_k and not limits.top_k_along_rows and limits.top_k * 16 <= limits.tile_elements:
+    if limits.top_k and not cost.top_k_along_rows and limits.top_k * 16 <= limits.tile_elements:
         unit = 16, min(round_up(shape[1] // (2 * limits.workers) + 1, LINE_UNIT), 1 << 18)
     return block_map(shape, unit, suits)
 
@@ -97,7 +96,7 @@ def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[
         for index, layout in enumerate(narrow.layouts[0]):
             top, extents = narrow.edges[index], [[0, layout.lines, 0, width]]
             if limits.workers:
-                seconds = _tile_core_seconds(total or _MAX_TILE_SECONDS, limits)
+                seconds = _tile_core_seconds(total or MAX_TILE_SECONDS, limits)
                 chosen = _region_map((layout.lines, width), cost, seconds, limits)
                 if limits.traversal == "auto":
                     traversal = chosen.traversal(layout.nbytes / layout.lines, cost.line_bytes, cache_sizes())

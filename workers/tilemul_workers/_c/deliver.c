@@ -20,12 +20,7 @@ static void offer_line(const tm_thread *thread, int64_t line, const char *values
 /* Copies a block that is rows by columns into lines that run along rows. */
 static void turn(const tm_job *job, const tm_block *block, char *from, int64_t from_stride, char *to, int64_t to_stride) {
     int64_t element_bytes = tm_type_bytes(job->epilogue.out_type);
-    tm_pack(&(tm_layout){
-        .matrix = from, .rows = block->columns, .columns = block->rows,
-        .row_stride = element_bytes, .column_stride = from_stride,
-        .tiles = to, .grid_rows = block->columns, .grid_columns = 1, .grid_row_stride = to_stride,
-        .tile_rows = 1, .tile_columns = block->rows, .element_bytes = element_bytes, .features = job->features,
-    });
+    tm_copy_rows(job, to, to_stride, from, block->columns, element_bytes, block->rows, from_stride, element_bytes);
 }
 
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {

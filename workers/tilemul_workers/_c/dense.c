@@ -36,13 +36,9 @@ static void prepare_rows(const tm_thread *thread, const tm_block *block, run run
     const tm_job *job = thread->job;
     int64_t element_bytes = tm_type_bytes(job->narrow_type), depth = run.depth, count = run.count;
     if (job->depth_stride) {
-        tm_pack(&(tm_layout){
-            .matrix = (char *)job->narrow + block->row * job->narrow_stride + depth * job->depth_stride,
-            .rows = block->rows, .columns = count, .row_stride = job->narrow_stride, .column_stride = job->depth_stride,
-            .tiles = thread->narrow, .grid_rows = block->rows, .grid_columns = 1,
-            .grid_row_stride = TM_NARROW_STRIDE(element_bytes), .tile_rows = 1, .tile_columns = count,
-            .element_bytes = element_bytes, .features = job->features,
-        });
+        const char *from = job->narrow + block->row * job->narrow_stride + depth * job->depth_stride;
+        tm_copy_rows(job, thread->narrow, TM_NARROW_STRIDE(element_bytes), from, block->rows, job->narrow_stride, count,
+                     job->depth_stride, element_bytes);
         return;
     }
     for (int64_t row = 0; row < block->rows; row++) {

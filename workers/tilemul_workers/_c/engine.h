@@ -153,6 +153,16 @@ static inline int64_t tm_type_bytes(int32_t type) {
 
 static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }
 
+/* Copies a matrix of any strides into contiguous rows, `to_stride` apart. */
+static inline void tm_copy_rows(const tm_job *job, char *to, int64_t to_stride, const char *from, int64_t rows,
+                                int64_t row_stride, int64_t columns, int64_t column_stride, int64_t element_bytes) {
+    tm_pack(&(tm_layout){
+        .matrix = (char *)from, .rows = rows, .columns = columns, .row_stride = row_stride, .column_stride = column_stride,
+        .tiles = to, .grid_rows = rows, .grid_columns = 1, .grid_row_stride = to_stride,
+        .tile_rows = 1, .tile_columns = columns, .element_bytes = element_bytes, .features = job->features,
+    });
+}
+
 static inline int tm_changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
     return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
            !epilogue->clamps;
