@@ -109,7 +109,8 @@ class Roster:
             node = alive[node_id]
             try:
                 offer = capacity.of_ray_node(node["Labels"], node["Resources"])
-            except StartError:  # Its store is too small to work in.
+            except StartError as error:  # Its store is too small to work in.
+                _log.debug("node %s gets no workers: %s", node_id[:8], error)
                 continue
             if offer:
                 _log.info("node %s at %s offers %s", node_id[:8], node["NodeManagerAddress"], offer)

@@ -50,7 +50,7 @@ class NotSmallError(Exception):
 class Executor:
     def __init__(self, cluster: Cluster, threads: int) -> None:
         self.cache: ShardCache[Held] = ShardCache()
-        self.retries = 0
+        self.retries = self.replays = 0
         self._cluster, self._facts, self._admission = cluster, Facts(), Admission()
         # Longer products have threads of their own, so that small ones never wait for them. One runs at a
         # time, and meanwhile the others go to the workers.
@@ -96,6 +96,7 @@ class Executor:
             run.describe, planned = replay.plan.model_copy, time.time()
             run.begin(start, planned)
             arrays = replay.run(run.product)
+            self.replays += 1
             run.record("tile", planned, replay.extent)
         finally:
             self.cache.unpin(replay.shard_keys)

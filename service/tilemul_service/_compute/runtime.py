@@ -1,5 +1,6 @@
 """Where products are handed in. Small ones share a thread, which merges them; others get their own."""
 
+import logging
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from tilemul_service._compute.executor import Executor, NotSmallError
 from tilemul_service._compute.homes import cores
 from tilemul_service._compute.product import Product
 from tilemul_service._compute.run import Run
+
+_log = logging.getLogger(__name__)
 
 _SMALL_OPERATIONS = 2e10
 _QUICK_PASS_BYTES = 16 << 20
@@ -49,12 +52,17 @@ class Runtime:
         self._small: deque[Run] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
+        self.merges = self.merged_products = self.failed_merges = 0
         self._lane = threading.Thread(target=self._serve_small, name="tilemul-small", daemon=True)
         self._lane.start()
 
     @property
     def retries(self) -> int:
         return self._executor.retries
+
+    @property
+    def replays(self) -> int:
+        return self._executor.replays
 
     def explain(self, product: Product) -> Plan:
         return self._executor.explain(product)
@@ -145,8 +153,12 @@ class Runtime:
                 run.check()
             together = Run(merging.merge(products), None, None)
             arrays = self._executor.execute(together, small_only=True, merged=len(runs))
-        except Exception:
+        except Exception as error:
+            self.failed_merges += 1
+            _log.warning("%d merged products run apart after all: %r", len(runs), error)
             return False
+        self.merges += 1
+        self.merged_products += len(runs)
         for run, own in zip(runs, merging.split(products, arrays), strict=True):
             for name, target in (run.out or {}).items():
                 target[...] = own[name]
