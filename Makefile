@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := TILEMUL_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --constraint constraints.txt
-KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*) $(shell find workers/tilemul_workers/_generator -name '*.py') \
-	workers/tilemul_workers/_kernel_table.py workers/tilemul_workers/_schemes.py
+KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*/*) $(shell find workers/tilemul_workers/_generator -name '*.py') \
+	workers/tilemul_workers/_engine/kernel_table.py workers/tilemul_workers/_engine/schemes.py
 SOAK_SECONDS ?= 300
 
 .PHONY: run test lint sanitize check-neon check-avx512 check-clang check-install soak bench clean

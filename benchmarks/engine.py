@@ -10,7 +10,7 @@ from benchmarks import peers
 from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
 from benchmarks.inference_shapes import SHAPES
 from benchmarks.prepared import engine_calls
-from tilemul_workers._native import FEATURES
+from tilemul_workers._engine.native import FEATURES
 
 
 def floats(ours) -> None:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilemul_service._cluster.cores import usable_cores
-from tilemul_workers._kernel_table import TARGETS
-from tilemul_workers._native import FEATURES, families
+from tilemul_workers._engine.kernel_table import TARGETS
+from tilemul_workers._engine.native import FEATURES, families
+from tilemul_workers._machine.cores import usable_cores
 
 THREADS = usable_cores()
 

@@ -10,22 +10,22 @@ import numpy as np
 
 from benchmarks.hardware import THREADS
 from benchmarks.harness import Call
-from tilemul._options import parse_options
-from tilemul._sparse import canonical, is_sparse
-from tilemul_service._cluster.cluster import Cluster, Held
-from tilemul_service._compute.assembly import Assembly
-from tilemul_service._compute.facts import Facts
-from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.plan import plan
-from tilemul_service._compute.replay import can_replay
-from tilemul_service._compute.run import Run, allocate
-from tilemul_service._compute.shard_cache import ShardCache
-from tilemul_service._compute.supply import Supply
-from tilemul_service._compute.validate import validate
-from tilemul_service._compute.work import Room, lower
-from tilemul_service._settings import Settings
-from tilemul_workers._engine import Engine
-from tilemul_workers._native import FEATURES
+from tilemul._contract.options import parse_options
+from tilemul._contract.sparse import canonical, is_sparse
+from tilemul_service._process.settings import Settings
+from tilemul_service._ray.cluster import Cluster, Shard
+from tilemul_workers._cache.directory import ShardCache
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._planning.facts import Facts
+from tilemul_workers._planning.lowering import Room, lower
+from tilemul_workers._planning.plan import plan
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.validate import validate
+from tilemul_workers._running.assembly import Assembly
+from tilemul_workers._running.loader import Supply
+from tilemul_workers._running.replay import can_replay
+from tilemul_workers._running.run import Run, allocate
 
 
 def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) -> Call:
@@ -36,7 +36,7 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
     ]
     product = validate(*operands, parse_options(options), 1 << 40)
     (node,), cache = cluster.nodes(), ShardCache()
-    with mock.patch("tilemul_service._compute.plan._SERVICE_BYTES", math.inf):  # whatever its size
+    with mock.patch("tilemul_workers._planning.plan._SERVICE_BYTES", math.inf):  # whatever its size
         schedule = plan(lower(product, FEATURES, Facts(), Room()), [node], cache.is_ready, math.inf)
     assert cache.pin(schedule.claims, {node.id: node.cache_bytes})
     run = Run(product, None, None)
@@ -48,7 +48,7 @@ def _call(cluster: Cluster, engine: Engine, a, b, stored: str = "b", **options) 
             (
                 planned,
                 Assembly(schedule, allocate(product)).tile(planned, layout, THREADS),
-                [x.view if isinstance(x, Held) else x for x in buffers],
+                [x.view if isinstance(x, Shard) else x for x in buffers],
             )
             for planned, layout, buffers in prepared
         ]

@@ -8,12 +8,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCES = ("client/tilemul", "service/tilemul_service", "workers/tilemul_workers")
 ONLY_IMPORTED_BY = {
-    "tilemul": ("client/", "service/"),
+    "tilemul": ("client/", "workers/", "service/"),
     "tilemul_workers": ("workers/", "service/"),
     "tilemul_service": ("service/",),
-    "ray": ("service/tilemul_service/_cluster/",),
-    "fastapi": ("service/tilemul_service/_routes/",),
-    "starlette": ("service/tilemul_service/_routes/",),
+    "ray": ("service/tilemul_service/_ray/",),
+    "fastapi": ("service/tilemul_service/_routes/", "service/tilemul_service/_http/"),
+    "starlette": ("service/tilemul_service/_routes/", "service/tilemul_service/_http/"),
 }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilemul_workers._native import families
+from tilemul_workers._engine.native import families
 
 ROOT = Path(__file__).resolve().parent.parent
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("TILEMUL_", "PYTHON"))}

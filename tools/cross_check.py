@@ -65,7 +65,7 @@ def sanitize(_folder):
 
 
 def avx512(_folder):
-    headers = "-Iworkers/tilemul_workers/_c -include tools/emulated_x86.h"
+    headers = "-Iworkers/tilemul_workers/_c/common -include tools/emulated_x86.h"
     build = compiler("gcc", f"-O1 -mavx2 -mfma -mf16c -Wno-psabi {headers}") | {
         "LDFLAGS": "-Wl,--wrap=tm_cpu_features"
     }

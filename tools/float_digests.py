@@ -8,12 +8,12 @@ import json
 
 import numpy as np
 
-from tilemul_workers._engine import Engine
-from tilemul_workers._epilogue import Epilogue
-from tilemul_workers._kernel_table import KERNELS
-from tilemul_workers._native import FEATURES
-from tilemul_workers._shards import CsrRows, ShardLayout, pack_shard, panel_layout
-from tilemul_workers._tile import Tile
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._engine.kernel_table import KERNELS
+from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._product.epilogue import Epilogue
 
 ROWS, DEPTH, COLUMNS = 29, 1100, 131
 
@@ -65,7 +65,7 @@ def digest(kernel):
 
 def promises_same_bits(kernel):
     is_float = kernel.scheme.sums.startswith("float")
-    return is_float and kernel.target.family != "numpy" and kernel.product != "bf16_pairs"
+    return is_float and kernel.target.family != "numpy" and kernel.instruction != "bf16_pairs"
 
 
 def main():

@@ -5,10 +5,7 @@ with tilemul.local() as tm:  # or tilemul.Client(url)
     y = x @ w
 """
 
-from tilemul._async_client import AsyncClient
-from tilemul._client import Client
-from tilemul._diagnostics import CacheInfo, ClusterInfo, SidePlan, WorkerInfo
-from tilemul._errors import (
+from tilemul._contract.errors import (
     BadFileError,
     BusyError,
     ConflictError,
@@ -29,11 +26,14 @@ from tilemul._errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from tilemul._job import AsyncJob, Job
-from tilemul._local import local
-from tilemul._matrix import AsyncMatrix, Matrix
-from tilemul._plan import Plan
-from tilemul._version import VERSION
+from tilemul._contract.reports import CacheInfo, ClusterInfo, SidePlan, WorkerInfo
+from tilemul._contract.version import VERSION
+from tilemul._display.plan import Plan
+from tilemul._sdk.async_client import AsyncClient
+from tilemul._sdk.client import Client
+from tilemul._sdk.job import AsyncJob, Job
+from tilemul._sdk.local import local
+from tilemul._sdk.matrix import AsyncMatrix, Matrix
 
 __version__ = VERSION
 

@@ -3,9 +3,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tilemul._convert import convert
-from tilemul._dtypes import BFLOAT16, DTYPES
-from tilemul._errors import InvalidRequestError
+from tilemul._contract.convert import convert
+from tilemul._contract.dtypes import BFLOAT16, DTYPES
+from tilemul._contract.errors import InvalidRequestError
 
 
 @pytest.mark.parametrize("source", ["float32", "float64"])

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from tilemul._block_map_drawing import draw_svg, draw_text
+from tilemul._display.block_map_drawing import draw_svg, draw_text
 
 U_ORDER = [(0, 100, 0, 64), (100, 150, 0, 64), (100, 150, 64, 128), (0, 100, 64, 128)]
 

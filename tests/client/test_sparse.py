@@ -4,9 +4,16 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilemul._dtypes import BFLOAT16
-from tilemul._errors import InvalidRequestError, TooLargeError
-from tilemul._sparse import canonical, csr_from_entries, csr_from_parts, is_sparse, to_scipy, transposed
+from tilemul._contract.dtypes import BFLOAT16
+from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.sparse import (
+    canonical,
+    csr_from_entries,
+    csr_from_parts,
+    is_sparse,
+    to_scipy,
+    transposed,
+)
 
 FORMS = ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"]
 

@@ -9,12 +9,12 @@ import safetensors.numpy
 import scipy.sparse
 from blake3 import blake3
 
-from tilemul._content_id import content_id
-from tilemul._dtypes import BFLOAT16, DTYPES
-from tilemul._errors import BadFileError, InvalidRequestError
-from tilemul._options import parse_options
-from tilemul._sparse import canonical, to_scipy
-from tilemul._wire import json_arrays, messages, npy, query, raw, tensors
+from tilemul._contract.content_id import content_id
+from tilemul._contract.dtypes import BFLOAT16, DTYPES
+from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.options import parse_options
+from tilemul._contract.sparse import canonical, to_scipy
+from tilemul._contract.wire import json_arrays, messages, npy, query, raw, tensors
 
 SHAPES = [(), (0,), (5,), (3, 4), (2, 0, 3), (2, 3, 4)]
 
@@ -273,5 +273,5 @@ def test_an_id_is_the_hash_of_type_shape_and_values_alone():
 
 
 def test_the_wire_needs_no_scipy():
-    code = "import sys, tilemul._wire.messages; sys.exit('scipy' in sys.modules)"
+    code = "import sys, tilemul._contract.wire.messages; sys.exit('scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -15,8 +15,8 @@ import tilemul
 from tests.clusters import SMALL_CACHE, Faults, spread_product
 from tests.hosts import can_isolate, family, named, network
 from tests.servers import PATIENCE_SECONDS, running_server, wait_until
-from tilemul_service._cluster import environment
-from tilemul_service._cluster.network import Place
+from tilemul_service._ray import environment
+from tilemul_service._ray.network import Place
 
 pytestmark = pytest.mark.skipif(not can_isolate(), reason="a plain Ray listens on every interface")
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
-    from tilemul_workers._engine import Engine
+    from tilemul_workers._engine.engine import Engine
 
     _folder, _run = Path(os.environ["FAULTS_FOLDER"]), Engine.run
 

@@ -21,9 +21,9 @@ from tests.wire import (
     whole_numbers,
     workers_suspended,
 )
-from tilemul._dtypes import BFLOAT16
-from tilemul._sparse import canonical
-from tilemul._wire.messages import encode_request
+from tilemul._contract.dtypes import BFLOAT16
+from tilemul._contract.sparse import canonical
+from tilemul._contract.wire.messages import encode_request
 
 W = whole_numbers(5, 7, seed=201)
 X = whole_numbers(3, 5, seed=202)

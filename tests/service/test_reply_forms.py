@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from tilemul._dtypes import BFLOAT16, DTYPES
-from tilemul._errors import InvalidRequestError
-from tilemul_service._compute.run import Span
-from tilemul_service._products.stages import chrome_trace, seconds_by_stage
-from tilemul_service._routes.json_reply import json_pieces
-from tilemul_service._routes.negotiation import JSON, NPY, SAFETENSORS, choose_form
+from tilemul._contract.dtypes import BFLOAT16, DTYPES
+from tilemul._contract.errors import InvalidRequestError
+from tilemul_service._http.json_reply import json_pieces
+from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS, choose_form
+from tilemul_service._requests.stages import chrome_trace, seconds_by_stage
+from tilemul_workers._running.run import Span
 
 FLOAT32 = DTYPES["float32"]
 

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tilemul._content_id import content_id
-from tilemul._dtypes import BFLOAT16
-from tilemul._errors import (
+from tilemul._contract.content_id import content_id
+from tilemul._contract.dtypes import BFLOAT16
+from tilemul._contract.errors import (
     ConflictError,
     DamagedDataError,
     InvalidRequestError,
     NotFoundError,
     StorageFullError,
 )
-from tilemul._sparse import canonical
+from tilemul._contract.sparse import canonical
 from tilemul_service._store.folder import open_folder, stored_names
 from tilemul_service._store.lock import serving_url
 from tilemul_service._store.matrices import Matrices

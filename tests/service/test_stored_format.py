@@ -108,6 +108,6 @@ def test_a_format_1_folder_opens(tmp_path):
         assert matrices.put(dense, "again").names == ["again", "w"]
 
         [unfinished] = ledger.recover()
-        order = ledger.read_order(unfinished)
+        order = ledger.read_request(unfinished)
         assert (order.a.data.tolist(), order.b, order.options.clamp) == ([[5, 6]], f"b3:{DENSE}", (0, None))
         assert ledger.read_result(ledger.with_key("key-1"))["result"].tolist() == [[23, 34]]

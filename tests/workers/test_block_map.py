@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilemul_workers._block_map import (
+from tilemul_workers._engine.block_map import (
     BlockMap,
     CacheSizes,
     balanced_edges,

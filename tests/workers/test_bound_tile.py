@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from tests.workers.test_dense import laid_out
-from tilemul_workers._engine import Engine
-from tilemul_workers._epilogue import Epilogue
-from tilemul_workers._shards import pack_shard, panel_layout
-from tilemul_workers._tile import Tile
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.forms import pack_shard, panel_layout
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._product.epilogue import Epilogue
 
 WIDE = np.random.default_rng(0).integers(-9, 9, (70, 33))
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tilemul_workers._dispatch import Needs, choose, rejections, runs_alike, why_none
-from tilemul_workers._kernel_table import KERNELS
+from tilemul_workers._engine.dispatch import Needs, choose, rejections, runs_alike, why_none
+from tilemul_workers._engine.kernel_table import KERNELS
 
 HASWELL = frozenset({"avx2", "portable", "numpy"})
 ZEN_4 = HASWELL | {"avx512", "avx512_vnni", "avx512_bf16"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilemul_workers._huge_pages import HugePages
+from tilemul_workers._machine.huge_pages import HugePages
 
 MIB = 1 << 20
 

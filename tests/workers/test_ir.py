@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilemul_workers._generator.ir.lane_splitting import split_lanes
-from tilemul_workers._generator.ir.nodes import (
+from tilemul_workers._generator.layouts.gathers import strided_kernels
+from tilemul_workers._generator.layouts.ir.lane_splitting import split_lanes
+from tilemul_workers._generator.layouts.ir.nodes import (
     Access,
     Let,
     Loop,
@@ -20,10 +21,9 @@ from tilemul_workers._generator.ir.nodes import (
     statements,
     variable,
 )
-from tilemul_workers._generator.ir.passes import PASSES, index_vectors, optimize, stages
-from tilemul_workers._generator.ir.text import expression_text
-from tilemul_workers._generator.layout_gathers import strided_kernels
-from tilemul_workers._generator.layout_vectors import vectors_of
+from tilemul_workers._generator.layouts.ir.passes import PASSES, index_vectors, optimize, stages
+from tilemul_workers._generator.layouts.ir.text import expression_text
+from tilemul_workers._generator.layouts.vectors import vectors_of
 
 b, x, y, z, w, i, j, stride = map(variable, ["b", "x", "y", "z", "w", "i", "j", "stride"])
 K = [0, 8, 16, 24]

@@ -4,8 +4,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
-from tilemul_workers._epilogue import Epilogue, SumOverflowError
-from tilemul_workers._shards import CsrRows
+from tilemul_workers._engine.forms import CsrRows
+from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
 
 
 def csr(dense, stored):

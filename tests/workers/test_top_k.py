@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
-from tilemul_workers._engine import BoundTile
-from tilemul_workers._epilogue import Epilogue
-from tilemul_workers._top_k import TopK
+from tilemul_workers._engine.engine import BoundTile
+from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._product.outputs import TopK
 
 SCANS = kernels("scan")
 PLAIN = {

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from tilemul_workers._engine import Engine
-from tilemul_workers._epilogue import Epilogue
-from tilemul_workers._kernel_table import KERNELS
-from tilemul_workers._native import FEATURES
-from tilemul_workers._schemes import SPARSE_PANEL_LINES
-from tilemul_workers._shards import CsrRows, ShardLayout, pack_shard, panel_layout
-from tilemul_workers._tile import Tile
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._engine.kernel_table import KERNELS
+from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._product.epilogue import Epilogue
 
 
 def kernels(*schemes, compiled=False):

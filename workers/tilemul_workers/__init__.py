@@ -1,1 +1,1 @@
-"""The engine that multiplies tiles, and the Ray actor around it. No Python name here is public."""
+"""The library that multiplies: no HTTP, and no Ray. `tilemul.embedded` is its only public face."""

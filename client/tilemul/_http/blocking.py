@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
-from tilemul._errors import ConnectionFailedError
+from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.incoming import Incoming
 from tilemul._http.transport import (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 from urllib.parse import quote, urlencode
 
-from tilemul._errors import ConnectionFailedError, Error, NotFoundError
+from tilemul._contract.errors import ConnectionFailedError, Error, NotFoundError
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
 from tilemul._http.sinks import MemorySink, Sink

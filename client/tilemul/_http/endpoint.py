@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from tilemul._errors import InvalidRequestError
-from tilemul._version import VERSION
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.version import VERSION
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _DEFAULT_PORTS = {"http": 80, "https": 443}

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tilemul import _errors
-from tilemul._errors import Error, error_class
+from tilemul._contract import errors as _errors
+from tilemul._contract.errors import Error, error_class
 
 # For replies that a proxy made, which carry no problem document.
 _CLASS_OF_STATUS: dict[int, type[Error]] = {

@@ -7,7 +7,7 @@ effect but its result, and whatever can become a job carries an Idempotency-Key.
 import random
 import time
 
-from tilemul._errors import BusyError, ConnectionFailedError, Error, UnavailableError
+from tilemul._contract.errors import BusyError, ConnectionFailedError, Error, UnavailableError
 from tilemul._http.transport import SilenceError
 
 _FIRST_PAUSE_SECONDS = 0.05

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from tilemul._errors import ConnectionFailedError
+from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
 
 T = TypeVar("T")

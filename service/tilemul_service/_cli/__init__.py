@@ -57,7 +57,7 @@ class _LazyGroup(click.Group):
 
 def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from tilemul._version import VERSION
+        from tilemul._contract.version import VERSION
 
         click.echo(f"tilemul {VERSION}")
         context.exit()

@@ -20,7 +20,7 @@ import click
 
 import tilemul
 from tilemul_service._cli.terminal import fail, harmless
-from tilemul_service._settings import Settings
+from tilemul_service._process.settings import Settings
 from tilemul_service._store.lock import serving_url
 
 # A private server heeds every other setting's variable.

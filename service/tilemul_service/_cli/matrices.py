@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from tilemul import Matrix
-from tilemul._dtypes import supported_dtype
-from tilemul._plan import shape_text, size_text
+from tilemul._contract.dtypes import supported_dtype
+from tilemul._display.plan import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.terminal import print_json, print_lines, print_table
 

@@ -10,7 +10,7 @@ import click
 import pydantic
 
 from tilemul_service._cli.flags import flag_name, flags_of
-from tilemul_service._settings import NodeSettings, Settings
+from tilemul_service._process.settings import NodeSettings, Settings
 
 _S = TypeVar("_S", bound=NodeSettings)
 
@@ -63,7 +63,7 @@ def serve(ready_fd: int | None, lifeline_fd: int | None, temporary_dir: str | No
             flags["data_dir"] = temporary_dir
         settings = _settings(Settings, flags)
 
-        from tilemul_service import _serve
+        from tilemul_service._process import serve as _serve
 
         return _serve.serve(settings, ready_fd=ready_fd, lifeline_fd=lifeline_fd)
 
@@ -75,8 +75,8 @@ def worker(**flags: Any) -> int:
     if settings.ray_address is None:
         raise click.UsageError("name the cluster's head with --ray-address HOST:PORT")
 
-    from tilemul_service._cluster.errors import StartError
-    from tilemul_service._cluster.join import run_worker
+    from tilemul_service._ray.errors import StartError
+    from tilemul_service._ray.join import run_worker
 
     try:
         return run_worker(settings)

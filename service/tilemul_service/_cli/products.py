@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 import tilemul
-from tilemul._calls.bodies import report_notes
-from tilemul._csr import Csr
-from tilemul._dtypes import Array
-from tilemul._operands import map_file
-from tilemul._options import ARRAY_OPTIONS, Options, parse_options
-from tilemul._wire import query
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
+from tilemul._contract.wire import query
+from tilemul._sdk.calls.bodies import report_notes
+from tilemul._sdk.operands import map_file
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import flag_name, flags_of
 from tilemul_service._cli.results import check_output, deliver, output_flag
@@ -96,7 +96,7 @@ def _is_number(text: str) -> bool:
 
 
 def _vector(name: str, path: str) -> Array:
-    from tilemul_service._formats import convert, read_matrix
+    from tilemul_workers._files import convert, read_matrix
 
     try:
         reading = read_matrix(map_file(path).data.data, max_bytes=_LARGEST_VECTOR_BYTES, scratch_dir=None)

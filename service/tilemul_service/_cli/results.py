@@ -11,13 +11,13 @@ import click
 import numpy as np
 
 from tilemul import Error, Matrix
-from tilemul._calls.bodies import report_notes
-from tilemul._csr import Csr
-from tilemul._dtypes import Array
-from tilemul._operands import map_file
-from tilemul._plan import shape_text
-from tilemul._wire import json_arrays
-from tilemul._wire.messages import decode_reply
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.wire import json_arrays
+from tilemul._contract.wire.messages import decode_reply
+from tilemul._display.plan import shape_text
+from tilemul._sdk.calls.bodies import report_notes
+from tilemul._sdk.operands import map_file
 from tilemul_service._cli.matrices import print_matrix
 from tilemul_service._cli.terminal import print_json, print_lines
 
@@ -37,7 +37,7 @@ output_flag = click.option(
 
 def check_output(output: Path, *, several: bool) -> None:
     """Refuse a file that could not be written, before anything is computed."""
-    from tilemul_service._formats import check_extension
+    from tilemul_workers._files import check_extension
 
     check_extension(output, several=several)
     if not os.access(output.resolve().parent, os.W_OK):
@@ -54,7 +54,7 @@ def deliver(fetch: Callable[[Path | None], Any], output: Path | None, as_json: b
     elif output is None:
         _print_arrays(_by_name(result), as_json)
     else:
-        from tilemul_service._formats import write_matrix
+        from tilemul_workers._files import write_matrix
 
         arrays = _by_name(result)
         report_notes(write_matrix(output, arrays))

@@ -4,10 +4,10 @@ import asyncio
 
 from pydantic import BaseModel
 
-from tilemul._diagnostics import CacheInfo, WorkerInfo
-from tilemul._version import VERSION
+from tilemul._contract.reports import CacheInfo, WorkerInfo
+from tilemul._contract.version import VERSION
 from tilemul_service._jobs.record import Job
-from tilemul_service._service import Service
+from tilemul_service._process.service import Service
 from tilemul_service._store.matrices import Matrix
 
 
@@ -31,7 +31,7 @@ async def overview_of(service: Service, most_matrices: int, most_jobs: int) -> O
         version=VERSION,
         trouble=service.trouble(),
         workers=service.cluster.info().workers,
-        cache=await asyncio.to_thread(service.runtime.cache_info),
+        cache=await asyncio.to_thread(service.scheduler.cache_info),
         matrices=matrices,
         more_matrices=next_matrix is not None,
         jobs=jobs,

@@ -1,6 +1,6 @@
 """The protocol's names for number types."""
 
-from tilemul._dtypes import DTYPES, DType
+from tilemul._contract.dtypes import DTYPES, DType
 
 DATATYPES: dict[DType, str] = {
     dtype: name.replace("bfloat", "BF").replace("float", "FP").upper() for name, dtype in DTYPES.items()

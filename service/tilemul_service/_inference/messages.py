@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from tilemul._errors import InvalidRequestError
+from tilemul._contract.errors import InvalidRequestError
 from tilemul_service._inference.datatypes import DTYPE_OF
 
 _UNSUPPORTED = {

@@ -2,12 +2,12 @@
 
 from pydantic import BaseModel, Field
 
-from tilemul._dtypes import DTYPES
-from tilemul._errors import NotFoundError
-from tilemul_service._compute.number_types import product_types
+from tilemul._contract.dtypes import DTYPES
+from tilemul._contract.errors import NotFoundError
+from tilemul._contract.names import RESERVED_NAME
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._store.matrices import Matrices
-from tilemul_service._store.names import RESERVED_NAME
+from tilemul_workers._product.number_types import product_types
 
 MATMUL = RESERVED_NAME
 """The model that takes both operands."""

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilemul._dtypes import Array
-from tilemul._errors import InvalidRequestError, TooLargeError
-from tilemul._wire.json_arrays import MEDIA_TYPE, dumps
-from tilemul._wire.raw import Body
-from tilemul_service._compute.product import Product
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.wire.json_arrays import MEDIA_TYPE, dumps
+from tilemul._contract.wire.raw import Body
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._inference.messages import InferenceRequest, WantedOutput
 from tilemul_service._inference.request import BINARY_OUTPUT
+from tilemul_workers._product.product import Product
 
 BINARY_MEDIA_TYPE = "application/octet-stream"
 PIECE_NUMBERS = 1 << 14  # making Python numbers holds the GIL

@@ -1,23 +1,23 @@
-"""Turns an inference request into an order."""
+"""Turns an inference request into a request for a product."""
 
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tilemul._csr import Csr
-from tilemul._dtypes import Array, DType
-from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
-from tilemul._options import ARRAY_OPTIONS, parse_options
-from tilemul._wire import json_arrays, query
-from tilemul._wire.raw import Allocate, checked_shape, view
-from tilemul_service._formats import Reading, allocator, from_json
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._contract.options import ARRAY_OPTIONS, parse_options
+from tilemul._contract.wire import json_arrays, query
+from tilemul._contract.wire.raw import Allocate, checked_shape, view
 from tilemul_service._inference.datatypes import DTYPE_OF
 from tilemul_service._inference.messages import InferenceInput, InferenceRequest, parse_request
 from tilemul_service._inference.models import MATMUL
 from tilemul_service._inference.sections import Sections
-from tilemul_service._products.order import Order
-from tilemul_service._settings import Settings
+from tilemul_service._process.settings import Settings
 from tilemul_service._store.disk import Disk, full_disk_explained
+from tilemul_workers._files import allocator, from_json
+from tilemul_workers._product.request import Operand, ProductRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 BINARY_OUTPUT = "binary_data_output"
@@ -37,7 +37,7 @@ def parse_json_length(header: str) -> int | None:
 
 def read_request(
     model: str, body: Sections, json_bytes: int | None, settings: Settings, disk: Disk
-) -> tuple[InferenceRequest, Order]:
+) -> tuple[InferenceRequest, ProductRequest]:
     """Without `json_bytes`, the whole body is JSON. Blocks."""
     with full_disk_explained():
         request = _read_json(body, json_bytes, settings)
@@ -55,8 +55,8 @@ def read_request(
         tensors = {tensor.name: _read(tensor, body, allocator(disk.scratch)) for tensor in request.inputs}
     if len(body.read(1)):
         raise BadFileError("the body goes on after its last tensor; check each binary_data_size")
-    a, b = Reading(tensors.pop("A")), Reading(tensors.pop("B")) if model == MATMUL else model
-    return request, Order(a, b, parse_options(_options(request.parameters or {}, tensors)))
+    a, b = Operand(tensors.pop("A")), Operand(tensors.pop("B")) if model == MATMUL else model
+    return request, ProductRequest(a, b, parse_options(_options(request.parameters or {}, tensors)))
 
 
 def _read_json(body: Sections, json_bytes: int | None, settings: Settings) -> InferenceRequest:

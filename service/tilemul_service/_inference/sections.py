@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from tilemul._errors import BadFileError
-from tilemul._wire.raw import Buffer
-from tilemul_service._formats.scratch import spool
+from tilemul._contract.errors import BadFileError
+from tilemul._contract.wire.raw import Buffer
+from tilemul_workers._files.scratch import spool
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 << 10

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from tilemul._dtypes import Array
-from tilemul._errors import BusyError, ConflictError, InvalidRequestError
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import BusyError, ConflictError, InvalidRequestError
 from tilemul_service._jobs.record import Job, Output, Record, Submission
-from tilemul_service._jobs.runner import Runner, Workshop
-from tilemul_service._products.products import Execution
+from tilemul_service._jobs.task import JobContext, JobTask
+from tilemul_service._requests.products import AcceptedProduct
 
 # A running job holds its mapped operands and its result's room, so only a few run at once. Short jobs have a
 # lane of their own, and never wait behind long ones.
@@ -26,21 +26,21 @@ _HEARTBEAT_SECONDS = 2
 
 @dataclass
 class _Lane:
-    waiting: collections.deque[Runner] = field(default_factory=collections.deque)
+    waiting: collections.deque[JobTask] = field(default_factory=collections.deque)
     running: set[asyncio.Task[None]] = field(default_factory=set)
 
 
 class Jobs:
-    def __init__(self, workshop: Workshop, max_jobs: int) -> None:
+    def __init__(self, context: JobContext, max_jobs: int) -> None:
         """Takes up the jobs that an earlier process left. They run once `resume` is called."""
-        self._workshop, self._ledger, self._max_jobs = workshop, workshop.ledger, max_jobs
-        self._unfinished: dict[str, Runner] = {}
+        self._context, self._ledger, self._max_jobs = context, context.ledger, max_jobs
+        self._unfinished: dict[str, JobTask] = {}
         self._arriving = 0
         self._lanes = {is_short: _Lane() for is_short in (True, False)}
         self._key_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._paused = True
         for record in self._ledger.recover():
-            self._enqueue(Runner(workshop, record))
+            self._enqueue(JobTask(context, record))
 
     @property
     def waiting(self) -> int:
@@ -74,10 +74,10 @@ class Jobs:
                 )
             yield None if record is None else self._current(record)
 
-    async def submit(self, execution: Execution, submission: Submission) -> Job:
-        """Returns once the job is on the disk. An execution that was started carries on as the job."""
-        if execution.options.kernel is not None:
-            await execution.explain()  # only dispatch can tell that a forced kernel does not serve
+    async def submit(self, accepted: AcceptedProduct, submission: Submission) -> Job:
+        """Returns once the job is on the disk. An accepted product that was started carries on as the job."""
+        if accepted.options.kernel is not None:
+            await accepted.explain()  # only dispatch can tell that a forced kernel does not serve
         if len(self._unfinished) + self._arriving >= self._max_jobs:
             raise BusyError(
                 f"the queue is full, with {self._max_jobs:,} jobs; try again later", retry_after=1
@@ -87,24 +87,24 @@ class Jobs:
             created=datetime.now(UTC),
             outputs={
                 name: Output(shape=out.shape, dtype=out.dtype.name)
-                for name, out in execution.product.outputs.items()
+                for name, out in accepted.product.outputs.items()
             },
-            a_id=execution.a.stored_id,
-            b_id=execution.b.stored_id,
+            a_id=accepted.a.stored_id,
+            b_id=accepted.b.stored_id,
         )
-        is_short = execution.product.operations < _SHORT_OPERATIONS
+        is_short = accepted.product.operations < _SHORT_OPERATIONS
         record = Record(job=job, submission=submission, request_digest="", is_short=is_short)
         self._arriving += 1
         try:
-            record = await asyncio.to_thread(self._ledger.add, record, execution)
+            record = await asyncio.to_thread(self._ledger.add, record, accepted)
         finally:
             self._arriving -= 1
-        runner = Runner(self._workshop, record, execution if execution.run else None)
-        self._enqueue(runner)
-        if execution.run:
-            self._launch(runner)
+        job_task = JobTask(self._context, record, accepted if accepted.run else None)
+        self._enqueue(job_task)
+        if accepted.run:
+            self._launch(job_task)
         self._dispatch()
-        return runner.snapshot()
+        return job_task.snapshot()
 
     async def get(self, id: str) -> Job:
         return (await self._record(id)).job
@@ -115,30 +115,30 @@ class Jobs:
 
     async def cancel(self, id: str) -> Job:
         """Returns once the job has ended. A job that had finished stays as it was."""
-        if runner := self._unfinished.get(id):
-            runner.cancel()
-            if runner in self._lanes[runner.record.is_short].waiting:
-                self._launch(runner)
-            await runner.ended.wait()
+        if job_task := self._unfinished.get(id):
+            job_task.cancel()
+            if job_task in self._lanes[job_task.record.is_short].waiting:
+                self._launch(job_task)
+            await job_task.ended.wait()
         return await self.get(id)
 
     async def watch(self, id: str) -> AsyncIterator[Job | None]:
         """The job at each change until it ends, with None as a heartbeat."""
         shown, shown_at = None, time.monotonic()
-        while (runner := self._unfinished.get(id)) and not runner.ended.is_set():
-            if self._workshop.is_going_down():
+        while (job_task := self._unfinished.get(id)) and not job_task.ended.is_set():
+            if self._context.is_going_down():
                 return
-            job = runner.snapshot()
+            job = job_task.snapshot()
             if job != shown or time.monotonic() - shown_at > _HEARTBEAT_SECONDS:
                 yield job if job != shown else None
                 shown, shown_at = job, time.monotonic()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(runner.ended.wait(), _WATCH_SECONDS)
+                await asyncio.wait_for(job_task.ended.wait(), _WATCH_SECONDS)
         yield await self.get(id)
 
     async def trace(self, id: str) -> str:
-        if runner := self._unfinished.get(id):
-            return await asyncio.to_thread(runner.trace)
+        if job_task := self._unfinished.get(id):
+            return await asyncio.to_thread(job_task.trace)
         await self.get(id)
         return await asyncio.to_thread(self._ledger.trace, id) or '{"traceEvents":[]}'
 
@@ -161,32 +161,32 @@ class Jobs:
         await asyncio.to_thread(self._ledger.update, record.with_job(expires=None))
 
     async def _record(self, id: str) -> Record:
-        if runner := self._unfinished.get(id):
-            return runner.record.model_copy(update={"job": runner.snapshot()})
+        if job_task := self._unfinished.get(id):
+            return job_task.record.model_copy(update={"job": job_task.snapshot()})
         return await asyncio.to_thread(self._ledger.get, id)
 
     def _current(self, record: Record) -> Job:
-        runner = self._unfinished.get(record.job.id)
-        return runner.snapshot() if runner else record.job
+        job_task = self._unfinished.get(record.job.id)
+        return job_task.snapshot() if job_task else record.job
 
-    def _enqueue(self, runner: Runner) -> None:
-        self._unfinished[runner.record.job.id] = runner
-        self._lanes[runner.record.is_short].waiting.append(runner)
+    def _enqueue(self, job_task: JobTask) -> None:
+        self._unfinished[job_task.record.job.id] = job_task
+        self._lanes[job_task.record.is_short].waiting.append(job_task)
 
     def _dispatch(self) -> None:
         for lane in self._lanes.values():
             while lane.waiting and len(lane.running) < _LANE_WIDTH and not self._paused:
                 self._launch(lane.waiting[0])
 
-    def _launch(self, runner: Runner) -> None:
-        lane = self._lanes[runner.record.is_short]
+    def _launch(self, job_task: JobTask) -> None:
+        lane = self._lanes[job_task.record.is_short]
 
         def retire(task: asyncio.Task[None]) -> None:
             lane.running.remove(task)
-            del self._unfinished[runner.record.job.id]
+            del self._unfinished[job_task.record.job.id]
             self._dispatch()
 
-        lane.waiting.remove(runner)
-        task = asyncio.create_task(runner.run())
+        lane.waiting.remove(job_task)
+        task = asyncio.create_task(job_task.run())
         lane.running.add(task)
         task.add_done_callback(retire)

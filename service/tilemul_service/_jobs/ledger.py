@@ -8,32 +8,30 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from tilemul._dtypes import Array
-from tilemul._errors import ExpiredError, NotFoundError
-from tilemul._options import parse_options
-from tilemul._wire import messages, query
-from tilemul_service._compute.operand import Operand
-from tilemul_service._formats import Reading
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import ExpiredError, NotFoundError
+from tilemul._contract.options import parse_options
+from tilemul._contract.wire import messages, query
 from tilemul_service._jobs.record import Record
-from tilemul_service._products.order import Order
-from tilemul_service._products.products import Execution
+from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.sealed import SealedFile
+from tilemul_workers._product.request import Operand, ProductRequest
 
 
 def _seconds(moment: datetime | None) -> float | None:
     return None if moment is None else moment.timestamp()
 
 
-def _side(operand: Operand) -> messages.Side:
+def _side(operand: Operand) -> messages.WireOperand:
     return operand.stored_id or operand.data
 
 
-def _as_given(side: messages.Side | None) -> Reading | str:
+def _as_given(side: messages.WireOperand | None) -> Operand | str:
     assert side is not None
     assert not isinstance(side, messages.FileBytes)
-    return side if isinstance(side, str) else Reading(side)
+    return side if isinstance(side, str) else Operand(side)
 
 
 class Ledger:
@@ -71,11 +69,11 @@ class Ledger:
         rows = self._database.query("SELECT trace FROM jobs WHERE id = ?", id)
         return rows[0][0] if rows else None
 
-    def add(self, record: Record, execution: Execution) -> Record:
+    def add(self, record: Record, accepted: AcceptedProduct) -> Record:
         """Keeps the job with its inline operands, and gives its record the request's digest."""
         job, path = record.job, self._request_path(record.job.id)
-        self._disk.check_room(execution.product.result_bytes)
-        body = messages.encode_request(_side(execution.a), _side(execution.b), query.given(execution.options))
+        self._disk.check_room(accepted.product.result_bytes)
+        body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
         try:
             with self._disk.draft_of(body) as draft:
                 record = record.model_copy(update={"request_digest": SealedFile.publish(draft, path).digest})
@@ -89,11 +87,11 @@ class Ledger:
             raise
         return record
 
-    def read_order(self, record: Record) -> Order:
+    def read_request(self, record: Record) -> ProductRequest:
         file = SealedFile(self._request_path(record.job.id), record.request_digest).open("the job's request")
         request = messages.decode_request(file.buffer)
         assert request is not None
-        return Order(_as_given(request.a), _as_given(request.b), parse_options(request.options))
+        return ProductRequest(_as_given(request.a), _as_given(request.b), parse_options(request.options))
 
     def publish_result(self, id: str, draft: Draft) -> str:
         """The digest, for the job's record."""

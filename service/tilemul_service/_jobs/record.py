@@ -4,8 +4,8 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tilemul._records import JobState
-from tilemul_service._problem import Problem
+from tilemul._contract.records import JobState
+from tilemul_service._requests.problem import Problem
 from tilemul_service._store.matrices import Matrix
 
 

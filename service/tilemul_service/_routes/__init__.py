@@ -1,1 +1,1 @@
-"""Everything that knows HTTP."""
+"""The routes, and the application that joins them."""

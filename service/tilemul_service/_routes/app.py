@@ -7,7 +7,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from tilemul._version import VERSION
+from tilemul._contract.version import VERSION
+from tilemul_service._http import problems
+from tilemul_service._http.gate import Gate
+from tilemul_service._process.service import Service
 from tilemul_service._routes import (
     dashboard,
     inference,
@@ -15,12 +18,9 @@ from tilemul_service._routes import (
     layouts,
     matrices,
     operations,
-    problems,
     products,
     schema,
 )
-from tilemul_service._routes.gate import Gate
-from tilemul_service._service import Service
 
 
 def create_app(service: Service) -> Gate:

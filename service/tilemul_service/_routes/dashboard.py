@@ -6,9 +6,9 @@ from importlib import resources
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from tilemul_service._dashboard.overview import overview_of
-from tilemul_service._routes.exchange import service_of
-from tilemul_service._routes.paging import Limit
-from tilemul_service._routes.replies import model_response
+from tilemul_service._http.exchange import service_of
+from tilemul_service._http.paging import Limit
+from tilemul_service._http.replies import model_response
 
 router = APIRouter(include_in_schema=False)
 

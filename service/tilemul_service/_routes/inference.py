@@ -9,19 +9,19 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Path, Request, Response
 from pydantic import BaseModel
 
-from tilemul._version import VERSION
+from tilemul._contract.version import VERSION
+from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
+from tilemul_service._http.exchange import exchange_of, service_of
+from tilemul_service._http.negotiation import JSON
+from tilemul_service._http.replies import body_response
+from tilemul_service._http.waiting import finishes, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
 from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, PIECE_NUMBERS, choose_outputs, encode_reply
 from tilemul_service._inference.request import JSON_LENGTH, parse_json_length, read_request
 from tilemul_service._inference.sections import is_compressed, sections_of
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
-from tilemul_service._routes.exchange import exchange_of, service_of
-from tilemul_service._routes.negotiation import JSON
 from tilemul_service._routes.operations import readiness
-from tilemul_service._routes.replies import body_response
-from tilemul_service._routes.waiting import finishes, timing_header
 
 router = APIRouter(prefix="/v2", tags=["inference"])
 _model = APIRouter()  # mounted twice, with a version and without
@@ -114,27 +114,27 @@ async def infer(request: Request, name: _Name) -> Response:
     body = await receive_body(request, may_be_json=json_bytes is None)
     sections = sections_of(body, service.disk.scratch, compressed=compressed)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
-    asked, order = await _call(
+    inference, asked = await _call(
         functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),
         is_quick=is_small and not compressed,
     )
-    execution = await service.products.accept(order)
-    exchange.cleanups.append(execution.release)
-    chosen = choose_outputs(asked, execution.product, service.settings.max_json_bytes)
+    accepted = await service.products.accept(asked)
+    exchange.cleanups.append(accepted.release)
+    chosen = choose_outputs(inference, accepted.product, service.settings.max_json_bytes)
     decode_seconds = time.perf_counter() - exchange.began
 
-    await execution.start()
-    await finishes(request, execution)
-    outputs = execution.outputs()
-    ids = {"matrix_id": execution.b.stored_id} if execution.b.stored_id else {}
-    if order.options.store_as is not None:
-        ids["stored_id"] = (await execution.store(outputs)).id
+    await accepted.start()
+    await finishes(request, accepted)
+    outputs = accepted.outputs()
+    ids = {"matrix_id": accepted.b.stored_id} if accepted.b.stored_id else {}
+    if asked.options.store_as is not None:
+        ids["stored_id"] = (await accepted.store(outputs)).id
 
-    headers = timing_header(exchange, execution, decode_seconds)
+    headers = timing_header(exchange, accepted, decode_seconds)
     members = {"model_name": name, "model_version": models.VERSION, "parameters": ids}
     reply = await _call(
         functools.partial(
-            encode_reply, members | asked.model_dump(include={"id"}, exclude_none=True), chosen, outputs
+            encode_reply, members | inference.model_dump(include={"id"}, exclude_none=True), chosen, outputs
         ),
         is_quick=sum(choice.json_numbers for choice in chosen) <= PIECE_NUMBERS,
     )

@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from tilemul_service._http.exchange import exchange_of, service_of
+from tilemul_service._http.negotiation import JSON, choose_form
+from tilemul_service._http.paging import AFTER, Limit, Page
+from tilemul_service._http.replies import download_response, model_response
 from tilemul_service._jobs.record import Job
 from tilemul_service._routes import schema
-from tilemul_service._routes.exchange import exchange_of, service_of
-from tilemul_service._routes.negotiation import JSON, choose_form
-from tilemul_service._routes.paging import AFTER, Limit, Page
-from tilemul_service._routes.replies import download_response, model_response
 
 router = APIRouter(tags=["jobs"])
 

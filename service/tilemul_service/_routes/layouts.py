@@ -4,14 +4,14 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from tilemul_service._formats import Reading
-from tilemul_service._products.layouts import Pack, Unpack, move, parse_tiling
+from tilemul_service._http.bodies import is_json, receive_body
+from tilemul_service._http.decoding import decode, parameters_of, typed
+from tilemul_service._http.exchange import exchange_of
+from tilemul_service._http.negotiation import choose_form
+from tilemul_service._http.replies import array_response, notes_header
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import is_json, receive_body
-from tilemul_service._routes.decoding import decode, parameters_of, typed
-from tilemul_service._routes.exchange import exchange_of
-from tilemul_service._routes.negotiation import choose_form
-from tilemul_service._routes.replies import array_response, notes_header
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.tiled_layouts import Pack, Unpack, move, parse_tiling
 
 router = APIRouter(tags=["layouts"])
 
@@ -36,7 +36,7 @@ async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
     if isinstance(x, str):
         content = service.matrices.hold(x)
         exchange.cleanups.append(content.release)
-        x = Reading((await asyncio.to_thread(content.load)).data)
+        x = Operand((await asyncio.to_thread(content.load)).data)
     data = await asyncio.to_thread(typed, service, x, how.dtype)
     form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=is_json(body))
     result = await asyncio.to_thread(move, data, how, service.settings.max_result_bytes, service.allocate)

@@ -6,19 +6,19 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from tilemul._csr import Csr
-from tilemul._dtypes import supported_dtype
-from tilemul._errors import InvalidRequestError
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import supported_dtype
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.names import NAME_PATTERN, check_name
+from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
+from tilemul_service._http.decoding import load_json, read_file, typed
+from tilemul_service._http.exchange import exchange_of, service_of
+from tilemul_service._http.negotiation import choose_form
+from tilemul_service._http.paging import AFTER, Limit, Page
+from tilemul_service._http.replies import download_response, model_response
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
-from tilemul_service._routes.decoding import load_json, read_file, typed
-from tilemul_service._routes.exchange import exchange_of, service_of
-from tilemul_service._routes.negotiation import choose_form
-from tilemul_service._routes.paging import AFTER, Limit, Page
-from tilemul_service._routes.replies import download_response, model_response
 from tilemul_service._store.contents import TENSOR
 from tilemul_service._store.matrices import Matrix
-from tilemul_service._store.names import NAME_PATTERN, check_name
 
 router = APIRouter(tags=["matrices"])
 

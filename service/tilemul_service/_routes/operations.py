@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
-from tilemul._diagnostics import CacheInfo, ClusterInfo
-from tilemul._errors import UnavailableError
-from tilemul._version import VERSION
+from tilemul._contract.errors import UnavailableError
+from tilemul._contract.reports import CacheInfo, ClusterInfo
+from tilemul._contract.version import VERSION
+from tilemul_service._http.exchange import service_of
 from tilemul_service._routes import schema
-from tilemul_service._routes.exchange import service_of
 
 router = APIRouter(tags=["operations"])
 
@@ -46,13 +46,13 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/v1/cache")
 async def get_cache(request: Request) -> CacheInfo:
-    return await asyncio.to_thread(service_of(request).runtime.cache_info)
+    return await asyncio.to_thread(service_of(request).scheduler.cache_info)
 
 
 @router.delete("/v1/cache", status_code=204)
 async def clear_cache(request: Request) -> None:
     """Empties the prepacked cache. Stored matrices stay."""
-    await asyncio.to_thread(service_of(request).runtime.clear_cache)
+    await asyncio.to_thread(service_of(request).scheduler.clear_cache)
 
 
 @router.get("/v1/cluster")

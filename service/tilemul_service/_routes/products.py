@@ -9,19 +9,19 @@ import time
 from blake3 import blake3
 from fastapi import APIRouter, Request, Response
 
-from tilemul._diagnostics import Plan
-from tilemul._errors import BusyError, InvalidRequestError, StorageFullError
-from tilemul._wire.raw import Buffer
+from tilemul._contract.errors import BusyError, InvalidRequestError, StorageFullError
+from tilemul._contract.reports import Plan
+from tilemul._contract.wire.raw import Buffer
+from tilemul_service._http.bodies import is_json, receive_body
+from tilemul_service._http.decoding import decode_product, parameters_of
+from tilemul_service._http.exchange import Exchange, exchange_of, service_of
+from tilemul_service._http.negotiation import JSON, choose_form
+from tilemul_service._http.replies import array_response, model_response, notes_header
+from tilemul_service._http.waiting import finishes, timing_header
 from tilemul_service._jobs.record import Job, Submission
-from tilemul_service._products.products import Execution
+from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._routes import schema
-from tilemul_service._routes.bodies import is_json, receive_body
-from tilemul_service._routes.decoding import decode_order, parameters_of
-from tilemul_service._routes.exchange import Exchange, exchange_of, service_of
 from tilemul_service._routes.matrices import created_response
-from tilemul_service._routes.negotiation import JSON, choose_form
-from tilemul_service._routes.replies import array_response, model_response, notes_header
-from tilemul_service._routes.waiting import finishes, timing_header
 from tilemul_service._store.matrices import Matrix
 
 router = APIRouter(tags=["products"])
@@ -43,26 +43,26 @@ async def matmul(request: Request) -> Response:
     """Multiplies, waits, and returns the result. Hanging up cancels the product."""
     exchange = exchange_of(request)
     service, body = exchange.service, await receive_body(request)
-    execution, headers = await _accept(request, body)
-    dtypes = [output.dtype for output in execution.product.outputs.values()]
-    stores = execution.options.store_as is not None
+    accepted, headers = await _accept(request, body)
+    dtypes = [output.dtype for output in accepted.product.outputs.values()]
+    stores = accepted.options.store_as is not None
     form = (
         JSON if stores else choose_form(exchange.header(b"accept"), dtypes, in_json=_in_json(request, body))
     )
     decode_seconds = time.perf_counter() - exchange.began
 
     patience = _patience_seconds(exchange.headers.get(b"prefer", b""))
-    if patience is not None and service.expected_seconds(execution.product.operations) >= patience:
-        return await _turned_into_job(request, body, execution, headers)
-    await execution.start()
-    if not await finishes(request, execution, patience):
+    if patience is not None and service.expected_seconds(accepted.product.operations) >= patience:
+        return await _turned_into_job(request, body, accepted, headers)
+    await accepted.start()
+    if not await finishes(request, accepted, patience):
         with contextlib.suppress(BusyError, StorageFullError):  # it is under way, so let it finish instead
-            return await _turned_into_job(request, body, execution, headers)
-        await finishes(request, execution)
+            return await _turned_into_job(request, body, accepted, headers)
+        await finishes(request, accepted)
 
-    outputs = execution.outputs()
-    stored = await execution.store(outputs) if stores else None
-    headers |= timing_header(exchange, execution, decode_seconds)
+    outputs = accepted.outputs()
+    stored = await accepted.store(outputs) if stores else None
+    headers |= timing_header(exchange, accepted, decode_seconds)
     return created_response(stored, headers) if stored else await array_response(outputs, form, headers)
 
 
@@ -80,24 +80,24 @@ async def submit(request: Request) -> Response:
     async with jobs.earlier(submission) as job:
         if job is not None:
             return _job_response(job, {})
-        execution, headers = await _accept(request, body)
-        return _job_response(await jobs.submit(execution, submission), headers)
+        accepted, headers = await _accept(request, body)
+        return _job_response(await jobs.submit(accepted, submission), headers)
 
 
 @router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())
 async def explain(request: Request) -> Response:
     """Shows how a product would run, and computes nothing."""
-    execution, headers = await _accept(request, await receive_body(request))
-    return model_response(await execution.explain(), 200, headers)
+    accepted, headers = await _accept(request, await receive_body(request))
+    return model_response(await accepted.explain(), 200, headers)
 
 
-async def _accept(request: Request, body: Buffer) -> tuple[Execution, dict[str, str]]:
+async def _accept(request: Request, body: Buffer) -> tuple[AcceptedProduct, dict[str, str]]:
     """The product, which is held until the reply is over, and the headers that describe its operands."""
     exchange = exchange_of(request)
-    order = await decode_order(exchange.service, body, parameters_of(request))
-    execution = await exchange.service.products.accept(order)
-    exchange.cleanups.append(execution.release)
-    return execution, notes_header(order.notes) | _id_headers(execution.a.stored_id, execution.b.stored_id)
+    asked = await decode_product(exchange.service, body, parameters_of(request))
+    accepted = await exchange.service.products.accept(asked)
+    exchange.cleanups.append(accepted.release)
+    return accepted, notes_header(asked.notes) | _id_headers(accepted.a.stored_id, accepted.b.stored_id)
 
 
 def _id_headers(a_id: str | None, b_id: str | None) -> dict[str, str]:
@@ -141,11 +141,11 @@ async def _submission(request: Request, body: Buffer) -> Submission:
 
 
 async def _turned_into_job(
-    request: Request, body: Buffer, execution: Execution, headers: dict[str, str]
+    request: Request, body: Buffer, accepted: AcceptedProduct, headers: dict[str, str]
 ) -> Response:
     jobs, submission = service_of(request).jobs, await _submission(request, body)
     async with jobs.earlier(submission) as job:
-        job = job or await jobs.submit(execution, submission)
+        job = job or await jobs.submit(accepted, submission)
     return _job_response(job, headers | {"preference-applied": "respond-async"})
 
 

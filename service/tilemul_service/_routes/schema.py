@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tilemul._dtypes import DTYPES
-from tilemul._options import Options
-from tilemul._wire.json_arrays import NON_FINITE
-from tilemul_service._problem import Problem
-from tilemul_service._routes import problems
-from tilemul_service._routes.negotiation import JSON, NPY, SAFETENSORS
+from tilemul._contract.dtypes import DTYPES
+from tilemul._contract.options import Options
+from tilemul._contract.wire.json_arrays import NON_FINITE
+from tilemul_service._http import problems
+from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS
+from tilemul_service._requests.problem import Problem
 
 _Schema = dict[str, Any]
 

@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tilemul._content_id import content_id
-from tilemul._csr import Csr
-from tilemul._dtypes import Array
-from tilemul._errors import DamagedDataError, Error
-from tilemul._wire import tensors
-from tilemul_service._compute.operand import Operand
-from tilemul_service._logs import log
+from tilemul._contract.content_id import content_id
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import DamagedDataError, Error
+from tilemul._contract.wire import tensors
+from tilemul_service._process.logs import log
 from tilemul_service._store.disk import Disk, Draft, map_file
 from tilemul_service._store.sealed import FileState, state_of
+from tilemul_workers._product.request import Operand
 
 TENSOR = "matrix"
 _TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which would drop the GIL for each

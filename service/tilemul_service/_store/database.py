@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilemul._errors import ConflictError, DamagedDataError, ServerError, StorageFullError
+from tilemul._contract.errors import ConflictError, DamagedDataError, ServerError, StorageFullError
 
 # Script i takes a folder from format i to format i + 1. Append to the list; never edit a released script.
 _MIGRATIONS = [

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from tilemul._errors import StorageFullError
-from tilemul._wire.raw import Body, Buffer
+from tilemul._contract.errors import StorageFullError
+from tilemul._contract.wire.raw import Body, Buffer
 
 _ADVICE = "delete matrices or results, or give the server more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete

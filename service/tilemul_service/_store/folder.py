@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilemul._errors import ConflictError
+from tilemul._contract.errors import ConflictError
 from tilemul_service._store.database import Database
 from tilemul_service._store.disk import Disk, sync
 from tilemul_service._store.lock import locked

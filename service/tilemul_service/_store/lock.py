@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from tilemul._errors import ConflictError
+from tilemul._contract.errors import ConflictError
 
 _NAME = "tilemul.lock"
 _PATIENCE_SECONDS = 0.5  # `serving_url` holds the lock for a moment

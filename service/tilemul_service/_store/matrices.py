@@ -15,15 +15,15 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel, Field
 
-from tilemul._content_id import content_id
-from tilemul._csr import Csr
-from tilemul._dtypes import Array
-from tilemul._errors import ConflictError, InvalidRequestError, NotFoundError
-from tilemul._wire import tensors
+from tilemul._contract.content_id import content_id
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
+from tilemul._contract.names import check_name
+from tilemul._contract.wire import tensors
 from tilemul_service._store.contents import TENSOR, Content, Contents
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
-from tilemul_service._store.names import check_name
 
 _AFTER_ALL_NAMES = "~"
 

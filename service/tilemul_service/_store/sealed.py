@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 from blake3 import blake3
 
-from tilemul._errors import DamagedDataError
-from tilemul._wire import tensors
-from tilemul._wire.raw import Buffer
+from tilemul._contract.errors import DamagedDataError
+from tilemul._contract.wire import tensors
+from tilemul._contract.wire.raw import Buffer
 from tilemul_service._store.disk import Draft, map_file
 
 FileState: TypeAlias = tuple[int, int, int, int]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tilemul_service._compute.shard_cache import ShardCache, ShardKey
+from tilemul_workers._cache.directory import ShardCache, ShardKey
 
 
 def key(name, node="here"):

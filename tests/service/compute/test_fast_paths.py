@@ -1,4 +1,4 @@
-"""Merging and replaying change only the time that a product takes, so their counters show that they happen."""
+"""Merging and replaying change only a product's time, so their counters show that they happen."""
 
 from concurrent.futures import ThreadPoolExecutor
 

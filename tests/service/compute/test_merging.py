@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from tilemul._options import parse_options
-from tilemul_service._compute import merging
-from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.validate import validate
+from tilemul._contract.options import parse_options
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.validate import validate
+from tilemul_workers._running import merging
 
 WEIGHTS = Operand(np.ones((4, 4), np.float32), "b3:weights")
 

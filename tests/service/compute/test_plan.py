@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tilemul._errors import TooLargeError
-from tilemul._options import parse_options
-from tilemul_service._cluster.records import Node
-from tilemul_service._compute.facts import Facts
-from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.plan import SERVICE_SECONDS, SMALL_SECONDS, plan
-from tilemul_service._compute.validate import validate
-from tilemul_service._compute.work import Room, lower
+from tilemul._contract.errors import TooLargeError
+from tilemul._contract.options import parse_options
+from tilemul_workers._planning.facts import Facts
+from tilemul_workers._planning.lowering import Room, lower
+from tilemul_workers._planning.plan import SERVICE_SECONDS, SMALL_SECONDS, plan
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.validate import validate
+from tilemul_workers._running.backend import Node
 
 FEATURES = frozenset({"avx2", "portable", "numpy"})
 GIB = 1 << 30

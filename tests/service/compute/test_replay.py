@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 import tilemul
-from tilemul._options import parse_options
-from tilemul_service._cluster.records import Held, Node
-from tilemul_service._compute.assembly import Assembly
-from tilemul_service._compute.facts import Facts
-from tilemul_service._compute.operand import Operand
-from tilemul_service._compute.plan import plan
-from tilemul_service._compute.replay import Replays, can_replay, replay_key
-from tilemul_service._compute.validate import validate
-from tilemul_service._compute.work import Room, lower
-from tilemul_workers._engine import Engine
-from tilemul_workers._native import FEATURES
-from tilemul_workers._shards import pack_shard
+from tilemul._contract.options import parse_options
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.forms import pack_shard
+from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._planning.facts import Facts
+from tilemul_workers._planning.lowering import Room, lower
+from tilemul_workers._planning.plan import plan
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.validate import validate
+from tilemul_workers._running.assembly import Assembly
+from tilemul_workers._running.backend import Node, Shard
+from tilemul_workers._running.replay import Replays, can_replay, replay_key
 
 RANDOM = np.random.default_rng(0)
 BYTES = RANDOM.integers(-99, 99, (40, 40), np.int8)
@@ -76,7 +76,7 @@ def test_a_replay_counts_its_hit_and_ends_with_the_cached_shard(tm):
 
 def test_a_replay_is_freed_with_its_shard_and_ignored_once_the_nodes_change():
     replays, nodes, replay = Replays(), [], np.zeros(1)
-    shard, watched = Held("node", 1, None, None), weakref.ref(replay)
+    shard, watched = Shard("node", 1, None, None), weakref.ref(replay)
     assert [replays.has_seen("key"), replays.has_seen("key")] == [False, True]
     replays.keep("key", replay, nodes, [shard])
     assert replays.find("key", nodes) is replay

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tilemul
 from tests.servers import running_server
-from tilemul_workers._native import families
+from tilemul_workers._engine.native import families
 
 POLICIES = st.sampled_from(["auto", "never", "if_large_speedup", "if_significant_speedup", "always"])
 

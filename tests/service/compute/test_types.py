@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemul
-from tilemul._dtypes import DTYPES
-from tilemul_workers._native import families
+from tilemul._contract.dtypes import DTYPES
+from tilemul_workers._engine.native import families
 
 INTEGERS = [name for name in DTYPES if "int" in name]
 

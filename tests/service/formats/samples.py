@@ -2,9 +2,9 @@
 
 import io
 
-from tilemul._csr import Csr
-from tilemul._sparse import to_scipy
-from tilemul_service._formats import convert, read_matrix
+from tilemul._contract.csr import Csr
+from tilemul._contract.sparse import to_scipy
+from tilemul_workers._files import convert, read_matrix
 
 
 def read(file, **options):

@@ -11,10 +11,10 @@ import safetensors.numpy
 import scipy.sparse
 
 from tests.service.formats.samples import dense, read, saved
-from tilemul._content_id import content_id
-from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
-from tilemul._wire import npy
-from tilemul_service._formats import convert, scratch
+from tilemul._contract.content_id import content_id
+from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._contract.wire import npy
+from tilemul_workers._files import convert, scratch
 
 MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
 CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}

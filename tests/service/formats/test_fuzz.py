@@ -9,13 +9,13 @@ import pytest
 import scipy.sparse
 
 from tests.service.formats.samples import read, saved
-from tilemul._csr import Csr
-from tilemul._dtypes import DTYPES
-from tilemul._errors import InvalidRequestError, TooLargeError
-from tilemul._options import parse_options
-from tilemul._sparse import canonical, to_scipy
-from tilemul._wire import messages, tensors
-from tilemul_service._formats import convert
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import DTYPES
+from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.options import parse_options
+from tilemul._contract.sparse import canonical, to_scipy
+from tilemul._contract.wire import messages, tensors
+from tilemul_workers._files import convert
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from tests.service.formats.samples import dense, read
-from tilemul._dtypes import DTYPES
-from tilemul._errors import InvalidRequestError, TooLargeError
-from tilemul_service._formats import Reading, typed_operands
+from tilemul._contract.dtypes import DTYPES
+from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul_workers._files import typed_operands
+from tilemul_workers._product.request import Operand
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_limits():
 
 @pytest.mark.parametrize("other", DTYPES)
 def test_untyped_numbers_take_their_type_from_the_other_side(other):
-    matrix = Reading(np.ones((2, 2), DTYPES[other]))
+    matrix = Operand(np.ones((2, 2), DTYPES[other]))
     for numbers in (read("[[1, 2]]"), read("1.0,2.0")):
         assert typed_operands(numbers, matrix, "int8", other)[0].dtype == np.int8
         if other in ("bool", "int8", "uint8"):
@@ -100,4 +101,4 @@ def test_two_untyped_sides_and_an_option_that_contradicts_a_file():
         np.float32,
     ]
     with pytest.raises(InvalidRequestError, match="a is float64 already"):
-        typed_operands(Reading(np.ones(1)), numbers, "float32", None)
+        typed_operands(Operand(np.ones(1)), numbers, "float32", None)

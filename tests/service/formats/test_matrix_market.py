@@ -6,8 +6,8 @@ import scipy.io
 import scipy.sparse
 
 from tests.service.formats.samples import dense, read, saved
-from tilemul._csr import Csr
-from tilemul._errors import BadFileError, TooLargeError
+from tilemul._contract.csr import Csr
+from tilemul._contract.errors import BadFileError, TooLargeError
 
 
 def market(kind, *lines):
@@ -43,7 +43,7 @@ def test_patterns_duplicates_stored_zeros_and_no_entries():
 
 @pytest.mark.parametrize("batch_characters", range(1, 80, 6))
 def test_lines_keep_their_numbers_across_batches(monkeypatch, batch_characters):
-    monkeypatch.setattr("tilemul_service._formats.text._BATCH_CHARACTERS", batch_characters)
+    monkeypatch.setattr("tilemul_workers._files.text._BATCH_CHARACTERS", batch_characters)
     lines = ["% about", "", "3 1 3", "1 1 4", "", "", "2 1 5", "% more"]
     assert dense(market("coordinate real general", *lines, "3 1 6")).tolist() == [[4], [5], [6]]
     with pytest.raises(BadFileError, match="line 10: the row"):

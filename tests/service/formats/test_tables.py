@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.service.formats.samples import dense, read, saved
-from tilemul._errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
 
 MATRIX = [[1.5, 2, -3], [4, 5000.25, 6]]
 CLEAN = "1.5,2,-3\n4,5000.25,6\n"

@@ -7,12 +7,12 @@ import scipy.io
 import scipy.sparse
 
 from tests.service.formats.samples import dense, read
-from tilemul._content_id import content_id
-from tilemul._dtypes import DTYPES, is_float
-from tilemul._errors import InvalidRequestError
-from tilemul._replace import replacing
-from tilemul._sparse import canonical
-from tilemul_service._formats import check_extension, convert, matrix_market, table, write_matrix, writing
+from tilemul._contract.content_id import content_id
+from tilemul._contract.dtypes import DTYPES, is_float
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.files import replacing
+from tilemul._contract.sparse import canonical
+from tilemul_workers._files import check_extension, convert, matrix_market, table, write_matrix, writing
 
 EXTENSIONS = [".npy", ".npz", ".safetensors", ".json", ".mtx", ".csv", ".tsv", ".MTX.gz"]
 SPARSE = scipy.sparse.csr_array(np.array([[0, 0, 0], [0.1, 0, -2], [0, 0, 0], [5, 6, 7]]))

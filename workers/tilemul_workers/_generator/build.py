@@ -17,7 +17,7 @@ _WRITTEN = Path(os.path.relpath(Path(__file__).parent.parent / "_c"))
 KERNELS = Extension(
     "tilemul_workers._kernels",
     sources=[],
-    include_dirs=[str(_WRITTEN)],
+    include_dirs=[str(_WRITTEN / folder) for folder in ("common", "layouts", "multiply")],
     libraries=["m"],
     # A contracted multiply-add would change bits; -fno-trapping-math lets compare-and-select vectorize.
     extra_compile_args=[
@@ -39,13 +39,13 @@ def _architecture() -> str:
 def _write_sources(folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     binding = cffi.FFI()
-    binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("api_*.h"))))
+    binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("*/api_*.h"))))
     binding.set_source(KERNELS.name, '#include "tilemul.h"')
     binding.emit_c_code(str(folder / "binding.c"))
     generated = generated_sources(_architecture())
     for name, text in generated.items():
         (folder / name).write_text(text)
-    paths = [*(folder / name for name in [*generated, "binding.c"]), *sorted(_WRITTEN.glob("*.c"))]
+    paths = [*(folder / name for name in [*generated, "binding.c"]), *sorted(_WRITTEN.glob("*/*.c"))]
     return [str(path) for path in paths if path.suffix == ".c"]
 
 

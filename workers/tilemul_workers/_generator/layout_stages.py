@@ -5,10 +5,10 @@ python -m tilemul_workers._generator.layout_stages gather_u64_4x8_avx512
 
 import argparse
 
-from tilemul_workers._generator.ir.passes import PASSES, index_vectors, stages
-from tilemul_workers._generator.ir.text import program_text
-from tilemul_workers._generator.layout_gathers import strided_kernels
-from tilemul_workers._generator.layout_vectors import vectors_of
+from tilemul_workers._generator.layouts.gathers import strided_kernels
+from tilemul_workers._generator.layouts.ir.passes import PASSES, index_vectors, stages
+from tilemul_workers._generator.layouts.ir.text import program_text
+from tilemul_workers._generator.layouts.vectors import vectors_of
 
 
 def main() -> None:

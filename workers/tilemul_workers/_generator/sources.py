@@ -1,7 +1,7 @@
 """Every generated C file of one build."""
 
-from tilemul_workers._generator.kernels import kernel_sources
-from tilemul_workers._generator.layout import layout_sources
+from tilemul_workers._generator.layouts.table import layout_sources
+from tilemul_workers._generator.multiply.kernels import kernel_sources
 
 
 def generated_sources(architecture: str) -> dict[str, str]:

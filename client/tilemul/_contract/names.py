@@ -1,0 +1,19 @@
+"""What a matrix may be called. A name lives only in the database, and never becomes a path."""
+
+import re
+
+from tilemul._contract.errors import InvalidRequestError
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+RESERVED_NAME = "matmul"  # the inference model that takes both operands
+_NAME = re.compile(NAME_PATTERN)
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f"{name[:140]!r} cannot be a name: use up to 128 ASCII letters, digits, dots, dashes and "
+            "underscores, starting with a letter or a digit"
+        )
+    if name == RESERVED_NAME:
+        raise InvalidRequestError(f"the name {name!r} is reserved; choose another")

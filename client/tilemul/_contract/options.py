@@ -1,0 +1,134 @@
+"""A product's options, with the same names in the SDK, JSON, query strings and the CLI.
+
+This file checks each option alone. Whether they suit the operands is the service's question.
+"""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+
+from tilemul._contract.dtypes import Array, is_float, supported_dtype
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.wire.json_arrays import NON_FINITE
+
+
+def _number(value: Any) -> int | float:
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, str) and value in NON_FINITE:
+        return float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"expected a number, got {repr(value)[:40]}")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError("a whole number must fit int64")
+    return value
+
+
+def _numbers(value: Any) -> Array:
+    """One number or a vector of them, as int64 or float64."""
+    if isinstance(value, list | tuple):
+        numbers = [_number(item) for item in value]
+        if any(isinstance(number, int) and abs(number) > 2**53 for number in numbers):
+            # One neighbour spelt `1.0` must not round them.
+            numbers = [
+                int(number) if abs(number) < 2**63 and number % 1 == 0 else number for number in numbers
+            ]
+        return np.array(numbers)
+    if not hasattr(value, "__array__"):
+        return np.array(_number(value))
+    array = np.asarray(value)
+    if array.ndim > 1:
+        raise ValueError(f"expected one number or a vector, got shape {array.shape}")
+    if is_float(array.dtype):
+        return array.astype(np.float64)
+    if array.dtype.kind not in "iu":
+        raise ValueError(f"expected numbers, got {array.dtype}")
+    _number(array.max(initial=0))
+    return array.astype(np.int64)
+
+
+def _dtype_name(value: Any) -> str:
+    return supported_dtype(value, "the type").name
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+_NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]}
+_Number = Annotated[int | float, PlainValidator(_number), WithJsonSchema(_NUMBER_SCHEMA)]
+_Numbers = Annotated[
+    Array,
+    PlainValidator(_numbers),
+    WithJsonSchema({"anyOf": [_NUMBER_SCHEMA, {"type": "array", "items": _NUMBER_SCHEMA}]}),
+]
+_TypeName = Annotated[str, BeforeValidator(_dtype_name)]
+_Whole = Annotated[int, BeforeValidator(_whole)]
+
+CachePolicy = Literal["auto", "never", "if_large_speedup", "if_significant_speedup", "always"]
+
+ARRAY_OPTIONS = ("bias", "a_zero_point", "b_zero_point", "scale", "multiplier", "exponent")
+"""The options that may be vectors. In a safetensors body each may travel as a tensor of that name."""
+
+
+class Options(BaseModel):
+    """Rows, columns and channels are those after transposition."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+
+    transpose_a: bool = Field(False, description="Use the transpose of `a`. No copy is made.")
+    transpose_b: bool = Field(False, description="Use the transpose of `b`. No copy is made.")
+    a_dtype: _TypeName | None = Field(None, description="The type of `a` when it is JSON or CSV.")
+    b_dtype: _TypeName | None = Field(None, description="The type of `b` when it is JSON or CSV.")
+    out_dtype: _TypeName | None = Field(None, description="The result's type: a NumPy name, or bfloat16.")
+    bias: _Numbers | None = Field(None, description="Added to the product: one value a channel.")
+    channel_axis: _Whole = Field(1, ge=0, le=1, description="Channels are columns (1) or rows (0).")
+    clamp: tuple[_Number | None, _Number | None] | None = Field(
+        None, description="[low, high] in the result's units; either may be null."
+    )
+    a_zero_point: _Numbers | None = Field(None, description="One value, or one for each row of `a`.")
+    b_zero_point: _Numbers | None = Field(None, description="One value, or one for each column of `b`.")
+    scale: _Numbers | None = Field(None, description="Multiplies the product: one value, or one a channel.")
+    multiplier: _Numbers | None = Field(None, description="Fixed-point scale, from 0 to 2**31 - 1.")
+    exponent: _Numbers | None = Field(None, description="The power of two beside `multiplier`, -31 to 30.")
+    out_zero_point: _Whole | None = Field(None, description="Added to a rescaled integer result.")
+    top_k: _Whole | None = Field(None, ge=1, description="Keep only the k best values of each row.")
+    largest: bool = Field(True, description="Whether the best values are the largest.")
+    cache_a: CachePolicy = Field("auto", description="When to keep `a` packed for later products.")
+    cache_b: CachePolicy = Field("auto", description="When to keep `b` packed for later products.")
+    store_as: str | None = Field(None, description="Keep the result on the server under this name.")
+    mode: Literal["reproducible", "fast"] = Field(
+        "reproducible", description="`fast` allows kernels whose float bits differ."
+    )
+    placement: Literal["auto", "workers"] = Field(
+        "auto", description="`workers` sends even a small product to the workers."
+    )
+    kernel: Literal["avx512", "avx2", "neon", "portable", "numpy"] | None = Field(
+        None, description="Force a kernel family."
+    )
+    traversal: Literal["auto", "linear", "z", "u", "hilbert"] = Field(
+        "auto", description="The order in which tiles and blocks are visited."
+    )
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Options from keywords, where None means the default. The error names the first bad one."""
+    for name in given:
+        if name not in Options.model_fields:
+            close = difflib.get_close_matches(name[:60], Options.model_fields, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(Options.model_fields)}"
+            raise InvalidRequestError(f"unknown option {name[:60]!r}; {hint}")
+    try:
+        return Options.model_validate({name: value for name, value in given.items() if value is not None})
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if first["loc"][0] == "clamp" and first["type"] != "value_error":
+            reason = "give a pair (low, high); either may be None or null"
+        raise InvalidRequestError(f"option {first['loc'][0]!r}: {reason}") from None

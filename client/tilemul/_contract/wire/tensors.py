@@ -1,0 +1,164 @@
+"""The safetensors format: a JSON header, then the tensors' bytes.
+
+The safetensors library copies whatever it reads from memory or writes, so it serves only as the tests' peer.
+A sparse matrix `x` is the four tensors `x.data`, `x.indices`, `x.indptr` and `x.shape`.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import DTYPES, Array, DType
+from tilemul._contract.errors import BadFileError
+from tilemul._contract.sparse import csr_from_parts
+from tilemul._contract.wire import json_arrays
+from tilemul._contract.wire.raw import Allocate, Body, Buffer, Shape, checked_shape, view
+
+MEDIA_TYPE = "application/x-safetensors"
+
+_DTYPE_OF_CODE = {
+    name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
+    for name, dtype in DTYPES.items()
+}
+_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+_SPARSE_PARTS = ("data", "indices", "indptr", "shape")
+_MAX_HEADER_BYTES = 16 << 20
+_MAX_REMEMBERED_HEADER_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class _Entry:
+    code: str
+    shape: Shape
+    start: int  # from the beginning of the file
+    stop: int
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFile:
+    """A file whose header is checked. Only the tensors that are asked for are touched."""
+
+    buffer: Buffer
+    entries: Mapping[str, _Entry]
+    metadata: Mapping[str, str]
+
+    @property
+    def names(self) -> list[str]:
+        """The matrices in the file. The parts of a sparse one count as one."""
+        stems = (name.removesuffix(".indptr") for name in self.entries if name.endswith(".indptr"))
+        stem_of = {f"{stem}.{part}": stem for stem in stems for part in _SPARSE_PARTS}
+        return list(dict.fromkeys(stem_of.get(name, name) for name in self.entries))
+
+    def matrix(self, name: str, allocate: Allocate = np.empty) -> Array | Csr:
+        """The dense or sparse matrix of that name."""
+        if f"{name}.indptr" not in self.entries:
+            return self.array(name, allocate)
+        if name in self.entries:
+            raise BadFileError(f"{name[:60]!r} is given both as a dense tensor and as sparse parts")
+        data, indices, indptr, shape = (self.array(f"{name}.{part}", allocate) for part in _SPARSE_PARTS)
+        return csr_from_parts(data, indices, indptr, shape, name[:60])
+
+    def array(self, name: str, allocate: Allocate = np.empty) -> Array:
+        """One tensor, aligned for its type: a view of the buffer where it can be."""
+        if name not in self.entries:
+            raise BadFileError(f"the safetensors data has no tensor {name[:60]!r}")
+        entry = self.entries[name]
+        if entry.code not in _DTYPE_OF_CODE:
+            raise BadFileError(
+                f"tensor {name[:60]!r} has type {entry.code[:20]!r}; use one of {', '.join(_DTYPE_OF_CODE)}"
+            )
+        return view(self.buffer, entry.start, entry.shape, _DTYPE_OF_CODE[entry.code], allocate)
+
+
+def recognises(buffer: Buffer) -> bool:
+    """Whether the buffer starts as a safetensors file does. No text holds four zero bytes there."""
+    return bytes(buffer[4:9]) == b"\0\0\0\0{"
+
+
+def header(
+    tensors: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """What stands before tensors of these shapes and types, and the offset of each in the file.
+
+    The header's length is a multiple of 64 and the widest types come first, so every tensor is aligned.
+    """
+    members: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    starts, end = {}, 0
+    for name, (shape, dtype) in sorted(tensors.items(), key=lambda item: -item[1][1].itemsize):
+        starts[name] = end
+        end += math.prod(shape) * dtype.itemsize
+        code = _CODE_OF_DTYPE.get(dtype) or _CODE_OF_DTYPE[DTYPES[dtype.name]]
+        members[name] = {"dtype": code, "shape": shape, "data_offsets": (starts[name], end)}
+    text = json_arrays.dumps(members)
+    text += b" " * (-(len(text) + 8) % 64)
+    lead = len(text).to_bytes(8, "little") + text
+    return lead, {name: len(lead) + start for name, start in starts.items()}
+
+
+def encode(matrices: Mapping[str, Array | Csr], metadata: Mapping[str, str] | None = None) -> Body:
+    """The file that holds these matrices."""
+    arrays: dict[str, Array] = {}
+    for name, matrix in matrices.items():
+        if isinstance(matrix, Csr):
+            parts = (matrix.data, matrix.indices, matrix.indptr, np.array(matrix.shape, np.int64))
+            arrays |= {f"{name}.{part}": array for part, array in zip(_SPARSE_PARTS, parts, strict=True)}
+        else:
+            arrays[name] = matrix
+    lead, offsets = header({name: (array.shape, array.dtype) for name, array in arrays.items()}, metadata)
+    return Body(MEDIA_TYPE, lead, tuple(arrays[name] for name in offsets))
+
+
+def decode(buffer: Buffer) -> TensorFile:
+    """Check a file's header against its length."""
+    if not recognises(buffer):
+        raise BadFileError("this is not safetensors data: it must start with a length and a JSON header")
+    length = int.from_bytes(buffer[:8], "little")
+    if length > _MAX_HEADER_BYTES:
+        raise BadFileError(
+            f"the safetensors header claims {length:,} bytes; the most is {_MAX_HEADER_BYTES:,}"
+        )
+    if 8 + length > len(buffer):
+        raise BadFileError("the safetensors data is truncated within its header")
+    parse = _remembered_header if length <= _MAX_REMEMBERED_HEADER_BYTES else _parse_header
+    entries, metadata, end = parse(bytes(buffer[8 : 8 + length]))
+    if end != len(buffer):
+        fault = "is truncated" if len(buffer) < end else "goes on after its last tensor"
+        raise BadFileError(
+            f"the safetensors data {fault}: its header describes {end:,} bytes, and there are {len(buffer):,}"
+        )
+    return TensorFile(buffer, entries, metadata)
+
+
+def _parse_header(text: bytes) -> tuple[dict[str, _Entry], dict[str, str], int]:
+    members = json_arrays.loads(text, "the safetensors header")
+    metadata = members.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise BadFileError("the safetensors __metadata__ must map names to strings")
+    end = 8 + len(text)
+    entries = {name: _entry(f"tensor {name[:60]!r}", member, end) for name, member in members.items()}
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
+        if entry.start != end:
+            raise BadFileError(f"tensor {name[:60]!r}: its data_offsets overlap another's, or leave a gap")
+        end = entry.stop
+    return entries, metadata, end
+
+
+_remembered_header = functools.lru_cache(maxsize=256)(_parse_header)
+
+
+def _entry(what: str, member: object, base: int) -> _Entry:
+    match member:
+        case {"dtype": str(code), "shape": sizes, "data_offsets": [int(start), int(stop)]} if (
+            0 <= start <= stop < 2**63
+        ):
+            shape = checked_shape(sizes, what)
+        case _:
+            raise BadFileError(f"{what} needs a dtype, a shape and two rising data_offsets")
+    if code in _DTYPE_OF_CODE and math.prod(shape) * _DTYPE_OF_CODE[code].itemsize != stop - start:
+        raise BadFileError(f"{what} claims {code} of shape {shape}, but has {stop - start:,} bytes")
+    return _Entry(code, shape, base + start, base + stop)

@@ -1,0 +1,1 @@
+"""Plans and progress, drawn for a terminal or a notebook."""

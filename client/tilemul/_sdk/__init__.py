@@ -1,0 +1,1 @@
+"""The clients, and the handles on matrices and jobs that they give."""

@@ -1,0 +1,109 @@
+"""Arrays into requests, and replies into arrays or files."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.files import replacing
+from tilemul._contract.sparse import to_scipy
+from tilemul._contract.wire import json_arrays, npy, raw, tensors
+from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply
+from tilemul._http.channel import Reply
+from tilemul._http.sinks import FileSink
+from tilemul._http.transport import Body, Request
+from tilemul._sdk.operands import FilePath
+
+_MEDIA_TYPE_OF_SUFFIX = {
+    ".npy": npy.MEDIA_TYPE,
+    ".safetensors": tensors.MEDIA_TYPE,
+    ".json": json_arrays.MEDIA_TYPE,
+}
+_SUFFIXES_OF_OTHER_FORMATS = (".npz", ".csv", ".tsv", ".mtx", ".gz")
+
+_log = logging.getLogger("tilemul")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a result is to go: a file, or by default memory."""
+
+    path: Path | None = None
+    sink: FileSink | None = None
+    accept: str = "*/*"
+
+
+_MEMORY = contextlib.nullcontext(Destination())
+
+
+def destination(out: FilePath | None) -> contextlib.AbstractContextManager[Destination]:
+    """Enter this before the work begins, so that a path that cannot be written fails first."""
+    if out is None:
+        return _MEMORY
+    if not isinstance(out, str | os.PathLike):
+        raise InvalidRequestError(
+            f"out= takes a file's path, not {type(out).__name__}; leave it out for an array"
+        )
+    return _file_destination(Path(out))
+
+
+@contextlib.contextmanager
+def _file_destination(path: Path) -> Iterator[Destination]:
+    suffix = path.suffix.lower()
+    if suffix in _SUFFIXES_OF_OTHER_FORMATS:
+        raise InvalidRequestError(
+            f"out= writes {', '.join(_MEDIA_TYPE_OF_SUFFIX)}; for {suffix}, use `tilemul matmul -o`"
+        )
+    try:
+        with replacing(path) as file:
+            yield Destination(path, FileSink(file), _MEDIA_TYPE_OF_SUFFIX.get(suffix, "*/*"))
+    except InvalidRequestError as error:
+        if error.status != HTTPStatus.NOT_ACCEPTABLE:
+            raise
+        reason = f"{suffix} holds one dense array, and no bfloat16; write a .safetensors file"
+        raise InvalidRequestError(reason, status=error.status) from None
+
+
+def post(path: str, body: raw.Body, headers: Mapping[str, str] | None = None) -> Request:
+    headers = {"Content-Type": body.media_type, **(headers or {})}
+    return Request("POST", path, headers, Body(body.nbytes, body.__iter__))
+
+
+def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
+    if isinstance(matrix, FileBytes):
+        return raw.Body("application/octet-stream", b"", (matrix.data,))
+    return encode_reply({"matrix": matrix})
+
+
+def result_of(reply: Reply, to: Destination) -> Any:
+    """The file's path, or what the reply holds: an array, a SciPy matrix, or top-k's two arrays."""
+    if to.path is not None:
+        return to.path
+    outputs = decode_reply(reply.body)
+    if "indices" in outputs:
+        return outputs["values"], outputs["indices"]
+    [matrix] = outputs.values()
+    if isinstance(matrix, np.ndarray):
+        return matrix if matrix.ndim else matrix[()]
+    return to_scipy(matrix)
+
+
+def report_notes(notes: Iterable[str]) -> None:
+    """Tell the user what the server's reader skipped in a file."""
+    for note in notes:
+        _log.warning("%s", note)
+
+
+def report_header_notes(reply: Reply) -> None:
+    if "tilemul-notes" in reply.headers:
+        report_notes(json.loads(reply.headers["tilemul-notes"]))

@@ -1,0 +1,117 @@
+"""Storing, finding, fetching and deleting matrices."""
+
+import contextlib
+from typing import Any, NoReturn
+
+from tilemul._contract.content_id import content_id
+from tilemul._contract.convert import convert
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array, supported_dtype
+from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.records import MatrixRecord
+from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire.messages import FileBytes
+from tilemul._display.progress import progress_bars
+from tilemul._http.channel import Channel, target
+from tilemul._http.transport import Request
+from tilemul._sdk.calls.bodies import destination, file_of, post, report_notes, result_of
+from tilemul._sdk.operands import FilePath, OperandLike, Stored, map_file, resolve
+
+
+async def put(
+    channel: Channel, x: OperandLike, name: str | None, dtype: Any, tensor: str | None, progress: bool
+) -> MatrixRecord:
+    if not isinstance(name, str | None):
+        raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
+    dtype = None if dtype is None else supported_dtype(dtype).name
+    content, known_as = await channel.transport.compute(lambda: _content(x, dtype, tensor))
+    if known_as is not None:
+        request = Request("POST", target("matrices", id=known_as, name=name))
+        try:
+            return MatrixRecord.of(channel.json(await channel.fetch(request)))
+        except NotFoundError:
+            if content is None:
+                raise
+    assert content is not None
+    request = post(target("matrices", name=name, dtype=dtype, tensor=tensor), file_of(content))
+    with progress_bars(progress) as meter:
+        record = MatrixRecord.of(channel.json(await channel.fetch(request, meter=meter)))
+    report_notes(record.notes)
+    return record
+
+
+def _content(
+    x: OperandLike, dtype: str | None, tensor: str | None
+) -> tuple[Array | Csr | FileBytes | None, str | None]:
+    """What to upload, if anything can be, and the id that it will have, if that can be told here."""
+    content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
+    if isinstance(content, FileBytes):
+        return content, _id_of_file(content, dtype, tensor)
+    if tensor is not None:
+        raise InvalidRequestError("tensor= picks from a file, and x is not a file's path")
+    if isinstance(content, str):
+        assert isinstance(x, Stored)
+        if transposed or dtype not in (None, x._record.dtype.name):
+            raise InvalidRequestError(
+                "put() can only give a stored matrix another name; download() it to change it"
+            )
+        return None, content
+    matrix = convert(content, dtype, what="x")
+    return matrix, content_id(matrix)
+
+
+def _id_of_file(file: FileBytes, dtype: str | None, tensor: str | None) -> str | None:
+    """The id of a binary file that can be hashed where it lies. The server reads the rest, and judges all."""
+
+    def refuse_to_copy(*_: object) -> NoReturn:
+        raise InvalidRequestError("not in place")
+
+    buffer = file.data.data
+    with contextlib.suppress(ValueError):
+        if tensors.recognises(buffer):
+            contents = tensors.decode(buffer)
+            [name] = contents.names if tensor is None else [tensor]
+            matrix = contents.matrix(name, refuse_to_copy)
+        elif tensor is None:
+            matrix = npy.decode(buffer, refuse_to_copy)
+        else:
+            return None
+        return content_id(convert(matrix, dtype, allocate=refuse_to_copy))
+    return None
+
+
+def _reference(id_or_name: object) -> str:
+    if not isinstance(id_or_name, str) or not id_or_name.strip(".") or "/" in id_or_name:
+        raise InvalidRequestError(f"{repr(id_or_name)[:80]} is not a stored matrix's name or id")
+    return id_or_name
+
+
+async def find(channel: Channel, id_or_name: str) -> MatrixRecord:
+    return MatrixRecord.of(await channel.fetch_json("GET", target("matrices", _reference(id_or_name))))
+
+
+async def find_all(channel: Channel) -> list[MatrixRecord]:
+    return [MatrixRecord.of(item) async for item in channel.fetch_list("matrices")]
+
+
+async def download(
+    channel: Channel, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
+) -> Any:
+    if transposed and out is not None:
+        raise InvalidRequestError("a file gets the matrix as it is stored; download it without .T")
+    with destination(out) as to, progress_bars(progress) as meter:
+        request = Request("GET", target("matrices", record.id, "data"), {"Accept": to.accept})
+        matrix = result_of(await channel.fetch(request, sink=to.sink, meter=meter), to)
+    if not transposed:
+        return matrix
+    return matrix.T if record.sparse else matrix.mT
+
+
+async def delete(channel: Channel, id_or_name: str) -> None:
+    await channel.fetch(Request("DELETE", target("matrices", _reference(id_or_name))))
+
+
+async def delete_pinned(channel: Channel, record: MatrixRecord) -> None:
+    """Delete by name only while the name still means this content."""
+    now = await channel.fetch_json("GET", target("matrices", record.id))
+    await delete(channel, record.name if record.name and record.name in now["names"] else record.id)

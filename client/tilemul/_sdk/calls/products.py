@@ -1,0 +1,137 @@
+"""Asking for a product: at once, as a job, or only for its plan."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.options import parse_options
+from tilemul._contract.records import JobRecord, MatrixRecord
+from tilemul._contract.wire import query, raw
+from tilemul._contract.wire.messages import encode_request
+from tilemul._display.plan import Plan
+from tilemul._display.progress import progress_bars
+from tilemul._http.channel import Channel, Meter, Reply
+from tilemul._sdk.calls import jobs
+from tilemul._sdk.calls.bodies import Destination, destination, post, report_header_notes, result_of
+from tilemul._sdk.foreign import adapted
+from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve_pair
+
+# How long a request waits for its product before it becomes a job. A job costs writes to the server's
+# disk, and in return it reports progress and outlives a broken connection.
+_WAIT_SECONDS = 10.0
+_WAIT_SECONDS_WITH_BARS = 1.0
+
+_READY_TO_SEND = (np.ndarray, Stored, str)
+
+
+async def matmul(
+    channel: Channel,
+    a: OperandLike,
+    b: OperandLike,
+    options: Mapping[str, Any],
+    out: FilePath | None,
+    progress: bool,
+) -> Any:
+    """The result, which with `store_as` is a `MatrixRecord`."""
+    store_as = options.get("store_as")
+    if store_as is not None and out is not None:
+        raise InvalidRequestError("give store_as or out, not both")
+    body = await _encoded(channel, a, b, options)
+    wait = _WAIT_SECONDS_WITH_BARS if progress else _WAIT_SECONDS
+    wait = min(wait, (channel.transport.timeout or np.inf) / 2)
+    # A product that replaces its own operand must not run twice, and only a job remembers its key.
+    replaces_operand = any(isinstance(side, str) and side == store_as for side in (a, b))
+    with destination(out) as to, progress_bars(progress) as meter, _paths_explained(a, b):
+        headers = {
+            "Idempotency-Key": _new_key(),
+            "Prefer": f"respond-async, wait={round(wait, 3):g}",
+            "Accept": to.accept,
+        }
+        request = post("/v1/jobs" if replaces_operand else "/v1/matmul", body, headers)
+        reply = await channel.fetch(request, sink=to.sink, meter=meter)
+        report_header_notes(reply)
+        if reply.status == 202:
+            return await _see_through(channel, _job_of(channel, reply), to, meter)
+        return result_of(reply, to) if store_as is None else MatrixRecord.of(channel.json(reply))
+
+
+async def submit(
+    channel: Channel,
+    a: OperandLike,
+    b: OperandLike,
+    options: Mapping[str, Any],
+    key: str | None,
+    progress: bool,
+) -> JobRecord:
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        raise InvalidRequestError("idempotency_key must be printable ASCII, and not empty")
+    request = post("/v1/jobs", await _encoded(channel, a, b, options), {"Idempotency-Key": key or _new_key()})
+    with progress_bars(progress) as meter, _paths_explained(a, b):
+        reply = await channel.fetch(request, meter=meter)
+    report_header_notes(reply)
+    return _job_of(channel, reply)
+
+
+async def explain(channel: Channel, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> Plan:
+    with _paths_explained(a, b):
+        reply = await channel.fetch(post("/v1/explain", await _encoded(channel, a, b, options)))
+    report_header_notes(reply)
+    return Plan.model_validate(channel.json(reply))
+
+
+def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    if k is None or "top_k" in options:
+        raise InvalidRequestError("topk() takes the number of values as k, its third argument")
+    return {**options, "top_k": k, "largest": largest}
+
+
+@contextlib.contextmanager
+def _paths_explained(*operands: OperandLike) -> Iterator[None]:
+    """`put` takes a string for a file's path, so it is easy to expect the same of a product."""
+    try:
+        yield
+    except NotFoundError as error:
+        for operand in operands:
+            if isinstance(operand, str) and repr(operand) in str(error) and os.path.isfile(operand):
+                raise NotFoundError(
+                    f"no stored matrix is named {operand!r}; for the file, pass pathlib.Path({operand!r})"
+                ) from None
+        raise
+
+
+async def _see_through(channel: Channel, job: JobRecord, to: Destination, meter: Meter | None) -> Any:
+    """The result of a job that the caller never sees, so whatever happens, nothing of it may linger."""
+    try:
+        job = await jobs.wait(channel, job, None, meter)
+        return await jobs.collect(channel, job, to, meter)
+    finally:
+        await jobs.abandon(channel, job)
+
+
+def _job_of(channel: Channel, reply: Reply) -> JobRecord:
+    return JobRecord.of(channel.json(reply))
+
+
+def _new_key() -> str:
+    return os.urandom(16).hex()
+
+
+async def _encoded(channel: Channel, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
+    if isinstance(a, _READY_TO_SEND) and isinstance(b, _READY_TO_SEND):
+        return _encode(a, b, options)
+    return await channel.transport.compute(lambda: _encode(a, b, options))
+
+
+def _encode(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
+    given = {}
+    if options:
+        given = query.given(parse_options({name: adapted(value, name) for name, value in options.items()}))
+    (first, turn_a), (second, turn_b) = resolve_pair(a, b, given.get("a_dtype"), given.get("b_dtype"))
+    for option, turn in (("transpose_a", turn_a), ("transpose_b", turn_b)):
+        if turn:
+            given[option] = not given.get(option)
+    return encode_request(first, second, given)

@@ -1,0 +1,157 @@
+"""The blocking client."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.reports import CacheInfo, ClusterInfo
+from tilemul._display.plan import Plan
+from tilemul._http.blocking import BlockingTransport, finish
+from tilemul._http.endpoint import Endpoint
+from tilemul._http.transport import Request, Transport
+from tilemul._sdk.base_client import BaseClient
+from tilemul._sdk.calls import jobs, layouts, matrices, products
+from tilemul._sdk.job import Job
+from tilemul._sdk.matrix import Matrix
+from tilemul._sdk.operands import FilePath, OperandLike
+
+
+class Client(BaseClient):
+    """A connection to a Tilemul server, safe across threads and `fork`.
+
+    with tilemul.Client("http://127.0.0.1:8000") as tm:
+        w = tm.put(weights, name="weights")
+        y = x @ w
+    """
+
+    @staticmethod
+    def _transport(endpoint: Endpoint, timeout: float | None) -> Transport:
+        return BlockingTransport(endpoint, timeout)
+
+    def put(
+        self,
+        x: OperandLike,
+        name: str | None = None,
+        *,
+        dtype: Any = None,
+        tensor: str | None = None,
+        progress: bool = False,
+    ) -> Matrix:
+        """Store an array, a sparse matrix or a file. Content that the server has is not sent again.
+
+        w = tm.put(weights, name="weights", dtype="float16")
+        table = tm.put("model.safetensors", tensor="wte.weight")
+        """
+        return Matrix(self._channel, finish(matrices.put(self._channel, x, name, dtype, tensor, progress)))
+
+    def matrix(self, id_or_name: str) -> Matrix:
+        """The stored matrix that this means now."""
+        return Matrix(self._channel, finish(matrices.find(self._channel, id_or_name)))
+
+    def matrices(self) -> list[Matrix]:
+        """One for each name, then one for each matrix that has none."""
+        return [Matrix(self._channel, record) for record in finish(matrices.find_all(self._channel))]
+
+    def delete(self, id_or_name: str) -> None:
+        """Delete a name, and the content with its last name; or by id, content that has no name."""
+        finish(matrices.delete(self._channel, id_or_name))
+
+    def matmul(
+        self,
+        a: OperandLike,
+        b: OperandLike,
+        *,
+        out: FilePath | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`a @ b` as an array, however long it takes. A string is a stored name or id; a `Path` is a file.
+
+            y = tm.matmul(x, "weights", bias=b, clamp=(0, None))
+
+        With `store_as` it gives a `Matrix`, with `top_k` two arrays, and with `out` that file's path.
+        """
+        result = finish(products.matmul(self._channel, a, b, options, out, progress))
+        return Matrix._if_stored(self._channel, result)
+
+    def topk(
+        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
+    ) -> tuple[Array, Array]:
+        """The k best values in each row of `a @ b`, and their columns. The full product never exists.
+
+        scores, ids = tm.topk(queries, corpus.T, 10)
+        """
+        best: tuple[Array, Array] = self.matmul(a, b, **products.top_k_options(k, largest, options))
+        return best
+
+    def submit(
+        self,
+        a: OperandLike,
+        b: OperandLike,
+        *,
+        idempotency_key: str | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Job:
+        """Start `a @ b` as a job. The same `idempotency_key` with the same product gives the same job."""
+        record = finish(products.submit(self._channel, a, b, options, idempotency_key, progress))
+        return Job(self._channel, record)
+
+    def job(self, id: str) -> Job:
+        return Job(self._channel, finish(jobs.find(self._channel, id)))
+
+    def jobs(self) -> list[Job]:
+        """Every job that the server remembers, newest first."""
+        return [Job(self._channel, record) for record in finish(jobs.find_all(self._channel))]
+
+    def explain(self, a: OperandLike, b: OperandLike, **options: Any) -> Plan:
+        """How `a @ b` would run, with nothing computed.
+
+        print(tm.explain(x, w))
+        """
+        return finish(products.explain(self._channel, a, b, options))
+
+    def pack(
+        self,
+        x: OperandLike,
+        tile: Sequence[int],
+        *,
+        transpose_inner: bool = False,
+        transpose_outer: bool = False,
+        pad: float = 0,
+    ) -> Array:
+        """A matrix as a 4-D array of tiles, padded at the bottom and right."""
+        return finish(layouts.pack(self._channel, x, tile, transpose_inner, transpose_outer, pad))
+
+    def unpack(
+        self,
+        x4: OperandLike,
+        shape: Sequence[int],
+        *,
+        transpose_inner: bool = False,
+        transpose_outer: bool = False,
+    ) -> Array:
+        """The matrix of this shape that `pack` made these tiles from."""
+        return finish(layouts.unpack(self._channel, x4, shape, transpose_inner, transpose_outer))
+
+    def cache(self) -> CacheInfo:
+        """How the cache of prepacked operands is doing."""
+        return CacheInfo.model_validate(finish(self._channel.fetch_json("GET", "/v1/cache")))
+
+    def clear_cache(self) -> None:
+        """Drop the prepacked operands. Stored matrices stay."""
+        finish(self._channel.fetch(Request("DELETE", "/v1/cache")))
+
+    def cluster(self) -> ClusterInfo:
+        """The workers that are alive now."""
+        return ClusterInfo.model_validate(finish(self._channel.fetch_json("GET", "/v1/cluster")))
+
+    def close(self) -> None:
+        """Close the connections, and for `tilemul.local()` end the server."""
+        finish(self._channel.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

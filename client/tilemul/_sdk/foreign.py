@@ -1,0 +1,104 @@
+"""From what callers have to NumPy arrays and `Csr`.
+
+PyTorch and pandas are never imported here: if a value is one of theirs, its library is loaded already.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, supported_dtype
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.sparse import canonical, csr_from_entries, is_sparse
+
+_NATIVE_DTYPES = frozenset(DTYPES.values())
+
+
+def as_matrix(value: Any, name: str) -> Array | Csr:
+    """The value's numbers, not copied unless they must be. `name` is what an error calls it."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE_DTYPES:
+        return value
+    if is_sparse(value):
+        return canonical(value, name)
+    value = adapted(value, name)
+    return value if isinstance(value, Csr) else _checked_array(value, name)
+
+
+def adapted(value: Any, name: str) -> Any:
+    """The numbers of another library's container. Any other value is left as it is."""
+    for module_name, class_name, adapt in _ADAPTERS:
+        if isinstance(value, getattr(sys.modules.get(module_name), class_name, ())):
+            return adapt(value, name)
+    return value
+
+
+def _checked_array(value: Any, name: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype.kind in "OSU":
+        what = (
+            f"is a {type(value).__name__}"
+            if not array.ndim
+            else "holds text, None or whole numbers past 64 bits"
+        )
+        raise InvalidRequestError(f"{name} is not an array of numbers: it {what}")
+    supported_dtype(array.dtype, f"the type of {name}")
+    return array
+
+
+def _from_masked(array: Any, name: str) -> Any:
+    if np.ma.is_masked(array):
+        raise InvalidRequestError(f"{name} has masked values; choose what they count as with filled()")
+    return array.data
+
+
+def _from_torch(tensor: Any, name: str) -> Array | Csr:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise InvalidRequestError(f"{name} is a tensor on {tensor.device}; move it with cpu()")
+    if tensor.is_quantized:
+        raise InvalidRequestError(f"{name} is a quantized tensor; pass its int_repr(), zero point and scale")
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        entries = tensor.to_sparse()
+        if (entries.sparse_dim(), entries.dense_dim()) != (2, 0):
+            raise InvalidRequestError(f"{name} is a sparse tensor, but not a matrix; use to_dense()")
+        # The public accessors would first sum duplicates, and let integers wrap.
+        row, col = entries._indices().numpy()
+        return csr_from_entries(_tensor_values(entries._values(), name), row, col, tuple(entries.shape), name)
+    return _tensor_values(tensor, name)
+
+
+def _tensor_values(tensor: Any, name: str) -> Array:
+    torch = sys.modules["torch"]
+    dtype = supported_dtype(str(tensor.dtype).removeprefix("torch."), f"the type of {name}")
+    tensor = tensor.resolve_neg()
+    values: Array = tensor.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else tensor.numpy()
+    return values
+
+
+def _from_frame(frame: Any, name: str) -> Any:
+    """Left to itself, pandas makes objects of nullable columns, and of booleans beside numbers."""
+    dtypes = []
+    for position, (label, kind) in enumerate(frame.dtypes.items()):
+        if kind.kind not in "biufc":
+            raise InvalidRequestError(f"column {label!r} of {name} is {kind}; drop it, or make it the index")
+        if not isinstance(kind, np.dtype) and frame.iloc[:, position].hasnans:
+            raise InvalidRequestError(
+                f"column {label!r} of {name} has missing values; fill them with fillna()"
+            )
+        dtypes.append(getattr(kind, "numpy_dtype", None) or kind.type)
+    return frame.to_numpy(np.result_type(*dtypes) if dtypes else np.float64)
+
+
+_ADAPTERS: list[tuple[str, str, Callable[[Any, str], Any]]] = [
+    ("numpy.ma", "MaskedArray", _from_masked),
+    ("torch", "Tensor", _from_torch),
+    ("pandas", "DataFrame", _from_frame),
+    ("pandas", "Series", lambda series, name: _from_frame(series.to_frame(), name)[:, 0]),
+]

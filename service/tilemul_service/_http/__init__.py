@@ -1,0 +1,1 @@
+"""What all routes need of HTTP: the gate, bodies, replies and problem documents."""

@@ -1,0 +1,140 @@
+"""Turns a body and a query into what they ask for. A body's form is told by its content."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.options import parse_options
+from tilemul._contract.wire import json_arrays, messages, npy, query
+from tilemul._contract.wire.raw import Buffer
+from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
+from tilemul_service._process.service import Service
+from tilemul_service._store.disk import full_disk_explained
+from tilemul_workers._files import convert, from_json, read_matrix
+from tilemul_workers._product.request import Operand, ProductRequest
+
+_DEFAULTS = parse_options({})
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_query(raw: bytes) -> dict[str, Any]:
+    pairs = parse_qsl(raw.decode(errors="replace"), keep_blank_values=True)
+    return query.decode(pairs) | {name: text for name, text in pairs if name == "tensor"}
+
+
+def parameters_of(request: Request) -> Mapping[str, Any]:
+    return _parse_query(request.scope["query_string"])
+
+
+@dataclass(frozen=True)
+class _File:
+    """An operand that has yet to be read."""
+
+    content: Buffer
+
+    async def read(self, service: Service, tensor: str | None) -> Operand:
+        # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
+        if tensor is None and len(self.content) <= ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
+            return Operand(npy.decode(self.content))
+        return await asyncio.to_thread(read_file, service, self.content, tensor)
+
+
+def read_file(service: Service, content: Buffer, tensor: str | None) -> Operand:
+    """Blocks."""
+    if not len(content):
+        raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
+    settings = service.settings
+    with full_disk_explained():
+        return read_matrix(
+            content,
+            tensor=tensor,
+            max_bytes=settings.max_body_bytes,
+            max_json_bytes=settings.max_json_bytes,
+            max_nesting=settings.max_json_depth,
+            scratch_dir=service.disk.scratch,
+        )
+
+
+def typed(service: Service, reading: Operand, dtype: Any) -> Array | Csr:
+    """Blocks."""
+    with full_disk_explained():
+        return convert(reading.data, dtype, scratch_dir=service.disk.scratch)
+
+
+def load_json(service: Service, body: Buffer) -> Any:
+    return json_arrays.loads(body, max_nesting=service.settings.max_json_depth)
+
+
+def _members(service: Service, body: Buffer, operands: tuple[str, ...]) -> dict[str, Any] | None:
+    """The operands and options in a body. None if it is only a file."""
+    if is_json(body):
+        members = load_json(service, body)
+        if not isinstance(members, dict) or ("data" in members and members.keys().isdisjoint(operands)):
+            return None
+        for name in members.keys() & operands:
+            if members[name] is not None and not isinstance(members[name], str):
+                members[name] = from_json(members[name], name)
+        return members
+    if operands != ("a", "b"):
+        return None
+    request = messages.decode_request(body, service.allocate)
+    return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
+
+
+def _side(side: messages.WireOperand | None) -> Operand | _File | str | None:
+    if isinstance(side, messages.FileBytes):
+        return _File(side.data.data)
+    return side if side is None or isinstance(side, str) else Operand(side)
+
+
+async def decode(
+    service: Service, body: Buffer, parameters: Mapping[str, Any], operands: tuple[str, ...]
+) -> tuple[list[Operand | str], dict[str, Any]]:
+    """The named operands, and the options that remain. Each may come from the body or from the query."""
+    members: dict[str, Any] | None = {}
+    if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
+        members = await asyncio.to_thread(_members, service, body, operands)
+    elif len(body):
+        members = _members(service, body, operands)
+    if members is None:
+        members = {_left_out(parameters, operands): _File(body)}
+    given = {name: value for name, value in members.items() if value is not None or name not in parameters}
+    if twice := given.keys() & parameters.keys():
+        raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")
+    given |= parameters
+    sides = [given.pop(name, None) for name in operands]
+    has_tensor = "tensor" in given and any(isinstance(side, _File) for side in sides)
+    tensor = str(given.pop("tensor")) if has_tensor else None
+    for index, side in enumerate(sides):
+        if side is None:
+            raise InvalidRequestError(
+                f"the operand {operands[index]!r} is missing; put it in the body, or name a stored matrix"
+            )
+        if isinstance(side, _File):
+            sides[index] = await side.read(service, tensor)
+    return sides, given
+
+
+def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
+    missing = [name for name in operands if name not in parameters]
+    if len(missing) == 1:
+        return missing[0]
+    if missing:
+        raise InvalidRequestError(
+            "the body is neither a JSON object nor safetensors with `a` and `b`, so it counts as one "
+            "operand's file; name a stored matrix as the other in the query, as in ?b=weights"
+        )
+    raise InvalidRequestError("the query names every operand, so the file in the body has no place")
+
+
+async def decode_product(service: Service, body: Buffer, parameters: Mapping[str, Any]) -> ProductRequest:
+    (a, b), options = await decode(service, body, parameters, ("a", "b"))
+    return ProductRequest(a, b, parse_options(options) if options else _DEFAULTS)

@@ -1,0 +1,42 @@
+"""What the gate knows of a request, and hands to its route."""
+
+import itertools
+import re
+import secrets
+import time
+from collections.abc import Callable
+
+from starlette.requests import Request
+from starlette.types import Scope
+
+from tilemul_service._process.service import Service
+
+_SAFE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
+_PROCESS_TAG = secrets.token_hex(4)
+_numbers = itertools.count(1)
+
+
+class Exchange:
+    __slots__ = ("began", "cleanups", "headers", "id", "service", "status")
+
+    def __init__(self, service: Service, scope: Scope) -> None:
+        self.service = service
+        self.began = time.perf_counter()
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-request-id", b"")
+        self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"{_PROCESS_TAG}-{next(_numbers)}"
+        self.status: int | None = None  # set when the reply starts
+        self.cleanups: list[Callable[[], object]] = []  # called when the reply is over, however it went
+        scope["exchange"] = self
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1")
+
+
+def exchange_of(request: Request) -> Exchange:
+    exchange: Exchange = request.scope["exchange"]
+    return exchange
+
+
+def service_of(request: Request) -> Service:
+    return exchange_of(request).service

@@ -1,0 +1,101 @@
+"""The one middleware. It admits a request before its body is read, answers errors, and keeps count."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tilemul._contract.errors import BusyError
+from tilemul_service._http.access import HEALTH_PATHS, Access
+from tilemul_service._http.exchange import Exchange
+from tilemul_service._http.problems import problem_response
+from tilemul_service._process.logs import log
+from tilemul_service._process.service import Service
+from tilemul_service._requests.problem import explained
+from tilemul_service._requests.products import stopping_error
+
+_HUNG_UP = 499  # nginx's number for it
+
+
+class Gate:
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        shortcuts: Mapping[str, Callable[[Request], Awaitable[Response]]],
+    ) -> None:
+        """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product."""
+        self._app, self._service, self._shortcuts = app, service, shortcuts
+        self._access = Access(service.settings.api_key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(self._service, scope)
+        method, path = scope["method"], scope["path"]
+        shortcut = self._shortcuts.get(path) if method == "POST" else None
+        outcome: dict[str, str] = {}
+
+        async def send_with_id(message: Message) -> None:
+            if exchange.status is None:
+                exchange.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        self._service.requests_in_progress += 1
+        try:
+            self._admit(method, path, exchange)
+            if shortcut is None:
+                await self._app(scope, receive, send_with_id)
+            else:
+                await (await shortcut(Request(scope, receive)))(scope, receive, send_with_id)
+        except ClientDisconnect:
+            pass
+        except (Exception, asyncio.CancelledError) as failure:  # only a stopping server cancels requests
+            error = (
+                explained(failure, "request", exchange.id)
+                if isinstance(failure, Exception)
+                else stopping_error()
+            )
+            outcome["error"] = error.type
+            if exchange.status is None:
+                await problem_response(error, path=path)(scope, receive, send_with_id)
+        finally:
+            self._service.requests_in_progress -= 1
+            for cleanup in exchange.cleanups:
+                cleanup()
+            self._record(exchange, method, path, path if shortcut else _route_of(scope), outcome)
+
+    def _admit(self, method: str, path: str, exchange: Exchange) -> None:
+        service = self._service
+        self._access.check(path, exchange.headers)
+        if service.draining and method == "POST":
+            raise stopping_error()
+        if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:
+            raise BusyError(f"{service.settings.max_requests:,} requests are in progress; try again later")
+
+    def _record(
+        self, exchange: Exchange, method: str, path: str, route: str, outcome: dict[str, str]
+    ) -> None:
+        status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
+        self._service.metrics.count_request(method, route, status, seconds)
+        is_probe = path in HEALTH_PATHS or path in ("/metrics", "/dashboard/overview")
+        level = logging.DEBUG if is_probe else logging.WARNING if status >= 500 else logging.INFO
+        # Neither the query nor a header is logged: either may hold users' data, or a secret.
+        log(
+            level,
+            "request",
+            request_id=exchange.id,
+            method=method,
+            path=path[:200],
+            status=status,
+            ms=round(seconds * 1e3, 2),
+            **outcome,
+        )
+
+
+def _route_of(scope: Scope) -> str:
+    """The route's template. Paths are the client's to choose, so they would make for endless labels."""
+    return getattr(scope.get("route"), "path", "other")

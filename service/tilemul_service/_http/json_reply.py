@@ -1,0 +1,53 @@
+"""Arrays as JSON, a bounded piece at a time: Python numbers are large, and making them holds the GIL."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.wire.json_arrays import dumps
+from tilemul._contract.wire.raw import Shape
+
+PIECE_ITEMS = 1 << 14
+
+
+def _items(shape: Shape) -> int:
+    """Numbers, or the empty lists that stand in their place."""
+    return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
+
+
+def count_items(outputs: Mapping[str, Array | Csr]) -> int:
+    return sum(
+        2 * out.data.size + out.indptr.size if isinstance(out, Csr) else _items(out.shape)
+        for out in outputs.values()
+    )
+
+
+def json_pieces(outputs: Mapping[str, Array | Csr]) -> Iterator[bytes]:
+    """One output stands alone. Several are the members of an object."""
+    if len(outputs) == 1:
+        yield from _matrix(*outputs.values())
+        return
+    for index, (name, output) in enumerate(outputs.items()):
+        yield (b"," if index else b"{") + dumps(name) + b":"
+        yield from _matrix(output)
+    yield b"}"
+
+
+def _matrix(matrix: Array | Csr) -> Iterator[bytes]:
+    yield dumps({"shape": matrix.shape, "dtype": matrix.dtype.name})[:-1]
+    for member in ("data", "indices", "indptr") if isinstance(matrix, Csr) else ("data",):
+        yield b"," + dumps(member) + b":"
+        yield from _lists(getattr(matrix, member) if isinstance(matrix, Csr) else matrix)
+    yield b"}"
+
+
+def _lists(array: Array) -> Iterator[bytes]:
+    if _items(array.shape) <= PIECE_ITEMS:
+        yield dumps(array)
+        return
+    step = PIECE_ITEMS // _items(array.shape[1:])
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        yield from [dumps(array[start : start + step])[1:-1]] if step else _lists(array[start])
+    yield b"]"

@@ -1,0 +1,52 @@
+"""Every error leaves as a problem document, whoever raised it."""
+
+import math
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
+from tilemul._contract.wire.json_arrays import dumps
+from tilemul_service._requests.problem import Problem
+
+MEDIA_TYPE = "application/problem+json"
+
+
+def problem_response(error: Error, headers: dict[str, str] | None = None, *, path: str = "") -> Response:
+    problem, headers = Problem.of(error), dict(headers or {})
+    if error.retry_after is not None or problem.status in (429, 503):
+        headers["retry-after"] = str(math.ceil(error.retry_after or 1))
+    if problem.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    document = problem.model_dump()
+    if f"{path}/".startswith("/v2/"):
+        document["error"] = problem.detail  # where clients of the Open Inference Protocol look
+    return Response(dumps(document), problem.status, headers, MEDIA_TYPE)
+
+
+async def on_framework_refusal(request: Request, refusal: Exception) -> Response:
+    assert isinstance(refusal, HTTPException)
+    path = repr(request.scope["path"][:140])
+    error = {
+        404: NotFoundError(f"there is no route {path}; /docs lists them"),
+        405: InvalidRequestError(
+            f"{path} does not take {request.method}; /docs lists what it does", status=405
+        ),
+    }.get(refusal.status_code) or InvalidRequestError(refusal.detail, status=refusal.status_code)
+    return problem_response(error, dict(refusal.headers or {}), path=request.scope["path"])
+
+
+async def on_invalid_parameter(_: Request, invalid: Exception) -> Response:
+    assert isinstance(invalid, RequestValidationError)
+    first = invalid.errors()[0]
+    place, *names = first["loc"]
+    reason = "it is unknown" if first["type"] == "extra_forbidden" else first["msg"]
+    name = ".".join(map(str, names))[:60]
+    return problem_response(InvalidRequestError(f"{place} parameter {name!r}: {reason}"))
+
+
+async def leave_to_gate(_: Request, error: Exception) -> Response:
+    """Keeps Starlette from answering with a plain 500 of its own."""
+    raise error

@@ -1,0 +1,110 @@
+"""Sends arrays in the chosen form. Large ones stream from where they lie, and `Range` picks a part."""
+
+import asyncio
+import json
+import mmap
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from pydantic import BaseModel
+from starlette.responses import Response, StreamingResponse
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.wire import messages, tensors
+from tilemul._contract.wire.raw import Body
+from tilemul_service._http.exchange import Exchange
+from tilemul_service._http.json_reply import PIECE_ITEMS, count_items, json_pieces
+from tilemul_service._http.negotiation import JSON, SAFETENSORS
+from tilemul_service._http.problems import problem_response
+
+_WHOLE_BYTES = 1 << 20  # a smaller reply goes out in one write
+_WHOLE_JSON_ITEMS = 1 << 20  # beyond this, JSON streams, with no length known
+_MAX_NOTES_BYTES = 3000  # proxies refuse long headers
+_RANGE = re.compile(r"bytes=(\d{0,19})-(\d{0,19})", re.ASCII | re.IGNORECASE)
+
+
+def model_response(model: BaseModel, status: int, headers: dict[str, str]) -> Response:
+    return Response(model.model_dump_json(), status, headers, JSON)
+
+
+def notes_header(notes: Sequence[str]) -> dict[str, str]:
+    while notes and len(json.dumps(notes)) > _MAX_NOTES_BYTES:
+        notes = notes[:-1]
+    return {"tilemul-notes": json.dumps(notes)} if notes else {}
+
+
+async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
+    """None for JSON that is too large to hold."""
+    if form != JSON:
+        return tensors.encode(outputs) if form == SAFETENSORS else messages.encode_reply(outputs)
+    items, pieces = count_items(outputs), json_pieces(outputs)
+    if items > _WHOLE_JSON_ITEMS:
+        return None
+    return Body(JSON, b"".join(pieces) if items <= PIECE_ITEMS else await asyncio.to_thread(b"".join, pieces))
+
+
+async def array_response(outputs: Mapping[str, Array | Csr], form: str, headers: dict[str, str]) -> Response:
+    body = await _encode(outputs, form)
+    if body is None:
+        return StreamingResponse(json_pieces(outputs), 200, headers, JSON)
+    return body_response(body, headers)
+
+
+def body_response(body: Body, headers: dict[str, str]) -> Response:
+    nbytes = body.nbytes
+    if nbytes <= _WHOLE_BYTES:
+        return Response(bytes(body), 200, headers, body.media_type)
+    return _streamed(body, 0, nbytes, 200, headers)
+
+
+async def download_response(
+    exchange: Exchange, outputs: Mapping[str, Array | Csr], form: str, identity: str
+) -> Response:
+    """For arrays that never change while `identity` stays the same, so that a broken download can resume."""
+    headers = {"etag": f'"{identity}-{form.rpartition("/")[2]}"', "vary": "Accept"}
+    body = await _encode(outputs, form)
+    if body is None:
+        return StreamingResponse(json_pieces(outputs), 200, headers, JSON)
+    headers["accept-ranges"] = "bytes"
+    nbytes = body.nbytes
+    part = _wanted_part(exchange.header(b"range"), nbytes)
+    if part is None or exchange.header(b"if-range") not in ("", headers["etag"]):
+        return _streamed(body, 0, nbytes, 200, headers)
+    start, stop = part
+    if start >= stop:
+        error = InvalidRequestError(f"the range lies outside the reply's {nbytes:,} bytes", status=416)
+        return problem_response(error, {"content-range": f"bytes */{nbytes}"})
+    return _streamed(
+        body, start, stop, 206, headers | {"content-range": f"bytes {start}-{stop - 1}/{nbytes}"}
+    )
+
+
+def _wanted_part(header: str, nbytes: int) -> tuple[int, int] | None:
+    """None for anything but one well-formed range: a server may answer those with the whole."""
+    first, last = match.groups() if (match := _RANGE.fullmatch(header)) else ("", "")
+    if not first:
+        return (max(0, nbytes - int(last)), nbytes) if last else None
+    if last and int(last) < int(first):
+        return None
+    return int(first), min(int(last) + 1, nbytes) if last else nbytes
+
+
+def _streamed(body: Body, start: int, stop: int, status: int, headers: dict[str, str]) -> Response:
+    headers = headers | {"content-length": str(stop - start)}
+    return StreamingResponse(_paged_in(body, start, stop), status, headers, body.media_type)
+
+
+def _paged_in(body: Body, start: int, stop: int) -> Iterator[memoryview]:
+    """Runs in a thread, and touches each page there, so that the event loop never waits for the disk."""
+    offset = 0
+    for chunk in body:
+        part = chunk[max(0, start - offset) : stop - offset]
+        if part:
+            np.frombuffer(part, np.uint8)[:: mmap.PAGESIZE].max()
+            yield part
+        offset += len(chunk)
+        if offset >= stop:
+            return

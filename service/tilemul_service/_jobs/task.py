@@ -1,0 +1,180 @@
+"""Takes one unfinished job to its end, and records that end."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import Error, JobCancelledError, ServerError, UnavailableError
+from tilemul_service._jobs.ledger import Ledger
+from tilemul_service._jobs.record import Job, Record
+from tilemul_service._process.logs import log
+from tilemul_service._requests.problem import Problem, explained
+from tilemul_service._requests.products import AcceptedProduct, Products
+from tilemul_service._requests.stages import chrome_trace
+from tilemul_workers._running.run import Run, Span
+
+# A job that brings the server down must not do so for ever.
+_MAX_ATTEMPTS = 10
+_FULL_DISK_RETRY_SECONDS = 1
+_WORKERLESS_TRIES, _WORKERLESS_PAUSE_SECONDS = 240, 0.5
+_NOTICE_SECONDS = 1  # when Ray dies, its tiles fail a moment before its death is known
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """What all job tasks share."""
+
+    products: Products
+    ledger: Ledger
+    is_going_down: Callable[[], bool]  # then a failure is the server's, and the job waits for the next start
+
+
+class JobTask:
+    def __init__(self, context: JobContext, record: Record, running: AcceptedProduct | None = None) -> None:
+        """Takes over a product that is `running` already. Otherwise the job is read from the disk."""
+        self.record = record
+        self.ended = asyncio.Event()
+        self._context = context
+        self._accepted = running
+        self._cancelled = False
+        self._spans: list[Span] = []
+        self._held = [context.products.matrices.contents.hold(id) for id in record.stored_ids]
+        if running is not None:
+            running.retain()
+
+    @property
+    def _run(self) -> Run | None:
+        return None if self._accepted is None else self._accepted.run
+
+    def snapshot(self) -> Job:
+        job, run = self.record.job, self._run
+        if job.finished is not None:
+            return job
+        if run is None or not (run.started or run.future.done()):
+            return job.model_copy(update={"started": None})
+        return job.model_copy(update={"state": "running", "progress": run.progress})
+
+    def trace(self) -> str:
+        job, run = self.record.job, self._run
+        spans = self._spans + (run.spans if run else [])
+        origin = min([job.created.timestamp(), *(span.start for span in spans)])
+        plane = (run.product.a.lines, run.product.b.lines) if run else None
+        return chrome_trace(spans, origin, f"job {job.id}", plane)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._accepted is not None:
+            self._accepted.cancel()
+
+    async def run(self) -> None:
+        try:
+            await self._begin()
+            await self._finish(await self._keep(*await self._compute_when_possible()))
+        except Exception as error:
+            if isinstance(error, ServerError) and not self._context.is_going_down():
+                await asyncio.sleep(_NOTICE_SECONDS)
+            if self._context.is_going_down() and not self._cancelled:
+                await self._leave_for_next_start()
+            else:
+                await self._fail(explained(error, "job", self.record.job.id))
+        finally:
+            self._let_go()
+            self.ended.set()
+
+    async def _begin(self) -> None:
+        self._check_cancelled()
+        if self.record.attempts >= _MAX_ATTEMPTS:
+            raise ServerError(f"the server died {_MAX_ATTEMPTS} times while it ran this job, so it gave up")
+        now, attempts = datetime.now(UTC), self.record.attempts + 1
+        self.record = self.record.with_job(started=now).model_copy(update={"attempts": attempts})
+        if self._accepted is None:
+            self._spans.append(Span("queue", "service", self.record.job.created.timestamp(), now.timestamp()))
+        await asyncio.to_thread(self._context.ledger.update, self.record)
+
+    async def _compute(self) -> tuple[AcceptedProduct, dict[str, Array]]:
+        if self._accepted is None:
+            asked = await asyncio.to_thread(self._context.ledger.read_request, self.record)
+            self._accepted = await self._context.products.accept(asked, resumed=True)
+            self._check_cancelled()
+            await self._accepted.start()
+        await self._accepted.finished_within(None)
+        self._check_cancelled()
+        return self._accepted, self._accepted.outputs()
+
+    async def _compute_when_possible(self) -> tuple[AcceptedProduct, dict[str, Array]]:
+        """A waiting request is told that no worker is running. A job was promised, so it waits for one."""
+        for _ in range(_WORKERLESS_TRIES):
+            try:
+                return await self._compute()
+            except UnavailableError:
+                if self._context.is_going_down():
+                    raise
+            self._let_go()
+            await asyncio.sleep(_WORKERLESS_PAUSE_SECONDS)
+        return await self._compute()
+
+    def _let_go(self) -> None:
+        if self._accepted is not None:
+            self._accepted.release()
+        self._accepted = None
+
+    async def _keep(self, accepted: AcceptedProduct, outputs: dict[str, Array]) -> Record:
+        ledger = self._context.ledger
+        done = self.record.with_job(state="succeeded", progress=1.0)
+        if accepted.options.store_as is not None:
+            return done.with_job(stored=await accepted.store(outputs))
+        draft = await asyncio.to_thread(accepted.draft_of, outputs)
+        digest = await asyncio.to_thread(ledger.publish_result, done.job.id, draft)
+        kept_for = timedelta(seconds=self._context.products.settings.result_ttl_seconds)
+        return done.with_job(expires=datetime.now(UTC) + kept_for).model_copy(
+            update={"result_digest": digest}
+        )
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled:
+            raise JobCancelledError("the job was cancelled, so it has no result")
+
+    async def _finish(self, record: Record) -> None:
+        record = record.with_job(finished=datetime.now(UTC))
+        await asyncio.to_thread(lambda: self._context.ledger.update(record, self.trace()))
+        self.record = record
+        for content in self._held:  # only now is it certain that the job will not run again
+            content.release()
+        self._context.products.metrics.count_job(record.job.state)
+        level, error = logging.WARNING if record.job.state == "failed" else logging.INFO, record.job.error
+        log(
+            level,
+            f"job {record.job.state}",
+            job_id=record.job.id,
+            **({"error": error.type, "detail": error.detail} if error else {}),
+        )
+
+    async def _fail(self, error: Error) -> None:
+        if self._cancelled:
+            error = JobCancelledError("the job was cancelled, so it has no result")
+        seen = self.snapshot()
+        failed = self.record.with_job(
+            state="cancelled" if self._cancelled else "failed",
+            error=Problem.of(error),
+            progress=seen.progress,
+            started=seen.started,
+        )
+        while True:
+            try:
+                return await self._finish(failed)
+            except ServerError:
+                # Whoever waits is told at once. The record follows when the disk takes it.
+                self.record = failed.with_job(finished=datetime.now(UTC))
+                self.ended.set()
+                if self._context.is_going_down():
+                    return None
+                await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
+
+    async def _leave_for_next_start(self) -> None:
+        self.record = self.record.with_job(started=None).model_copy(update={"attempts": 0})
+        with contextlib.suppress(ServerError):  # then this stop counts as one of its attempts
+            await asyncio.to_thread(self._context.ledger.update, self.record)

@@ -1,0 +1,1 @@
+"""The server's process: its settings, start, signals, logs and metrics."""

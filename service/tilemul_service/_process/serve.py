@@ -1,0 +1,128 @@
+"""The server's process: what starts in which order, so that no failure or signal leaves anything behind.
+
+What can fail quickly comes first, before Ray and even before the slow imports.
+"""
+
+import contextlib
+import importlib
+import ipaddress
+import logging
+import os
+import resource
+import socket
+import sqlite3
+import sys
+from collections.abc import Callable
+
+from tilemul._contract.errors import Error
+from tilemul_service._process.logs import log, logging_to_stderr
+from tilemul_service._process.settings import Settings
+from tilemul_service._process.signals import Interrupted, Signals, stop_at_end_of
+from tilemul_service._ray.errors import StartError
+from tilemul_service._store.folder import Folder, open_folder
+from tilemul_workers._engine.native import LOAD_FAILURE
+from tilemul_workers._machine.heap import reuse_freed_memory
+
+_OPEN_FILES = 65_536
+
+
+def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int | None = None) -> int:
+    """Runs the server on the main thread, and gives the process's exit code.
+
+    Once it answers requests it writes its URL, or else an error, as one line to `ready_fd`. It stops when
+    `lifeline_fd` reaches its end.
+    """
+    signals = Signals()
+    if lifeline_fd is not None:
+        stop_at_end_of(lifeline_fd)
+    _raise_open_file_limit()
+    reuse_freed_memory()
+
+    def announce(line: str) -> None:
+        nonlocal ready_fd
+        if ready_fd is not None:
+            with contextlib.suppress(OSError), open(ready_fd, "w") as pipe:
+                pipe.write(line + "\n")
+            ready_fd = None
+
+    key = settings.api_key.get_secret_value() if settings.api_key else ""
+    try:
+        with (
+            logging_to_stderr(settings.log_level, [key, os.getenv("RAY_AUTH_TOKEN", "")]),
+            _listen(settings) as listener,
+            open_folder(settings.data_dir.expanduser(), settings.disk_quota_bytes) as folder,
+        ):
+            return _run(settings, listener, folder, signals, announce)
+    except Interrupted:
+        announce("error: the server was stopped while it started")
+        return 0
+    except (Error, OSError, StartError, sqlite3.Error) as error:
+        line = "error: " + " ".join(str(error).split())
+        if ready_fd is None:
+            print(line, file=sys.stderr)
+        announce(line)
+        return 1
+
+
+def _run(
+    settings: Settings,
+    listener: socket.socket,
+    folder: Folder,
+    signals: Signals,
+    announce: Callable[[str], None],
+) -> int:
+    from tilemul_service._ray.cluster import Cluster
+
+    def on_ready() -> None:
+        url = _url(listener)
+        log(logging.INFO, "serving", url=url, data_dir=str(settings.data_dir))
+        folder.post_url(url)
+        announce(url)
+
+    if LOAD_FAILURE:
+        log(logging.WARNING, f"{LOAD_FAILURE}. Until then NumPy serves: it is slower, and float bits differ")
+    with contextlib.ExitStack() as stack:
+        with signals.interrupting():
+            cluster = stack.enter_context(contextlib.closing(Cluster.start(settings, _import_the_rest)))
+        import uvloop
+
+        from tilemul_service._process.server import answer
+        from tilemul_service._process.service import Service
+        from tilemul_workers._running.scheduler import Scheduler
+
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(cluster)))
+        stack.callback(folder.disk.settle)  # a removal tells the scheduler, so it comes before that closes
+        uvloop.run(answer(Service(settings, folder, cluster, scheduler), listener, signals, on_ready))
+        return int(cluster.failed.is_set())
+
+
+def _import_the_rest() -> None:
+    """It takes about as long as the node does to come up."""
+    importlib.import_module("tilemul_service._process.server")
+
+
+def _raise_open_file_limit() -> None:
+    """Every connection and every mapped file takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 < soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.http_port
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        if settings.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise StartError(f"listening on {host} needs an API key; set TILEMUL_API_KEY, or pass --api-key")
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        reason = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else error
+        raise StartError(f"cannot listen on {host} port {port}: {reason}; check --host and --port") from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,89 @@
+"""Answers requests on a socket until it is told to drain or to stop.
+
+A drain refuses new work while requests and running jobs finish. Unfinished jobs run at the next start.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from tilemul_service._http.connection import Connection
+from tilemul_service._process.logs import log
+from tilemul_service._process.service import Service
+from tilemul_service._process.signals import Signals
+from tilemul_service._routes.app import create_app
+
+_POLL_SECONDS = 0.05
+_QUIET_SECONDS = 0.5  # a drain waits this long after a job's end, for its client to ask for the result
+_LAST_WORDS_SECONDS = 2
+_BLOCKING_THREADS = 64  # they mostly wait for the disk, or for one another's check of a file
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are ours
+
+
+async def answer(
+    service: Service, listener: socket.socket, signals: Signals, on_ready: Callable[[], None]
+) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS, "blocking"))
+    config = uvicorn.Config(
+        create_app(service),
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=service.settings.client_timeout_seconds,
+        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    sweeping = asyncio.create_task(service.sweep_forever())
+    service.jobs.resume()
+    gc.freeze()  # a full collection over all that the imports made would stall requests for 100 ms
+    on_ready()
+
+    def must_stop() -> bool:
+        return signals.stop or service.cluster.failed.is_set() or serving.done()
+
+    await _until(lambda: signals.drain or must_stop())
+    log(logging.INFO, "stopping" if must_stop() else "draining")
+    service.drain()
+    await _drained(service, must_stop)
+    service.products.stop()
+    sweeping.cancel()
+    await _until(lambda: not service.jobs.running, _LAST_WORDS_SECONDS)
+    server.should_exit = True
+    await serving
+
+
+async def _drained(service: Service, must_stop: Callable[[], bool]) -> None:
+    quiet_at = 0.0
+
+    def is_idle() -> bool:
+        nonlocal quiet_at
+        if service.jobs.running:
+            quiet_at = time.monotonic() + _QUIET_SECONDS
+        return service.is_idle() and time.monotonic() > quiet_at
+
+    await _until(lambda: must_stop() or is_idle(), service.settings.drain_seconds)
+
+
+async def _until(condition: Callable[[], bool], seconds: float = float("inf")) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)

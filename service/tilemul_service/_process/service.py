@@ -1,0 +1,100 @@
+"""The parts of a running server, put together. Routes reach everything through a `Service`."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+
+from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.errors import Error
+from tilemul._contract.wire.raw import Shape
+from tilemul_service._jobs.jobs import Jobs
+from tilemul_service._jobs.ledger import Ledger
+from tilemul_service._jobs.task import JobContext
+from tilemul_service._process.logs import log
+from tilemul_service._process.metrics import Metrics
+from tilemul_service._process.settings import Settings
+from tilemul_service._ray.cluster import Cluster
+from tilemul_service._requests.memory_budget import MemoryBudget
+from tilemul_service._requests.products import Products
+from tilemul_service._store.disk import full_disk_explained
+from tilemul_service._store.folder import Folder
+from tilemul_service._store.matrices import Matrices
+from tilemul_workers._files import allocator
+from tilemul_workers._running.scheduler import Scheduler
+
+# Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
+_OPERATIONS_A_THREAD_SECOND = 50e9
+_SWEEP_SECONDS = 0.2, 60  # the least and the most
+
+
+class Service:
+    def __init__(self, settings: Settings, folder: Folder, cluster: Cluster, scheduler: Scheduler) -> None:
+        self.settings, self.disk, self.cluster, self.scheduler = settings, folder.disk, cluster, scheduler
+        self.draining = False
+        self.requests_in_progress = 0
+        self.event_streams = 0  # the requests among them that only watch
+        self.metrics = Metrics()
+        self.memory = MemoryBudget()
+        self.matrices = Matrices(folder, scheduler.forget)
+        self.products = Products(settings, scheduler, self.matrices, self.disk, self.memory, self.metrics)
+        self._ledger = Ledger(folder)
+        self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)
+        self.matrices.contents.remove_strays()
+        self._add_readings()
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        """An empty array. A large one lies in a nameless file, which goes when the array does."""
+        with full_disk_explained():
+            return allocator(self.disk.scratch)(shape, dtype)
+
+    def trouble(self) -> str | None:
+        """Why a product sent now would not run."""
+        return "the server is stopping" if self.draining else self.cluster.trouble()
+
+    def expected_seconds(self, operations: int) -> float:
+        threads = sum(node.workers * node.threads for node in self.cluster.nodes())
+        return operations / (_OPERATIONS_A_THREAD_SECOND * max(threads, 1))
+
+    def is_idle(self) -> bool:
+        return self.requests_in_progress == self.event_streams and not self.jobs.running
+
+    def drain(self) -> None:
+        """Refuses new work from now on."""
+        self.draining = True
+        self.jobs.pause()
+
+    async def sweep_forever(self) -> None:
+        """Removes results, jobs and nameless content whose time has come."""
+        settings, (least, most) = self.settings, _SWEEP_SECONDS
+        lifetimes = settings.result_ttl_seconds, settings.job_ttl_seconds, settings.grace_seconds
+        while True:
+            await asyncio.sleep(min(max(min(lifetimes) / 4, least), most))
+            try:
+                await asyncio.to_thread(self._ledger.expire, time.time() - settings.job_ttl_seconds)
+                await asyncio.to_thread(self.matrices.expire, time.time() - settings.grace_seconds)
+            except (Error, OSError, sqlite3.Error) as error:
+                log(logging.WARNING, "could not remove expired data", error=str(error))
+
+    def _is_going_down(self) -> bool:
+        return self.products.stopped or self.cluster.failed.is_set()
+
+    def _add_readings(self) -> None:
+        add, cache = self.metrics.add_reading, self.scheduler.cache_info
+        add("requests_in_progress", "Requests being answered.", lambda: self.requests_in_progress)
+        add("products_in_progress", "Products handed to the scheduler.", lambda: len(self.products.started))
+        add("jobs_queued", "Jobs that wait for their turn.", lambda: self.jobs.waiting)
+        add("jobs_running", "Jobs that have their turn.", lambda: self.jobs.running)
+        add("cache_hits_total", "Shards found in the cache.", lambda: cache().hits)
+        add("cache_misses_total", "Shards that had to be packed.", lambda: cache().misses)
+        add("cache_evictions_total", "Shards dropped for room.", lambda: cache().evictions)
+        add("cache_bytes", "The size of the cached shards.", lambda: cache().bytes)
+        add("cache_budget_bytes", "The cache's budget.", lambda: cache().budget_bytes)
+        add("retries_total", "Tiles run again after a lost worker or shard.", lambda: self.scheduler.retries)
+        add("merges_total", "Passes that served several products.", lambda: self.scheduler.merges)
+        add("merged_products_total", "Products in those passes.", lambda: self.scheduler.merged_products)
+        add("failed_merges_total", "Merged passes that fell apart.", lambda: self.scheduler.failed_merges)
+        add("replays_total", "Products that reused a plan.", lambda: self.scheduler.replays)
+        add("workers", "Live workers.", lambda: len(self.cluster.info().workers))
+        add("matrices", "Stored matrices.", lambda: len(self.matrices))
+        add("disk_bytes", "What counts against the disk quota.", lambda: self.disk.used_bytes)

@@ -1,0 +1,76 @@
+"""The worker process's side of a Ray call. The service wraps `TileWorker` in `ray.remote`.
+
+Two things make a short call cheap. Small values travel as pickled bytes, which Ray passes on untouched, at
+less than the price of its own serializer. And resolving an object reference costs about as much as the call
+itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key.
+"""
+
+import os
+import pickle
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._machine.heap import reuse_freed_memory
+from tilemul_workers._machine.huge_pages import HugePages
+from tilemul_workers._types import Array
+
+Stored = tuple[Array, ...]
+"""An object in Ray's store: the array, then perhaps padding."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """A buffer that comes as a further argument of the call. With a key, the worker keeps its view."""
+
+    key: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """A buffer that an earlier call left here."""
+
+    key: int
+
+
+class TileWorker:
+    def __init__(self, threads: int, inline_bytes: int) -> None:
+        reuse_freed_memory()
+        self._engine = Engine(threads)
+        self._inline_bytes = inline_bytes
+        self._pages = HugePages()
+        self._kept: dict[int, Array] = {}
+
+    def describe(self) -> tuple[int, frozenset[str]]:
+        return os.getpid(), FEATURES
+
+    def run(self, message: bytes, *attached: Stored) -> bytes | tuple[dict[str, Array], float, float]:
+        """The tile's arrays, and when it started and stopped: pickled if they are small."""
+        start = time.time()
+        tile, buffers = pickle.loads(message)
+        arrivals = iter(attached)
+        for index, buffer in enumerate(buffers):
+            if isinstance(buffer, Kept):
+                buffers[index] = self._kept[buffer.key]
+            elif isinstance(buffer, Attached):
+                buffers[index] = self._pages.view(next(arrivals)[0])
+                if buffer.key is not None:
+                    self._kept[buffer.key] = buffers[index]
+        arrays = self._engine.run(tile, buffers)
+        reply = arrays, start, time.time()
+        is_small = sum(array.nbytes for array in arrays.values()) < self._inline_bytes
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if is_small else reply
+
+    def store(self, array: Array) -> tuple[None, Stored]:
+        """A receipt, and a copy that stays in this node's store and outlives this process.
+
+        Only a call's result can belong to the caller. Ray would send a small one back, hence the padding.
+        """
+        return None, (array, np.zeros(max(0, self._inline_bytes - array.nbytes), np.uint8))
+
+    def forget(self, keys: list[int]) -> None:
+        for key in keys:
+            self._kept.pop(key, None)

@@ -1,0 +1,159 @@
+"""The service's handle on its Ray cluster. Every start of Ray by a service goes through `Cluster.start`.
+
+The modules that import Ray are imported late, because `environment.enter` has to come first.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Self
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.reports import ClusterInfo, WorkerInfo
+from tilemul_service._process.settings import Settings
+from tilemul_service._ray import capacity, environment, network
+from tilemul_service._ray.errors import StartError
+from tilemul_service._ray.node_process import NodeProcess
+from tilemul_workers._engine.native import families
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._running.backend import Node, Shard, TileDone, WorkerLost
+
+if TYPE_CHECKING:
+    from tilemul_service._ray.driver import LocalStore
+    from tilemul_service._ray.roster import Roster
+
+
+_log = logging.getLogger(__name__)
+
+_HEAD_WAIT_SECONDS = 30
+_WATCH_SECONDS = 0.5
+_CENSUS_OVERDUE_SECONDS = 30
+
+
+class Cluster:
+    """The Ray backend: shards lie in each node's object store, and tiles run on actors."""
+
+    copies_shards = True
+
+    def __init__(self, node: NodeProcess, store: "LocalStore", roster: "Roster") -> None:
+        self.failed = threading.Event()
+        """Set when Ray itself is dead. Nothing can run any more: the server should exit non-zero."""
+        self._node, self._store, self._roster = node, store, roster
+        self._failure: str | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="tilemul-watch", daemon=True).start()
+
+    @classmethod
+    def start(cls, settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Self:
+        """Start this machine's node, and return when its workers answer. Raises `StartError`."""
+        if settings.head or settings.ray_address:
+            environment.require_token(os.environ, head=settings.head)
+        offer = capacity.of_this_machine(settings)
+        place = network.locate_patiently(settings, head=settings.head, seconds=_HEAD_WAIT_SECONDS)
+        environment.enter(place)
+        node = NodeProcess(place, offer)
+        try:
+            from tilemul_service._ray import driver
+            from tilemul_service._ray.roster import Roster
+
+            meanwhile()
+            node_id = driver.connect(node.wait_until_up(), node.folder)
+            cluster = cls(node, driver.LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
+        except BaseException:
+            node.stop()
+            raise
+        try:
+            cluster._wait_for_local_workers(offer.workers)
+        except BaseException:
+            cluster.close()
+            raise
+        return cluster
+
+    def close(self) -> None:
+        from tilemul_service._ray import driver
+
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self._roster.close()
+        driver.disconnect()
+        self._node.stop()
+
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes that take tiles, the service's own first."""
+        return self._roster.nodes
+
+    def info(self) -> ClusterInfo:
+        return ClusterInfo(
+            workers=[
+                WorkerInfo(
+                    name=worker.name,
+                    node=worker.node_id,
+                    pid=worker.pid,
+                    threads=worker.threads,
+                    kernels=families(worker.features),
+                )
+                for worker in self._roster.workers
+                if not worker.loss
+            ]
+        )
+
+    def trouble(self) -> str | None:
+        """Why no product could run now."""
+        if self._failure or any(not worker.loss for worker in self._roster.workers):
+            return self._failure
+        return "no worker is running"
+
+    def hold(self, array: Array, node_id: str) -> Shard:
+        """Copy the array into that node's store, and wait until it is there. Raises `WorkerLost`."""
+        from tilemul_service._ray.calls import StoreArray
+
+        if self._closed.is_set() or self._failure:
+            raise WorkerLost("the cluster has stopped")
+        if node_id == self._roster.local_id:
+            return self._roster.dispatcher.track(self._store.hold(array))
+        call = StoreArray(array, node_id)
+        self._roster.dispatcher.submit(call)
+        return self._roster.dispatcher.track(call.future.result())
+
+    def submit(
+        self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
+    ) -> Future[TileDone]:
+        """Queue a tile for the first free worker on this node. Owners take turns.
+
+        The future fails with `WorkerLost` or `ShardLost`, for the caller to retry, or with what the engine
+        raised. Its done-callbacks run on Ray's own thread: they must be brief, and must not call `hold`.
+        """
+        from tilemul_service._ray.calls import RunTile
+
+        call = RunTile(tile, buffers, [node_id], owner)
+        self._roster.dispatcher.submit(call)
+        return call.future
+
+    def _wait_for_local_workers(self, count: int) -> None:
+        while sum(worker.node_id == self._roster.local_id for worker in self._roster.workers) < count:
+            if reason := self._failure or self._roster.start_failure:
+                raise StartError(f"the workers did not start: {reason}")
+            time.sleep(0.01)
+
+    def _watch(self) -> None:
+        # Counted in ticks, so that time that this process spends suspended is not held against Ray.
+        ticks_without_census, census = 0, self._roster.last_census
+        while not self._closed.wait(_WATCH_SECONDS):
+            ticks_without_census = ticks_without_census + 1 if census == self._roster.last_census else 0
+            census = self._roster.last_census
+            if not self._node.is_running():
+                self._failure = "a process of Ray's on this machine has died"
+            elif self._roster.local_node_is_dead:
+                self._failure = "Ray's head has declared this machine dead"
+            elif ticks_without_census * _WATCH_SECONDS > _CENSUS_OVERDUE_SECONDS:
+                self._failure = f"Ray's head has not answered for {_CENSUS_OVERDUE_SECONDS} s"
+            if self._failure and not self._closed.is_set():
+                _log.error("%s", self._failure)
+                self.failed.set()
+                self._roster.close()
+                self._node.stop()  # Threads that wait on a hung raylet return only when it is gone.
+                return

@@ -1,0 +1,245 @@
+"""Hands calls to workers as they free up, and gives up on workers that fall silent.
+
+A call that finds a free worker leaves on its caller's thread, and its future is resolved on Ray's own
+thread, so a lone call crosses no thread of ours. Done-callbacks must therefore be brief and never wait.
+Calls that had to queue leave from the dispatcher's thread, while each worker's second call hides the gap.
+"""
+
+import functools
+import queue
+import threading
+import time
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ray.exceptions import RayActorError
+
+from tilemul_service._ray.calls import Call, Forget, Worker
+from tilemul_workers._running.backend import Shard, WorkerLost
+
+_CALLS_IN_FLIGHT = 2
+_TICK_SECONDS = 0.5
+_ASK_IDLE_WORKER_SECONDS = 2.0
+_CHORE_SECONDS = 0.5
+
+_Lane = tuple[int, frozenset[str]]
+"""The queue of one owner's calls for one set of nodes."""
+
+
+class Dispatcher:
+    def __init__(self, hung_seconds: float, on_loss: Callable[[], None]) -> None:
+        self._hung_seconds, self._on_loss = hung_seconds, on_loss
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()  # Keeps each `Worker.calls` in the order in which they were sent.
+        self._workers: list[Worker] = []
+        self._node_ids: frozenset[str] = frozenset()
+        self._lanes: dict[_Lane, deque[Call[Any]]] = {}
+        self._shards: weakref.WeakSet[Shard] = weakref.WeakSet()
+        # Finalizers may run anywhere, even under our lock; a SimpleQueue is safe there. None only wakes.
+        self._freed: queue.SimpleQueue[tuple[str, int] | None] = queue.SimpleQueue()
+        self._in_reply = threading.local()
+        self._closed = False
+        threading.Thread(target=self._run, name="tilemul-dispatch", daemon=True).start()
+
+    def submit(self, call: Call[Any]) -> None:
+        with self._lock:
+            if is_placeable := not call.node_ids.isdisjoint(self._node_ids):
+                self._lanes.setdefault((id(call.owner), call.node_ids), deque()).append(call)
+        if not is_placeable:
+            _strand(call)
+        elif not getattr(self._in_reply, "active", False) and self._sending.acquire(blocking=False):
+            try:
+                self._hand_out()
+            finally:
+                self._sending.release()
+        else:
+            self._freed.put(None)
+
+    def track(self, shard: Shard) -> Shard:
+        """Mark it lost when its node goes, and have workers drop their views when it goes itself."""
+        weakref.finalize(shard, self._freed.put, (shard.node_id, shard.key)).atexit = False
+        with self._lock:
+            self._shards.add(shard)
+            shard.lost = shard.node_id not in self._node_ids
+        return shard
+
+    def add(self, worker: Worker) -> None:
+        with self._lock:
+            worker.since = time.monotonic()
+            self._workers.append(worker)
+        self._freed.put(None)
+
+    def serve(self, node_ids: frozenset[str]) -> None:
+        """Calls wait for these nodes, even while a worker is being replaced, and fail for all others."""
+        with self._lock:
+            self._node_ids = node_ids
+            for shard in self._shards:
+                shard.lost |= shard.node_id not in node_ids
+            orphans = [worker for worker in self._workers if worker.node_id not in node_ids]
+            lanes = [self._lanes.pop(lane) for lane in list(self._lanes) if lane[1].isdisjoint(node_ids)]
+        for worker in orphans:
+            self._lose(worker, "left with its node")
+        for calls in lanes:
+            for call in calls:
+                _strand(call)
+
+    def close(self) -> None:
+        self.serve(frozenset())
+        self._closed = True
+        self._freed.put(None)
+
+    def _run(self) -> None:
+        while not self._closed:
+            freed = self._collect_freed()
+            now = time.monotonic()
+            with self._lock:
+                hung = [worker for worker in self._workers if self._is_hung(worker, now)]
+            for worker in hung:
+                self._lose(worker, f"was silent for {now - worker.since:.0f} s")
+            with self._sending:
+                self._hand_out()
+                for worker in list(self._workers):
+                    is_idle = not worker.calls and now - worker.since > _ASK_IDLE_WORKER_SECONDS
+                    if freed[worker.node_id] or is_idle:
+                        self._send_chore(worker, Forget(freed[worker.node_id]))
+
+    def _collect_freed(self) -> defaultdict[str, list[int]]:
+        """Sleep until woken, or for a tick. Gives the keys of the shards that went meanwhile, by node."""
+        freed = defaultdict(list)
+        try:
+            item = self._freed.get(timeout=_TICK_SECONDS)
+            while True:
+                if item:
+                    freed[item[0]].append(item[1])
+                item = self._freed.get_nowait()
+        except queue.Empty:
+            return freed
+
+    def _is_hung(self, worker: Worker, now: float) -> bool:
+        return bool(worker.calls) and now - worker.since > self._hung_seconds + worker.calls[0].seconds
+
+    def _hand_out(self) -> None:
+        while True:
+            with self._lock:
+                if not (match := self._next_match()):
+                    return
+                if not _assign(*match):
+                    continue
+            self._send(*match)
+
+    def _next_match(self) -> tuple[Worker, Call[Any]] | None:
+        """The next call of the owner with the least in flight, for the worker with the least to do."""
+        free = [worker for worker in self._workers if _has_room(worker)]
+        free_nodes = {worker.node_id for worker in free}
+        lanes = [lane for lane in self._lanes if not lane[1].isdisjoint(free_nodes)]
+        if not lanes:
+            return None
+        if len(lanes) > 1:
+            in_flight = Counter(id(call.owner) for worker in self._workers for call in worker.calls)
+            lanes.sort(key=lambda lane: in_flight[lane[0]])
+        calls = self._lanes.pop(lanes[0])
+        call = calls.popleft()
+        if calls:
+            self._lanes[lanes[0]] = calls  # Now the last, so that equals take turns.
+        worker = min(
+            (worker for worker in free if worker.node_id in call.node_ids),
+            key=lambda worker: (len(worker.calls), worker.since),
+        )
+        return worker, call
+
+    def _send_chore(self, worker: Worker, call: Call[Any]) -> None:
+        with self._lock:
+            if worker.loss:
+                return
+            _assign(worker, call)
+        self._send(worker, call)
+
+    def _send(self, worker: Worker, call: Call[Any]) -> None:
+        try:
+            if loss := call.lost_shard():
+                raise loss
+            # Ray's public `future()` wraps this same hook in one more future. The reference must outlive it.
+            reference = call.send(worker)
+            reference._on_completed(functools.partial(self._on_reply, worker, call, reference))
+        except Exception as error:
+            if self._retire(worker, call, answered=False):
+                _fail(call, call.failure(error))
+
+    def _on_reply(self, worker: Worker, call: Call[Any], _reference: object, reply: Any) -> None:
+        self._in_reply.active = True
+        try:
+            if isinstance(reply, RayActorError):
+                self._lose(worker, "died")
+            elif not self._retire(worker, call, answered=True):
+                return
+            elif isinstance(reply, BaseException):
+                call.future.set_exception(call.failure(reply))
+            else:
+                call.future.set_result(call.result(worker, reply))
+        except Exception as error:  # Ray would swallow it, and the caller wait for ever.
+            call.future.set_exception(error)
+        finally:
+            self._in_reply.active = False
+
+    def _retire(self, worker: Worker, call: Call[Any], *, answered: bool) -> bool:
+        """False if the worker was given up meanwhile, and the call dealt with."""
+        with self._lock:
+            if call not in worker.calls:
+                return False
+            worker.calls.remove(call)
+            if answered:
+                worker.since = time.monotonic()
+                if self._lanes:
+                    self._freed.put(None)
+        return True
+
+    def _lose(self, worker: Worker, how: str) -> None:
+        """Only the oldest call had started, so only it can be to blame. The others go back in the queue."""
+        with self._lock:
+            if worker.loss:
+                return
+            worker.loss = how
+            self._workers.remove(worker)
+            failed, waiting, worker.calls = worker.calls[:1], worker.calls[1:], []
+            for call in reversed(waiting):
+                if call.node_ids.isdisjoint(self._node_ids):
+                    failed.append(call)
+                else:
+                    self._lanes.setdefault((id(call.owner), call.node_ids), deque()).appendleft(call)
+        self._freed.put(None)
+        self._on_loss()
+        for call in failed:
+            _fail(call, WorkerLost(f"worker {worker.name} {how}"))
+
+
+def _has_room(worker: Worker) -> bool:
+    """A worker that is late with a mere chore may be hung: work should not wait behind it until we know."""
+    chores = [isinstance(call, Forget) for call in worker.calls]
+    if chores and chores[0] and time.monotonic() - worker.since > _CHORE_SECONDS:
+        return False
+    return chores.count(False) < _CALLS_IN_FLIGHT
+
+
+def _assign(worker: Worker, call: Call[Any]) -> bool:
+    if not _begin(call):
+        return False
+    if not worker.calls:
+        worker.since = time.monotonic()
+    worker.calls.append(call)
+    return True
+
+
+def _begin(call: Call[Any]) -> bool:
+    """Put the call past cancelling. False if it was cancelled before."""
+    return call.future.running() or call.future.set_running_or_notify_cancel()
+
+
+def _strand(call: Call[Any]) -> None:
+    _fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
+
+
+def _fail(call: Call[Any], error: BaseException) -> None:
+    if _begin(call):
+        call.future.set_exception(error)

@@ -1,0 +1,5 @@
+"""Why a node does not start."""
+
+
+class StartError(Exception):
+    """This node cannot start as configured. The text is one line for the operator."""

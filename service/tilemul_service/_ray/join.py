@@ -1,0 +1,41 @@
+"""`tilemul worker`: keep a node of this machine in a cluster, through any number of restarts of its head."""
+
+import logging
+import math
+import os
+import signal
+import time
+from contextlib import suppress
+
+from tilemul_service._process.logs import logging_to_stderr
+from tilemul_service._process.settings import NodeSettings
+from tilemul_service._ray import capacity, environment, network
+from tilemul_service._ray.errors import StartError
+from tilemul_service._ray.node_process import NodeFailedError, NodeProcess
+
+_log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 1.0
+
+
+def run_worker(settings: NodeSettings) -> int:
+    """Run until Ctrl-C or SIGTERM. Raises `StartError` for what trying again cannot mend."""
+    if not settings.ray_address:
+        raise StartError("a worker needs --ray-address HOST:PORT, the address of `tilemul serve --head`")
+    environment.require_token(os.environ, head=False)
+    offer = capacity.of_this_machine(settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with logging_to_stderr("info", [os.environ.get("RAY_AUTH_TOKEN", "")]), suppress(KeyboardInterrupt):
+        while True:
+            node = NodeProcess(network.locate_patiently(settings, head=False, seconds=math.inf), offer)
+            try:
+                _log.info("joined the cluster at %s with %s", node.wait_until_up(), offer)
+                node.wait_until_down()
+                _log.warning("lost the cluster; joining again")
+            except NodeFailedError as error:
+                _log.warning("%s; trying again", error)
+            finally:
+                node.stop()
+            time.sleep(_PAUSE_SECONDS)
+    return 0

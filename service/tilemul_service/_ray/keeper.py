@@ -1,0 +1,82 @@
+"""The process that a Ray node runs under: `python -m` this module, as `node_process` does.
+
+It reports once on standard output, then waits until its lifeline closes or a process of Ray's ends. Either
+way it leaves nothing behind: no process, and so no shared memory, and no folder.
+"""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+
+from tilemul_service._ray.capacity import Capacity
+from tilemul_service._ray.errors import StartError
+from tilemul_service._ray.network import Place
+from tilemul_service._ray.node_process import kill_descendants
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GOODBYE_SECONDS = 1.0
+
+
+def main(order_json: str) -> NoReturn:
+    order = json.loads(order_json)
+    place, folder = Place(**order["place"]), order["folder"]
+    reports = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    if sys.platform == "linux":
+        # Workers whose raylet was killed become our children, rather than slipping away to init.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def end_with_lifeline() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        _end(place, folder)
+
+    signal.signal(signal.SIGTERM, lambda *_: _end(place, folder))
+    threading.Thread(target=end_with_lifeline, daemon=True).start()
+    try:
+        from tilemul_service._ray import bare_node
+
+        address, pids = bare_node.start(place, Capacity(**order["capacity"]), folder)
+        print(json.dumps({"address": address}), file=reports)
+        while os.wait()[0] not in pids:
+            pass
+    except Exception as error:
+        kind = "refused" if isinstance(error, StartError) else "failed"
+        print(json.dumps({kind: " ".join(str(error).split())[:500]}), file=reports)
+    finally:
+        _end(place, folder)
+
+
+def _end(place: Place, folder: str) -> NoReturn:
+    try:
+        if place.head_address:
+            _say_goodbye()
+        while kill_descendants(psutil.Process()):
+            with suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            time.sleep(0.005)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(0)
+
+
+def _say_goodbye() -> None:
+    """On SIGTERM a raylet tells the head that it leaves, which saves the cluster the wait to find out."""
+    with suppress(psutil.Error):
+        for child in psutil.Process().children():
+            if child.name() == "raylet":
+                child.terminate()
+                child.wait(_GOODBYE_SECONDS)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,210 @@
+"""Runs a product:
+
+    accepted = await products.accept(asked)   # every user error is raised here
+    try:
+        await accepted.start()
+        await accepted.finished_within(None)
+        outputs = accepted.outputs()
+    finally:
+        accepted.release()
+
+All of it belongs on the event loop. For a small product against a warm matrix, none of it leaves the loop.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import InvalidRequestError, JobCancelledError, UnavailableError
+from tilemul._contract.names import check_name
+from tilemul._contract.options import Options
+from tilemul._contract.reports import Plan
+from tilemul._contract.wire import tensors
+from tilemul_service._process.metrics import Metrics
+from tilemul_service._process.settings import Settings
+from tilemul_service._requests.memory_budget import MemoryBudget
+from tilemul_service._requests.result_file import map_results
+from tilemul_service._requests.stages import seconds_by_stage
+from tilemul_service._store.contents import TENSOR, Content
+from tilemul_service._store.disk import Disk, Draft
+from tilemul_service._store.matrices import Matrices, Matrix
+from tilemul_workers._files import typed_operands
+from tilemul_workers._product.product import Product
+from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._product.validate import validate
+from tilemul_workers._running.run import Run
+from tilemul_workers._running.scheduler import Scheduler
+
+_CONVERT_ON_LOOP_BYTES = 256 << 10
+
+
+@dataclass(eq=False)
+class Products:
+    settings: Settings
+    scheduler: Scheduler
+    matrices: Matrices
+    disk: Disk
+    memory: MemoryBudget
+    metrics: Metrics
+    started: set["AcceptedProduct"] = field(default_factory=set)
+    stopped: bool = False
+
+    async def accept(self, asked: ProductRequest, *, resumed: bool = False) -> "AcceptedProduct":
+        """Looks up and checks the request. A `resumed` job names its contents by id, listed or not."""
+        options = asked.options
+        if options.store_as is not None:
+            check_name(options.store_as)
+            if options.top_k is not None:
+                raise InvalidRequestError("store_as keeps one matrix, and top_k gives two; leave one out")
+        hold = self.matrices.contents.hold if resumed else self.matrices.hold
+        held: dict[str, Content] = {}
+        try:
+            for side, given in (("a", asked.a), ("b", asked.b)):
+                if isinstance(given, str):
+                    held[side] = hold(given)
+            a, b = await _operands(asked, held)
+            product = validate(a, b, options, self.settings.max_result_bytes)
+            if options.store_as is not None and not product.outputs["result"].shape:
+                raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
+        except BaseException:
+            for content in held.values():
+                content.release()
+            raise
+        return AcceptedProduct(self, a, b, options, product, list(held.values()))
+
+    def stop(self) -> None:
+        """Ends every run, and refuses new ones."""
+        self.stopped = True
+        for accepted in list(self.started):
+            accepted.cancel()
+
+
+async def _operands(asked: ProductRequest, held: dict[str, Content]) -> tuple[Operand, Operand]:
+    stored = {side: content.warm() or await asyncio.to_thread(content.load) for side, content in held.items()}
+    a = Operand(stored["a"].data) if isinstance(asked.a, str) else asked.a
+    b = Operand(stored["b"].data) if isinstance(asked.b, str) else asked.b
+    types = asked.options.a_dtype, asked.options.b_dtype
+    typed: tuple[Array | Csr, Array | Csr]
+    if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
+        typed = typed_operands(a, b, *types)
+    else:
+        typed = await asyncio.to_thread(typed_operands, a, b, *types)
+    return stored.get("a") or Operand(typed[0]), stored.get("b") or Operand(typed[1])
+
+
+def stopping_error() -> UnavailableError:
+    return UnavailableError("the server is stopping; try again when it is back", retry_after=1)
+
+
+class AcceptedProduct:
+    """An accepted product, with what it holds: its stored operands, its run, and room for its results."""
+
+    def __init__(
+        self,
+        products: Products,
+        a: Operand,
+        b: Operand,
+        options: Options,
+        product: Product,
+        held: list[Content],
+    ) -> None:
+        self.a, self.b, self.options, self.product = a, b, options, product
+        self.run: Run | None = None
+        self.stage_seconds: dict[str, float] = {}
+        self._products = products
+        self._held = held
+        self._owners = 1
+        self._cancelled = False
+        self._memory_bytes = 0
+        self._draft: Draft | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def explain(self) -> Plan:
+        return await asyncio.to_thread(self._products.scheduler.explain, self.product)
+
+    async def start(self) -> None:
+        products, out = self._products, None
+        if products.memory.take(self.product.result_bytes):
+            self._memory_bytes = self.product.result_bytes
+        else:
+            out = await asyncio.to_thread(self._map_results)
+        if products.stopped:
+            raise stopping_error()
+        self.run = products.scheduler.submit(
+            self.product, out, deadline_seconds=products.settings.deadline_seconds
+        )
+        products.started.add(self)
+        loop = asyncio.get_running_loop()
+        self.run.future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._wake))
+        if self._cancelled:
+            self.run.cancel()
+
+    async def finished_within(self, seconds: float | None) -> bool:
+        """Waits for the run. One task may wait at a time."""
+        assert self.run is not None
+        if not self.run.future.done():
+            loop = asyncio.get_running_loop()
+            self._waiter = loop.create_future()
+            timer = None if seconds is None else loop.call_later(seconds, self._wake)
+            await self._waiter
+            if timer is not None:
+                timer.cancel()
+        return self.run.future.done()
+
+    def outputs(self) -> dict[str, Array]:
+        """The results of a finished run, or its error."""
+        assert self.run is not None
+        try:
+            outputs = self.run.future.result(timeout=0)
+        except JobCancelledError:
+            if self._products.stopped:
+                raise stopping_error() from None
+            raise
+        self.stage_seconds = seconds_by_stage(self.run.spans)
+        self._products.metrics.count_stages(self.stage_seconds)
+        return outputs
+
+    async def store(self, outputs: dict[str, Array]) -> Matrix:
+        """Keeps the result under the name that `store_as` gave."""
+        put = self._products.matrices.put
+        return await asyncio.to_thread(put, outputs["result"], self.options.store_as, self._draft)
+
+    def draft_of(self, outputs: dict[str, Array]) -> Draft:
+        """The results as a safetensors file, which this product discards unless it is published. Blocks."""
+        self._draft = self._draft or self._products.disk.draft_of(tensors.encode(outputs))
+        return self._draft
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self.run is not None and not self.run.future.done():
+            self.run.cancel()
+
+    def retain(self) -> None:
+        """Adds an owner. Each calls `release` once, and the last one's call cancels an unfinished run."""
+        self._owners += 1
+
+    def release(self) -> None:
+        self._owners -= 1
+        if self._owners:
+            return
+        self.cancel()
+        self.run = None  # its future refers back to us, and the results should not wait for the collector
+        self._products.started.discard(self)
+        self._products.memory.give_back(self._memory_bytes)
+        for content in self._held:
+            content.release()
+        if self._draft is not None:
+            self._draft.discard_soon()
+
+    def _map_results(self) -> dict[str, Array]:
+        # With `store_as`, the file is laid out as a stored matrix, so that storing it is only a rename.
+        outputs = self.product.outputs
+        names = {name: name if self.options.store_as is None else TENSOR for name in outputs}
+        layout = {names[name]: (output.shape, output.dtype) for name, output in outputs.items()}
+        self._draft, arrays = map_results(self._products.disk, layout)
+        return {name: arrays[names[name]] for name in outputs}
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

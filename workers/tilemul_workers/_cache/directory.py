@@ -1,0 +1,140 @@
+"""The directory of prepacked shards: which node holds what, within each node's budget.
+
+A product pins all that it will read in one step, which also makes room for what is missing. The first to
+need a missing shard packs it, and others wait for that. Unpinned shards leave least recently used first.
+"""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from tilemul._contract.reports import CacheInfo
+
+
+class Perishable(Protocol):
+    @property
+    def lost(self) -> bool: ...
+
+
+_Held = TypeVar("_Held", bound=Perishable)
+
+
+class ShardKey(NamedTuple):
+    content_id: str | None
+    detail: Hashable
+    node_id: str
+
+
+@dataclass(eq=False)
+class _Entry(Generic[_Held]):
+    nbytes: int
+    pins: int = 0
+    held: _Held | None = None
+    unwanted: bool = False  # it leaves with its last pin
+    packing: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def ready(self) -> bool:
+        return self.held is not None and not self.held.lost
+
+
+class ShardCache(Generic[_Held]):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[ShardKey, _Entry[_Held]] = OrderedDict()
+        self._used: Counter[str] = Counter()
+        self._hits = self._misses = self._evictions = 0
+
+    def _victims(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> list[ShardKey] | None:
+        excess: dict[str, int] = {}
+        for key, nbytes in claims.items():
+            if key not in self._entries:
+                excess[key.node_id] = (
+                    excess.get(key.node_id, self._used[key.node_id] - budgets[key.node_id]) + nbytes
+                )
+        victims = []
+        if any(nbytes > 0 for nbytes in excess.values()):
+            for key, entry in self._entries.items():
+                if excess.get(key.node_id, 0) > 0 and not entry.pins and key not in claims:
+                    excess[key.node_id] -= entry.nbytes
+                    victims.append(key)
+        return None if any(nbytes > 0 for nbytes in excess.values()) else victims
+
+    def _remove(self, key: ShardKey) -> None:
+        self._used[key.node_id] -= self._entries.pop(key).nbytes
+
+    def has_room(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool:
+        with self._lock:
+            return self._victims(claims, budgets) is not None
+
+    def is_ready(self, key: ShardKey) -> bool:
+        entry = self._entries.get(key)
+        return entry is not None and entry.ready
+
+    def pin(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool:
+        """All or nothing: where the shards do not fit, nothing is evicted for them."""
+        with self._lock:
+            victims = self._victims(claims, budgets)
+            if victims is None:
+                return False
+            for key in victims:
+                self._remove(key)
+            self._evictions += len(victims)
+            for key, nbytes in claims.items():
+                entry = self._entries.get(key)
+                if entry is None:
+                    entry = self._entries[key] = _Entry(nbytes)
+                    self._used[key.node_id] += nbytes
+                entry.pins += 1
+                self._entries.move_to_end(key)
+            return True
+
+    def pin_hits(self, keys: Collection[ShardKey]) -> bool:
+        """`pin` and `get` in one, if every shard is ready. Otherwise it does nothing."""
+        with self._lock:
+            entries = list(map(self._entries.get, keys))
+            ready = [entry for entry in entries if entry is not None and entry.ready]
+            if len(ready) < len(entries):
+                return False
+            for key, entry in zip(keys, ready, strict=True):
+                entry.pins += 1
+                self._entries.move_to_end(key)
+            self._hits += len(ready)
+            return True
+
+    def unpin(self, keys: Iterable[ShardKey]) -> None:
+        with self._lock:
+            for key in keys:
+                entry = self._entries[key]
+                entry.pins -= 1
+                if not entry.pins and (entry.unwanted or not entry.ready):
+                    self._remove(key)
+
+    def get(self, key: ShardKey, pack: Callable[[], _Held]) -> _Held:
+        """A shard that the caller has pinned."""
+        entry = self._entries[key]
+        with entry.packing:
+            held = entry.held
+            hit = held is not None and not held.lost
+            if held is None or not hit:
+                held = entry.held = pack()
+        with self._lock:
+            self._hits += hit
+            self._misses += not hit
+        return held
+
+    def drop(self, unwanted: Callable[[ShardKey], bool]) -> None:
+        with self._lock:
+            for key, entry in list(self._entries.items()):
+                if unwanted(key):
+                    entry.unwanted = True
+                    if not entry.pins:
+                        self._remove(key)
+
+    def info(self, budget_bytes: int) -> CacheInfo:
+        with self._lock:
+            sizes = [entry.nbytes for entry in self._entries.values() if entry.ready]
+            counts = {"hits": self._hits, "misses": self._misses, "evictions": self._evictions}
+        return CacheInfo(**counts, bytes=sum(sizes), entries=len(sizes), budget_bytes=budget_bytes)

@@ -1,0 +1,104 @@
+"""The second level of the block map: a tile's cache-sized blocks, as the table that native threads share.
+
+Each row is a `tm_block`. The constants are empirical, from two cores of an AMD EPYC (Zen 3).
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
+from tilemul_workers._engine.forms import ShardLayout
+from tilemul_workers._engine.kernel_table import Kernel
+from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._types import Array, ceil_div, round_up
+
+_BLOCKS_PER_THREAD = 8
+_MIN_BLOCK_COLUMNS = 64
+_MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
+_MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
+_BYTES_PER_SECOND = 30e9
+_SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
+
+
+def _wanted_blocks(seconds: float, threads: int) -> int:
+    if threads == 1 or seconds < _MIN_SHARED_SECONDS:
+        return 1
+    return min(_BLOCKS_PER_THREAD * threads, int(seconds / _MIN_BLOCK_SECONDS))
+
+
+def _table(extents: Array, wide: tuple[ShardLayout, ...], first_column: int) -> Array:
+    """Cuts blocks at the edges of shards, and finds each one's place in its shard."""
+    shard_edges = np.cumsum([0, *(shard.lines for shard in wide)]) - first_column
+    first = np.searchsorted(shard_edges, extents[:, 2], side="right") - 1
+    pieces = np.searchsorted(shard_edges, extents[:, 3]) - first
+    row, row_stop, column, column_stop = np.repeat(extents, pieces, axis=0).T
+    shard = np.repeat(first - np.cumsum(pieces) + pieces, pieces) + np.arange(pieces.sum())
+    column, column_stop = (
+        np.maximum(column, shard_edges[shard]),
+        np.minimum(column_stop, shard_edges[shard + 1]),
+    )
+    fields = [row, row_stop - row, column, column_stop - column, shard, column - shard_edges[shard]]
+    return np.stack(fields, axis=1, dtype=np.int64)
+
+
+@functools.lru_cache(maxsize=512)
+def _item_blocks(
+    kernel: Kernel,
+    wide: tuple[ShardLayout, ...],
+    rows: int,
+    columns: range,
+    items: int,
+    traversal: str,
+    threads: int,
+) -> Array:
+    caches, depth, scheme = cache_sizes(), wide[0].depth, kernel.scheme
+    line_bytes, sum_bytes = depth * PANELS[scheme.wide].element_bytes, _SUM_BYTES[scheme.sums]
+    seconds = len(columns) * max(
+        2 * rows * depth / kernel.operations_per_second, line_bytes / _BYTES_PER_SECOND
+    )
+    wanted = ceil_div(_wanted_blocks(seconds * items, threads), items)
+    if rows <= 2 * kernel.rows:  # bound by memory, where the start of each block breaks the stream
+        wanted = min(wanted, 2 * threads)
+    # One run of the narrow side is read again for every strip of columns, so it must stay in the private
+    # cache. The sums are touched once a run; with a single run they are best consumed while still there.
+    max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
+    max_sums = caches.private_bytes * (4 if depth > 2 * RUN_DEPTH else 1) / sum_bytes
+
+    def suits(candidate: BlockMap) -> bool:
+        height, width = candidate.largest
+        return candidate.blocks >= wanted and height <= max_rows and max(height, 16) * width <= max_sums
+
+    # Wide blocks suit best: each block copies its rows afresh, while its panels arrive by prefetch for free.
+    unit_columns = round_up(_MIN_BLOCK_COLUMNS, math.lcm(kernel.columns(rows), wide[0].panel_lines))
+    chosen = block_map((rows, len(columns)), (kernel.rows, unit_columns), suits)
+    if traversal == "auto":
+        traversal = chosen.traversal(depth * np.dtype(scheme.narrow).itemsize, line_bytes, caches)
+    return _table(chosen.extents(traversal), wide, columns.start)
+
+
+def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> Array:
+    rows, items = len(tile.rows), tile.items
+    table = _item_blocks(kernel, tile.wide, rows, tile.columns, items, tile.traversal, threads)
+    if items == 1:
+        return table
+    step = np.array([rows, 0, 0, 0, 0, tile.wide[0].lines // items])
+    stacked: Array = table + np.arange(items)[:, None, None] * step
+    return stacked.reshape(-1, len(step))
+
+
+def sparse_blocks(
+    kernel: Kernel, wide: tuple[ShardLayout, ...], indptr: Array, columns: range, threads: int
+) -> Array:
+    """Runs of rows with equal numbers of entries, one panel after another, so that the panel stays cached."""
+    rows, panel_lines = len(indptr) - 1, wide[0].panel_lines
+    starts = np.arange(0, len(columns), panel_lines)
+    seconds = 2 * (int(indptr[-1] - indptr[0]) + rows) * max(len(columns), 16) / kernel.operations_per_second
+    max_rows = cache_sizes().private_bytes // 4 // (max(panel_lines, 16) * _SUM_BYTES[kernel.scheme.sums])
+    balanced = balanced_edges(indptr, ceil_div(_wanted_blocks(seconds, threads), len(starts)))
+    row_edges = np.union1d(balanced, np.arange(0, rows, max_rows))
+    row, column = np.meshgrid(np.arange(len(row_edges) - 1), starts)
+    extents = [row_edges[row], row_edges[row + 1], column, np.minimum(column + panel_lines, len(columns))]
+    return _table(np.stack(extents, axis=-1).reshape(-1, 4), wide, columns.start)

@@ -1,0 +1,98 @@
+"""Every implementation, in the order that dispatch tries them. The generator writes C from the same rows.
+
+All of one instruction set's tuning is its row of `TARGETS`.
+"""
+
+from dataclasses import dataclass
+
+from tilemul_workers._engine.schemes import SCHEMES, Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One kernel family."""
+
+    family: str
+    architecture: str | None
+    vector_bytes: int
+    registers: int
+    strip_panels: tuple[int, ...]  # for a tile of 1, 2, ... rows: how many 64-byte panels it spans
+    f32_gops: float  # a rough rate for one core, for planning alone
+
+
+# A tile holds rows x panels x 64 bytes of sums in registers, and needs at least eight vectors of them to hide
+# the latency of a multiply-add. The taller half of the tiles must span equal widths, as they share strips.
+TARGETS = {
+    target.family: target
+    for target in (
+        Target("avx512", "x86_64", 64, 32, (8, 4, 4, 3, 3, 3, 3, 3), 130),
+        Target("avx2", "x86_64", 32, 16, (4, 2, 2, 1, 1, 1), 80),
+        Target("neon", "aarch64", 16, 32, (4, 2, 1, 1, 1, 1), 35),
+        Target("portable", None, 16, 16, (1, 1), 1),
+        Target("numpy", None, 0, 0, (1,) * 8, 20),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    target: Target
+    scheme: Scheme
+    feature: str  # what the CPU must have
+    instruction: str  # the multiply-accumulate that it is built on; see `_generator/multiply/instructions.py`
+
+    @property
+    def name(self) -> str:
+        return f"{self.feature}_{self.scheme.name}"
+
+    @property
+    def rows(self) -> int:
+        """The height of its tallest tile."""
+        return len(self.target.strip_panels)
+
+    def columns(self, rows: int) -> int:
+        """The width of the tile that serves a product with so many rows."""
+        panels = self.target.strip_panels[max(1, min(rows, self.rows)) - 1]
+        return max(16, panels * (8 if self.scheme.sums in ("float64", "int128") else 16))
+
+    @property
+    def operations_per_second(self) -> float:
+        if self.instruction == "checked":
+            return 2e7 if self.target.family == "numpy" else 2e9
+        sparse = 1 if self.scheme.kind != "sparse" else 0.01 if self.target.family == "numpy" else 0.25
+        return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.instruction] * sparse
+
+
+_RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
+_RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5}
+
+# By family: the feature and the instruction for 8-bit sums, and for the top-k scan. The scan chooses its own
+# quantization, so it can keep queries small enough for 16-bit sums; see `_generator/multiply/windows.py`.
+_BYTE_INSTRUCTIONS: dict[str, list[tuple[str, str, str | None]]] = {
+    "avx512": [("avx512_vnni", "u8_quads", "u8_quads"), ("avx512", "s16_pairs", "byte_windows")],
+    "avx2": [("avx_vnni", "u8_quads", "u8_quads"), ("avx2", "s16_pairs", "byte_windows")],
+    "neon": [("neon_dot", "s8_quads", "s8_quads"), ("neon", "plain_quads", "plain_quads")],
+    "portable": [("portable", "plain_quads", "plain_quads")],
+    "numpy": [("numpy", "plain_quads", None)],
+}
+_INSTRUCTIONS_BY_SUMS = {"float32": "f32", "float64": "f64", "int128": "checked"}
+
+
+def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
+    if scheme.name == "bf16":
+        return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
+    if scheme.sums != "int32":
+        return [Kernel(target, scheme, target.family, _INSTRUCTIONS_BY_SUMS[scheme.sums])]
+    return [
+        Kernel(target, scheme, feature, instruction)
+        for feature, exact, scan in _BYTE_INSTRUCTIONS[target.family]
+        if (instruction := scan if scheme.kind == "scan" else exact)
+    ]
+
+
+KERNELS = tuple(
+    kernel
+    for target in TARGETS.values()
+    for scheme in SCHEMES.values()
+    for kernel in _kernels(target, scheme)
+)

@@ -1,0 +1,21 @@
+"""Int8 copies of float lines, with norms that bound the top-k scan's error (`_c/multiply/scan.c`)."""
+
+import numpy as np
+
+from tilemul_workers._engine.native import address, lib
+from tilemul_workers._types import Array
+
+BOUNDS_PER_LINE = 3
+_CHUNK_ELEMENTS = 1 << 15
+
+
+def quantize(lines: Array, *, windowed: bool = False) -> tuple[Array, Array]:
+    """The copies, and three float32 rows: each line's scale, error and length."""
+    copies = np.empty(lines.shape, np.int8)
+    bounds = np.empty((BOUNDS_PER_LINE, len(lines)), np.float32)
+    each = max(1, _CHUNK_ELEMENTS // max(lines.shape[1], 1))
+    for start in range(0, len(lines), each):
+        chunk = lines[start : start + each].astype(np.float64, order="C")
+        targets = address(copies[start:]), address(bounds[:, start:])
+        lib.tm_quantize(address(chunk), *chunk.shape, windowed, *targets, len(lines))
+    return copies, bounds

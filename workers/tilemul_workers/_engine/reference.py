@@ -1,0 +1,55 @@
+"""A tile in plain NumPy: the specification of the kernels, and what serves where none were compiled.
+
+Its integers are exact too. Its float sums follow the order of NumPy's BLAS, so their bits may differ.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilemul_workers._engine.forms import CsrRows, unpack_shard
+from tilemul_workers._engine.schemes import SCHEMES
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._product.epilogue import finish
+from tilemul_workers._product.outputs import best
+from tilemul_workers._types import Array
+
+# float64 holds a group's 8-bit sums exactly, and BLAS is far faster than NumPy's integer loop.
+_COMPUTES_IN = {"float32": np.float32, "float64": np.float64, "int32": np.float64, "int128": object}
+
+
+def _without(lines: Array, zero: Array | None, dtype: type) -> Array:
+    return lines.astype(dtype, copy=False) if zero is None else lines.astype(dtype) - zero.astype(dtype)
+
+
+def _sparse_sums(narrow: CsrRows, wide: Array) -> Array:
+    sums = np.zeros((len(narrow.indptr) - 1, len(wide)), wide.dtype)
+    entries = slice(narrow.indptr[0], narrow.indptr[-1])
+    rows = np.repeat(np.arange(len(sums)), np.diff(narrow.indptr))
+    data = narrow.data[entries].astype(wide.dtype)
+    for column, line in zip(sums.T, wide, strict=True):
+        np.add.at(column, rows, data * line[narrow.indices[entries]])
+    return sums
+
+
+def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
+    dtype, epilogue = _COMPUTES_IN[SCHEMES[tile.scheme].sums], tile.epilogue
+    lines = np.concatenate([unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)])
+    wide = lines.reshape(tile.items, len(lines) // tile.items, tile.depth)
+    column_zero = None if epilogue.column_zero is None else epilogue.column_zero.T
+    wide = _without(wide[:, tile.columns.start : tile.columns.stop], column_zero, dtype)
+    narrow = tile.narrow_lines(buffers[0])
+    if isinstance(narrow, CsrRows):
+        return _sparse_sums(narrow, wide[0])
+    stack = _without(narrow, epilogue.row_zero, dtype).reshape(tile.items, len(tile.rows), tile.depth)
+    sums: Array = stack @ wide.swapaxes(1, 2)
+    return sums.reshape(len(narrow), len(tile.columns))
+
+
+def run_reference(tile: Tile, buffers: Sequence[Array]) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        result = finish(_sums(tile, buffers), tile.epilogue)
+    result = result.T if tile.transposed else result
+    if tile.top_k is None:
+        return {"result": result}
+    return best(result, np.arange(result.shape[1]), tile.top_k)

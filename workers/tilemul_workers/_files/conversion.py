@@ -1,0 +1,52 @@
+"""The final type of what was read: the one asked for, or for untyped numbers one that suits the product."""
+
+from pathlib import Path
+from typing import Any
+
+from tilemul._contract import convert as _convert
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
+from tilemul._contract.errors import InvalidRequestError
+from tilemul_workers._files.scratch import allocator
+from tilemul_workers._product.request import Operand
+
+
+def convert(
+    data: Array | Csr, dtype: Any, *, what: str = "the matrix", scratch_dir: Path | None = None
+) -> Array | Csr:
+    """The same values in another type. With None they keep theirs, and untyped numbers become float64."""
+    return _convert.convert(data, dtype, what=what, allocate=allocator(scratch_dir))
+
+
+def typed_operands(
+    a: Operand, b: Operand, a_dtype: str | None, b_dtype: str | None
+) -> tuple[Array | Csr, Array | Csr]:
+    """Both operands with a type. Untyped numbers take theirs from their option, or from the other side."""
+    a_type, b_type = _declared_type(a, a_dtype, "a"), _declared_type(b, b_dtype, "b")
+    return _typed(a, a_type, b_type, "a"), _typed(b, b_type, a_type, "b")
+
+
+def _declared_type(operand: Operand, option: str | None, side: str) -> DType | None:
+    if not operand.typed:
+        return None if option is None else supported_dtype(option, f"{side}_dtype")
+    if option is not None and option != operand.data.dtype.name:
+        raise InvalidRequestError(
+            f"{side}_dtype={option} is for JSON and CSV numbers, but {side} is {operand.data.dtype.name} "
+            "already; leave the option out, or convert the operand first"
+        )
+    return operand.data.dtype
+
+
+def _typed(operand: Operand, own: DType | None, other: DType | None, side: str) -> Array | Csr:
+    if operand.typed:
+        return operand.data
+    if own is None:
+        if other is not None and other.itemsize == 1:
+            raise InvalidRequestError(
+                f"the numbers of {side} carry no type, and beside {other.name} they could be integers or "
+                f"floats; set {side}_dtype, for example to int8, uint8 or float32"
+            )
+        own = DTYPES[
+            "float32" if other is not None and is_float(other) and other.itemsize <= 4 else "float64"
+        ]
+    return convert(operand.data, own, what=side)

@@ -1,0 +1,103 @@
+"""Recognises a file by its content, and hands it to its reader."""
+
+import gzip
+import itertools
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from tilemul._contract.errors import BadFileError
+from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire.json_arrays import MAX_NESTING
+from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
+from tilemul_workers._files import json_file, matrix_market, npz, table
+from tilemul_workers._files.reading import Request
+from tilemul_workers._files.stream import open_buffer
+from tilemul_workers._files.text import HEAD_BYTES, Text
+from tilemul_workers._product.request import Operand
+
+_Reader = Callable[[Buffer, Request], Operand]
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_READABLE = ".npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON"
+_FOREIGN = {
+    rb"\x80[\x02-\x05]|\([dl]p\d+\n|cnumpy\.": "a Python pickle, which is refused because it can run code",
+    rb"\x89HDF": "HDF5",
+    rb"MATLAB \d\.\d MAT-file": "a MATLAB file",
+    rb"PAR1\x15": "Parquet",
+    rb"ARROW1\0": "an Arrow file",
+    rb"GGUF.\0": "a GGUF model",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with something other than gzip",
+    rb".{257}ustar": "a tar archive",
+    rb"\s*<(?i:!doctype|html|\?xml)": "a web page or XML, perhaps from a download that failed",
+    rb"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
+    rb"--[^\r\n]*\r\n(?i:content-disposition)": "a multipart form (with curl, use --data-binary @FILE)",
+}
+
+
+def read_matrix(
+    buffer: Buffer,
+    *,
+    tensor: str | None = None,
+    max_bytes: int,
+    scratch_dir: Path | None,
+    max_json_bytes: int = 64 << 20,
+    max_nesting: int = MAX_NESTING,
+) -> Operand:
+    """The matrix in a file: a view of the buffer where it can be. Large copies go under `scratch_dir`."""
+    request = Request(tensor, max_bytes, max_json_bytes, max_nesting, scratch_dir)
+    read = _read_gzip if bytes(buffer[:2]) == _GZIP_MAGIC else _reader(buffer)
+    reading = read(buffer, request)
+    request.admit(reading.data.nbytes, "the matrix")
+    return reading
+
+
+def _reader(buffer: Buffer) -> _Reader:
+    """The reader for a file that starts like this."""
+    if bytes(buffer[:6]) == npy.MAGIC:
+        return _read_npy
+    if tensors.recognises(buffer):
+        return _read_tensors
+    if bytes(buffer[:4]) in npz.MAGICS:
+        return npz.read
+    head = bytes(buffer[:HEAD_BYTES])
+    if not head:
+        raise BadFileError("the file is empty")
+    for pattern, kind in _FOREIGN.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise BadFileError(f"the file is {kind}; send the matrix as {_READABLE}")
+    text = Text(head)
+    if matrix_market.recognises(text):
+        return matrix_market.read
+    if control := _CONTROL_CHARACTER.search(text.head):
+        line = text.head.count("\n", 0, control.start()) + 1
+        raise BadFileError(
+            f"the file is binary data of an unknown kind, or text with the control character {control[0]!r} "
+            f"on line {line}; send {_READABLE}"
+        )
+    return json_file.read if json_file.recognises(text) else table.read
+
+
+def _read_npy(buffer: Buffer, request: Request) -> Operand:
+    request.expect_no_name()
+    return Operand(npy.decode(buffer, request.allocate))
+
+
+def _read_tensors(buffer: Buffer, request: Request) -> Operand:
+    file = tensors.decode(buffer)
+    return Operand(file.matrix(request.pick(file.names), request.allocate))
+
+
+def _read_gzip(buffer: Buffer, request: Request) -> Operand:
+    try:
+        with gzip.open(open_buffer(buffer)) as file:
+            head = file.read(HEAD_BYTES)
+            read = _reader(head)
+            rest = iter(lambda: file.read(CHUNK_BYTES), b"")
+            inflated = request.collect(itertools.chain([head], rest), "the inflated file")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadFileError(f"the gzip data is truncated or damaged: {error}") from None
+    return read(inflated, request)

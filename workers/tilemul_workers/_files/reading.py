@@ -1,0 +1,86 @@
+"""What every reader is given: which matrix of a file is wanted, and the limits on reading it."""
+
+import difflib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.wire.raw import Allocate, Buffer
+from tilemul_workers._files import scratch
+from tilemul_workers._machine.cores import usable_memory_bytes
+
+_MOST_NAMES_LISTED = 200
+_SORTING_BYTES_PER_ENTRY = 48
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which matrix of a file is wanted, and what reading it may cost."""
+
+    tensor: str | None
+    max_bytes: int
+    max_json_bytes: int
+    max_nesting: int
+    scratch_dir: Path | None
+
+    @property
+    def allocate(self) -> Allocate:
+        return scratch.allocator(self.scratch_dir)
+
+    def collect(self, pieces: Iterable[Buffer], what: str) -> Buffer:
+        """The pieces end to end, on disk if they are many. Stops at the limit."""
+
+        def admitted() -> Iterator[Buffer]:
+            total = 0
+            for piece in pieces:
+                total += len(piece)
+                if total > self.max_bytes:
+                    raise TooLargeError(f"{what} takes more than the limit of {self.max_bytes:,} bytes")
+                yield piece
+
+        return scratch.spool(admitted(), self.scratch_dir)
+
+    def admit(self, nbytes: int, what: str) -> None:
+        """Refuse a size that a file only claims, before the memory is taken."""
+        if nbytes > self.max_bytes:
+            raise TooLargeError(f"{what} would take {nbytes:,} bytes; the limit is {self.max_bytes:,}")
+
+    def admit_in_memory(self, nbytes: int, what: str) -> None:
+        """Refuse work that cannot use the disk, and that would starve the rest of the server."""
+        if nbytes > _memory_limit_bytes():
+            raise TooLargeError(
+                f"{what} would take about {nbytes:,} bytes of memory, and the server can spare "
+                f"{_memory_limit_bytes():,}; send .npy or safetensors, which are read in place"
+            )
+
+    def admit_sparse(self, entries: int) -> None:
+        self.admit_in_memory(entries * _SORTING_BYTES_PER_ENTRY, f"sorting {entries:,} sparse entries")
+
+    def pick(self, names: Sequence[str]) -> str:
+        """The wanted one among a file's names."""
+        if self.tensor is None and len(names) == 1:
+            return names[0]
+        if self.tensor is not None and self.tensor in names:
+            return self.tensor
+        if not names:
+            raise InvalidRequestError("the file holds no arrays")
+        listed = ", ".join(repr(name[:200]) for name in names[:_MOST_NAMES_LISTED])
+        if len(names) > _MOST_NAMES_LISTED:
+            listed += f" and {len(names) - _MOST_NAMES_LISTED:,} more"
+        if self.tensor is None:
+            raise InvalidRequestError(f"the file holds {len(names)} arrays; pick one with `tensor`: {listed}")
+        close = difflib.get_close_matches(self.tensor[:200], [name[:200] for name in names[:2000]], n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise InvalidRequestError(f"the file has no tensor {self.tensor[:200]!r}{hint}; it holds {listed}")
+
+    def expect_no_name(self) -> None:
+        """For formats that hold one matrix without a name."""
+        if self.tensor is not None:
+            raise InvalidRequestError("the file holds one matrix without a name, so leave `tensor` out")
+
+
+@functools.cache
+def _memory_limit_bytes() -> int:
+    return usable_memory_bytes() // 2

@@ -1,0 +1,124 @@
+"""Writes the format that a path's extension names. What it cannot hold is widened exactly, or refused."""
+
+import contextlib
+import gzip
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.files import replacing
+from tilemul._contract.wire import json_arrays, npy, tensors
+from tilemul_workers._files import matrix_market, npz, table
+from tilemul_workers._files.conversion import convert
+
+_Matrices: TypeAlias = Mapping[str, Array | Csr]
+
+_WRITTEN_NUMBERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Format:
+    write: Callable[
+        [IO[bytes], Any], object
+    ]  # takes the matrices by name if `several`, and otherwise the one
+    several: bool = False
+    sparse: bool = False
+    stacks: bool = False
+    empty: bool = True
+    bfloat16: bool = True
+
+
+def _write_json(file: IO[bytes], matrices: _Matrices) -> None:
+    named = len(matrices) > 1
+    for index, (name, matrix) in enumerate(matrices.items()):
+        if named:
+            file.write((b"," if index else b"{") + json_arrays.dumps(name) + b":")
+        file.write(json_arrays.dumps({"shape": matrix.shape, "dtype": matrix.dtype.name})[:-1])
+        for part in ("data", "indices", "indptr") if isinstance(matrix, Csr) else ("data",):
+            file.write(f',"{part}":'.encode())
+            _write_json_list(file, getattr(matrix, part) if isinstance(matrix, Csr) else matrix)
+        file.write(b"}")
+    file.write(b"}\n" if named else b"\n")
+
+
+def _write_json_list(file: IO[bytes], array: Array) -> None:
+    if array.size <= _WRITTEN_NUMBERS:
+        file.write(json_arrays.dumps(array))
+        return
+    step = _WRITTEN_NUMBERS // array[0].size
+    for start in range(0, len(array), step or 1):
+        file.write(b"," if start else b"[")
+        if step:
+            file.write(json_arrays.dumps(array[start : start + step])[1:-1])
+        else:
+            _write_json_list(file, array[start])
+    file.write(b"]")
+
+
+_FORMATS = {
+    ".npy": _Format(lambda file, array: file.writelines(npy.encode(array)), stacks=True, bfloat16=False),
+    ".npz": _Format(npz.write, several=True, sparse=True, stacks=True, bfloat16=False),
+    ".safetensors": _Format(
+        lambda file, matrices: file.writelines(tensors.encode(matrices)),
+        several=True,
+        sparse=True,
+        stacks=True,
+    ),
+    ".json": _Format(_write_json, several=True, sparse=True, stacks=True),
+    ".mtx": _Format(matrix_market.write, sparse=True),
+    ".csv": _Format(lambda file, array: table.write(file, array, ","), empty=False),
+    ".tsv": _Format(lambda file, array: table.write(file, array, "\t"), empty=False),
+}
+
+
+def check_extension(path: Path, *, several: bool = False) -> None:
+    """Refuse, before anything is computed, a path that names no format, or one unfit for `several` arrays."""
+    extension = _extension(path)
+    if several:
+        _require(extension, "several", "several arrays, such as values and indices")
+
+
+def write_matrix(path: Path, data: Array | Csr | _Matrices) -> list[str]:
+    """Write a matrix, or arrays by name. The file appears whole or not at all. Gives notes for the user."""
+    matrices = dict(data) if isinstance(data, Mapping) else {"result": data}
+    check_extension(path, several=len(matrices) > 1)
+    extension, notes = _extension(path), []
+    for name, matrix in matrices.items():
+        if isinstance(matrix, Csr):
+            _require(extension, "sparse", "a sparse matrix")
+        if matrix.ndim > 2:
+            _require(extension, "stacks", f"{matrix.ndim} dimensions")
+        if 0 in matrix.shape:
+            _require(extension, "empty", f"the empty shape {matrix.shape}")
+        if not _FORMATS[extension].bfloat16 and not npy.holds(matrix.dtype):
+            matrices[name] = convert(matrix, np.float32, scratch_dir=path.parent)
+            notes.append(f"{extension} has no bfloat16, so the same values were written as float32")
+    chosen = _FORMATS[extension]
+    with contextlib.ExitStack() as stack:
+        file: Any = stack.enter_context(replacing(path))
+        if path.suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+        chosen.write(file, matrices if chosen.several else next(iter(matrices.values())))
+    return notes
+
+
+def _extension(path: Path) -> str:
+    name = path.name.lower()
+    extension = Path(name.removesuffix(".gz")).suffix
+    if extension not in _FORMATS or name.endswith(".npz.gz"):
+        raise InvalidRequestError(
+            f"cannot tell what format to write from the name {path.name!r}; end it in {', '.join(_FORMATS)}"
+        )
+    return extension
+
+
+def _require(extension: str, ability: str, what: str) -> None:
+    if not getattr(_FORMATS[extension], ability):
+        able = [other for other, candidate in _FORMATS.items() if getattr(candidate, ability)]
+        raise InvalidRequestError(f"a {extension} file cannot hold {what}; write {' or '.join(able)}")

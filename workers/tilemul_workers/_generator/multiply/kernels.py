@@ -1,0 +1,109 @@
+"""Turns the kernel table into C files, one for each family and instruction, to compile side by side."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tilemul_workers._engine.kernel_table import KERNELS, Kernel
+from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH, SPARSE_PANEL_LINES
+from tilemul_workers._generator.multiply import dense
+from tilemul_workers._generator.multiply.instructions import INSTRUCTIONS
+from tilemul_workers._generator.multiply.sparse import sparse_function
+
+_HEADER = """/* Generated from the kernel table. */
+#define TARGET TM_FOR_{family_upper}
+#include "prepare.inc"
+
+#define VECTOR(type, bytes) type __attribute__((vector_size(bytes), aligned(1)))
+typedef VECTOR(float, {size}) f32v;
+typedef VECTOR(double, {size}) f64v;
+typedef VECTOR(int32_t, {size}) i32v;
+typedef VECTOR(uint32_t, {size}) u32v;
+typedef VECTOR(int16_t, {size}) i16v;
+typedef VECTOR(uint16_t, {size}) u16v;
+typedef VECTOR(float, {size} / 2) f32h;
+typedef VECTOR(int32_t, {size} / 2) i32h;
+typedef VECTOR(uint32_t, {size} / 2) u32h;
+
+extern const tm_loops tm_{family}_loops;
+"""
+
+_LOOPS = """/* Generated from the kernel table. */
+#define TARGET TM_FOR_{family_upper}
+#define LOOPS tm_{family}_loops
+#include "loops.inc"
+"""
+
+
+def _unwidened(kernel: Kernel) -> Kernel | None:
+    """The partner of a kernel that widens bytes. It is exact only with the driver's help, so in no table."""
+    if kernel.instruction != "s16_pairs":
+        return None
+    return replace(kernel, scheme=replace(kernel.scheme, name="unwidened"), instruction="u8_pairs")
+
+
+def _fields(kernel: Kernel) -> dict[str, object]:
+    panel, scheme = PANELS[kernel.scheme.wide], kernel.scheme
+    fields: dict[str, object] = {
+        "name": f'"{kernel.name}"',
+        "loops": f"&tm_{kernel.target.family}_loops",
+        "sums_type": f"TM_{scheme.sums.upper()}",
+        "element_bytes": panel.element_bytes,
+    }
+    if scheme.kind == "sparse":
+        return fields | {"sparse": "{" + ", ".join(f"{kernel.name}_{n}" for n in SPARSE_PANEL_LINES) + "}"}
+    fields |= {"slab_depth": panel.slab_depth, "panel_lines": panel.lines, "step_depth": panel.step_depth}
+    if kernel.instruction == "checked":
+        return fields | {
+            "unit_bytes": 8,
+            "run_depth": RUN_DEPTH,
+            "prepare": "prepare_unchanged",
+            "tiles": "&checked_tiles",
+        }
+    instruction = INSTRUCTIONS[kernel.instruction]
+    fields |= {"unit_bytes": instruction.unit_bytes, "run_depth": RUN_DEPTH * instruction.depth}
+    fields |= {"prepare": instruction.prepare, "tiles": f"&{kernel.feature}_{kernel.instruction}_tiles"}
+    if dense.needs_widening(kernel):
+        fields |= {"direct": f"&{kernel.name}_direct_tiles", "widen": f"{kernel.name}_widen"}
+    if quicker := _unwidened(kernel):
+        fields["unwidened"] = f"&tm_{quicker.name}"
+    return fields
+
+
+def _file(kernels: list[Kernel]) -> str:
+    """The kernels of one feature and instruction."""
+    first = kernels[0]
+    family = first.target.family
+    parts = [_HEADER.format(family=family, family_upper=family.upper(), size=first.target.vector_bytes)]
+    parts.append(dense.CHECKED_TILES if first.instruction == "checked" else dense.instruction_tiles(first))
+    for kernel in kernels:
+        if kernel.scheme.kind == "sparse":
+            parts += [
+                sparse_function(kernel, f"{kernel.name}_{width}", width) for width in SPARSE_PANEL_LINES
+            ]
+        elif kernel.instruction != "checked" and dense.needs_widening(kernel):
+            parts.append(dense.widening_code(kernel))
+        if quicker := _unwidened(kernel):
+            parts.append(f"\nextern const tm_kernel tm_{quicker.name};\n")
+        fields = "".join(f"    .{name} = {value},\n" for name, value in _fields(kernel).items())
+        parts.append(f"\nconst tm_kernel tm_{kernel.name} = {{\n{fields}}};\n")
+    return "".join(parts)
+
+
+def kernel_sources(architecture: str) -> dict[str, str]:
+    kernels = [
+        kernel
+        for kernel in KERNELS
+        if kernel.target.family != "numpy" and kernel.target.architecture in (None, architecture)
+    ]
+    by_file = defaultdict(list)
+    for kernel in [*kernels, *filter(None, map(_unwidened, kernels))]:
+        by_file[f"{kernel.feature}_{kernel.instruction}.c"].append(kernel)
+    sources = {
+        f"{family}_loops.c": _LOOPS.format(family=family, family_upper=family.upper())
+        for family in dict.fromkeys(kernel.target.family for kernel in kernels)
+    }
+    sources |= {name: _file(members) for name, members in by_file.items()}
+    declarations = "".join(f"extern const tm_kernel tm_{kernel.name};\n" for kernel in kernels)
+    entries = "".join(f"    &tm_{kernel.name},\n" for kernel in kernels)
+    table = f"const tm_kernel *const tm_kernels[] = {{\n{entries}    NULL,\n}};\n"
+    return sources | {"kernel_table.c": f'#include "engine.h"\n\n{declarations}\n{table}'}

@@ -1,0 +1,1 @@
+"""What this process may use of its machine: cores, memory and huge pages."""

@@ -1,0 +1,21 @@
+"""Whether a side's shards are worth keeping, after ruy's cache policies.
+
+Packing costs the same however much work follows it, so it weighs most when the other side is narrow.
+"""
+
+from tilemul_workers._product.product import Side
+
+_KERNEL_WIDTHS = {"if_large_speedup": 1, "if_significant_speedup": 4}
+
+
+def decide(side: Side, other_width: int, kernel_width: int) -> tuple[bool, str]:
+    """The decision and its reason. Both widths are on the other side."""
+    if side.policy == "auto":
+        return side.is_reused, "it is stored" if side.is_reused else "it came with the request"
+    if side.policy not in _KERNEL_WIDTHS:
+        return side.is_reused, f"its policy is {side.policy}"
+    limit = _KERNEL_WIDTHS[side.policy] * kernel_width
+    return (
+        other_width <= limit,
+        f"the other side is {other_width} wide, and {side.policy} caches up to {limit}",
+    )

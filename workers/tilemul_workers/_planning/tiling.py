@@ -1,0 +1,125 @@
+"""The first level of the block map: a product's tiles, in the order that they are handed out.
+
+The result is first cut into regions, each with one narrow shard, one run of wide shards that share a home,
+and few enough bytes to be held at once. The block map then cuts each region into tiles.
+"""
+
+import bisect
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
+from tilemul_workers._planning.cost import Cost
+from tilemul_workers._planning.sharding import LINE_UNIT, Sharding
+from tilemul_workers._types import round_up
+
+# A tile costs about 5 ms of CPU in Ray, measured on a Zen 3 with caches that the tile before has emptied. So
+# only sharing out justifies one below the first time. The second bounds the wait for a cancel or a turn.
+_MIN_TILE_SECONDS, MAX_TILE_SECONDS = 0.08, 0.2
+_TILES_PER_WORKER = 4
+
+
+class PlannedTile(NamedTuple):
+    rows: range
+    columns: range
+    group: int
+    narrow: int  # the index of its narrow shard
+    wide: range  # and those of its wide ones
+    core_seconds: float
+
+
+@dataclass(frozen=True)
+class Limits:
+    workers: int  # 0: the service's own engine, which takes a region whole
+    threads: int
+    region_bytes: float
+    wide_breaks: frozenset[int]  # shards that must begin a run
+    tile_elements: int  # in a tile's result
+    top_k: int  # 0 without
+    traversal: str
+
+
+def _wide_runs(wide: Sharding, limits: Limits) -> Iterator[range]:
+    start, nbytes = 0, 0
+    for index, layout in enumerate(wide.layouts[0]):
+        nbytes += layout.nbytes
+        if index > start and (nbytes > limits.region_bytes or index in limits.wide_breaks):
+            yield range(start, index)
+            start, nbytes = index, layout.nbytes
+    if len(wide):
+        yield range(start, len(wide))
+
+
+def _tile_core_seconds(total: float, limits: Limits) -> float:
+    each = total / limits.workers
+    # Each cut across a top-k row starts its search afresh, so top-k takes as few tiles as will share out.
+    parts = 1 if limits.top_k else _TILES_PER_WORKER
+    return min(
+        max(each / parts, min(each, _MIN_TILE_SECONDS * limits.threads)), MAX_TILE_SECONDS * limits.threads
+    )
+
+
+def _region_map(shape: tuple[int, int], cost: Cost, seconds: float, limits: Limits) -> BlockMap:
+    def suits(candidate: BlockMap) -> bool:
+        rows, columns = candidate.largest
+        lines, length = (columns, rows) if cost.top_k_along_rows else (rows, columns)
+        elements = lines * min(length, limits.top_k or length)
+        # The slack keeps a cut that is even but for rounding from being halved again.
+        return elements <= limits.tile_elements and cost.core_seconds(rows, columns) <= 1.2 * seconds
+
+    unit = 16, LINE_UNIT
+    if limits.top_k and not cost.top_k_along_rows and limits.top_k * 16 <= limits.tile_elements:
+        unit = 16, min(round_up(shape[1] // (2 * limits.workers) + 1, LINE_UNIT), 1 << 18)
+    return block_map(shape, unit, suits)
+
+
+def _extents(narrow: Sharding, index: int, chosen: BlockMap, traversal: str) -> list[list[int]]:
+    row_edges = None
+    if narrow.line_starts is not None:
+        lines = narrow.lines(index)
+        row_edges = balanced_edges(narrow.line_starts[lines.start : lines.stop + 1], chosen.counts[0])
+    extents: list[list[int]] = chosen.extents(traversal, row_edges).tolist()
+    return extents
+
+
+def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[PlannedTile, ...], str]:
+    tiles, traversal = [], "linear" if limits.traversal == "auto" else limits.traversal
+    total = (
+        cost.core_seconds(narrow.edges[-1], wide.edges[-1])
+        * wide.groups[-1].stop
+        / max(wide.groups[0].stop, 1)
+    )
+    for run in _wide_runs(wide, limits):
+        left, width = wide.edges[run.start], wide.edges[run.stop] - wide.edges[run.start]
+        for index, layout in enumerate(narrow.layouts[0]):
+            top, extents = narrow.edges[index], [[0, layout.lines, 0, width]]
+            if limits.workers:
+                seconds = _tile_core_seconds(total or MAX_TILE_SECONDS, limits)
+                chosen = _region_map((layout.lines, width), cost, seconds, limits)
+                if limits.traversal == "auto":
+                    traversal = chosen.traversal(layout.nbytes / layout.lines, cost.line_bytes, cache_sizes())
+                extents = _extents(narrow, index, chosen, traversal)
+            for group in range(len(wide.groups)):
+                for row, row_stop, column, column_stop in extents:
+                    rows, columns = range(top + row, top + row_stop), range(left + column, left + column_stop)
+                    shards = range(
+                        bisect.bisect(wide.edges, columns.start) - 1,
+                        bisect.bisect_left(wide.edges, columns.stop),
+                    )
+                    tiles.append(
+                        PlannedTile(
+                            rows, columns, group, index, shards, cost.core_seconds(len(rows), len(columns))
+                        )
+                    )
+    return tuple(tiles), traversal
+
+
+_remembered_cut = functools.lru_cache(maxsize=256)(_cut)
+
+
+def cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[PlannedTile, ...], str]:
+    """The tiles and their traversal. Short dense products repeat, and cannot spare the time for a new cut."""
+    repeats = narrow.line_starts is None and cost.core_seconds(narrow.edges[-1], wide.edges[-1]) < 10
+    return (_remembered_cut if repeats else _cut)(narrow, wide, cost, limits)

@@ -1,0 +1,37 @@
+"""A product as it was asked for, before any check."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A matrix as a request, a file or the store gave it. A dense one has any strides, and may be mapped.
+
+    Numbers from JSON or CSV are not `typed`. They wait as float64, or as Python objects where float64 would
+    lose digits, until `convert` or `typed_operands` gives them a type.
+    """
+
+    data: Array | Csr
+    stored_id: str | None = None  # None for an operand that came with the request
+    typed: bool = True
+    notes: Sequence[str] = ()  # what its file's reader skipped or assumed
+
+
+@dataclass(frozen=True, eq=False)
+class ProductRequest:
+    """Two operands and their options. A string is a stored name or id, which is yet to be looked up."""
+
+    a: Operand | str
+    b: Operand | str
+    options: Options
+
+    @property
+    def notes(self) -> list[str]:
+        """What was skipped in the operands' files."""
+        named = (("a", self.a), ("b", self.b))
+        return [f"{name}: {note}" for name, x in named if not isinstance(x, str) for note in x.notes]

@@ -1,0 +1,84 @@
+"""The backend seam: where shards are held, and where tiles run.
+
+The library's own backend is `LocalBackend`, in plain memory and threads. The server's is its Ray cluster.
+"""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.tile import Tile
+
+_keys = itertools.count()
+
+
+class WorkerLost(Exception):
+    """The worker died or hung, or its node left, before it answered. The caller retries."""
+
+
+class ShardLost(Exception):
+    """A shard is gone, and its `lost` is set. The caller packs it again."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """One machine's workers, and its budgets of memory."""
+
+    id: str
+    is_local: bool  # the scheduler's process runs on it, and so can read its shards
+    cache_bytes: int
+    flight_bytes: int  # room for work in flight, beside the cache
+    workers: int
+    threads: int  # in each worker
+    features: frozenset[str]  # what its kernels may use
+
+    @property
+    def cores(self) -> int:
+        return self.workers * self.threads
+
+
+@dataclass(eq=False)
+class Shard:
+    """Packed bytes on one node. They are freed when the last reference to this goes."""
+
+    node_id: str
+    nbytes: int
+    view: Array | None  # the bytes themselves, not a copy, if they lie on the local node
+    reference: Any = None  # the backend's own handle on them
+    lost: bool = False
+    cached: bool = False  # later products will read it too
+    key: int = field(default_factory=lambda: next(_keys))
+
+
+class TileDone(NamedTuple):
+    """A worker's answer: the tile's arrays, and when it started and stopped."""
+
+    arrays: dict[str, Array]
+    worker: str
+    start: float
+    stop: float
+
+
+class Backend(Protocol):
+    """Holds shards and runs tiles. Any thread may call it."""
+
+    copies_shards: bool
+    """Whether `hold` copies its array, which the caller may then fill again."""
+
+    def nodes(self) -> Sequence[Node]:
+        """The nodes that take tiles, the local one first. It is the same object until they change."""
+
+    def hold(self, array: Array, node_id: str) -> Shard:
+        """Puts packed bytes on that node, and waits until they are there. Raises `WorkerLost`."""
+
+    def submit(
+        self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
+    ) -> Future[TileDone]:
+        """Queues a tile for that node's first free worker. Owners take turns.
+
+        A worker in this process writes straight into `target`, if there is one, and answers with it. The
+        future fails with `WorkerLost`, `ShardLost` or the engine's error. Its callbacks must be brief.
+        """

@@ -1,0 +1,127 @@
+"""Feeds one product's tiles to the workers, gathers what comes back, and retries what was lost."""
+
+import queue
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from tilemul._contract.errors import ServerError, UnavailableError
+from tilemul_workers._cache.directory import ShardKey
+from tilemul_workers._engine.dispatch import runs_alike
+from tilemul_workers._planning.plan import TILES_PER_WORKER, Schedule
+from tilemul_workers._planning.tiling import PlannedTile
+from tilemul_workers._running.assembly import Assembly
+from tilemul_workers._running.backend import Backend, Node, ShardLost, TileDone, WorkerLost
+from tilemul_workers._running.loader import Supply
+from tilemul_workers._running.run import POLL_SECONDS, Run, Span
+
+MAX_ATTEMPTS = 4
+"""A tile that has been lost this often is taken for the cause, and fails its product."""
+
+
+class _Sent(NamedTuple):
+    tile: PlannedTile
+    node_id: str
+    reserved: list[ShardKey]
+
+
+class Feeder:
+    def __init__(
+        self,
+        schedule: Schedule,
+        supply: Supply,
+        assembly: Assembly,
+        cluster: Backend,
+        run: Run,
+        on_retry: Callable[[], None],
+    ) -> None:
+        self._schedule, self._supply, self._assembly = schedule, supply, assembly
+        self._cluster, self._run, self._on_retry = cluster, run, on_retry
+        self._waiting: dict[str, deque[PlannedTile]] = {}
+        for tile, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
+            self._waiting.setdefault(node_id, deque()).append(tile)
+        self._sent: dict[Future[TileDone], _Sent] = {}
+        self._answered: queue.SimpleQueue[Future[TileDone]] = queue.SimpleQueue()
+        self._losses: Counter[PlannedTile] = Counter()
+
+    def feed(self, share: float) -> None:
+        """Runs every tile. `share` is how much of the run's progress they make up."""
+        try:
+            while self._sent or any(self._waiting.values()):
+                self._run.check()
+                sent_one = self._send_one()
+                try:
+                    future = self._answered.get(block=not sent_one, timeout=POLL_SECONDS)
+                except queue.Empty:
+                    continue
+                self._receive(future, share / len(self._schedule.tiles))
+        finally:
+            for future in self._sent:
+                future.cancel()
+
+    def _live_nodes(self) -> dict[str, Node]:
+        """Also moves the tiles of nodes that have gone to those that are left."""
+        work = self._schedule.work
+        nodes = {
+            node.id: node
+            for node in self._cluster.nodes()
+            if runs_alike(work.kernel, work.needs.family, node.features)
+        }
+        if not nodes:
+            raise UnavailableError("no worker is left that can run this product", retry_after=1)
+        for gone in self._waiting.keys() - nodes.keys():
+            orphans, heirs = self._waiting.pop(gone), list(nodes)
+            for position, tile in enumerate(orphans):
+                self._waiting.setdefault(heirs[position * len(heirs) // len(orphans)], deque()).append(tile)
+        return nodes
+
+    def _send_one(self) -> bool:
+        """Sends a tile to the least busy node that has one waiting, and room for it."""
+        if not any(self._waiting.values()):
+            return False
+        nodes, busy = self._live_nodes(), Counter(sent.node_id for sent in self._sent.values())
+        for node_id in sorted(
+            self._waiting, key=lambda node_id: busy[node_id] / max(nodes[node_id].workers, 1)
+        ):
+            tiles, node = self._waiting[node_id], nodes[node_id]
+            if tiles and busy[node_id] < TILES_PER_WORKER * max(node.workers, 1):
+                reserved = self._supply.reserve(tiles[0], node_id)
+                if reserved is not None:
+                    self._send(_Sent(tiles.popleft(), node_id, reserved), node)
+                    return True
+        return False
+
+    def _send(self, sent: _Sent, node: Node) -> None:
+        try:
+            layout, buffers = self._supply.buffers(sent.tile, node.id)
+        except (WorkerLost, ShardLost) as loss:
+            self._supply.release(sent.reserved)
+            self._retry(sent, loss)
+            return
+        tile = self._assembly.tile(sent.tile, layout, node.threads)
+        future = self._cluster.submit(tile, buffers, node.id, self._run, None)
+        self._sent[future] = sent
+        future.add_done_callback(self._answered.put)
+
+    def _receive(self, future: Future[TileDone], share: float) -> None:
+        sent = self._sent.pop(future)
+        self._supply.release(sent.reserved)
+        try:
+            done = future.result()
+        except (WorkerLost, ShardLost) as loss:
+            self._retry(sent, loss)
+            return
+        start, extent = time.time(), self._schedule.extent(sent.tile)
+        self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
+        self._assembly.add(sent.tile, done.arrays)
+        self._run.record("unpack", start, extent)
+        self._run.advance(share)
+
+    def _retry(self, sent: _Sent, loss: Exception) -> None:
+        self._losses[sent.tile] += 1
+        if self._losses[sent.tile] >= MAX_ATTEMPTS:
+            raise ServerError(f"a tile was lost {MAX_ATTEMPTS} times, so the product was given up: {loss}")
+        self._on_retry()
+        self._waiting.setdefault(sent.node_id, deque()).appendleft(sent.tile)
