@@ -99,7 +99,7 @@ def _vector(name: str, path: str) -> Array:
     from tilemul_workers._files import convert, read_matrix
 
     try:
-        reading = read_matrix(map_file(path).data.data, max_bytes=_LARGEST_VECTOR_BYTES, scratch_dir=None)
+        reading = read_matrix(map_file(path).data.data, max_bytes=_LARGEST_VECTOR_BYTES)
     except tilemul.Error as error:
         raise click.UsageError(f"{flag_name(name)}: {error}") from None
     report_notes(f"{flag_name(name)}: {note}" for note in reading.notes)

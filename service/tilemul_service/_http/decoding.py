@@ -17,7 +17,6 @@ from tilemul._contract.wire import json_arrays, messages, npy, query
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
 from tilemul_service._process.service import Service
-from tilemul_service._store.disk import full_disk_explained
 from tilemul_workers._files import convert, from_json, read_matrix
 from tilemul_workers._product.request import Operand, ProductRequest
 
@@ -52,21 +51,19 @@ def read_file(service: Service, content: Buffer, tensor: str | None) -> Operand:
     if not len(content):
         raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
     settings = service.settings
-    with full_disk_explained():
-        return read_matrix(
-            content,
-            tensor=tensor,
-            max_bytes=settings.max_body_bytes,
-            max_json_bytes=settings.max_json_bytes,
-            max_nesting=settings.max_json_depth,
-            scratch_dir=service.disk.scratch,
-        )
+    return read_matrix(
+        content,
+        tensor=tensor,
+        max_bytes=settings.max_body_bytes,
+        max_json_bytes=settings.max_json_bytes,
+        max_nesting=settings.max_json_depth,
+        scratch=service.scratch,
+    )
 
 
 def typed(service: Service, reading: Operand, dtype: Any) -> Array | Csr:
     """Blocks."""
-    with full_disk_explained():
-        return convert(reading.data, dtype, scratch_dir=service.disk.scratch)
+    return convert(reading.data, dtype, scratch=service.scratch)
 
 
 def load_json(service: Service, body: Buffer) -> Any:
@@ -85,7 +82,7 @@ def _members(service: Service, body: Buffer, operands: tuple[str, ...]) -> dict[
         return members
     if operands != ("a", "b"):
         return None
-    request = messages.decode_request(body, service.allocate)
+    request = messages.decode_request(body, service.scratch.empty)
     return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
 
 

@@ -15,8 +15,9 @@ from tilemul_service._inference.messages import InferenceInput, InferenceRequest
 from tilemul_service._inference.models import MATMUL
 from tilemul_service._inference.sections import Sections
 from tilemul_service._process.settings import Settings
-from tilemul_service._store.disk import Disk, full_disk_explained
-from tilemul_workers._files import allocator, from_json
+from tilemul_service._store.disk import Disk
+from tilemul_service._store.scratch import DiskScratch
+from tilemul_workers._files import from_json
 from tilemul_workers._product.request import Operand, ProductRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -39,20 +40,19 @@ def read_request(
     model: str, body: Sections, json_bytes: int | None, settings: Settings, disk: Disk
 ) -> tuple[InferenceRequest, ProductRequest]:
     """Without `json_bytes`, the whole body is JSON. Blocks."""
-    with full_disk_explained():
-        request = _read_json(body, json_bytes, settings)
-        _check_names(model, [tensor.name for tensor in request.inputs])
-        binary_bytes = sum(_binary_bytes(tensor) or 0 for tensor in request.inputs)
-        if binary_bytes and json_bytes is None:
-            raise BadFileError(f"binary_data_size needs the header {JSON_LENGTH}")
-        if binary_bytes + (json_bytes or 0) > settings.max_body_bytes:
-            raise TooLargeError(
-                f"the tensors take {binary_bytes:,} bytes; "
-                f"this server's limit for a body is {settings.max_body_bytes:,}"
-            )
-        if binary_bytes > _UNCHECKED_BYTES:
-            disk.check_room(binary_bytes)
-        tensors = {tensor.name: _read(tensor, body, allocator(disk.scratch)) for tensor in request.inputs}
+    request = _read_json(body, json_bytes, settings)
+    _check_names(model, [tensor.name for tensor in request.inputs])
+    binary_bytes = sum(_binary_bytes(tensor) or 0 for tensor in request.inputs)
+    if binary_bytes and json_bytes is None:
+        raise BadFileError(f"binary_data_size needs the header {JSON_LENGTH}")
+    if binary_bytes + (json_bytes or 0) > settings.max_body_bytes:
+        raise TooLargeError(
+            f"the tensors take {binary_bytes:,} bytes; "
+            f"this server's limit for a body is {settings.max_body_bytes:,}"
+        )
+    if binary_bytes > _UNCHECKED_BYTES:
+        disk.check_room(binary_bytes)
+    tensors = {tensor.name: _read(tensor, body, DiskScratch(disk).empty) for tensor in request.inputs}
     if len(body.read(1)):
         raise BadFileError("the body goes on after its last tensor; check each binary_data_size")
     a, b = Operand(tensors.pop("A")), Operand(tensors.pop("B")) if model == MATMUL else model

@@ -6,12 +6,11 @@ cannot stand for more than the sizes that were checked against the limits.
 
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.raw import Buffer
-from tilemul_workers._files.scratch import spool
+from tilemul_workers._files import Scratch
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 << 10
@@ -32,13 +31,13 @@ class _Plain:
 
 
 class _Compressed:
-    def __init__(self, body: Buffer, scratch_dir: Path) -> None:
-        self._source, self._scratch_dir = _Plain(body), scratch_dir
+    def __init__(self, body: Buffer, scratch: Scratch) -> None:
+        self._source, self._scratch = _Plain(body), scratch
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def read(self, nbytes: int) -> Buffer:
         try:
-            return spool(self._pieces(nbytes), self._scratch_dir)
+            return self._scratch.join(self._pieces(nbytes))
         except zlib.error as error:
             raise BadFileError(f"the body is not what its Content-Encoding says ({error})") from None
 
@@ -67,5 +66,5 @@ def is_compressed(content_encoding: str) -> bool:
     return encoding in ("gzip", "deflate")
 
 
-def sections_of(body: Buffer, scratch_dir: Path, *, compressed: bool) -> Sections:
-    return _Compressed(body, scratch_dir) if compressed else _Plain(body)
+def sections_of(body: Buffer, scratch: Scratch, *, compressed: bool) -> Sections:
+    return _Compressed(body, scratch) if compressed else _Plain(body)

@@ -5,9 +5,7 @@ import logging
 import sqlite3
 import time
 
-from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import Error
-from tilemul._contract.wire.raw import Shape
 from tilemul_service._jobs.jobs import Jobs
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.task import JobContext
@@ -17,10 +15,9 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._ray.cluster import Cluster
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.products import Products
-from tilemul_service._store.disk import full_disk_explained
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.matrices import Matrices
-from tilemul_workers._files import allocator
+from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._running.scheduler import Scheduler
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
@@ -36,17 +33,13 @@ class Service:
         self.event_streams = 0  # the requests among them that only watch
         self.metrics = Metrics()
         self.memory = MemoryBudget()
+        self.scratch = DiskScratch(folder.disk)
         self.matrices = Matrices(folder, scheduler.forget)
         self.products = Products(settings, scheduler, self.matrices, self.disk, self.memory, self.metrics)
         self._ledger = Ledger(folder)
         self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)
         self.matrices.contents.remove_strays()
         self._add_readings()
-
-    def allocate(self, shape: Shape, dtype: DType) -> Array:
-        """An empty array. A large one lies in a nameless file, which goes when the array does."""
-        with full_disk_explained():
-            return allocator(self.disk.scratch)(shape, dtype)
 
     def trouble(self) -> str | None:
         """Why a product sent now would not run."""

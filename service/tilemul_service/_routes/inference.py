@@ -112,7 +112,7 @@ async def infer(request: Request, name: _Name) -> Response:
     json_bytes = parse_json_length(exchange.header(JSON_LENGTH.lower().encode()))
     compressed = is_compressed(exchange.header(b"content-encoding"))
     body = await receive_body(request, may_be_json=json_bytes is None)
-    sections = sections_of(body, service.disk.scratch, compressed=compressed)
+    sections = sections_of(body, service.scratch, compressed=compressed)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
     inference, asked = await _call(
         functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),

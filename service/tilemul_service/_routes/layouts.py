@@ -39,5 +39,7 @@ async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
         x = Operand((await asyncio.to_thread(content.load)).data)
     data = await asyncio.to_thread(typed, service, x, how.dtype)
     form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=is_json(body))
-    result = await asyncio.to_thread(move, data, how, service.settings.max_result_bytes, service.allocate)
+    result = await asyncio.to_thread(
+        move, data, how, service.settings.max_result_bytes, service.scratch.empty
+    )
     return await array_response({"result": result}, form, notes_header(x.notes))

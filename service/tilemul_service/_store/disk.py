@@ -12,6 +12,7 @@ import secrets
 import shutil
 import sys
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -54,7 +55,7 @@ class Disk:
         self.scratch = scratch
         self.used_bytes = used_bytes
         self._quota_bytes = quota_bytes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
         self.janitor = ThreadPoolExecutor(1, "janitor")  # freeing a large file takes too long for a request
 
     def settle(self) -> None:
@@ -152,6 +153,13 @@ class Draft:
         if self._mapping is None:
             self._mapping = mmap.mmap(self._file.fileno(), self._reserved_bytes)
         return self._mapping
+
+    def detach(self) -> mmap.mmap:
+        """The mapping, whose bytes now count for as long as it lives, even once the draft is discarded."""
+        mapping = self.mapping()
+        weakref.finalize(mapping, self._disk.give_back, self._reserved_bytes)
+        self._reserved_bytes = 0
+        return mapping
 
     def flush(self) -> None:
         """The slow half of publishing, which may be done first, outside any lock."""

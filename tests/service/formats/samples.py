@@ -9,7 +9,7 @@ from tilemul_workers._files import convert, read_matrix
 
 def read(file, **options):
     buffer = file.encode() if isinstance(file, str) else file
-    return read_matrix(buffer, **{"max_bytes": 1 << 30, "scratch_dir": None} | options)
+    return read_matrix(buffer, **{"max_bytes": 1 << 30} | options)
 
 
 def dense(file, dtype=None, **options):

@@ -12,9 +12,11 @@ import scipy.sparse
 
 from tests.service.formats.samples import dense, read, saved
 from tilemul._contract.content_id import content_id
-from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._contract.errors import BadFileError, InvalidRequestError, StorageFullError, TooLargeError
 from tilemul._contract.wire import npy
-from tilemul_workers._files import convert, scratch
+from tilemul_service._store.disk import Disk
+from tilemul_service._store.scratch import DiskScratch
+from tilemul_workers._files import convert
 
 MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
 CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}
@@ -129,17 +131,36 @@ def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(t
     source[-1, -2] = 3
     with open(tmp_path / "big.npy", "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    matrix = convert(read(mapped, scratch_dir=tmp_path).data, "float64", scratch_dir=tmp_path)
+    scratch = DiskScratch(Disk(tmp_path, 0, None))
+    matrix = convert(read(mapped, scratch=scratch).data, "float64", scratch=scratch)
     content_id(matrix)
     assert (matrix.shape, matrix[-1, -2], matrix.sum()) == (shape, 3, 3)
     assert peak_bytes() < 16 << 20
     assert [path.name for path in tmp_path.iterdir()] == ["big.npy"]
 
 
-def test_what_is_inflated_or_parsed_spills_to_scratch(tmp_path, monkeypatch):
-    monkeypatch.setattr(scratch, "_IN_MEMORY_BYTES", 8)
-    for file in (saved(np.savez_compressed, MATRIX), gzip.compress(saved(np.savetxt, MATRIX))):
-        np.testing.assert_array_equal(dense(file, scratch_dir=tmp_path), MATRIX)
+@pytest.mark.parametrize(
+    "file",
+    [
+        saved(np.savez_compressed, MATRIX),
+        gzip.compress(saved(np.savetxt, MATRIX)),
+        saved(np.save, MATRIX.astype(">f4")),
+    ],
+    ids=["inflated", "parsed", "swapped"],
+)
+def test_what_spills_to_scratch_counts_against_the_quota_until_its_array_goes(tmp_path, monkeypatch, file):
+    monkeypatch.setattr("tilemul_service._store.scratch._IN_MEMORY_BYTES", 8)
+    disk = Disk(tmp_path, 0, None)
+    row = dense(file, scratch=DiskScratch(disk))[1]
+    np.testing.assert_array_equal(row, MATRIX[1])
+    assert disk.used_bytes >= MATRIX.nbytes
+    del row
+    assert disk.used_bytes == 0
+
+    disk = Disk(tmp_path, 0, MATRIX.nbytes - 1)
+    with pytest.raises(StorageFullError, match="quota"):
+        read(file, scratch=DiskScratch(disk))
+    assert (disk.used_bytes, list(tmp_path.iterdir())) == (0, [])
 
 
 def test_published_files(published):

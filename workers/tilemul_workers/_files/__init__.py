@@ -3,11 +3,11 @@
 from tilemul_workers._files.conversion import convert, typed_operands
 from tilemul_workers._files.detect import read_matrix
 from tilemul_workers._files.json_values import from_json
-from tilemul_workers._files.scratch import allocator
+from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._files.writing import check_extension, write_matrix
 
 __all__ = [
-    "allocator",
+    "Scratch",
     "check_extension",
     "convert",
     "from_json",

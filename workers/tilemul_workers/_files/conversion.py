@@ -1,21 +1,20 @@
 """The final type of what was read: the one asked for, or for untyped numbers one that suits the product."""
 
-from pathlib import Path
 from typing import Any
 
 from tilemul._contract import convert as _convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul_workers._files.scratch import allocator
+from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._product.request import Operand
 
 
 def convert(
-    data: Array | Csr, dtype: Any, *, what: str = "the matrix", scratch_dir: Path | None = None
+    data: Array | Csr, dtype: Any, *, what: str = "the matrix", scratch: Scratch = MEMORY
 ) -> Array | Csr:
     """The same values in another type. With None they keep theirs, and untyped numbers become float64."""
-    return _convert.convert(data, dtype, what=what, allocate=allocator(scratch_dir))
+    return _convert.convert(data, dtype, what=what, allocate=scratch.empty)
 
 
 def typed_operands(

@@ -3,21 +3,22 @@
 import gzip
 import itertools
 import re
+import sys
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_arrays import MAX_NESTING
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files import json_file, matrix_market, npz, table
-from tilemul_workers._files.reading import Request
+from tilemul_workers._files.reading import Reading
+from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._files.stream import open_buffer
 from tilemul_workers._files.text import HEAD_BYTES, Text
 from tilemul_workers._product.request import Operand
 
-_Reader = Callable[[Buffer, Request], Operand]
+_Reader = Callable[[Buffer, Reading], Operand]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
@@ -42,17 +43,17 @@ def read_matrix(
     buffer: Buffer,
     *,
     tensor: str | None = None,
-    max_bytes: int,
-    scratch_dir: Path | None,
-    max_json_bytes: int = 64 << 20,
+    scratch: Scratch = MEMORY,
+    max_bytes: int = sys.maxsize,
+    max_json_bytes: int = sys.maxsize,
     max_nesting: int = MAX_NESTING,
 ) -> Operand:
-    """The matrix in a file: a view of the buffer where it can be. Large copies go under `scratch_dir`."""
-    request = Request(tensor, max_bytes, max_json_bytes, max_nesting, scratch_dir)
+    """The matrix in a file: a view of the buffer where it can be. Copies go to `scratch`."""
+    reading = Reading(tensor, max_bytes, max_json_bytes, max_nesting, scratch)
     read = _read_gzip if bytes(buffer[:2]) == _GZIP_MAGIC else _reader(buffer)
-    reading = read(buffer, request)
-    request.admit(reading.data.nbytes, "the matrix")
-    return reading
+    operand = read(buffer, reading)
+    reading.admit(operand.data.nbytes, "the matrix")
+    return operand
 
 
 def _reader(buffer: Buffer) -> _Reader:
@@ -81,23 +82,23 @@ def _reader(buffer: Buffer) -> _Reader:
     return json_file.read if json_file.recognises(text) else table.read
 
 
-def _read_npy(buffer: Buffer, request: Request) -> Operand:
-    request.expect_no_name()
-    return Operand(npy.decode(buffer, request.allocate))
+def _read_npy(buffer: Buffer, reading: Reading) -> Operand:
+    reading.expect_no_name()
+    return Operand(npy.decode(buffer, reading.scratch.empty))
 
 
-def _read_tensors(buffer: Buffer, request: Request) -> Operand:
+def _read_tensors(buffer: Buffer, reading: Reading) -> Operand:
     file = tensors.decode(buffer)
-    return Operand(file.matrix(request.pick(file.names), request.allocate))
+    return Operand(file.matrix(reading.pick(file.names), reading.scratch.empty))
 
 
-def _read_gzip(buffer: Buffer, request: Request) -> Operand:
+def _read_gzip(buffer: Buffer, reading: Reading) -> Operand:
     try:
         with gzip.open(open_buffer(buffer)) as file:
             head = file.read(HEAD_BYTES)
             read = _reader(head)
             rest = iter(lambda: file.read(CHUNK_BYTES), b"")
-            inflated = request.collect(itertools.chain([head], rest), "the inflated file")
+            inflated = reading.collect(itertools.chain([head], rest), "the inflated file")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadFileError(f"the gzip data is truncated or damaged: {error}") from None
-    return read(inflated, request)
+    return read(inflated, reading)

@@ -6,7 +6,7 @@ from tilemul._contract.errors import TooLargeError
 from tilemul._contract.wire import json_arrays
 from tilemul._contract.wire.raw import Buffer
 from tilemul_workers._files.json_values import from_json
-from tilemul_workers._files.reading import Request
+from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Skipped, Text, content
 from tilemul_workers._product.request import Operand
 
@@ -20,24 +20,24 @@ def recognises(text: Text) -> bool:
     return first is not None and bool(_OPENING.match(first.text))
 
 
-def read(buffer: Buffer, request: Request) -> Operand:
-    if len(buffer) > request.max_json_bytes:
+def read(buffer: Buffer, reading: Reading) -> Operand:
+    if len(buffer) > reading.max_json_bytes:
         raise TooLargeError(
-            f"the JSON file has {len(buffer):,} bytes; the limit is {request.max_json_bytes:,}. "
+            f"the JSON file has {len(buffer):,} bytes; the limit is {reading.max_json_bytes:,}. "
             "Send it as .npy or CSV"
         )
     skipped, pieces, previous = Skipped(), [], 1
     for line in content(Text(buffer, longest_line=len(buffer)).lines(), _COMMENT, skipped):
         pieces.append("\n" * (line.number - previous) + line.text)  # so that an error names the right line
         previous = line.number
-    value = json_arrays.loads("".join(pieces), "the file", max_nesting=request.max_nesting)
+    value = json_arrays.loads("".join(pieces), "the file", max_nesting=reading.max_nesting)
     notes = skipped.notes()
     if isinstance(value, dict) and "data" not in value:
-        value = value[request.pick(list(value))]
+        value = value[reading.pick(list(value))]
     else:
-        request.expect_no_name()
+        reading.expect_no_name()
     if isinstance(value, dict):
         notes += [f"skipped the labels in {name!r}" for name in _PANDAS_LABELS if name in value]
         value = {name: member for name, member in value.items() if name not in _PANDAS_LABELS}
-    reading = from_json(value)
-    return Operand(reading.data, typed=reading.typed, notes=notes)
+    operand = from_json(value)
+    return Operand(operand.data, typed=operand.typed, notes=notes)

@@ -17,7 +17,7 @@ from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.sparse import csr_from_entries
 from tilemul._contract.wire.raw import Buffer, blocks, checked_shape
-from tilemul_workers._files.reading import Request
+from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
 from tilemul_workers._product.request import Operand
 
@@ -55,7 +55,7 @@ def recognises(text: Text) -> bool:
     return bool(_BANNER.search(text.head))
 
 
-def read(buffer: Buffer, request: Request) -> Operand:
+def read(buffer: Buffer, request: Reading) -> Operand:
     request.expect_no_name()
     text = Text(buffer)
     header = _header(text)
@@ -237,10 +237,10 @@ def _refuse_both_halves(row: Array, col: Array, size: int) -> None:
             )
 
 
-def _dense(values: Array, header: _Header, request: Request) -> Array:
+def _dense(values: Array, header: _Header, request: Reading) -> Array:
     if not header.mirror_sign:
         return values.reshape(header.shape[::-1]).T
-    matrix, start = request.allocate(header.shape, header.dtype), 0
+    matrix, start = request.scratch.empty(header.shape, header.dtype), 0
     np.fill_diagonal(matrix, 0)
     for column in range(len(matrix)):
         top = column + (header.mirror_sign < 0)

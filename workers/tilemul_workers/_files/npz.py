@@ -14,7 +14,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire import npy
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
-from tilemul_workers._files.reading import Request
+from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.stream import open_buffer
 from tilemul_workers._product.request import Operand
 
@@ -36,10 +36,10 @@ _HEAD_BYTES = 1 << 16
 _ENCRYPTED = 0x41  # zip's flag bits
 
 
-def read(buffer: Buffer, request: Request) -> Operand:
+def read(buffer: Buffer, reading: Reading) -> Operand:
     try:
         with zipfile.ZipFile(open_buffer(buffer)) as archive:
-            return Operand(_matrix(archive, request))
+            return Operand(_matrix(archive, reading))
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -71,7 +71,7 @@ def write(file: IO[bytes], matrices: Mapping[str, Array | Csr]) -> None:
                     member.write(piece)
 
 
-def _matrix(archive: zipfile.ZipFile, request: Request) -> Array | Csr:
+def _matrix(archive: zipfile.ZipFile, reading: Reading) -> Array | Csr:
     names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     if archive.namelist() and not names:
         for ending, kind in _FOREIGN_MEMBERS.items():
@@ -80,12 +80,12 @@ def _matrix(archive: zipfile.ZipFile, request: Request) -> Array | Csr:
         raise BadFileError("the file is a zip archive without .npy arrays; unpack it, and send the matrix")
     if len(set(names)) < len(names):
         raise BadFileError("the .npz archive holds two arrays of the same name")
-    if request.tensor is None and {"format", "shape", "data"} <= set(names):
-        return _sparse_matrix(archive, names, request)
-    return _array(archive, request.pick(names), request)
+    if reading.tensor is None and {"format", "shape", "data"} <= set(names):
+        return _sparse_matrix(archive, names, reading)
+    return _array(archive, reading.pick(names), reading)
 
 
-def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], request: Request) -> Csr:
+def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], reading: Reading) -> Csr:
     with _open(archive, "format") as member:
         # Three letters after the header: bytes, or UTF-32 from older releases.
         form = member.read(_HEAD_BYTES).rpartition(b"\n")[2].replace(b"\0", b"").decode("latin-1")
@@ -97,9 +97,9 @@ def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], request: Request)
     if missing := [part for part in parts if part not in names]:
         raise BadFileError(f"the sparse .npz archive lacks its {missing[0]!r} array")
     nbytes = sum(archive.getinfo(f"{part}.npy").file_size for part in parts)
-    request.admit(nbytes, "the inflated sparse matrix")
-    data, *structure, shape = (_array(archive, part, request) for part in parts)
-    request.admit_sparse(data.size)
+    reading.admit(nbytes, "the inflated sparse matrix")
+    data, *structure, shape = (_array(archive, part, reading) for part in parts)
+    reading.admit_sparse(data.size)
     if joined:
         if structure[0].shape[:1] != (2,):
             raise BadFileError("a sparse matrix needs two dimensions, so 'coords' needs two rows")
@@ -107,15 +107,15 @@ def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], request: Request)
     return build(data, *structure, shape, "matrix")
 
 
-def _array(archive: zipfile.ZipFile, name: str, request: Request) -> Array:
+def _array(archive: zipfile.ZipFile, name: str, reading: Reading) -> Array:
     # zipfile stops at the size that the archive states, so that size is safe to judge by.
     nbytes, what = archive.getinfo(f"{name}.npy").file_size, f"the inflated array {name[:60]!r}"
-    request.admit(nbytes, what)
+    reading.admit(nbytes, what)
     with _open(archive, name) as member:
         head = member.read(_HEAD_BYTES)
         npy.inspect(head, nbytes)
         rest = iter(lambda: member.read(CHUNK_BYTES), b"")
-        return npy.decode(request.collect(itertools.chain([head], rest), what), request.allocate)
+        return npy.decode(reading.collect(itertools.chain([head], rest), what), reading.scratch.empty)
 
 
 def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

@@ -4,11 +4,10 @@ import difflib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
-from tilemul._contract.wire.raw import Allocate, Buffer
-from tilemul_workers._files import scratch
+from tilemul._contract.wire.raw import Buffer
+from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._machine.cores import usable_memory_bytes
 
 _MOST_NAMES_LISTED = 200
@@ -16,21 +15,17 @@ _SORTING_BYTES_PER_ENTRY = 48
 
 
 @dataclass(frozen=True)
-class Request:
-    """Which matrix of a file is wanted, and what reading it may cost."""
+class Reading:
+    """One reading of a file: which matrix is wanted, what it may cost, and where its copies go."""
 
     tensor: str | None
     max_bytes: int
     max_json_bytes: int
     max_nesting: int
-    scratch_dir: Path | None
-
-    @property
-    def allocate(self) -> Allocate:
-        return scratch.allocator(self.scratch_dir)
+    scratch: Scratch
 
     def collect(self, pieces: Iterable[Buffer], what: str) -> Buffer:
-        """The pieces end to end, on disk if they are many. Stops at the limit."""
+        """The pieces end to end, in scratch. Stops at the limit."""
 
         def admitted() -> Iterator[Buffer]:
             total = 0
@@ -40,7 +35,7 @@ class Request:
                     raise TooLargeError(f"{what} takes more than the limit of {self.max_bytes:,} bytes")
                 yield piece
 
-        return scratch.spool(admitted(), self.scratch_dir)
+        return self.scratch.join(admitted())
 
     def admit(self, nbytes: int, what: str) -> None:
         """Refuse a size that a file only claims, before the memory is taken."""

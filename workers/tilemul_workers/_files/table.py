@@ -21,7 +21,7 @@ from tilemul_workers._files.dialect import (
     trimmed,
 )
 from tilemul_workers._files.heading import SPREADSHEET_ERROR, Heading, find_heading
-from tilemul_workers._files.reading import Request
+from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
 from tilemul_workers._product.request import Operand
 
@@ -36,7 +36,7 @@ _OBJECT_BYTES = 48  # a pointer, a Python float, and the float64 that it came fr
 _WRITTEN_CELLS = 1 << 16
 
 
-def read(buffer: Buffer, request: Request) -> Operand:
+def read(buffer: Buffer, request: Reading) -> Operand:
     request.expect_no_name()
     text, skipped = Text(buffer), Skipped()
     sample = _sample(_rows(text))
@@ -108,7 +108,7 @@ def _values(
     dialect: Dialect,
     heading: Heading,
     large: dict[tuple[int, int], LargeNumber],
-    request: Request,
+    request: Reading,
 ) -> Iterator[bytes]:
     """The rows as float64. Numbers whose digits that would lose are also put in `large`."""
     done = 0

@@ -97,7 +97,7 @@ def write_matrix(path: Path, data: Array | Csr | _Matrices) -> list[str]:
         if 0 in matrix.shape:
             _require(extension, "empty", f"the empty shape {matrix.shape}")
         if not _FORMATS[extension].bfloat16 and not npy.holds(matrix.dtype):
-            matrices[name] = convert(matrix, np.float32, scratch_dir=path.parent)
+            matrices[name] = convert(matrix, np.float32)
             notes.append(f"{extension} has no bfloat16, so the same values were written as float32")
     chosen = _FORMATS[extension]
     with contextlib.ExitStack() as stack:
