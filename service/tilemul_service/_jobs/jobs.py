@@ -50,6 +50,11 @@ class Jobs:
     def running(self) -> int:
         return sum(len(lane.running) for lane in self._lanes.values())
 
+    def unfinished(self) -> list[Job]:
+        """The jobs that are running or queued, oldest first."""
+        jobs = (job_task.snapshot() for job_task in self._unfinished.values())
+        return [job for job in jobs if job.finished is None]
+
     def resume(self) -> None:
         self._paused = False
         self._dispatch()
@@ -91,6 +96,10 @@ class Jobs:
             },
             a_id=accepted.a.stored_id,
             b_id=accepted.b.stored_id,
+            a_name=self._context.products.matrices.name_of(accepted.a_ref),
+            b_name=self._context.products.matrices.name_of(accepted.b_ref),
+            transpose_a=accepted.options.transpose_a,
+            transpose_b=accepted.options.transpose_b,
         )
         is_short = accepted.product.operations < _SHORT_OPERATIONS
         record = Record(job=job, submission=submission, request_digest="", is_short=is_short)
@@ -115,6 +124,7 @@ class Jobs:
 
     async def cancel(self, id: str) -> Job:
         """Returns once the job has ended. A job that had finished stays as it was."""
+        id = (await self.get(id)).id
         if job_task := self._unfinished.get(id):
             job_task.cancel()
             if job_task in self._lanes[job_task.record.is_short].waiting:
@@ -124,6 +134,7 @@ class Jobs:
 
     async def watch(self, id: str) -> AsyncIterator[Job | None]:
         """The job at each change until it ends, with None as a heartbeat."""
+        id = (await self.get(id)).id
         shown, shown_at = None, time.monotonic()
         while (job_task := self._unfinished.get(id)) and not job_task.ended.is_set():
             if self._context.is_going_down():
@@ -137,9 +148,9 @@ class Jobs:
         yield await self.get(id)
 
     async def trace(self, id: str) -> str:
+        id = (await self.get(id)).id
         if job_task := self._unfinished.get(id):
             return await asyncio.to_thread(job_task.trace)
-        await self.get(id)
         return await asyncio.to_thread(self._ledger.trace, id) or '{"traceEvents":[]}'
 
     async def succeeded(self, id: str) -> Record:
@@ -161,9 +172,13 @@ class Jobs:
         await asyncio.to_thread(self._ledger.update, record.with_job(expires=None))
 
     async def _record(self, id: str) -> Record:
-        if job_task := self._unfinished.get(id):
-            return job_task.record.model_copy(update={"job": job_task.snapshot()})
-        return await asyncio.to_thread(self._ledger.get, id)
+        """The job's record as it is now. `id` may be short."""
+        if id not in self._unfinished:
+            record = await asyncio.to_thread(self._ledger.get, id)
+            if (id := record.job.id) not in self._unfinished:
+                return record
+        job_task = self._unfinished[id]
+        return job_task.record.model_copy(update={"job": job_task.snapshot()})
 
     def _current(self, record: Record) -> Job:
         job_task = self._unfinished.get(record.job.id)

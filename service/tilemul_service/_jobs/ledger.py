@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import ExpiredError, NotFoundError
+from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query
 from tilemul_service._jobs.record import Record
@@ -18,6 +18,8 @@ from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.sealed import SealedFile
 from tilemul_workers._product.request import Operand, ProductRequest
+
+_SHORT_ID_LENGTH = 8  # as the dashboard shows it
 
 
 def _seconds(moment: datetime | None) -> float | None:
@@ -50,7 +52,11 @@ class Ledger:
         return unfinished
 
     def get(self, id: str) -> Record:
-        found = self._select("WHERE id = ?", id)
+        """The job with this id, or the only one whose id starts with these eight or more characters."""
+        last = id + "~" if len(id) >= _SHORT_ID_LENGTH else id
+        found = self._select("WHERE id BETWEEN ? AND ? LIMIT 2", id, last)
+        if len(found) > 1:
+            raise ConflictError(f"the ids of several jobs start with {id!r}; give the whole id")
         if not found:
             raise NotFoundError(f"no job has the id {id[:80]!r}; finished jobs are forgotten after a while")
         return found[0]

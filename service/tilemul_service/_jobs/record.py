@@ -32,6 +32,12 @@ class Job(BaseModel):
     outputs: dict[str, Output] = Field(description="`result`, or `values` and `indices`.")
     a_id: str | None = Field(description="The content that `a` stood for when the job was accepted.")
     b_id: str | None
+    a_name: str | None = Field(
+        default=None, description="The name that `a` was given by. For an id, its only name at that time."
+    )
+    b_name: str | None = None
+    transpose_a: bool = False
+    transpose_b: bool = False
     stored: Matrix | None = Field(default=None, description="The result, if `store_as` was given.")
 
 

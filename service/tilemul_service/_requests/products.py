@@ -18,7 +18,6 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, JobCancelledError, UnavailableError
 from tilemul._contract.names import check_name
-from tilemul._contract.options import Options
 from tilemul._contract.reports import Plan
 from tilemul._contract.wire import tensors
 from tilemul_service._process.metrics import Metrics
@@ -71,7 +70,7 @@ class Products:
             for content in held.values():
                 content.release()
             raise
-        return AcceptedProduct(self, a, b, options, product, list(held.values()))
+        return AcceptedProduct(self, asked, a, b, product, list(held.values()))
 
     def stop(self) -> None:
         """Ends every run, and refuses new ones."""
@@ -103,13 +102,16 @@ class AcceptedProduct:
     def __init__(
         self,
         products: Products,
+        asked: ProductRequest,
         a: Operand,
         b: Operand,
-        options: Options,
         product: Product,
         held: list[Content],
     ) -> None:
-        self.a, self.b, self.options, self.product = a, b, options, product
+        self.a, self.b, self.options, self.product = a, b, asked.options, product
+        # The name or id that each stored operand was given by.
+        self.a_ref = asked.a if isinstance(asked.a, str) else None
+        self.b_ref = asked.b if isinstance(asked.b, str) else None
         self.run: Run | None = None
         self.stage_seconds: dict[str, float] = {}
         self._products = products

@@ -100,13 +100,32 @@ class Matrices:
         with self._lock:
             return self._find(ref).describe(ref)
 
-    def page(self, limit: int, after: str | None) -> tuple[list[Matrix], str | None]:
-        """One item for each name, then one for each content without any; and where the next page starts."""
+    def name_of(self, ref: str | None) -> str | None:
+        """A name as it is. For an id, its content's name, if it has exactly one."""
+        if ref is None or ":" not in ref:
+            return ref
+        with self._lock:
+            names = self._entries[ref].names if ref in self._entries else set()
+            return min(names) if len(names) == 1 else None
+
+    def totals(self) -> tuple[int, int]:
+        """How many items `page` lists, and their bytes. Content with several names counts its bytes once."""
+        with self._lock:
+            entries = self._entries.values()
+            return sum(len(entry.names) or 1 for entry in entries), sum(entry.nbytes for entry in entries)
+
+    def page(self, limit: int, after: str | None, search: str = "") -> tuple[list[Matrix], str | None]:
+        """One item for each name, then one for each content without any; and where the next page starts.
+
+        `search` keeps the items whose name, or id for those without one, contains it in any case.
+        """
+        search = search.lower()
         with self._lock:
             entries = self._named | {
                 _AFTER_ALL_NAMES + id: entry for id, entry in self._entries.items() if not entry.names
             }
-            keys = heapq.nsmallest(limit + 1, (key for key in entries if key > (after or "")))
+            wanted = (key for key in entries if key > (after or "") and search in key.lower())
+            keys = heapq.nsmallest(limit + 1, wanted)
             items = [entries[key].describe(key) for key in keys[:limit]]
         return items, keys[limit - 1] if len(keys) > limit else None
 
