@@ -14,7 +14,7 @@ from tilemul._contract.dtypes import BFLOAT16, DTYPES
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.options import parse_options
 from tilemul._contract.sparse import canonical, to_scipy
-from tilemul._contract.wire import json_arrays, messages, npy, query, raw, tensors
+from tilemul._contract.wire import json_arrays, json_writer, messages, npy, query, raw, tensors
 
 SHAPES = [(), (0,), (5,), (3, 4), (2, 0, 3), (2, 3, 4)]
 
@@ -236,7 +236,7 @@ def test_options_survive_a_query_string():
 
 
 def test_json_spells_out_non_finite_values():
-    text = json_arrays.dumps(json_arrays.describe(np.array([[np.nan, np.inf, -np.inf, 0.5]], BFLOAT16)))
+    text = b"".join(json_writer.json_pieces({"result": np.array([[np.nan, np.inf, -np.inf, 0.5]], BFLOAT16)}))
     assert text == b'{"shape":[1,4],"dtype":"bfloat16","data":[["NaN","Infinity","-Infinity",0.5]]}'
 
 

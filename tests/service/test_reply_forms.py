@@ -5,7 +5,7 @@ import pytest
 
 from tilemul._contract.dtypes import BFLOAT16, DTYPES
 from tilemul._contract.errors import InvalidRequestError
-from tilemul_service._http.json_reply import json_pieces
+from tilemul._contract.wire.json_writer import json_pieces
 from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS, choose_form
 from tilemul_service._requests.stages import chrome_trace, seconds_by_stage
 from tilemul_workers._running.run import Span

@@ -13,7 +13,7 @@ import numpy as np
 from tilemul import Error, Matrix
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire import json_arrays
+from tilemul._contract.wire.json_writer import json_pieces
 from tilemul._contract.wire.messages import decode_reply
 from tilemul._display.plan import shape_text
 from tilemul._sdk.calls.bodies import report_notes
@@ -97,5 +97,4 @@ def _print_arrays(arrays: Mapping[str, Array], as_json: bool) -> None:
             sys.stdout.write(",".join(map(str, row)) + "\n")
         sys.stdout.flush()
     else:
-        described = {name: json_arrays.describe(array) for name, array in arrays.items()}
-        click.echo(json_arrays.dumps(described.get("result", described)))
+        click.echo(b"".join(json_pieces(arrays)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.wire.json_arrays import MEDIA_TYPE, dumps
+from tilemul._contract.wire.json_writer import list_pieces
 from tilemul._contract.wire.raw import Body
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._inference.messages import InferenceRequest, WantedOutput
@@ -14,12 +15,13 @@ from tilemul_service._inference.request import BINARY_OUTPUT
 from tilemul_workers._product.product import Product
 
 BINARY_MEDIA_TYPE = "application/octet-stream"
-PIECE_NUMBERS = 1 << 14  # making Python numbers holds the GIL
 _JSON_BYTES_A_NUMBER = 16  # about what a float takes
 
 
 @dataclass(frozen=True)
 class Choice:
+    """An output that the reply is to hold, and its form."""
+
     name: str  # in the protocol
     key: str  # among the product's outputs
     is_binary: bool
@@ -65,7 +67,6 @@ def _output(choice: Choice, array: Array) -> Iterator[bytes]:
     if choice.is_binary:
         yield dumps(members | {"parameters": {"binary_data_size": array.nbytes}})
         return
-    flat = array.reshape(-1)
-    yield dumps(members)[:-1] + b',"data":['
-    yield b",".join(dumps(flat[at : at + PIECE_NUMBERS])[1:-1] for at in range(0, flat.size, PIECE_NUMBERS))
-    yield b"]}"
+    yield dumps(members)[:-1] + b',"data":'
+    yield from list_pieces(array.reshape(-1))
+    yield b"}"

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Path, Request, Response
 from pydantic import BaseModel
 
 from tilemul._contract.version import VERSION
+from tilemul._contract.wire.json_writer import PIECE_ITEMS
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import JSON
@@ -17,7 +18,7 @@ from tilemul_service._http.replies import body_response
 from tilemul_service._http.waiting import finishes, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
-from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, PIECE_NUMBERS, choose_outputs, encode_reply
+from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, choose_outputs, encode_reply
 from tilemul_service._inference.request import JSON_LENGTH, parse_json_length, read_request
 from tilemul_service._inference.sections import is_compressed, sections_of
 from tilemul_service._routes import schema
@@ -136,7 +137,7 @@ async def infer(request: Request, name: _Name) -> Response:
         functools.partial(
             encode_reply, members | inference.model_dump(include={"id"}, exclude_none=True), chosen, outputs
         ),
-        is_quick=sum(choice.json_numbers for choice in chosen) <= PIECE_NUMBERS,
+        is_quick=sum(choice.json_numbers for choice in chosen) <= PIECE_ITEMS,
     )
     return body_response(reply, headers | ({JSON_LENGTH: str(len(reply.header))} if reply.arrays else {}))
 

@@ -13,20 +13,19 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
-from tilemul._contract.wire import json_arrays, npy, tensors
+from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire.json_writer import json_pieces
 from tilemul_workers._files import matrix_market, npz, table
 from tilemul_workers._files.conversion import convert
 
 _Matrices: TypeAlias = Mapping[str, Array | Csr]
 
-_WRITTEN_NUMBERS = 1 << 16
-
 
 @dataclass(frozen=True)
 class _Format:
-    write: Callable[
-        [IO[bytes], Any], object
-    ]  # takes the matrices by name if `several`, and otherwise the one
+    """How to write a format, and what it can hold. With `several`, `write` takes the matrices by name."""
+
+    write: Callable[[IO[bytes], Any], object]
     several: bool = False
     sparse: bool = False
     stacks: bool = False
@@ -35,30 +34,8 @@ class _Format:
 
 
 def _write_json(file: IO[bytes], matrices: _Matrices) -> None:
-    named = len(matrices) > 1
-    for index, (name, matrix) in enumerate(matrices.items()):
-        if named:
-            file.write((b"," if index else b"{") + json_arrays.dumps(name) + b":")
-        file.write(json_arrays.dumps({"shape": matrix.shape, "dtype": matrix.dtype.name})[:-1])
-        for part in ("data", "indices", "indptr") if isinstance(matrix, Csr) else ("data",):
-            file.write(f',"{part}":'.encode())
-            _write_json_list(file, getattr(matrix, part) if isinstance(matrix, Csr) else matrix)
-        file.write(b"}")
-    file.write(b"}\n" if named else b"\n")
-
-
-def _write_json_list(file: IO[bytes], array: Array) -> None:
-    if array.size <= _WRITTEN_NUMBERS:
-        file.write(json_arrays.dumps(array))
-        return
-    step = _WRITTEN_NUMBERS // array[0].size
-    for start in range(0, len(array), step or 1):
-        file.write(b"," if start else b"[")
-        if step:
-            file.write(json_arrays.dumps(array[start : start + step])[1:-1])
-        else:
-            _write_json_list(file, array[start])
-    file.write(b"]")
+    file.writelines(json_pieces(matrices))
+    file.write(b"\n")
 
 
 _FORMATS = {

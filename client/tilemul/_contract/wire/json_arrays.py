@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.raw import MAX_DIMENSIONS, Buffer
 
@@ -40,11 +39,6 @@ def parse_number(text: str) -> float:
     large = LargeNumber(value)
     large.exact = Decimal(text)
     return large
-
-
-def describe(array: Array) -> dict[str, Any]:
-    """An array as a reply shows it. Pass the result to `dumps`."""
-    return {"shape": array.shape, "dtype": array.dtype.name, "data": array}
 
 
 def dumps(value: Any) -> bytes:

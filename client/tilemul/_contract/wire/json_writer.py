@@ -1,4 +1,4 @@
-"""Arrays as JSON, a bounded piece at a time: Python numbers are large, and making them holds the GIL."""
+"""Writes arrays as JSON in bounded pieces: making Python numbers takes memory and holds the GIL."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ PIECE_ITEMS = 1 << 14
 
 
 def _items(shape: Shape) -> int:
-    """Numbers, or the empty lists that stand in their place."""
+    """How many numbers an array has, or empty lists if it has no numbers."""
     return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
 
 
@@ -24,7 +24,7 @@ def count_items(outputs: Mapping[str, Array | Csr]) -> int:
 
 
 def json_pieces(outputs: Mapping[str, Array | Csr]) -> Iterator[bytes]:
-    """One output stands alone. Several are the members of an object."""
+    """Each output with its shape and dtype. One stands alone, and several are the members of an object."""
     if len(outputs) == 1:
         yield from _matrix(*outputs.values())
         return
@@ -38,16 +38,17 @@ def _matrix(matrix: Array | Csr) -> Iterator[bytes]:
     yield dumps({"shape": matrix.shape, "dtype": matrix.dtype.name})[:-1]
     for member in ("data", "indices", "indptr") if isinstance(matrix, Csr) else ("data",):
         yield b"," + dumps(member) + b":"
-        yield from _lists(getattr(matrix, member) if isinstance(matrix, Csr) else matrix)
+        yield from list_pieces(getattr(matrix, member) if isinstance(matrix, Csr) else matrix)
     yield b"}"
 
 
-def _lists(array: Array) -> Iterator[bytes]:
+def list_pieces(array: Array) -> Iterator[bytes]:
+    """The array's values as nested lists."""
     if _items(array.shape) <= PIECE_ITEMS:
         yield dumps(array)
         return
     step = PIECE_ITEMS // _items(array.shape[1:])
     for start in range(0, len(array), step or 1):
         yield b"," if start else b"["
-        yield from [dumps(array[start : start + step])[1:-1]] if step else _lists(array[start])
+        yield from [dumps(array[start : start + step])[1:-1]] if step else list_pieces(array[start])
     yield b"]"
