@@ -1,55 +1,90 @@
-"""Matrices and jobs as the server describes them. Members that a later release adds are ignored."""
+"""Matrices, jobs and errors as the server describes them, and as the SDK reads them back.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+A job's JSON is also part of the stored format. Members that a later release adds are ignored.
+"""
 
-from tilemul._contract.dtypes import DType, supported_dtype
+from datetime import datetime
+from typing import Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tilemul._contract.errors import Error, error_class
 
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
-@dataclass(frozen=True)
-class MatrixRecord:
-    id: str
-    name: str | None
+class Problem(BaseModel):
+    """What went wrong (RFC 9457)."""
+
+    type: str = Field(description="Stable: programs should decide by it.", examples=["urn:tilemul:not-found"])
+    title: str
+    status: int
+    detail: str = Field(description="What is wrong and what to do.")
+
+    @classmethod
+    def of(cls, error: Error) -> Self:
+        title = error.type.rpartition(":")[2].replace("-", " ").capitalize()
+        detail = str(error).encode(errors="backslashreplace").decode()  # it may quote half a surrogate pair
+        return cls(type=error.type, title=title, status=error.status or 500, detail=detail)
+
+    def as_error(self) -> Error:
+        return error_class(self.type)(self.detail, status=self.status)
+
+
+class Matrix(BaseModel):
+    """A stored matrix."""
+
+    model_config = ConfigDict(frozen=True)
+
+    id: str = Field(description="Names the content: equal matrices have equal ids.")
+    name: str | None = Field(description="The name that it was reached by, or else its first.")
+    names: list[str]
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: str
     sparse: bool
     nbytes: int
-    notes: tuple[str, ...]
-    document: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, document: Mapping[str, Any]) -> Self:
-        return cls(
-            id=document["id"],
-            name=document["name"],
-            shape=tuple(document["shape"]),
-            dtype=supported_dtype(document["dtype"]),
-            sparse=document["sparse"],
-            nbytes=document["nbytes"],
-            notes=tuple(document["notes"]),
-            document=document,
-        )
+    created: datetime
+    notes: list[str] = Field(default=[], description="What was skipped in the uploaded file.")
 
 
-@dataclass(frozen=True)
-class JobRecord:
+class Output(BaseModel):
+    """One array of a job's result."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Job(BaseModel):
+    """A product that the server has promised to finish."""
+
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
     id: str
-    state: JobState
-    progress: float
-    problem: Mapping[str, Any] | None
-    stored: MatrixRecord | None
-    document: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, document: Mapping[str, Any]) -> Self:
-        stored = document["stored"] and MatrixRecord.of(document["stored"])
-        return cls(
-            document["id"], document["state"], document["progress"], document["error"], stored, document
-        )
+    state: JobState = "queued"
+    progress: float = Field(default=0, description="From 0 to 1.")
+    created: datetime
+    started: datetime | None = None
+    finished: datetime | None = None
+    expires: datetime | None = Field(
+        default=None, description="When the result goes; null if there is none to fetch."
+    )
+    error: Problem | None = None
+    outputs: dict[str, Output] = Field(description="`result`, or `values` and `indices`.")
+    a_id: str | None = Field(description="The content that `a` stood for when the job was accepted.")
+    b_id: str | None
+    a_name: str | None = Field(
+        default=None, description="The name that `a` was given by. For an id, its only name at that time."
+    )
+    b_name: str | None = None
+    transpose_a: bool = False
+    transpose_b: bool = False
+    stored: Matrix | None = Field(default=None, description="The result, if `store_as` was given.")
 
     @property
     def done(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+# OpenAPI names a schema after its class. The SDK's handles have those names too, so the SDK uses these.
+MatrixRecord: TypeAlias = Matrix
+JobRecord: TypeAlias = Job

@@ -6,7 +6,6 @@ import json
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from tilemul._contract import errors as _errors
 from tilemul._contract.errors import Error, error_class
@@ -24,15 +23,12 @@ _CLASS_OF_STATUS: dict[int, type[Error]] = {
 }
 
 
-def problem_error(problem: Mapping[str, Any], retry_after: float | None = None) -> Error:
-    """The error that an RFC 9457 document describes."""
-    return error_class(problem["type"])(problem["detail"], status=problem["status"], retry_after=retry_after)
-
-
 def reply_error(url: str, status: int, headers: Mapping[str, str], body: bytes) -> Error:
     retry_after = _seconds_until(headers.get("retry-after", ""))
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        return problem_error(json.loads(body), retry_after)
+        problem = json.loads(body)
+        kind = error_class(problem["type"])
+        return kind(problem["detail"], status=problem["status"], retry_after=retry_after)
     if "location" in headers:
         advice = f"give the client the URL that it moved to, {headers['location'][:200]!r}"
     else:

@@ -6,7 +6,6 @@ from tilemul._contract.errors import Error
 from tilemul._contract.records import JobRecord, JobState
 from tilemul._http.blocking import finish
 from tilemul._http.channel import Channel
-from tilemul._http.problems import problem_error
 from tilemul._sdk.calls import jobs
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import FilePath
@@ -37,7 +36,7 @@ class _BaseJob:
     @property
     def error(self) -> Error | None:
         """Why it failed, if it did."""
-        return problem_error(self._record.problem) if self._record.problem else None
+        return self._record.error.as_error() if self._record.error else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.state} {self.progress:.0%}>"

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.dtypes import Array, DType, supported_dtype
 from tilemul._contract.records import MatrixRecord
 from tilemul._http.blocking import finish
 from tilemul._http.channel import Channel
@@ -45,7 +45,7 @@ class _BaseMatrix(Stored):
 
     @property
     def dtype(self) -> DType:
-        return self._record.dtype
+        return supported_dtype(self._record.dtype)
 
     @property
     def sparse(self) -> bool:
@@ -58,7 +58,7 @@ class _BaseMatrix(Stored):
     @property
     def notes(self) -> tuple[str, ...]:
         """What the reader skipped in the file that this came from, such as a header row."""
-        return self._record.notes
+        return tuple(self._record.notes)
 
     @property
     def T(self) -> Self:

@@ -21,7 +21,7 @@ Examples:
 
 def print_matrix(matrix: Matrix, as_json: bool) -> None:
     if as_json:
-        print_json(matrix._record.document)
+        print_json(matrix._record.model_dump(mode="json"))
     else:
         _print_matrices([matrix])
 
@@ -65,7 +65,7 @@ def ls(connection: Connection, as_json: bool) -> None:
         with connection.open() as tm:
             matrices = tm.matrices()
     if as_json:
-        print_json([matrix._record.document for matrix in matrices])
+        print_json([matrix._record.model_dump(mode="json") for matrix in matrices])
     else:
         _print_matrices(matrices)
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 
 import click
@@ -54,10 +53,10 @@ def jobs(
     with connection.open() as tm:
         job = tm.job(job_id).cancel() if cancel else tm.job(job_id)
         if output:
-            check_output(output, several=len(job._record.document["outputs"]) > 1)
+            check_output(output, several=len(job._record.outputs) > 1)
             deliver(lambda out: job.result(out=out, progress=progress), output, as_json)
         elif as_json:
-            print_json(job._record.document)
+            print_json(job._record.model_dump(mode="json"))
         else:
             _print_jobs([job])
         if trace:
@@ -70,17 +69,16 @@ def _list_jobs(connection: Connection, as_json: bool) -> None:
         with connection.open() as tm:
             found = tm.jobs()
     if as_json:
-        print_json([job._record.document for job in found])
+        print_json([job._record.model_dump(mode="json") for job in found])
     else:
         _print_jobs(found)
 
 
 def _print_jobs(found: Sequence[Job]) -> None:
     def row(job: Job) -> tuple[object, ...]:
-        document = job._record.document
-        first = next(iter(document["outputs"].values()))
-        result = job.error or f"{shape_text(first['shape'])} {first['dtype']}"
-        created = datetime.fromisoformat(document["created"]).astimezone()
+        first = next(iter(job._record.outputs.values()))
+        result = job.error or f"{shape_text(first.shape)} {first.dtype}"
+        created = job._record.created.astimezone()
         return job.id, job.state, f"{job.progress:.0%}", f"{created:%Y-%m-%d %H:%M:%S}", result
 
     print_table(("ID", "STATE", "DONE", "CREATED", "RESULT"), map(row, found))

@@ -4,11 +4,10 @@ import asyncio
 
 from pydantic import BaseModel
 
+from tilemul._contract.records import Job, Matrix
 from tilemul._contract.reports import CacheInfo, WorkerInfo
 from tilemul._contract.version import VERSION
-from tilemul_service._jobs.record import Job
 from tilemul_service._process.service import Service
-from tilemul_service._store.matrices import Matrix
 
 
 class Overview(BaseModel):

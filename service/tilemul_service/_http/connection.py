@@ -10,7 +10,7 @@ import http
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
-from tilemul_service._requests.problem import Problem
+from tilemul._contract.records import Problem
 
 _STEP_BYTES = 16 << 10
 _MAX_HEAD_BYTES = 128 << 10

@@ -12,7 +12,8 @@ from datetime import UTC, datetime
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BusyError, ConflictError, InvalidRequestError
-from tilemul_service._jobs.record import Job, Output, Record, Submission
+from tilemul._contract.records import Job, Output
+from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
 
@@ -31,6 +32,8 @@ class _Lane:
 
 
 class Jobs:
+    """Unfinished jobs in memory, in two lanes, over the ledger that keeps all jobs on the disk."""
+
     def __init__(self, context: JobContext, max_jobs: int) -> None:
         """Takes up the jobs that an earlier process left. They run once `resume` is called."""
         self._context, self._ledger, self._max_jobs = context, context.ledger, max_jobs
@@ -39,8 +42,8 @@ class Jobs:
         self._lanes = {is_short: _Lane() for is_short in (True, False)}
         self._key_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._paused = True
-        for record in self._ledger.recover():
-            self._enqueue(JobTask(context, record))
+        for row in self._ledger.recover():
+            self._enqueue(JobTask(context, row))
 
     @property
     def waiting(self) -> int:
@@ -71,13 +74,13 @@ class Jobs:
             yield None
             return
         async with self._key_locks.setdefault(key, asyncio.Lock()):
-            record = await asyncio.to_thread(self._ledger.with_key, key)
-            if record is not None and record.submission.fingerprint != submission.fingerprint:
+            row = await asyncio.to_thread(self._ledger.with_key, key)
+            if row is not None and row.submission.fingerprint != submission.fingerprint:
                 raise InvalidRequestError(
-                    f"this Idempotency-Key belongs to job {record.job.id}, whose request was different; "
+                    f"this Idempotency-Key belongs to job {row.job.id}, whose request was different; "
                     "use a new key for each product"
                 )
-            yield None if record is None else self._current(record)
+            yield None if row is None else self._current(row)
 
     async def submit(self, accepted: AcceptedProduct, submission: Submission) -> Job:
         """Returns once the job is on the disk. An accepted product that was started carries on as the job."""
@@ -102,13 +105,13 @@ class Jobs:
             transpose_b=accepted.options.transpose_b,
         )
         is_short = accepted.product.operations < _SHORT_OPERATIONS
-        record = Record(job=job, submission=submission, request_digest="", is_short=is_short)
+        row = JobRow(job=job, submission=submission, request_digest="", is_short=is_short)
         self._arriving += 1
         try:
-            record = await asyncio.to_thread(self._ledger.add, record, accepted)
+            row = await asyncio.to_thread(self._ledger.add, row, accepted)
         finally:
             self._arriving -= 1
-        job_task = JobTask(self._context, record, accepted if accepted.run else None)
+        job_task = JobTask(self._context, row, accepted if accepted.run else None)
         self._enqueue(job_task)
         if accepted.run:
             self._launch(job_task)
@@ -116,18 +119,18 @@ class Jobs:
         return job_task.snapshot()
 
     async def get(self, id: str) -> Job:
-        return (await self._record(id)).job
+        return (await self._row(id)).job
 
     async def page(self, limit: int, after: int) -> tuple[list[Job], str | None]:
-        records, following = await asyncio.to_thread(self._ledger.page, limit, after)
-        return [self._current(record) for record in records], following
+        rows, following = await asyncio.to_thread(self._ledger.page, limit, after)
+        return [self._current(row) for row in rows], following
 
     async def cancel(self, id: str) -> Job:
         """Returns once the job has ended. A job that had finished stays as it was."""
         id = (await self.get(id)).id
         if job_task := self._unfinished.get(id):
             job_task.cancel()
-            if job_task in self._lanes[job_task.record.is_short].waiting:
+            if job_task in self._lanes[job_task.row.is_short].waiting:
                 self._launch(job_task)
             await job_task.ended.wait()
         return await self.get(id)
@@ -153,40 +156,40 @@ class Jobs:
             return await asyncio.to_thread(job_task.trace)
         return await asyncio.to_thread(self._ledger.trace, id) or '{"traceEvents":[]}'
 
-    async def succeeded(self, id: str) -> Record:
-        """The record of a job that has succeeded. For any other, the error says why there is no result."""
-        record = await self._record(id)
-        if record.job.error is not None:
-            raise record.job.error.as_error()
-        if record.job.finished is None:
-            raise ConflictError(f"job {id} is {record.job.state}; wait for it to finish", retry_after=1)
-        return record
+    async def succeeded(self, id: str) -> JobRow:
+        """The row of a job that has succeeded. For any other, the error says why there is no result."""
+        row = await self._row(id)
+        if row.job.error is not None:
+            raise row.job.error.as_error()
+        if row.job.finished is None:
+            raise ConflictError(f"job {id} is {row.job.state}; wait for it to finish", retry_after=1)
+        return row
 
-    async def read_result(self, record: Record) -> dict[str, Array]:
-        return await asyncio.to_thread(self._ledger.read_result, record)
+    async def read_result(self, row: JobRow) -> dict[str, Array]:
+        return await asyncio.to_thread(self._ledger.read_result, row)
 
     async def drop_result(self, id: str) -> None:
-        record = await self._record(id)
-        if record.job.finished is None:
-            raise ConflictError(f"job {id} is {record.job.state}, so it has no result yet; cancel it instead")
-        await asyncio.to_thread(self._ledger.update, record.with_job(expires=None))
+        row = await self._row(id)
+        if row.job.finished is None:
+            raise ConflictError(f"job {id} is {row.job.state}, so it has no result yet; cancel it instead")
+        await asyncio.to_thread(self._ledger.update, row.with_job(expires=None))
 
-    async def _record(self, id: str) -> Record:
-        """The job's record as it is now. `id` may be short."""
+    async def _row(self, id: str) -> JobRow:
+        """The job's row as it is now. `id` may be short."""
         if id not in self._unfinished:
-            record = await asyncio.to_thread(self._ledger.get, id)
-            if (id := record.job.id) not in self._unfinished:
-                return record
+            row = await asyncio.to_thread(self._ledger.get, id)
+            if (id := row.job.id) not in self._unfinished:
+                return row
         job_task = self._unfinished[id]
-        return job_task.record.model_copy(update={"job": job_task.snapshot()})
+        return job_task.row.model_copy(update={"job": job_task.snapshot()})
 
-    def _current(self, record: Record) -> Job:
-        job_task = self._unfinished.get(record.job.id)
-        return job_task.snapshot() if job_task else record.job
+    def _current(self, row: JobRow) -> Job:
+        job_task = self._unfinished.get(row.job.id)
+        return job_task.snapshot() if job_task else row.job
 
     def _enqueue(self, job_task: JobTask) -> None:
-        self._unfinished[job_task.record.job.id] = job_task
-        self._lanes[job_task.record.is_short].waiting.append(job_task)
+        self._unfinished[job_task.row.job.id] = job_task
+        self._lanes[job_task.row.is_short].waiting.append(job_task)
 
     def _dispatch(self) -> None:
         for lane in self._lanes.values():
@@ -194,11 +197,11 @@ class Jobs:
                 self._launch(lane.waiting[0])
 
     def _launch(self, job_task: JobTask) -> None:
-        lane = self._lanes[job_task.record.is_short]
+        lane = self._lanes[job_task.row.is_short]
 
         def retire(task: asyncio.Task[None]) -> None:
             lane.running.remove(task)
-            del self._unfinished[job_task.record.job.id]
+            del self._unfinished[job_task.row.job.id]
             self._dispatch()
 
         lane.waiting.remove(job_task)

@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query
-from tilemul_service._jobs.record import Record
+from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
@@ -37,21 +37,23 @@ def _as_given(side: messages.WireOperand | None) -> Operand | str:
 
 
 class Ledger:
+    """The jobs table and the jobs folder, kept in step."""
+
     def __init__(self, folder: Folder) -> None:
         self._database, self._disk, self._folder = folder.database, folder.disk, folder.jobs
         self._results: dict[str, SealedFile] = {}  # remembers which have been checked
 
-    def recover(self) -> list[Record]:
+    def recover(self) -> list[JobRow]:
         """The unfinished jobs, oldest first."""
         unfinished = self._select("WHERE finished IS NULL ORDER BY number")
         with_result = self._database.query("SELECT id FROM jobs WHERE expires IS NOT NULL")
-        listed = {self._request_path(record.job.id) for record in unfinished}
+        listed = {self._request_path(row.job.id) for row in unfinished}
         listed |= {self._result_path(id) for (id,) in with_result}
         for path in set(self._folder.iterdir()) - listed:
             self._disk.remove(path)
         return unfinished
 
-    def get(self, id: str) -> Record:
+    def get(self, id: str) -> JobRow:
         """The job with this id, or the only one whose id starts with these eight or more characters."""
         last = id + "~" if len(id) >= _SHORT_ID_LENGTH else id
         found = self._select("WHERE id BETWEEN ? AND ? LIMIT 2", id, last)
@@ -61,65 +63,65 @@ class Ledger:
             raise NotFoundError(f"no job has the id {id[:80]!r}; finished jobs are forgotten after a while")
         return found[0]
 
-    def with_key(self, idempotency_key: str) -> Record | None:
+    def with_key(self, idempotency_key: str) -> JobRow | None:
         return next(iter(self._select("WHERE idempotency_key = ?", idempotency_key)), None)
 
-    def page(self, limit: int, after: int) -> tuple[list[Record], str | None]:
+    def page(self, limit: int, after: int) -> tuple[list[JobRow], str | None]:
         """Newest first, and where the next page starts."""
         sql = "SELECT number, record FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?"
         rows = self._database.query(sql, after, limit + 1)
-        records = [Record.model_validate_json(text) for _, text in rows[:limit]]
-        return records, str(rows[limit - 1][0]) if len(rows) > limit else None
+        following = str(rows[limit - 1][0]) if len(rows) > limit else None
+        return [JobRow.model_validate_json(text) for _, text in rows[:limit]], following
 
     def trace(self, id: str) -> str | None:
         rows = self._database.query("SELECT trace FROM jobs WHERE id = ?", id)
         return rows[0][0] if rows else None
 
-    def add(self, record: Record, accepted: AcceptedProduct) -> Record:
-        """Keeps the job with its inline operands, and gives its record the request's digest."""
-        job, path = record.job, self._request_path(record.job.id)
+    def add(self, row: JobRow, accepted: AcceptedProduct) -> JobRow:
+        """Keeps the job with its inline operands, and gives its row the request's digest."""
+        job, path = row.job, self._request_path(row.job.id)
         self._disk.check_room(accepted.product.result_bytes)
         body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
         try:
             with self._disk.draft_of(body) as draft:
-                record = record.model_copy(update={"request_digest": SealedFile.publish(draft, path).digest})
+                row = row.model_copy(update={"request_digest": SealedFile.publish(draft, path).digest})
             with self._database.transaction() as sql:
                 sql.execute(
                     "INSERT INTO jobs (id, idempotency_key, record) VALUES (?, ?, ?)",
-                    (job.id, record.submission.idempotency_key, record.model_dump_json()),
+                    (job.id, row.submission.idempotency_key, row.model_dump_json()),
                 )
         except BaseException:
             self._disk.remove(path)
             raise
-        return record
+        return row
 
-    def read_request(self, record: Record) -> ProductRequest:
-        file = SealedFile(self._request_path(record.job.id), record.request_digest).open("the job's request")
+    def read_request(self, row: JobRow) -> ProductRequest:
+        file = SealedFile(self._request_path(row.job.id), row.request_digest).open("the job's request")
         request = messages.decode_request(file.buffer)
         assert request is not None
         return ProductRequest(_as_given(request.a), _as_given(request.b), parse_options(request.options))
 
     def publish_result(self, id: str, draft: Draft) -> str:
-        """The digest, for the job's record."""
+        """The digest, for the job's row."""
         self._results[id] = sealed = SealedFile.publish(draft, self._result_path(id))
         return sealed.digest
 
-    def read_result(self, record: Record) -> dict[str, Array]:
-        job = record.job
-        if job.expires is None or record.result_digest is None or job.expires.timestamp() <= time.time():
+    def read_result(self, row: JobRow) -> dict[str, Array]:
+        job = row.job
+        if job.expires is None or row.result_digest is None or job.expires.timestamp() <= time.time():
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
-        sealed = self._results.setdefault(job.id, SealedFile(self._result_path(job.id), record.result_digest))
+        sealed = self._results.setdefault(job.id, SealedFile(self._result_path(job.id), row.result_digest))
         file = sealed.open(f"the result of job {job.id}")
         return {name: file.array(name) for name in job.outputs}
 
-    def update(self, record: Record, trace: str | None = None) -> None:
-        """Saves the record, and removes the files that it no longer needs."""
-        job = record.job
+    def update(self, row: JobRow, trace: str | None = None) -> None:
+        """Saves the row, and removes the files that it no longer needs."""
+        job = row.job
         with self._database.transaction() as sql:
             sql.execute(
                 "UPDATE jobs SET finished = ?, expires = ?, record = ?, trace = coalesce(?, trace) "
                 "WHERE id = ?",
-                (_seconds(job.finished), _seconds(job.expires), record.model_dump_json(), trace, job.id),
+                (_seconds(job.finished), _seconds(job.expires), row.model_dump_json(), trace, job.id),
             )
         if job.finished is not None:
             self._disk.remove(self._request_path(job.id))
@@ -129,14 +131,14 @@ class Ledger:
 
     def expire(self, finished_before: float) -> None:
         """Removes the results whose time has come, and forgets old jobs that have none."""
-        for record in self._select("WHERE expires <= ?", time.time()):
-            self.update(record.with_job(expires=None))
+        for row in self._select("WHERE expires <= ?", time.time()):
+            self.update(row.with_job(expires=None))
         with self._database.transaction() as sql:
             sql.execute("DELETE FROM jobs WHERE finished < ? AND expires IS NULL", (finished_before,))
 
-    def _select(self, clauses: str, *parameters: object) -> list[Record]:
+    def _select(self, clauses: str, *parameters: object) -> list[JobRow]:
         rows = self._database.query(f"SELECT record FROM jobs {clauses}", *parameters)
-        return [Record.model_validate_json(text) for (text,) in rows]
+        return [JobRow.model_validate_json(text) for (text,) in rows]
 
     def _request_path(self, id: str) -> Path:
         return self._folder / f"{id}.request"

@@ -9,10 +9,11 @@ from datetime import UTC, datetime, timedelta
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, JobCancelledError, ServerError, UnavailableError
+from tilemul._contract.records import Job, Problem
 from tilemul_service._jobs.ledger import Ledger
-from tilemul_service._jobs.record import Job, Record
+from tilemul_service._jobs.row import JobRow
 from tilemul_service._process.logs import log
-from tilemul_service._requests.problem import Problem, explained
+from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import AcceptedProduct, Products
 from tilemul_service._requests.stages import chrome_trace
 from tilemul_workers._running.run import Run, Span
@@ -34,15 +35,17 @@ class JobContext:
 
 
 class JobTask:
-    def __init__(self, context: JobContext, record: Record, running: AcceptedProduct | None = None) -> None:
+    """One unfinished job, queued or running. It holds its stored operands until its end is on the disk."""
+
+    def __init__(self, context: JobContext, row: JobRow, running: AcceptedProduct | None = None) -> None:
         """Takes over a product that is `running` already. Otherwise the job is read from the disk."""
-        self.record = record
+        self.row = row
         self.ended = asyncio.Event()
         self._context = context
         self._accepted = running
         self._cancelled = False
         self._spans: list[Span] = []
-        self._held = [context.products.matrices.contents.hold(id) for id in record.stored_ids]
+        self._held = [context.products.matrices.contents.hold(id) for id in row.stored_ids]
         if running is not None:
             running.retain()
 
@@ -51,7 +54,7 @@ class JobTask:
         return None if self._accepted is None else self._accepted.run
 
     def snapshot(self) -> Job:
-        job, run = self.record.job, self._run
+        job, run = self.row.job, self._run
         if job.finished is not None:
             return job
         if run is None or not (run.started or run.future.done()):
@@ -59,7 +62,7 @@ class JobTask:
         return job.model_copy(update={"state": "running", "progress": run.progress})
 
     def trace(self) -> str:
-        job, run = self.record.job, self._run
+        job, run = self.row.job, self._run
         spans = self._spans + (run.spans if run else [])
         origin = min([job.created.timestamp(), *(span.start for span in spans)])
         plane = (run.product.a.lines, run.product.b.lines) if run else None
@@ -80,24 +83,24 @@ class JobTask:
             if self._context.is_going_down() and not self._cancelled:
                 await self._leave_for_next_start()
             else:
-                await self._fail(explained(error, "job", self.record.job.id))
+                await self._fail(explained(error, "job", self.row.job.id))
         finally:
             self._let_go()
             self.ended.set()
 
     async def _begin(self) -> None:
         self._check_cancelled()
-        if self.record.attempts >= _MAX_ATTEMPTS:
+        if self.row.attempts >= _MAX_ATTEMPTS:
             raise ServerError(f"the server died {_MAX_ATTEMPTS} times while it ran this job, so it gave up")
-        now, attempts = datetime.now(UTC), self.record.attempts + 1
-        self.record = self.record.with_job(started=now).model_copy(update={"attempts": attempts})
+        now, attempts = datetime.now(UTC), self.row.attempts + 1
+        self.row = self.row.with_job(started=now).model_copy(update={"attempts": attempts})
         if self._accepted is None:
-            self._spans.append(Span("queue", "service", self.record.job.created.timestamp(), now.timestamp()))
-        await asyncio.to_thread(self._context.ledger.update, self.record)
+            self._spans.append(Span("queue", "service", self.row.job.created.timestamp(), now.timestamp()))
+        await asyncio.to_thread(self._context.ledger.update, self.row)
 
     async def _compute(self) -> tuple[AcceptedProduct, dict[str, Array]]:
         if self._accepted is None:
-            asked = await asyncio.to_thread(self._context.ledger.read_request, self.record)
+            asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
             self._accepted = await self._context.products.accept(asked, resumed=True)
             self._check_cancelled()
             await self._accepted.start()
@@ -122,9 +125,9 @@ class JobTask:
             self._accepted.release()
         self._accepted = None
 
-    async def _keep(self, accepted: AcceptedProduct, outputs: dict[str, Array]) -> Record:
+    async def _keep(self, accepted: AcceptedProduct, outputs: dict[str, Array]) -> JobRow:
         ledger = self._context.ledger
-        done = self.record.with_job(state="succeeded", progress=1.0)
+        done = self.row.with_job(state="succeeded", progress=1.0)
         if accepted.options.store_as is not None:
             return done.with_job(stored=await accepted.store(outputs))
         draft = await asyncio.to_thread(accepted.draft_of, outputs)
@@ -138,18 +141,18 @@ class JobTask:
         if self._cancelled:
             raise JobCancelledError("the job was cancelled, so it has no result")
 
-    async def _finish(self, record: Record) -> None:
-        record = record.with_job(finished=datetime.now(UTC))
-        await asyncio.to_thread(lambda: self._context.ledger.update(record, self.trace()))
-        self.record = record
+    async def _finish(self, row: JobRow) -> None:
+        row = row.with_job(finished=datetime.now(UTC))
+        await asyncio.to_thread(lambda: self._context.ledger.update(row, self.trace()))
+        self.row = row
         for content in self._held:  # only now is it certain that the job will not run again
             content.release()
-        self._context.products.metrics.count_job(record.job.state)
-        level, error = logging.WARNING if record.job.state == "failed" else logging.INFO, record.job.error
+        self._context.products.metrics.count_job(row.job.state)
+        level, error = logging.WARNING if row.job.state == "failed" else logging.INFO, row.job.error
         log(
             level,
-            f"job {record.job.state}",
-            job_id=record.job.id,
+            f"job {row.job.state}",
+            job_id=row.job.id,
             **({"error": error.type, "detail": error.detail} if error else {}),
         )
 
@@ -157,7 +160,7 @@ class JobTask:
         if self._cancelled:
             error = JobCancelledError("the job was cancelled, so it has no result")
         seen = self.snapshot()
-        failed = self.record.with_job(
+        failed = self.row.with_job(
             state="cancelled" if self._cancelled else "failed",
             error=Problem.of(error),
             progress=seen.progress,
@@ -167,14 +170,14 @@ class JobTask:
             try:
                 return await self._finish(failed)
             except ServerError:
-                # Whoever waits is told at once. The record follows when the disk takes it.
-                self.record = failed.with_job(finished=datetime.now(UTC))
+                # Whoever waits is told at once. The row follows when the disk takes it.
+                self.row = failed.with_job(finished=datetime.now(UTC))
                 self.ended.set()
                 if self._context.is_going_down():
                     return None
                 await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
 
     async def _leave_for_next_start(self) -> None:
-        self.record = self.record.with_job(started=None).model_copy(update={"attempts": 0})
+        self.row = self.row.with_job(started=None).model_copy(update={"attempts": 0})
         with contextlib.suppress(ServerError):  # then this stop counts as one of its attempts
-            await asyncio.to_thread(self._context.ledger.update, self.record)
+            await asyncio.to_thread(self._context.ledger.update, self.row)

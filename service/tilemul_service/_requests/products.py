@@ -18,6 +18,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, JobCancelledError, UnavailableError
 from tilemul._contract.names import check_name
+from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Plan
 from tilemul._contract.wire import tensors
 from tilemul_service._process.metrics import Metrics
@@ -27,7 +28,7 @@ from tilemul_service._requests.result_file import map_results
 from tilemul_service._requests.stages import seconds_by_stage
 from tilemul_service._store.contents import TENSOR, Content
 from tilemul_service._store.disk import Disk, Draft
-from tilemul_service._store.matrices import Matrices, Matrix
+from tilemul_service._store.matrices import Matrices
 from tilemul_workers._files import typed_operands
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, ProductRequest

@@ -6,11 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from tilemul._contract.records import Job
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import JSON, choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
-from tilemul_service._jobs.record import Job
 from tilemul_service._routes import schema
 
 router = APIRouter(tags=["jobs"])
@@ -44,13 +44,13 @@ async def cancel_job(request: Request, id: str) -> Job:
 async def download_result(request: Request, id: str) -> Response:
     """What `/v1/matmul` would have answered; 409 before the job ends, and 410 once the result has expired."""
     exchange = exchange_of(request)
-    record = await exchange.service.jobs.succeeded(id)
-    if record.job.stored is not None:
-        return model_response(record.job.stored, 200, {})
-    outputs = await exchange.service.jobs.read_result(record)
+    row = await exchange.service.jobs.succeeded(id)
+    if row.job.stored is not None:
+        return model_response(row.job.stored, 200, {})
+    outputs = await exchange.service.jobs.read_result(row)
     dtypes = [output.dtype for output in outputs.values()]
-    form = choose_form(exchange.header(b"accept"), dtypes, in_json=record.submission.in_json)
-    return await download_response(exchange, outputs, form, record.job.id)
+    form = choose_form(exchange.header(b"accept"), dtypes, in_json=row.submission.in_json)
+    return await download_response(exchange, outputs, form, row.job.id)
 
 
 @router.delete("/v1/jobs/{id}/result", status_code=204)

@@ -10,6 +10,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.names import NAME_PATTERN, check_name
+from tilemul._contract.records import Matrix
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import exchange_of, service_of
@@ -18,7 +19,6 @@ from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
 from tilemul_service._routes import schema
 from tilemul_service._store.contents import TENSOR
-from tilemul_service._store.matrices import Matrix
 
 router = APIRouter(tags=["matrices"])
 

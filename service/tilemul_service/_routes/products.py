@@ -10,6 +10,7 @@ from blake3 import blake3
 from fastapi import APIRouter, Request, Response
 
 from tilemul._contract.errors import BusyError, InvalidRequestError, StorageFullError
+from tilemul._contract.records import Job, Matrix
 from tilemul._contract.reports import Plan
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import is_json, receive_body
@@ -18,11 +19,10 @@ from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import JSON, choose_form
 from tilemul_service._http.replies import array_response, model_response, notes_header
 from tilemul_service._http.waiting import finishes, timing_header
-from tilemul_service._jobs.record import Job, Submission
+from tilemul_service._jobs.row import Submission
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._routes import schema
 from tilemul_service._routes.matrices import created_response
-from tilemul_service._store.matrices import Matrix
 
 router = APIRouter(tags=["products"])
 

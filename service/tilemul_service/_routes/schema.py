@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.options import Options
+from tilemul._contract.records import Problem
 from tilemul._contract.wire.json_arrays import NON_FINITE
 from tilemul_service._http import problems
 from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS
-from tilemul_service._requests.problem import Problem
 
 _Schema = dict[str, Any]
 

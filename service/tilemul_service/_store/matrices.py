@@ -13,33 +13,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from pydantic import BaseModel, Field
-
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
 from tilemul._contract.names import check_name
+from tilemul._contract.records import Matrix
 from tilemul._contract.wire import tensors
 from tilemul_service._store.contents import TENSOR, Content, Contents
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
 
 _AFTER_ALL_NAMES = "~"
-
-
-class Matrix(BaseModel):
-    """A stored matrix."""
-
-    id: str = Field(description="Names the content: equal matrices have equal ids.")
-    name: str | None = Field(description="The name that it was reached by, or else its first.")
-    names: list[str]
-    shape: tuple[int, ...]
-    dtype: str
-    sparse: bool
-    nbytes: int
-    created: datetime
-    notes: list[str] = Field([], description="What was skipped in the uploaded file.")
 
 
 @dataclass
@@ -63,7 +48,6 @@ class _Entry:
             sparse=self.sparse,
             nbytes=self.nbytes,
             created=datetime.fromtimestamp(self.created, UTC),
-            notes=[],
         )
 
 

@@ -10,7 +10,6 @@ from tilemul._contract.errors import Error, InvalidRequestError, JobCancelledErr
 from tilemul._contract.records import JobRecord
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, Meter, target
-from tilemul._http.problems import problem_error
 from tilemul._http.transport import Request, SilenceError, connection_failure, silence
 from tilemul._sdk.calls.bodies import Destination, destination, result_of
 from tilemul._sdk.operands import FilePath
@@ -19,15 +18,15 @@ from tilemul._sdk.operands import FilePath
 async def find(channel: Channel, job_id: str) -> JobRecord:
     if not isinstance(job_id, str) or not job_id.strip(".") or "/" in job_id:
         raise InvalidRequestError(f"{repr(job_id)[:80]} is not a job's id")
-    return JobRecord.of(await channel.fetch_json("GET", target("jobs", job_id)))
+    return JobRecord.model_validate(await channel.fetch_json("GET", target("jobs", job_id)))
 
 
 async def find_all(channel: Channel) -> list[JobRecord]:
-    return [JobRecord.of(item) async for item in channel.fetch_list("jobs")]
+    return [JobRecord.model_validate(item) async for item in channel.fetch_list("jobs")]
 
 
 async def cancel(channel: Channel, job_id: str) -> JobRecord:
-    return JobRecord.of(await channel.fetch_json("DELETE", target("jobs", job_id)))
+    return JobRecord.model_validate(await channel.fetch_json("DELETE", target("jobs", job_id)))
 
 
 async def trace(channel: Channel, job_id: str) -> dict[str, Any]:
@@ -98,7 +97,7 @@ async def _events(channel: Channel, job_id: str, deadline: float | None) -> Asyn
             *lines, unfinished_line = (unfinished_line + arrived).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    yield (job := JobRecord.of(json.loads(line[5:])))
+                    yield (job := JobRecord.model_validate(json.loads(line[5:])))
                     if job.done:
                         return
     finally:
@@ -109,8 +108,8 @@ async def collect(channel: Channel, job: JobRecord, to: Destination, meter: Mete
     """The result of a job that has ended, or its error. With `store_as` it is a `MatrixRecord`."""
     if job.state == "cancelled":
         raise JobCancelledError(f"job {job.id} was cancelled, so it has no result")
-    if job.problem:
-        raise problem_error(job.problem)
+    if job.error:
+        raise job.error.as_error()
     if job.stored is None:
         request = Request("GET", target("jobs", job.id, "result"), {"Accept": to.accept})
         return result_of(await channel.fetch(request, sink=to.sink, meter=meter, patient=True), to)

@@ -28,14 +28,14 @@ async def put(
     if known_as is not None:
         request = Request("POST", target("matrices", id=known_as, name=name))
         try:
-            return MatrixRecord.of(channel.json(await channel.fetch(request)))
+            return MatrixRecord.model_validate(channel.json(await channel.fetch(request)))
         except NotFoundError:
             if content is None:
                 raise
     assert content is not None
     request = post(target("matrices", name=name, dtype=dtype, tensor=tensor), file_of(content))
     with progress_bars(progress) as meter:
-        record = MatrixRecord.of(channel.json(await channel.fetch(request, meter=meter)))
+        record = MatrixRecord.model_validate(channel.json(await channel.fetch(request, meter=meter)))
     report_notes(record.notes)
     return record
 
@@ -51,7 +51,7 @@ def _content(
         raise InvalidRequestError("tensor= picks from a file, and x is not a file's path")
     if isinstance(content, str):
         assert isinstance(x, Stored)
-        if transposed or dtype not in (None, x._record.dtype.name):
+        if transposed or dtype not in (None, x._record.dtype):
             raise InvalidRequestError(
                 "put() can only give a stored matrix another name; download() it to change it"
             )
@@ -87,11 +87,13 @@ def _reference(id_or_name: object) -> str:
 
 
 async def find(channel: Channel, id_or_name: str) -> MatrixRecord:
-    return MatrixRecord.of(await channel.fetch_json("GET", target("matrices", _reference(id_or_name))))
+    return MatrixRecord.model_validate(
+        await channel.fetch_json("GET", target("matrices", _reference(id_or_name)))
+    )
 
 
 async def find_all(channel: Channel) -> list[MatrixRecord]:
-    return [MatrixRecord.of(item) async for item in channel.fetch_list("matrices")]
+    return [MatrixRecord.model_validate(item) async for item in channel.fetch_list("matrices")]
 
 
 async def download(

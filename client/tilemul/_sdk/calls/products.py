@@ -56,7 +56,7 @@ async def matmul(
         report_header_notes(reply)
         if reply.status == 202:
             return await _see_through(channel, _job_of(channel, reply), to, meter)
-        return result_of(reply, to) if store_as is None else MatrixRecord.of(channel.json(reply))
+        return result_of(reply, to) if store_as is None else MatrixRecord.model_validate(channel.json(reply))
 
 
 async def submit(
@@ -113,7 +113,7 @@ async def _see_through(channel: Channel, job: JobRecord, to: Destination, meter:
 
 
 def _job_of(channel: Channel, reply: Reply) -> JobRecord:
-    return JobRecord.of(channel.json(reply))
+    return JobRecord.model_validate(channel.json(reply))
 
 
 def _new_key() -> str:
