@@ -8,18 +8,31 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+from blake3 import blake3
+
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.options import parse_options
-from tilemul._contract.wire import messages, query
+from tilemul._contract.wire import messages, query, tensors
 from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
-from tilemul_service._store.sealed import SealedFile
+from tilemul_service._store.verified import VerifiedFile
 from tilemul_workers._product.request import Operand, ProductRequest
 
 _SHORT_ID_LENGTH = 8  # as the dashboard shows it
+_IF_DAMAGED = "submit the job again"
+
+
+def _digest_of(file: tensors.TensorFile) -> str:
+    return blake3(memoryview(file.buffer)).hexdigest()
+
+
+def _publish(draft: Draft, path: Path) -> VerifiedFile:
+    file = VerifiedFile(path, _digest_of(tensors.decode(draft.mapping())), _digest_of)
+    file.publish(draft)
+    return file
 
 
 def _seconds(moment: datetime | None) -> float | None:
@@ -41,7 +54,7 @@ class Ledger:
 
     def __init__(self, folder: Folder) -> None:
         self._database, self._disk, self._folder = folder.database, folder.disk, folder.jobs
-        self._results: dict[str, SealedFile] = {}  # remembers which have been checked
+        self._results: dict[str, VerifiedFile] = {}  # remembers which have been checked
 
     def recover(self) -> list[JobRow]:
         """The unfinished jobs, oldest first."""
@@ -84,7 +97,7 @@ class Ledger:
         body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
         try:
             with self._disk.draft_of(body) as draft:
-                row = row.model_copy(update={"request_digest": SealedFile.publish(draft, path).digest})
+                row = row.model_copy(update={"request_digest": _publish(draft, path).digest})
             with self._database.transaction() as sql:
                 sql.execute(
                     "INSERT INTO jobs (id, idempotency_key, record) VALUES (?, ?, ?)",
@@ -96,22 +109,22 @@ class Ledger:
         return row
 
     def read_request(self, row: JobRow) -> ProductRequest:
-        file = SealedFile(self._request_path(row.job.id), row.request_digest).open("the job's request")
-        request = messages.decode_request(file.buffer)
+        file = VerifiedFile(self._request_path(row.job.id), row.request_digest, _digest_of)
+        request = messages.decode_request(file.open("the job's request", _IF_DAMAGED).buffer)
         assert request is not None
         return ProductRequest(_as_given(request.a), _as_given(request.b), parse_options(request.options))
 
     def publish_result(self, id: str, draft: Draft) -> str:
         """The digest, for the job's row."""
-        self._results[id] = sealed = SealedFile.publish(draft, self._result_path(id))
-        return sealed.digest
+        self._results[id] = file = _publish(draft, self._result_path(id))
+        return file.digest
 
     def read_result(self, row: JobRow) -> dict[str, Array]:
         job = row.job
         if job.expires is None or row.result_digest is None or job.expires.timestamp() <= time.time():
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
-        sealed = self._results.setdefault(job.id, SealedFile(self._result_path(job.id), row.result_digest))
-        file = sealed.open(f"the result of job {job.id}")
+        unchecked = VerifiedFile(self._result_path(job.id), row.result_digest, _digest_of)
+        file = self._results.setdefault(job.id, unchecked).open(f"the result of job {job.id}", _IF_DAMAGED)
         return {name: file.array(name) for name in job.outputs}
 
     def update(self, row: JobRow, trace: str | None = None) -> None:

@@ -4,7 +4,6 @@ The catalogue holds each content that it lists, and so does every request and jo
 delete never breaks work that was accepted.
 """
 
-import logging
 import os
 import threading
 import time
@@ -14,11 +13,10 @@ from pathlib import Path
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import DamagedDataError, Error
+from tilemul._contract.errors import DamagedDataError
 from tilemul._contract.wire import tensors
-from tilemul_service._process.logs import log
-from tilemul_service._store.disk import Disk, Draft, map_file
-from tilemul_service._store.sealed import FileState, state_of
+from tilemul_service._store.disk import Disk, Draft
+from tilemul_service._store.verified import VerifiedFile
 from tilemul_workers._product.request import Operand
 
 TENSOR = "matrix"
@@ -26,9 +24,8 @@ _TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which wo
 _MOST_MAPPED = 256  # each mapping takes a file descriptor
 
 
-def _read(path: Path) -> Array | Csr:
+def _matrix_in(file: tensors.TensorFile) -> Array | Csr:
     """Views of the file. Nothing about them is checked: the hash will vouch for it all."""
-    file = tensors.decode(map_file(path))
     if TENSOR in file.entries:
         return file.array(TENSOR)
     data, indices, indptr, shape = (
@@ -49,7 +46,7 @@ class Content:
         self.operand: Operand | None = None
         self.file_lock = threading.Lock()
         self._contents = contents
-        self._sound_state: FileState | None = None
+        self._file = VerifiedFile(self.path, id, lambda file: content_id(_matrix_in(file)))
         self._trusted_until = 0.0
 
     def warm(self) -> Operand | None:
@@ -75,36 +72,32 @@ class Content:
         draft.flush()
         with self.file_lock:
             self.operand = None
-            draft.publish(self.path)
-            self._sound_state = state_of(self.path)
+            self._file.publish(draft)
 
     def release(self) -> None:
         self._contents.release(self)
 
     def _if_unchanged(self) -> Operand | None:
         operand = self.operand
-        if operand is None or state_of(self.path) != self._sound_state:
+        if operand is None or not self._file.is_unchanged():
             return None
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
         return operand
 
     def _map(self) -> Operand:
-        self.operand, state = None, state_of(self.path)
+        self.operand = None
         try:
-            data = _read(self.path)
-            is_sound = state == self._sound_state or content_id(data) == self.id
-        except (Error, FileNotFoundError, TypeError, ValueError):
-            is_sound = False
-        if not is_sound:
-            log(logging.ERROR, "a stored file is damaged", path=str(self.path))
+            file = self._file.open(f"the file of {self.id}", "store it again")
+        except DamagedDataError:
             self._contents.forget(self.id)  # shards may have been packed while the damage happened
-            raise DamagedDataError(f"the file of {self.id} is damaged on the server's disk; store it again")
-        self._sound_state = state
-        self.operand = operand = Operand(data, self.id)
+            raise
+        self.operand = operand = Operand(_matrix_in(file), self.id)
         return operand
 
 
 class Contents:
+    """Every file that is held, by id."""
+
     def __init__(self, folder: Path, disk: Disk, forget: Callable[[str], None]) -> None:
         """`forget` drops whatever was derived from a content."""
         self.folder = folder

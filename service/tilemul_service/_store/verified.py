@@ -1,0 +1,50 @@
+"""Notices damage: a file is hashed once in a process, and again whenever its inode, size or times change."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilemul._contract.errors import DamagedDataError, Error
+from tilemul._contract.wire import tensors
+from tilemul_service._process.logs import log
+from tilemul_service._store.disk import Draft, map_file
+
+
+@dataclass
+class VerifiedFile:
+    """A safetensors file that never changes, and the digest that it must have."""
+
+    path: Path
+    digest: str
+    digest_of: Callable[[tensors.TensorFile], str]
+    _sound_stamp: tuple[int, ...] | None = None
+
+    def publish(self, draft: Draft) -> None:
+        """Makes the draft, which must have this digest, the file."""
+        draft.publish(self.path)
+        self._sound_stamp = self._stamp()
+
+    def is_unchanged(self) -> bool:
+        """Whether it is as it was when it passed. For a mapped file, the kernel answers from memory."""
+        return self._stamp() == self._sound_stamp
+
+    def open(self, what: str, advice: str) -> tensors.TensorFile:
+        """Maps the file. If it is damaged or missing, the error calls it `what`, and gives the `advice`."""
+        stamp = self._stamp()
+        with contextlib.suppress(Error, FileNotFoundError, TypeError, ValueError):
+            file = tensors.decode(map_file(self.path))
+            if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
+                self._sound_stamp = stamp
+                return file
+        log(logging.ERROR, "a stored file is damaged", path=str(self.path))
+        raise DamagedDataError(f"{what} is damaged on the server's disk; {advice}")
+
+    def _stamp(self) -> tuple[int, ...]:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
