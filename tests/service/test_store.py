@@ -231,6 +231,42 @@ def test_a_full_disk_loses_nothing(small_disk):
         assert matrices.put_known(id, "other").names == ["other", "w"]
 
 
+def test_a_disk_that_another_program_filled_opens_serves_and_deletes(small_disk):
+    root = small_disk / "data"
+
+    def fill():
+        with (small_disk / "filler").open("ab") as filler:
+            filler.write(bytes(shutil.disk_usage(root).free))
+
+    with opened(root) as matrices:
+        for number in range(40):
+            matrices.put(X + number, f"w{number}")
+    fill()
+    assert len(stored_names(root)) == 40
+    with opened(root) as matrices:
+        np.testing.assert_array_equal(read(matrices, "w1"), Y)
+        for number in range(40):
+            fill()
+            matrices.delete(f"w{number}")
+    with opened(root) as matrices:
+        assert (len(matrices), files(root)) == (0, [])
+
+
+@pytest.mark.parametrize("stored_again", [True, False])
+@pytest.mark.parametrize("damage", ["removed", "truncated"])
+def test_a_damaged_file_stops_counting_when_it_is_deleted(tmp_path, damage, stored_again):
+    with open_folder(tmp_path) as folder:
+        matrices = Matrices(folder, lambda id: None)
+        matrices.put(X, "w")
+        counted = folder.disk.used_bytes
+        DAMAGE[damage](*files(tmp_path))
+        if stored_again:
+            matrices.put(X, "w")
+        assert folder.disk.used_bytes == counted > 0
+        matrices.delete("w")
+        assert folder.disk.used_bytes == 0
+
+
 def test_what_a_crash_left_is_removed(tmp_path):
     with opened(tmp_path) as matrices:
         matrices.put(X, "w")

@@ -130,13 +130,15 @@ class Ledger:
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""
         job = row.job
-        with self._database.transaction() as sql:
-            sql.execute(
-                "UPDATE jobs SET finished = ?, expires = ?, record = ?, trace = coalesce(?, trace) "
-                "WHERE id = ?",
-                (_seconds(job.finished), _seconds(job.expires), row.model_dump_json(), trace, job.id),
-            )
-        if job.finished is not None:
+        statement = (
+            "UPDATE jobs SET finished = ?, expires = ?, record = ?, trace = coalesce(?, trace) WHERE id = ?",
+            (_seconds(job.finished), _seconds(job.expires), row.model_dump_json(), trace, job.id),
+        )
+        if job.finished is None:
+            with self._database.transaction() as sql:
+                sql.execute(*statement)
+        else:
+            self._database.write_removal(statement)
             self._disk.remove(self._request_path(job.id))
             if job.expires is None:
                 self._results.pop(job.id, None)

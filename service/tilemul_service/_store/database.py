@@ -1,6 +1,9 @@
 """The data folder's database, whose `user_version` is the format of the whole folder."""
 
 import contextlib
+import itertools
+import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -42,6 +45,11 @@ _MIGRATIONS = [
 ]
 FORMAT = len(_MIGRATIONS)
 
+# Even a delete must be written down. So a reserve file holds some blocks back, and on a disk that another
+# program has filled, it gives them up a step at a time.
+_RESERVE_BYTES = 1 << 20
+_RESERVE_STEP_BYTES = 128 << 10
+
 
 class Database:
     """One connection for all threads. Every call blocks, and a commit returns once it is on the disk."""
@@ -49,23 +57,27 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()
         self._connection = sqlite3.connect(path, check_same_thread=False)
+        self._reserve = path.with_suffix(".reserve")
         try:
             self._upgrade(path)
         except BaseException:
             self._connection.close()
             raise
+        self._fill_reserve()
 
     def _upgrade(self, path: Path) -> None:
         try:
+            # This keeps the log's index out of a mapped file, which fails on a full disk. It must come
+            # before the first read.
+            self.query("PRAGMA locking_mode = EXCLUSIVE")
             [(found,)] = self.query("PRAGMA user_version")
             if found > FORMAT:
                 raise ConflictError(
                     f"{path.parent} has format {found}, and this release reads up to format {FORMAT}; "
                     "upgrade Tilemul, or choose another --data-dir"
                 )
-            # Exclusive locking keeps the log's index out of a mapped file, where a full disk is a SIGBUS.
             self._connection.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; "
+                "PRAGMA journal_mode = WAL; "
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON"
             )
             for version, script in enumerate(_MIGRATIONS[found:], start=found + 1):
@@ -81,6 +93,7 @@ class Database:
     def transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock, self._connection:
+                self._fill_reserve()
                 yield self._connection
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
@@ -88,6 +101,35 @@ class Database:
             raise StorageFullError(
                 "the server's disk is full, so nothing was changed; free some space"
             ) from None
+
+    def write_removal(self, *statements: tuple[str, tuple[Any, ...]]) -> None:
+        """One transaction that lets files go, and so must succeed even on a full disk."""
+        for attempt in itertools.count():
+            try:
+                with self.transaction() as sql:
+                    for statement in statements:
+                        sql.execute(*statement)
+                return
+            except StorageFullError:
+                if attempt and not self._spend_reserve():
+                    raise
+            with contextlib.suppress(sqlite3.OperationalError):
+                self.query("PRAGMA wal_checkpoint(RESTART)")  # the log then reuses the blocks that it has
+
+    def _reserve_bytes(self) -> int:
+        return self._reserve.stat().st_size if self._reserve.exists() else 0
+
+    def _fill_reserve(self) -> None:
+        with contextlib.suppress(OSError):
+            is_spent = self._reserve_bytes() < _RESERVE_BYTES
+            if is_spent and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE_BYTES:
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed away
+
+    def _spend_reserve(self) -> bool:
+        with self._lock:
+            if held_bytes := self._reserve_bytes():
+                os.truncate(self._reserve, max(0, held_bytes - _RESERVE_STEP_BYTES))
+        return held_bytes > 0
 
     def close(self) -> None:
         with self._lock:

@@ -51,9 +51,13 @@ def full_disk_explained() -> Iterator[None]:
 
 
 class Disk:
-    def __init__(self, scratch: Path, used_bytes: int, quota_bytes: int | None) -> None:
+    """Counts the bytes that the data folder's files and drafts take, and refuses what would not fit."""
+
+    def __init__(self, scratch: Path, files: Iterable[Path], quota_bytes: int | None) -> None:
         self.scratch = scratch
-        self.used_bytes = used_bytes
+        # What each was counted as. Its size now is no guide: another program may have cut or removed it.
+        self._file_bytes = {path: path.stat().st_size for path in files}
+        self.used_bytes = sum(self._file_bytes.values())
         self._quota_bytes = quota_bytes
         self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
         self.janitor = ThreadPoolExecutor(1, "janitor")  # freeing a large file takes too long for a request
@@ -93,10 +97,13 @@ class Disk:
             self.used_bytes -= nbytes
 
     def remove(self, path: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            nbytes = path.stat().st_size
-            path.unlink()
-            self.give_back(nbytes)
+        path.unlink(missing_ok=True)
+        self.give_back(self._file_bytes.pop(path, 0))
+
+    def count_as(self, path: Path, taken_bytes: int) -> None:
+        """Moves a draft's bytes to the file that it became, in place of any earlier file of that name."""
+        self.give_back(self._file_bytes.get(path, 0))
+        self._file_bytes[path] = taken_bytes
 
     def draft(self, nbytes: int, start: Iterable[Buffer] = ()) -> "Draft":
         """A file of this size, with its first bytes written."""
@@ -171,11 +178,10 @@ class Draft:
     def publish(self, path: Path) -> None:
         """Gives the file its name, atomically and durably."""
         self.flush()
-        replaced_bytes = path.stat().st_size if path.exists() else 0
         with full_disk_explained():
             self.path.replace(path)
+            self._disk.count_as(path, self._reserved_bytes)
             self._reserved_bytes = 0
-            self._disk.give_back(replaced_bytes)
             sync(path.parent)
 
     def discard(self) -> None:

@@ -16,6 +16,8 @@ _DATABASE = "tilemul.sqlite"
 
 @dataclass(frozen=True)
 class Folder:
+    """An open data folder."""
+
     database: Database
     disk: Disk
     matrices: Path
@@ -42,8 +44,8 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
             sync(root.parent)
             for leftover in scratch.iterdir():
                 leftover.unlink()
-            used_bytes = sum(path.stat().st_size for part in parts for path in part.iterdir())
-            with contextlib.closing(Disk(scratch, used_bytes, quota_bytes)) as disk:
+            files = [path for part in parts for path in part.iterdir()]
+            with contextlib.closing(Disk(scratch, files, quota_bytes)) as disk:
                 yield Folder(database, disk, matrices, jobs, post_url)
 
 
@@ -52,6 +54,7 @@ def stored_names(root: Path) -> set[str]:
     uri = f"{(root / _DATABASE).absolute().as_uri()}?mode=rw"  # creates nothing; reading may replay the log
     try:
         with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=0)) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")  # see `Database`
             return {name for (name,) in database.execute("SELECT name FROM names")}
     except sqlite3.Error:
         return set()

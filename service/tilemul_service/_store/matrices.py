@@ -29,6 +29,8 @@ _AFTER_ALL_NAMES = "~"
 
 @dataclass
 class _Entry:
+    """One content in the catalogue."""
+
     content: Content
     shape: tuple[int, ...]
     dtype: str
@@ -52,6 +54,8 @@ class _Entry:
 
 
 class Matrices:
+    """Which contents are stored, and under which names."""
+
     def __init__(self, folder: Folder, forget: Callable[[str], None]) -> None:
         self.contents = Contents(folder.matrices, folder.disk, forget)
         self._database, self._disk = folder.database, folder.disk
@@ -158,8 +162,7 @@ class Matrices:
                 names = ", ".join(sorted(entry.names)[:20])
                 raise ConflictError(f"{ref} is still named {names}; delete each name instead")
             if ref in entry.names and (len(entry.names) > 1 or entry.kept):
-                with self._database.transaction() as sql:
-                    sql.execute("DELETE FROM names WHERE name = ?", (ref,))
+                self._database.write_removal(("DELETE FROM names WHERE name = ?", (ref,)))
                 with self._lock:
                     self._named.pop(ref).names.remove(ref)
             else:
@@ -227,9 +230,10 @@ class Matrices:
                 return entry.describe(name)
 
     def _unlist(self, entry: _Entry) -> None:
-        with self._database.transaction() as sql:
-            sql.execute("DELETE FROM names WHERE id = ?", (entry.content.id,))
-            sql.execute("DELETE FROM matrices WHERE id = ?", (entry.content.id,))
+        self._database.write_removal(
+            ("DELETE FROM names WHERE id = ?", (entry.content.id,)),
+            ("DELETE FROM matrices WHERE id = ?", (entry.content.id,)),
+        )
         with self._lock:
             del self._entries[entry.content.id]
             for name in entry.names:

@@ -131,7 +131,7 @@ def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(t
     source[-1, -2] = 3
     with open(tmp_path / "big.npy", "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    scratch = DiskScratch(Disk(tmp_path, 0, None))
+    scratch = DiskScratch(Disk(tmp_path, [], None))
     matrix = convert(read(mapped, scratch=scratch).data, "float64", scratch=scratch)
     content_id(matrix)
     assert (matrix.shape, matrix[-1, -2], matrix.sum()) == (shape, 3, 3)
@@ -150,14 +150,14 @@ def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(t
 )
 def test_what_spills_to_scratch_counts_against_the_quota_until_its_array_goes(tmp_path, monkeypatch, file):
     monkeypatch.setattr("tilemul_service._store.scratch._IN_MEMORY_BYTES", 8)
-    disk = Disk(tmp_path, 0, None)
+    disk = Disk(tmp_path, [], None)
     row = dense(file, scratch=DiskScratch(disk))[1]
     np.testing.assert_array_equal(row, MATRIX[1])
     assert disk.used_bytes >= MATRIX.nbytes
     del row
     assert disk.used_bytes == 0
 
-    disk = Disk(tmp_path, 0, MATRIX.nbytes - 1)
+    disk = Disk(tmp_path, [], MATRIX.nbytes - 1)
     with pytest.raises(StorageFullError, match="quota"):
         read(file, scratch=DiskScratch(disk))
     assert (disk.used_bytes, list(tmp_path.iterdir())) == (0, [])
