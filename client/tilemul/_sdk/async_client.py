@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.reports import CacheInfo, ClusterInfo
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint
@@ -36,9 +37,18 @@ class AsyncClient(BaseClient):
         *,
         dtype: Any = None,
         tensor: str | None = None,
+        header: bool | None = None,
+        index_column: bool | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
         progress: bool = False,
     ) -> AsyncMatrix:
-        return AsyncMatrix(self._channel, await matrices.put(self._channel, x, name, dtype, tensor, progress))
+        options = parse_file_options(
+            tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
+        )
+        return AsyncMatrix(
+            self._channel, await matrices.put(self._channel, x, name, dtype, options, progress)
+        )
 
     async def matrix(self, id_or_name: str) -> AsyncMatrix:
         return AsyncMatrix(self._channel, await matrices.find(self._channel, id_or_name))

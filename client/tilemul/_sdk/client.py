@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.reports import CacheInfo, ClusterInfo
 from tilemul._display.plan import Plan
 from tilemul._http.blocking import BlockingTransport, finish
@@ -35,14 +36,22 @@ class Client(BaseClient):
         *,
         dtype: Any = None,
         tensor: str | None = None,
+        header: bool | None = None,
+        index_column: bool | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
         progress: bool = False,
     ) -> Matrix:
         """Store an array, a sparse matrix or a file. Content that the server has is not sent again.
 
         w = tm.put(weights, name="weights", dtype="float16")
         table = tm.put("model.safetensors", tensor="wte.weight")
+        frame = tm.put("from_pandas.csv", header=True, index_column=True)
         """
-        return Matrix(self._channel, finish(matrices.put(self._channel, x, name, dtype, tensor, progress)))
+        options = parse_file_options(
+            tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
+        )
+        return Matrix(self._channel, finish(matrices.put(self._channel, x, name, dtype, options, progress)))
 
     def matrix(self, id_or_name: str) -> Matrix:
         """The stored matrix that this means now."""

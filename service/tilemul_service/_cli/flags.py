@@ -9,6 +9,8 @@ import click
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 
+from tilemul._contract.file_options import FileOptions
+
 _SHORT_NAMES = {"http_port": "port"}
 _METAVARS: dict[Any, str] = {int: "N", float: "X", ByteSize: "SIZE", Path: "DIR"}
 
@@ -55,3 +57,8 @@ def _flag(name: str, field: FieldInfo, metavar: str | None) -> click.Option:
 def flags_of(model: type[BaseModel], metavars: Mapping[str, str]) -> list[click.Parameter]:
     """One flag a field. Its value stays text, and is None when absent: the model checks and completes it."""
     return [_flag(name, field, metavars.get(name)) for name, field in model.model_fields.items()]
+
+
+def file_flags() -> list[click.Parameter]:
+    """The flags that say how to read a command's files."""
+    return flags_of(FileOptions, {"tensor": "NAME", "delimiter": "CHARACTER"})

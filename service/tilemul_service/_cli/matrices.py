@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tilemul import Matrix
 from tilemul._contract.dtypes import supported_dtype
+from tilemul._contract.file_options import parse_file_options
 from tilemul._display.plan import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
+from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines, print_table
 
 _PUT_EXAMPLES = """\b
 Examples:
   tilemul put weights.npy --name weights
   tilemul put model.safetensors --tensor wte.weight --name table --dtype float16
+  tilemul put from_pandas.csv --header --index-column
   tilemul put graph.mtx.gz --name graph
 """
 
@@ -34,11 +38,10 @@ def _print_matrices(matrices: Sequence[Matrix]) -> None:
     print_table(("NAME", "SHAPE", "TYPE", "SIZE", "ID"), rows)
 
 
-@click.command(epilog=_PUT_EXAMPLES)
+@click.command(params=file_flags(), epilog=_PUT_EXAMPLES)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-n", "--name", metavar="NAME", help="What to call it. A name in use moves to the new matrix.")
 @click.option("--dtype", metavar="TYPE", help="Convert it to this type.")
-@click.option("--tensor", metavar="NAME", help="The one to take from a file that holds several.")
 @progress_flag
 @connected
 def put(
@@ -46,14 +49,15 @@ def put(
     file: Path,
     name: str | None,
     dtype: str | None,
-    tensor: str | None,
     progress: bool,
     as_json: bool,
+    **flags: Any,
 ) -> None:
     """Store the matrix in FILE: .npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON."""
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
+    options = parse_file_options(**flags).given()
     with connection.open() as tm:
-        print_matrix(tm.put(file, name, dtype=checked_dtype, tensor=tensor, progress=progress), as_json)
+        print_matrix(tm.put(file, name, dtype=checked_dtype, progress=progress, **options), as_json)
 
 
 @click.command(epilog="\b\nExample:\n  tilemul ls --json")

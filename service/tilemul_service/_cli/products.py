@@ -11,12 +11,13 @@ import click
 import tilemul
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul._contract.file_options import FileOptions, split_file_options
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.wire import query
 from tilemul._sdk.calls.bodies import report_notes
 from tilemul._sdk.operands import map_file
 from tilemul_service._cli.connection import Connection, connected, progress_flag
-from tilemul_service._cli.flags import flag_name, flags_of
+from tilemul_service._cli.flags import file_flags, flag_name, flags_of
 from tilemul_service._cli.results import check_output, deliver, output_flag
 from tilemul_service._cli.terminal import print_json, print_lines
 
@@ -38,7 +39,7 @@ Examples:
 """
 
 
-@click.command(params=flags_of(Options, _METAVARS), epilog=_MATMUL_EXAMPLES)
+@click.command(params=[*flags_of(Options, _METAVARS), *file_flags()], epilog=_MATMUL_EXAMPLES)
 @click.argument("a")
 @click.argument("b")
 @output_flag
@@ -57,7 +58,10 @@ def matmul(
         deliver(lambda out: tm.matmul(left, right, out=out, progress=progress, **options), output, as_json)
 
 
-@click.command(params=flags_of(Options, _METAVARS), epilog="\b\nExample:\n  tilemul explain x.npy weights")
+@click.command(
+    params=[*flags_of(Options, _METAVARS), *file_flags()],
+    epilog="\b\nExample:\n  tilemul explain x.npy weights",
+)
 @click.argument("a")
 @click.argument("b")
 @connected
@@ -74,17 +78,21 @@ def explain(connection: Connection, a: str, b: str, as_json: bool, **flags: Any)
 
 def _options(flags: Mapping[str, str | bool | None]) -> dict[str, Any]:
     """The options that were given, checked before any server starts."""
-    values = {name: _value(name, text) if isinstance(text, str) else text for name, text in flags.items()}
-    return query.given(parse_options(values))
+    file_options, flags = split_file_options(flags)
+    values = {
+        name: _value(name, text, file_options) if isinstance(text, str) else text
+        for name, text in flags.items()
+    }
+    return query.given(parse_options(values)) | file_options.given()
 
 
-def _value(name: str, text: str) -> Any:
+def _value(name: str, text: str, file_options: FileOptions) -> Any:
     """Text means what it does in a query string, but a list needs no brackets, and may be in a file."""
     if name in (*ARRAY_OPTIONS, "clamp") and not text.startswith("["):
         if "," in text and not os.path.exists(text):
             text = f"[{','.join(part.strip() or 'null' for part in text.split(','))}]"
         elif name != "clamp" and not _is_number(text):
-            return _vector(name, text)
+            return _vector(name, text, file_options.model_copy(update={"tensor": None}))
     return query.decode([(name, text)])[name]
 
 
@@ -95,11 +103,11 @@ def _is_number(text: str) -> bool:
     return False
 
 
-def _vector(name: str, path: str) -> Array:
+def _vector(name: str, path: str, options: FileOptions) -> Array:
     from tilemul_workers._files import convert, read_matrix
 
     try:
-        reading = read_matrix(map_file(path).data.data, max_bytes=_LARGEST_VECTOR_BYTES)
+        reading = read_matrix(map_file(path).data.data, options, max_bytes=_LARGEST_VECTOR_BYTES)
     except tilemul.Error as error:
         raise click.UsageError(f"{flag_name(name)}: {error}") from None
     report_notes(f"{flag_name(name)}: {note}" for note in reading.notes)

@@ -12,10 +12,13 @@ from starlette.requests import Request
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
 from tilemul._contract.options import parse_options
 from tilemul._contract.wire import json_arrays, messages, npy, query
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
+from tilemul_service._http.exchange import service_of
+from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._process.service import Service
 from tilemul_workers._files import convert, from_json, read_matrix
 from tilemul_workers._product.request import Operand, ProductRequest
@@ -26,7 +29,7 @@ _DEFAULTS = parse_options({})
 @functools.lru_cache(maxsize=256)
 def _parse_query(raw: bytes) -> dict[str, Any]:
     pairs = parse_qsl(raw.decode(errors="replace"), keep_blank_values=True)
-    return query.decode(pairs) | {name: text for name, text in pairs if name == "tensor"}
+    return query.decode(pairs)
 
 
 def parameters_of(request: Request) -> Mapping[str, Any]:
@@ -39,25 +42,29 @@ class _File:
 
     content: Buffer
 
-    async def read(self, service: Service, tensor: str | None) -> Operand:
+    async def read(self, request: Request, options: FileOptions) -> Operand:
         # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
-        if tensor is None and len(self.content) <= ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
+        if options.tensor is None and len(self.content) <= ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
             return Operand(npy.decode(self.content))
-        return await asyncio.to_thread(read_file, service, self.content, tensor)
+        return await read_file(request, self.content, options)
 
 
-def read_file(service: Service, content: Buffer, tensor: str | None) -> Operand:
-    """Blocks."""
+async def read_file(request: Request, content: Buffer, options: FileOptions) -> Operand:
+    """The matrix in a file, read in a thread that stops if the client hangs up."""
     if not len(content):
         raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
-    settings = service.settings
-    return read_matrix(
-        content,
-        tensor=tensor,
-        max_bytes=settings.max_body_bytes,
-        max_json_bytes=settings.max_json_bytes,
-        max_nesting=settings.max_json_depth,
-        scratch=service.scratch,
+    service = service_of(request)
+    return await in_thread_while_wanted(
+        request,
+        lambda check_wanted: read_matrix(
+            content,
+            options,
+            max_bytes=service.settings.max_body_bytes,
+            max_json_bytes=service.settings.max_json_bytes,
+            max_nesting=service.settings.max_json_depth,
+            scratch=service.scratch,
+            check_wanted=check_wanted,
+        ),
     )
 
 
@@ -93,9 +100,10 @@ def _side(side: messages.WireOperand | None) -> Operand | _File | str | None:
 
 
 async def decode(
-    service: Service, body: Buffer, parameters: Mapping[str, Any], operands: tuple[str, ...]
+    request: Request, body: Buffer, operands: tuple[str, ...]
 ) -> tuple[list[Operand | str], dict[str, Any]]:
     """The named operands, and the options that remain. Each may come from the body or from the query."""
+    service, parameters = service_of(request), parameters_of(request)
     members: dict[str, Any] | None = {}
     if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
         members = await asyncio.to_thread(_members, service, body, operands)
@@ -108,15 +116,16 @@ async def decode(
         raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")
     given |= parameters
     sides = [given.pop(name, None) for name in operands]
-    has_tensor = "tensor" in given and any(isinstance(side, _File) for side in sides)
-    tensor = str(given.pop("tensor")) if has_tensor else None
+    file_options, given = split_file_options(given)
+    if not any(isinstance(side, _File) for side in sides):
+        expect_no_file_options(file_options)
     for index, side in enumerate(sides):
         if side is None:
             raise InvalidRequestError(
                 f"the operand {operands[index]!r} is missing; put it in the body, or name a stored matrix"
             )
         if isinstance(side, _File):
-            sides[index] = await side.read(service, tensor)
+            sides[index] = await side.read(request, file_options)
     return sides, given
 
 
@@ -132,6 +141,6 @@ def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
     raise InvalidRequestError("the query names every operand, so the file in the body has no place")
 
 
-async def decode_product(service: Service, body: Buffer, parameters: Mapping[str, Any]) -> ProductRequest:
-    (a, b), options = await decode(service, body, parameters, ("a", "b"))
+async def decode_product(request: Request, body: Buffer) -> ProductRequest:
+    (a, b), options = await decode(request, body, ("a", "b"))
     return ProductRequest(a, b, parse_options(options) if options else _DEFAULTS)

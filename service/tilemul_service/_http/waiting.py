@@ -1,12 +1,17 @@
-"""Waits for a product on behalf of a client that may hang up."""
+"""Waits for a product, or for work in a thread, on behalf of a client that may hang up."""
 
 import asyncio
+import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from tilemul_service._http.exchange import Exchange
-from tilemul_service._requests.products import AcceptedProduct
+from tilemul_service._http.exchange import Exchange, service_of
+from tilemul_service._requests.products import AcceptedProduct, stopping_error
+
+_T = TypeVar("_T")
 
 _UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
 
@@ -18,8 +23,7 @@ async def finishes(request: Request, accepted: AcceptedProduct, seconds: float |
         return True
 
     async def cancel_on_hang_up() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await _hang_up(request)
         accepted.cancel()
 
     watcher = asyncio.create_task(cancel_on_hang_up())
@@ -30,6 +34,32 @@ async def finishes(request: Request, accepted: AcceptedProduct, seconds: float |
         return finished
     finally:
         watcher.cancel()
+
+
+async def in_thread_while_wanted(request: Request, work: Callable[[Callable[[], None]], _T]) -> _T:
+    """Run `work(check_wanted)` in a thread. The body must have been read.
+
+    `check_wanted()` raises once the client has hung up, or the server is stopping.
+    """
+    products, abandoned = service_of(request).products, threading.Event()
+
+    def check_wanted() -> None:
+        if abandoned.is_set():
+            raise ClientDisconnect
+        if products.stopped:
+            raise stopping_error()
+
+    watcher = asyncio.create_task(_hang_up(request))
+    watcher.add_done_callback(lambda _: abandoned.set())
+    try:
+        return await asyncio.to_thread(work, check_wanted)
+    finally:
+        watcher.cancel()
+
+
+async def _hang_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def timing_header(exchange: Exchange, accepted: AcceptedProduct, decode_seconds: float) -> dict[str, str]:

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from tilemul_service._http.bodies import is_json, receive_body
-from tilemul_service._http.decoding import decode, parameters_of, typed
+from tilemul_service._http.decoding import decode, typed
 from tilemul_service._http.exchange import exchange_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.replies import array_response, notes_header
@@ -31,7 +31,7 @@ async def unpack(request: Request) -> Response:
 async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
     exchange = exchange_of(request)
     service, body = exchange.service, await receive_body(request)
-    [x], given = await decode(service, body, parameters_of(request), ("x",))
+    [x], given = await decode(request, body, ("x",))
     how = parse_tiling(model, given)
     if isinstance(x, str):
         content = service.matrices.hold(x)

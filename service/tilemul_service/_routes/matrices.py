@@ -4,11 +4,12 @@ import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.file_options import FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
 from tilemul._contract.records import Matrix
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
@@ -25,14 +26,11 @@ router = APIRouter(tags=["matrices"])
 _Ref = Annotated[str, Path(description="A name or an id.", examples=["weights"])]
 
 
-class _Upload(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Upload(FileOptions):
     name: str | None = Field(
         None, description="Reusing a name moves it. Without one, it stays until deleted."
     )
     dtype: str | None = Field(None, description="Convert to this type. JSON and CSV are otherwise float64.")
-    tensor: str | None = Field(None, description="Which array of a safetensors or .npz file.")
     id: str | None = Field(None, description="With an empty body: store this known content again.")
 
 
@@ -49,12 +47,14 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
     dtype = None if upload.dtype is None else supported_dtype(upload.dtype)
     body = await receive_body(request)
     if upload.id is not None:
-        if len(body) or upload.dtype or upload.tensor:
-            raise InvalidRequestError("`id` stores known content as it is, so send no body, dtype or tensor")
+        if len(body) or upload.dtype or upload.given():
+            raise InvalidRequestError(
+                "`id` stores known content as it is, so send no body, dtype or file option"
+            )
         return created_response(
             await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name), {}
         )
-    reading = await asyncio.to_thread(read_file, service, body, upload.tensor)
+    reading = await read_file(request, body, upload)
     data = await asyncio.to_thread(typed, service, reading, dtype)
     matrix = await asyncio.to_thread(service.matrices.put, data, upload.name)
     notes = reading.notes

@@ -94,7 +94,7 @@ async def explain(request: Request) -> Response:
 async def _accept(request: Request, body: Buffer) -> tuple[AcceptedProduct, dict[str, str]]:
     """The product, which is held until the reply is over, and the headers that describe its operands."""
     exchange = exchange_of(request)
-    asked = await decode_product(exchange.service, body, parameters_of(request))
+    asked = await decode_product(request, body)
     accepted = await exchange.service.products.accept(asked)
     exchange.cleanups.append(accepted.release)
     return accepted, notes_header(asked.notes) | _id_headers(accepted.a.stored_id, accepted.b.stored_id)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tilemul._contract.dtypes import DTYPES
+from tilemul._contract.file_options import FileOptions
 from tilemul._contract.options import Options
 from tilemul._contract.records import Problem
 from tilemul._contract.wire.json_arrays import NON_FINITE
@@ -131,8 +132,7 @@ def _request(
     operands: str, options: type[BaseModel], example: _Schema, headers: tuple[_Schema, ...], binary: str
 ) -> _Schema:
     members = options.model_json_schema()["properties"]
-    tensor = {"type": "string", "description": "Which array of the file in the body."}
-    in_query = dict.fromkeys(operands, _STORED) | {"tensor": tensor} | members
+    in_query = dict.fromkeys(operands, _STORED) | FileOptions.model_json_schema()["properties"] | members
     body = _object(dict.fromkeys(operands, _ref("Operand")) | members, [], "What the query does not give.")
     return {
         "parameters": [*(_in_query(name, member) for name, member in in_query.items()), *headers],

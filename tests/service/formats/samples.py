@@ -3,13 +3,15 @@
 import io
 
 from tilemul._contract.csr import Csr
+from tilemul._contract.file_options import split_file_options
 from tilemul._contract.sparse import to_scipy
 from tilemul_workers._files import convert, read_matrix
 
 
 def read(file, **options):
     buffer = file.encode() if isinstance(file, str) else file
-    return read_matrix(buffer, **{"max_bytes": 1 << 30} | options)
+    file_options, limits = split_file_options(options)
+    return read_matrix(buffer, file_options, **{"max_bytes": 1 << 30} | limits)
 
 
 def dense(file, dtype=None, **options):

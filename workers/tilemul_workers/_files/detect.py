@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 
 from tilemul._contract.errors import BadFileError
+from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_arrays import MAX_NESTING
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
@@ -41,15 +42,19 @@ _FOREIGN = {
 
 def read_matrix(
     buffer: Buffer,
+    options: FileOptions = BY_CONTENT,
     *,
-    tensor: str | None = None,
     scratch: Scratch = MEMORY,
     max_bytes: int = sys.maxsize,
     max_json_bytes: int = sys.maxsize,
     max_nesting: int = MAX_NESTING,
+    check_wanted: Callable[[], None] = lambda: None,
 ) -> Operand:
-    """The matrix in a file: a view of the buffer where it can be. Copies go to `scratch`."""
-    reading = Reading(tensor, max_bytes, max_json_bytes, max_nesting, scratch)
+    """The matrix in a file: a view of the buffer where it can be. Copies go to `scratch`.
+
+    A long reading calls `check_wanted` often, and ends with whatever that raises.
+    """
+    reading = Reading(options, max_bytes, max_json_bytes, max_nesting, scratch, check_wanted)
     read = _read_gzip if bytes(buffer[:2]) == _GZIP_MAGIC else _reader(buffer)
     operand = read(buffer, reading)
     reading.admit(operand.data.nbytes, "the matrix")

@@ -2,10 +2,11 @@
 
 import difflib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.file_options import FileOptions
 from tilemul._contract.wire.raw import Buffer
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._machine.cores import usable_memory_bytes
@@ -18,11 +19,16 @@ _SORTING_BYTES_PER_ENTRY = 48
 class Reading:
     """One reading of a file: which matrix is wanted, what it may cost, and where its copies go."""
 
-    tensor: str | None
+    options: FileOptions
     max_bytes: int
     max_json_bytes: int
     max_nesting: int
     scratch: Scratch
+    check_wanted: Callable[[], None]  # raises if the caller has given up; readers call it between blocks
+
+    @property
+    def tensor(self) -> str | None:
+        return self.options.tensor
 
     def collect(self, pieces: Iterable[Buffer], what: str) -> Buffer:
         """The pieces end to end, in scratch. Stops at the limit."""
@@ -30,6 +36,7 @@ class Reading:
         def admitted() -> Iterator[Buffer]:
             total = 0
             for piece in pieces:
+                self.check_wanted()
                 total += len(piece)
                 if total > self.max_bytes:
                     raise TooLargeError(f"{what} takes more than the limit of {self.max_bytes:,} bytes")

@@ -8,7 +8,7 @@ from tilemul._contract.options import Options
 from tilemul._contract.wire import json_arrays
 
 # A stored matrix may well be called "2024" or "true".
-_NAMES = frozenset({"a", "b", "x", "store_as"})
+_NAMES = frozenset({"a", "b", "x", "store_as", "tensor", "delimiter", "decimal"})
 
 
 def given(options: Options) -> dict[str, Any]:

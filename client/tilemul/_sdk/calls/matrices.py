@@ -8,8 +8,9 @@ from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.file_options import FileOptions, expect_no_file_options
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire import npy, query, tensors
 from tilemul._contract.wire.messages import FileBytes
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, target
@@ -19,12 +20,12 @@ from tilemul._sdk.operands import FilePath, OperandLike, Stored, map_file, resol
 
 
 async def put(
-    channel: Channel, x: OperandLike, name: str | None, dtype: Any, tensor: str | None, progress: bool
+    channel: Channel, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
 ) -> MatrixRecord:
     if not isinstance(name, str | None):
         raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
     dtype = None if dtype is None else supported_dtype(dtype).name
-    content, known_as = await channel.transport.compute(lambda: _content(x, dtype, tensor))
+    content, known_as = await channel.transport.compute(lambda: _content(x, dtype, options))
     if known_as is not None:
         request = Request("POST", target("matrices", id=known_as, name=name))
         try:
@@ -33,7 +34,9 @@ async def put(
             if content is None:
                 raise
     assert content is not None
-    request = post(target("matrices", name=name, dtype=dtype, tensor=tensor), file_of(content))
+    request = post(
+        target("matrices", name=name, dtype=dtype, **query.encode(options.given())), file_of(content)
+    )
     with progress_bars(progress) as meter:
         record = MatrixRecord.model_validate(channel.json(await channel.fetch(request, meter=meter)))
     report_notes(record.notes)
@@ -41,14 +44,13 @@ async def put(
 
 
 def _content(
-    x: OperandLike, dtype: str | None, tensor: str | None
+    x: OperandLike, dtype: str | None, options: FileOptions
 ) -> tuple[Array | Csr | FileBytes | None, str | None]:
     """What to upload, if anything can be, and the id that it will have, if that can be told here."""
     content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
     if isinstance(content, FileBytes):
-        return content, _id_of_file(content, dtype, tensor)
-    if tensor is not None:
-        raise InvalidRequestError("tensor= picks from a file, and x is not a file's path")
+        return content, _id_of_file(content, dtype, options.tensor)
+    expect_no_file_options(options)
     if isinstance(content, str):
         assert isinstance(x, Stored)
         if transposed or dtype not in (None, x._record.dtype):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.file_options import split_file_options
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import JobRecord, MatrixRecord
 from tilemul._contract.wire import query, raw
@@ -129,7 +130,9 @@ async def _encoded(channel: Channel, a: OperandLike, b: OperandLike, options: Ma
 def _encode(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
     given = {}
     if options:
+        file_options, options = split_file_options(options)
         given = query.given(parse_options({name: adapted(value, name) for name, value in options.items()}))
+        given |= file_options.given()
     (first, turn_a), (second, turn_b) = resolve_pair(a, b, given.get("a_dtype"), given.get("b_dtype"))
     for option, turn in (("transpose_a", turn_a), ("transpose_b", turn_b)):
         if turn:
