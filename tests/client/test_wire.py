@@ -85,10 +85,18 @@ def test_npy_in_every_version_byte_order_and_axis_order(version):
     assert_same(npy.decode(saved(np.asfortranarray(array.astype(">f8")), version=version)), array)
 
 
+@pytest.mark.filterwarnings("ignore:.*created on Python 2")
 def test_npy_from_python_2_with_unaligned_data():
     text = b"{'descr': '<i4', 'fortran_order': False, 'shape': (1L, 2L), }\n "
     file = npy.MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text + b"\7\0\0\0\x09\0\0\0"
     assert_same(npy.decode(file), np.array([[7, 9]], "int32"))
+
+
+def test_a_repeated_npy_header_is_parsed_once(monkeypatch):
+    array = counting((7, 3), "int16")
+    npy.decode(saved(array))
+    monkeypatch.delattr(np.lib.format, "read_array_header_1_0")
+    assert_same(npy.decode(saved(array + 1)), array + 1)
 
 
 def test_unaligned_tensors_come_out_aligned():
@@ -126,6 +134,9 @@ def test_a_header_made_first_places_every_tensor_aligned():
         (npy.header((10**6, 10**6), DTYPES["float64"]), "takes 8,000,000,000,000 bytes"),
         (npy.header((0, 2**62, 2**62), DTYPES["float64"]), "no array can have"),
         (npy.header((1,) * 33, DTYPES["int8"]) + b"\0", "33 dimensions"),
+        (saved(np.zeros(2, "V2")), "type is 'void16'"),
+        (saved(np.ones(4)).replace(b"(4,)", b"(4,("), "header is damaged"),
+        (saved(np.ones(4)).replace(b"(4,), ", b"(-4,),"), "none negative"),
         (npy.MAGIC + b"\2\0\xff\xff\xff\xff", "header claims"),
         (npy.MAGIC + b"\x09\0\0\0\0\0", "version 9"),
     ],

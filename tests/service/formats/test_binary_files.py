@@ -163,6 +163,7 @@ def test_what_spills_to_scratch_counts_against_the_quota_until_its_array_goes(tm
     assert (disk.used_bytes, list(tmp_path.iterdir())) == (0, [])
 
 
+@pytest.mark.filterwarnings("ignore:.*created on Python 2")
 def test_published_files(published):
     files = {path.stem: path.read_bytes() for path in (published / "npy").glob("*.npy")}
     expected = np.arange(8, dtype=np.float32).reshape(2, 4)

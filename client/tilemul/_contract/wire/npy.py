@@ -1,11 +1,12 @@
 """NumPy's .npy format.
 
-`numpy.load` would copy the data and evaluate the header as Python, which takes longer than a small product.
+`numpy.load` would copy the data. NumPy parses the header, which takes longer than a small product, so parsed
+headers are cached.
 """
 
 import functools
+import io
 import math
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +20,6 @@ MAGIC = b"\x93NUMPY"
 
 _LENGTH_BYTES = {b"\x01": 2, b"\x02": 4, b"\x03": 4}  # by the format's major version
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
-_DESCR = re.compile(rb"""['"]descr['"]\s*:\s*(?:['"]([<>|=]?[A-Za-z?]\w{0,12})(?:\[\w+\])?['"]|\[)""")
-_ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
-_SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(\s*((?:\d{1,30}L?\s*,\s*)*(?:\d{1,30}L?\s*)?)\)""")
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def inspect(buffer: Buffer, file_bytes: int) -> tuple[_Header, int]:
     offset = start + length
     if offset > len(buffer):
         raise BadFileError("the .npy file is truncated within its header")
-    found = _parse_header(bytes(buffer[start:offset]))
+    found = _parse_header(bytes(buffer[:offset]))
     needed, present = math.prod(found.shape) * found.dtype.itemsize, file_bytes - offset
     if present != needed:
         fault = "is truncated" if present < needed else "holds more than one array's data"
@@ -90,23 +88,23 @@ def inspect(buffer: Buffer, file_bytes: int) -> tuple[_Header, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse_header(text: bytes) -> _Header:
-    descr, order, shape = _DESCR.search(text), _ORDER.search(text), _SHAPE.search(text)
-    if not (descr and order and shape):
-        raise BadFileError("the .npy header is damaged: it needs 'descr', 'fortran_order' and 'shape'")
-    if descr[1] is None:
+def _parse_header(lead: bytes) -> _Header:
+    # Version 3 differs from 2 only in how the names of fields are encoded.
+    read = np.lib.format.read_array_header_1_0 if lead[6] == 1 else np.lib.format.read_array_header_2_0
+    try:
+        shape, fortran_order, dtype = read(io.BytesIO(lead[8:]))
+    except Exception:  # NumPy lets through whatever Python's parser and tokenizer raise
+        raise BadFileError(
+            "the .npy header is damaged: it needs 'descr', 'fortran_order' and 'shape'"
+        ) from None
+    if dtype.names is not None:
         raise BadFileError("the .npy file holds records with named fields; save a plain array of numbers")
-    sizes = [int(size) for size in re.findall(rb"\d+", shape[1])]
-    return _Header(checked_shape(sizes, "the .npy file"), _dtype(descr[1].decode()), order[1] == b"True")
-
-
-def _dtype(descr: str) -> DType:
-    if descr.lstrip("<>|=").startswith("O"):
+    if dtype.hasobject:
         raise BadFileError(
             "the .npy file holds pickled Python objects, which are refused because loading them can run "
             "code; save an array of numbers"
         )
-    if descr == "<V2":  # how `numpy.save` writes ml_dtypes' bfloat16; two raw bytes are "|V2"
-        return BFLOAT16
-    dtype = supported_dtype(descr, "the .npy file's type")
-    return dtype.newbyteorder(">") if descr.startswith(">") else dtype
+    if dtype == "V2" and b"<V2" in lead:  # how `numpy.save` writes bfloat16; two raw bytes are "|V2"
+        dtype = BFLOAT16
+    supported_dtype(dtype, "the .npy file's type")
+    return _Header(checked_shape(shape, "the .npy file"), dtype, fortran_order)
