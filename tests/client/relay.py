@@ -24,6 +24,7 @@ class Fault:
     on: str
     answer: tuple[int, dict, bytes] | None = None  # the relay replies itself, before it reads the body
     cut_after: int | None = None  # the server does the work, but only this much of the body comes back
+    drain: bool = True  # after its answer, the relay reads the body instead of hanging up on it
     lose_reply: bool = False
     stall: bool = False
     headers: dict = field(default_factory=dict)  # replace those of the request
@@ -71,7 +72,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, headers, body = fault.answer
             self._head(status, {"Content-Length": len(body), "Connection": "close", **headers})
             self.wfile.write(body)
-            self.rfile.read(nbytes)
+            self.rfile.read(nbytes if fault.drain else 0)
         else:
             self._forward(self.rfile.read(nbytes), fault)
 

@@ -11,9 +11,15 @@ def test_the_text_map_joins_tiles_in_the_order_of_their_visit():
     assert draw_text(U_ORDER) == [
         "row \\ col   0   64",
         "        0   0    3",
-        "            ↓    ↑",
-        "      100   1 →  2",
+        "            v    ^",
+        "      100   1 >  2",
     ]
+
+
+def test_a_plan_prints_in_any_encoding(tm):
+    plan = tm.explain(np.ones((2, 2)), np.ones((2, 2))).model_copy(update={"tile_extents": U_ORDER})
+    assert "1 >  2" in str(plan)
+    assert str(plan).isascii()
 
 
 def test_a_wide_map_is_cut_to_fit_a_terminal():

@@ -1,11 +1,14 @@
 """Broken connections, busy servers, proxies and TLS."""
 
+import asyncio
 import email.utils
 import json
 import shutil
 import socket
 import ssl
 import subprocess
+import sys
+import threading
 import time
 
 import numpy as np
@@ -14,8 +17,10 @@ from numpy.testing import assert_array_equal
 
 import tilemul
 from tests.client.relay import Fault, Relay
+from tests.servers import wait_until
 from tilemul._http.endpoint import find_endpoint
 from tilemul._http.problems import reply_error
+from tilemul._http.retries import Backoff
 
 
 def refusal(kind, **headers):
@@ -76,6 +81,17 @@ def test_a_wait_longer_than_the_timeout_is_left_to_the_caller(relayed, relay):
 def test_retry_after_may_be_a_date():
     headers = {"retry-after": email.utils.formatdate(time.time() + 1000, usegmt=True)}
     assert reply_error("http://server", 503, headers, b"").retry_after == pytest.approx(1000, abs=100)
+
+
+@pytest.mark.parametrize("form", ["%a %b %d %H:%M:%S %Y", "%a, %d %b %Y %H:%M:%S", "%d %b %Y %H:%M:%S -0000"])
+def test_a_date_without_a_zone_is_utc(monkeypatch, form):
+    headers = {"retry-after": time.strftime(form, time.gmtime(time.time() + 1000))}
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EAST-9")
+        time.tzset()
+        error = reply_error("http://server", 503, headers, b"")
+    time.tzset()
+    assert error.retry_after == pytest.approx(1000, abs=100)
 
 
 @pytest.mark.parametrize("to_file", [False, True])
@@ -177,21 +193,127 @@ def test_a_proxy_serves_other_hosts_but_never_loopback(connect, relay, server, m
     assert relay.seen[0].headers["Proxy-Authorization"] == "Basic dXNlcjp3b3Jk"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_is_verified(connect, server, whole_numbers, tmp_path, monkeypatch):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+@pytest.mark.parametrize(
+    ("url", "no_proxy", "is_direct"),
+    [
+        ("http://192.0.2.7:8000", "localhost, 192.0.2.0/24", True),
+        ("http://192.0.2.7", "192.0.2.1/24", True),
+        ("http://[2001:db8::7]:8000", "2001:db8::/32", True),
+        ("http://[2001:db8::7]", "[2001:db8:0::7]", True),
+        ("http://198.51.100.7", "192.0.2.0/24,2001:db8::/32,0.0.0.0/99", False),
+        ("http://far.invalid", "0.0.0.0/0", False),
+    ],
+)
+def test_no_proxy_may_list_networks(monkeypatch, url, no_proxy, is_direct):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert (find_endpoint(url, None).proxy is None) == is_direct
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    """One file with a key and its certificate for 127.0.0.1."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    path = tmp_path_factory.mktemp("tls") / "certificate.pem"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", path, "-keyout", path]
     subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture
+def tls_relay(server, certificate, monkeypatch):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context.load_cert_chain(certificate)
     relay = Relay(server.url)
     relay.socket = context.wrap_socket(relay.socket, server_side=True)
+    relay.url = relay.url.replace("http", "https")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     with relay:
-        url, a = relay.url.replace("http", "https"), whole_numbers(600, 600)
-        with pytest.raises(tilemul.ConnectionFailedError, match="certificate"):
-            connect(url, retries=0).cache()
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        tm = connect(url)
-        assert_array_equal(tm.matmul(a, a), a @ a)
-        assert_array_equal(tm.matmul(a[0], a[1]), a[0] @ a[1])
+        yield relay
+
+
+def test_tls_is_verified(connect, tls_relay, whole_numbers, monkeypatch):
+    tm, a = connect(tls_relay.url), whole_numbers(600, 600)
+    assert_array_equal(tm.matmul(a, a), a @ a)
+    assert_array_equal(tm.matmul(a[0], a[1]), a[0] @ a[1])
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with pytest.raises(tilemul.ConnectionFailedError, match="certificate"):
+        connect(tls_relay.url, retries=0).cache()
+
+
+@pytest.mark.parametrize("front", ["relay", "tls_relay"])
+@pytest.mark.parametrize("kind", [tilemul.TooLargeError, tilemul.UnauthorizedError])
+def test_a_refusal_is_heard_though_the_server_hangs_up_on_the_upload(connect, request, front, kind):
+    relay = request.getfixturevalue(front)
+    tm = connect(relay.url, retries=0)
+    for rows in (1, 7, 16, 200, 4096):
+        relay.faults.append(Fault("/v1/matmul", answer=refusal(kind), drain=False))
+        with pytest.raises(kind, match="the relay says no"):
+            tm.matmul(np.zeros((rows, 1024), np.float32), "weights")
+
+
+def test_cancelling_a_task_ends_its_upload_and_the_thread_that_sends_it():
+    async def give_up(listener):
+        async with tilemul.AsyncClient(f"127.0.0.1:{listener.getsockname()[1]}", timeout=None) as tm:
+            task = asyncio.create_task(tm.matmul(np.zeros((4096, 4096), np.float32), "weights"))
+            connection, _ = await asyncio.to_thread(listener.accept)
+            with connection:
+                await asyncio.to_thread(connection.recv, 1)
+                assert uploads()
+                task.cancel()
+                await asyncio.wait([task])
+                wait_until(lambda: not uploads())
+
+    def uploads():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("tilemul-upload")]
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(give_up(listener))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux drops the SYNs that a full backlog cannot hold")
+def test_waiting_outlasts_dropped_syns(connect, server, whole_numbers, monkeypatch):
+    a, failures, pause_after = whole_numbers(3, 3), [], Backoff.pause_after
+    with Relay(server.url) as relay, socket.socket() as filler:
+        tm = connect(relay.url, retries=1)
+        relay.faults.append(Fault("/v1/jobs", headers={"Connection": "close"}))
+        job = tm.submit(a, a)
+        relay.shutdown()  # it accepts nothing, and one connection fills its backlog
+        relay.socket.listen(0)
+        filler.connect(relay.server_address)
+
+        def come_back_after_three(backoff, error):
+            failures.append(str(error))
+            if len(failures) == 3:
+                relay.socket.listen(5)
+                relay.__enter__()
+            return pause_after(backoff, error)
+
+        monkeypatch.setattr("tilemul._http.transport._CONNECT_SECONDS", 0.1)
+        monkeypatch.setattr(Backoff, "pause_after", come_back_after_three)
+        assert_array_equal(job.result(), a @ a)
+    assert ["takes no connection" in text for text in failures[:3]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault("/events", answer=refusal(tilemul.UnavailableError, **{"Retry-After": "100"}))],
+        [Fault("/result", answer=refusal(tilemul.BusyError, **{"Retry-After": "100"}))],
+        [Fault("/events", stall=True), Fault("/jobs/", answer=(503, {"Retry-After": "100"}, b""))],
+        [Fault("/events", stall=True), Fault("/jobs/", stall=True)],
+    ],
+)
+def test_nothing_holds_a_wait_past_its_timeout(relayed, relay, tm, whole_numbers, faults, monkeypatch):
+    monkeypatch.setattr("tilemul._sdk.calls.jobs._LAST_LOOK_SECONDS", 0.2)
+    a = whole_numbers(3, 3)
+    job = relayed.submit(a, a)
+    tm.job(job.id).result()
+    relay.faults += faults
+    with pytest.raises(tilemul.WaitTimeoutError):  # to wait the fault out would give the result instead
+        job.result(timeout=0.2)
+    relay.faults.clear()
+    assert_array_equal(job.result(), a @ a)

@@ -9,7 +9,7 @@ Extent: TypeAlias = tuple[int, int, int, int]  # row start and stop, column star
 _MOST_ROWS, _LINE_CHARACTERS = 16, 100
 _SVG_SIDE, _SVG_SHORTEST_SIDE = 420, 48
 _CORNER = "row \\ col"
-_ARROWS = {(0, 1): "→", (0, -1): "←", (1, 0): "↓", (-1, 0): "↑"}
+_ARROWS = {(0, 1): ">", (0, -1): "<", (1, 0): "v", (-1, 0): "^"}  # ASCII, which any output can encode
 
 
 def draw_text(extents: Sequence[Extent]) -> list[str]:

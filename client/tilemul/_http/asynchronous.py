@@ -1,59 +1,62 @@
-"""The asyncio transport, on httpx."""
+"""The asyncio transport: httpx, and a thread for each large upload."""
 
 import asyncio
 import contextlib
 import os
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import httpx
 
+from tilemul._http.blocking import BlockingTransport
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import (
-    CONNECT_SECONDS,
-    PIECE_BYTES,
-    Body,
-    Request,
-    T,
-    connection_failure,
-    silence,
-)
+from tilemul._http.threaded_upload import ThreadedUpload
+from tilemul._http.transport import Request, Response, T, connect_seconds, connection_failure, silence
+
+_MOST_LOOP_BYTES = 32 << 10  # a body that fits a socket's buffer leaves whole, whatever the server does
+_MOST_UPLOADS = 100  # as many as httpx has connections
 
 
 @contextlib.contextmanager
-def _translated(endpoint: Endpoint) -> Iterator[None]:
+def _translated(endpoint: Endpoint, timeout: float | None) -> Iterator[None]:
     try:
         yield
+    except httpx.ConnectTimeout as error:
+        raise silence(endpoint, connect_seconds(timeout), connecting=True) from error
     except (httpx.TimeoutException, TimeoutError) as error:
-        raise silence(endpoint) from error
+        raise silence(endpoint, timeout) from error
     except (httpx.TransportError, ssl.SSLError) as error:
         raise connection_failure(endpoint, error) from error
 
 
-async def _stream(body: Body) -> AsyncIterator[bytes]:
-    pieces = (bytes(piece) for piece in body.pieces())
-    while piece := await asyncio.to_thread(next, pieces, b""):  # making one may read a disk
-        yield piece
+@dataclass(frozen=True)
+class _Pool:
+    """What one event loop sends with."""
+
+    connections: httpx.AsyncHTTPTransport
+    uploads: asyncio.Semaphore
 
 
-def _new_pool(endpoint: Endpoint) -> httpx.AsyncHTTPTransport:
+def _new_pool(endpoint: Endpoint) -> _Pool:
     proxy = None
     if via := endpoint.proxy:
         proxy = httpx.Proxy(httpx.URL(scheme="http", host=via.host, port=via.port), headers=via.headers)
     # Loading certificates is slow, and a plain connection has no use for them.
     tls = ssl.create_default_context() if endpoint.secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy)
+    return _Pool(httpx.AsyncHTTPTransport(verify=tls, proxy=proxy), asyncio.Semaphore(_MOST_UPLOADS))
 
 
 class AsyncTransport:
+    """The `Transport` of an `AsyncClient`. It may be used from several event loops."""
+
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoint, self.timeout = endpoint, timeout
-        connect = min(timeout or CONNECT_SECONDS, CONNECT_SECONDS)
-        self._timeouts = httpx.Timeout(timeout, connect=connect, pool=None).as_dict()
+        self._blocking = BlockingTransport(endpoint, timeout)
         # A connection works only in the process and on the event loop that opened it.
-        self._pools: dict[tuple[int, asyncio.AbstractEventLoop], httpx.AsyncHTTPTransport] = {}
+        self._pools: dict[tuple[int, asyncio.AbstractEventLoop], _Pool] = {}
 
-    def _pool(self) -> httpx.AsyncHTTPTransport:
+    def _pool(self) -> _Pool:
         key = (os.getpid(), asyncio.get_running_loop())
         if key not in self._pools:
             for stale in list(self._pools):
@@ -62,20 +65,21 @@ class AsyncTransport:
             self._pools[key] = _new_pool(self.endpoint)
         return self._pools[key]
 
-    async def send(self, request: Request) -> "_Response":
-        body = request.body
-        headers = {**self.endpoint.headers, **request.headers}
-        if body.nbytes:
-            headers["Content-Length"] = str(body.nbytes)
+    async def send(self, request: Request) -> Response:
+        if request.body.nbytes > _MOST_LOOP_BYTES:
+            return await ThreadedUpload(self._blocking, self._pool().uploads).send(request)
+        timeout = request.timeout or self.timeout
+        timeouts = httpx.Timeout(timeout, connect=connect_seconds(timeout), pool=request.timeout)
         outgoing = httpx.Request(
             request.method,
             self.endpoint.url + request.target,
-            headers=headers,
-            content=b"".join(body.chunks()) if body.nbytes <= PIECE_BYTES else _stream(body),
-            extensions={"timeout": self._timeouts},
+            headers={**self.endpoint.headers, **request.headers},
+            content=b"".join(request.body.chunks()),
+            extensions={"timeout": timeouts.as_dict()},
         )
-        with _translated(self.endpoint):
-            return _Response(self.endpoint, await self._pool().handle_async_request(outgoing))
+        with _translated(self.endpoint, timeout):
+            reply = await self._pool().connections.handle_async_request(outgoing)
+        return _Response(self.endpoint, reply, timeout)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -84,15 +88,16 @@ class AsyncTransport:
         return await asyncio.to_thread(work)
 
     async def close(self) -> None:
+        await self._blocking.close()
         if pool := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):
-            await pool.aclose()
+            await pool.connections.aclose()
 
 
 class _Response:
-    def __init__(self, endpoint: Endpoint, reply: httpx.Response) -> None:
+    def __init__(self, endpoint: Endpoint, reply: httpx.Response, timeout: float | None) -> None:
         self.status = reply.status_code
         self.headers: Mapping[str, str] = reply.headers
-        self._endpoint, self._reply = endpoint, reply
+        self._endpoint, self._reply, self._timeout = endpoint, reply, timeout
         self._chunks = reply.aiter_raw()
         self._left_over = memoryview(b"")
 
@@ -103,7 +108,7 @@ class _Response:
         return count
 
     async def read_some(self, timeout: float | None) -> bytes:
-        with _translated(self._endpoint):
+        with _translated(self._endpoint, timeout or self._timeout):
             async with asyncio.timeout(timeout):
                 return await anext(self._chunks, b"")
 

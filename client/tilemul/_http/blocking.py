@@ -22,11 +22,11 @@ from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.incoming import Incoming
 from tilemul._http.transport import (
-    CONNECT_SECONDS,
     PIECE_BYTES,
     Body,
     Request,
     T,
+    connect_seconds,
     connection_failure,
     silence,
 )
@@ -58,6 +58,18 @@ def _is_readable(sock: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
+def _early_reply(sock: socket.socket) -> bytes:
+    """The start of a reply that has come already, if any. Under TLS, a readable socket may hold no data."""
+    timeout = sock.gettimeout()
+    sock.setblocking(False)
+    try:
+        return sock.recv(_EVENT_BYTES)
+    except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        return b""
+    finally:
+        sock.settimeout(timeout)
+
+
 def _close_all(sockets: deque[socket.socket]) -> None:
     with contextlib.suppress(IndexError):
         while True:
@@ -65,7 +77,7 @@ def _close_all(sockets: deque[socket.socket]) -> None:
 
 
 class BlockingTransport:
-    """Safe across threads and `fork` with no lock: a socket belongs to whoever popped it."""
+    """A pool of sockets, safe across threads and `fork` with no lock: each belongs to whoever popped it."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoint, self.timeout = endpoint, timeout
@@ -77,20 +89,25 @@ class BlockingTransport:
         self._common_lines = _lines(endpoint.headers | (forwarded.headers if forwarded else {}))
 
     async def send(self, request: Request) -> "_Response":
+        return self.exchange(self.take(request), request)
+
+    def exchange(self, sock: socket.socket, request: Request) -> "_Response":
+        """Send the request on a socket from `take`, and read the head of its reply."""
         head = f"{request.method} {self._base}{request.target} HTTP/1.1\r\n{self._common_lines}"
         head += _lines(request.headers)
         if request.method in ("POST", "PUT"):
             head += f"Content-Length: {request.body.nbytes}\r\n"
-        sock = self._take()
         try:
-            sent_all = self._write(sock, f"{head}\r\n".encode(), request.body)
-            reply = Incoming(sock)
+            if request.timeout:
+                sock.settimeout(request.timeout)
+            early = self._write(sock, f"{head}\r\n".encode(), request.body)
+            reply = Incoming(sock, early or b"")
         except BaseException as error:
             sock.close()
             if isinstance(error, OSError):
-                raise self.translate(error) from error
+                raise self.translate(error, sock) from error
             raise
-        return _Response(self, sock, reply, reusable=sent_all)
+        return _Response(self, sock, reply, reusable=early is None and not request.timeout)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -101,9 +118,9 @@ class BlockingTransport:
     async def close(self) -> None:
         _close_all(self._idle)
 
-    def translate(self, error: Exception) -> ConnectionFailedError:
+    def translate(self, error: OSError, sock: socket.socket) -> ConnectionFailedError:
         if isinstance(error, TimeoutError):
-            return silence(self.endpoint)
+            return silence(self.endpoint, sock.gettimeout())
         return connection_failure(self.endpoint, error)
 
     def keep(self, sock: socket.socket) -> None:
@@ -112,7 +129,8 @@ class BlockingTransport:
         else:
             sock.close()
 
-    def _take(self) -> socket.socket:
+    def take(self, request: Request) -> socket.socket:
+        """An idle socket, or a new one."""
         if self._pid != os.getpid():  # these sockets are the parent's, and replies on them would mix
             _close_all(self._idle)
             self._pid = os.getpid()
@@ -120,16 +138,15 @@ class BlockingTransport:
             while _is_readable(sock := self._idle.pop()):  # an idle socket has news only if it was closed
                 sock.close()
             return sock
-        return self._connect()
+        return self._connect(connect_seconds(request.timeout or self.timeout))
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, seconds: float) -> socket.socket:
         endpoint, proxy = self.endpoint, self.endpoint.proxy
         hop = proxy or endpoint
-        seconds = min(self.timeout or CONNECT_SECONDS, CONNECT_SECONDS)
         connection: http.client.HTTPConnection
         if endpoint.secure:
             connection = http.client.HTTPSConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
@@ -141,29 +158,30 @@ class BlockingTransport:
             connection.connect()  # sets TCP_NODELAY
         except (OSError, http.client.HTTPException) as error:
             connection.close()
-            raise self.translate(error) from error
+            if isinstance(error, TimeoutError):
+                raise silence(endpoint, seconds, connecting=True) from error
+            raise connection_failure(endpoint, error) from error
         sock: socket.socket = connection.sock
         sock.settimeout(self.timeout)
         return sock
 
-    def _write(self, sock: socket.socket, head: bytes, body: Body) -> bool:
-        """Send a request. False means that the server cut it short, and its reply will say why."""
-        plain = not self.endpoint.secure
+    def _write(self, sock: socket.socket, head: bytes, body: Body) -> bytes | None:
+        """Send a request. If the server cuts it short, give what was read of the reply that says why."""
         try:
             if body.nbytes <= PIECE_BYTES:
                 buffers = [head, *body.chunks()]
-                sent = sock.sendmsg(buffers) if plain and _CAN_GATHER else 0
+                sent = sock.sendmsg(buffers) if _CAN_GATHER and not self.endpoint.secure else 0
                 if sent < len(head) + body.nbytes:
                     sock.sendall(memoryview(b"".join(buffers))[sent:])
-                return True
+                return None
             sock.sendall(head)
             for piece in body.pieces():
-                if plain and _is_readable(sock):  # under TLS, it may be only a session ticket
-                    return False
+                if _is_readable(sock) and (early := _early_reply(sock)):
+                    return early
                 sock.sendall(piece)
-        except (BrokenPipeError, ConnectionResetError):
-            return False
-        return True
+        except (ConnectionError, ssl.SSLError):
+            return b""
+        return None
 
 
 class _Response:
@@ -178,7 +196,7 @@ class _Response:
         try:
             return self._reply.read_into(window)
         except OSError as error:
-            raise self._owner.translate(error) from error
+            raise self._owner.translate(error, self._socket) from error
 
     async def read_some(self, timeout: float | None) -> bytes:
         self._reusable = False  # it no longer has the client's timeout

@@ -1,13 +1,16 @@
 """Whole exchanges with one server: a request, its retries, and a reply that arrives complete."""
 
 import contextlib
-import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
-from tilemul._contract.errors import ConnectionFailedError, Error, NotFoundError
+from pydantic import BaseModel, ValidationError
+
+from tilemul._contract.errors import ConnectionFailedError, Error, NotFoundError, WaitTimeoutError
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
 from tilemul._http.sinks import MemorySink, Sink
@@ -17,11 +20,33 @@ Meter: TypeAlias = Callable[[str, float, float | None], None]
 """Hears of progress: the stage, how much of it is done, and out of how much."""
 
 
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Page(BaseModel, Generic[Model], defer_build=True):
+    items: list[Model]
+    next: str | None
+
+
 @dataclass(frozen=True)
 class Reply:
+    """A whole reply with a status below 300. Whoever reads its body checks that it is what was asked for."""
+
+    url: str
     status: int
     headers: Mapping[str, str]
     body: memoryview  # empty if it went to the caller's sink
+
+    def parse(self, kind: type[Model]) -> Model:
+        """The record that the body holds as JSON."""
+        try:
+            return kind.model_validate_json(bytes(self.body))
+        except ValidationError:
+            raise self.foreign() from None
+
+    def foreign(self, start: bytes | None = None) -> Error:
+        """The error for a body that is not Tilemul's, such as a proxy's login page."""
+        return reply_error(self.url, self.status, self.headers, start or bytes(self.body[:200]))
 
 
 def target(*segments: str, **query: str | int | None) -> str:
@@ -43,9 +68,11 @@ def _metered(body: Body, meter: Meter) -> Body:
 
 
 class Channel:
+    """Sends requests through a transport, with retries. Every SDK call goes through one."""
+
     def __init__(self, transport: Transport, retries: int) -> None:
         self.transport = transport
-        self._retries = retries
+        self._url, self._retries = transport.endpoint.url, retries
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,11 +83,18 @@ class Channel:
         return Backoff(self._retries, self.transport.timeout, patient=patient)
 
     async def fetch(
-        self, request: Request, *, sink: Sink | None = None, meter: Meter | None = None, patient: bool = False
+        self,
+        request: Request,
+        *,
+        sink: Sink | None = None,
+        meter: Meter | None = None,
+        patient: bool = False,
+        deadline: float = math.inf,
     ) -> Reply:
         """Send until a whole reply is in. A GET that breaks off carries on from where it broke.
 
         Only a reply with status 200 or 206 is what the caller asked for, and goes to `sink` and `meter`.
+        `deadline` is as for `pause`, and does not stop a download that gains ground.
         """
         if meter and request.body.nbytes:
             request = replace(request, body=_metered(request.body, meter))
@@ -80,40 +114,45 @@ class Channel:
                     await self._receive(response, wanted, meter)
                 else:
                     await self._receive(response, memory, None)
-                return Reply(response.status, headers, memory.body)
+                return Reply(self._url, response.status, headers, memory.body)
             except Error as error:
                 if repeated and request.method == "DELETE" and isinstance(error, NotFoundError):
-                    return Reply(204, {}, memory.body)  # the try whose reply was lost did the work
+                    return Reply(self._url, 204, {}, memory.body)  # the try whose reply was lost did the work
                 if headers and request.method == "GET" and headers.get("accept-ranges") == "bytes":
                     resume = {"Range": f"bytes={wanted.position}-"}
                     if "etag" in headers:
                         resume["If-Range"] = headers["etag"]
                     if wanted.position > reached:
                         backoff.reset()
+                        deadline = math.inf
                 elif headers:
                     resume = {}
-                await self.pause(backoff, error)
+                await self.pause(backoff, error, deadline)
                 repeated = True
 
-    async def fetch_json(self, method: str, path: str) -> Any:
-        return self.json(await self.fetch(Request(method, path)))
+    async def fetch_once(self, request: Request) -> Reply:
+        """One try, for a caller that chooses its own pauses."""
+        response, memory = await self.open(request), MemorySink()
+        await self._receive(response, memory, None)
+        return Reply(self._url, response.status, response.headers, memory.body)
 
-    async def fetch_list(self, collection: str) -> AsyncIterator[Any]:
+    async def fetch_json(self, method: str, path: str, kind: type[Model]) -> Model:
+        return (await self.fetch(Request(method, path))).parse(kind)
+
+    async def fetch_list(self, collection: str, kind: type[Model]) -> list[Model]:
         """The items on every page of a list."""
+        items: list[Model] = []
         after = None
         while True:
-            page = await self.fetch_json("GET", target(collection, after=after))
-            for item in page["items"]:
-                yield item
-            if (after := page["next"]) is None:
-                return
+            page = await self.fetch_json("GET", target(collection, after=after), _Page[kind])  # type: ignore[valid-type]
+            items += page.items
+            if (after := page.next) is None:
+                return items
 
-    def json(self, reply: Reply) -> Any:
-        try:
-            return json.loads(bytes(reply.body))
-        except ValueError:
-            url = self.transport.endpoint.url
-            raise reply_error(url, reply.status, reply.headers, bytes(reply.body[:200])) from None
+    async def delete(self, path: str) -> None:
+        reply = await self.fetch(Request("DELETE", path))
+        if reply.status != 204:
+            raise reply.foreign()
 
     async def open(self, request: Request) -> Response:
         """One try. The response is a success, and the caller closes it."""
@@ -125,13 +164,20 @@ class Channel:
         refusal = MemorySink()
         with contextlib.suppress(ConnectionFailedError):  # the status alone says enough
             await self._receive(response, refusal, None)
-        raise reply_error(self.transport.endpoint.url, response.status, response.headers, bytes(refusal.body))
+        raise reply_error(self._url, response.status, response.headers, bytes(refusal.body))
 
-    async def pause(self, backoff: Backoff, error: Error) -> None:
-        """Wait before the next try, or raise the error if there is to be none."""
+    async def pause(self, backoff: Backoff, error: Error, deadline: float = math.inf) -> None:
+        """Wait before the next try, or raise the error if there is to be none.
+
+        If that try would come after `deadline`, on the monotonic clock, wait until then and raise
+        `WaitTimeoutError`.
+        """
         seconds = backoff.pause_after(error)
         if seconds is None:
             raise error
+        if seconds > (left := deadline - time.monotonic()):
+            await self.transport.sleep(max(left, 0))
+            raise WaitTimeoutError(f"the time ran out; the last try failed: {error}") from error
         await self.transport.sleep(seconds)
 
     async def close(self) -> None:

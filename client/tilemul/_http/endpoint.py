@@ -1,6 +1,7 @@
 """Where a server is, and how to get to it: its address, the key, and any proxy."""
 
 import base64
+import contextlib
 import ipaddress
 import os
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class Proxy:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, with the key and the proxy that reach it."""
+
     secure: bool
     host: str
     port: int
@@ -43,7 +46,7 @@ class Endpoint:
     @property
     def headers(self) -> dict[str, str]:
         """Those that every request carries."""
-        headers = {"Host": self.authority, "User-Agent": f"tilemul/{VERSION}"}
+        headers = {"Host": self.authority, "User-Agent": f"tilemul/{VERSION}", "Accept-Encoding": "identity"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         return headers
@@ -90,14 +93,25 @@ def _is_this_machine(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
+def _in_networks(host: str, no_proxy: str) -> bool:
+    """Whether the host is an address in a network that NO_PROXY lists. urllib compares only names."""
+    for entry in no_proxy.replace(",", " ").split():
+        with contextlib.suppress(ValueError):
+            network = ipaddress.ip_network(entry.replace("[", "").replace("]", ""), strict=False)
+            if ipaddress.ip_address(host) in network:
+                return True
+    return False
+
+
 def _find_proxy(scheme: str, host: str, port: int) -> Proxy | None:
     """The proxy that HTTP_PROXY, HTTPS_PROXY and NO_PROXY choose. A proxy's loopback is not ours."""
     if _is_this_machine(host):
         return None
     import urllib.request
 
-    url = urllib.request.getproxies().get(scheme)
-    if not url or urllib.request.proxy_bypass(f"{host}:{port}"):
+    proxies = urllib.request.getproxies()
+    url = proxies.get(scheme)
+    if not url or urllib.request.proxy_bypass(f"{host}:{port}") or _in_networks(host, proxies.get("no", "")):
         return None
     variable = f"{scheme.upper()}_PROXY"
     parts, proxy_host, proxy_port = _split(url, variable)

@@ -1,7 +1,8 @@
 """Reads one HTTP/1.1 reply from a socket.
 
-http.client hands every head to the email parser, which alone costs as much as the rest of a small
-call. A reply that breaks the protocol raises `ConnectionError`.
+http.client hands every head to the email parser, which is slow. This reader is kept only while it saves
+over a tenth of a small request, as `python -m benchmarks transport` measures.
+A reply that breaks the protocol raises `ConnectionError`.
 """
 
 import re
@@ -14,10 +15,10 @@ _CHUNK_SIZE = re.compile(rb"[0-9A-Fa-f]{1,16}\b")
 
 
 class Incoming:
-    """The head is read at once, and the body on demand."""
+    """A reply. Its head is read at once, and its body on demand. `ahead` is what was read of it already."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket, self._ahead = sock, b""
+    def __init__(self, sock: socket.socket, ahead: bytes = b"") -> None:
+        self._socket, self._ahead = sock, ahead
         self.status = 100
         while self.status < 200:  # a proxy may send interim replies
             first, *lines = self._read_until(b"\r\n\r\n").decode("latin-1").split("\r\n")

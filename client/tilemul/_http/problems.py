@@ -1,4 +1,4 @@
-"""From a server's refusal to one of our errors."""
+"""Turns a refusal, or a reply that is not Tilemul's, into one of our errors."""
 
 import contextlib
 import email.utils
@@ -6,6 +6,7 @@ import json
 import math
 import time
 from collections.abc import Mapping
+from datetime import UTC
 
 from tilemul._contract import errors as _errors
 from tilemul._contract.errors import Error, error_class
@@ -24,13 +25,16 @@ _CLASS_OF_STATUS: dict[int, type[Error]] = {
 
 
 def reply_error(url: str, status: int, headers: Mapping[str, str], body: bytes) -> Error:
+    """The error for a reply that is not the one asked for. `body` may be only its start."""
     retry_after = _seconds_until(headers.get("retry-after", ""))
     with contextlib.suppress(ValueError, KeyError, TypeError):
         problem = json.loads(body)
         kind = error_class(problem["type"])
         return kind(problem["detail"], status=problem["status"], retry_after=retry_after)
-    if "location" in headers:
+    if 300 <= status < 400 and "location" in headers:
         advice = f"give the client the URL that it moved to, {headers['location'][:200]!r}"
+    elif (encoding := headers.get("content-encoding", "identity")) != "identity":
+        advice = f"a proxy compressed the reply with {encoding[:20]!r}, though the client asked it not to"
     else:
         said = body[:100].decode(errors="replace")
         advice = f"a proxy may have answered, or this is no Tilemul server: {said!r}"
@@ -39,12 +43,13 @@ def reply_error(url: str, status: int, headers: Mapping[str, str], body: bytes) 
 
 
 def _seconds_until(retry_after: str) -> float | None:
-    """The header is a number of seconds, or a date."""
+    """The header is a number of seconds, or a date. HTTP's dates are in UTC, even with no zone."""
     try:
         seconds = float(retry_after)
     except ValueError:
         try:
-            seconds = email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except ValueError:
+            date = email.utils.parsedate_to_datetime(retry_after)
+        except (ValueError, OverflowError):
             return None
+        seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
     return max(seconds, 0.0) if math.isfinite(seconds) else None

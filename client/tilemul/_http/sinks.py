@@ -1,5 +1,8 @@
 """Where a reply's body goes. A sink lends the transport a window to fill, so nothing is copied twice."""
 
+import contextlib
+import mmap
+from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
 import numpy as np
@@ -20,6 +23,8 @@ class Sink(Protocol):
 
 
 class MemorySink:
+    """Keeps a body in memory."""
+
     def __init__(self) -> None:
         self.position = 0
         self._memory = memoryview(b"")
@@ -45,6 +50,8 @@ class MemorySink:
 
 
 class FileSink:
+    """Writes a body to a file."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.position = 0
         self._file = file
@@ -59,3 +66,16 @@ class FileSink:
 
     def advance(self, nbytes: int) -> None:
         self.position += self._file.write(self._window[:nbytes])
+
+    @contextlib.contextmanager
+    def mapped(self) -> Iterator[bytes | mmap.mmap]:
+        """What was written. Only the parts that are looked at are read."""
+        if not self.position:
+            yield b""
+            return
+        self._file.flush()
+        with (
+            open(self._file.name, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as body,
+        ):
+            yield body

@@ -16,7 +16,7 @@ T = TypeVar("T")
 PIECE_BYTES = 1 << 20
 """The most that is moved between two looks at the clock, the progress bar and the other side."""
 
-CONNECT_SECONDS = 10.0
+_CONNECT_SECONDS = 10.0  # then a new try is quicker than the system's ever rarer SYNs
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,13 @@ NO_BODY = Body(0, tuple)
 
 @dataclass(frozen=True)
 class Request:
+    """One HTTP request, without the headers that every request carries."""
+
     method: str
     target: str  # path and query, already quoted
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Body = NO_BODY
+    timeout: float | None = None  # seconds of silence, where that is less than the client allows
 
 
 class Response(Protocol):
@@ -60,7 +63,7 @@ class Response(Protocol):
 
 
 class Transport(Protocol):
-    """Its failures are `ConnectionFailedError`, and `SilenceError` for a timeout."""
+    """Moves requests and replies. It fails with `ConnectionFailedError`, or `SilenceError` for a timeout."""
 
     endpoint: Endpoint
     timeout: float | None
@@ -76,7 +79,13 @@ class Transport(Protocol):
 
 
 class SilenceError(ConnectionFailedError):
-    """The server said nothing for as long as the caller would wait."""
+    """The server said nothing, or took no connection, for `seconds`."""
+
+    seconds = 0.0
+
+
+def connect_seconds(timeout: float | None) -> float:
+    return min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
 
 
 def connection_failure(endpoint: Endpoint, cause: BaseException | str) -> ConnectionFailedError:
@@ -87,5 +96,11 @@ def connection_failure(endpoint: Endpoint, cause: BaseException | str) -> Connec
     )
 
 
-def silence(endpoint: Endpoint) -> SilenceError:
-    return SilenceError(f"{endpoint.url} fell silent; check the server, or give the client a longer timeout")
+def silence(endpoint: Endpoint, seconds: float | None, *, connecting: bool = False) -> SilenceError:
+    error = SilenceError(
+        f"{endpoint.url} is silent and takes no connection; check the address, the network and the server"
+        if connecting
+        else f"{endpoint.url} fell silent; check the server, or give the client a longer timeout"
+    )
+    error.seconds = seconds or 0
+    return error

@@ -8,7 +8,7 @@ from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.reports import CacheInfo, ClusterInfo
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Request, Transport
+from tilemul._http.transport import Transport
 from tilemul._sdk.base_client import BaseClient
 from tilemul._sdk.calls import jobs, layouts, matrices, products
 from tilemul._sdk.job import AsyncJob
@@ -121,13 +121,13 @@ class AsyncClient(BaseClient):
         return await layouts.unpack(self._channel, x4, shape, transpose_inner, transpose_outer)
 
     async def cache(self) -> CacheInfo:
-        return CacheInfo.model_validate(await self._channel.fetch_json("GET", "/v1/cache"))
+        return await self._channel.fetch_json("GET", "/v1/cache", CacheInfo)
 
     async def clear_cache(self) -> None:
-        await self._channel.fetch(Request("DELETE", "/v1/cache"))
+        await self._channel.delete("/v1/cache")
 
     async def cluster(self) -> ClusterInfo:
-        return ClusterInfo.model_validate(await self._channel.fetch_json("GET", "/v1/cluster"))
+        return await self._channel.fetch_json("GET", "/v1/cluster", ClusterInfo)
 
     async def close(self) -> None:
         await self._channel.close()

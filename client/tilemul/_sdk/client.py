@@ -9,7 +9,7 @@ from tilemul._contract.reports import CacheInfo, ClusterInfo
 from tilemul._display.plan import Plan
 from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Request, Transport
+from tilemul._http.transport import Transport
 from tilemul._sdk.base_client import BaseClient
 from tilemul._sdk.calls import jobs, layouts, matrices, products
 from tilemul._sdk.job import Job
@@ -145,15 +145,15 @@ class Client(BaseClient):
 
     def cache(self) -> CacheInfo:
         """How the cache of prepacked operands is doing."""
-        return CacheInfo.model_validate(finish(self._channel.fetch_json("GET", "/v1/cache")))
+        return finish(self._channel.fetch_json("GET", "/v1/cache", CacheInfo))
 
     def clear_cache(self) -> None:
         """Drop the prepacked operands. Stored matrices stay."""
-        finish(self._channel.fetch(Request("DELETE", "/v1/cache")))
+        finish(self._channel.delete("/v1/cache"))
 
     def cluster(self) -> ClusterInfo:
         """The workers that are alive now."""
-        return ClusterInfo.model_validate(finish(self._channel.fetch_json("GET", "/v1/cluster")))
+        return finish(self._channel.fetch_json("GET", "/v1/cluster", ClusterInfo))
 
     def close(self) -> None:
         """Close the connections, and for `tilemul.local()` end the server."""

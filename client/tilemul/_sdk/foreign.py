@@ -1,10 +1,10 @@
-"""From what callers have to NumPy arrays and `Csr`.
+"""Turns lists, and the containers of NumPy, SciPy, PyTorch and pandas, into NumPy arrays and `Csr`.
 
 PyTorch and pandas are never imported here: if a value is one of theirs, its library is loaded already.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def as_matrix(value: Any, name: str) -> Array | Csr:
     if type(value) is np.ndarray and value.dtype in _NATIVE_DTYPES:
         return value
     if is_sparse(value):
-        return canonical(value, name)
+        return _sparse_vector(value, name) if value.ndim == 1 else canonical(value, name)
     value = adapted(value, name)
     return value if isinstance(value, Csr) else _checked_array(value, name)
 
@@ -35,11 +35,51 @@ def adapted(value: Any, name: str) -> Any:
     return value
 
 
+def _sparse_vector(vector: Any, name: str) -> Array:
+    """A `Csr` has two dimensions, so a vector travels dense, and the product loses its axis as in NumPy."""
+    entries = vector.tocoo()
+    [positions] = entries.coords
+    row = csr_from_entries(entries.data, np.zeros_like(positions), positions, (1, *vector.shape), name)
+    dense = np.zeros(vector.shape, row.dtype)
+    dense[row.indices] = row.data
+    return dense
+
+
+def _stacked(items: Array, name: str) -> Array:
+    """Stack an array whose items are arrays of one shape, such as a column of embeddings."""
+    arrays: list[Array] = []
+    for position, item in enumerate(items.flat):
+        what = f"item {position} of {name}"
+        array = as_matrix(item, what) if _is_container(item) else None
+        if not isinstance(array, np.ndarray):
+            cure = "stack them with scipy.sparse.vstack()" if array is not None else "drop it, or fill it in"
+            raise InvalidRequestError(f"{what} is {repr(item)[:40]}, not a dense vector; {cure}")
+        if arrays and array.shape != arrays[0].shape:
+            raise InvalidRequestError(f"{what} has shape {array.shape}, but item 0 has {arrays[0].shape}")
+        arrays.append(array)
+    try:
+        return np.stack(arrays).reshape(items.shape + arrays[0].shape)
+    except TypeError:
+        raise InvalidRequestError(
+            f"the items of {name} have no type in common; convert them to one"
+        ) from None
+
+
+def _is_container(item: object) -> bool:
+    return isinstance(item, Sized) and not isinstance(item, str | bytes)
+
+
+def _holds_vectors(array: Array) -> bool:
+    return array.dtype.kind == "O" and array.ndim > 0 and any(map(_is_container, array.flat))
+
+
 def _checked_array(value: Any, name: str) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not an array of numbers: {error}") from None
+    if _holds_vectors(array):
+        return _stacked(array, name)
     if array.dtype.kind in "OSU":
         what = (
             f"is a {type(value).__name__}"
@@ -87,7 +127,10 @@ def _from_frame(frame: Any, name: str) -> Any:
     dtypes = []
     for position, (label, kind) in enumerate(frame.dtypes.items()):
         if kind.kind not in "biufc":
-            raise InvalidRequestError(f"column {label!r} of {name} is {kind}; drop it, or make it the index")
+            cure = "drop it, or make it the index"
+            if _holds_vectors(frame.iloc[:1, position].to_numpy()):
+                cure = f"for its vectors, pass that column alone, as frame[{label!r}]"
+            raise InvalidRequestError(f"column {label!r} of {name} is {kind}; {cure}")
         if not isinstance(kind, np.dtype) and frame.iloc[:, position].hasnans:
             raise InvalidRequestError(
                 f"column {label!r} of {name} has missing values; fill them with fillna()"
@@ -96,9 +139,15 @@ def _from_frame(frame: Any, name: str) -> Any:
     return frame.to_numpy(np.result_type(*dtypes) if dtypes else np.float64)
 
 
+def _from_series(series: Any, name: str) -> Any:
+    if series.dtype.kind == "O" and _holds_vectors(items := series.to_numpy()):
+        return _stacked(items, name)
+    return _from_frame(series.to_frame(), name)[:, 0]
+
+
 _ADAPTERS: list[tuple[str, str, Callable[[Any, str], Any]]] = [
     ("numpy.ma", "MaskedArray", _from_masked),
     ("torch", "Tensor", _from_torch),
     ("pandas", "DataFrame", _from_frame),
-    ("pandas", "Series", lambda series, name: _from_frame(series.to_frame(), name)[:, 0]),
+    ("pandas", "Series", _from_series),
 ]

@@ -11,6 +11,7 @@ from tilemul._http.blocking import finish
 from tilemul._http.channel import Channel
 from tilemul._sdk.calls import matrices, products
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
+from tilemul._sdk.pandas_operator import take_matmul_from_pandas
 
 
 class _BaseMatrix(Stored):
@@ -19,6 +20,7 @@ class _BaseMatrix(Stored):
 
     def __init__(self, channel: Channel, record: MatrixRecord, transposed: bool = False) -> None:
         self._channel, self._record, self._transposed = channel, record, transposed
+        take_matmul_from_pandas(Stored)
 
     @classmethod
     def _if_stored(cls, channel: Channel, result: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -14,7 +15,7 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import replacing
 from tilemul._contract.sparse import to_scipy
 from tilemul._contract.wire import json_arrays, npy, raw, tensors
@@ -30,6 +31,8 @@ _MEDIA_TYPE_OF_SUFFIX = {
     ".json": json_arrays.MEDIA_TYPE,
 }
 _SUFFIXES_OF_OTHER_FORMATS = (".npz", ".csv", ".tsv", ".mtx", ".gz")
+_BINARY = "application/octet-stream"  # .npy or safetensors, even for a job that was submitted as JSON
+_JSON_ARRAYS = re.compile(rb'\{("\w+":\{)?"shape":\[[\d,]*\],"dtype":')
 
 _log = logging.getLogger("tilemul")
 
@@ -40,7 +43,7 @@ class Destination:
 
     path: Path | None = None
     sink: FileSink | None = None
-    accept: str = "*/*"
+    accept: str = _BINARY
 
 
 _MEMORY = contextlib.nullcontext(Destination())
@@ -66,7 +69,7 @@ def _file_destination(path: Path) -> Iterator[Destination]:
         )
     try:
         with replacing(path) as file:
-            yield Destination(path, FileSink(file), _MEDIA_TYPE_OF_SUFFIX.get(suffix, "*/*"))
+            yield Destination(path, FileSink(file), _MEDIA_TYPE_OF_SUFFIX.get(suffix, _BINARY))
     except InvalidRequestError as error:
         if error.status != HTTPStatus.NOT_ACCEPTABLE:
             raise
@@ -81,21 +84,41 @@ def post(path: str, body: raw.Body, headers: Mapping[str, str] | None = None) ->
 
 def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
     if isinstance(matrix, FileBytes):
-        return raw.Body("application/octet-stream", b"", (matrix.data,))
+        return raw.Body(_BINARY, b"", (matrix.data,))
     return encode_reply({"matrix": matrix})
 
 
 def result_of(reply: Reply, to: Destination) -> Any:
     """The file's path, or what the reply holds: an array, a SciPy matrix, or top-k's two arrays."""
-    if to.path is not None:
+    if to.sink is not None:
+        with to.sink.mapped() as body:
+            if not _holds_arrays(body, to.accept):
+                raise reply.foreign(body[:200])
         return to.path
-    outputs = decode_reply(reply.body)
+    try:
+        outputs = decode_reply(reply.body)
+    except BadFileError as error:
+        raise reply.foreign() from error
     if "indices" in outputs:
         return outputs["values"], outputs["indices"]
     [matrix] = outputs.values()
     if isinstance(matrix, np.ndarray):
         return matrix if matrix.ndim else matrix[()]
     return to_scipy(matrix)
+
+
+def _holds_arrays(body: raw.Buffer, accept: str) -> bool:
+    """Whether a file has the form that was asked for. A binary one must be as long as its header says."""
+    if accept == json_arrays.MEDIA_TYPE:
+        return bool(_JSON_ARRAYS.match(body)) and body[-1:] == b"}"
+    try:
+        if accept == tensors.MEDIA_TYPE or (accept == _BINARY and tensors.recognises(body)):
+            tensors.decode(body)
+        else:
+            npy.inspect(body, len(body))
+    except BadFileError:
+        return False
+    return True
 
 
 def report_notes(notes: Iterable[str]) -> None:

@@ -1,44 +1,52 @@
 """Finding, following, cancelling and collecting jobs."""
 
 import contextlib
-import json
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from pydantic import BaseModel
+
 from tilemul._contract.errors import Error, InvalidRequestError, JobCancelledError, WaitTimeoutError
 from tilemul._contract.records import JobRecord
 from tilemul._display.progress import progress_bars
-from tilemul._http.channel import Channel, Meter, target
+from tilemul._http.channel import Channel, Meter, Reply, target
 from tilemul._http.transport import Request, SilenceError, connection_failure, silence
 from tilemul._sdk.calls.bodies import Destination, destination, result_of
 from tilemul._sdk.operands import FilePath
+
+_EVENTS = "text/event-stream"
+_LAST_LOOK_SECONDS = 1.0  # when its time is up, a wait still asks once whether the job has ended
+
+
+class _Trace(BaseModel, extra="allow", defer_build=True):
+    traceEvents: list[Any]
 
 
 async def find(channel: Channel, job_id: str) -> JobRecord:
     if not isinstance(job_id, str) or not job_id.strip(".") or "/" in job_id:
         raise InvalidRequestError(f"{repr(job_id)[:80]} is not a job's id")
-    return JobRecord.model_validate(await channel.fetch_json("GET", target("jobs", job_id)))
+    return await channel.fetch_json("GET", target("jobs", job_id), JobRecord)
 
 
 async def find_all(channel: Channel) -> list[JobRecord]:
-    return [JobRecord.model_validate(item) async for item in channel.fetch_list("jobs")]
+    return await channel.fetch_list("jobs", JobRecord)
 
 
 async def cancel(channel: Channel, job_id: str) -> JobRecord:
-    return JobRecord.model_validate(await channel.fetch_json("DELETE", target("jobs", job_id)))
+    return await channel.fetch_json("DELETE", target("jobs", job_id), JobRecord)
 
 
 async def trace(channel: Channel, job_id: str) -> dict[str, Any]:
-    document: dict[str, Any] = await channel.fetch_json("GET", target("jobs", job_id, "trace"))
-    return document
+    return dict(await channel.fetch_json("GET", target("jobs", job_id, "trace"), _Trace))
 
 
 async def abandon(channel: Channel, job: JobRecord) -> None:
     """Cancel a job that nobody will collect, or free its result: one try, whose failure hides nothing."""
     path = target("jobs", job.id, "result") if job.done else target("jobs", job.id)
     with contextlib.suppress(Error):
-        await (await channel.open(Request("DELETE", path))).close()
+        await channel.fetch_once(Request("DELETE", path))
 
 
 async def wait(
@@ -49,7 +57,7 @@ async def wait(
     on_change: Callable[[JobRecord], object] | None = None,
 ) -> JobRecord:
     """The job once it has ended. A broken connection or a restart of the server only delays that."""
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = _deadline(timeout)
     backoff = channel.backoff(patient=True)
 
     def take(news: JobRecord) -> None:
@@ -69,42 +77,65 @@ async def wait(
                     async for news in events:
                         take(news)
             except SilenceError:  # heartbeats may be rarer than the timeout, so ask before giving up
-                take(await find(channel, job.id))
+                patience = _patience(channel, max(deadline, time.monotonic() + _LAST_LOOK_SECONDS))
+                reply = await channel.fetch_once(Request("GET", target("jobs", job.id), timeout=patience))
+                take(reply.parse(JobRecord))
         except Error as error:
-            await channel.pause(backoff, error)
-        if not job.done and deadline is not None and time.monotonic() >= deadline:
+            if not (isinstance(error, SilenceError) and time.monotonic() >= deadline):
+                with contextlib.suppress(WaitTimeoutError):  # the one below says more
+                    await channel.pause(backoff, error, deadline)
+        if not job.done and time.monotonic() >= deadline:
             raise WaitTimeoutError(
                 f"job {job.id} is still {job.state} after {timeout:g} s; wait again, or cancel() it"
             )
     return job
 
 
-async def _events(channel: Channel, job_id: str, deadline: float | None) -> AsyncGenerator[JobRecord, None]:
-    """The job at each change, from server-sent events, until it ends. Past the deadline counts as silence."""
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout
+
+
+def _patience(channel: Channel, deadline: float) -> float | None:
+    """How long the server may be silent from now. To be past the deadline counts as silence."""
     transport = channel.transport
-    request = Request("GET", target("jobs", job_id, "events"), {"Accept": "text/event-stream"})
-    response = await channel.open(request)
+    if (left := deadline - time.monotonic()) <= 0:
+        raise silence(transport.endpoint, 0)
+    return transport.timeout if left == math.inf else min(left, transport.timeout or left)
+
+
+async def _events(channel: Channel, job_id: str, deadline: float) -> AsyncGenerator[JobRecord, None]:
+    """The job at each change, from server-sent events, until it ends."""
+    endpoint, path = channel.transport.endpoint, target("jobs", job_id, "events")
+    response = await channel.open(
+        Request("GET", path, {"Accept": _EVENTS}, timeout=_patience(channel, deadline))
+    )
+
+    def reply_of(text: bytes) -> Reply:
+        return Reply(endpoint.url, response.status, response.headers, memoryview(text))
+
     try:
+        headers = response.headers
+        if (
+            _EVENTS not in headers.get("content-type", "")
+            or headers.get("content-encoding", "identity") != "identity"
+        ):
+            raise reply_of(await response.read_some(_patience(channel, deadline))).foreign()
         unfinished_line = b""
-        while True:
-            patience = transport.timeout
-            if deadline is not None:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise silence(transport.endpoint)
-                patience = min(left, patience or left)
-            if not (arrived := await response.read_some(patience)):
-                raise connection_failure(transport.endpoint, "the job's events broke off")
+        while arrived := await response.read_some(_patience(channel, deadline)):
             *lines, unfinished_line = (unfinished_line + arrived).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    yield (job := JobRecord.model_validate(json.loads(line[5:])))
+                    yield (job := reply_of(line[5:]).parse(JobRecord))
                     if job.done:
                         return
+        raise connection_failure(endpoint, "the job's events broke off")
     finally:
         await response.close()
 
 
-async def collect(channel: Channel, job: JobRecord, to: Destination, meter: Meter | None) -> Any:
+async def collect(
+    channel: Channel, job: JobRecord, to: Destination, meter: Meter | None, deadline: float = math.inf
+) -> Any:
     """The result of a job that has ended, or its error. With `store_as` it is a `MatrixRecord`."""
     if job.state == "cancelled":
         raise JobCancelledError(f"job {job.id} was cancelled, so it has no result")
@@ -112,7 +143,8 @@ async def collect(channel: Channel, job: JobRecord, to: Destination, meter: Mete
         raise job.error.as_error()
     if job.stored is None:
         request = Request("GET", target("jobs", job.id, "result"), {"Accept": to.accept})
-        return result_of(await channel.fetch(request, sink=to.sink, meter=meter, patient=True), to)
+        reply = await channel.fetch(request, sink=to.sink, meter=meter, patient=True, deadline=deadline)
+        return result_of(reply, to)
     if to.path is not None:
         raise InvalidRequestError("a job with store_as gives a Matrix, not a file; use its download(out=)")
     return job.stored
@@ -126,10 +158,12 @@ async def result(
     progress: bool,
     on_change: Callable[[JobRecord], object],
 ) -> Any:
+    """Wait for a job and collect it, as `Job.result` does."""
+    deadline = _deadline(timeout)
     with destination(out) as to, progress_bars(progress) as meter:
         try:
             job = await wait(channel, job, timeout, meter, on_change)
         except KeyboardInterrupt:
             await abandon(channel, job)
             raise
-        return await collect(channel, job, to, meter)
+        return await collect(channel, job, to, meter, deadline)

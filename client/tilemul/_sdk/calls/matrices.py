@@ -29,7 +29,7 @@ async def put(
     if known_as is not None:
         request = Request("POST", target("matrices", id=known_as, name=name))
         try:
-            return MatrixRecord.model_validate(channel.json(await channel.fetch(request)))
+            return (await channel.fetch(request)).parse(MatrixRecord)
         except NotFoundError:
             if content is None:
                 raise
@@ -38,7 +38,7 @@ async def put(
         target("matrices", name=name, dtype=dtype, **query.encode(options.given())), file_of(content)
     )
     with progress_bars(progress) as meter:
-        record = MatrixRecord.model_validate(channel.json(await channel.fetch(request, meter=meter)))
+        record = (await channel.fetch(request, meter=meter)).parse(MatrixRecord)
     report_notes(record.notes)
     return record
 
@@ -89,13 +89,11 @@ def _reference(id_or_name: object) -> str:
 
 
 async def find(channel: Channel, id_or_name: str) -> MatrixRecord:
-    return MatrixRecord.model_validate(
-        await channel.fetch_json("GET", target("matrices", _reference(id_or_name)))
-    )
+    return await channel.fetch_json("GET", target("matrices", _reference(id_or_name)), MatrixRecord)
 
 
 async def find_all(channel: Channel) -> list[MatrixRecord]:
-    return [MatrixRecord.model_validate(item) async for item in channel.fetch_list("matrices")]
+    return await channel.fetch_list("matrices", MatrixRecord)
 
 
 async def download(
@@ -112,10 +110,10 @@ async def download(
 
 
 async def delete(channel: Channel, id_or_name: str) -> None:
-    await channel.fetch(Request("DELETE", target("matrices", _reference(id_or_name))))
+    await channel.delete(target("matrices", _reference(id_or_name)))
 
 
 async def delete_pinned(channel: Channel, record: MatrixRecord) -> None:
     """Delete by name only while the name still means this content."""
-    now = await channel.fetch_json("GET", target("matrices", record.id))
-    await delete(channel, record.name if record.name and record.name in now["names"] else record.id)
+    now = await channel.fetch_json("GET", target("matrices", record.id), MatrixRecord)
+    await delete(channel, record.name if record.name and record.name in now.names else record.id)

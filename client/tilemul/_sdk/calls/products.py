@@ -15,7 +15,7 @@ from tilemul._contract.wire import query, raw
 from tilemul._contract.wire.messages import encode_request
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
-from tilemul._http.channel import Channel, Meter, Reply
+from tilemul._http.channel import Channel, Meter
 from tilemul._sdk.calls import jobs
 from tilemul._sdk.calls.bodies import Destination, destination, post, report_header_notes, result_of
 from tilemul._sdk.foreign import adapted
@@ -56,8 +56,8 @@ async def matmul(
         reply = await channel.fetch(request, sink=to.sink, meter=meter)
         report_header_notes(reply)
         if reply.status == 202:
-            return await _see_through(channel, _job_of(channel, reply), to, meter)
-        return result_of(reply, to) if store_as is None else MatrixRecord.model_validate(channel.json(reply))
+            return await _see_through(channel, reply.parse(JobRecord), to, meter)
+        return result_of(reply, to) if store_as is None else reply.parse(MatrixRecord)
 
 
 async def submit(
@@ -74,14 +74,14 @@ async def submit(
     with progress_bars(progress) as meter, _paths_explained(a, b):
         reply = await channel.fetch(request, meter=meter)
     report_header_notes(reply)
-    return _job_of(channel, reply)
+    return reply.parse(JobRecord)
 
 
 async def explain(channel: Channel, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> Plan:
     with _paths_explained(a, b):
         reply = await channel.fetch(post("/v1/explain", await _encoded(channel, a, b, options)))
     report_header_notes(reply)
-    return Plan.model_validate(channel.json(reply))
+    return reply.parse(Plan)
 
 
 def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,10 +111,6 @@ async def _see_through(channel: Channel, job: JobRecord, to: Destination, meter:
         return await jobs.collect(channel, job, to, meter)
     finally:
         await jobs.abandon(channel, job)
-
-
-def _job_of(channel: Channel, reply: Reply) -> JobRecord:
-    return JobRecord.model_validate(channel.json(reply))
 
 
 def _new_key() -> str:
