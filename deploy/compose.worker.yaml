@@ -20,9 +20,7 @@ services:
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
-    security_opt: ["no-new-privileges:true"]
-    ulimits:
-      nofile: 65536
+    security_opt: ["no-new-privileges=true"]
     healthcheck:
       # This port is open just as long as the node is part of the cluster.
       test: [CMD, python, -c, "import socket as s; s.create_connection(('${NODE_IP}', 6380))"]

@@ -16,9 +16,7 @@ x-node: &node
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
-  ulimits:
-    nofile: 65536
+  security_opt: ["no-new-privileges=true"]
 
 services:
   service:
@@ -36,7 +34,16 @@ services:
     volumes: ["data:/data"]
     stop_grace_period: 40s # Longer than the service takes to drain.
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]
+      test:
+        - CMD
+        - python
+        - -c
+        - | # urllib would send this to the proxy, where http_proxy is set.
+          import http.client, sys
+          connection = http.client.HTTPConnection("127.0.0.1", 8000)
+          connection.request("GET", "/readyz")
+          reply = connection.getresponse()
+          sys.exit(0 if reply.status == 200 else reply.read().decode())
       interval: 10s
       timeout: 5s
       start_period: 60s
