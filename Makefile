@@ -6,10 +6,15 @@ KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*/*) $(shell find worker
 	workers/tilemul_workers/_engine/kernel_table.py workers/tilemul_workers/_engine/schemes.py
 SOAK_SECONDS ?= 300
 
-.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-install soak bench clean
+.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-install check-compose soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
+
+# PyTorch's tests skip without it. It is large, so `make test` leaves it out, and CI makes this first.
+.venv/torch: .venv/installed
+	$(INSTALL) torch
+	touch $@
 
 test: .venv/installed
 	$(BIN)/pytest
@@ -27,6 +32,9 @@ check-neon check-avx512 check-clang: check-%: .venv/installed
 
 check-install: .venv/installed
 	$(BIN)/python tools/check_install.py
+
+check-compose: .venv/installed
+	$(BIN)/python tools/check_compose.py
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak --seconds $(SOAK_SECONDS)

@@ -4,6 +4,9 @@ import asyncio
 import subprocess
 import sys
 
+import importlib
+import os
+
 import ml_dtypes
 import numpy as np
 import pandas as pd
@@ -102,7 +105,8 @@ def test_a_sparse_vector_on_either_side(tm, whole_numbers):
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    """PyTorch is too large for `make test` to install. CI does install it, and must not pass without it."""
+    return importlib.import_module("torch") if os.getenv("CI") else pytest.importorskip("torch")
 
 
 def test_parameters_that_require_gradients(tm, torch, whole_numbers):
