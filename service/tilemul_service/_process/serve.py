@@ -8,7 +8,6 @@ import importlib
 import ipaddress
 import logging
 import os
-import resource
 import socket
 import sqlite3
 import sys
@@ -22,8 +21,7 @@ from tilemul_service._ray.errors import StartError
 from tilemul_service._store.folder import Folder, open_folder
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._machine.heap import reuse_freed_memory
-
-_OPEN_FILES = 65_536
+from tilemul_workers._machine.open_files import raise_open_file_limit
 
 
 def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int | None = None) -> int:
@@ -35,7 +33,7 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
     signals = Signals()
     if lifeline_fd is not None:
         stop_at_end_of(lifeline_fd)
-    _raise_open_file_limit()
+    raise_open_file_limit()
     reuse_freed_memory()
 
     def announce(line: str) -> None:
@@ -99,15 +97,6 @@ def _run(
 def _import_the_rest() -> None:
     """It takes about as long as the node does to come up."""
     importlib.import_module("tilemul_service._process.server")
-
-
-def _raise_open_file_limit() -> None:
-    """Every connection and every mapped file takes one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 < soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -8,10 +8,13 @@ itself, so a worker keeps its view of a shard when asked to, and later calls nam
 import os
 import pickle
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tilemul_service._ray.shared_memory import require_room
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._machine.heap import reuse_freed_memory
@@ -24,19 +27,21 @@ Stored = tuple[Array, ...]
 
 @dataclass(frozen=True, slots=True)
 class Attached:
-    """A buffer that comes as a further argument of the call. With a key, the worker keeps its view."""
+    """A shard that comes as a further argument of the call. With a key, the worker keeps its view."""
 
     key: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """A buffer that an earlier call left here."""
+    """A shard that an earlier call left here."""
 
     key: int
 
 
 class TileWorker:
+    """The actor: an engine, and the views of shards that it keeps."""
+
     def __init__(self, threads: int, inline_bytes: int) -> None:
         reuse_freed_memory()
         self._engine = Engine(threads)
@@ -47,28 +52,37 @@ class TileWorker:
     def describe(self) -> tuple[int, frozenset[str]]:
         return os.getpid(), FEATURES
 
-    def run(self, message: bytes, *attached: Stored) -> bytes | tuple[dict[str, Array], float, float]:
-        """The tile's arrays, and when it started and stopped: pickled if they are small."""
-        start = time.time()
-        tile, buffers = pickle.loads(message)
-        arrivals = iter(attached)
-        for index, buffer in enumerate(buffers):
-            if isinstance(buffer, Kept):
-                buffers[index] = self._kept[buffer.key]
-            elif isinstance(buffer, Attached):
-                buffers[index] = self._pages.view(next(arrivals)[0])
-                if buffer.key is not None:
-                    self._kept[buffer.key] = buffers[index]
+    def run(self, message: bytes, *attached: Any) -> bytes | tuple[dict[str, Array], float, float]:
+        """The tile's arrays, and when it started and stopped: pickled if they are small.
+
+        The message holds the cargo, and where to find each shard. Cargo too large for it is attached first.
+        """
+        start, arrivals = time.time(), iter(attached)
+        cargo, shards = pickle.loads(message)
+        pickled_tile, loose = cargo or next(arrivals)
+        tile, shards = pickle.loads(pickled_tile), iter(shards)
+        buffers = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
         arrays = self._engine.run(tile, buffers)
         reply = arrays, start, time.time()
-        is_small = sum(array.nbytes for array in arrays.values()) < self._inline_bytes
-        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if is_small else reply
+        nbytes = sum(array.nbytes for array in arrays.values())
+        if nbytes > self._inline_bytes // 2:  # with its wrapping, it may well go through the store
+            require_room(nbytes)
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if nbytes < self._inline_bytes else reply
+
+    def _shard(self, place: Attached | Kept, arrivals: Iterator[Stored]) -> Array:
+        if isinstance(place, Kept):
+            return self._kept[place.key]
+        view = self._pages.view(next(arrivals)[0])
+        if place.key is not None:
+            self._kept[place.key] = view
+        return view
 
     def store(self, array: Array) -> tuple[None, Stored]:
         """A receipt, and a copy that stays in this node's store and outlives this process.
 
         Only a call's result can belong to the caller. Ray would send a small one back, hence the padding.
         """
+        require_room(array.nbytes)
         return None, (array, np.zeros(max(0, self._inline_bytes - array.nbytes), np.uint8))
 
     def forget(self, keys: list[int]) -> None:

@@ -1,7 +1,8 @@
 """The service's side of each call to a worker: what is sent, and what its reply means."""
 
+import logging
 import pickle
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -9,16 +10,21 @@ from typing import Any, Generic, TypeVar
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import UnavailableError
 from tilemul_service._ray.actor import Attached, Kept
 from tilemul_service._ray.environment import INLINE_BYTES
+from tilemul_service._ray.shared_memory import SharedMemoryFullError
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._running.backend import Shard, ShardLost, TileDone, WorkerLost
+
+_log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 # Generous on purpose: estimates are rough, machines are shared, and a false alarm costs a worker.
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
+_WRAPPING_BYTES = 64 << 10  # more than a message adds to its cargo
 
 
 @dataclass(eq=False)
@@ -42,13 +48,22 @@ class Worker:
 
 
 class Call(Generic[Result]):
-    def __init__(self, node_ids: Collection[str], owner: object, seconds: float = 0) -> None:
+    """One call to any worker of a node, and the future of its result."""
+
+    def __init__(self, node_id: str, owner: object, seconds: float = 0) -> None:
         self.future: Future[Result] = Future()
-        self.node_ids = frozenset(node_ids)
+        self.node_id = node_id
         self.owner = owner
         self.seconds = seconds
         """The longest that a healthy worker may take, less the fixed allowance for any call."""
         self.shards: Sequence[Shard] = ()
+        self.cargo: Any = None
+        """What it carries. Large cargo is put in the store before the call is queued, so no send waits."""
+        self.cargo_bytes = 0
+
+    @property
+    def has_large_cargo(self) -> bool:
+        return self.cargo_bytes > INLINE_BYTES - _WRAPPING_BYTES
 
     def send(self, worker: Worker) -> Any:
         """Start the call, and give the reference of its reply."""
@@ -65,7 +80,7 @@ class Call(Generic[Result]):
                 shard.lost |= shard.reference.hex() == cause.object_ref_hex
         if isinstance(cause, RayError):
             return self.lost_shard() or WorkerLost(f"Ray could not finish a call ({type(cause).__name__})")
-        return cause
+        return refusal(cause, self.node_id) if isinstance(cause, SharedMemoryFullError) else cause
 
     def lost_shard(self) -> ShardLost | None:
         return next(
@@ -78,68 +93,82 @@ class Call(Generic[Result]):
         )
 
 
+def refusal(full: SharedMemoryFullError, node_id: str) -> UnavailableError:
+    """Logs that a node's shared memory is full, and gives the error for the client."""
+    _log.error("on node %s, %s", node_id[:8], full)
+    return UnavailableError(f"on node {node_id[:8]}, {full}")
+
+
 class RunTile(Call[TileDone]):
+    """Runs one tile. `lend` makes a result that lies in the store safe to hand on."""
+
     def __init__(
-        self, tile: Tile, buffers: Sequence[Shard | Array], node_ids: Collection[str], owner: object
+        self,
+        tile: Tile,
+        buffers: Sequence[Shard | Array],
+        node_id: str,
+        owner: object,
+        lend: Callable[[Array], Array],
     ) -> None:
-        super().__init__(node_ids, owner)
+        super().__init__(node_id, owner)
         self.shards = [buffer for buffer in buffers if isinstance(buffer, Shard)]
-        self._tile, self._buffers = tile, buffers
+        pickled_tile = pickle.dumps(tile, pickle.HIGHEST_PROTOCOL)
+        loose = [None if isinstance(buffer, Shard) else buffer for buffer in buffers]
+        self.cargo = pickled_tile, loose
+        self.cargo_bytes = len(pickled_tile) + sum(array.nbytes for array in loose if array is not None)
+        moving_bytes = self.cargo_bytes + sum(
+            shard.nbytes for shard in self.shards if shard.node_id != node_id
+        )
+        self.seconds = tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_bytes / _SLOWEST_BYTES_PER_SECOND
+        self._lend = lend
         self._keys: list[int] = []
 
     def send(self, worker: Worker) -> Any:
-        moving_bytes = sum(
-            buffer.nbytes
-            for buffer in self._buffers
-            if not isinstance(buffer, Shard) or buffer.node_id != worker.node_id
-        )
-        self.seconds = (
-            self._tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_bytes / _SLOWEST_BYTES_PER_SECOND
-        )
-        inline: list[Array | Attached | Kept] = []
-        attached = []
+        cargo, attached = (None, [self.cargo]) if self.has_large_cargo else (self.cargo, [])
+        places: list[Attached | Kept] = []
         self._keys = []
-        for buffer in self._buffers:
-            if not isinstance(buffer, Shard) and buffer.nbytes < INLINE_BYTES:
-                inline.append(buffer)
-            elif not isinstance(buffer, Shard):
-                inline.append(Attached())
-                attached.append((buffer,))
-            elif buffer.key in worker.kept:
-                inline.append(Kept(buffer.key))
-            else:
-                # A kept view delays the freeing of its shard. One of another node's shard would also pin a
-                # replica that no budget counts.
-                keep = buffer.cached and buffer.node_id == worker.node_id
-                inline.append(Attached(buffer.key if keep else None))
-                attached.append(buffer.reference)
-                self._keys += [buffer.key] * keep
-        return worker.actor.run.remote(pickle.dumps((self._tile, inline), pickle.HIGHEST_PROTOCOL), *attached)
+        for shard in self.shards:
+            if shard.key in worker.kept:
+                places.append(Kept(shard.key))
+                continue
+            # A kept view delays the freeing of its shard. One of another node's shard would also pin a
+            # replica that no budget counts.
+            keep = shard.cached and shard.node_id == worker.node_id
+            places.append(Attached(shard.key if keep else None))
+            attached.append(shard.reference)
+            self._keys += [shard.key] * keep
+        return worker.actor.run.remote(pickle.dumps((cargo, places), pickle.HIGHEST_PROTOCOL), *attached)
 
     def result(self, worker: Worker, reply: Any) -> TileDone:
         worker.kept.update(self._keys)
-        arrays, start, stop = pickle.loads(reply) if isinstance(reply, bytes) else reply
+        if isinstance(reply, bytes):
+            arrays, start, stop = pickle.loads(reply)
+        else:
+            stored, start, stop = reply
+            arrays = {name: self._lend(array) for name, array in stored.items()}
         return TileDone(arrays, worker.name, start, stop)
 
 
 class StoreArray(Call[Shard]):
+    """Has a worker copy an array into its node's store."""
+
     def __init__(self, array: Array, node_id: str) -> None:
-        super().__init__([node_id], StoreArray, array.nbytes / _SLOWEST_BYTES_PER_SECOND)
-        self._array = array
+        super().__init__(node_id, StoreArray, array.nbytes / _SLOWEST_BYTES_PER_SECOND)
+        self.cargo, self.cargo_bytes = array, array.nbytes
 
     def send(self, worker: Worker) -> Any:
-        receipt, self._reference = worker.actor.store.options(num_returns=2).remote(self._array)
+        receipt, self._reference = worker.actor.store.options(num_returns=2).remote(self.cargo)
         return receipt
 
     def result(self, worker: Worker, reply: Any) -> Shard:
-        return Shard(worker.node_id, self._array.nbytes, None, self._reference)
+        return Shard(worker.node_id, self.cargo_bytes, None, self._reference)
 
 
 class Forget(Call[None]):
-    """With no keys, this only asks whether the worker still answers."""
+    """Has a worker drop its views of freed shards. With no keys, it only shows that the worker answers."""
 
-    def __init__(self, keys: list[int]) -> None:
-        super().__init__((), Forget)
+    def __init__(self, keys: list[int], node_id: str) -> None:
+        super().__init__(node_id, Forget)
         self._keys = keys
 
     def send(self, worker: Worker) -> Any:

@@ -70,6 +70,11 @@ def of_this_machine(settings: "NodeSettings") -> Capacity:
     return divide(usable_cores(), store_bytes, settings.workers, settings.threads, settings.cache_bytes)
 
 
+def is_tilemul_node(labels: Mapping[str, str]) -> bool:
+    """Whether Tilemul started the node with these labels, rather than `ray start`."""
+    return all(_label(field.name) in labels for field in fields(Capacity))
+
+
 def of_ray_node(labels: Mapping[str, str], resources: Mapping[str, float]) -> Capacity | None:
     """What a node advertises, else the defaults for what Ray gives it. None if it offers no worker."""
     told = {

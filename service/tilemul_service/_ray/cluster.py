@@ -8,8 +8,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Self
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.reports import ClusterInfo, WorkerInfo
@@ -17,20 +17,28 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._ray import capacity, environment, network
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeProcess
+from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
 from tilemul_workers._engine.native import families
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._running.backend import Node, Shard, TileDone, WorkerLost
 
 if TYPE_CHECKING:
-    from tilemul_service._ray.driver import LocalStore
+    from tilemul_service._ray.calls import Call
     from tilemul_service._ray.roster import Roster
+    from tilemul_service._ray.store import LocalStore
 
 
 _log = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
+
 _HEAD_WAIT_SECONDS = 30
 _WATCH_SECONDS = 0.5
 _CENSUS_OVERDUE_SECONDS = 30
+_RAYLET_OVERDUE_SECONDS = 2.5
+_CHECK_SECONDS = 0.05
+# Our raylet fetches other nodes' results into the store without asking, and would die of a full /dev/shm.
+_REMOTE_RESULT_BYTES = 32 << 20
 
 
 class Cluster:
@@ -43,6 +51,7 @@ class Cluster:
         """Set when Ray itself is dead. Nothing can run any more: the server should exit non-zero."""
         self._node, self._store, self._roster = node, store, roster
         self._failure: str | None = None
+        self._stall: str | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="tilemul-watch", daemon=True).start()
 
@@ -58,10 +67,11 @@ class Cluster:
         try:
             from tilemul_service._ray import driver
             from tilemul_service._ray.roster import Roster
+            from tilemul_service._ray.store import LocalStore
 
             meanwhile()
             node_id = driver.connect(node.wait_until_up(), node.folder)
-            cluster = cls(node, driver.LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
+            cluster = cls(node, LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
         except BaseException:
             node.stop()
             raise
@@ -103,21 +113,29 @@ class Cluster:
 
     def trouble(self) -> str | None:
         """Why no product could run now."""
-        if self._failure or any(not worker.loss for worker in self._roster.workers):
-            return self._failure
-        return "no worker is running"
+        has_workers = any(not worker.loss for worker in self._roster.workers)
+        return self._failure or self._stall or (None if has_workers else "no worker is running")
 
-    def hold(self, array: Array, node_id: str) -> Shard:
-        """Copy the array into that node's store, and wait until it is there. Raises `WorkerLost`."""
-        from tilemul_service._ray.calls import StoreArray
+    def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
+        """Copy the array into that node's store, and wait until it is there, or until `check` raises."""
+        from tilemul_service._ray.calls import StoreArray, refusal
 
-        if self._closed.is_set() or self._failure:
-            raise WorkerLost("the cluster has stopped")
-        if node_id == self._roster.local_id:
-            return self._roster.dispatcher.track(self._store.hold(array))
-        call = StoreArray(array, node_id)
-        self._roster.dispatcher.submit(call)
-        return self._roster.dispatcher.track(call.future.result())
+        def check_all() -> None:
+            if self._closed.is_set() or self._failure:
+                raise WorkerLost("the cluster has stopped")
+            check()
+
+        check_all()
+        is_local = node_id == self._roster.local_id
+        future = self._store.hold(array) if is_local else self._queue(StoreArray(array, node_id))
+        try:
+            while not wait([future], _CHECK_SECONDS).done:
+                check_all()
+            return self._roster.dispatcher.track(future.result())
+        except SharedMemoryFullError as full:
+            raise refusal(full, node_id) from None
+        finally:
+            future.cancel()
 
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
@@ -129,8 +147,30 @@ class Cluster:
         """
         from tilemul_service._ray.calls import RunTile
 
-        call = RunTile(tile, buffers, [node_id], owner)
-        self._roster.dispatcher.submit(call)
+        return self._queue(RunTile(tile, buffers, node_id, owner, self._store.lend))
+
+    def _queue(self, call: "Call[_Result]") -> Future[_Result]:
+        """Hands the call to the dispatcher, once its cargo is in the store if it is large."""
+        from tilemul_service._ray.calls import refusal
+        from tilemul_service._ray.dispatch import fail
+
+        def hand_over(stored: Future[Any] | None) -> None:
+            try:
+                if stored:
+                    call.cargo = stored.result()
+                if call.node_id != self._roster.local_id:
+                    require_room(_REMOTE_RESULT_BYTES)
+            except SharedMemoryFullError as full:
+                fail(call, refusal(full, self._roster.local_id))
+            except Exception as error:
+                fail(call, error)
+            else:
+                self._roster.dispatcher.submit(call)
+
+        if call.has_large_cargo:
+            self._store.put(call.cargo, call.cargo_bytes).add_done_callback(hand_over)
+        else:
+            hand_over(None)
         return call.future
 
     def _wait_for_local_workers(self, count: int) -> None:
@@ -139,14 +179,24 @@ class Cluster:
                 raise StartError(f"the workers did not start: {reason}")
             time.sleep(0.01)
 
+    def _probe_raylet(self) -> None:
+        """Ray's head takes up to a minute to give up on a stalled raylet. Until then it may yet recover."""
+        address, stall = self._roster.local_raylet, None
+        if address and network.is_silent(address, _RAYLET_OVERDUE_SECONDS):
+            stall = "Ray's raylet on this machine does not answer"
+        if stall != self._stall:
+            _log.warning("%s", stall or "Ray's raylet on this machine answers again")
+        self._stall = stall
+
     def _watch(self) -> None:
         # Counted in ticks, so that time that this process spends suspended is not held against Ray.
         ticks_without_census, census = 0, self._roster.last_census
         while not self._closed.wait(_WATCH_SECONDS):
             ticks_without_census = ticks_without_census + 1 if census == self._roster.last_census else 0
             census = self._roster.last_census
-            if not self._node.is_running():
-                self._failure = "a process of Ray's on this machine has died"
+            self._probe_raylet()
+            if not self._node.is_running() and not self._closed.is_set():
+                self._failure = self._node.wait_until_down()
             elif self._roster.local_node_is_dead:
                 self._failure = "Ray's head has declared this machine dead"
             elif ticks_without_census * _WATCH_SECONDS > _CENSUS_OVERDUE_SECONDS:

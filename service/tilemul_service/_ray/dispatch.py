@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -24,11 +25,13 @@ _TICK_SECONDS = 0.5
 _ASK_IDLE_WORKER_SECONDS = 2.0
 _CHORE_SECONDS = 0.5
 
-_Lane = tuple[int, frozenset[str]]
-"""The queue of one owner's calls for one set of nodes."""
+_Lane = tuple[int, str]
+"""The queue of one owner's calls for one node."""
 
 
 class Dispatcher:
+    """The queues of calls, and the workers that take them. Any thread may call it."""
+
     def __init__(self, hung_seconds: float, on_loss: Callable[[], None]) -> None:
         self._hung_seconds, self._on_loss = hung_seconds, on_loss
         self._lock = threading.Lock()
@@ -45,8 +48,8 @@ class Dispatcher:
 
     def submit(self, call: Call[Any]) -> None:
         with self._lock:
-            if is_placeable := not call.node_ids.isdisjoint(self._node_ids):
-                self._lanes.setdefault((id(call.owner), call.node_ids), deque()).append(call)
+            if is_placeable := call.node_id in self._node_ids:
+                self._lanes.setdefault((id(call.owner), call.node_id), deque()).append(call)
         if not is_placeable:
             _strand(call)
         elif not getattr(self._in_reply, "active", False) and self._sending.acquire(blocking=False):
@@ -78,7 +81,7 @@ class Dispatcher:
             for shard in self._shards:
                 shard.lost |= shard.node_id not in node_ids
             orphans = [worker for worker in self._workers if worker.node_id not in node_ids]
-            lanes = [self._lanes.pop(lane) for lane in list(self._lanes) if lane[1].isdisjoint(node_ids)]
+            lanes = [self._lanes.pop(lane) for lane in list(self._lanes) if lane[1] not in node_ids]
         for worker in orphans:
             self._lose(worker, "left with its node")
         for calls in lanes:
@@ -103,7 +106,7 @@ class Dispatcher:
                 for worker in list(self._workers):
                     is_idle = not worker.calls and now - worker.since > _ASK_IDLE_WORKER_SECONDS
                     if freed[worker.node_id] or is_idle:
-                        self._send_chore(worker, Forget(freed[worker.node_id]))
+                        self._send_chore(worker, Forget(freed[worker.node_id], worker.node_id))
 
     def _collect_freed(self) -> defaultdict[str, list[int]]:
         """Sleep until woken, or for a tick. Gives the keys of the shards that went meanwhile, by node."""
@@ -133,7 +136,7 @@ class Dispatcher:
         """The next call of the owner with the least in flight, for the worker with the least to do."""
         free = [worker for worker in self._workers if _has_room(worker)]
         free_nodes = {worker.node_id for worker in free}
-        lanes = [lane for lane in self._lanes if not lane[1].isdisjoint(free_nodes)]
+        lanes = [lane for lane in self._lanes if lane[1] in free_nodes]
         if not lanes:
             return None
         if len(lanes) > 1:
@@ -144,7 +147,7 @@ class Dispatcher:
         if calls:
             self._lanes[lanes[0]] = calls  # Now the last, so that equals take turns.
         worker = min(
-            (worker for worker in free if worker.node_id in call.node_ids),
+            (worker for worker in free if worker.node_id == call.node_id),
             key=lambda worker: (len(worker.calls), worker.since),
         )
         return worker, call
@@ -160,25 +163,24 @@ class Dispatcher:
         try:
             if loss := call.lost_shard():
                 raise loss
-            # Ray's public `future()` wraps this same hook in one more future. The reference must outlive it.
-            reference = call.send(worker)
-            reference._on_completed(functools.partial(self._on_reply, worker, call, reference))
+            call.send(worker).future().add_done_callback(functools.partial(self._on_reply, worker, call))
         except Exception as error:
             if self._retire(worker, call, answered=False):
-                _fail(call, call.failure(error))
+                fail(call, call.failure(error))
 
-    def _on_reply(self, worker: Worker, call: Call[Any], _reference: object, reply: Any) -> None:
+    def _on_reply(self, worker: Worker, call: Call[Any], reply: Future[Any]) -> None:
         self._in_reply.active = True
         try:
-            if isinstance(reply, RayActorError):
+            failure = reply.exception()
+            if isinstance(failure, RayActorError):
                 self._lose(worker, "died")
             elif not self._retire(worker, call, answered=True):
                 return
-            elif isinstance(reply, BaseException):
-                call.future.set_exception(call.failure(reply))
+            elif failure is not None:
+                call.future.set_exception(call.failure(failure))
             else:
-                call.future.set_result(call.result(worker, reply))
-        except Exception as error:  # Ray would swallow it, and the caller wait for ever.
+                call.future.set_result(call.result(worker, reply.result()))
+        except Exception as error:  # The future would swallow it, and the caller wait for ever.
             call.future.set_exception(error)
         finally:
             self._in_reply.active = False
@@ -204,14 +206,14 @@ class Dispatcher:
             self._workers.remove(worker)
             failed, waiting, worker.calls = worker.calls[:1], worker.calls[1:], []
             for call in reversed(waiting):
-                if call.node_ids.isdisjoint(self._node_ids):
+                if call.node_id not in self._node_ids:
                     failed.append(call)
                 else:
-                    self._lanes.setdefault((id(call.owner), call.node_ids), deque()).appendleft(call)
+                    self._lanes.setdefault((id(call.owner), call.node_id), deque()).appendleft(call)
         self._freed.put(None)
         self._on_loss()
         for call in failed:
-            _fail(call, WorkerLost(f"worker {worker.name} {how}"))
+            fail(call, WorkerLost(f"worker {worker.name} {how}"))
 
 
 def _has_room(worker: Worker) -> bool:
@@ -237,9 +239,10 @@ def _begin(call: Call[Any]) -> bool:
 
 
 def _strand(call: Call[Any]) -> None:
-    _fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
+    fail(call, call.lost_shard() or WorkerLost("no node that could run this is left"))
 
 
-def _fail(call: Call[Any], error: BaseException) -> None:
+def fail(call: Call[Any], error: BaseException) -> None:
+    """Ends the call with this error, unless it was cancelled."""
     if _begin(call):
         call.future.set_exception(error)

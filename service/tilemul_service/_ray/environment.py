@@ -31,7 +31,10 @@ _ALWAYS = {
     "RAY_ROTATION_BACKUP_COUNT": "1",
 }
 # Of the operator's own Ray variables, only these apply: the others name servers, hooks and environments.
-_KEPT_IN_A_CLUSTER = ("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_", "RAY_ENABLE_K8S_TOKEN_AUTH")
+_KEPT_IN_A_CLUSTER = (
+    *("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_"),
+    *("RAY_ENABLE_K8S_TOKEN_AUTH", "RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"),  # KubeRay's check of tokens
+)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 # Set as variables, so that they also hold for our node in a cluster that others head.

@@ -12,6 +12,7 @@ from tilemul_service._process.settings import NodeSettings
 from tilemul_service._ray import capacity, environment, network
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeFailedError, NodeProcess
+from tilemul_workers._machine.open_files import raise_open_file_limit
 
 _log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ def run_worker(settings: NodeSettings) -> int:
     if not settings.ray_address:
         raise StartError("a worker needs --ray-address HOST:PORT, the address of `tilemul serve --head`")
     environment.require_token(os.environ, head=False)
+    raise_open_file_limit()
     offer = capacity.of_this_machine(settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -31,8 +33,7 @@ def run_worker(settings: NodeSettings) -> int:
             node = NodeProcess(network.locate_patiently(settings, head=False, seconds=math.inf), offer)
             try:
                 _log.info("joined the cluster at %s with %s", node.wait_until_up(), offer)
-                node.wait_until_down()
-                _log.warning("lost the cluster; joining again")
+                _log.warning("lost the cluster: %s; joining again", node.wait_until_down())
             except NodeFailedError as error:
                 _log.warning("%s; trying again", error)
             finally:

@@ -1,7 +1,7 @@
 """The process that a Ray node runs under: `python -m` this module, as `node_process` does.
 
-It reports once on standard output, then waits until its lifeline closes or a process of Ray's ends. Either
-way it leaves nothing behind: no process, and so no shared memory, and no folder.
+It reports the node's start on standard output, then waits until its lifeline closes or a process of Ray's
+ends, which it reports too. It leaves nothing behind: no process, and so no shared memory, and no folder.
 """
 
 import ctypes
@@ -42,17 +42,26 @@ def main(order_json: str) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: _end(place, folder))
     threading.Thread(target=end_with_lifeline, daemon=True).start()
     try:
-        from tilemul_service._ray import bare_node
+        from tilemul_service._ray import internals
 
-        address, pids = bare_node.start(place, Capacity(**order["capacity"]), folder)
+        address, vital = internals.start_node(place, Capacity(**order["capacity"]), folder)
         print(json.dumps({"address": address}), file=reports)
-        while os.wait()[0] not in pids:
-            pass
+        pid, status = os.wait()
+        while pid not in vital:
+            pid, status = os.wait()
+        print(json.dumps({"ended": f"Ray's {vital[pid]} {_how_it_ended(status)}"}), file=reports)
     except Exception as error:
         kind = "refused" if isinstance(error, StartError) else "failed"
         print(json.dumps({kind: " ".join(str(error).split())[:500]}), file=reports)
     finally:
         _end(place, folder)
+
+
+def _how_it_ended(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code == -signal.SIGBUS:
+        return "was killed by SIGBUS, as happens when /dev/shm is full"
+    return f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
 
 
 def _end(place: Place, folder: str) -> NoReturn:

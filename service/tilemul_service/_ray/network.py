@@ -26,6 +26,8 @@ _ATTEMPTS_PER_WARNING = 120
 
 @dataclass(frozen=True)
 class Place:
+    """A node's address and ports, and those of its head."""
+
     node_ip: str = _LOOPBACK
     head_address: str | None = None
     """IP:PORT of the head to join. None where this node is the head."""
@@ -50,6 +52,17 @@ def locate_patiently(settings: "NodeSettings", *, head: bool, seconds: float) ->
             _log.warning("%s; waiting for it", silence)
         attempts += 1
         time.sleep(_PAUSE_SECONDS)
+
+
+def is_silent(address: tuple[str, int], seconds: float) -> bool:
+    """Whether the server there neither greets nor hangs up on a caller who says nothing, as when stopped."""
+    try:
+        with socket.create_connection(address, seconds) as probe:
+            probe.shutdown(socket.SHUT_WR)
+            probe.recv(1)
+    except OSError as error:
+        return isinstance(error, TimeoutError)
+    return False
 
 
 def _locate(settings: "NodeSettings", head: bool) -> Place:

@@ -33,6 +33,8 @@ class NodeFailedError(StartError):
 
 
 class NodeProcess:
+    """A handle on the keeper, and so on the node."""
+
     def __init__(self, place: Place, capacity: Capacity) -> None:
         """Returns at once, so that the caller can import Ray while the node starts."""
         parent = tempfile.gettempdir()
@@ -63,9 +65,11 @@ class NodeProcess:
     def is_running(self) -> bool:
         return self._keeper.poll() is None
 
-    def wait_until_down(self) -> None:
+    def wait_until_down(self) -> str:
+        """Why the node ended."""
         assert self._keeper.stdout
-        self._keeper.stdout.read()
+        report: dict[str, str] = json.loads(self._keeper.stdout.read() or "{}")
+        return report.get("ended", "the process that Ray ran under has ended")
 
     def stop(self) -> None:
         assert self._keeper.stdin

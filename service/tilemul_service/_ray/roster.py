@@ -34,6 +34,8 @@ _FAILED_STARTS_TOLERATED = 3
 
 @dataclass(frozen=True)
 class _Recruit:
+    """A worker that is starting."""
+
     actor: Any
     description: Future[tuple[int, frozenset[str]]]
     deadline: float
@@ -60,7 +62,7 @@ class _Member:
 
 
 class Roster:
-    """`nodes` and `workers` are snapshots, replaced whole, so any thread may read them."""
+    """The cluster's nodes and workers. `nodes` and `workers` are snapshots, which any thread may read."""
 
     def __init__(self, local_id: str, hung_seconds: float) -> None:
         self.nodes: tuple[Node, ...] = ()
@@ -68,6 +70,8 @@ class Roster:
         self.local_id = local_id
         self.last_census = time.monotonic()
         self.local_node_is_dead = False
+        self.local_raylet: tuple[str, int] | None = None
+        """Where this machine's raylet listens, after the first census."""
         self.start_failure: str | None = None
         """Why the last worker on this machine did not start."""
         self._members: dict[str, _Member] = {}
@@ -107,6 +111,8 @@ class Roster:
             del self._members[node_id]
         for node_id in alive.keys() - self._members.keys():
             node = alive[node_id]
+            if node_id == self.local_id:
+                self.local_raylet = node["NodeManagerAddress"], node["NodeManagerPort"]
             try:
                 offer = capacity.of_ray_node(node["Labels"], node["Resources"])
             except StartError as error:  # Its store is too small to work in.

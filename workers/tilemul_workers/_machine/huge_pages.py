@@ -6,6 +6,7 @@ read-only. Wherever a step is refused, the store is simply read as Ray mapped it
 """
 
 import ctypes
+import errno
 import mmap
 import sys
 import weakref
@@ -17,7 +18,7 @@ from tilemul_workers._types import Array, ceil_div
 
 _PAGE_BYTES = 2 << 20
 _PROT_NONE, _MREMAP_TO_ADDRESS, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0, 3, 22, 25
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: int) -> int:
@@ -68,7 +69,7 @@ class _View:
 
 
 class HugePages:
-    """For one connection to one store: Ray keeps that mapped for as long as the connection lasts."""
+    """Gives views of one object store through huge pages. The store must stay mapped while this lives."""
 
     def __init__(self) -> None:
         self._store: _Store | None = None
@@ -90,13 +91,18 @@ class HugePages:
         store.enlarge(offset, shard.nbytes)
         return np.asarray(_View(shard, store))
 
-    def expect(self, nbytes: int) -> None:
-        """Enlarges the pages where the next object is likely to lie, while there is nothing to copy."""
+    def expect(self, nbytes: int) -> bool:
+        """Takes and enlarges the pages where the next object is likely to lie, before anything is in them.
+
+        False if shared memory has no room for them.
+        """
         store, offset = self._store, self._used_bytes - self._used_bytes % mmap.PAGESIZE
-        if store is not None and store.twin != -1 and _PAGE_BYTES <= nbytes <= store.nbytes - offset:
-            store.enlarge(offset, nbytes)
-            # Else Ray's copy faults each 4 KiB.
-            _call("madvise", store.start + offset, nbytes, _MADV_POPULATE_READ)
+        if store is None or store.twin == -1 or not _PAGE_BYTES <= nbytes <= store.nbytes - offset:
+            return True
+        store.enlarge(offset, nbytes)
+        # Else Ray's copy faults each 4 KiB. EFAULT stands for the SIGBUS that the copy would get.
+        failed = _call("madvise", store.start + offset, nbytes, _MADV_POPULATE_READ)
+        return not failed or ctypes.get_errno() != errno.EFAULT
 
 
 def _store_around(address: int) -> _Store | None:

@@ -4,7 +4,7 @@ The library's own backend is `LocalBackend`, in plain memory and threads. The se
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -71,8 +71,11 @@ class Backend(Protocol):
     def nodes(self) -> Sequence[Node]:
         """The nodes that take tiles, the local one first. It is the same object until they change."""
 
-    def hold(self, array: Array, node_id: str) -> Shard:
-        """Puts packed bytes on that node, and waits until they are there. Raises `WorkerLost`."""
+    def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
+        """Puts packed bytes on that node, and waits until they are there. Raises `WorkerLost`.
+
+        It calls `check` while it waits, which ends the wait by raising.
+        """
 
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None

@@ -65,7 +65,7 @@ class Supply:
         if side.cached:
             self._filled.add(side)
         start = time.time()
-        held = self._cluster.hold(shard, node_id)
+        held = self._cluster.hold(shard, node_id, self._run.check)
         held.cached = side.cached
         self._run.record("pack", start)
         return held
