@@ -61,7 +61,7 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
     is_one_text_row = not reading.typed and not is_json(body) and data.shape[0] == 1
     if is_one_text_row and may_have_lost_line_breaks(exchange_of(request), body):
         notes = [*notes, f"the file was read as one line. If it has more: {CURL_ADVICE}"]
-    return created_response(matrix.model_copy(update={"notes": notes}), {})
+    return created_response(matrix.model_copy(update={"notes": list(notes)}), {})
 
 
 @router.get("/v1/matrices")
