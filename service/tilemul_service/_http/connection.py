@@ -1,4 +1,4 @@
-"""The limits that apply below ASGI: a client that is slow, or whose request is not HTTP.
+"""What happens below ASGI: a client that is slow, asks for another protocol, or does not speak HTTP.
 
 One rule covers headers, bodies, replies and idle connections. Whenever the server is waiting for the client,
 the client has `timeout_keep_alive` seconds to finish that step or to move another 16 KiB.
@@ -7,6 +7,7 @@ the client has `timeout_keep_alive` seconds to finish that step or to move anoth
 import asyncio
 import http
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
@@ -14,12 +15,18 @@ from tilemul._contract.records import Problem
 
 _STEP_BYTES = 16 << 10
 _MAX_HEAD_BYTES = 128 << 10
+_MAX_URL_BYTES = (64 << 10) - 1  # the most that httptools can split
 # After an early refusal, long enough for most clients to finish sending, and so to read why.
 _LINGER_SECONDS = 5
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's connection, with our limits, and with problem documents for its refusals."""
+
+    reusable = True  # whether it may stay open after a reply
     _head_bytes: int | None = None  # None outside a request's line and headers
+    _fed_bytes = 0  # of the data that is being parsed
+    _refused = False
     _receiving = False
     _received_bytes = 0
     _unsent_bytes = 0
@@ -34,14 +41,45 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        if self._refused:
+            return
+        self._fed_bytes = len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError as failure:
+            cause = failure.__context__  # what one of the parser's callbacks raised
+            not_http = InvalidRequestError("the request is not valid HTTP/1.1", status=400)
+            self._refuse(cause if isinstance(cause, Error) else not_http)
+            return
         self._received_bytes += len(data)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self._refuse(TooLargeError(f"the headers take over {_MAX_HEAD_BYTES:,} bytes", status=431))
+            if error := self._too_long(self._head_bytes):
+                self._refuse(error)
         elif self._received_bytes >= _STEP_BYTES and self._is_answering():
             self._restart_clock()
+
+    def _parse(self, data: bytes) -> None:
+        """Declines any `Upgrade`. The parser drops such a request's body, so it gets the rest again."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                version = self.parser.get_http_version().encode()
+                lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _too_long(self, head_bytes: int) -> TooLargeError | None:
+        if len(self.url) > _MAX_URL_BYTES:
+            advice = "send long options, such as vectors, in the body"
+            return TooLargeError(
+                f"the path and query take over {_MAX_URL_BYTES:,} bytes; {advice}", status=414
+            )
+        if head_bytes > _MAX_HEAD_BYTES:
+            return TooLargeError(f"the headers take over {_MAX_HEAD_BYTES:,} bytes", status=431)
+        return None
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -49,24 +87,33 @@ class Connection(HttpToolsProtocol):
         self._restart_clock()
 
     def on_headers_complete(self) -> None:
+        if (self._head_bytes or 0) + self._fed_bytes > _MAX_URL_BYTES:  # most heads need no measuring
+            head_bytes = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if error := self._too_long(head_bytes):
+                raise error
         self._head_bytes = None
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            if not self.reusable:
+                self.cycle.keep_alive = False
+        elif self.parser.get_method() == b"CONNECT":
+            raise InvalidRequestError("this server is not a proxy, so it takes no CONNECT", status=400)
 
     def on_message_complete(self) -> None:
         self._receiving = False
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._unset_keepalive_if_required()  # `_check` does its work
         self._restart_clock()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._restart_clock()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(InvalidRequestError("the request is not valid HTTP/1.1", status=400))
+    def timeout_keep_alive_handler(self) -> None:
+        """uvicorn's own timeout would cut off a reply that is still being read. `_check` does its work."""
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
@@ -86,11 +133,13 @@ class Connection(HttpToolsProtocol):
         is_our_turn = self._is_answering() and not awaits_request and not unsent_bytes
         if is_our_turn or before - unsent_bytes >= _STEP_BYTES:
             self._restart_clock()
-        was_refused = self._receiving and self._head_bytes is None and not self._is_answering()
+        answered_early = self._receiving and self._head_bytes is None and not self._is_answering()
+        was_refused = self._refused or answered_early
         if self.loop.time() - self._since <= (min(patience, _LINGER_SECONDS) if was_refused else patience):
             return
         if awaits_request and not was_refused and not unsent_bytes:
             self._refuse(InvalidRequestError(f"the request stalled for {patience:g} seconds", status=408))
+            self.transport.close()
         else:
             self.transport.abort()
 
@@ -105,4 +154,9 @@ class Connection(HttpToolsProtocol):
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
                 + body
             )
-        self.transport.close()
+        if self._is_answering() or self.transport.is_closing():
+            self.transport.close()
+        else:  # closing with input unread would reset the connection, and the client might lose the reply
+            self._refused = True
+            self.transport.write_eof()
+            self._restart_clock()

@@ -22,6 +22,8 @@ _HUNG_UP = 499  # nginx's number for it
 
 
 class Gate:
+    """The ASGI application that uvicorn calls, around FastAPI's."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -35,6 +37,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, scope)
         method, path = scope["method"], scope["path"]
+        if method == "HEAD":  # every GET route takes it
+            scope, send = {**scope, "method": "GET"}, _without_body(send)
         shortcut = self._shortcuts.get(path) if method == "POST" else None
         outcome: dict[str, str] = {}
 
@@ -94,6 +98,17 @@ class Gate:
             ms=round(seconds * 1e3, 2),
             **outcome,
         )
+
+
+def _without_body(send: Send) -> Send:
+    """Ends a reply with its headers. A stream then sees that it is over, and reads no further."""
+
+    async def send_head(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            await send(message)
+            await send({"type": "http.response.body"})
+
+    return send_head
 
 
 def _route_of(scope: Scope) -> str:

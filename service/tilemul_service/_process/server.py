@@ -5,6 +5,7 @@ A drain refuses new work while requests and running jobs finish. Unfinished jobs
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import socket
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 
 from tilemul_service._http.connection import Connection
+from tilemul_service._http.listener import Listener
 from tilemul_service._process.logs import log
 from tilemul_service._process.service import Service
 from tilemul_service._process.signals import Signals
@@ -33,12 +35,12 @@ class _Server(uvicorn.Server):
 
 
 async def answer(
-    service: Service, listener: socket.socket, signals: Signals, on_ready: Callable[[], None]
+    service: Service, listening: socket.socket, signals: Signals, on_ready: Callable[[], None]
 ) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS, "blocking"))
     config = uvicorn.Config(
         create_app(service),
-        http=Connection,
+        http="httptools",
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -51,7 +53,9 @@ async def answer(
         timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
     )
     server = _Server(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
+    connect = functools.partial(Connection, config, server.server_state, {})
+    listener = Listener(listening, connect, server.server_state.connections)
     sweeping = asyncio.create_task(service.sweep_forever())
     service.jobs.resume()
     gc.freeze()  # a full collection over all that the imports made would stall requests for 100 ms
@@ -67,6 +71,7 @@ async def answer(
     service.products.stop()
     sweeping.cancel()
     await _until(lambda: not service.jobs.running, _LAST_WORDS_SECONDS)
+    listener.close()
     server.should_exit = True
     await serving
 

@@ -21,14 +21,12 @@ class Health(BaseModel):
     version: str
 
 
-@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", openapi_extra=schema.PUBLIC)
 async def health() -> Health:
     """Succeeds while the process answers."""
     return Health(status="ok", version=VERSION)
 
 
-@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", openapi_extra=schema.PUBLIC)
 async def readiness(request: Request) -> Health:
     """Succeeds if a product sent now would run. Otherwise it is a 503 that says why."""
