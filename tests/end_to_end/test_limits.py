@@ -176,6 +176,23 @@ def test_a_broken_upload_leaves_nothing(http, strict):
     assert metric(http, "disk_bytes") == used
 
 
+def test_a_trickling_upload_holds_little_more_than_it_has_sent():
+    """One body is too large for memory, and the other would take all of it."""
+    limits = "--workers", 1, "--disk-quota-bytes", "400MB"
+    with running_server(*limits, env={"TILEMUL_API_KEY": KEY}) as server, connect(server, KEY) as http:
+        with raw_socket(server) as to_file, raw_socket(server) as to_memory:
+            to_file.sendall(upload_head(399_000_000) + bytes(20_000_000))
+            to_memory.sendall(upload_head(256 << 20) + bytes(20_000_000))
+            assert wait_until(lambda: metric(http, "disk_bytes")) <= 20_000_000
+            put(http, "meanwhile", whole_numbers(1000, 1000))
+            with raw_socket(server) as third:
+                third.sendall(upload_head(100_000_000) + bytes(50_000_000))
+                assert len(list((server.data_dir / "scratch").iterdir())) == 1
+        with raw_socket(server) as too_large:
+            too_large.sendall(upload_head(401_000_000) + bytes(300_000))
+            assert status_of(too_large) == 507
+
+
 def test_the_quota_refuses_uploads_and_jobs(http, strict):
     for seed in range(3):
         put(http, f"ballast{seed}", whole_numbers(4000, 1000, seed=seed))

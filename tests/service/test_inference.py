@@ -217,6 +217,38 @@ def refusal(response):
     return f"{response.status_code} {document['error']}"
 
 
+def test_what_kserves_client_sends_is_served(http):
+    free = {"content_type": "np", "trace": 7}
+    request = {
+        "id": "1",
+        "model_name": "oip-weights",
+        "inputs": [vector(parameters=free)],
+        "outputs": [{"name": "C", "parameters": free}],
+    }
+    assert http.post(INFER, json=request).json()["outputs"][0]["data"] == WEIGHTS[0].tolist()
+    text = json.dumps(request | {"inputs": [vector(data=None, parameters=free | {"binary_data_size": 20})]})
+    reply = http.post(INFER, content=text.encode() + X[0].tobytes(), headers={LENGTH: str(len(text))})
+    assert reply.json()["outputs"][0]["data"] == (X[0] @ WEIGHTS).tolist()
+
+
+def test_a_large_binary_body_without_its_length_is_told_so(guarded):
+    body, _ = binary_request(size=40_000, tail=bytes(40_000), shape=[2000, 5])
+    assert LENGTH in refusal(guarded[1].post(INFER, content=body))
+
+
+def test_metrics_have_whole_routes_and_every_job_state(guarded):
+    _, http = guarded
+    routes = ["/v2", "/v2/models/{name}", "/v2/models/{name}/versions/{version}/config"]
+    for route in routes:
+        assert http.get(route.format(name="matmul", version=1)).status_code == 200
+    http.post(INFER, json={"inputs": [vector()]})
+    text = http.get("/metrics").text
+    for route in [*routes, "/v2/models/{name}/infer"]:
+        assert f'route="{route}"' in text
+    for state in ("succeeded", "failed", "cancelled"):
+        assert f'tilemul_jobs_total{{state="{state}"}} 0.0' in text
+
+
 def test_plain_json_gets_plain_json(http):
     response = http.post(INFER, json={"inputs": [vector(shape=[1, 5], data=[[1, 0, 0, 0, 0]])]})
     assert response.json()["outputs"] == [
@@ -268,7 +300,8 @@ GZIPPED = HEADERS | {"Content-Encoding": "gzip"}
     [
         (b"", {}, "400 the body is not valid JSON"),
         (b"[]", {}, "422 the request's JSON: it must be an object"),
-        (BODY, {}, "400 the body is not valid JSON"),
+        (BODY, {}, f"400 binary_data_size needs the header {LENGTH}"),
+        (BODY[:-1] + b"\xff", {}, f"400 binary_data_size needs the header {LENGTH}"),
         (BODY, {LENGTH: "-1"}, f"400 {LENGTH} must be a count"),
         (BODY, {LENGTH: "9"}, f"400 the part that {LENGTH} covers is not valid JSON"),
         (BODY, {LENGTH: "9" * 19}, f"400 {LENGTH} is 9,999"),

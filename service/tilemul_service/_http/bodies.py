@@ -1,7 +1,6 @@
 """Receives a body within the limits: into memory if there is room, and otherwise into a mapped file."""
 
 import asyncio
-import functools
 import re
 from collections.abc import AsyncIterator
 
@@ -20,6 +19,7 @@ CURL_ADVICE = "`curl -d` strips line breaks from a file, so use `curl --data-bin
 
 _LEAD_BYTES = 256 << 10  # read before deciding where the body goes
 _WRITE_BYTES = 8 << 20
+_MEMORY_STEP_BYTES = 2 << 20  # a huge page
 _LINE_BREAK = re.compile(rb"[\r\n]")
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")
 
@@ -34,14 +34,14 @@ def may_have_lost_line_breaks(exchange: Exchange, body: Buffer) -> bool:
     return is_form and _LINE_BREAK.search(body, 0, _LEAD_BYTES) is None
 
 
-def _check_size(exchange: Exchange, nbytes: int, *, in_json: bool) -> None:
+def _check_size(exchange: Exchange, nbytes: int, json_advice: str | None = None) -> None:
+    """With `json_advice`, the limit for JSON applies too."""
     settings = exchange.service.settings
     if nbytes > settings.max_body_bytes:
         raise TooLargeError(f"the body is over this server's limit of {settings.max_body_bytes:,} bytes")
-    if in_json and nbytes > settings.max_json_bytes:
+    if json_advice and nbytes > settings.max_json_bytes:
         raise TooLargeError(
-            f"the body is over this server's limit for JSON, {settings.max_json_bytes:,} bytes; "
-            "send .npy or safetensors"
+            f"the body is over this server's limit for JSON, {settings.max_json_bytes:,} bytes; {json_advice}"
         )
 
 
@@ -52,23 +52,26 @@ async def _next_chunk(request: Request) -> tuple[bytes, bool]:
     return message["body"], message["more_body"]
 
 
-async def receive_body(request: Request, *, may_be_json: bool = True) -> Buffer:
+async def receive_body(
+    request: Request, *, may_be_json: bool = True, json_advice: str = "send .npy or safetensors"
+) -> Buffer:
     """The body, which is valid until the reply is over."""
     exchange = exchange_of(request)
     if exchange.headers.get(b"content-type", b"").startswith(b"multipart/"):
         raise BadFileError("send the file itself as the body, as `curl --data-binary @FILE` does", status=415)
     promised = int(exchange.headers.get(b"content-length", 0))
-    _check_size(exchange, promised, in_json=False)
+    _check_size(exchange, promised)
     lead, more = await _next_chunk(request)
     while more and len(lead) < _LEAD_BYTES:
-        _check_size(exchange, promised, in_json=may_be_json and len(lead) > 8 and is_json(lead))
+        if may_be_json and len(lead) > 8 and is_json(lead):
+            _check_size(exchange, promised, json_advice)
         chunk, more = await _next_chunk(request)
         lead += chunk
     # A whole .npy file has a NUL in its version, and `curl -d` strips those too.
     if lead.startswith(npy.MAGIC) and b"\0" not in lead[:8] and may_have_lost_line_breaks(exchange, lead):
         raise BadFileError(f"the .npy file's header has no end; {CURL_ADVICE}")
-    in_json = may_be_json and is_json(lead)
-    _check_size(exchange, max(promised, len(lead)), in_json=in_json)
+    advice = json_advice if may_be_json and is_json(lead) else None
+    _check_size(exchange, max(promised, len(lead)), advice)
     if not more:
         return lead
 
@@ -78,37 +81,53 @@ async def receive_body(request: Request, *, may_be_json: bool = True) -> Buffer:
         while more:
             chunk, more = await _next_chunk(request)
             received += len(chunk)
-            _check_size(exchange, received, in_json=in_json)
+            _check_size(exchange, received, advice)
             yield chunk
 
-    memory = exchange.service.memory
-    if promised and memory.take(promised):
-        exchange.cleanups.append(functools.partial(memory.give_back, promised))
-        return await _into_memory(chunks(), promised)
+    if promised:
+        return await _into_memory(chunks(), promised, exchange)
     return await _into_file(chunks(), promised, exchange)
 
 
-async def _into_memory(chunks: AsyncIterator[bytes], nbytes: int) -> Buffer:
-    body, filled = (
-        np.empty(nbytes, np.uint8).data,
-        0,
-    )  # NumPy asks for huge pages, and does not clear them twice
+async def _into_memory(chunks: AsyncIterator[bytes], nbytes: int, exchange: Exchange) -> Buffer:
+    """Takes from the shared memory as the body arrives, and moves to a file if that runs out."""
+    memory = exchange.service.memory
+    if not memory.take(nbytes):
+        return await _into_file(chunks, nbytes, exchange)
+    memory.give_back(nbytes)
+    filled = taken = 0
+    exchange.cleanups.append(lambda: memory.give_back(taken))
+    body = np.empty(nbytes, np.uint8).data  # NumPy asks for huge pages, and does not clear them twice
     async for chunk in chunks:
         body[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
+        if filled > taken:
+            step = min(filled + _MEMORY_STEP_BYTES, nbytes) - taken
+            if not memory.take(step):
+                return await _into_file(chunks, nbytes, exchange, body[:filled])
+            taken += step
     return body[:filled]
 
 
-async def _into_file(chunks: AsyncIterator[bytes], promised_bytes: int, exchange: Exchange) -> Buffer:
-    draft = await asyncio.to_thread(exchange.service.disk.draft, promised_bytes)
+async def _into_file(
+    chunks: AsyncIterator[bytes], promised_bytes: int, exchange: Exchange, start: Buffer = b""
+) -> Buffer:
+    """A body that cannot fit is refused at once, but the file takes its room only as the body arrives."""
+    disk = exchange.service.disk
+    await asyncio.to_thread(disk.check_room, promised_bytes)
+    draft = await asyncio.to_thread(disk.draft, 0)
     exchange.cleanups.append(draft.discard_soon)
-    batch: list[bytes] = []
-    batch_bytes = 0
+    batch, received, written = [start], len(start), 0
+
+    def write() -> None:
+        draft.reserve(received)
+        draft.append(batch)
+
     async for chunk in chunks:
         batch.append(chunk)
-        batch_bytes += len(chunk)
-        if batch_bytes >= _WRITE_BYTES:
-            await asyncio.to_thread(draft.append, batch)
-            batch, batch_bytes = [], 0
-    await asyncio.to_thread(draft.append, batch)
+        received += len(chunk)
+        if received - written >= _WRITE_BYTES:
+            await asyncio.to_thread(write)
+            batch, written = [], received
+    await asyncio.to_thread(write)
     return draft.mapping()

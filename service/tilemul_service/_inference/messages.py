@@ -1,6 +1,6 @@
 """The JSON part of an inference request and of its reply."""
 
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,10 +15,22 @@ _UNSUPPORTED = {
 
 
 class _Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, protected_namespaces=())
 
 
-class InputParameters(_Message):
+class _TensorParameters(_Message):
+    """A client may attach any parameter to a tensor. Those that mean nothing here are ignored."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name in _UNSUPPORTED.keys() & (self.model_extra or {}):
+            raise ValueError(_UNSUPPORTED[name])
+        return self
+
+
+class InputParameters(_TensorParameters):
     binary_data_size: int | None = Field(None, ge=0, description="Its bytes follow the JSON, for `data`.")
 
 
@@ -30,7 +42,7 @@ class InferenceInput(_Message):
     parameters: InputParameters | None = None
 
 
-class OutputParameters(_Message):
+class OutputParameters(_TensorParameters):
     binary_data: bool | None = Field(None, description="Overrides the request's `binary_data_output`.")
 
 
@@ -41,6 +53,8 @@ class WantedOutput(_Message):
 
 class InferenceRequest(_Message):
     id: str | None = Field(None, max_length=4096, description="Comes back in the reply.")
+    model_name: str | None = Field(None, description="Ignored: the path names the model.")
+    model_version: str | None = Field(None, description="Ignored.")
     parameters: dict[str, Any] | None = Field(None, description="The product's options.")
     inputs: list[InferenceInput]
     outputs: list[WantedOutput] | None = Field(None, description="Without it, all of them.")
@@ -68,8 +82,8 @@ def parse_request(value: Any) -> InferenceRequest:
     except pydantic.ValidationError as error:
         faults = error.errors(include_input=False)
     for fault in faults:
-        if reason := _UNSUPPORTED.get(str(fault["loc"][-1]) if fault["loc"] else ""):
-            raise InvalidRequestError(reason)
+        if fault["type"] == "value_error":
+            raise InvalidRequestError(str(fault["ctx"]["error"]))
     first = faults[0]
     place = ".".join(map(str, first["loc"]))[:100] or "JSON"
     reasons = {"extra_forbidden": "it is unknown", "model_type": "it must be an object"}

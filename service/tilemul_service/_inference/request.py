@@ -21,6 +21,7 @@ from tilemul_workers._files import from_json
 from tilemul_workers._product.request import Operand, ProductRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+BINARY_ADVICE = f"send binary tensors, with the header {JSON_LENGTH} to say where the JSON ends"
 BINARY_OUTPUT = "binary_data_output"
 
 # Clients send these for Triton's scheduler, and they change no result.
@@ -63,11 +64,18 @@ def _read_json(body: Sections, json_bytes: int | None, settings: Settings) -> In
     most = min(settings.max_json_bytes, settings.max_body_bytes)
     text = body.read(most + 1 if json_bytes is None else min(json_bytes, most + 1))
     if len(text) > most:
-        raise TooLargeError(f"the JSON is over this server's limit of {most:,} bytes; send binary tensors")
+        raise TooLargeError(f"the JSON is over this server's limit of {most:,} bytes; {BINARY_ADVICE}")
     if json_bytes is not None and len(text) < json_bytes:
         raise BadFileError(f"{JSON_LENGTH} is {json_bytes:,}, but the body has only {len(text):,} bytes")
     what = "the body" if json_bytes is None else f"the part that {JSON_LENGTH} covers"
-    return parse_request(json_arrays.loads(text, what, max_nesting=settings.max_json_depth))
+    try:
+        return parse_request(json_arrays.loads(text, what, max_nesting=settings.max_json_depth))
+    except BadFileError as error:
+        if json_bytes is None and b'"binary_data_size"' in bytes(text[:_UNCHECKED_BYTES]):
+            raise BadFileError(
+                f"binary_data_size needs the header {JSON_LENGTH}; without it, {error}"
+            ) from None
+        raise
 
 
 def _check_names(model: str, names: Collection[str]) -> None:

@@ -14,9 +14,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 _BOUNDS = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_JOB_ENDS = ("succeeded", "failed", "cancelled")
 
 
 class _Durations:
+    """One series of a histogram."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(_BOUNDS) + 1)
         self.total = 0.0
@@ -42,9 +45,11 @@ def _histogram(name: str, help: str, label: str, series: Mapping[str, _Durations
 
 
 class Metrics(Collector):
+    """The counts and readings that `/metrics` shows."""
+
     def __init__(self) -> None:
         self._requests: Counter[tuple[object, ...]] = Counter()
-        self._jobs: Counter[tuple[object, ...]] = Counter()
+        self._jobs: Counter[tuple[object, ...]] = Counter({(state,): 0 for state in _JOB_ENDS})
         self._by_route: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._by_stage: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._readings: list[tuple[str, str, Callable[[], float]]] = []

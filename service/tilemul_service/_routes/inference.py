@@ -19,17 +19,17 @@ from tilemul_service._http.waiting import finishes, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
 from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, choose_outputs, encode_reply
-from tilemul_service._inference.request import JSON_LENGTH, parse_json_length, read_request
+from tilemul_service._inference.request import BINARY_ADVICE, JSON_LENGTH, parse_json_length, read_request
 from tilemul_service._inference.sections import is_compressed, sections_of
 from tilemul_service._routes import schema
 from tilemul_service._routes.operations import readiness
 
-router = APIRouter(prefix="/v2", tags=["inference"])
-_model = APIRouter()  # mounted twice, with a version and without
+router = APIRouter(tags=["inference"])
 
 
 _Name = Annotated[str, Path(description="A stored matrix's name or id, or `matmul`.", examples=["matmul"])]
 _Result = TypeVar("_Result")
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 
 
 class ServerMetadata(BaseModel):
@@ -65,42 +65,65 @@ def _request_schema() -> dict[str, Any]:
     }
 
 
-@router.get("")
+async def _check_version(name: _Name, version: Annotated[str, Path(examples=[models.VERSION])]) -> None:
+    models.check_version(name, version)
+
+
+def _model_route(method: str, ending: str, **details: Any) -> Callable[[_Endpoint], _Endpoint]:
+    """Adds a route with a version and without. Each has its whole path, which is its label in the metrics."""
+
+    def add(endpoint: _Endpoint) -> _Endpoint:
+        router.add_api_route("/v2/models/{name}" + ending, endpoint, methods=[method], **details)
+        router.add_api_route(
+            "/v2/models/{name}/versions/{version}" + ending,
+            endpoint,
+            methods=[method],
+            dependencies=[Depends(_check_version)],
+            operation_id=f"{endpoint.__name__}_at_version",
+            **details,
+        )
+        return endpoint
+
+    return add
+
+
+@router.get("/v2")
 async def describe_server() -> ServerMetadata:
     extensions = ["binary_tensor_data", "model_configuration", "parameters"]
     return ServerMetadata(name=models.PLATFORM, version=VERSION, extensions=extensions)
 
 
-@router.get("/health/live", openapi_extra=schema.PUBLIC)
+@router.get("/v2/health/live", openapi_extra=schema.PUBLIC)
 async def server_live() -> dict[str, bool]:
     """As `/healthz`."""
     return {"live": True}
 
 
-@router.get("/health/ready", openapi_extra=schema.PUBLIC)
+@router.get("/v2/health/ready", openapi_extra=schema.PUBLIC)
 async def server_ready(request: Request) -> dict[str, bool]:
     """As `/readyz`."""
     await readiness(request)
     return {"ready": True}
 
 
-@_model.get("")
+@_model_route("GET", "")
 async def describe_model(request: Request, name: _Name) -> models.ModelMetadata:
     return models.describe(service_of(request).matrices, name)
 
 
-@_model.get("/config")
+@_model_route("GET", "/config")
 async def get_model_config(request: Request, name: _Name) -> models.ModelConfig:
     return models.config_of(await describe_model(request, name))
 
 
-@_model.get("/ready")
+@_model_route("GET", "/ready")
 async def model_ready(request: Request, name: _Name) -> dict[str, str | bool]:
     await describe_model(request, name)
     return {"name": name, **await server_ready(request)}
 
 
-@_model.post(
+@_model_route(
+    "POST",
     "/infer",
     response_model=InferenceReply,
     responses={200: {"content": {BINARY_MEDIA_TYPE: schema.BINARY}}},
@@ -112,7 +135,7 @@ async def infer(request: Request, name: _Name) -> Response:
     service = exchange.service
     json_bytes = parse_json_length(exchange.header(JSON_LENGTH.lower().encode()))
     compressed = is_compressed(exchange.header(b"content-encoding"))
-    body = await receive_body(request, may_be_json=json_bytes is None)
+    body = await receive_body(request, may_be_json=json_bytes is None, json_advice=BINARY_ADVICE)
     sections = sections_of(body, service.scratch, compressed=compressed)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
     inference, asked = await _call(
@@ -144,16 +167,3 @@ async def infer(request: Request, name: _Name) -> Response:
 
 async def _call(work: Callable[[], _Result], *, is_quick: bool) -> _Result:
     return work() if is_quick else await asyncio.to_thread(work)
-
-
-async def _check_version(name: _Name, version: Annotated[str, Path(examples=[models.VERSION])]) -> None:
-    models.check_version(name, version)
-
-
-router.include_router(_model, prefix="/models/{name}")
-router.include_router(
-    _model,
-    prefix="/models/{name}/versions/{version}",
-    dependencies=[Depends(_check_version)],
-    generate_unique_id_function=lambda route: f"{route.name}_at_version",
-)
