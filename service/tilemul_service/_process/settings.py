@@ -2,13 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import platformdirs
 from pydantic import ByteSize, Field, SecretStr, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 _DAY = 24 * 60 * 60
+
+
+class _Variables(EnvSettingsSource):
+    """The environment, less what Kubernetes adds: a Service `tilemul-http` sets TILEMUL_HTTP_PORT=tcp://..."""
+
+    def __call__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in super().__call__().items()
+            if not (name.endswith("_port") and re.match("(tcp|udp|sctp)://", str(value)))
+        }
 
 
 class NodeSettings(BaseSettings):
@@ -26,6 +37,12 @@ class NodeSettings(BaseSettings):
     hung_worker_seconds: float = Field(
         15, gt=0, description="How long past its expected time a tile may take before its worker is replaced."
     )
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, _Variables(settings_cls)
 
 
 class Settings(NodeSettings):
