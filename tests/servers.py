@@ -22,8 +22,8 @@ class Server:
     data_dir: Path
 
 
-def serve_command(*flags):
-    return [sys.executable, "-m", "tilemul_service", "serve", "--port", "0", *map(str, flags)]
+def serve_command(*flags, python=(sys.executable,)):
+    return [*python, "-m", "tilemul_service", "serve", "--port", "0", *map(str, flags)]
 
 
 def clean_environment(extra=None):
@@ -33,7 +33,7 @@ def clean_environment(extra=None):
 
 
 @contextlib.contextmanager
-def running_server(*flags, data_dir=None, env=None):
+def running_server(*flags, data_dir=None, env=None, python=(sys.executable,)):
     """Starts `tilemul serve` on a free port and waits until it answers. It ends when the test run does."""
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -46,7 +46,7 @@ def running_server(*flags, data_dir=None, env=None):
         pipes = ("--ready-fd", ready_for_child, "--lifeline-fd", lifeline_for_child)
         with log.open("wb") as output:
             process = subprocess.Popen(
-                serve_command("--data-dir", data_dir, *pipes, *flags),
+                serve_command("--data-dir", data_dir, *pipes, *flags, python=python),
                 env=clean_environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
