@@ -1,11 +1,10 @@
 """PyTorch tensors, pandas frames and SciPy vectors as operands."""
 
 import asyncio
-import subprocess
-import sys
-
 import importlib
 import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np

@@ -66,7 +66,8 @@ class JobTask:
         spans = self._spans + (run.spans if run else [])
         origin = min([job.created.timestamp(), *(span.start for span in spans)])
         plane = (run.product.a.lines, run.product.b.lines) if run else None
-        return chrome_trace(spans, origin, f"job {job.id}", plane)
+        plan = run.plan() if run else None
+        return chrome_trace(spans, origin, f"job {job.id}", plane, plan.tiles if plan else None)
 
     def cancel(self) -> None:
         self._cancelled = True

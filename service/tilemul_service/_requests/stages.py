@@ -22,12 +22,17 @@ def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
 
 
 def chrome_trace(
-    spans: Iterable[Span], origin: float, title: str, plane: tuple[int, int] | None = None
+    spans: Iterable[Span],
+    origin: float,
+    title: str,
+    plane: tuple[int, int] | None = None,
+    tiles: int | None = None,
 ) -> str:
     """Chrome's trace event format, in microseconds since `origin`, with a thread for each lane.
 
     Viewers require the spans of a thread to nest, so a lane whose spans overlap gets further threads.
     `plane` is the rows and columns that the tiles cover, which a top-k's outputs do not show.
+    `tiles` is how many were planned.
     """
     events: list[dict[str, Any]] = [_label("process_name", 0, title)]
     busy_until: dict[str, dict[int, int]] = {}  # by lane, then by thread
@@ -45,7 +50,7 @@ def chrome_trace(
             details["extent"] = [int(edge) for edge in span.extent]
         timing = {"ts": start, "dur": lane[thread] - start, "pid": 1, "tid": thread}
         events.append({"name": span.stage, "cat": span.stage, "ph": "X", **timing, "args": details})
-    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"plane": plane}}
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"plane": plane, "tiles": tiles}}
     return json.dumps(trace, separators=(",", ":"))
 
 
