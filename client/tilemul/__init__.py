@@ -26,7 +26,7 @@ from tilemul._contract.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from tilemul._contract.reports import CacheInfo, ClusterInfo, SidePlan, WorkerInfo
+from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
 from tilemul._contract.version import VERSION
 from tilemul._display.plan import Plan
 from tilemul._sdk.async_client import AsyncClient
@@ -59,6 +59,7 @@ __all__ = [
     "Matrix",
     "NotFoundError",
     "Plan",
+    "Pruned",
     "ResultOverflowError",
     "ServerError",
     "SidePlan",

@@ -208,6 +208,26 @@ def test_the_quota_refuses_and_is_given_back(tmp_path):
         matrices.put(big + 1, "two")
 
 
+def test_prune_frees_what_a_quota_error_promised_and_nothing_else(tmp_path):
+    def version(number):
+        return np.full((100, 100), float(number))
+
+    with opened(tmp_path, 450_000) as matrices:
+        nameless = matrices.put(version(0), None).id
+        in_use = matrices.hold(matrices.put(version(1), "w").id)
+        for number in (2, 3, 4):
+            matrices.put(version(number), "w")
+        two_files = 2 * in_use.path.stat().st_size
+        with pytest.raises(StorageFullError, match=f"prune` would free {two_files:,} bytes"):
+            matrices.put(version(5), "w")
+        assert matrices.prune().model_dump() == {"matrices": 2, "bytes": two_files}
+        assert len(files(tmp_path)) == 3
+        assert [read(matrices, ref)[0, 0] for ref in (nameless, in_use.id, "w")] == [0, 1, 4]
+        with pytest.raises(StorageFullError, match="in use; delete"):
+            matrices.put(np.ones((200, 200)), "w")
+        matrices.put(version(5), "w")
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]

@@ -1,4 +1,4 @@
-"""What `explain`, `cache` and `cluster` report. These are diagnostics: their values may change."""
+"""What `explain`, `cache`, `cluster` and `prune` report. These are diagnostics: their values may change."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -63,3 +63,10 @@ class ClusterInfo(_Report):
     """The workers that are alive now."""
 
     workers: list[WorkerInfo]
+
+
+class Pruned(_Report):
+    """What `prune` removed."""
+
+    matrices: int
+    bytes: int = Field(description="The size of their files.")

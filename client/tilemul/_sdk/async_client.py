@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import parse_file_options
-from tilemul._contract.reports import CacheInfo, ClusterInfo
+from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
@@ -58,6 +58,9 @@ class AsyncClient(BaseClient):
 
     async def delete(self, id_or_name: str) -> None:
         await matrices.delete(self._channel, id_or_name)
+
+    async def prune(self) -> Pruned:
+        return await self._channel.fetch_json("POST", "/v1/prune", Pruned)
 
     async def matmul(
         self,

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import parse_file_options
-from tilemul._contract.reports import CacheInfo, ClusterInfo
+from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.endpoint import Endpoint
@@ -64,6 +64,10 @@ class Client(BaseClient):
     def delete(self, id_or_name: str) -> None:
         """Delete a name, and the content with its last name; or by id, content that has no name."""
         finish(matrices.delete(self._channel, id_or_name))
+
+    def prune(self) -> Pruned:
+        """Remove the old content of names that have moved, without waiting for its grace period to end."""
+        return finish(self._channel.fetch_json("POST", "/v1/prune", Pruned))
 
     def matmul(
         self,

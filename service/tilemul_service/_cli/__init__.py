@@ -26,6 +26,7 @@ _COMMANDS = {
     "put": _Entry("matrices", "Store a matrix from a file."),
     "ls": _Entry("matrices", "List the stored matrices."),
     "rm": _Entry("matrices", "Delete stored matrices."),
+    "prune": _Entry("matrices", "Free the old content of names that have moved."),
     "jobs": _Entry("monitoring", "List jobs, or cancel, trace or collect one."),
     "status": _Entry("monitoring", "Show a server's workers and cache."),
 }

@@ -1,4 +1,4 @@
-"""`tilemul put`, `ls` and `rm`."""
+"""`tilemul put`, `ls`, `rm` and `prune`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tilemul import Matrix
+from tilemul import Matrix, Pruned
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.file_options import parse_file_options
 from tilemul._display.plan import shape_text, size_text
@@ -89,3 +89,18 @@ def rm(connection: Connection, references: tuple[str, ...], as_json: bool) -> No
                 print_lines(f"deleted {reference}")
     if as_json:
         print_json({"deleted": unique})
+
+
+@click.command(epilog="\b\nExample:\n  tilemul prune")
+@connected
+def prune(connection: Connection, as_json: bool) -> None:
+    """Remove the old content of names that have moved, without waiting for its grace period to end."""
+    pruned = Pruned(matrices=0, bytes=0)
+    if not connection.is_empty:
+        with connection.open() as tm:
+            pruned = tm.prune()
+    if as_json:
+        print_json(pruned.model_dump())
+    else:
+        noun = "matrix" if pruned.matrices == 1 else "matrices"
+        print_lines(f"removed {pruned.matrices:,} {noun}, and freed {size_text(pruned.bytes)}")

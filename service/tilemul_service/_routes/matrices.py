@@ -1,4 +1,4 @@
-"""`/v1/matrices` and `/v1/names`."""
+"""`/v1/matrices`, `/v1/names` and `/v1/prune`."""
 
 import asyncio
 from typing import Annotated
@@ -12,6 +12,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
 from tilemul._contract.records import Matrix
+from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import exchange_of, service_of
@@ -105,3 +106,9 @@ async def name_matrix(
         case {"id": str(id), **others} if not others:
             return await asyncio.to_thread(service.matrices.put_known, id, name)
     raise InvalidRequestError('the body must be {"id": ID}, with the id of a stored matrix')
+
+
+@router.post("/v1/prune")
+async def prune(request: Request) -> Pruned:
+    """Removes the content that only its grace period keeps. What a request or job is using stays."""
+    return await asyncio.to_thread(service_of(request).matrices.prune)

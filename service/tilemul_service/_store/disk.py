@@ -13,7 +13,7 @@ import shutil
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -58,6 +58,7 @@ class Disk:
         # What each was counted as. Its size now is no guide: another program may have cut or removed it.
         self._file_bytes = {path: path.stat().st_size for path in files}
         self.used_bytes = sum(self._file_bytes.values())
+        self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
         self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
         self.janitor = ThreadPoolExecutor(1, "janitor")  # freeing a large file takes too long for a request
@@ -77,14 +78,22 @@ class Disk:
         if self._quota_bytes is not None and self.used_bytes + nbytes > self._quota_bytes:
             raise StorageFullError(
                 f"this needs {nbytes:,} bytes of disk, and {self.used_bytes:,} of the server's quota of "
-                f"{self._quota_bytes:,} are in use; {_ADVICE}"
+                f"{self._quota_bytes:,} are in use; {self._advice()}"
             )
         usage = shutil.disk_usage(self.scratch)
         room = max(0, usage.free - min(_HEADROOM_BYTES, usage.total // 16))
         if nbytes > room:
             raise StorageFullError(
-                f"the server's disk is full: this needs {nbytes:,} bytes, and {room:,} are free; {_ADVICE}"
+                f"the server's disk is full: this needs {nbytes:,} bytes, and {room:,} are free; "
+                + self._advice()
             )
+
+    def _advice(self) -> str:
+        if nbytes := self.prunable_bytes():
+            return (
+                f"`tilemul prune` would free {nbytes:,} bytes that names have moved away from; or {_ADVICE}"
+            )
+        return _ADVICE
 
     def take(self, nbytes: int) -> None:
         self.check_room(nbytes)
@@ -100,9 +109,12 @@ class Disk:
         path.unlink(missing_ok=True)
         self.give_back(self._file_bytes.pop(path, 0))
 
+    def bytes_of(self, path: Path) -> int:
+        return self._file_bytes.get(path, 0)
+
     def count_as(self, path: Path, taken_bytes: int) -> None:
         """Moves a draft's bytes to the file that it became, in place of any earlier file of that name."""
-        self.give_back(self._file_bytes.get(path, 0))
+        self.give_back(self.bytes_of(path))
         self._file_bytes[path] = taken_bytes
 
     def draft(self, nbytes: int, start: Iterable[Buffer] = ()) -> "Draft":

@@ -19,6 +19,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
 from tilemul._contract.names import check_name
 from tilemul._contract.records import Matrix
+from tilemul._contract.reports import Pruned
 from tilemul._contract.wire import tensors
 from tilemul_service._store.contents import TENSOR, Content, Contents
 from tilemul_service._store.disk import Draft
@@ -75,6 +76,7 @@ class Matrices:
         for name, id in self._database.query("SELECT name, id FROM names"):
             self._named[name] = self._entries[id]
             self._entries[id].names.add(name)
+        self._disk.prunable_bytes = lambda: self._file_bytes(self._prunable())
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -181,6 +183,24 @@ class Matrices:
                             "UPDATE matrices SET used = ?1 WHERE id = ?2 AND used < ?1",
                             (entry.content.used, entry.content.id),
                         )
+
+    def prune(self) -> Pruned:
+        """Ends every grace period now, except for content that is in use."""
+        with self._changing:
+            entries = self._prunable()
+            pruned = Pruned(matrices=len(entries), bytes=self._file_bytes(entries))
+            for entry in entries:
+                self._unlist(entry)
+        self._disk.settle()
+        return pruned
+
+    def _prunable(self) -> list[_Entry]:
+        with self._lock:
+            in_grace = (entry for entry in self._entries.values() if not (entry.names or entry.kept))
+            return [entry for entry in in_grace if entry.content.holders == 1]
+
+    def _file_bytes(self, entries: list[_Entry]) -> int:
+        return sum(self._disk.bytes_of(entry.content.path) for entry in entries)
 
     def _find(self, ref: str) -> _Entry:
         entry = self._named.get(ref) or self._entries.get(ref)
