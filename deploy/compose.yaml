@@ -28,6 +28,7 @@ services:
     command: [serve, --head, --host, 0.0.0.0]
     environment:
       TILEMUL_API_KEY: ${TILEMUL_API_KEY:?set it to the key that clients must send}
+      TILEMUL_READ_KEY: ${TILEMUL_READ_KEY:-}
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a secret that only the nodes know}
     # Whoever reaches Ray's ports with its token can run code, so only HTTP is published.
     ports: ["${HTTP_ADDRESS:-127.0.0.1:8000}:8000"]

@@ -127,6 +127,15 @@ def test_what_is_both_a_file_and_a_name_is_refused(offline, tm, server, monkeypa
     assert "both a file and a stored name" in offline("matmul a.npy cli-twin.npy").err
 
 
+def test_prune(cli, tm):
+    tm.prune()
+    old = tm.put(A + 901, "cli-pruned")
+    tm.put(A + 902, "cli-pruned")
+    assert cli("prune").out.startswith("removed 1 matrix, and freed ")
+    assert old not in tm.matrices()
+    assert cli("prune --json").json == {"matrices": 0, "bytes": 0}
+
+
 def test_explain(cli):
     plan = cli("explain a.npy b.npy --kernel portable --json").json
     assert plan["kernel"].startswith("portable")
@@ -188,8 +197,18 @@ def test_a_bad_variable_is_named(offline, monkeypatch):
     assert offline("serve").err.startswith("error: TILEMUL_HTTP_PORT: ")
 
 
+def test_the_port_variables_of_kubernetes_are_ignored(monkeypatch):
+    for name in ("TILEMUL_HTTP_PORT", "TILEMUL_RAY_PORT"):
+        monkeypatch.setenv(name, "tcp://127.0.0.1:80")
+    monkeypatch.setenv("TILEMUL_MAX_JOBS", "7")
+    settings = Settings()
+    assert (settings.http_port, settings.ray_port, settings.max_jobs) == (8000, 6379, 7)
+
+
 def test_with_no_url_stored_matrices_are_those_of_the_data_folder(offline, monkeypatch):
     monkeypatch.setenv("TILEMUL_WORKERS", "1")
+    monkeypatch.setenv("TILEMUL_READ_KEY", "meant for another server")
+    monkeypatch.setenv("TILEMUL_RAY_PORT", "tcp://127.0.0.1:80")
     assert offline("ls --json").json == []
     assert "neither a file" in offline("matmul a.npy weights").err
     assert not Path("data").exists()

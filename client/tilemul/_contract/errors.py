@@ -65,7 +65,7 @@ class UnauthorizedError(Error):
 
 
 class ForbiddenError(Error):
-    """A server without an API key was reached under a foreign name or from a foreign page."""
+    """The key is read-only; or a server without a key was reached under a foreign name or page."""
 
     status, type = 403, "urn:tilemul:forbidden"
 

@@ -42,10 +42,10 @@ def local(**flags: Any) -> Client:
             "install tilemul in its place, or connect to a server with tilemul.Client(url)"
         )
     given = {name: value for name, value in flags.items() if value is not None}
-    api_key = given.pop("api_key", "")
-    child = _Child(given, api_key)
+    keys = {name: given.pop(name, "") for name in ("api_key", "read_key")}
+    child = _Child(given, keys)
     try:
-        return _LocalClient(child, child.wait_until_ready(), api_key)
+        return _LocalClient(child, child.wait_until_ready(), keys["api_key"])
     except BaseException:
         child.stop()
         raise
@@ -78,7 +78,7 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
 
 
 class _Child:
-    def __init__(self, flags: Mapping[str, Any], api_key: str) -> None:
+    def __init__(self, flags: Mapping[str, Any], keys: Mapping[str, str]) -> None:
         self._temporary_dir = None
         if "data_dir" not in flags:  # the child removes it if this process is killed, and the other way round
             self._temporary_dir = os.path.join(tempfile.gettempdir(), f"tilemul-data-{os.urandom(8).hex()}")
@@ -91,7 +91,7 @@ class _Child:
         self._ready, self._lifeline = os.fdopen(ready, "rb", 0), os.fdopen(lifeline, "wb", 0)
         _children.add(self)
         pipes = [f"--ready-fd={ready_for_child}", f"--lifeline-fd={lifeline_for_child}"]
-        # Settings take variables in any letter case. The key goes this way since `ps` shows arguments.
+        # Settings take variables in any letter case. The keys go this way since `ps` shows arguments.
         environment = {
             name: text for name, text in os.environ.items() if not name.upper().startswith("TILEMUL_")
         }
@@ -99,7 +99,7 @@ class _Child:
             self._process = subprocess.Popen(
                 # -P: a numpy.py or random.py in the caller's folder is not for the server to import.
                 [sys.executable, "-P", "-m", "tilemul_service", "serve", *pipes, *_arguments(flags)],
-                env=environment | {"TILEMUL_API_KEY": api_key},
+                env=environment | {f"TILEMUL_{name.upper()}": key for name, key in keys.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

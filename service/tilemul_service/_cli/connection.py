@@ -24,7 +24,17 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._store.lock import serving_url
 
 # A private server heeds every other setting's variable.
-_NOT_FOR_PRIVATE_SERVERS = {"host", "http_port", "api_key", "data_dir", "head", "ray_address", "node_ip"}
+_NOT_FOR_PRIVATE_SERVERS = {
+    "api_key",
+    "read_key",
+    "data_dir",
+    "host",
+    "http_port",
+    "head",
+    "ray_address",
+    "ray_port",
+    "node_ip",
+}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,13 @@ from tilemul_service._process.settings import NodeSettings, Settings
 
 _S = TypeVar("_S", bound=NodeSettings)
 
-_METAVARS = {"ray_address": "HOST:PORT", "node_ip": "IP", "host": "ADDRESS", "api_key": "KEY"}
+_METAVARS = {
+    "ray_address": "HOST:PORT",
+    "node_ip": "IP",
+    "host": "ADDRESS",
+    "api_key": "KEY",
+    "read_key": "KEY",
+}
 
 _SERVE_EXAMPLES = """Every flag is also a variable: --cache-bytes is TILEMUL_CACHE_BYTES, and --port is
 TILEMUL_HTTP_PORT. A SIZE is a number of bytes, or like 512MiB or 4GB.

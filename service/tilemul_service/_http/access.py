@@ -1,8 +1,10 @@
 """Who may ask.
 
-With an API key, whoever has it. Without one the server listens on loopback only, and the danger is a web page
-in the user's own browser: it can post to localhost, or point its own name at 127.0.0.1. `Origin` gives away
-the first, and `Host` the second.
+The API key opens every route, and the read key only those in `_READ_ROUTES`.
+
+Without a key the server listens on loopback only, and the danger is a web page in the user's own browser: it
+can post to localhost, or point its own name at 127.0.0.1. `Origin` gives away the first, and `Host` the
+second.
 """
 
 import hashlib
@@ -18,6 +20,24 @@ _PUBLIC_PATHS = HEALTH_PATHS | {"/", "/docs", "/openapi.json"}
 _PUBLIC_FOLDERS = ("/docs/assets/", "/dashboard/assets/")
 _LOOPBACK_HOST = re.compile(rb"(localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
+# A product's route also refuses `store_as` to the read key, and a job's route the jobs that others started.
+_READ_ROUTES = (
+    "POST /v1/(matmul|explain|jobs|pack|unpack)",
+    "GET /v1/matrices(/{ref}(/data)?)?",
+    "GET /v1/jobs/{id}(/result|/events|/trace)?",
+    "DELETE /v1/jobs/{id}(/result)?",
+    "GET /v1/(cache|cluster)",
+    "GET /metrics",
+    "GET /v2",
+    "GET /v2/models/{name}(/versions/{version})?(/config|/ready)?",
+    "POST /v2/models/{name}(/versions/{version})?/infer",
+)
+_READ_ROUTE = re.compile(re.sub(r"\{\w+\}", "[^/]+", "|".join(_READ_ROUTES)))
+
+
+def read_only_error(refused: str) -> ForbiddenError:
+    return ForbiddenError(f"the key is read-only, so it may not {refused}; use the server's API key")
+
 
 def _digest(key: bytes) -> bytes:
     """Comparing digests hides the key's length too."""
@@ -25,21 +45,34 @@ def _digest(key: bytes) -> bytes:
 
 
 class Access:
-    def __init__(self, api_key: SecretStr | None) -> None:
-        self._key_digest = None if api_key is None else _digest(api_key.get_secret_value().encode())
+    """Checks a request's key, or without keys its host and origin, before anything else looks at it."""
 
-    def check(self, path: str, headers: dict[bytes, bytes]) -> None:
-        if self._key_digest is None:
+    def __init__(self, api_key: SecretStr | None, read_key: SecretStr | None) -> None:
+        self._api_digest, self._read_digest = (
+            b"" if key is None else _digest(key.get_secret_value().encode()) for key in (api_key, read_key)
+        )
+
+    def admit(self, method: str, path: str, headers: dict[bytes, bytes]) -> bool:
+        """Raises unless the request may go on. Returns whether it is read-only."""
+        if not self._api_digest:
             _check_local(headers)
-        elif path not in _PUBLIC_PATHS and not path.startswith(_PUBLIC_FOLDERS):
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer":
-                raise UnauthorizedError(
-                    "this server needs its API key, sent as `Authorization: Bearer KEY`; "
-                    "for the SDK and the command line, set TILEMUL_API_KEY"
-                )
-            if not hmac.compare_digest(_digest(key.strip()), self._key_digest):
-                raise UnauthorizedError("the API key is wrong")
+            return False
+        if path in _PUBLIC_PATHS or path.startswith(_PUBLIC_FOLDERS):
+            return True
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise UnauthorizedError(
+                "this server needs its API key, sent as `Authorization: Bearer KEY`; "
+                "for the SDK and the command line, set TILEMUL_API_KEY"
+            )
+        digest = _digest(key.strip())
+        if hmac.compare_digest(digest, self._api_digest):
+            return False
+        if not hmac.compare_digest(digest, self._read_digest):
+            raise UnauthorizedError("the API key is wrong")
+        if not _READ_ROUTE.fullmatch(route := f"{method} {path}"):
+            raise read_only_error(f"call {route[:140]!r}")
+        return True
 
 
 def _check_local(headers: dict[bytes, bytes]) -> None:

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from starlette.requests import Request
 from starlette.types import Scope
 
+from tilemul_service._http.access import read_only_error
 from tilemul_service._process.service import Service
+from tilemul_service._requests.products import AcceptedProduct
+from tilemul_workers._product.request import ProductRequest
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 _PROCESS_TAG = secrets.token_hex(4)
@@ -17,7 +20,9 @@ _numbers = itertools.count(1)
 
 
 class Exchange:
-    __slots__ = ("began", "cleanups", "headers", "id", "service", "status")
+    """One request and its reply: who asks, and what must be released when it is over."""
+
+    __slots__ = ("began", "cleanups", "headers", "id", "read_only", "service", "status")
 
     def __init__(self, service: Service, scope: Scope) -> None:
         self.service = service
@@ -25,12 +30,21 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"{_PROCESS_TAG}-{next(_numbers)}"
+        self.read_only = True  # until the gate has seen its key
         self.status: int | None = None  # set when the reply starts
         self.cleanups: list[Callable[[], object]] = []  # called when the reply is over, however it went
         scope["exchange"] = self
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+    async def accept(self, asked: ProductRequest) -> AcceptedProduct:
+        """Checks a product, and holds it until the reply is over."""
+        if self.read_only and asked.options.store_as is not None:
+            raise read_only_error("use store_as")
+        accepted = await self.service.products.accept(asked)
+        self.cleanups.append(accepted.release)
+        return accepted
 
 
 def exchange_of(request: Request) -> Exchange:

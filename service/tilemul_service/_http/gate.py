@@ -32,7 +32,7 @@ class Gate:
     ) -> None:
         """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product."""
         self._app, self._service, self._shortcuts = app, service, shortcuts
-        self._access = Access(service.settings.api_key)
+        self._access = Access(service.settings.api_key, service.settings.read_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, scope)
@@ -50,7 +50,7 @@ class Gate:
 
         self._service.requests_in_progress += 1
         try:
-            self._admit(method, path, exchange)
+            self._admit(scope["method"], path, exchange)
             if shortcut is None:
                 await self._app(scope, receive, send_with_id)
             else:
@@ -74,7 +74,7 @@ class Gate:
 
     def _admit(self, method: str, path: str, exchange: Exchange) -> None:
         service = self._service
-        self._access.check(path, exchange.headers)
+        exchange.read_only = self._access.admit(method, path, exchange.headers)
         if service.draining and method == "POST":
             raise stopping_error()
         if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:

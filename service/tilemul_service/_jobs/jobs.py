@@ -121,6 +121,9 @@ class Jobs:
     async def get(self, id: str) -> Job:
         return (await self._row(id)).job
 
+    async def submission_of(self, id: str) -> Submission:
+        return (await self._row(id)).submission
+
     async def page(self, limit: int, after: int) -> tuple[list[Job], str | None]:
         rows, following = await asyncio.to_thread(self._ledger.page, limit, after)
         return [self._current(row) for row in rows], following

@@ -15,6 +15,7 @@ class Submission(BaseModel):
     idempotency_key: str | None
     fingerprint: str | None  # of the whole request, where there is a key
     in_json: bool  # then its result is JSON too, unless another form is asked for
+    by_read_key: bool = False
 
 
 class JobRow(BaseModel):

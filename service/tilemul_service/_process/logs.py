@@ -73,7 +73,9 @@ def _write_batches(closing: threading.Event, secrets: list[str]) -> None:
 def logging_to_stderr(level: str, secrets: Iterable[str]) -> Iterator[None]:
     """Nothing logs a secret on purpose; `secrets` are blanked in case a client or a library quotes one."""
     relay, closing = _Relay(), threading.Event()
-    blanked = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+    spellings = {text for secret in secrets for text in (secret, json.dumps(secret)[1:-1])}
+    # The longest go first, since one secret may contain another.
+    blanked = sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
     writer = threading.Thread(target=_write_batches, args=(closing, blanked), name="logs", daemon=True)
     _threshold.setLevel(level.upper())
     logging.root.addHandler(relay)

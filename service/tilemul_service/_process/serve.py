@@ -43,10 +43,10 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
                 pipe.write(line + "\n")
             ready_fd = None
 
-    key = settings.api_key.get_secret_value() if settings.api_key else ""
+    keys = [key.get_secret_value() for key in (settings.api_key, settings.read_key) if key]
     try:
         with (
-            logging_to_stderr(settings.log_level, [key, os.getenv("RAY_AUTH_TOKEN", "")]),
+            logging_to_stderr(settings.log_level, [*keys, os.getenv("RAY_AUTH_TOKEN", "")]),
             _listen(settings) as listener,
             open_folder(settings.data_dir.expanduser(), settings.disk_quota_bytes) as folder,
         ):

@@ -2,10 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import platformdirs
-from pydantic import ByteSize, Field, SecretStr, field_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 _DAY = 24 * 60 * 60
@@ -55,6 +55,7 @@ class Settings(NodeSettings):
         description="Where stored matrices, jobs and results live.",
     )
     api_key: SecretStr | None = Field(None, description="The key that every request must carry.")
+    read_key: SecretStr | None = Field(None, description="A second key, which may multiply but not store.")
     head: bool = Field(False, description="Head a cluster that `tilemul worker` can join.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="The least severe lines to log; `info` has one for each request."
@@ -79,9 +80,15 @@ class Settings(NodeSettings):
         _DAY, ge=0, description="How long content whose last name moved away is kept unused."
     )
 
-    @field_validator("api_key")
+    @field_validator("api_key", "read_key")
     @classmethod
     def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
         if key is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()):
             raise ValueError("a key is printable ASCII, not empty, and without spaces at its ends")
         return key
+
+    @model_validator(mode="after")
+    def _read_key_is_second(self) -> Self:
+        if self.read_key is not None and self.api_key in (None, self.read_key):
+            raise ValueError("a read key needs an API key that differs from it; set TILEMUL_API_KEY")
+        return self

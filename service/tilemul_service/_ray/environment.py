@@ -35,6 +35,7 @@ _KEPT_IN_A_CLUSTER = (
     *("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_"),
     *("RAY_ENABLE_K8S_TOKEN_AUTH", "RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"),  # KubeRay's check of tokens
 )
+_KEYS = ("TILEMUL_API_KEY", "TILEMUL_READ_KEY")  # Settings take them in any letter case.
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 # Set as variables, so that they also hold for our node in a cluster that others head.
@@ -98,11 +99,11 @@ def for_driver(place: Place, inherited: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_node(place: Place, inherited: Mapping[str, str], home: Path, threads: int) -> dict[str, str]:
-    """The variables of Ray's own processes and of the workers, which have no use for the API key."""
+    """The variables of Ray's own processes and of the workers, which have no use for the HTTP keys."""
     # Ray skips its metadata requests only when it finds this file in the home folder.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     variables = for_driver(place, inherited) | dict.fromkeys(_THREAD_POOLS, str(threads))
-    variables.pop("TILEMUL_API_KEY", None)
+    variables = {name: value for name, value in variables.items() if name.upper() not in _KEYS}
     return variables | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
 

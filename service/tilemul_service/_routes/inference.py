@@ -142,8 +142,7 @@ async def infer(request: Request, name: _Name) -> Response:
         functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),
         is_quick=is_small and not compressed,
     )
-    accepted = await service.products.accept(asked)
-    exchange.cleanups.append(accepted.release)
+    accepted = await exchange.accept(asked)
     chosen = choose_outputs(inference, accepted.product, service.settings.max_json_bytes)
     decode_seconds = time.perf_counter() - exchange.began
 

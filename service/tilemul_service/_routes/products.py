@@ -95,8 +95,7 @@ async def _accept(request: Request, body: Buffer) -> tuple[AcceptedProduct, dict
     """The product, which is held until the reply is over, and the headers that describe its operands."""
     exchange = exchange_of(request)
     asked = await decode_product(request, body)
-    accepted = await exchange.service.products.accept(asked)
-    exchange.cleanups.append(accepted.release)
+    accepted = await exchange.accept(asked)
     return accepted, notes_header(asked.notes) | _id_headers(accepted.a.stored_id, accepted.b.stored_id)
 
 
@@ -124,7 +123,8 @@ def _idempotency_key(exchange: Exchange) -> str | None:
     key = exchange.header(b"idempotency-key")
     if len(key) > _MAX_KEY_LENGTH:
         raise InvalidRequestError(f"an Idempotency-Key may have at most {_MAX_KEY_LENGTH} characters")
-    return key or None
+    # No header holds a line break, so the two kinds of caller never meet each other's keys.
+    return (f"read\n{key}" if exchange.read_only else key) if key else None
 
 
 async def _submission(request: Request, body: Buffer) -> Submission:
@@ -137,6 +137,7 @@ async def _submission(request: Request, body: Buffer) -> Submission:
         idempotency_key=key,
         fingerprint=None if key is None else await asyncio.to_thread(fingerprint),
         in_json=_in_json(request, body),
+        by_read_key=exchange_of(request).read_only,
     )
 
 
