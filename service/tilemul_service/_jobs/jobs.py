@@ -82,8 +82,13 @@ class Jobs:
                 )
             yield None if row is None else self._current(row)
 
-    async def submit(self, accepted: AcceptedProduct, submission: Submission) -> Job:
-        """Returns once the job is on the disk. An accepted product that was started carries on as the job."""
+    async def submit(
+        self, accepted: AcceptedProduct, submission: Submission, names: tuple[str, str] = ("", "")
+    ) -> Job:
+        """Returns once the job is on the disk. An accepted product that was started carries on as the job.
+
+        `names` are what the caller knows `a` and `b` as, where it gave their ids.
+        """
         if accepted.options.kernel is not None:
             await accepted.explain()  # only dispatch can tell that a forced kernel does not serve
         if len(self._unfinished) + self._arriving >= self._max_jobs:
@@ -99,8 +104,8 @@ class Jobs:
             },
             a_id=accepted.a.stored_id,
             b_id=accepted.b.stored_id,
-            a_name=self._context.products.matrices.name_of(accepted.a_ref),
-            b_name=self._context.products.matrices.name_of(accepted.b_ref),
+            a_name=self._context.products.matrices.name_of(accepted.a_ref, names[0]),
+            b_name=self._context.products.matrices.name_of(accepted.b_ref, names[1]),
             transpose_a=accepted.options.transpose_a,
             transpose_b=accepted.options.transpose_b,
         )

@@ -81,7 +81,9 @@ async def submit(request: Request) -> Response:
         if job is not None:
             return _job_response(job, {})
         accepted, headers = await _accept(request, body)
-        return _job_response(await jobs.submit(accepted, submission), headers)
+        header = exchange_of(request).header
+        names = header(b"tilemul-a-name"), header(b"tilemul-b-name")
+        return _job_response(await jobs.submit(accepted, submission, names), headers)
 
 
 @router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())

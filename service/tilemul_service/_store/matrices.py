@@ -90,13 +90,13 @@ class Matrices:
         with self._lock:
             return self._find(ref).describe(ref)
 
-    def name_of(self, ref: str | None) -> str | None:
-        """A name as it is. For an id, its content's name, if it has exactly one."""
+    def name_of(self, ref: str | None, preferred: str) -> str | None:
+        """A name as it is. For an id, `preferred` if that names its content, or else its only name."""
         if ref is None or ":" not in ref:
             return ref
         with self._lock:
             names = self._entries[ref].names if ref in self._entries else set()
-            return min(names) if len(names) == 1 else None
+            return preferred if preferred in names else min(names) if len(names) == 1 else None
 
     def totals(self) -> tuple[int, int]:
         """How many items `page` lists, and their bytes. Content with several names counts its bytes once."""

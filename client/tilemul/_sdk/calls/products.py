@@ -70,7 +70,13 @@ async def submit(
 ) -> JobRecord:
     if key is not None and not (key and key.isascii() and key.isprintable()):
         raise InvalidRequestError("idempotency_key must be printable ASCII, and not empty")
-    request = post("/v1/jobs", await _encoded(channel, a, b, options), {"Idempotency-Key": key or _new_key()})
+    headers = {"Idempotency-Key": key or _new_key()}
+    for header, operand in (("Tilemul-A-Name", a), ("Tilemul-B-Name", b)):
+        if (
+            isinstance(operand, Stored) and operand._record.name
+        ):  # it travels as an id, which may have several
+            headers[header] = operand._record.name
+    request = post("/v1/jobs", await _encoded(channel, a, b, options), headers)
     with progress_bars(progress) as meter, _paths_explained(a, b):
         reply = await channel.fetch(request, meter=meter)
     report_header_notes(reply)
