@@ -33,7 +33,7 @@ class FileOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    tensor: str | None = Field(None, description="Which array of a file that holds several.")
+    tensor: str | None = Field(None, description="Which array of a file, or which Parquet column.")
     header: _Switch | None = Field(None, description="Whether a table has a line of column names.")
     index_column: _Switch | None = Field(None, description="Whether a table's first column labels its rows.")
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = Field(

@@ -53,7 +53,10 @@ def put(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Store the matrix in FILE: .npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON."""
+    """Store the matrix in FILE.
+
+    It may be .npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    """
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
     options = parse_file_options(**flags).given()
     with connection.open() as tm:

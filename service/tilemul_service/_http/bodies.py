@@ -8,7 +8,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from tilemul._contract.errors import BadFileError, TooLargeError
-from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire import npy
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.exchange import Exchange, exchange_of
 
@@ -25,7 +25,8 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")
 
 
 def is_json(body: Buffer) -> bool:
-    return _JSON_START.match(body) is not None and not tensors.recognises(body)
+    # A binary file may begin with a count that looks like a bracket, but then a zero byte follows.
+    return _JSON_START.match(body) is not None and b"\0" not in bytes(body[:8])
 
 
 def may_have_lost_line_breaks(exchange: Exchange, body: Buffer) -> bool:

@@ -41,7 +41,10 @@ def created_response(matrix: Matrix, headers: dict[str, str]) -> Response:
 
 @router.post("/v1/matrices", status_code=201, response_model=Matrix, openapi_extra=schema.FILE_REQUEST)
 async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response:
-    """Stores the matrix in a file: .npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON."""
+    """Stores the matrix in a file.
+
+    It may be .npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    """
     service = service_of(request)
     if upload.name is not None:
         check_name(upload.name)

@@ -1,6 +1,10 @@
 """Small files, and reading them into plain arrays."""
 
 import io
+import struct
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.file_options import split_file_options
@@ -24,3 +28,15 @@ def saved(save, *arguments, **options):
     file = io.BytesIO()
     save(file, *arguments, **options)
     return file.getvalue()
+
+
+def parquet(columns, **options):
+    return saved(lambda file: pq.write_table(pa.table(columns), file, **options))
+
+
+def vecs(matrix):
+    return b"".join(struct.pack("<i", len(row)) + row.tobytes() for row in matrix)
+
+
+def fbin(matrix):
+    return struct.pack("<2I", *matrix.shape) + matrix.tobytes()

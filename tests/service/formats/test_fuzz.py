@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tests.service.formats.samples import read, saved
+from tests.service.formats.samples import fbin, parquet, read, saved, vecs
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
@@ -27,6 +27,11 @@ SEEDS = {
     "npz": saved(np.savez_compressed, MATRIX),
     "sparse npz": saved(scipy.sparse.save_npz, scipy.sparse.csc_array(MATRIX), compressed=False),
     "safetensors": bytes(tensors.encode({"x": SPARSE}, {"k": "v"})),
+    "parquet lists": parquet({"id": [1, 2], "v": MATRIX.tolist()}, store_schema=False, row_group_size=1),
+    "parquet columns": parquet({"word": ["a", "b"], "x": MATRIX[0], "y": [1, 2]}, compression="none"),
+    "fvecs": vecs(MATRIX.astype(np.float32)),
+    "bvecs": vecs(np.uint8([[1, 2, 3], [4, 5, 6]])),
+    "fbin": fbin(MATRIX.astype(np.float32)),
     "gzip": gzip.compress(b"1,2\n3,4\n", mtime=0),
     "csv": b'Title\nid,x,y\na,1.5,"2"\nb,-3,4e0\n',
     "german": b"1,5;2.000\n-3;4\n",

@@ -12,7 +12,7 @@ from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_arrays import MAX_NESTING
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
-from tilemul_workers._files import json_file, matrix_market, npz, table
+from tilemul_workers._files import json_file, matrix_market, npz, table, vector_files
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._files.stream import open_buffer
@@ -21,14 +21,12 @@ from tilemul_workers._product.request import Operand
 
 _Reader = Callable[[Buffer, Reading], Operand]
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_READABLE = ".npy, .npz, safetensors, Matrix Market, CSV, TSV or JSON"
+_READABLE = ".npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON"
 _FOREIGN = {
-    rb"\x80[\x02-\x05]|\([dl]p\d+\n|cnumpy\.": "a Python pickle, which is refused because it can run code",
+    rb"\x80[\x02-\x05][^\0]|\([dl]p\d+\n|cnumpy\.": "a Python pickle, which is refused as it can run code",
     rb"\x89HDF": "HDF5",
     rb"MATLAB \d\.\d MAT-file": "a MATLAB file",
-    rb"PAR1\x15": "Parquet",
     rb"ARROW1\0": "an Arrow file",
     rb"GGUF.\0": "a GGUF model",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -55,20 +53,15 @@ def read_matrix(
     A long reading calls `check_wanted` often, and ends with whatever that raises.
     """
     reading = Reading(options, max_bytes, max_json_bytes, max_nesting, scratch, check_wanted)
-    read = _read_gzip if bytes(buffer[:2]) == _GZIP_MAGIC else _reader(buffer)
-    operand = read(buffer, reading)
+    operand = _reader(buffer)(buffer, reading)
     reading.admit(operand.data.nbytes, "the matrix")
     return operand
 
 
 def _reader(buffer: Buffer) -> _Reader:
-    """The reader for a file that starts like this."""
-    if bytes(buffer[:6]) == npy.MAGIC:
-        return _read_npy
-    if tensors.recognises(buffer):
-        return _read_tensors
-    if bytes(buffer[:4]) in npz.MAGICS:
-        return npz.read
+    for recognises, read in _BINARY_FORMATS:
+        if recognises(buffer):
+            return read
     head = bytes(buffer[:HEAD_BYTES])
     if not head:
         raise BadFileError("the file is empty")
@@ -83,6 +76,11 @@ def _reader(buffer: Buffer) -> _Reader:
         raise BadFileError(
             f"the file is binary data of an unknown kind, or text with the control character {control[0]!r} "
             f"on line {line}; send {_READABLE}"
+            + (
+                ". The sizes in .fvecs, .bvecs and .fbin must add up exactly"
+                if vector_files.may_begin(head)
+                else ""
+            )
         )
     return json_file.read if json_file.recognises(text) else table.read
 
@@ -97,13 +95,37 @@ def _read_tensors(buffer: Buffer, reading: Reading) -> Operand:
     return Operand(file.matrix(reading.pick(file.names), reading.scratch.empty))
 
 
+def _read_parquet(buffer: Buffer, reading: Reading) -> Operand:
+    from tilemul_workers._files import parquet
+
+    return parquet.read(buffer, reading)
+
+
 def _read_gzip(buffer: Buffer, reading: Reading) -> Operand:
     try:
         with gzip.open(open_buffer(buffer)) as file:
             head = file.read(HEAD_BYTES)
-            read = _reader(head)
+            if not vector_files.may_begin(head):
+                _reader(head)  # refuses what could not be read, before it is inflated
             rest = iter(lambda: file.read(CHUNK_BYTES), b"")
             inflated = reading.collect(itertools.chain([head], rest), "the inflated file")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadFileError(f"the gzip data is truncated or damaged: {error}") from None
+    if (read := _reader(inflated)) is _read_gzip:
+        raise BadFileError("the file is gzipped twice, so its content is of an unknown kind; unpack it once")
     return read(inflated, reading)
+
+
+def _starts_with(*magics: bytes) -> Callable[[Buffer], bool]:
+    return lambda buffer: bytes(buffer[:8]).startswith(magics)
+
+
+# The first that recognises a file reads it. A vector file's counts may spell any of the short magic numbers.
+_BINARY_FORMATS: tuple[tuple[Callable[[Buffer], bool], _Reader], ...] = (
+    (_starts_with(npy.MAGIC), _read_npy),
+    (tensors.recognises, _read_tensors),
+    (vector_files.recognises, vector_files.read),
+    (_starts_with(*npz.MAGICS), npz.read),
+    (_starts_with(b"PAR1\x15"), _read_parquet),
+    (_starts_with(b"\x1f\x8b"), _read_gzip),
+)

@@ -6,6 +6,7 @@ A sparse matrix `x` is the four tensors `x.data`, `x.indices`, `x.indptr` and `x
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,8 @@ _DTYPE_OF_CODE = {
 }
 _CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
 _SPARSE_PARTS = ("data", "indices", "indptr", "shape")
-_MAX_HEADER_BYTES = 16 << 20
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+_OPENING = re.compile(rb'.{4}\0{4}[ \t\r\n]{0,4096}\{[ \t\r\n]{0,4096}(?:["}]|\Z)', re.DOTALL)
 _MAX_REMEMBERED_HEADER_BYTES = 2048
 
 
@@ -77,7 +79,7 @@ class TensorFile:
 
 def recognises(buffer: Buffer) -> bool:
     """Whether the buffer starts as a safetensors file does. No text holds four zero bytes there."""
-    return bytes(buffer[4:9]) == b"\0\0\0\0{"
+    return _OPENING.match(buffer) is not None
 
 
 def header(
