@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilemul
+from tests import wire
 from tests.client.relay import Fault
 from tests.servers import wait_until
 from tests.slow_product import SLOW_OPTIONS, slow_operand
@@ -110,3 +111,19 @@ def test_cancelling_a_task_cancels_its_product_which_outlasted_the_timeout(tm):
         asyncio.run(give_up())
     [job] = [job for job in tm.jobs() if job.id not in known]
     wait_until(lambda: job.refresh().state == "cancelled")
+
+
+def test_every_route_of_a_job_takes_its_short_id(tm, server):
+    x = slow_operand(tm)
+    job = tm.submit(x, x, **SLOW_OPTIONS)
+    path = f"/v1/jobs/{job.id[:8]}"
+    with wire.connect(server) as http:
+        try:
+            assert tm.job(job.id[:8]).id == job.id
+            assert http.get(path[:-1]).status_code == 404
+            assert job.id in http.get(f"{path}/trace").text
+            assert http.delete(path).json()["state"] == "cancelled"
+            assert job.id in http.get(f"{path}/events").text
+            wire.problem(http.get(f"{path}/result"), 409, "job-cancelled")
+        finally:
+            job.cancel()

@@ -1,16 +1,29 @@
 """The dashboard in headless Chromium, against a real server."""
 
 import json
+import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import running_server
-from tests.wire import connect, ended, endless_product, npy, put, submit, whole_numbers
+from tests.servers import clean_environment, running_server, wait_until
+from tests.wire import (
+    connect,
+    ended,
+    endless_product,
+    job_in,
+    npy,
+    put,
+    submit,
+    whole_numbers,
+    workers_suspended,
+)
 
 KEY = "dashboard key"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -46,6 +59,27 @@ def page(browser):
     yield page
     page.close()
     assert not faults
+
+
+@pytest.fixture
+def held_jobs(http):
+    """Submits jobs that stay unfinished, at no cost, until they are cancelled or the test ends."""
+    ids = []
+
+    def submit_held(count):
+        product = {"a": [[1.0]], "b": [[2.0]], "placement": "workers"}
+        ids.extend(id_of(submit(http, json=product)) for _ in range(count))
+        job_in(http, f"/v1/jobs/{ids[0]}", "running")
+        return ids[-count:]
+
+    with workers_suspended(http):
+        yield submit_held
+        for id in reversed(ids):
+            http.delete(f"/v1/jobs/{id}")
+
+
+def state_of(http, id):
+    return http.get(f"/v1/jobs/{id}").json()["state"]
 
 
 def id_of(location):
@@ -88,6 +122,9 @@ def test_a_finished_job_shows_its_tiles_and_timeline_and_gives_its_trace(page, s
     page.goto(f"{server.url}/#job={id_of(location)}")
     expect(page.locator("#job")).to_contain_text("600 \N{MULTIPLICATION SIGN} 1,500 float32")
     assert drawn_tiles(page) == tiles
+    count = sum(map(len, tiles.values()))
+    expect(page.locator("#tiles figcaption")).to_contain_text(f"{count} of {count} done")
+    expect(page.locator("#timeline .legend li", has_text="tile").locator(".swatch")).to_have_count(len(tiles))
     assert sorted(page.locator(".lanes > span").all_inner_texts()) == sorted(["service", *tiles])
     for worker in http.get("/v1/cluster").json()["workers"]:
         expect(page.locator(f"#workers [data-key={worker['name']}]")).to_contain_text(str(worker["pid"]))
@@ -108,6 +145,8 @@ def test_a_running_job_fills_in_and_can_be_cancelled(page, server, http):
     try:
         page.goto(server.url)
         expect(page.locator("#tiles path").first).to_be_attached()
+        done, planned = re.findall(r"[\d,]+", page.locator("#tiles figcaption").text_content())
+        assert int(done.replace(",", "")) < int(planned.replace(",", ""))
         assert page.locator("#tiles svg").get_attribute("viewBox") == "0 0 1000000 1000000"
         row = page.locator(f"#jobs tr[data-key='{id_of(location)}']")
         row.get_by_role("button", name="Cancel").focus()
@@ -141,7 +180,147 @@ def test_a_failure_is_explained_and_text_stays_text(page, server, http):
         expect(page.locator(f"{panel} img")).to_have_count(0)
 
 
-def test_from_a_locked_empty_server_to_one_that_is_gone(page):
+def test_a_double_click_cancels_one_job_and_the_card_stays_on_it(page, server, http, held_jobs):
+    other, latest = held_jobs(2)
+    job_in(http, f"/v1/jobs/{latest}", "running")
+    page.goto(server.url)
+    card = page.locator("#job")
+    expect(card).to_contain_text(latest[:8])
+    card.get_by_role("button", name="Cancel").click()
+    expect(page.locator(f"#jobs [data-key='{latest}']").first).to_contain_text("cancelled")
+    expect(card.locator(".badge")).to_have_text("cancelled")
+    assert page.url.endswith(f"#job={latest}")
+    # The second click of the pair does nothing, whatever lies under the pointer by then.
+    asked = []
+    page.on("request", lambda request: asked.append(request.method))
+    with page.expect_response("**/overview?*"):
+        page.locator(f"#jobs button[data-key='{other}']").dispatch_event("click", {"detail": 2})
+    assert "DELETE" not in asked
+    assert state_of(http, other) == "running"
+    expect(card).to_contain_text(latest[:8])
+
+
+def test_running_jobs_stay_listed_and_the_counts_match_the_rows(page, server, http, held_jobs):
+    ids = held_jobs(19)
+    page.goto(server.url)
+    oldest = page.locator(f"#jobs tr[data-key='{ids[0]}']")
+    expect(oldest).to_contain_text("running")
+    expect(page.locator(f"#jobs tr[data-key='{ids[8]}']")).to_have_count(0)  # queued, behind ten newer ones
+    oldest.get_by_role("button", name="Cancel").click()
+    expect(oldest).to_contain_text("cancelled")  # it keeps its row
+
+    page.locator("#jobs").get_by_role("button", name="Show more").click()
+    expect(page.locator(f"#jobs tr[data-key='{ids[8]}']")).to_be_visible()
+    running, queued, summary = page.evaluate(
+        """[...[".running", ".queued"].map(kind => document.querySelectorAll(`#jobs .badge${kind}`).length),
+            document.getElementById("job-count").textContent]"""
+    )
+    assert (running + queued, summary) == (18, f"Running jobs{running}{queued} queued")
+
+
+def test_slowness_and_failures_are_told_apart_and_stay_in_sight(page, server, http):
+    location = submit(http, json={"a": [[1]], "b": [[2]]})
+    ended(http, location)
+    page.clock.install()
+    page.route("**/trace", lambda route: route.abort())
+    page.set_viewport_size({"width": 390, "height": 300})
+    page.goto(server.url)
+    status = page.locator("#status")
+    expect(page.locator("#job .notice")).to_contain_text("Cannot load this job's trace")
+    expect(status).to_contain_text("Ready")
+    page.unroute("**/trace")
+    expect(page.locator("#tiles")).to_be_visible()
+    expect(page.locator("#job .notice")).to_have_count(0)
+
+    held = []
+    page.clock.pause_at(page.evaluate("Date.now()") / 1e3 + 600)
+    page.route("**/overview?*", lambda route: held.append(route))
+    wait_until(lambda: held or page.clock.run_for(100))
+    page.clock.run_for(10_000)  # one reply takes ten seconds
+    expect(status).to_have_text("Slow")
+    held.pop().continue_()
+    expect(status).to_contain_text("Ready")
+    page.clock.run_for(1000)
+    wait_until(lambda: page.evaluate("0") or held)  # and a second later it asks again
+
+    page.evaluate("scrollTo(0, 400)")
+    held.pop().abort()
+    expect(status).to_have_text("Offline")
+    assert page.evaluate("scrollY") == 400
+    expect(status).to_be_in_viewport()
+    expect(page.locator("#notices .notice")).to_be_in_viewport()
+
+
+def test_a_job_shows_the_names_it_was_given_and_opens_by_its_short_id(page, server, http, tm):
+    x = whole_numbers(3, 2, seed=41)
+    for name in ("dashboard-alias", "dashboard-given"):
+        handle = tm.put(x, name)
+    by_name = tm.submit("dashboard-given", "dashboard-alias", transpose_b=True)
+    by_handle = tm.submit(handle.T, np.ones((3, 1), np.float32))
+    by_name.result(), by_handle.result()
+    tm.delete("dashboard-given")
+    page.goto(f"{server.url}/#job={by_name.id[:8]}")
+    expect(page.locator("#job .product")).to_contain_text("dashboard-given @ dashboard-alias.T")
+    expect(page.locator(f"#jobs tr[data-key='{by_handle.id}']")).to_contain_text("dashboard-given.T @ inline")
+    expect(page.locator(f"#jobs tr[data-key='{by_name.id}']")).to_have_attribute("aria-current", "true")
+
+
+def test_a_failed_cancel_names_its_job_at_once_and_then_goes(page, server, http, held_jobs):
+    [id] = held_jobs(1)
+    page.clock.install()
+    page.goto(server.url)
+    cancel, notices = page.locator("#job").get_by_role("button", name="Cancel"), page.locator("#notices")
+    expect(cancel).to_be_visible()
+    page.route(f"**/v1/jobs/{id}", lambda route: route.fulfill(status=503, json={"detail": "not now"}))
+    cancel.click()
+    expect(notices).to_contain_text(f"Could not cancel job {id[:8]}: not now.")
+    page.clock.fast_forward(15_000)
+    expect(notices).not_to_contain_text("Could not")
+
+    held = []
+    page.route("**/overview?*", lambda route: held.append(route))  # it needs no refresh to say so
+    cancel.click()
+    expect(notices).to_contain_text("Could not cancel")
+
+
+def test_names_have_room_at_every_width(page, server, tm):
+    name = "dashboard.encoder.layers.11.self_attention.query_projection.weight"
+    w = tm.put(whole_numbers(1200, 1100, seed=42), name)
+    tm.submit(np.ones((1, 1100), np.float32), w.T).result()
+    page.goto(server.url)
+    page.get_by_label("Search matrices").fill("Dashboard.Encoder")
+    expect(page.locator("#matrices td.name")).to_have_text([name])
+    expect(page.locator("#job")).to_contain_text(name)
+    for width in (390, 900, 1400):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert min(page.locator("td.name:visible").evaluate_all("all => all.map(e => e.offsetWidth)")) >= 120
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator(".scroller").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_the_key_form_goes_once_the_server_needs_no_key(page, server):
+    page.route("**/overview?*", lambda route: route.fulfill(status=401, json={"detail": "no key"}))
+    page.goto(server.url)
+    expect(page.locator("#status")).to_have_text("Locked")
+    page.get_by_label("API key").fill("half typed")
+    with page.expect_response("**/overview?*"):
+        pass
+    expect(page.get_by_label("API key")).to_have_value("half typed")
+    page.unroute("**/overview?*")
+    expect(page.locator("#unlock")).to_be_hidden()
+    expect(page.locator("#status")).to_contain_text("Ready")
+
+
+def run_hint(page, panel, folder):
+    """Runs the command that an empty panel offers, in a shell that knows of no server."""
+    command = page.locator(f"{panel} .command").text_content().replace("'KEY'", repr(KEY))
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    environment = clean_environment({"PATH": path, "TILEMUL_DATA_DIR": str(folder)})
+    command = command.replace("KEY", repr(KEY))
+    return subprocess.check_output(command, shell=True, cwd=folder, env=environment, text=True)
+
+
+def test_from_a_locked_empty_server_to_one_that_is_gone(page, tmp_path):
     with running_server("--workers", 1, "--api-key", KEY) as server, connect(server) as http:
         assert http.get("/dashboard/overview").status_code == 401
         page.goto(server.url)
@@ -155,11 +334,22 @@ def test_from_a_locked_empty_server_to_one_that_is_gone(page):
         expect(page.locator("#unlock")).to_be_hidden()
 
         http.headers["Authorization"] = f"Bearer {KEY}"
+        np.save(tmp_path / "weights.npy", whole_numbers(16, 32))
+        run_hint(page, "#matrices", tmp_path)
+        assert run_hint(page, "#jobs", tmp_path) == "[[11]]\n"
+        expect(page.locator("#jobs")).to_contain_text("succeeded")
+        assert http.delete("/v1/matrices/weights").status_code == 204
+
         id = put(http, "m00", whole_numbers(16, 32))
         for number in range(1, 25):
             http.put(f"/v1/names/m{number:02}", json={"id": id})
         page.reload()  # the tab still has the key
         rows = page.locator("#matrices tbody tr")
+        expect(rows).to_have_count(20)
+        expect(page.locator("#matrices .heading")).to_contain_text("25 matrices, 2 KiB in all")
+        page.get_by_label("Search matrices").press_sequentially("M24")  # beyond the rows that are shown
+        expect(rows.locator(".name")).to_have_text(["m24"])
+        page.get_by_label("Search matrices").fill("")
         expect(rows).to_have_count(20)
         page.get_by_role("button", name="Show more").click()
         expect(rows).to_have_count(25)

@@ -151,6 +151,8 @@ def test_jobs(cli, tm):
     assert json.loads(Path("trace.json").read_text())["traceEvents"]
     assert re.search(rf"^{done.id} +succeeded +100% .* 2 x 4 float32$", cli("jobs").out, re.MULTILINE)
     assert [job["id"] for job in cli("jobs --json").json[:2]] == [slow.id, done.id]
+    assert re.search(rf"^{done.id} .* inline@inline ", cli("jobs", done.id[:8]).out, re.MULTILINE)
+    assert re.search(rf"^{slow.id} .* (\S+)@\1\.T ", cli("jobs", slow.id[:8]).out, re.MULTILINE)
 
 
 def test_status_finds_the_server_on_the_data_folder(offline, server, tm):

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from tilemul import Job
+from tilemul._contract.records import JobRecord
 from tilemul._display.plan import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.results import check_output, deliver, output_flag
@@ -42,7 +43,10 @@ def jobs(
     progress: bool,
     as_json: bool,
 ) -> None:
-    """List the jobs, newest first, or show the one with this ID. With --output, wait for its result."""
+    """List the jobs, newest first, or show the one with this ID. With --output, wait for its result.
+
+    The first eight characters of an ID, which the dashboard shows, are enough.
+    """
     if job_id is None:
         if cancel or trace or output:
             raise click.UsageError("--cancel, --trace and --output need a job's ID")
@@ -79,9 +83,22 @@ def _print_jobs(found: Sequence[Job]) -> None:
         first = next(iter(job._record.outputs.values()))
         result = job.error or f"{shape_text(first.shape)} {first.dtype}"
         created = job._record.created.astimezone()
-        return job.id, job.state, f"{job.progress:.0%}", f"{created:%Y-%m-%d %H:%M:%S}", result
+        return (
+            job.id,
+            job.state,
+            f"{job.progress:.0%}",
+            f"{created:%Y-%m-%d %H:%M:%S}",
+            _product_text(job._record),
+            result,
+        )
 
-    print_table(("ID", "STATE", "DONE", "CREATED", "RESULT"), map(row, found))
+    print_table(("ID", "STATE", "DONE", "CREATED", "PRODUCT", "RESULT"), map(row, found))
+
+
+def _product_text(job: JobRecord) -> str:
+    """Such as `inline@weights.T`. It has no spaces, so that a script can split the row."""
+    sides = ((job.a_name, job.a_id, job.transpose_a), (job.b_name, job.b_id, job.transpose_b))
+    return "@".join((name or (id or "inline")[:11]) + ".T" * transposed for name, id, transposed in sides)
 
 
 @click.command(epilog="\b\nExample:\n  tilemul status --url http://127.0.0.1:8000")

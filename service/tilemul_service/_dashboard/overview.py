@@ -1,6 +1,7 @@
-"""What the page shows, in one piece, so that watching a server costs it one request a second."""
+"""Gathers what the dashboard shows into one reply, so that watching a server costs one request a second."""
 
 import asyncio
+from collections import Counter
 
 from pydantic import BaseModel
 
@@ -9,23 +10,36 @@ from tilemul._contract.reports import CacheInfo, WorkerInfo
 from tilemul._contract.version import VERSION
 from tilemul_service._process.service import Service
 
+_NEWEST = 2**63 - 1
+
 
 class Overview(BaseModel):
+    """The state of a server at one moment."""
+
     version: str
     trouble: str | None
     workers: list[WorkerInfo]
     cache: CacheInfo
     matrices: list[Matrix]
     more_matrices: bool
+    matrix_count: int
+    matrix_bytes: int
     jobs: list[Job]
     more_jobs: bool
     running_jobs: int
     queued_jobs: int
 
 
-async def overview_of(service: Service, most_matrices: int, most_jobs: int) -> Overview:
-    matrices, next_matrix = await asyncio.to_thread(service.matrices.page, most_matrices, None)
-    jobs, next_job = await service.jobs.page(most_jobs, 2**63 - 1)
+async def overview_of(service: Service, most_matrices: int, most_jobs: int, search: str) -> Overview:
+    """Lists the first matrices that match `search`, the newest jobs, and every job that runs."""
+    matrices, next_matrix = await asyncio.to_thread(service.matrices.page, most_matrices, None, search)
+    matrix_count, matrix_bytes = await asyncio.to_thread(service.matrices.totals)
+    # The rows and the counts come from one look at each job, so that they agree.
+    unfinished = {job.id: job for job in service.jobs.unfinished()}
+    newest, next_job = await service.jobs.page(most_jobs, _NEWEST)
+    known = {job.id: job for job in newest} | unfinished
+    listed = [job.id for job in newest] + [id for id in reversed(unfinished) if known[id].state == "running"]
+    states = Counter(job.state for job in known.values())
     return Overview(
         version=VERSION,
         trouble=service.trouble(),
@@ -33,8 +47,10 @@ async def overview_of(service: Service, most_matrices: int, most_jobs: int) -> O
         cache=await asyncio.to_thread(service.scheduler.cache_info),
         matrices=matrices,
         more_matrices=next_matrix is not None,
-        jobs=jobs,
+        matrix_count=matrix_count,
+        matrix_bytes=matrix_bytes,
+        jobs=[known[id] for id in dict.fromkeys(listed)],
         more_jobs=next_job is not None,
-        running_jobs=service.jobs.running,
-        queued_jobs=service.jobs.waiting,
+        running_jobs=states["running"],
+        queued_jobs=states["queued"],
     )

@@ -55,6 +55,8 @@ async def get_file(name: str) -> Response:
 
 
 @router.get("/dashboard/overview")
-async def get_overview(request: Request, matrices: Limit = 100, jobs: Limit = 100) -> Response:
-    overview = await overview_of(service_of(request), matrices, jobs)
+async def get_overview(
+    request: Request, matrices: Limit = 100, jobs: Limit = 100, search: str = ""
+) -> Response:
+    overview = await overview_of(service_of(request), matrices, jobs, search)
     return model_response(overview, 200, {"cache-control": "no-store"})

@@ -24,7 +24,7 @@ async function ask(path, method = "GET") {
 
 const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
 
-export const overview = async (limits) => (await ask(`dashboard/overview?${new URLSearchParams(limits)}`)).json();
+export const overview = async (wanted) => (await ask(`dashboard/overview?${new URLSearchParams(wanted)}`)).json();
 export const job = async (id) => (await ask(jobPath(id))).json();
 export const trace = async (id) => (await ask(`${jobPath(id)}/trace`)).blob();
-export const cancel = (id) => ask(jobPath(id), "DELETE");
+export const cancel = async (id) => (await ask(jobPath(id), "DELETE")).json();

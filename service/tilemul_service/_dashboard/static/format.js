@@ -13,6 +13,11 @@ export const shape = (sizes) => (sizes.length ? sizes.map(count).join(" × ") : 
 
 export const shortId = (id) => id.slice(0, id.indexOf(":") + 9);
 
+export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
+
+// One word for a POSIX shell.
+export const shellWord = (text) => (/^[\w%+,./:=@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
 const brief = (number) => count(number < 100 ? Number(number.toPrecision(3)) : Math.round(number));
 
 export function bytes(size) {

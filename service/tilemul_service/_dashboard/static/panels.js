@@ -9,15 +9,19 @@ export const MOST_ROWS = 1000; // the server's limit for a list
 const quiet = (...content) => html("span", { class: "quiet" }, content);
 const empty = (...content) => html("p", { class: "empty" }, content);
 const code = (text) => html("code", {}, text);
+// A long name breaks after its punctuation, before it breaks within a word.
+const breakable = (name) => name.split(/(?<=[._-])/).flatMap((part, index) => (index ? [html("wbr"), part] : part));
 const bar = (share, label) => html("progress", { value: share, "aria-label": label });
-const button = (action, key, label) => html("button", { "data-action": action, "data-key": key }, label);
+// Not `disabled`, which would take the focus away.
+const button = (action, key, label, pending) =>
+  html("button", { "data-action": action, "data-key": key, "aria-disabled": pending?.has(`${action} ${key}`) }, label);
 const card = (id, heading, ...content) =>
   html("section", { id, class: "card" }, html("div", { class: "heading" }, heading), content);
 const title = (...content) => html("h2", {}, content);
 
 export const badge = (kind, text) => html("span", { class: `badge ${kind}` }, text);
 
-// A column is its heading, its cell as a function of the item, and its class: `minor` goes on narrow screens.
+// A column is its heading, its cell as a function of the item, and its class: `least`, then `minor`, go as the screen narrows.
 function table(columns, items, attributesOf) {
   const head = columns.map(([heading, , kind]) => html("th", { scope: "col", class: kind }, heading));
   const row = (item) =>
@@ -31,6 +35,22 @@ function more(list, items, hasMore) {
   const offer = items.length < MOST_ROWS ? button("more", list, "Show more") : "The command line lists the rest.";
   return html("p", { class: "more quiet" }, offer);
 }
+
+// Commands that reach this very server, as the browser does.
+const serverUrl = () => new URL(".", location).href.slice(0, -1);
+const command = (text) => html("code", { class: "command" }, text);
+
+function putCommand(hasKey) {
+  const flags = `--url ${format.shellWord(serverUrl())}${hasKey ? " --api-key KEY" : ""}`;
+  return command(`tilemul put weights.npy --name weights ${flags}`);
+}
+
+function submitCommand(hasKey) {
+  const client = `tilemul.Client('${serverUrl().replace(/['$!]/g, percentEncoded)}'${hasKey ? ", api_key='KEY'" : ""})`;
+  return command(`python -c "import tilemul; print(${client}.submit([[1, 2]], [[3], [4]]).result())"`);
+}
+
+const percentEncoded = (character) => `%${character.charCodeAt(0).toString(16)}`;
 
 function summary({ workers, cache, running_jobs, queued_jobs }) {
   const stat = (id, label, value, note, share) =>
@@ -61,9 +81,12 @@ function summary({ workers, cache, running_jobs, queued_jobs }) {
   );
 }
 
-function operands(job, matrices) {
-  const name = (id) => (id ? (matrices.find((matrix) => matrix.id === id)?.name ?? format.shortId(id)) : quiet("inline"));
-  return [name(job.a_id), quiet(" @ "), name(job.b_id)];
+const label = (name, id) => (name ? breakable(name) : id ? code(format.shortId(id)) : quiet("inline"));
+
+function operands(job) {
+  const side = (id, name, isTransposed) =>
+    html("span", { title: id }, label(name, id), isTransposed && quiet(".T"));
+  return [side(job.a_id, job.a_name, job.transpose_a), quiet(" @ "), side(job.b_id, job.b_name, job.transpose_b)];
 }
 
 function result({ outputs, stored }) {
@@ -77,19 +100,19 @@ function progress(job) {
   return quiet(job.state === "succeeded" ? "in " : "after ", format.duration(seconds));
 }
 
-const cancelButton = (job) => !job.finished && button("cancel", job.id, "Cancel");
+const cancelButton = (job, pending) => !job.finished && button("cancel", job.id, "Cancel", pending);
 
-function jobDetail({ job, trace, isChosen }, matrices) {
+function jobDetail({ job, trace, trouble, isChosen }, { pending }) {
   const heading = [
     title("Job ", html("code", { title: job.id }, format.shortId(job.id))),
     badge(job.state, job.finished ? job.state : `${job.state}, ${format.percent(job.progress)}`),
-    html("span", { class: "product" }, operands(job, matrices), quiet(" → "), result(job)),
+    html("span", { class: "product" }, operands(job), quiet(" → "), result(job)),
     html(
       "span",
       { class: "actions" },
       isChosen && html("a", { href: "#" }, "Follow the latest"),
-      button("download", job.id, "Download trace"),
-      cancelButton(job),
+      button("download", job.id, "Download trace", pending),
+      cancelButton(job, pending),
     ),
   ];
   const nothing = job.finished ? "This job ended without computing anything." : "Waiting for its turn.";
@@ -97,37 +120,46 @@ function jobDetail({ job, trace, isChosen }, matrices) {
     "job",
     heading,
     job.state === "failed" && html("p", { class: "notice bad" }, job.error.detail),
-    trace.spans.length ? html("div", { class: "figures" }, tileMap(trace), timeline(trace)) : empty(nothing),
+    trace && (trace.spans.length ? html("div", { class: "figures" }, tileMap(trace), timeline(trace)) : empty(nothing)),
+    trouble && html("p", { class: "notice" }, trouble),
   );
 }
 
-function jobList({ jobs, more_jobs, matrices }, shownId) {
+function jobList({ jobs, more_jobs }, shownId, { pending, hasKey }) {
   const columns = [
     ["Job", (job) => html("a", { href: `#job=${job.id}`, title: job.id }, code(format.shortId(job.id)))],
     ["State", (job) => badge(job.state, job.state)],
-    ["Operands", (job) => operands(job, matrices), "minor name"],
+    ["Operands", operands, "minor name"],
     ["Result", result, "minor name"],
-    ["Submitted", (job) => format.moment(job.created), "minor"],
+    ["Submitted", (job) => format.moment(job.created), "least"],
     ["Progress", progress],
-    ["", cancelButton, "number"],
+    ["", (job) => cancelButton(job, pending), "number"],
   ];
   const content = jobs.length
     ? table(columns, jobs, (job) => ({ "data-key": job.id, "aria-current": job.id === shownId }))
-    : empty("No jobs yet. Start one with ", code("tm.submit(a, b)"), ".");
+    : empty("No jobs yet. To start one:", submitCommand(hasKey));
   return card("jobs", title("Jobs"), content, more("jobs", jobs, more_jobs));
 }
 
-function matrixList({ matrices, more_matrices }) {
+function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { search, hasKey }) {
   const columns = [
-    ["Name", (matrix) => matrix.name ?? quiet(code(format.shortId(matrix.id))), "name"],
+    ["Name", (matrix) => label(matrix.name, matrix.id), "name"],
     ["Shape", (matrix) => format.shape(matrix.shape)],
     ["Type", (matrix) => [matrix.dtype, matrix.sparse && quiet(" sparse")], "minor"],
     ["Size", (matrix) => format.bytes(matrix.nbytes), "number"],
   ];
+  if (!matrix_count && !search) {
+    return card("matrices", title("Stored matrices"), empty("Nothing is stored yet. To store a file:", putCommand(hasKey)));
+  }
+  const heading = [
+    title("Stored matrices"),
+    quiet(`${format.plural(matrix_count, "matrix", "matrices")}, ${format.bytes(matrix_bytes)} in all`),
+    html("input", { id: "search", type: "search", value: search, placeholder: "Search", "aria-label": "Search matrices" }),
+  ];
   const content = matrices.length
     ? table(columns, matrices, (matrix) => ({ "data-key": matrix.name ?? matrix.id, title: matrix.id }))
-    : empty("Nothing is stored yet. Store a matrix with ", code("tilemul put"), ".");
-  return card("matrices", title("Stored matrices"), content, more("matrices", matrices, more_matrices));
+    : empty("No name matches.");
+  return card("matrices", heading, content, more("matrices", matrices, more_matrices));
 }
 
 function workerList({ workers }) {
@@ -144,9 +176,10 @@ function workerList({ workers }) {
   return card("workers", title("Workers"), content);
 }
 
-export const panels = (overview, shown) => [
+// `view` is what only the page knows: the actions under way, the search, and whether it holds a key.
+export const panels = (overview, shown, view) => [
   summary(overview),
-  shown && jobDetail(shown, overview.matrices),
-  jobList(overview, shown?.job.id),
-  html("div", { id: "inventory" }, matrixList(overview), workerList(overview)),
+  shown && jobDetail(shown, view),
+  jobList(overview, shown?.job.id, view),
+  html("div", { id: "inventory" }, matrixList(overview, view), workerList(overview)),
 ];

@@ -9,7 +9,8 @@ const MAP = { width: 320, height: 220, least: 70 };
 // Outlines would hide shapes that are thinner, or more, than this.
 const OUTLINED = { leastPixels: 3, mostBars: 100 };
 const TIMELINE_WIDTH = 1000;
-const STAGES = ["queue", "plan", "pack", "unpack"];
+const STAGES = ["queue", "plan", "pack", "tile", "unpack"];
+const MOST_SWATCHES = 4;
 
 // A worker keeps its colour in every job and table. Their names end in consecutive numbers.
 export function colourOf(lane) {
@@ -33,6 +34,7 @@ export function parse({ traceEvents, otherData }) {
   return {
     spans,
     tiles,
+    planned: otherData?.tiles, // a job that an earlier release ran has no such count
     rows: greatest(tiles, (tile) => tile.extent[1], rows || 1),
     columns: greatest(tiles, (tile) => tile.extent[3], columns || 1),
     seconds: greatest(spans, (span) => span.start + span.seconds, 1e-6),
@@ -46,10 +48,10 @@ const legend = (entries) =>
   html(
     "ul",
     { class: "legend" },
-    entries.map(([colour, name, note]) => html("li", {}, swatch(colour), name, html("span", { class: "quiet" }, note))),
+    entries.map(([colours, name, note]) => html("li", {}, colours.map(swatch), name, html("span", { class: "quiet" }, note))),
   );
 
-export function tileMap({ tiles, rows, columns }) {
+export function tileMap({ tiles, planned, rows, columns }) {
   // True to shape, unless that would leave a sliver.
   const scale = Math.min(MAP.width / columns, MAP.height / rows);
   const [width, height] = [columns, rows].map((size) => Math.max(size * scale, MAP.least));
@@ -70,11 +72,12 @@ export function tileMap({ tiles, rows, columns }) {
     },
     lanes.map(([lane, own]) => svg("path", { class: colourOf(lane), d: own.map(outline).join("") }, svg("title", {}, lane))),
   );
-  const shares = lanes.map(([lane, own]) => [colourOf(lane), lane, format.count(own.length)]);
-  return figure("tiles", "Tiles", `${format.count(tiles.length)} done`, drawing, legend(shares));
+  const shares = lanes.map(([lane, own]) => [[colourOf(lane)], lane, format.count(own.length)]);
+  const total = planned ? ` of ${format.count(Math.max(planned, tiles.length))}` : "";
+  return figure("tiles", "Tiles", `${format.count(tiles.length)}${total} done`, drawing, legend(shares));
 }
 
-export function timeline({ spans, seconds }) {
+export function timeline({ spans, tiles, seconds }) {
   const scale = TIMELINE_WIDTH / seconds;
   const bar = (span) => box(span.start * scale, 0, Math.max(span.seconds * scale, 1), 1);
   const busy = (own) => format.duration(own.reduce((sum, span) => sum + span.seconds, 0));
@@ -104,6 +107,8 @@ export function timeline({ spans, seconds }) {
     html("div", { class: "axis quiet" }, ticks),
   );
   const stages = Map.groupBy(spans, (span) => span.stage);
-  const totals = STAGES.filter((stage) => stages.has(stage)).map((stage) => [stage, stage, busy(stages.get(stage))]);
+  const tileColours = [...new Set(byLane(tiles).map(([lane]) => colourOf(lane)))].slice(0, MOST_SWATCHES);
+  const entry = (stage) => [stage === "tile" ? tileColours : [stage], stage, busy(stages.get(stage))];
+  const totals = STAGES.filter((stage) => stages.has(stage)).map(entry);
   return figure("timeline", "Timeline", format.duration(seconds), lanes, legend(totals));
 }
