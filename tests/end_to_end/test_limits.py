@@ -244,3 +244,11 @@ def test_a_job_waits_while_the_only_worker_is_replaced(http):
 def test_nothing_unexpected_was_logged(strict):
     lines = [json.loads(line) for line in strict.log.read_text().splitlines()]
     assert [line for line in lines if line["level"] == "error"] == []
+
+
+def test_a_signal_that_would_kill_it_is_named_and_drains_it(strict):
+    """This ends the module's server, so it comes last."""
+    strict.process.send_signal(signal.SIGUSR1)
+    assert strict.process.wait(120) == 0
+    last = json.loads(strict.log.read_text().splitlines()[-1])
+    assert (last["level"], last["message"], last["cause"]) == ("warning", "draining", "SIGUSR1")

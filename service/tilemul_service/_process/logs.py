@@ -79,6 +79,7 @@ def logging_to_stderr(level: str, secrets: Iterable[str]) -> Iterator[None]:
     writer = threading.Thread(target=_write_batches, args=(closing, blanked), name="logs", daemon=True)
     _threshold.setLevel(level.upper())
     logging.root.addHandler(relay)
+    logging.captureWarnings(True)
     writer.start()
     try:
         yield

@@ -11,6 +11,7 @@ import os
 import socket
 import sqlite3
 import sys
+import traceback
 from collections.abc import Callable
 
 from tilemul._contract.errors import Error
@@ -44,22 +45,25 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
             ready_fd = None
 
     keys = [key.get_secret_value() for key in (settings.api_key, settings.read_key) if key]
-    try:
-        with (
-            logging_to_stderr(settings.log_level, [*keys, os.getenv("RAY_AUTH_TOKEN", "")]),
-            _listen(settings) as listener,
-            open_folder(settings.data_dir.expanduser(), settings.disk_quota_bytes) as folder,
-        ):
-            return _run(settings, listener, folder, signals, announce)
-    except Interrupted:
-        announce("error: the server was stopped while it started")
-        return 0
-    except (Error, OSError, StartError, sqlite3.Error) as error:
-        line = "error: " + " ".join(str(error).split())
-        if ready_fd is None:
-            print(line, file=sys.stderr)
-        announce(line)
-        return 1
+    with logging_to_stderr(settings.log_level, [*keys, os.getenv("RAY_AUTH_TOKEN", "")]):
+        try:
+            with (
+                _listen(settings) as listener,
+                open_folder(settings.data_dir.expanduser(), settings.disk_quota_bytes) as folder,
+            ):
+                return _run(settings, listener, folder, signals, announce)
+        except Interrupted:
+            code, reason = 0, "the server was stopped while it started"
+        except (Error, OSError, StartError, sqlite3.Error) as error:
+            code, reason = 1, str(error)
+        except BaseException as error:  # even a library's `sys.exit`, which would say nothing
+            log(logging.ERROR, "unexpected error", traceback=traceback.format_exc())
+            code, reason = 1, f"the server failed ({type(error).__name__}); its log has the traceback"
+    line = "error: " + " ".join(reason.split())
+    if ready_fd is None:
+        print(line, file=sys.stderr)
+    announce(line)
+    return code
 
 
 def _run(

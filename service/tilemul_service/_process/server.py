@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import logging
+import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -65,7 +66,12 @@ async def answer(
         return signals.stop or service.cluster.failed.is_set() or serving.done()
 
     await _until(lambda: signals.drain or must_stop())
-    log(logging.INFO, "stopping" if must_stop() else "draining")
+    # Only the usual ways to stop it are no news.
+    level = logging.INFO if signals.last in (signal.SIGINT, signal.SIGTERM) else logging.WARNING
+    failure = "the HTTP server failed" if serving.done() else "Ray failed"
+    log(
+        level, "stopping" if must_stop() else "draining", cause=signals.last.name if signals.last else failure
+    )
     service.drain()
     await _drained(service, must_stop)
     service.products.stop()

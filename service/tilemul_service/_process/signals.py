@@ -1,11 +1,25 @@
-"""SIGTERM asks for a drain. Ctrl-C, a second signal or a closed lifeline asks for a stop at once."""
+"""SIGTERM asks for a drain. Ctrl-C, a second signal or a closed lifeline asks for a stop at once.
+
+No signal that can be caught ends the server in silence. Those that would kill it drain it instead, and a
+fault, such as SIGBUS or SIGSEGV, prints its name and the stack.
+"""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+
+_LIKE_SIGTERM = (
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+)
 
 
 class Interrupted(BaseException):
@@ -13,8 +27,15 @@ class Interrupted(BaseException):
 
 
 class Signals:
+    """Turns signals into flags, which the server polls."""
+
     def __init__(self) -> None:
         self.drain = self.stop = self._raising = False
+        self.last: signal.Signals | None = None
+        faulthandler.enable()
+        for number in _LIKE_SIGTERM:
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+                signal.signal(number, self._handle)
         signal.signal(signal.SIGINT, self._handle)
         signal.signal(signal.SIGTERM, self._handle)
 
@@ -31,7 +52,7 @@ class Signals:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.stop = self.drain or number == signal.SIGINT
-        self.drain = True
+        self.drain, self.last = True, signal.Signals(number)
         if self._raising:
             self._raising = False
             raise Interrupted
