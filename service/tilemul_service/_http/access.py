@@ -16,7 +16,7 @@ from pydantic import SecretStr
 from tilemul._contract.errors import ForbiddenError, UnauthorizedError
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
-_PUBLIC_PATHS = HEALTH_PATHS | {"/", "/docs", "/openapi.json"}
+_PUBLIC_PATHS = HEALTH_PATHS | {"/", "/docs", "/docs/openapi.json", "/openapi.json"}
 _PUBLIC_FOLDERS = ("/docs/assets/", "/dashboard/assets/")
 _LOOPBACK_HOST = re.compile(rb"(localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 

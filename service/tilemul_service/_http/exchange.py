@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from tilemul_service._http.access import read_only_error
 from tilemul_service._process.service import Service
+from tilemul_service._process.settings import PATH_PREFIX
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_workers._product.request import ProductRequest
 
@@ -37,6 +38,12 @@ class Exchange:
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+    def location(self, path: str) -> dict[str, str]:
+        """The `Location` header for one of our paths, after the prefix that a proxy took off the request."""
+        forwarded = self.header(b"x-forwarded-prefix")
+        prefix = forwarded if re.fullmatch(PATH_PREFIX, forwarded) else self.service.settings.root_path
+        return {"location": (prefix or "").rstrip("/") + path}
 
     async def accept(self, asked: ProductRequest) -> AcceptedProduct:
         """Checks a product, and holds it until the reply is over."""

@@ -9,6 +9,7 @@ from pydantic import ByteSize, Field, SecretStr, field_validator, model_validato
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 _DAY = 24 * 60 * 60
+PATH_PREFIX = r"^(/[A-Za-z0-9._~%@:+=-]+)+/?$"  # never `//host`, which would lead elsewhere
 
 
 class _Variables(EnvSettingsSource):
@@ -50,6 +51,9 @@ class Settings(NodeSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     http_port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    root_path: str | None = Field(
+        None, pattern=PATH_PREFIX, description="The path under which a proxy serves it, such as /tilemul."
+    )
     data_dir: Path = Field(
         default_factory=lambda: platformdirs.user_data_path("tilemul"),
         description="Where stored matrices, jobs and results live.",

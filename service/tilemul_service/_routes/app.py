@@ -13,6 +13,7 @@ from tilemul_service._http.gate import Gate
 from tilemul_service._process.service import Service
 from tilemul_service._routes import (
     dashboard,
+    docs_page,
     inference,
     jobs,
     layouts,
@@ -28,9 +29,9 @@ def create_app(service: Service) -> Gate:
         title="Tilemul",
         summary="Store a big matrix once, then multiply against it from any process or machine.",
         version=VERSION,
+        docs_url=None,
         redoc_url=None,
         static_url="/docs/assets",
-        swagger_ui_parameters={"validatorUrl": None},
         redirect_slashes=False,
         responses=schema.PROBLEMS,
         generate_unique_id_function=lambda route: route.name,
@@ -42,7 +43,7 @@ def create_app(service: Service) -> Gate:
             Exception: problems.leave_to_gate,
         },
     )
-    for routes in (products, matrices, jobs, layouts, inference, operations, dashboard):
+    for routes in (products, matrices, jobs, layouts, inference, operations, dashboard, docs_page):
         app.include_router(routes.router)
     _complete_openapi(app, has_key=service.settings.api_key is not None)
     return Gate(app, service, shortcuts={"/v1/matmul": products.matmul})

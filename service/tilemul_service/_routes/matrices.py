@@ -15,7 +15,7 @@ from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._http.decoding import load_json, read_file, typed
-from tilemul_service._http.exchange import exchange_of, service_of
+from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
@@ -35,8 +35,8 @@ class _Upload(FileOptions):
     id: str | None = Field(None, description="With an empty body: store this known content again.")
 
 
-def created_response(matrix: Matrix, headers: dict[str, str]) -> Response:
-    return model_response(matrix, 201, headers | {"location": f"/v1/matrices/{matrix.id}"})
+def created_response(exchange: Exchange, matrix: Matrix, headers: dict[str, str]) -> Response:
+    return model_response(matrix, 201, headers | exchange.location(f"/v1/matrices/{matrix.id}"))
 
 
 @router.post("/v1/matrices", status_code=201, response_model=Matrix, openapi_extra=schema.FILE_REQUEST)
@@ -45,7 +45,7 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
 
     It may be .npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
     """
-    service = service_of(request)
+    exchange, service = exchange_of(request), service_of(request)
     if upload.name is not None:
         check_name(upload.name)
     dtype = None if upload.dtype is None else supported_dtype(upload.dtype)
@@ -55,17 +55,16 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
             raise InvalidRequestError(
                 "`id` stores known content as it is, so send no body, dtype or file option"
             )
-        return created_response(
-            await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name), {}
-        )
+        known = await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name)
+        return created_response(exchange, known, {})
     reading = await read_file(request, body, upload)
     data = await asyncio.to_thread(typed, service, reading, dtype)
     matrix = await asyncio.to_thread(service.matrices.put, data, upload.name)
     notes = reading.notes
     is_one_text_row = not reading.typed and not is_json(body) and data.shape[0] == 1
-    if is_one_text_row and may_have_lost_line_breaks(exchange_of(request), body):
+    if is_one_text_row and may_have_lost_line_breaks(exchange, body):
         notes = [*notes, f"the file was read as one line. If it has more: {CURL_ADVICE}"]
-    return created_response(matrix.model_copy(update={"notes": list(notes)}), {})
+    return created_response(exchange, matrix.model_copy(update={"notes": list(notes)}), {})
 
 
 @router.get("/v1/matrices")

@@ -63,7 +63,9 @@ async def matmul(request: Request) -> Response:
     outputs = accepted.outputs()
     stored = await accepted.store(outputs) if stores else None
     headers |= timing_header(exchange, accepted, decode_seconds)
-    return created_response(stored, headers) if stored else await array_response(outputs, form, headers)
+    if stored:
+        return created_response(exchange, stored, headers)
+    return await array_response(outputs, form, headers)
 
 
 @router.post(
@@ -79,11 +81,11 @@ async def submit(request: Request) -> Response:
     # The key comes before the names: a retry must find its job though they have moved since.
     async with jobs.earlier(submission) as job:
         if job is not None:
-            return _job_response(job, {})
+            return _job_response(request, job, {})
         accepted, headers = await _accept(request, body)
         header = exchange_of(request).header
         names = header(b"tilemul-a-name"), header(b"tilemul-b-name")
-        return _job_response(await jobs.submit(accepted, submission, names), headers)
+        return _job_response(request, await jobs.submit(accepted, submission, names), headers)
 
 
 @router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())
@@ -149,10 +151,9 @@ async def _turned_into_job(
     jobs, submission = service_of(request).jobs, await _submission(request, body)
     async with jobs.earlier(submission) as job:
         job = job or await jobs.submit(accepted, submission)
-    return _job_response(job, headers | {"preference-applied": "respond-async"})
+    return _job_response(request, job, headers | {"preference-applied": "respond-async"})
 
 
-def _job_response(job: Job, headers: dict[str, str]) -> Response:
-    return model_response(
-        job, 202, headers | _id_headers(job.a_id, job.b_id) | {"location": f"/v1/jobs/{job.id}"}
-    )
+def _job_response(request: Request, job: Job, headers: dict[str, str]) -> Response:
+    location = exchange_of(request).location(f"/v1/jobs/{job.id}")
+    return model_response(job, 202, headers | _id_headers(job.a_id, job.b_id) | location)
