@@ -20,6 +20,19 @@ from tilemul_service._ray.network import Place
 
 pytestmark = pytest.mark.skipif(not can_isolate(), reason="a plain Ray listens on every interface")
 
+# Another job of that cluster. Ray spreads actors that ask for no CPU over all nodes; this puts one on each.
+_OTHER_JOB = """
+import os, ray, sys
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+ray.init(sys.argv[1], _node_ip_address=sys.argv[1].partition(":")[0], _temp_dir=os.environ["HOME"])
+@ray.remote(num_cpus=0, runtime_env={"env_vars": {"GREETING": "hello"}})
+class Actor:
+    def greet(self):
+        return os.environ["GREETING"]
+actors = [Actor.options(scheduling_strategy=On(node["NodeID"], soft=False)).remote() for node in ray.nodes()]
+assert ray.get([actor.greet.remote() for actor in actors]) == ["hello", "hello"]
+"""
+
 
 @contextlib.contextmanager
 def plain_head(host, variables):
@@ -59,6 +72,12 @@ def test_the_service_joins_a_plain_cluster_uses_its_cpus_and_exits_when_it_goes(
         x, stored, product = spread_product(tm)
         assert faults.arrived() & {process.pid for process in family(head)}
         assert tm.matmul(x, stored).tobytes() == product.tobytes()
+
+        with theirs.entered():
+            command = [sys.executable, "-c", _OTHER_JOB, f"{theirs.ip}:6379"]
+            subprocess.run(
+                command, env=named(head, "raylet").parent().environ(), check=True, timeout=PATIENCE_SECONDS
+            )
 
         named(head, "gcs_server").kill()
         assert server.process.wait(PATIENCE_SECONDS) != 0

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import yaml
 
@@ -22,6 +23,7 @@ _PROGRAMS = {"python": [sys.executable], "tilemul": [sys.executable, "-m", "tile
 # What Docker does for a container: a name, the others' names, and its own shared memory.
 _CONTAIN = (
     'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o "size=$3" shm /dev/shm && shift 3'
+    " && ulimit -Sn 256"
 )
 
 
@@ -49,6 +51,7 @@ class Container:
         shm_size = self._service["shm_size"].removesuffix("b")
         contain = ["unshare", "--mount", "--uts", "sh", "-c", f'{_CONTAIN} && exec "$@"', "-"]
         variables = self._service["environment"] | {"TILEMUL_DATA_DIR": str(self._folder / self._name)}
+        variables |= {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}  # Nothing listens there.
         with self._host.entered():
             return subprocess.Popen(
                 [*contain, self._name, self._folder / "hosts", shm_size, *_PROGRAMS[program], *arguments],
@@ -69,6 +72,7 @@ def test_the_compose_file_makes_a_working_cluster(tmp_path):
         stack.enter_context(client_host.entered())
         for container in containers:
             wait_until(container.is_healthy, PATIENCE_SECONDS)
+            assert psutil.Process(container.process.pid).rlimit(psutil.RLIMIT_NOFILE)[0] > 256
 
         url = f"http://{hosts[0].ip}:8000"
         with tilemul.Client(url, api_key=_VARIABLES["TILEMUL_API_KEY"]) as tm:
@@ -84,6 +88,10 @@ def test_only_the_http_port_is_published():
     assert [port for service in services().values() for port in service.get("ports", [])] == [
         "127.0.0.1:8000:8000"
     ]
+
+
+def test_no_container_asks_for_limits_that_its_host_may_not_allow():
+    assert [path.name for path in _DEPLOY.glob("*.yaml") if "ulimits" in path.read_text()] == []
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")

@@ -159,6 +159,16 @@ def test_only_a_cluster_that_others_head_may_go_without_a_token():
             environment.require_token(variables, head=head)
 
 
+def test_a_cluster_keeps_what_kuberay_needs_to_check_tokens(tmp_path):
+    needed = {"RAY_ENABLE_K8S_TOKEN_AUTH": "true", "RAY_CLUSTER_NAME": "main", "RAY_CLUSTER_NAMESPACE": "ml"}
+    inherited, place = needed | {"RAY_ADDRESS": "elsewhere:6379"}, Place(head_address="127.0.0.1:6379")
+    for variables in (
+        environment.for_driver(place, inherited),
+        environment.for_node(place, inherited, tmp_path, 1),
+    ):
+        assert inherited.items() & variables.items() == needed.items()
+
+
 def test_a_private_ray_ignores_the_users_ray_and_never_sees_the_api_key(tmp_path):
     inherited = {
         "RAY_ADDRESS": "elsewhere:6379",

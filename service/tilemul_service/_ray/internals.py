@@ -86,7 +86,7 @@ class _JobWithoutPaths(JobConfig):
 
     def _serialize(self) -> Any:
         self._py_driver_sys_path = []
-        return super()._serialize()  # type: ignore[no-untyped-call]
+        return super()._serialize()
 
 
 def init(address: str, folder: Path) -> None:
