@@ -1,6 +1,6 @@
 """Builds the kernels another way, apart from the installed ones, and tests that build.
 
-python tools/cross_check.py {sanitize,neon,avx512,clang} [PYTEST ARGUMENTS]
+python tools/cross_check.py {sanitize,neon,avx512,clang,old-toolchain} [PYTEST ARGUMENTS]
 
 Each check builds under build/NAME, shows that its float results are bit for bit those of the installed
 kernels, and runs tests/workers. All expect x86-64 Linux; docs/layouts.md lists the packages that they need.
@@ -84,6 +84,23 @@ def clang(_folder):
     return Setup(compiler("clang"))
 
 
+def old_toolchain(folder):
+    """GCC 10 and the assembler of binutils 2.35, neither of which knows AVX-VNNI."""
+    require("micromamba")
+    # Apart, because conda-forge builds this compiler for newer binutils.
+    for name, package in [("gcc", "gcc_impl_linux-64=10.3"), ("binutils", "binutils_impl_linux-64=2.35")]:
+        if not (folder / name).exists():
+            run(["micromamba", "create", "-qy", "-p", folder / name, "-c", "conda-forge", package])
+    assembler = folder / "assembler" / "as"
+    if not assembler.exists():
+        assembler.parent.mkdir()
+        assembler.symlink_to(folder / "binutils/bin/x86_64-conda-linux-gnu-as")
+    return Setup(
+        compiler(str(folder / "gcc/bin/x86_64-conda-linux-gnu-gcc"), f"-B{assembler.parent}"),
+        features=frozenset({"portable", "avx2"}),
+    )
+
+
 def arm_python(prefix):
     """A script that runs an Arm Python under QEMU, with this environment's versions of the test packages."""
     release = "{}.{}".format(*sys.version_info)
@@ -152,7 +169,13 @@ def run_tests(setup, variables, arguments):
     run([setup.python, "-m", "pytest", *options, *selection, "tests/workers", *arguments], variables)
 
 
-CHECKS = {"sanitize": sanitize, "neon": neon, "avx512": avx512, "clang": clang}
+CHECKS = {
+    "sanitize": sanitize,
+    "neon": neon,
+    "avx512": avx512,
+    "clang": clang,
+    "old-toolchain": old_toolchain,
+}
 
 
 def main():

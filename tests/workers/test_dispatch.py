@@ -1,7 +1,7 @@
 import pytest
 
 from tilemul_workers._engine.dispatch import Needs, choose, rejections, runs_alike, why_none
-from tilemul_workers._engine.kernel_table import KERNELS
+from tilemul_workers._engine.kernel_table import KERNELS, unbuilt
 
 HASWELL = frozenset({"avx2", "portable", "numpy"})
 ZEN_4 = HASWELL | {"avx512", "avx512_vnni", "avx512_bf16"}
@@ -42,6 +42,15 @@ def test_every_other_kernel_has_its_own_reason():
     assert rejected["avx512_vnni_u8_s8"] == "the CPU lacks avx512_vnni"
     assert rejected["avx2_sparse_f32"] == "neither operand is sparse"
     assert rejected["avx2_f32"] == "it could serve, but avx2_u8_s8 comes first"
+
+
+def test_a_kernel_that_the_toolchain_left_out_is_passed_over_and_the_reason_says_so():
+    features = HASWELL | {unbuilt("avx_vnni")}
+    chosen = choose(BYTES, features)
+    assert chosen.name == "avx2_u8_s8"
+    assert (
+        "toolchain that built Tilemul lacks avx_vnni" in rejections(chosen, BYTES, features)["avx_vnni_u8_s8"]
+    )
 
 
 def test_a_forced_family_that_cannot_serve_says_why():

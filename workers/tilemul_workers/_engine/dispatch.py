@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
-from tilemul_workers._engine.kernel_table import KERNELS, Kernel
+from tilemul_workers._engine.kernel_table import KERNELS, Kernel, unbuilt
 from tilemul_workers._engine.schemes import Scheme
 
 _EXACT_BITS = {"float32": 24, "float64": 53}
@@ -63,6 +63,8 @@ def _machine_refusal(kernel: Kernel, family: str | None, features: frozenset[str
         return f"kernel={family!r} was asked for"
     if kernel.feature in features:
         return None
+    if unbuilt(kernel.feature) in features:
+        return f"the toolchain that built Tilemul lacks {kernel.feature}; reinstall with a newer one"
     return f"the CPU lacks {kernel.feature}" if "portable" in features else "no kernels were compiled"
 
 

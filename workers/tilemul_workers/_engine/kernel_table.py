@@ -90,6 +90,11 @@ def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
     ]
 
 
+def unbuilt(feature: str) -> str:
+    """What a machine lists in place of a feature that its CPU has, but its toolchain could not build for."""
+    return f"unbuilt_{feature}"
+
+
 KERNELS = tuple(
     kernel
     for target in TARGETS.values()

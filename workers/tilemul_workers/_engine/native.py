@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from tilemul_workers._engine.kernel_table import KERNELS, unbuilt
+
 ffi: Any = None
 lib: Any = None
 LOAD_FAILURE: str | None = None
@@ -17,9 +19,10 @@ FEATURE_BITS: dict[str, int] = (
     {"portable": 0} | {name: getattr(lib, f"TM_{name.upper()}") for name in _FEATURE_NAMES} if lib else {}
 )
 
-FEATURES = frozenset(
-    {"numpy"} | {name for name, bit in FEATURE_BITS.items() if lib.tm_cpu_features() & bit == bit}
-)
+_OF_THE_CPU = {name for name, bit in FEATURE_BITS.items() if lib.tm_cpu_features() & bit == bit}
+_BUILT = {kernel.feature for kernel in KERNELS if lib and lib.tm_find_kernel(kernel.name.encode())}
+
+FEATURES = frozenset({"numpy"} | {name if name in _BUILT else unbuilt(name) for name in _OF_THE_CPU})
 """What this process can run: instruction sets, `portable` with any compiled build, and always `numpy`."""
 
 FAMILIES = ("avx512", "avx2", "neon", "portable", "numpy")

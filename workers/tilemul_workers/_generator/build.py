@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,15 @@ from typing import Any
 import cffi
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
+from tilemul_workers._generator.probes import probe_sources
 from tilemul_workers._generator.sources import generated_sources
 
 _WRITTEN = Path(os.path.relpath(Path(__file__).parent.parent / "_c"))
+# Unset, a build may end without kernels, and NumPy serves. With `1` that is an error. With `all`, so is an
+# instruction set that the toolchain does not know.
+_REQUIRED = os.environ.get("TILEMUL_REQUIRE_KERNELS")
 
 KERNELS = Extension(
     "tilemul_workers._kernels",
@@ -25,8 +31,7 @@ KERNELS = Extension(
         *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     ],
     extra_link_args=["-pthread"],
-    # Without a compiler the NumPy path serves. The project's own builds set this to see every failure.
-    optional=not os.environ.get("TILEMUL_REQUIRE_KERNELS"),
+    optional=not _REQUIRED,
 )
 
 
@@ -36,13 +41,12 @@ def _architecture() -> str:
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
 
 
-def _write_sources(folder: Path) -> list[str]:
-    folder.mkdir(parents=True, exist_ok=True)
+def _write_sources(folder: Path, left_out: Collection[str]) -> list[str]:
     binding = cffi.FFI()
     binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("*/api_*.h"))))
     binding.set_source(KERNELS.name, '#include "tilemul.h"')
     binding.emit_c_code(str(folder / "binding.c"))
-    generated = generated_sources(_architecture())
+    generated = generated_sources(_architecture(), left_out)
     for name, text in generated.items():
         (folder / name).write_text(text)
     paths = [*(folder / name for name in [*generated, "binding.c"]), *sorted(_WRITTEN.glob("*/*.c"))]
@@ -50,12 +54,37 @@ def _write_sources(folder: Path) -> list[str]:
 
 
 class BuildKernels(build_ext):
-    """Compiles the files side by side, which setuptools does only for separate extensions."""
+    """Generates the kernels that the toolchain can build, and compiles their files side by side."""
+
+    def finalize_options(self) -> None:
+        # Only such a wheel names the module `.abi3.so`. In a checkout, an earlier build would hide it.
+        wheel = self.distribution.get_option_dict("bdist_wheel")
+        KERNELS.py_limited_api = "py_limited_api" in wheel
+        super().finalize_options()
+
+    def _unknown_features(self, ext: Extension, folder: Path) -> list[str]:
+        """The instruction sets whose probes do not compile."""
+        unknown = []
+        for feature, text in probe_sources(_architecture()).items():
+            probe = folder / f"probe_{feature}.c"
+            probe.write_text(text)
+            flags = [*ext.extra_compile_args, "-w"]
+            try:
+                self.compiler.compile(
+                    [str(probe)], self.build_temp, include_dirs=ext.include_dirs, extra_postargs=flags
+                )
+            except CompileError:
+                if _REQUIRED == "all":
+                    raise
+                self.warn(f"this toolchain cannot build the {feature} kernels, so they are left out")
+                unknown.append(feature)
+        return unknown
 
     def build_extension(self, ext: Extension) -> None:
         folder = Path(self.build_temp) / "generated"
+        folder.mkdir(parents=True, exist_ok=True)
         ext.include_dirs.append(str(folder))
-        ext.sources = list(_write_sources(folder))
+        ext.sources = list(_write_sources(folder, self._unknown_features(ext, folder)))
         compile_in_turn = self.compiler.compile
 
         def compile_together(sources: list[str], **flags: Any) -> list[str]:

@@ -11,5 +11,5 @@ enum {
     TM_NEON_DOT = 64
 };
 
-/* The features that this CPU has and this build holds kernels for. */
+/* The features that this CPU has. A build by an old toolchain may hold no kernels for some. */
 uint32_t tm_cpu_features(void);

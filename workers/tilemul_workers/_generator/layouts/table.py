@@ -1,6 +1,6 @@
 """The tile functions of pack and unpack, in the order in which they are tried."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilemul_workers._generator.layouts.copies import copies, fills
 from tilemul_workers._generator.layouts.function import TileFunction, block
@@ -9,8 +9,8 @@ from tilemul_workers._generator.layouts.transposes import transposes
 from tilemul_workers._generator.layouts.vectors import vectors_of
 
 
-def tile_functions(architecture: str) -> list[TileFunction]:
-    families = vectors_of(architecture)
+def tile_functions(architecture: str, left_out: Collection[str]) -> list[TileFunction]:
+    families = [vectors for vectors in vectors_of(architecture) if vectors.family not in left_out]
     return [
         *fills(),
         *(function for vectors in families for function in transposes(vectors)),
@@ -26,5 +26,5 @@ def table_source(functions: Sequence[TileFunction]) -> str:
     )
 
 
-def layout_sources(architecture: str) -> dict[str, str]:
-    return {"layout_tiles.c": table_source(tile_functions(architecture))}
+def layout_sources(architecture: str, left_out: Collection[str]) -> dict[str, str]:
+    return {"layout_tiles.c": table_source(tile_functions(architecture, left_out))}

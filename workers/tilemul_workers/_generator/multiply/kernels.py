@@ -1,6 +1,7 @@
 """Turns the kernel table into C files, one for each family and instruction, to compile side by side."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilemul_workers._engine.kernel_table import KERNELS, Kernel
@@ -69,11 +70,16 @@ def _fields(kernel: Kernel) -> dict[str, object]:
     return fields
 
 
+def file_header(kernel: Kernel) -> str:
+    """What a file with this kernel starts with."""
+    family = kernel.target.family
+    return _HEADER.format(family=family, family_upper=family.upper(), size=kernel.target.vector_bytes)
+
+
 def _file(kernels: list[Kernel]) -> str:
     """The kernels of one feature and instruction."""
     first = kernels[0]
-    family = first.target.family
-    parts = [_HEADER.format(family=family, family_upper=family.upper(), size=first.target.vector_bytes)]
+    parts = [file_header(first)]
     parts.append(dense.CHECKED_TILES if first.instruction == "checked" else dense.instruction_tiles(first))
     for kernel in kernels:
         if kernel.scheme.kind == "sparse":
@@ -89,12 +95,18 @@ def _file(kernels: list[Kernel]) -> str:
     return "".join(parts)
 
 
-def kernel_sources(architecture: str) -> dict[str, str]:
-    kernels = [
+def compiled_kernels(architecture: str) -> list[Kernel]:
+    """The rows of the table that are C on this kind of machine."""
+    return [
         kernel
         for kernel in KERNELS
         if kernel.target.family != "numpy" and kernel.target.architecture in (None, architecture)
     ]
+
+
+def kernel_sources(architecture: str, left_out: Collection[str]) -> dict[str, str]:
+    """File name to text, without the kernels of the features in `left_out`."""
+    kernels = [kernel for kernel in compiled_kernels(architecture) if kernel.feature not in left_out]
     by_file = defaultdict(list)
     for kernel in [*kernels, *filter(None, map(_unwidened, kernels))]:
         by_file[f"{kernel.feature}_{kernel.instruction}.c"].append(kernel)
