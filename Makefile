@@ -6,7 +6,8 @@ KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*/*) $(shell find worker
 	workers/tilemul_workers/_engine/kernel_table.py workers/tilemul_workers/_engine/schemes.py
 SOAK_SECONDS ?= 300
 
-.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-install check-compose soak bench clean
+.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install check-lowest \
+	check-compose dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -27,11 +28,17 @@ lint: .venv/installed
 sanitize: .venv/installed
 	$(BIN)/python tools/cross_check.py sanitize
 
-check-neon check-avx512 check-clang: check-%: .venv/installed
+check-neon check-avx512 check-clang check-old-toolchain: check-%: .venv/installed
 	$(BIN)/python tools/cross_check.py $*
 
-check-install: .venv/installed
+check-install: .venv/auditwheel
 	$(BIN)/python tools/check_install.py
+
+check-lowest: .venv/installed
+	$(BIN)/python tools/check_lowest.py
+
+dist: .venv/auditwheel
+	$(BIN)/python tools/build_dist.py
 
 check-compose: .venv/installed
 	$(BIN)/python tools/check_compose.py
@@ -51,6 +58,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(KERNEL_SOURCES) | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/auditwheel: .venv/installed
+	$(INSTALL) auditwheel patchelf
 	touch $@
 
 .venv/peers: .venv/installed

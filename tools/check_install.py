@@ -1,6 +1,6 @@
 """Installs the last commit as users would, outside the checkout, and multiplies with each installation.
 
-It covers a wheel, an sdist, a git URL, a machine without a compiler, and the SDK alone.
+It covers the release's wheel, an sdist with and without a compiler, a git URL, and the SDK alone.
 """
 
 import os
@@ -10,11 +10,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from build_dist import build
 
 from tilemul_workers._engine.native import families
 
 ROOT = Path(__file__).resolve().parent.parent
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("TILEMUL_", "PYTHON"))}
+NO_COMPILER = {"CC": "false"}
 
 SERVER_CHECK = """
 import subprocess, sys, urllib.request, numpy, tilemul
@@ -60,21 +62,22 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run(folder, "git", "clone", ROOT, "source")
-        run(folder, sys.executable, "-m", "build", "--outdir", "dist", "source")
+        build(folder / "source", folder / "dist")
         (wheel,), (sdist,) = (list(folder.glob(f"dist/*.{ending}")) for ending in ("whl", "tar.gz"))
+        assert "-cp311-abi3-manylinux" in wheel.name, wheel
         a, b = np.random.default_rng(0).standard_normal((2, 300, 300))
         np.save(folder / "a.npy", a)
         np.save(folder / "b.npy", b)
 
-        sdk = install(folder, "sdk", folder / "source/client", CC="false")
+        sdk = install(folder, "sdk", folder / "source/client", **NO_COMPILER)
         assert "\nray==" not in run(folder, sdk / "pip", "freeze").stdout
-        for label, source, compiles in [
-            ("wheel", wheel, True),
-            ("sdist", sdist, True),
-            ("git URL", f"git+{(folder / 'source').as_uri()}", True),
-            ("sdist without a compiler", sdist, False),
+        for label, source, variables, compiles in [
+            ("wheel without a compiler", wheel, NO_COMPILER, True),
+            ("sdist", sdist, {}, True),
+            ("git URL", f"git+{(folder / 'source').as_uri()}", {}, True),
+            ("sdist without a compiler", sdist, NO_COMPILER, False),
         ]:
-            programs = install(folder, "full", source, **({} if compiles else {"CC": "false"}))
+            programs = install(folder, "full", source, **variables)
             said = run(folder, programs / "tilemul", "matmul", "a.npy", "b.npy", "-o", "c.npy").stderr
             np.testing.assert_allclose(np.load(folder / "c.npy"), a @ b, atol=1e-10)
             (folder / "c.npy").unlink()
