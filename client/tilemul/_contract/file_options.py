@@ -47,7 +47,7 @@ class FileOptions(BaseModel):
 
 
 FILE_OPTIONS = tuple(FileOptions.model_fields)
-BY_CONTENT = FileOptions()
+BY_CONTENT = FileOptions.model_validate({})
 """No option is given, so the file's content decides everything."""
 
 

@@ -43,7 +43,7 @@ def test_patterns_duplicates_stored_zeros_and_no_entries():
 
 @pytest.mark.parametrize("batch_characters", range(1, 80, 6))
 def test_lines_keep_their_numbers_across_batches(monkeypatch, batch_characters):
-    monkeypatch.setattr("tilemul_workers._files.text._BATCH_CHARACTERS", batch_characters)
+    monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", batch_characters)
     lines = ["% about", "", "3 1 3", "1 1 4", "", "", "2 1 5", "% more"]
     assert dense(market("coordinate real general", *lines, "3 1 6")).tolist() == [[4], [5], [6]]
     with pytest.raises(BadFileError, match="line 10: the row"):
@@ -115,3 +115,7 @@ def test_published_files(published, name, size, entries, total):
     assert (matrix.shape, np.count_nonzero(matrix)) == ((size, size), entries)
     assert matrix.sum() == pytest.approx(total, rel=1e-12)
     np.testing.assert_array_equal(matrix, scipy.sparse.coo_array(scipy.io.mmread(path)).toarray())
+
+
+def test_float_is_real():
+    assert dense(market("coordinate float general", "1 2 1", "1 2 0.5")).tolist() == [[0, 0.5]]

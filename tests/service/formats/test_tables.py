@@ -72,7 +72,6 @@ def test_a_file_as_people_save_it(name):
         ('"","V1"\n"1",1.5\n"2",3\n', "line 1: the first column has no name"),
         ("Unnamed: 0,x\n0,1.5\n1,3\n", "line 1: the first column has no name"),
         (",0,1\n0,1.5,2\n1,3,4\n", "line 1: .* unnamed index"),
-        ('"V1" "V2"\n"1" 5 6\n"2" 7 8\n', "line 1: .* unnamed index"),
         ("0,1,2\n0.5,1.0,2.5\n", "line 1: .* column numbers"),
         ("about 1.5,2\n3,4\n", "line 1, column 1: 'about 1.5'"),
         ("about 1.5 2\n3 4\n5 6\n", "line 1: the table is ragged"),

@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import DTYPES, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
 from tilemul._contract.sparse import canonical
-from tilemul_workers._files import check_extension, convert, matrix_market, table, write_matrix
+from tilemul_workers._files import check_extension, convert, matrix_market, write_matrix, writing
 
 EXTENSIONS = [".npy", ".npz", ".safetensors", ".json", ".mtx", ".csv", ".tsv", ".MTX.gz"]
 SPARSE = scipy.sparse.csr_array(np.array([[0, 0, 0], [0.1, 0, -2], [0, 0, 0], [5, 6, 7]]))
@@ -22,7 +22,7 @@ TOP = {"values": np.array([[2.5, 1]], "float32"), "indices": np.array([[7, 3]])}
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("tilemul._contract.wire.json_writer.PIECE_ITEMS", 2)
-    monkeypatch.setattr(table, "_WRITTEN_CELLS", 2)
+    monkeypatch.setattr(writing, "_WRITTEN_CELLS", 2)
     monkeypatch.setattr(matrix_market, "_WRITTEN_ENTRIES", 2)
 
 

@@ -1,127 +1,134 @@
-"""How a table separates its cells, and how it writes its numbers."""
+"""How a text file separates its cells and spells its numbers."""
 
-import csv
+import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from tilemul_workers._files.text import Line, is_number
+import numpy as np
 
-SPACES = " "
+from tilemul._contract.dtypes import Array
+from tilemul._contract.wire.json_arrays import EXACT_BELOW, parse_number
+from tilemul_workers._files.text import Line
+
+SPACES = " "  # as a delimiter: any run of spaces and tabs
 
 _DELIMITERS = ("\t", ";", "|", ",", SPACES)  # on a tie the earlier wins, since a comma may be a decimal one
-_SPACED_CELL = re.compile(r'"[^"]*"|[^ \t]+')
-_MOST_CHARACTERS_TRIED = 400
-_GROUP_MARKS = " '\u2019\u00a0\u2009\u202f"
-_GROUPED = {
-    decimal: re.compile(
-        rf"[-+\u2212]?[1-9]\d?\d?([{other}{_GROUP_MARKS}])\d\d\d(?:\1\d\d\d)*+(?=[{decimal}]|$)"
-    )
-    for decimal, other in ((".", ","), (",", "."))
-}
+_CHARACTERS_TRIED = 400
+_PIECE_CHARACTERS = 1 << 18  # NumPy gets a longer line in pieces, so that it lets go of the GIL
+_SPACED_CELL = r'"(?:[^"]|"")*+"(?![^ \t])|[^ \t]+'
+_QUOTED = re.compile(r"""^(["'])(.*)\1$""")
+_TO_ASCII = {0x2212: "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d?\d?([, '\u2019\u00a0\u2009\u202f])\d\d\d(?:\1\d\d\d)*+(?=\.|$)")
+_NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d{1,9})?|nan|inf|infinity)", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
+    """A delimiter and a decimal mark."""
+
     delimiter: str
     decimal: str = "."
 
-    def cells(self, line: Line) -> list[str]:
-        """The cells of a line, without their quotes and padding."""
-        if self.delimiter == SPACES:
-            cells = [_unquoted(cell, '"') for cell in _SPACED_CELL.findall(line.text)]
-        elif self.delimiter == "|" and line.text.startswith("|"):  # a Markdown table
-            cells = line.text[1:].split("|")
-        elif '"' not in line.text:
-            cells = line.text.split(self.delimiter)
-        else:
-            try:
-                [cells] = csv.reader([line.text], delimiter=self.delimiter, skipinitialspace=True)
-            except csv.Error:
-                raise line.error("a cell is too long to be a number; is a quote left open?") from None
-        return [_unquoted(cell.strip(), "'") for cell in cells]
+    def parse(self, lines: list[str], width: int, labels: dict[int, Callable[[str], int]]) -> Array | None:
+        """The float64 rows, by NumPy's reader. `labels` has its converter for each column of text.
 
-    def with_point(self, cell: str) -> str:
-        """The cell with a decimal point and no marks between thousands, or "" if it has a stray mark."""
-        if grouped := _GROUPED[self.decimal].match(cell):
-            cell = cell.replace(grouped[1], "", grouped[0].count(grouped[1]))
-        if self.decimal == ".":
-            return cell
-        return "" if "." in cell else cell.replace(",", ".")
+        None if a line needs `cells` and `number`, which know more spellings and keep 64-bit integers exact.
+        """
+        if lines and lines[0].endswith(self.delimiter) and width - 1 not in labels:
+            lines = [line.rstrip(self.delimiter + " ") for line in lines]
+        text, delimiter = "\n".join(lines), self.delimiter
+        if not text.strip() or not (labels or text.isascii()):
+            return None
+        if self.decimal == ",":
+            lines, delimiter = text.translate(_SWAP_MARKS).split("\n"), delimiter.translate(_SWAP_MARKS)
+        cut = rf"(.{{{_PIECE_CHARACTERS}}}.*?|.+)(?:{re.escape(delimiter)}(?=.)|$)"
+        pieces = [lines] if len(lines) > 1 or labels else [[piece] for piece in re.findall(cut, lines[0])]
+        form: dict[str, Any] = {"delimiter": delimiter.strip(SPACES) or None, "converters": labels}
+        try:
+            rows = np.hstack([np.loadtxt(p, comments=None, quotechar='"', ndmin=2, **form) for p in pieces])
+        except ValueError:
+            return None
+        sizes = np.abs(rows)  # no integer type goes beyond 2**64, and an infinity may be an overflow
+        doubtful = ((sizes >= EXACT_BELOW) & (sizes <= 2.0**64)) | np.isinf(sizes)
+        return rows if rows.shape == (len(lines), width) and not doubtful.any() else None
+
+    def cells(self, text: str, fewest: int = 0) -> list[str]:
+        """The cells of a line, without quotes and padding. Empty ones at the end go, down to `fewest`."""
+        text = text.removeprefix("|") if self.delimiter == "|" else text  # a Markdown table
+        mark = re.escape(self.delimiter)
+        cell = rf'{mark} *+((?:"(?:[^"]|"")*+")?[^{mark}]*+)' if self.delimiter != SPACES else _SPACED_CELL
+        bare = '"' not in text and text.isascii()  # then splitting will do, and is much quicker
+        cells = (
+            text.split(self.delimiter.strip(SPACES) or None)
+            if bare
+            else re.findall(cell, self.delimiter + text)
+        )
+        while len(cells) > fewest and not cells[-1].strip():
+            cells.pop()
+        quoted = '"' in text or "'" in text
+        return [(_QUOTED.sub(r"\2", cell.strip()) if quoted else cell).strip() for cell in cells]
+
+    def number(self, cell: str, line: Line) -> float | None:
+        """The value of a cell, or None if it is not a number."""
+        if (plain := _respelled(cell, self.decimal)) is None or plain[-1].isalpha():
+            return None if plain is None else float(plain)
+        if math.isinf(float(plain)):
+            raise line.error(f"the number {cell[:40]} is out of range for every type")
+        return parse_number(plain)
 
 
-def decimal_marks(cell: str) -> set[str]:
-    """The decimal marks under which the cell is a number: none, one, or both as for 12 and 1,234."""
-    marks = set()
-    for mark in ".,":
-        if is_number(Dialect(SPACES, mark).with_point(cell)) and "," not in (cell[:1], cell[-1:]):
-            marks.add(mark)
-    return marks
+def _respelled(cell: str, decimal: str) -> str | None:
+    """A number as Python spells it, or None if the cell is no number under that decimal mark."""
+    cell = (cell if cell.isascii() else cell.translate(_TO_ASCII)).lower()
+    cell = cell.translate(_SWAP_MARKS) if decimal == "," else cell
+    if grouped := _THOUSANDS.match(cell):
+        cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
+    return cell.replace("d", "e") if _NUMBER.fullmatch(cell) else {"true": "1", "false": "0"}.get(cell)
 
 
-def is_numeral(cell: str) -> bool:
-    """A number in digits. Words such as `nan` and `true` could as well be labels."""
-    return any(map(str.isdigit, cell)) and bool(decimal_marks(cell))
-
-
-def trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at the end."""
-    end = len(cells)
-    while end and not cells[end - 1]:
-        end -= 1
-    return cells[:end]
+def is_number(cell: str) -> bool:
+    """Under either decimal mark."""
+    return bool(_respelled(cell, ".") or (cell == cell.strip(",") and _respelled(cell, ",")))
 
 
 def find_delimiter(sample: Sequence[Line]) -> str:
     """The one that makes the most rows of numbers from these lines, and then the most numbers."""
-    starts = [Line(line.number, line.text[:_MOST_CHARACTERS_TRIED]) for line in sample]
 
     def score(delimiter: str) -> tuple[int, int]:
         rows = numbers = 0
-        for index, line in enumerate(starts):
-            cells = trimmed(Dialect(delimiter).cells(line))
-            if len(line.text) == _MOST_CHARACTERS_TRIED:
-                del cells[-1:]  # it may be cut short
-            found = sum(bool(decimal_marks(cell)) for cell in cells)
+        for index, (_, text) in enumerate(sample):
+            cells = Dialect(delimiter).cells(text[:_CHARACTERS_TRIED])
+            cells = cells[:-1] if len(text) >= _CHARACTERS_TRIED else cells  # the last may be cut short
+            found = sum(map(is_number, cells))
             rows += 1 < found == len(cells) - cells.count("")
-            numbers += found if index >= len(starts) // 2 else 0  # not those in a title
+            numbers += found if index >= len(sample) // 2 else 0  # not those in a title
         return rows, numbers
 
     return max(_DELIMITERS, key=score)
 
 
-def find_decimal(lines: Iterable[Line], delimiter: str) -> tuple[Dialect, list[str]]:
-    """The dialect, by the first number that reads only one way, and notes on what had to be assumed."""
-    doubtful: dict[str, tuple[Line, str]] = {}
-    whole_numbers = False
-    for line in lines:
-        bare_commas = delimiter == "," and '"' not in line.text
-        if whole_numbers and "." not in line.text and (bare_commas or "," not in line.text):
-            continue
-        for cell in Dialect(delimiter).cells(line):
-            if "." not in cell and "," not in cell:
-                whole_numbers = whole_numbers or is_numeral(cell)
-                continue
-            marks = decimal_marks(cell)
-            if marks == {","}:
-                return Dialect(delimiter, ","), [f"read commas as decimal marks, as in {cell[:40]!r}"]
-            if marks == {"."} or (marks and bare_commas):
-                return Dialect(delimiter), []
-            if marks:
-                doubtful.setdefault("," if "," in cell else ".", (line, cell))
-    if not doubtful or (delimiter != ";" and "," not in doubtful):
-        return Dialect(delimiter), []
+def find_decimal(cells: Iterable[tuple[Line, int, str]], delimiter: str) -> tuple[str, list[str]]:
+    """The decimal mark of the first number that reads only one way, and notes on what was assumed."""
+    first: dict[str, tuple[Line, str]] = {}  # by its mark, the first cell such as 1,234 or 1.234
+    whole, padded = set(), set()  # the columns that hold a number such as 12, and such as 1.230
+    for line, column, cell in cells:
+        point, comma = _respelled(cell, "."), is_number(cell) and _respelled(cell, ",")
+        if comma and not point:
+            return ",", [f"read commas as decimal marks, as in {cell[:40]!r}"]
+        if point and "." in cell and (not comma or (delimiter == "," and '"' not in line.text)):
+            return ".", []
+        if point and point != comma:
+            first.setdefault("," if "," in cell else ".", (line, cell))
+            padded |= {column} if cell[-1] == "0" else set()
+        elif point and cell[-1].isdigit():
+            whole.add(column)
+    mark = "," if "," in first else "."
+    if not first or (mark == "." and delimiter != ";" and not whole & padded):
+        return ".", []
     # Semicolons come from lands with decimal commas. There a point means thousands, unless a program has
     # given every cell three decimals.
-    mark = "," if "," in doubtful else "."
-    line, cell = doubtful[mark]
-    if delimiter != ";" or len(doubtful) > 1 or (mark == "." and whole_numbers):
-        raise line.error(
-            f"{cell!r} is ambiguous: its {mark!r} could mark decimals or thousands; save the file with "
-            "commas between cells, decimal points, and no marks between thousands"
-        )
-    return Dialect(delimiter, mark), [f"read {cell!r} on line {line.number} as decimals, not thousands"]
-
-
-def _unquoted(cell: str, quote: str) -> str:
-    return cell[1:-1].strip() if len(cell) > 1 and cell[0] == quote == cell[-1] else cell
+    line, cell = first[mark]
+    if delimiter != ";" or len(first) > 1 or (mark == "." and whole):
+        raise line.error(f"{cell!r} is ambiguous: decimals, or thousands? Set `decimal` to '.' or ','")
+    return mark, [f"read {cell!r} on line {line.number} as decimals, not thousands"]

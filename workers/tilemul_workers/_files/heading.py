@@ -1,136 +1,156 @@
-"""Tells a table's titles, headers and labels from its first rows.
+"""Tells a table's titles, header and labels from its data, by its first lines. docs/files.md has the rules.
 
-A line with one bad cell must never pass for a header, or a row would vanish. So a line is skipped only when
-it holds words and no numerals, or is a label with too few values for a row, such as `Rows:,3`.
+A line or column that could be data is never dropped, and a label never becomes data: in doubt, an error
+names the option that settles it. A line's `shape` is a string with the `kind` of each of its cells.
 """
 
+import functools
+import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from tilemul_workers._files.dialect import Dialect, decimal_marks, is_numeral, trimmed
+from tilemul._contract.file_options import FileOptions
+from tilemul_workers._files.dialect import SPACES, Dialect, is_number
 from tilemul_workers._files.text import Line
 
 SPREADSHEET_ERROR = r"#(?:[A-Z/0]+[!?]|N/?[AV]\b|#{2,}(?=[,;\t]))"
+NUMERAL, MISSING, EMPTY, QUANTITY, WORD = "n", "m", " ", "q", "w"
 
-_MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]?|{SPREADSHEET_ERROR}", re.IGNORECASE)
-_STARTS_AS_NUMBER = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d")
+_MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]|{SPREADSHEET_ERROR}", re.IGNORECASE)
+_QUANTITY = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d|\W*+[lIOo]?\d*+[.,]\d+$")  # 5%, $5, 1st, l.5
+_MISTYPED = re.compile(r"(?=.*\d)\W*+(?:[lIOo\d]*+[.,]?[lIOo\d]*+|([^\WX]|\S+ )\d*+[.,]\d+)")  # l0, ca. 1.5
+_MOST_COLUMNS_NAMED = 10
+_ROW_NAME = re.compile(r'"[^",]*".[^"].*')  # R quotes a row's name, and not its numbers
 _UNNAMED = ("", "Unnamed: 0")
-_INDEX_ADVICE = "save the table without it (pandas: index=False; R: row.names=FALSE)"
+_MAY_BE_INDEX = "may be an unnamed index; set `index_column` to true if so, or to false if it is data"
 
 
-@dataclass(frozen=True)
-class Heading:
-    lines: int  # titles and headers above the first row
-    names_columns: bool  # whether the last of them has a name for each column
-    width: int
-    labels: frozenset[int]  # the named columns that hold only text
+class _Row(NamedTuple):
+    line: Line
+    cells: list[str]
+    shape: str
+
+
+class Heading(NamedTuple):
+    """What stands above and beside a table's numbers."""
+
+    last_line: int  # of the titles and the header, or 0
+    first_row: Line
+    width: int  # with the labels
+    names: list[str]  # the header's, if there is one
+    indexed: bool  # whether the first column labels the rows, whatever it holds
+    labels: list[int]  # the columns that are not data: the index, and named ones that hold only text
     notes: list[str]
 
 
-def find_heading(sample: Sequence[Line], dialect: Dialect) -> Heading:
-    table = [trimmed(dialect.cells(line)) for line in sample]
-    widths = Counter(len(cells) for cells in table if any(map(is_numeral, cells)))
-    width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1]))
-    count = _count_heading_lines(table, width)
-    if count == len(table) or not width:
+@functools.lru_cache(maxsize=1 << 8)
+def kind(cell: str) -> str:
+    """Words such as `nan` and `true` count as `MISSING`, since they could as well be labels."""
+    if is_number(cell):
+        return MISSING if cell[-1].isalpha() else NUMERAL
+    if not cell or _MISSING.fullmatch(cell):
+        return MISSING if cell else EMPTY
+    return QUANTITY if _QUANTITY.match(cell) else WORD
+
+
+def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> Heading:
+    cells = (dialect.cells(line.text, 1) for line in sample)
+    table = [_Row(line, row, "".join(map(kind, row))) for line, row in zip(sample, cells, strict=True)]
+    widths = Counter(len(row.shape) for row in table if NUMERAL in row.shape)
+    width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
+    above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
+    rows, index = table[len(above) :], options.index_column
+    for row in above if rows else ():  # a named column without values is missing data
+        width = max(
+            width, len(row.cells) if rows[0].line.text.count(dialect.delimiter) + 1 == len(row.cells) else 0
+        )
+    headers = [row.cells for row in above if len(row.cells) == width]
+    if rows and not headers and options.header is not False:
+        corner = rows[0].cells[0] in _UNNAMED and rows[1:] and all(row.cells[0] for row in rows[1:])
+        one_short = above and len(dialect.cells(above[-1].line.text, width)) == width - 1
+        if one_short and not corner and _heads_row_names(above[-1], rows, index):
+            headers, index = [["", *above[-1].cells]], index is not False
+        elif options.header or (corner and index is not False):
+            above.append(rows.pop(0))
+            headers = [above[-1].cells]
+    if not any(row.shape.strip() for row in rows):
         raise sample[0].error(f"the file holds no rows of numbers; it starts with {sample[0].text[:60]!r}")
-    headers, rows = list(zip(sample[:count], table[:count], strict=True)), table[count:]
-    # A named column without values is missing data, not a trailing separator.
-    cells_in_row = len(dialect.cells(sample[count]))
-    width = max([width, *(len(names) for _, names in headers if len(names) <= cells_in_row)])
-    _refuse_index_column(headers, sample[count], rows, width)
-    names = next((names for _, names in headers if len(names) == width), None)
-    if names is None:
-        if dialect.delimiter == "," and width == 2:
-            _refuse_split_numbers(sample[count:])
-        return Heading(count, False, width, frozenset(), _doubt_numbered_header(sample[count], rows))
-    labels = [column for column in range(width) if names[column] and _holds_text(rows, column)]
-    if len(labels) == width:
-        labels = []
-    notes = [f"skipped column {column + 1}, {names[column][:40]!r}: text" for column in labels[:10]]
-    notes += [f"skipped {len(labels) - 10:,} more columns of text"] if len(labels) > 10 else []
-    return Heading(count, width > 1 and len(table[count - 1]) == width, width, frozenset(labels), notes)
+
+    columns = list(map("".join, itertools.zip_longest(*(row.shape for row in rows), fillvalue=EMPTY)))[:width]
+    if index is None and not headers and dialect.delimiter == SPACES and rows[1:]:  # GloVe
+        index = _mostly_words(columns[0]) and not all(map(_is_whole, rows[0].cells[1:]))
+        index = index or (width > 1 and all(_ROW_NAME.fullmatch(row.line.text) for row in rows))
+    text = [n for n, kinds in enumerate(columns) if headers and NUMERAL not in kinds and _mostly_words(kinds)]
+    labels = [0] * bool(index) + [column for column in text if column or index is None]
+    labels = [] if len(labels) == width else labels
+    unnamed = headers and all(names[0] in _UNNAMED for names in headers)
+    if unnamed and index is None and 0 not in labels and columns[0].strip():
+        raise above[-1].line.error(f"the first column has no name or lacks a value, and {_MAY_BE_INDEX}")
+    notes = [] if headers or options.header is False else _doubt_first_row(rows, len(labels))
+    last_line, names = above[-1].line.number if above else 0, headers[0] if headers else []
+    for column in labels[:_MOST_COLUMNS_NAMED]:
+        name = "".join(f", {name[:40]!r}" for name in names[column : column + 1] if name)
+        notes.append(f"skipped column {column + 1}{name}: {'labels' if index and not column else 'text'}")
+    notes += [f"skipped {len(labels):,} columns in all"] * (len(labels) > _MOST_COLUMNS_NAMED)
+    return Heading(last_line, rows[0].line, width, names, bool(index and labels), labels, notes)
 
 
-def _is_word(cell: str) -> bool:
-    return not decimal_marks(cell) and not _MISSING.fullmatch(cell)
+def _is_row(row: _Row, table: list[_Row], width: int, options: FileOptions) -> bool:
+    """Whether the data starts here. A row with a bad cell must not pass for a title, or it would vanish."""
+    shape, full, position = row.shape, len(row.shape) == width, table.index(row)
+    rows = [other.shape for other in table if NUMERAL in other.shape and not _is_caption(other, width)]
+    if NUMERAL in shape:
+        labelled = options.index_column or any(other[0] == WORD for other in rows)
+        return labelled or not _is_caption(row, width) or shape.count(NUMERAL) >= width
+    named = any(len(other.shape) == width and EMPTY not in other.shape[1:] for other in table[:position])
+    if named and WORD in "".join(rows[-1:]) and row.cells[0][:1] not in '"':  # labels, perhaps without values
+        return not full or bool(shape.strip(WORD + QUANTITY))
+    if not shape[full and width > 1 :].strip(MISSING + EMPTY):
+        return True
+    below = "".join(other.shape for other in table[position + 1 :][:1])
+    mistyped = all(map(_MISTYPED.fullmatch, row.cells)) and (width == 1 or "." in "".join(row.cells))
+    # "1st,2nd" may be a header, but not a lone "5%", or a line above another like it.
+    quantities = WORD not in shape and (width == 1 or QUANTITY in below)
+    return full and ((mistyped and below != WORD * width) or quantities or options.header is False)
 
 
-def _is_label(cell: str) -> bool:
-    """A word that is not a number with a unit or a currency."""
-    return not _STARTS_AS_NUMBER.match(cell) and _is_word(cell)
+def _is_caption(row: _Row, width: int) -> bool:
+    """A line such as `Rows:,3` or `Results of run 3`."""
+    return row.shape[0] == WORD and (len(row.shape) != width or row.cells[0][-1] in ":=")
 
 
-def _holds_text(rows: list[list[str]], column: int) -> bool:
-    cells = [cells[column] for cells in rows if column < len(cells) and cells[column]]
-    if len(rows) < 2 or any(map(is_numeral, cells)):
-        return False
-    return 2 * sum(map(_is_label, cells)) > len(cells)
+def _heads_row_names(short: _Row, rows: list[_Row], index: bool | None) -> bool:
+    """Whether a line one name short is a header over row names, as R writes it, and not a title."""
+    firsts, several, unspaced = [row.cells[0] for row in rows], short.cells[1:], " " not in short.line.text
+    ids = all(map(str.isdigit, firsts)) and len(set(firsts)) == len(firsts)
+    by_r = _ROW_NAME.fullmatch(rows[0].line.text) or re.fullmatch(r"(V\d+)+", "".join(short.cells))
+    if index or by_r or (several and ids and unspaced) or _mostly_words("".join(map(kind, firsts))):
+        return True
+    counts = ids and firsts[:2] in (["0", "1"], ["1", "2"]) and " " not in short.cells[0]
+    if (doubt := counts or (several and (ids or unspaced))) and index is None:
+        raise short.line.error(f"this line is one name short, so the first column {_MAY_BE_INDEX}")
+    return bool(doubt)
 
 
-def _count_heading_lines(table: list[list[str]], width: int) -> int:
-    rows_have_labels = bool(table[-1]) and _is_label(table[-1][0])
-    doubtful = None
-    for index, cells in enumerate(table):
-        if any(map(is_numeral, cells)):
-            unlike_row = len(cells) != width or cells[0].endswith((":", "="))
-            if rows_have_labels or not (unlike_row and _is_label(cells[0])):
-                return index
-            if sum(map(is_numeral, cells)) >= width:
-                return index
-        elif not any(map(_is_word, cells[1:] if len(cells) == width > 1 else cells)):
-            return index  # missing values or NaN, perhaps after a label
-        elif len(cells) == width and not any(map(_is_label, cells)):
-            # "1st,2nd" may be a header, but a lone "5%", or a second such line, is a bad row.
-            if width == 1 or doubtful is not None:
-                return index if doubtful is None else doubtful
-            doubtful = index
-    return len(table)
-
-
-def _refuse_index_column(
-    headers: list[tuple[Line, list[str]]], first: Line, rows: list[list[str]], width: int
-) -> None:
-    full = [(line, names) for line, names in headers if len(names) == width]
-    firsts = [cells[0] for cells in rows if cells]
-    if full and any(firsts) and all(names[0] in _UNNAMED for _, names in full):
-        raise full[0][0].error(f"the first column has no name, so it may be an index; {_INDEX_ADVICE}")
-    if not full and len(firsts) > 1 and firsts[0] in _UNNAMED and all(firsts[1:]):
-        raise first.error(
-            "the first cell is empty. Fill it in if it is a missing value; if it heads an unnamed index "
-            f"column, {_INDEX_ADVICE}"
-        )
-    if not full and headers and 1 < len(headers[-1][1]) == width - 1 and _counts(firsts):
-        raise headers[-1][0].error(
-            f"{width - 1} names stand over {width} columns, so the first may be an unnamed index; "
-            f"{_INDEX_ADVICE}"
-        )
-
-
-def _refuse_split_numbers(lines: Sequence[Line]) -> None:
-    """One column with decimal commas looks like two. Only a leading zero, as in 1,05, gives it away."""
-    if all(re.fullmatch(r"-?\d+,\d+", line.text) for line in lines):
-        for line in lines:
-            if re.search(r",0\d", line.text):
-                raise line.error(
-                    f"{line.text[:40]!r} could be one number or two; use decimal points, or name the columns"
-                )
-
-
-def _doubt_numbered_header(first: Line, rows: list[list[str]]) -> list[str]:
-    """pandas heads columns that have no names with 0, 1, 2, ..., which could as well be data."""
-    if len(rows) < 2 or len(rows[0]) < 3 or rows[0][0] != "0" or not _counts(rows[0]):
+def _doubt_first_row(rows: list[_Row], labels: int) -> list[str]:
+    """Refuse column numbers or years above decimals, and whole numbers in quotes above bare ones."""
+    line, (first, *others) = rows[0].line, [row.cells[labels:] for row in rows]
+    if not others or not first or not all(map(str.isdigit, first)):
         return []
-    if not any(cell.lstrip("-").isdigit() for cells in rows[1:] for cell in cells):
-        raise first.error(
-            "0, 1, 2, ... above decimals could be column numbers or data; save the table without a header "
-            "(pandas: header=False), or write the first value as 0.0"
-        )
-    return [f"read line {first.number} as data, though 0, 1, 2, ... could be column numbers"]
+    start = int(first[0]) if first[1:] and re.fullmatch(r"(19|20)[0-9][0-9]", first[0]) else 0
+    counts = all(cell == str(number) for number, cell in enumerate(first, start))
+    decimals = (not any(map(_is_whole, column)) for column in zip(*others, strict=False))
+    quoted = line.text.count('"') >= 2 * len(first) and rows[1].line.text.count('"') <= 2 * labels
+    if quoted or (counts and (any if others[1:] else all)(decimals)):
+        raise line.error("this could be data, or a header of column numbers; set `header` to true or false")
+    note = f"read line {line.number} as data, though 0, 1, 2, ... could be column numbers"
+    return [note] if counts and not start else []
 
 
-def _counts(cells: list[str]) -> bool:
-    """Whether the cells count up from 0 or from 1."""
-    return any(all(cell == str(index) for index, cell in enumerate(cells, start)) for start in (0, 1))
+def _mostly_words(kinds: str) -> bool:
+    return 2 * kinds.count(WORD) > len(kinds) - kinds.count(EMPTY)
+
+
+def _is_whole(cell: str) -> bool:
+    return cell.lstrip("-").isdigit()

@@ -17,14 +17,17 @@ from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.sparse import csr_from_entries
 from tilemul._contract.wire.raw import Buffer, blocks, checked_shape
+from tilemul_workers._files.dialect import SPACES, Dialect
 from tilemul_workers._files.reading import Reading
-from tilemul_workers._files.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
+from tilemul_workers._files.text import Block, Line, Skipped, Text, content
 from tilemul_workers._product.request import Operand
 
 _BANNER = re.compile(r"%\s?Matrix\s?Market", re.IGNORECASE)
 _COMMENT = re.compile("%|#")
+_DIALECT = Dialect(SPACES)
 _FIELDS = {
     "real": DTYPES["float64"],
+    "float": DTYPES["float64"],
     "double": DTYPES["float64"],
     "pattern": DTYPES["float64"],
     "integer": DTYPES["int64"],
@@ -55,16 +58,16 @@ def recognises(text: Text) -> bool:
     return bool(_BANNER.search(text.head))
 
 
-def read(buffer: Buffer, request: Reading) -> Operand:
-    request.expect_no_name()
-    text = Text(buffer)
+def read(buffer: Buffer, reading: Reading) -> Operand:
+    reading.expect_no_name()
+    text = Text(buffer, check_wanted=reading.check_wanted)
     header = _header(text)
     count = header.entries * (2 if header.mirror_sign else 1)
-    request.admit(count * header.record.itemsize, f"the {count:,} entries that the file claims")
+    reading.admit(count * header.record.itemsize, f"the {count:,} entries that the file claims")
     if header.sparse:
-        request.admit_sparse(count)
-    entries = np.frombuffer(request.collect(_records(text, header), "the matrix"), header.record)
-    data = _sparse(entries, header) if header.sparse else _dense(entries["value"], header, request)
+        reading.admit_sparse(count)
+    entries = np.frombuffer(reading.collect(_records(text, header), "the matrix"), header.record)
+    data = _sparse(entries, header) if header.sparse else _dense(entries["value"], header, reading)
     return Operand(data)
 
 
@@ -114,7 +117,7 @@ def _header(text: Text) -> _Header:
     if line is None:
         raise BadFileError("the Matrix Market file is truncated: it ends before the line of sizes")
     names = ("rows", "columns", "entries")[: 3 if sparse else 2]
-    sizes = [number(cell, line) for cell in _cells(line)]
+    sizes = [_DIALECT.number(cell, line) for cell in _cells(line)]
     whole = [int(size) for size in sizes if size is not None and size >= 0 and size.is_integer()]
     if not len(whole) == len(sizes) == len(names):
         raise line.error(f"expected the numbers of {', '.join(names)}; found {line.text[:60]!r}")
@@ -134,32 +137,30 @@ def _cells(line: Line) -> list[str]:
     return line.text.partition("%")[0].split()
 
 
-def _entries(text: Text, header: _Header) -> Iterator[tuple[Batch, Array]]:
-    """Lines of entries, and a row of numbers for each."""
-    width = 2 * header.sparse + (not header.pattern)
-    for whole in text.batches(after=header.last_line):
-        if (rows := plain_rows(whole.texts, width, None)) is not None:
-            yield whole, rows
-            continue
-        for batch in batched(content(whole, _COMMENT, Skipped())):
-            if (rows := plain_rows(batch.texts, width, None)) is None:
-                rows = np.array([_numbers(line, width) for line in batch], object)
-            yield batch, rows
+def _lines(block: Block) -> list[Line]:
+    return list(content(block.lines(), _COMMENT, Skipped()))
 
 
 def _records(text: Text, header: _Header) -> Iterator[bytes]:
-    count = 0
-    for batch, rows in _entries(text, header):
-        if count + len(batch) > header.entries:
-            raise batch[header.entries - count].error(f"this entry is beyond the {header.entries:,} declared")
-        count += len(batch)
-        records = np.empty(len(batch), header.record)
+    count, width = 0, 2 * header.sparse + (not header.pattern)
+    for block in text.blocks(after=header.last_line):
+        rows = _DIALECT.parse(list(filter(None, block.text.split("\n"))), width, {})
+        if (
+            rows is None
+            and (rows := _DIALECT.parse([line.text for line in _lines(block)], width, {})) is None
+        ):
+            rows = np.array([_numbers(line, width) for line in _lines(block)], object).reshape(-1, width)
+        if count + len(rows) > header.entries:
+            surplus = _lines(block)[header.entries - count]
+            raise surplus.error(f"this entry is beyond the {header.entries:,} declared")
+        count += len(rows)
+        records = np.empty(len(rows), header.record)
         if header.sparse:
-            records["row"], records["col"] = (_indices(rows, axis, header, batch) for axis in (0, 1))
-        records["value"] = 1 if header.pattern else _values(rows[:, -1], header, batch)
+            records["row"], records["col"] = (_indices(rows, axis, header, block) for axis in (0, 1))
+        records["value"] = 1 if header.pattern else _values(rows[:, -1], header, block)
         if header.sparse and header.mirror_sign < 0:
             on_diagonal = (records["row"] == records["col"]) & (records["value"] != 0)
-            _refuse_any(on_diagonal, batch, "a skew-symmetric matrix has only zeros on its diagonal")
+            _refuse_any(on_diagonal, block, "a skew-symmetric matrix has only zeros on its diagonal")
         yield records.tobytes()
     if count < header.entries:
         raise BadFileError(
@@ -170,7 +171,7 @@ def _records(text: Text, header: _Header) -> Iterator[bytes]:
 def _numbers(line: Line, width: int) -> list[float]:
     values = []
     for cell in _cells(line):
-        if (value := number(cell, line)) is None:
+        if "," in cell or (value := _DIALECT.number(cell, line)) is None:
             raise line.error(f"{cell[:40]!r} is not a number")
         values.append(value)
     if len(values) != width:
@@ -178,18 +179,18 @@ def _numbers(line: Line, width: int) -> list[float]:
     return values
 
 
-def _indices(rows: Array, axis: int, header: _Header, batch: Batch) -> Array:
+def _indices(rows: Array, axis: int, header: _Header, block: Block) -> Array:
     indices, size = rows[:, axis].astype(np.float64), header.shape[axis]
     fits = (indices >= 1) & (indices <= size) & (indices == np.trunc(indices))
-    _refuse_any(~fits, batch, f"the {('row', 'column')[axis]} must be a whole number from 1 to {size}")
+    _refuse_any(~fits, block, f"the {('row', 'column')[axis]} must be a whole number from 1 to {size}")
     return indices - 1
 
 
-def _values(numbers: Array, header: _Header, batch: Batch) -> Array:
+def _values(numbers: Array, header: _Header, block: Block) -> Array:
     try:
         values = convert(numbers, header.dtype)
     except InvalidRequestError:
-        for index, line in enumerate(batch):
+        for index, line in enumerate(_lines(block)):
             try:
                 convert(numbers[index : index + 1], header.dtype)
             except InvalidRequestError:
@@ -198,13 +199,13 @@ def _values(numbers: Array, header: _Header, batch: Batch) -> Array:
     if header.mirror_sign < 0 and not is_float(header.dtype):
         # Negation wraps for the least signed integer, and for all unsigned ones but zero.
         wraps = values != 0 if header.dtype.kind == "u" else values == np.iinfo(header.dtype).min
-        _refuse_any(wraps, batch, f"{header.dtype} cannot hold the negative of this value")
+        _refuse_any(wraps, block, f"{header.dtype} cannot hold the negative of this value")
     return values
 
 
-def _refuse_any(faults: Array, batch: Batch, cause: str) -> None:
+def _refuse_any(faults: Array, block: Block, cause: str) -> None:
     if faults.any():
-        line = batch[int(faults.argmax())]
+        line = _lines(block)[int(faults.argmax())]
         raise line.error(f"{cause}; found {line.text.strip()[:60]!r}")
 
 
@@ -237,10 +238,10 @@ def _refuse_both_halves(row: Array, col: Array, size: int) -> None:
             )
 
 
-def _dense(values: Array, header: _Header, request: Reading) -> Array:
+def _dense(values: Array, header: _Header, reading: Reading) -> Array:
     if not header.mirror_sign:
         return values.reshape(header.shape[::-1]).T
-    matrix, start = request.scratch.empty(header.shape, header.dtype), 0
+    matrix, start = reading.scratch.empty(header.shape, header.dtype), 0
     np.fill_diagonal(matrix, 0)
     for column in range(len(matrix)):
         top = column + (header.mirror_sign < 0)

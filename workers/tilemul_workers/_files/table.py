@@ -1,159 +1,173 @@
-"""CSV, TSV and other tables of numbers. Memory does not grow with the number of rows."""
+"""CSV, TSV, GloVe and other tables of numbers. Memory does not grow with the number of rows."""
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.json_arrays import LargeNumber
-from tilemul._contract.wire.raw import Buffer, blocks
-from tilemul_workers._files.dialect import (
-    SPACES,
-    Dialect,
-    decimal_marks,
-    find_decimal,
-    find_delimiter,
-    is_numeral,
-    trimmed,
-)
-from tilemul_workers._files.heading import SPREADSHEET_ERROR, Heading, find_heading
+from tilemul._contract.wire.raw import Buffer
+from tilemul_workers._files import lookalikes, word2vec
+from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number
+from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, WORD, Heading, find_heading, kind
 from tilemul_workers._files.reading import Reading
-from tilemul_workers._files.text import Batch, Line, Skipped, Text, batched, content, number, plain_rows
+from tilemul_workers._files.text import Line, Skipped, Text
 from tilemul_workers._product.request import Operand
 
-_COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR})(#|%|//)")
-_EMPTY_ROW = re.compile(r'(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+')
+_NO_ROW = re.compile(
+    r'(?P<no_values>(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+$)|(?P<blank>\s*+$)|(?P<a_code_fence>\s*+```)'
+    rf"|(?P<a_comment>\s*+(?!{SPREADSHEET_ERROR})(?:#|%|//))"
+)
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t;|, ])"?[,;\t]*', re.IGNORECASE)  # tells Excel the delimiter
+_MAYBE_DECIMAL_COMMA = {",": r'"[^",\n]*\d,\d', ";": "[.,]", "\t": r",|\.\d\d0\b"}  # else, any comma
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-_SAMPLE_LINES = 100
-_FEWEST_SAMPLE_LINES = 5
-_SAMPLE_CHARACTERS = 1 << 16
+_SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 5, 1 << 16
 _OBJECT_BYTES = 48  # a pointer, a Python float, and the float64 that it came from
-_WRITTEN_CELLS = 1 << 16
 
 
-def read(buffer: Buffer, request: Reading) -> Operand:
-    request.expect_no_name()
-    text, skipped = Text(buffer), Skipped()
-    sample = _sample(_rows(text))
+def read(buffer: Buffer, reading: Reading) -> Operand:
+    reading.expect_no_name()
+    text, options = Text(buffer, check_wanted=reading.check_wanted), reading.options
+    lookalikes.refuse_octave(text)
+    sample = _sample(line for line in text.lines() if not _NO_ROW.match(line.text))
+    if options.index_column and len(sample) < 2:  # every label may start as a comment does
+        sample = _sample(line for line in text.lines() if line.text.strip())
     if not sample:
         raise BadFileError("the file holds no numbers: it is empty but for blank lines and comments")
+    lookalikes.refuse_vectors(sample)
     declared = _SEPARATOR_LINE.fullmatch(sample[0].text)
-    delimiter = declared[1] if declared else find_delimiter(sample)
-    heading = find_heading(sample, Dialect(delimiter))
-    dialect, assumed = find_decimal(itertools.islice(_rows(text), heading.lines, None), delimiter)
+    dialect = Dialect(options.delimiter or (declared[1] if declared else find_delimiter(sample)))
+    if not options.delimiter:
+        lookalikes.refuse_split_numbers(sample)
+    words = word2vec.find_heading(sample, dialect, options)
+    heading = words or find_heading(sample, dialect, options)
 
-    lines = _data_rows(text, heading, delimiter, skipped)
-    large: dict[tuple[int, int], LargeNumber] = {}
-    values = request.collect(_values(lines, dialect, heading, large, request), "the table")
+    body = _Body(text, dialect, heading, reading)
+    values = reading.collect(body.values(), "the table")
     data = np.frombuffer(values, np.float64).reshape(-1, heading.width - len(heading.labels))
-    if large:
-        request.admit_in_memory(data.size * _OBJECT_BYTES, "a table with numbers beyond 2**53")
+    if words:
+        word2vec.check_count(sample[0], len(data))
+    if not (heading.names or heading.labels) and options.header is None and dialect.delimiter.isspace():
+        lookalikes.refuse_entries(data, heading.first_row)
+    if body.large:
+        reading.admit_in_memory(data.size * _OBJECT_BYTES, "a table with numbers beyond 2**53")
         data = data.astype(object)
-        for position, value in large.items():
-            data[position] = value
-    return Operand(data, typed=False, notes=skipped.notes() + heading.notes + assumed)
-
-
-def write(file: IO[bytes], array: Array, delimiter: str) -> None:
-    """One line a row, with digits enough to read each value back exactly as float64 or an integer."""
-    rows = array.reshape(-1, 1) if array.ndim < 2 else array
-    for block in blocks(rows.shape[:1], max(1, _WRITTEN_CELLS // rows.shape[1])):
-        part = rows[block].astype(np.uint8) if rows.dtype.kind == "b" else rows[block]
-        file.write("".join(delimiter.join(map(repr, row)) + "\n" for row in part.tolist()).encode())
-
-
-def _rows(text: Text) -> Iterator[Line]:
-    return (
-        line for line in content(text.lines(), _COMMENT, Skipped()) if not _EMPTY_ROW.fullmatch(line.text)
-    )
-
-
-def _data_rows(text: Text, heading: Heading, delimiter: str, skipped: Skipped) -> Iterator[Line]:
-    seen, gap, last = 0, None, None
-    for line in content(text.lines(), _COMMENT, skipped, keep_tabs=delimiter == "\t" and heading.width > 1):
-        if not line.text.strip() or _EMPTY_ROW.fullmatch(line.text):
-            skipped.add("no values", line)
-            # Spreadsheets leave such rows around a table. Within one, pandas means a row of NaN.
-            gap = gap or (line if seen >= max(1, heading.lines) else None)
-        elif (seen := seen + 1) <= heading.lines:
-            skipped.add("a title or header", line)
-        elif gap and (seen > heading.lines + 1 or heading.names_columns):
-            raise gap.error("every cell is empty; delete the row, or write 0 or NaN, whichever is meant")
-        else:
-            gap, last = None, line
-            yield line
-    if last and heading.labels and any(map(_TOTAL.fullmatch, Dialect(delimiter).cells(last))):
-        raise last.error("this row seems to hold totals; delete it, or label it otherwise if it is data")
+        data.put(list(body.large), np.array(list(body.large.values()), object))
+    return Operand(data, typed=False, notes=body.skipped.notes() + heading.notes + body.assumed)
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
     """Enough lines to see past the heading, but few where they are long."""
     sample: list[Line] = []
-    characters = 0
     for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)
-        characters += len(line.text)
-        if characters > _SAMPLE_CHARACTERS and len(sample) >= _FEWEST_SAMPLE_LINES:
+        if len(sample) >= _FEWEST_SAMPLE_LINES and sum(len(text) for _, text in sample) > _SAMPLE_CHARACTERS:
             break
     return sample
 
 
-def _values(
-    lines: Iterable[Line],
-    dialect: Dialect,
-    heading: Heading,
-    large: dict[tuple[int, int], LargeNumber],
-    request: Reading,
-) -> Iterator[bytes]:
-    """The rows as float64. Numbers whose digits that would lose are also put in `large`."""
-    done = 0
-    for batch in batched(lines):
-        rows = None if heading.labels else _plain(batch, dialect, heading.width)
-        if rows is None:
-            numbers = [_row(line, dialect, heading) for line in batch]
-            rows = np.array(numbers, np.float64)
-            for row, cells in enumerate(numbers, done):
-                for column, value in enumerate(cells):
-                    if isinstance(value, LargeNumber) and abs(value) <= 2**64:
-                        large[row, column] = value
-            request.admit_in_memory(len(large) * 8 * _OBJECT_BYTES, "a table with numbers beyond 2**53")
-        done += len(batch)
-        yield rows.tobytes()
+class _Body:
+    """A table's rows. NumPy parses each block that it can; the others go a line, or a cell, at a time."""
+
+    def __init__(self, text: Text, dialect: Dialect, heading: Heading, reading: Reading) -> None:
+        self._text, self._dialect, self._heading, self._reading = text, dialect, heading, reading
+        self._gap: Line | None = None  # an empty row, which no other row may follow
+        self.skipped = Skipped()
+        self.large: dict[int, LargeNumber] = {}  # by flat position: those whose digits float64 would lose
+        stated = reading.options.decimal
+        decimal, self.assumed = (stated, []) if stated else find_decimal(self._cells(), dialect.delimiter)
+        self._dialect = Dialect(dialect.delimiter, decimal)
+
+    def values(self) -> Iterator[bytes]:
+        """The rows as float64, a block at a time."""
+        heading, parse, done, last = self._heading, self._dialect.parse, 0, self._heading.first_row
+        labels: dict[int, Callable[[str], int]] = dict.fromkeys(heading.labels, _only_text)
+        labels |= {0: len} if heading.indexed else {}
+        for block in self._text.blocks():
+            texts = block.text.split("\n")
+            filled, plain = list(filter(None, texts)), block.first > heading.last_line and not self._gap
+            if plain and (rows := parse(filled, heading.width, labels)) is not None:
+                lines = [Line(block.first + block.text.rstrip("\n").count("\n"), filled[-1])]
+                if len(filled) < len(texts):
+                    self.skipped.add("blank", [n for n, text in enumerate(texts, block.first) if not text])
+            else:
+                lines = list(self._rows(block.lines()))
+                rows = parse([line.text for line in lines], heading.width, labels)
+            values = np.delete(rows, heading.labels, 1) if rows is not None else self._by_cell(lines, done)
+            done, last = done + values.size, lines[-1] if lines else last
+            yield values.tobytes()
+        if labels and not heading.indexed and any(map(_TOTAL.fullmatch, self._dialect.cells(last.text))):
+            raise last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
+
+    def _cells(self) -> Iterator[tuple[Line, int, str]]:
+        """The cells of data, or none if the file has nothing that could be a decimal comma."""
+        comma = re.compile(_MAYBE_DECIMAL_COMMA.get(self._dialect.delimiter, ","))
+        if any(comma.search(block.text) for block in self._text.blocks(after=self._heading.last_line)):
+            for line in itertools.filterfalse(self._why_skipped, self._text.lines()):
+                cells = enumerate(self._dialect.cells(line.text))
+                yield from ((line, n, cell) for n, cell in cells if n not in self._heading.labels)
+
+    def _rows(self, lines: Iterable[Line]) -> Iterator[Line]:
+        heading = self._heading
+        for line in lines:
+            if reason := self._why_skipped(line):
+                self.skipped.add(reason.replace("_", " "), [line.number])
+                # Spreadsheets leave empty rows around a table. Within one, pandas means a row of NaN.
+                within = line.number > (heading.last_line if heading.names[1:] else heading.first_row.number)
+                self._gap = self._gap or (line if within and reason == "no_values" else None)
+            elif self._gap:
+                raise self._gap.error("every cell is empty; delete the row, or write 0 or NaN in it")
+            else:
+                yield line
+
+    def _why_skipped(self, line: Line) -> str | None:
+        heading, reason = self._heading, (match := _NO_ROW.match(line.text)) and match.lastgroup
+        if reason and line.text.isspace() and (self._dialect.delimiter != "\t" or heading.width == 1):
+            return "blank"
+        if line.number <= heading.last_line:
+            return reason or "a title or header"
+        if reason in ("a_comment", "a_code_fence") and 0 in heading.labels:  # `##ing` may be a label
+            values = [kind(cell) != WORD for cell in self._dialect.cells(line.text, heading.width)[1:]]
+            return None if any(values) and (all(values) or len(values) == heading.width - 1) else reason
+        return reason
+
+    def _by_cell(self, lines: list[Line], done: int) -> Array:
+        numbers = [value for line in lines for value in self._numbers(line)]
+        large = ((n, value) for n, value in enumerate(numbers, done) if isinstance(value, LargeNumber))
+        self.large |= {position: value for position, value in large if abs(value) <= 2**64}
+        self._reading.admit_in_memory(len(self.large) * 8 * _OBJECT_BYTES, "numbers beyond 2**53")
+        return np.array(numbers, np.float64)
+
+    def _numbers(self, line: Line) -> Iterator[float]:
+        heading, cells = self._heading, self._dialect.cells(line.text, self._heading.width)
+        if_header = ", or set `header` to true" * (line == heading.first_row and not heading.names)
+        if_index = ", or set `index_column` to true" * (heading.width > 1)
+        if len(cells) != heading.width:
+            cause = f"the table is ragged: this row has {len(cells)} cells, and others {heading.width}"
+            raise line.error(f"{cause}; mend it, or set `delimiter`{if_header}")
+        for column, cell in enumerate(cells):
+            self._reading.check_wanted()
+            if column in heading.labels:
+                if column and cell[:1] == '"' and cell.count('"') % 2:
+                    raise line.error("a quote is left open; a cell cannot go on in the next line", column)
+                if kind(cell) == NUMERAL and (column or not heading.indexed):
+                    raise line.error(
+                        f"a number stands in a column of text; mend it{if_index * (not column)}", column
+                    )
+            elif (value := self._dialect.number(cell, line)) is None:
+                cause = f"does not fit the decimal mark {self._dialect.decimal!r}" if is_number(cell) else ""
+                cause = f"{cell[:40]!r} {cause or 'is not a number'}" if cell else "the cell is empty"
+                raise line.error(
+                    f"{cause}; write a number or NaN{if_header}{if_index * (not column)}", column
+                )
+            else:
+                yield value
 
 
-def _plain(batch: Batch, dialect: Dialect, width: int) -> Array | None:
-    texts = [text.rstrip(dialect.delimiter + " ") for text in batch.texts]
-    if dialect.decimal == ",":
-        if dialect.delimiter == "," or any("." in text for text in texts):
-            return None
-        texts = [text.replace(",", ".") for text in texts]
-    return plain_rows(texts, width, None if dialect.delimiter == SPACES else dialect.delimiter)
-
-
-def _row(line: Line, dialect: Dialect, heading: Heading) -> list[float]:
-    cells, width = dialect.cells(line), heading.width
-    if len(cells) < width or len(trimmed(cells)) > width:
-        raise line.error(f"the table is ragged: this row has {len(trimmed(cells))} cells, and others {width}")
-    values = []
-    for column, cell in enumerate(cells[:width]):
-        if column in heading.labels:
-            if is_numeral(cell):
-                raise line.error("a number stands in a column of text", column)
-        elif (value := number(dialect.with_point(cell), line)) is None:
-            raise line.error(_fault(cell, dialect), column)
-        else:
-            values.append(value)
-    return values
-
-
-def _fault(cell: str, dialect: Dialect) -> str:
-    if not cell:
-        return "the cell is empty; write 0 or NaN, whichever is meant"
-    if decimal_marks(cell):
-        return f"{cell[:40]!r} does not fit the decimal mark {dialect.decimal!r} of the rest of the file"
-    return f"{cell[:40]!r} is not a number; remove labels, and write plain numbers or NaN"
+def _only_text(cell: str) -> int:
+    if kind(cell.strip()) == NUMERAL:
+        raise ValueError("a number stands in a column of text")
+    return 0

@@ -1,42 +1,23 @@
-"""Text as editors and spreadsheets save it, and numbers as they spell them.
+"""A text file as numbered lines, decoded a block at a time so that memory does not grow with its size."""
 
-A file is read a batch of lines at a time. NumPy's parser takes each batch if it can; what it refuses goes
-through `number`, which knows more spellings and can name the line.
-"""
-
-import codecs
 import io
 import itertools
-import math
+import json
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, TooLargeError
-from tilemul._contract.wire.json_arrays import EXACT_BELOW, parse_number
 from tilemul._contract.wire.raw import Buffer
 from tilemul_workers._files.stream import open_buffer
 
 HEAD_BYTES = 1 << 16
 
 _MAX_LINE_CHARACTERS = 16 << 20
-_BATCH_CHARACTERS = 1 << 18  # NumPy holds the GIL for a batch: a few milliseconds
+_BLOCK_CHARACTERS = 1 << 16  # NumPy holds the GIL for a block: a few milliseconds
 _MOST_LINES_NAMED = 5
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark begins this one
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_DECIMAL = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eEdD][+-]?\d{1,9})?", re.ASCII)
-_WORDS = {
-    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")
-} | {"true": 1.0, "false": 0.0}
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:..)*(?=[^\x80-\xdf][^\xdc-\xdf]..)|.*")  # cuts none in two
 
 
 class Line(NamedTuple):
@@ -48,154 +29,79 @@ class Line(NamedTuple):
         return BadFileError(f"line {self.number}{column}: {cause}")
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Lines without their ends. Most never become a `Line`, which costs more than parsing a short one."""
+class Block(NamedTuple):
+    """Whole lines, from the one numbered `first`. Most never become a `Line`, which is slow."""
 
-    numbers: Sequence[int]
-    texts: list[str]
+    first: int
+    text: str
 
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    def __getitem__(self, index: int) -> Line:
+    def lines(self) -> Iterator[Line]:
         # Joined files keep their byte order marks, and DOS programs end a file with Ctrl-Z.
-        return Line(self.numbers[index], self.texts[index].lstrip("\ufeff").rstrip("\x1a"))
-
-    def __iter__(self) -> Iterator[Line]:
-        return map(self.__getitem__, range(len(self)))
+        for number, text in enumerate(self.text.split("\n"), self.first):
+            yield Line(number, text.lstrip("\ufeff").rstrip("\x1a"))
 
 
-@dataclass
-class _Tally:
-    count: int = 0
-    first: list[int] = field(default_factory=list)
+class Text:
+    """A buffer in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        longest_line: int = _MAX_LINE_CHARACTERS,
+        check_wanted: Callable[[], None] = lambda: None,
+    ) -> None:
+        # It goes by marks and validity. Libraries that go by statistics take tables of digits for Chinese.
+        from bs4.dammit import UnicodeDammit
+
+        self._buffer, self._longest_line, self._check_wanted = buffer, longest_line, check_wanted
+        head = bytes(buffer[:HEAD_BYTES])
+        head = _WHOLE_CHARACTERS.findall(head)[0] if len(head) == HEAD_BYTES else head
+        decoded = UnicodeDammit(head, user_encodings=[json.detect_encoding(head[-2:]), "cp1252", "latin-1"])
+        self.head, self._encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+
+    def blocks(self, after: int = 0) -> Iterator[Block]:
+        """The lines after that number. A byte that does not decode can spoil a name, but fits no number."""
+        count = 0
+        with io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace") as file:
+            while text := file.read(_BLOCK_CHARACTERS):
+                self._check_wanted()
+                text = (text + file.readline(self._longest_line + 1)).removesuffix("\n")
+                first, count = count + 1, count + text.count("\n") + 1
+                if len(text) - text.rfind("\n") - 1 > self._longest_line:
+                    raise TooLargeError(f"line {count} is longer than {self._longest_line:,} characters")
+                if count > after:
+                    unwanted = max(0, after + 1 - first)
+                    yield Block(first + unwanted, text.split("\n", unwanted)[-1].lstrip("\ufeff"))
+
+    def lines(self) -> Iterator[Line]:
+        return itertools.chain.from_iterable(block.lines() for block in self.blocks())
 
 
 class Skipped:
     """The lines that were left out, by kind."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, _Tally] = {}
+        self._counts: Counter[str] = Counter()
+        self._first: defaultdict[str, list[int]] = defaultdict(list)
 
-    def add(self, kind: str, line: Line) -> None:
-        tally = self._kinds.setdefault(kind, _Tally())
-        tally.count += 1
-        if tally.count <= _MOST_LINES_NAMED:
-            tally.first.append(line.number)
+    def add(self, kind: str, numbers: Sequence[int]) -> None:
+        self._first[kind] += numbers[: max(0, _MOST_LINES_NAMED - self._counts[kind])]
+        self._counts[kind] += len(numbers)
 
     def notes(self) -> list[str]:
         notes = []
-        for kind, tally in sorted(self._kinds.items(), key=lambda item: item[1].first):
-            lines = ", ".join(map(str, tally.first))
-            more = f" and {tally.count - len(tally.first):,} more" if tally.count > len(tally.first) else ""
-            notes.append(f"skipped line{'s' if tally.count > 1 else ''} {lines}{more}: {kind}")
+        for first, kind in sorted((first, kind) for kind, first in self._first.items() if first):
+            more = f" and {others:,} more" if (others := self._counts[kind] - len(first)) else ""
+            notes.append(f"skipped line{'s' * (len(first) > 1)} {', '.join(map(str, first))}{more}: {kind}")
         return notes
 
 
-class Text:
-    """A buffer in any common encoding, with any line ends."""
-
-    def __init__(self, buffer: Buffer, longest_line: int = _MAX_LINE_CHARACTERS) -> None:
-        self._buffer, self._longest_line = buffer, longest_line
-        head = bytes(buffer[:HEAD_BYTES])
-        self._encoding = _encoding(head)
-        self.head = head.decode(self._encoding, "replace")
-
-    def batches(self, after: int = 0) -> Iterator[Batch]:
-        """The lines after that number. A byte that does not decode can spoil a title, but fits no number."""
-        count = 0
-        with io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace") as file:
-            while chunk := file.read(_BATCH_CHARACTERS):
-                texts = (chunk + file.readline(self._longest_line + 1)).removesuffix("\n").split("\n")
-                first, count = max(after, count) + 1, count + len(texts)
-                if len(texts[-1]) > self._longest_line:
-                    raise TooLargeError(f"line {count} is longer than {self._longest_line:,} characters")
-                if first <= count:
-                    yield Batch(range(first, count + 1), texts[first - count - 1 :])
-
-    def lines(self) -> Iterator[Line]:
-        return itertools.chain.from_iterable(self.batches())
-
-
-def content(
-    lines: Iterable[Line], comment: re.Pattern[str], skipped: Skipped, *, keep_tabs: bool = False
-) -> Iterator[Line]:
-    """The lines that are neither blank nor comments. A line of tabs may be a row of empty cells."""
+def content(lines: Iterable[Line], comment: re.Pattern[str], skipped: Skipped) -> Iterator[Line]:
+    """The lines that are neither blank, nor comments, nor code fences."""
     for line in lines:
         text = line.text.lstrip()
-        if not text and not (keep_tabs and "\t" in line.text):
-            skipped.add("blank", line)
-        elif text.startswith("```"):
-            skipped.add("a code fence", line)
-        elif comment.match(text):
-            skipped.add("a comment", line)
+        if not text or text.startswith("```") or comment.match(text):
+            kind = "blank" if not text else "a code fence" if text[0] == "`" else "a comment"
+            skipped.add(kind, [line.number])
         else:
             yield line
-
-
-def batched(lines: Iterable[Line]) -> Iterator[Batch]:
-    numbers, texts, characters = [], [], 0
-    for line in lines:
-        numbers.append(line.number)
-        texts.append(line.text)
-        characters += len(line.text)
-        if characters >= _BATCH_CHARACTERS:
-            yield Batch(numbers, texts)
-            numbers, texts, characters = [], [], 0
-    if texts:
-        yield Batch(numbers, texts)
-
-
-def plain_rows(texts: list[str], width: int, delimiter: str | None) -> Array | None:
-    """The float64 rows of these lines, or None unless all are plain numbers that it holds with no doubt."""
-    joined = "".join(texts)
-    if not joined.isascii() or not joined.strip():
-        return None
-    try:
-        rows = np.loadtxt(texts, delimiter=delimiter, comments=None, ndmin=2)
-    except ValueError:
-        return None
-    # Python numbers are needed from 2**53 until no integer type can follow; an infinity may be an overflow.
-    sizes = np.abs(rows)
-    doubtful = ((sizes >= EXACT_BELOW) & (sizes <= 2.0**64)) | np.isinf(sizes)
-    return rows if rows.shape == (len(texts), width) and not doubtful.any() else None
-
-
-def is_number(cell: str) -> bool:
-    cell = _in_ascii(cell)
-    return bool(_DECIMAL.fullmatch(cell)) or cell.lower() in _WORDS
-
-
-def number(cell: str, line: Line) -> float | None:
-    """The value of a cell with a decimal point, or None if it is not a number."""
-    cell = _in_ascii(cell).lower()
-    if not _DECIMAL.fullmatch(cell):
-        return _WORDS.get(cell)
-    cell = cell.replace("d", "e")  # Fortran's exponent
-    if math.isinf(float(cell)):
-        raise line.error(f"the number {cell[:40]} is out of range for every type")
-    return parse_number(cell)
-
-
-def _in_ascii(cell: str) -> str:
-    """Full-width digits and signs, and the typographic minus. Superscripts and fractions stay as they are."""
-    if cell.isascii():
-        return cell
-    wide = (unicodedata.normalize("NFKC", char) if "\uff01" <= char <= "\uff5e" else char for char in cell)
-    return "".join(wide).replace("\u2212", "-")
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKED_ENCODINGS.items():
-        if head.startswith(mark):
-            return encoding
-    # Digits in UTF-16 show themselves by a zero in every second byte.
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > len(zeros) * 0.75:
-            return encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"

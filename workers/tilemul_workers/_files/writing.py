@@ -15,8 +15,11 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_writer import json_pieces
-from tilemul_workers._files import matrix_market, npz, table
+from tilemul._contract.wire.raw import blocks
+from tilemul_workers._files import matrix_market, npz
 from tilemul_workers._files.conversion import convert
+
+_WRITTEN_CELLS = 1 << 16
 
 _Matrices: TypeAlias = Mapping[str, Array | Csr]
 
@@ -38,6 +41,14 @@ def _write_json(file: IO[bytes], matrices: _Matrices) -> None:
     file.write(b"\n")
 
 
+def _write_table(file: IO[bytes], array: Array, delimiter: str) -> None:
+    """One line a row, with digits enough to read each value back exactly as float64 or an integer."""
+    rows = array.reshape(-1, 1) if array.ndim < 2 else array
+    for block in blocks(rows.shape[:1], max(1, _WRITTEN_CELLS // rows.shape[1])):
+        part = rows[block].astype(np.uint8) if rows.dtype.kind == "b" else rows[block]
+        file.write("".join(delimiter.join(map(repr, row)) + "\n" for row in part.tolist()).encode())
+
+
 _FORMATS = {
     ".npy": _Format(lambda file, array: file.writelines(npy.encode(array)), stacks=True, bfloat16=False),
     ".npz": _Format(npz.write, several=True, sparse=True, stacks=True, bfloat16=False),
@@ -49,8 +60,8 @@ _FORMATS = {
     ),
     ".json": _Format(_write_json, several=True, sparse=True, stacks=True),
     ".mtx": _Format(matrix_market.write, sparse=True),
-    ".csv": _Format(lambda file, array: table.write(file, array, ","), empty=False),
-    ".tsv": _Format(lambda file, array: table.write(file, array, "\t"), empty=False),
+    ".csv": _Format(lambda file, array: _write_table(file, array, ","), empty=False),
+    ".tsv": _Format(lambda file, array: _write_table(file, array, "\t"), empty=False),
 }
 
 

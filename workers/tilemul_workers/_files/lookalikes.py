@@ -1,0 +1,56 @@
+"""Refuses text that would pass for a table of numbers, but means another matrix."""
+
+import itertools
+import re
+
+from tilemul._contract.dtypes import Array
+from tilemul_workers._files.text import Line, Text
+
+_OCTAVE_TYPE = re.compile(r"^[#%] (?:type: [\w ]*(?:matrix|scalar|range|string|bool)|ndims: \d+)$")
+_OCTAVE_TABLE = re.compile(r". type: (global )?((float )?matrix|\w* ?scalar|bool)")
+_VECTOR = re.compile(r'(^|[,;|\t]) *"?(\w+\(|c)?[\[({]+ *(np\.\w+\()?-?\d[-+\d.e]*+\)?([,; ]+-?\w|]"?$)')
+_DELIMITER = re.compile(r'[,;|\t](?=[^"]*+(?:"[^"]*+"[^"]*+)*+$)')  # outside quotes
+
+
+def refuse_octave(text: Text) -> None:
+    """Octave's `save` says in comments what the numbers mean. Only one plain matrix is a table."""
+    lines = (line for block in text.blocks() if " type: " in block.text for line in block.lines())
+    for count, line in enumerate(line for line in lines if _OCTAVE_TYPE.match(line.text)):
+        if count or not _OCTAVE_TABLE.fullmatch(line.text):
+            cause = "of Octave's own format only one plain matrix can be read"
+            raise line.error(f"{cause}; save it with dlmwrite('x.csv', full(x), 'precision', 17)")
+
+
+def refuse_vectors(sample: list[Line]) -> None:
+    """A column with a vector in each cell would pass for text."""
+    for line in sample[1:]:
+        if vector := _VECTOR.search(line.text[:10_000]):
+            names, before = (
+                _DELIMITER.split(text) for text in (sample[0].text[:10_000], line.text[: vector.end(1)])
+            )
+            cause = f"the column {''.join(names[len(before) - 1 :][:1])[:40]!r} holds vectors"
+            raise line.error(f"{cause}; save the table as Parquet, or with one number a cell")
+
+
+def refuse_split_numbers(sample: list[Line]) -> None:
+    """One column with decimal commas looks like two. A single name above it, or 1,05, gives it away."""
+    rows = list(itertools.dropwhile(lambda line: not re.match(r"-?\d+,", line.text), sample))
+    above = sample[-len(rows) - 1 :][0].text if len(rows) < len(sample) else ""
+    if "," not in above and all(re.fullmatch(r"-?\d+,\d+", line.text) for line in rows):
+        for line in [line for line in rows if re.search(r",0\d", line.text)] or rows * (
+            len(above.split()) == 1
+        ):
+            raise line.error(f"{line.text[:40]!r} could be one number or two; set `delimiter` to ';' or ','")
+
+
+def refuse_entries(data: Array, first_row: Line) -> None:
+    """Matrix Market without its banner: the first row counts the others, and bounds their indices."""
+    counts = data.shape[1] == 3 and 0 < data[0, 2] == len(data) - 1
+    if (
+        counts
+        and ((data[:, :2] >= 1) & (data[:, :2] <= data[0, :2]) & (data[:, :2].round() == data[:, :2])).all()
+    ):
+        raise first_row.error(
+            "this line counts and bounds the others, as in Matrix Market; put the banner `%%MatrixMarket "
+            "matrix coordinate real general` above it, or set `header` to false to read a table"
+        )
