@@ -25,7 +25,7 @@ from tests.wire import (
     workers_suspended,
 )
 
-KEY = "dashboard key"
+KEY, READ_KEY = "dashboard key", "reading key"
 MARKUP = "<img src=x onerror=alert(1)>"
 PATIENCE_MS = 60_000
 
@@ -321,12 +321,19 @@ def run_hint(page, panel, folder):
 
 
 def test_from_a_locked_empty_server_to_one_that_is_gone(page, tmp_path):
-    with running_server("--workers", 1, "--api-key", KEY) as server, connect(server) as http:
+    with (
+        running_server("--workers", 1, "--api-key", KEY, "--read-key", READ_KEY) as server,
+        connect(server) as http,
+    ):
         assert http.get("/dashboard/overview").status_code == 401
         page.goto(server.url)
         page.get_by_label("API key").fill("a guess")
         page.get_by_role("button", name="Unlock").click()
         expect(page.locator("#unlock")).to_contain_text("That key is wrong.")
+        page.get_by_label("API key").fill(READ_KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#unlock")).to_contain_text("That key is read-only.")
+        expect(page.locator("#status")).to_have_text("Locked")
         page.get_by_label("API key").fill(KEY)
         page.keyboard.press("Enter")
         expect(page.locator("#jobs")).to_contain_text("No jobs yet")

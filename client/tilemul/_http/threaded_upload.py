@@ -56,9 +56,13 @@ class ThreadedUpload:
             if self._socket is not None:
                 with contextlib.suppress(OSError):
                     socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # beneath TLS, which is in use
-            self._thread.submit(lambda: self._socket and self._socket.close())
+            self._thread.submit(self._close_socket)
         self._thread.shutdown(wait=False)
         self._slots.release()
+
+    def _close_socket(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
 
     async def _read(self, read: Callable[[Response], T]) -> T:
         """While the thread has the response, `close` does not see it."""

@@ -1,4 +1,4 @@
-// Numbers, sizes and times as people read them.
+// Numbers, sizes, times and commands as people read them.
 
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -12,8 +12,6 @@ export const percent = (share) => `${Math.floor(share * 100 + 1e-9)}%`;
 export const shape = (sizes) => (sizes.length ? sizes.map(count).join(" × ") : "one number");
 
 export const shortId = (id) => id.slice(0, id.indexOf(":") + 9);
-
-export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 
 // One word for a POSIX shell.
 export const shellWord = (text) => (/^[\w%+,./:=@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);

@@ -12,6 +12,10 @@ const REFRESH_MS = 1000;
 const SLOWEST_TRACE_REFRESH_MS = 5000;
 const TRACE_PAUSE_FACTOR = 3; // a trace that takes long is asked for less often
 const FAILURE_SHOWN_MS = 15_000;
+const KEY_REFUSALS = {
+  401: "That key is wrong.",
+  403: "That key is read-only. This page lists everyone's jobs, so it needs the API key.",
+};
 
 const main = document.querySelector("main");
 const [status, notices, unlock, key, refusal] = ["status", "notices", "unlock", "key", "refusal"].map((id) =>
@@ -58,7 +62,7 @@ const inOrder = (jobs) => jobs.sort((a, b) => new Date(b.created) - new Date(a.c
 const newer = (job) => (job.finished ? job : (listed(job.id) ?? job));
 
 function askForKey(error) {
-  if (api.hasKey()) refusal.textContent = error.status === 401 ? "That key is wrong." : format.sentence(error.message);
+  if (api.hasKey()) refusal.textContent = KEY_REFUSALS[error.status];
   api.forgetKey();
   overview = outage = shown = missing = failure = null;
   if (isLocked()) return;
