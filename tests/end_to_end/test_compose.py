@@ -29,7 +29,7 @@ _CONTAIN = (
 
 def services():
     def value(match):
-        return _VARIABLES[match[1]] if match[2] == "?" else match[3]
+        return _VARIABLES[match[1]] if match[2] == "?" else match[3] or "''"
 
     text = re.sub(r"\$\{(\w+):([?-])([^}]*)\}", value, (_DEPLOY / "compose.yaml").read_text())
     return yaml.safe_load(text)["services"]
