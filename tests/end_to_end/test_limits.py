@@ -223,6 +223,19 @@ def test_a_write_that_the_system_refuses_leaves_the_name_as_it_was(http, strict)
     np.testing.assert_array_equal(array_of(http.get("/v1/matrices/kept/data")), old)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_request_that_finds_no_descriptor_is_told_to_come_back(http, strict):
+    assert http.get("/healthz").status_code == 200  # so that the connection is open already
+    usual = resource.prlimit(strict.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(strict.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+    try:
+        refused = http.post("/v1/matrices?name=later", content=npy(whole_numbers(3, 3, seed=77)))
+    finally:
+        resource.prlimit(strict.process.pid, resource.RLIMIT_NOFILE, usual)
+    assert "files open" in problem(refused, 503, "unavailable")
+    put(http, "later", whole_numbers(3, 3, seed=77))
+
+
 def test_results_jobs_and_abandoned_content_expire(http, strict):
     old = put(http, "moving", whole_numbers(2, 3))
     put(http, "moving", whole_numbers(3, 2))

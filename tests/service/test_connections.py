@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 
 from tests.servers import wait_until
-from tests.wire import connect, ended, npy, problem, put, raw_socket, submit, whole_numbers
+from tests.wire import (
+    connect,
+    ended,
+    endless_product,
+    metric,
+    npy,
+    put,
+    raw_socket,
+    submit,
+    whole_numbers,
+)
 
 TINY = b'{"a": [[2]], "b": [[3]]}'
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
@@ -73,6 +83,16 @@ def test_a_long_head_is_named(server, query_bytes, header_bytes, status):
     assert status == 200 or document["type"] == "urn:tilemul:too-large"
 
 
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_hang_up_cancels_a_product_that_has_requests_pipelined_behind_it(server, http, before):
+    body = json.dumps(endless_product(http)).encode()
+    endless = b"POST /v1/matmul HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with raw_socket(server) as client:
+        client.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * before + endless + product() * 2)
+        wait_until(lambda: metric(http, "products_in_progress") == 1)
+    wait_until(lambda: metric(http, "products_in_progress") == 0)
+
+
 def test_head_is_get_without_the_body(http):
     put(http, "headed", whole_numbers(1000, 1000))
     job = submit(http, content=TINY)
@@ -107,12 +127,3 @@ def test_connections_past_the_descriptors_wait_and_are_all_served(server):
         for client in clients:
             client.sendall(product())
         assert [reply_to(client)[0] for client in clients] == [200] * len(clients)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_request_that_finds_no_descriptor_is_told_to_come_back(server, http):
-    assert http.get("/healthz").status_code == 200  # so that the connection is open already
-    with open_files_limited(server.process.pid, 3):
-        refused = http.post("/v1/matrices?name=no-descriptor", content=npy(whole_numbers(3, 3, seed=77)))
-    assert "files open" in problem(refused, 503, "unavailable")
-    put(http, "no-descriptor", whole_numbers(3, 3, seed=77))

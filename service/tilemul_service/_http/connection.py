@@ -8,7 +8,7 @@ import asyncio
 import http
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.records import Problem
@@ -27,6 +27,7 @@ class Connection(HttpToolsProtocol):
     _head_bytes: int | None = None  # None outside a request's line and headers
     _fed_bytes = 0  # of the data that is being parsed
     _refused = False
+    _running: RequestResponseCycle | None = None  # the request being answered, if others wait behind it
     _receiving = False
     _received_bytes = 0
     _unsent_bytes = 0
@@ -38,6 +39,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        if self._running is not None:  # uvicorn tells only the newest request
+            self._running.disconnected = True
+            self._running.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -93,6 +97,8 @@ class Connection(HttpToolsProtocol):
                 raise error
         self._head_bytes = None
         if not self.parser.should_upgrade():
+            if self._running is None and self._is_answering():
+                self._running = self.cycle
             super().on_headers_complete()
             if not self.reusable:
                 self.cycle.keep_alive = False
@@ -105,6 +111,7 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._running = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
         self._restart_clock()
 

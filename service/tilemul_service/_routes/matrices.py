@@ -1,6 +1,7 @@
 """`/v1/matrices`, `/v1/names` and `/v1/prune`."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -19,6 +20,7 @@ from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
+from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import schema
 from tilemul_service._store.contents import TENSOR
 
@@ -58,10 +60,15 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
         known = await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name)
         return created_response(exchange, known, {})
     reading = await read_file(request, body, upload)
-    data = await asyncio.to_thread(typed, service, reading, dtype)
-    matrix = await asyncio.to_thread(service.matrices.put, data, upload.name)
+
+    def store(check_wanted: Callable[[], None]) -> Matrix:
+        data = typed(service, reading, dtype)
+        check_wanted()
+        return service.matrices.put(data, upload.name)
+
+    matrix = await in_thread_while_wanted(request, store)
     notes = reading.notes
-    is_one_text_row = not reading.typed and not is_json(body) and data.shape[0] == 1
+    is_one_text_row = not reading.typed and not is_json(body) and matrix.shape[0] == 1
     if is_one_text_row and may_have_lost_line_breaks(exchange, body):
         notes = [*notes, f"the file was read as one line. If it has more: {CURL_ADVICE}"]
     return created_response(exchange, matrix.model_copy(update={"notes": list(notes)}), {})
