@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 
-from benchmarks import cliffs, engine, service, transport
+from benchmarks import cliffs, engine, large_json, service, transport
 from benchmarks.hardware import description
 
-GROUPS = {"engine": engine, "service": service, "cliffs": cliffs, "sdk": transport}
+GROUPS = {"engine": engine, "service": service, "cliffs": cliffs, "sdk": transport, "json": large_json}
 _SETTINGS = {"haswell": {"OPENBLAS_CORETYPE": "Haswell"}}  # OpenBLAS picks its kernel as it loads
 
 

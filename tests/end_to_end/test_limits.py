@@ -259,6 +259,13 @@ def test_nothing_unexpected_was_logged(strict):
     assert [line for line in lines if line["level"] == "error"] == []
 
 
+def test_a_conversion_may_not_grow_an_operand_past_the_limit(http):
+    used, octets = metric(http, "disk_bytes"), npy(np.ones((3000, 1000), np.int8))
+    for path in ("/v1/matrices?dtype=float64", "/v1/pack?tile=[8,8]&dtype=int64"):
+        assert "would take 24,000,000 bytes" in problem(http.post(path, content=octets), 413, "too-large")
+    assert metric(http, "disk_bytes") <= used
+
+
 def test_a_signal_that_would_kill_it_is_named_and_drains_it(strict):
     """This ends the module's server, so it comes last."""
     strict.process.send_signal(signal.SIGUSR1)

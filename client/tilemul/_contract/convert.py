@@ -1,10 +1,13 @@
 """Changing a matrix's type. Floats are rounded once, and a value that the type cannot hold is an error.
 
-An array of Python numbers (dtype object) converts too, which keeps 64-bit integers exact.
+An array of Python numbers (dtype object) converts too, which keeps 64-bit integers exact. So does one of
+`EXACT`, which holds the same in a fraction of the memory.
 """
 
 import dataclasses
+import math
 import sys
+from decimal import Decimal
 from typing import Any, overload
 
 import numpy as np
@@ -12,10 +15,14 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.json_arrays import LargeNumber
+from tilemul._contract.wire.json_arrays import EXACT_BELOW, LargeNumber
 from tilemul._contract.wire.raw import Allocate, blocks
 
 _BLOCK_ELEMENTS = 1 << 17
+_PYTHON_BLOCK_ELEMENTS = 1 << 12  # making Python numbers holds the GIL
+
+EXACT = np.dtype([("nearest", np.float64), ("excess", np.int16)])
+"""A number as the nearest float64, and what it has beyond that in halves. An odd excess means a fraction."""
 
 
 @overload
@@ -28,15 +35,19 @@ def convert(
     """The same values in another type. With None they keep theirs, and Python numbers become float64."""
     if isinstance(data, Csr):
         return dataclasses.replace(data, data=convert(data.data, dtype, what=what, allocate=allocate))
-    if dtype is None and data.dtype.kind != "O":
+    if dtype is None and data.dtype.kind != "O" and data.dtype != EXACT:
         return data
     target = DTYPES["float64"] if dtype is None else supported_dtype(dtype)
     if data.dtype == target:
         return data
+    if data.dtype == EXACT and is_float(target):
+        data = data["nearest"]
     result = allocate(data.shape, target)
     done = 0
-    for block in blocks(data.shape, _BLOCK_ELEMENTS):
+    for block in blocks(data.shape, _PYTHON_BLOCK_ELEMENTS if data.dtype == EXACT else _BLOCK_ELEMENTS):
         part = data[block].ravel()
+        if part.dtype == EXACT:
+            part = _python_numbers(part) if part["excess"].any() else part["nearest"]
         with np.errstate(over="ignore", invalid="ignore"):
             values, fits = _to_float(part, target) if is_float(target) else _to_integer(part, target)
         if not fits.all():
@@ -47,6 +58,19 @@ def convert(
         result[block] = values.reshape(result[block].shape)
         done += part.size
     return result
+
+
+def excess(number: float) -> int:
+    """A Python number's `excess` in `EXACT`. Beyond every integer type it does not matter, and is 0."""
+    if not EXACT_BELOW <= abs(nearest := float(number)) <= 2**64:
+        return 0
+    exact = getattr(number, "exact", number)
+    return math.floor(exact) + math.ceil(exact) - 2 * int(nearest)
+
+
+def _python_numbers(part: Array) -> Array:
+    numbers = (int(near) + Decimal(halves) / 2 if halves else near for near, halves in part.tolist())
+    return np.fromiter(numbers, object, len(part))
 
 
 def _to_float(part: Array, target: DType) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.wire.json_arrays import NON_FINITE
+from tilemul._contract.wire.long_json import LongList
 
 
 def _number(value: Any) -> int | float:
@@ -30,6 +31,8 @@ def _number(value: Any) -> int | float:
 
 def _numbers(value: Any) -> Array:
     """One number or a vector of them, as int64 or float64."""
+    if isinstance(value, LongList):
+        return _joined([_numbers(batch) for batch in value.batches()])
     if isinstance(value, list | tuple):
         numbers = [_number(item) for item in value]
         if any(isinstance(number, int) and abs(number) > 2**53 for number in numbers):
@@ -49,6 +52,15 @@ def _numbers(value: Any) -> Array:
         raise ValueError(f"expected numbers, got {array.dtype}")
     _number(array.max(initial=0))
     return array.astype(np.int64)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """One vector from its parts. As within a part, a float spelt `1.0` does not round large whole numbers."""
+    has_large = any(part.dtype.kind == "i" and max(-int(part.min()), part.max()) > 2**53 for part in parts)
+    floats = (part for part in parts if part.dtype.kind == "f")
+    if has_large and all(((np.abs(part) < 2**63) & (part == np.trunc(part))).all() for part in floats):
+        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    return np.concatenate(parts)
 
 
 def _dtype_name(value: Any) -> str:

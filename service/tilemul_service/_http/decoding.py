@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
@@ -13,8 +14,8 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
-from tilemul._contract.options import parse_options
-from tilemul._contract.wire import json_arrays, messages, npy, query
+from tilemul._contract.options import ARRAY_OPTIONS, parse_options
+from tilemul._contract.wire import long_json, messages, npy, query
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
 from tilemul_service._http.exchange import service_of
@@ -24,6 +25,7 @@ from tilemul_workers._files import convert, from_json, read_matrix
 from tilemul_workers._product.request import Operand, ProductRequest
 
 _DEFAULTS = parse_options({})
+_LIST_START = re.compile(rb"[^{\[]*\[")
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,27 +71,34 @@ async def read_file(request: Request, content: Buffer, options: FileOptions) -> 
 
 
 def typed(service: Service, reading: Operand, dtype: Any) -> Array | Csr:
-    """Blocks."""
-    return convert(reading.data, dtype, scratch=service.scratch)
+    """The operand in that type, if it then fits the limit. Blocks."""
+    return convert(reading.data, dtype, scratch=service.scratch, max_bytes=service.settings.max_body_bytes)
 
 
-def load_json(service: Service, body: Buffer) -> Any:
-    return json_arrays.loads(body, max_nesting=service.settings.max_json_depth)
+def load_json(service: Service, body: Buffer, check_wanted: Callable[[], None] = lambda: None) -> Any:
+    return long_json.loads(body, max_nesting=service.settings.max_json_depth, check_wanted=check_wanted)
 
 
-def _members(service: Service, body: Buffer, operands: tuple[str, ...]) -> dict[str, Any] | None:
+def _members(
+    service: Service, body: Buffer, operands: tuple[str, ...], check_wanted: Callable[[], None] = lambda: None
+) -> dict[str, Any] | None:
     """The operands and options in a body. None if it is only a file."""
+    max_bytes = service.settings.max_body_bytes
     if is_json(body):
-        members = load_json(service, body)
+        if len(body) > JSON_ON_LOOP_BYTES and _LIST_START.match(body):
+            return None
+        members = load_json(service, body, check_wanted)
         if not isinstance(members, dict) or ("data" in members and members.keys().isdisjoint(operands)):
             return None
-        for name in members.keys() & operands:
-            if members[name] is not None and not isinstance(members[name], str):
-                members[name] = from_json(members[name], name)
+        for name, value in members.items():
+            if name in operands and value is not None and not isinstance(value, str):
+                members[name] = from_json(value, name, scratch=service.scratch, max_bytes=max_bytes)
+            elif name in ARRAY_OPTIONS and isinstance(value, long_json.LongList):
+                members[name] = getattr(parse_options({name: value}), name)  # while `check_wanted` holds
         return members
     if operands != ("a", "b"):
         return None
-    request = messages.decode_request(body, service.scratch.empty)
+    request = messages.decode_request(body, service.scratch.empty, max_bytes)
     return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
 
 
@@ -106,7 +115,7 @@ async def decode(
     service, parameters = service_of(request), parameters_of(request)
     members: dict[str, Any] | None = {}
     if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
-        members = await asyncio.to_thread(_members, service, body, operands)
+        members = await in_thread_while_wanted(request, functools.partial(_members, service, body, operands))
     elif len(body):
         members = _members(service, body, operands)
     if members is None:
@@ -143,4 +152,6 @@ def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
 
 async def decode_product(request: Request, body: Buffer) -> ProductRequest:
     (a, b), options = await decode(request, body, ("a", "b"))
+    if len(body) > ON_LOOP_BYTES and not options.keys().isdisjoint(ARRAY_OPTIONS):
+        return ProductRequest(a, b, await asyncio.to_thread(parse_options, options))
     return ProductRequest(a, b, parse_options(options) if options else _DEFAULTS)

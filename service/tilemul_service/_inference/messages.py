@@ -1,17 +1,21 @@
 """The JSON part of an inference request and of its reply."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.wire.long_json import LongList
 from tilemul_service._inference.datatypes import DTYPE_OF
 
 _UNSUPPORTED = {
     "shared_memory_region": "shared memory is not supported; let the tensor travel in the body",
     "classification": "classification is not supported; use the request parameter top_k",
 }
+_OR_LONG_LIST = WrapValidator(
+    lambda value, validate: value if isinstance(value, LongList) else validate(value)
+)
 
 
 class _Message(BaseModel):
@@ -38,7 +42,7 @@ class InferenceInput(_Message):
     name: str = Field(description="`A`; `B` for the model `matmul`; or a vector option such as `bias`.")
     datatype: str = Field(json_schema_extra={"enum": list(DTYPE_OF)})
     shape: list[int]
-    data: list[Any] | None = Field(None, description="Row-major, flat or nested.")
+    data: Annotated[list[Any] | None, _OR_LONG_LIST] = Field(None, description="Row-major, flat or nested.")
     parameters: InputParameters | None = None
 
 

@@ -1,15 +1,15 @@
 """Turns an inference request into a request for a product."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
-from tilemul._contract.wire import json_arrays, query
-from tilemul._contract.wire.raw import Allocate, checked_shape, view
+from tilemul._contract.wire import long_json, query
+from tilemul._contract.wire.raw import checked_shape, view
 from tilemul_service._inference.datatypes import DTYPE_OF
 from tilemul_service._inference.messages import InferenceInput, InferenceRequest, parse_request
 from tilemul_service._inference.models import MATMUL
@@ -17,7 +17,7 @@ from tilemul_service._inference.sections import Sections
 from tilemul_service._process.settings import Settings
 from tilemul_service._store.disk import Disk
 from tilemul_service._store.scratch import DiskScratch
-from tilemul_workers._files import from_json
+from tilemul_workers._files import Scratch, from_json
 from tilemul_workers._product.request import Operand, ProductRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -38,10 +38,15 @@ def parse_json_length(header: str) -> int | None:
 
 
 def read_request(
-    model: str, body: Sections, json_bytes: int | None, settings: Settings, disk: Disk
+    model: str,
+    body: Sections,
+    json_bytes: int | None,
+    settings: Settings,
+    disk: Disk,
+    check_wanted: Callable[[], None] = lambda: None,
 ) -> tuple[InferenceRequest, ProductRequest]:
     """Without `json_bytes`, the whole body is JSON. Blocks."""
-    request = _read_json(body, json_bytes, settings)
+    request = _read_json(body, json_bytes, settings, check_wanted)
     _check_names(model, [tensor.name for tensor in request.inputs])
     binary_bytes = sum(_binary_bytes(tensor) or 0 for tensor in request.inputs)
     if binary_bytes and json_bytes is None:
@@ -53,14 +58,19 @@ def read_request(
         )
     if binary_bytes > _UNCHECKED_BYTES:
         disk.check_room(binary_bytes)
-    tensors = {tensor.name: _read(tensor, body, DiskScratch(disk).empty) for tensor in request.inputs}
+    tensors = {
+        tensor.name: _read(tensor, body, DiskScratch(disk), settings.max_body_bytes)
+        for tensor in request.inputs
+    }
     if len(body.read(1)):
         raise BadFileError("the body goes on after its last tensor; check each binary_data_size")
     a, b = Operand(tensors.pop("A")), Operand(tensors.pop("B")) if model == MATMUL else model
     return request, ProductRequest(a, b, parse_options(_options(request.parameters or {}, tensors)))
 
 
-def _read_json(body: Sections, json_bytes: int | None, settings: Settings) -> InferenceRequest:
+def _read_json(
+    body: Sections, json_bytes: int | None, settings: Settings, check_wanted: Callable[[], None]
+) -> InferenceRequest:
     most = min(settings.max_json_bytes, settings.max_body_bytes)
     text = body.read(most + 1 if json_bytes is None else min(json_bytes, most + 1))
     if len(text) > most:
@@ -69,7 +79,9 @@ def _read_json(body: Sections, json_bytes: int | None, settings: Settings) -> In
         raise BadFileError(f"{JSON_LENGTH} is {json_bytes:,}, but the body has only {len(text):,} bytes")
     what = "the body" if json_bytes is None else f"the part that {JSON_LENGTH} covers"
     try:
-        return parse_request(json_arrays.loads(text, what, max_nesting=settings.max_json_depth))
+        return parse_request(
+            long_json.loads(text, what, max_nesting=settings.max_json_depth, check_wanted=check_wanted)
+        )
     except BadFileError as error:
         if json_bytes is None and b'"binary_data_size"' in bytes(text[:_UNCHECKED_BYTES]):
             raise BadFileError(
@@ -104,13 +116,14 @@ def _dtype(tensor: InferenceInput) -> DType:
     return DTYPE_OF[tensor.datatype]
 
 
-def _read(tensor: InferenceInput, body: Sections, allocate: Allocate) -> Array | Csr:
+def _read(tensor: InferenceInput, body: Sections, scratch: Scratch, max_bytes: int) -> Array | Csr:
     name, dtype, nbytes = tensor.name, _dtype(tensor), _binary_bytes(tensor)
     shape = checked_shape(tensor.shape, name)
     if (nbytes is None) == (tensor.data is None):
         raise InvalidRequestError(f"{name} needs exactly one of data and parameters.binary_data_size")
     if nbytes is None:
-        return from_json({"data": tensor.data, "shape": tensor.shape, "dtype": dtype.name}, name).data
+        members = {"data": tensor.data, "shape": tensor.shape, "dtype": dtype.name}
+        return from_json(members, name, scratch=scratch, max_bytes=max_bytes).data
     if nbytes != (expected := math.prod(shape) * dtype.itemsize):
         raise InvalidRequestError(
             f"{name} has the binary_data_size {nbytes:,}, "
@@ -119,7 +132,7 @@ def _read(tensor: InferenceInput, body: Sections, allocate: Allocate) -> Array |
     content = body.read(nbytes)
     if len(content) < nbytes:
         raise BadFileError(f"the body ends after {len(content):,} of the {nbytes:,} bytes of {name}")
-    return view(content, 0, shape, dtype, allocate)
+    return view(content, 0, shape, dtype, scratch.empty)
 
 
 def _options(parameters: Mapping[str, Any], tensors: Mapping[str, Array | Csr]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from tilemul_service._requests.stages import seconds_by_stage
 from tilemul_service._store.contents import TENSOR, Content
 from tilemul_service._store.disk import Disk, Draft
 from tilemul_service._store.matrices import Matrices
+from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._files import typed_operands
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, ProductRequest
@@ -63,7 +64,7 @@ class Products:
             for side, given in (("a", asked.a), ("b", asked.b)):
                 if isinstance(given, str):
                     held[side] = hold(given)
-            a, b = await _operands(asked, held)
+            a, b = await _operands(asked, held, self.disk)
             product = validate(a, b, options, self.settings.max_result_bytes)
             if options.store_as is not None and not product.outputs["result"].shape:
                 raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
@@ -80,7 +81,7 @@ class Products:
             accepted.cancel()
 
 
-async def _operands(asked: ProductRequest, held: dict[str, Content]) -> tuple[Operand, Operand]:
+async def _operands(asked: ProductRequest, held: dict[str, Content], disk: Disk) -> tuple[Operand, Operand]:
     stored = {side: content.warm() or await asyncio.to_thread(content.load) for side, content in held.items()}
     a = Operand(stored["a"].data) if isinstance(asked.a, str) else asked.a
     b = Operand(stored["b"].data) if isinstance(asked.b, str) else asked.b
@@ -89,7 +90,7 @@ async def _operands(asked: ProductRequest, held: dict[str, Content]) -> tuple[Op
     if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
         typed = typed_operands(a, b, *types)
     else:
-        typed = await asyncio.to_thread(typed_operands, a, b, *types)
+        typed = await asyncio.to_thread(typed_operands, a, b, *types, DiskScratch(disk))
     return stored.get("a") or Operand(typed[0]), stored.get("b") or Operand(typed[1])
 
 

@@ -15,7 +15,7 @@ from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, rece
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import JSON
 from tilemul_service._http.replies import body_response
-from tilemul_service._http.waiting import finishes, timing_header
+from tilemul_service._http.waiting import finishes, in_thread_while_wanted, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
 from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, choose_outputs, encode_reply
@@ -138,10 +138,8 @@ async def infer(request: Request, name: _Name) -> Response:
     body = await receive_body(request, may_be_json=json_bytes is None, json_advice=BINARY_ADVICE)
     sections = sections_of(body, service.scratch, compressed=compressed)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
-    inference, asked = await _call(
-        functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk),
-        is_quick=is_small and not compressed,
-    )
+    read = functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk)
+    inference, asked = read() if is_small and not compressed else await in_thread_while_wanted(request, read)
     accepted = await exchange.accept(asked)
     chosen = choose_outputs(inference, accepted.product, service.settings.max_json_bytes)
     decode_seconds = time.perf_counter() - exchange.began

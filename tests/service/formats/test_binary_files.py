@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import mmap
 import pickle
 import tracemalloc
@@ -13,10 +14,10 @@ import scipy.sparse
 from tests.service.formats.samples import dense, read, saved
 from tilemul._contract.content_id import content_id
 from tilemul._contract.errors import BadFileError, InvalidRequestError, StorageFullError, TooLargeError
-from tilemul._contract.wire import npy
+from tilemul._contract.wire import npy, tensors
 from tilemul_service._store.disk import Disk
 from tilemul_service._store.scratch import DiskScratch
-from tilemul_workers._files import convert
+from tilemul_workers._files import Scratch, convert
 
 MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
 CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}
@@ -99,6 +100,68 @@ def test_tensor_picks_one_of_several(save):
 def test_refusals_name_the_cause(file, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         read(file)
+
+
+def test_the_index_of_a_sharded_model_names_the_shard():
+    shards = {
+        "embed.weight": "model-00001-of-00002.safetensors",
+        "lm_head.weight": "model-00002-of-00002.safetensors",
+    }
+    index = json.dumps({"metadata": {"total_size": 64}, "weight_map": shards}, indent=2)
+    for tensor, cause in (
+        ("lm_head.weight", "'lm_head.weight' is in 'model-00002-of-00002.safetensors'"),
+        ("lm_head", "did you mean 'lm_head.weight'"),
+        (None, "index of a model saved in shards"),
+    ):
+        with pytest.raises(InvalidRequestError, match=cause):
+            read(index, tensor=tensor)
+
+
+@pytest.mark.parametrize(
+    ("lead", "notes", "padding"), [(b" ", 0, 0), (b"\r\n\t", 1, 0), (b"", 17 << 20, 0), (b"", 0, 200_000)]
+)
+def test_safetensors_headers_that_its_own_library_reads(lead, notes, padding):
+    entry = {"dtype": "F32", "shape": MATRIX.shape, "data_offsets": [0, MATRIX.nbytes]}
+    header = lead + json.dumps({"__metadata__": {"notes": "x" * notes}, "w": entry}).encode() + b" " * padding
+    file = len(header).to_bytes(8, "little") + header + MATRIX.tobytes()
+    np.testing.assert_array_equal(dense(file), safetensors.numpy.load(file)["w"], strict=True)
+
+
+def test_a_safetensors_header_of_many_tensors_and_one_over_the_limit():
+    file = safetensors.numpy.save({f"layer.{index}": np.float32([index]) for index in range(3000)})
+    assert dense(file, tensor="layer.2999").tolist() == [2999]
+    with pytest.raises(BadFileError, match="the most is 100,000,000"):
+        read((10**8 + 1).to_bytes(8, "little") + file[8:])
+
+
+class NoRoom(Scratch):
+    def empty(self, shape, dtype):
+        raise AssertionError("room was taken")
+
+
+def test_what_would_grow_past_the_limit_is_refused_before_room_is_taken(monkeypatch):
+    octets, limited = np.ones((100, 100), np.int8), {"scratch": NoRoom(), "max_bytes": 70_000}
+    for matrix in (octets, read(saved(scipy.sparse.save_npz, scipy.sparse.csr_array(octets))).data):
+        with pytest.raises(TooLargeError, match="as float64 would take"):
+            convert(matrix, "float64", **limited)
+    assert convert(octets, "float64", max_bytes=80_000).nbytes == 80_000
+    assert convert(np.ones((100, 100)), "float32", max_bytes=1).nbytes == 40_000  # it shrinks
+    with pytest.raises(TooLargeError, match="would take 800,000 bytes"):
+        read(json.dumps([1] * 100_000), **limited)
+
+    parts = {
+        "data": np.int8([]),
+        "indices": np.int8([]),
+        "indptr": np.zeros(10_001, "i1"),
+        "shape": np.array([10_000, 1]),
+    }
+    monkeypatch.setattr("tilemul._contract.sparse._pointers", None)
+    for file in (
+        bytes(tensors.encode({f"x.{name}": part for name, part in parts.items()})),
+        saved(np.savez, format=b"csr", **parts),
+    ):
+        with pytest.raises(TooLargeError, match="would take 80,008 bytes"):
+            read(file, **limited)
 
 
 ZEROS = bytes(32 << 20)

@@ -1,28 +1,42 @@
 """The final type of what was read: the one asked for, or for untyped numbers one that suits the product."""
 
+import sys
 from typing import Any
 
 from tilemul._contract import convert as _convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.wire.raw import check_size
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._product.request import Operand
 
 
 def convert(
-    data: Array | Csr, dtype: Any, *, what: str = "the matrix", scratch: Scratch = MEMORY
+    data: Array | Csr,
+    dtype: Any,
+    *,
+    what: str = "the matrix",
+    scratch: Scratch = MEMORY,
+    max_bytes: int = sys.maxsize,
 ) -> Array | Csr:
-    """The same values in another type. With None they keep theirs, and untyped numbers become float64."""
+    """The same values in another type. With None they keep theirs, and untyped numbers become float64.
+
+    A conversion that would grow the matrix past `max_bytes` is refused before it begins.
+    """
+    values = data.data if isinstance(data, Csr) else data
+    if dtype is not None and (wider := supported_dtype(dtype)).itemsize > values.itemsize:
+        nbytes = data.nbytes - values.nbytes + values.size * wider.itemsize
+        check_size(nbytes, max_bytes, f"{what} as {wider.name}")
     return _convert.convert(data, dtype, what=what, allocate=scratch.empty)
 
 
 def typed_operands(
-    a: Operand, b: Operand, a_dtype: str | None, b_dtype: str | None
+    a: Operand, b: Operand, a_dtype: str | None, b_dtype: str | None, scratch: Scratch = MEMORY
 ) -> tuple[Array | Csr, Array | Csr]:
     """Both operands with a type. Untyped numbers take theirs from their option, or from the other side."""
     a_type, b_type = _declared_type(a, a_dtype, "a"), _declared_type(b, b_dtype, "b")
-    return _typed(a, a_type, b_type, "a"), _typed(b, b_type, a_type, "b")
+    return _typed(a, a_type, b_type, "a", scratch), _typed(b, b_type, a_type, "b", scratch)
 
 
 def _declared_type(operand: Operand, option: str | None, side: str) -> DType | None:
@@ -36,7 +50,9 @@ def _declared_type(operand: Operand, option: str | None, side: str) -> DType | N
     return operand.data.dtype
 
 
-def _typed(operand: Operand, own: DType | None, other: DType | None, side: str) -> Array | Csr:
+def _typed(
+    operand: Operand, own: DType | None, other: DType | None, side: str, scratch: Scratch
+) -> Array | Csr:
     if operand.typed:
         return operand.data
     if own is None:
@@ -48,4 +64,4 @@ def _typed(operand: Operand, own: DType | None, other: DType | None, side: str) 
         own = DTYPES[
             "float32" if other is not None and is_float(other) and other.itemsize <= 4 else "float64"
         ]
-    return convert(operand.data, own, what=side)
+    return convert(operand.data, own, what=side, scratch=scratch)

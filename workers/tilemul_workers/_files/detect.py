@@ -91,7 +91,7 @@ def _read_npy(buffer: Buffer, reading: Reading) -> Operand:
 
 
 def _read_tensors(buffer: Buffer, reading: Reading) -> Operand:
-    file = tensors.decode(buffer)
+    file = tensors.decode(buffer, reading.max_bytes)
     return Operand(file.matrix(reading.pick(file.names), reading.scratch.empty))
 
 

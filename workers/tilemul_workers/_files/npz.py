@@ -100,6 +100,8 @@ def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], reading: Reading)
     reading.admit(nbytes, "the inflated sparse matrix")
     data, *structure, shape = (_array(archive, part, reading) for part in parts)
     reading.admit_sparse(data.size)
+    if form == "csr":  # its indices may grow as they take their canonical types
+        reading.admit(data.nbytes + 4 * structure[0].size + 8 * structure[1].size, "the sparse matrix")
     if joined:
         if structure[0].shape[:1] != (2,):
             raise BadFileError("a sparse matrix needs two dimensions, so 'coords' needs two rows")

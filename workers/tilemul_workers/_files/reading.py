@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.file_options import FileOptions
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.wire.raw import Buffer, check_size
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._machine.cores import usable_memory_bytes
 
@@ -46,8 +46,7 @@ class Reading:
 
     def admit(self, nbytes: int, what: str) -> None:
         """Refuse a size that a file only claims, before the memory is taken."""
-        if nbytes > self.max_bytes:
-            raise TooLargeError(f"{what} would take {nbytes:,} bytes; the limit is {self.max_bytes:,}")
+        check_size(nbytes, self.max_bytes, what)
 
     def admit_in_memory(self, nbytes: int, what: str) -> None:
         """Refuse work that cannot use the disk, and that would starve the rest of the server."""

@@ -59,10 +59,13 @@ class Text:
         decoded = UnicodeDammit(head, user_encodings=[json.detect_encoding(head[-2:]), "cp1252", "latin-1"])
         self.head, self._encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
 
+    def open(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace")
+
     def blocks(self, after: int = 0) -> Iterator[Block]:
         """The lines after that number. A byte that does not decode can spoil a name, but fits no number."""
         count = 0
-        with io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace") as file:
+        with self.open() as file:
             while text := file.read(_BLOCK_CHARACTERS):
                 self._check_wanted()
                 text = (text + file.readline(self._longest_line + 1)).removesuffix("\n")

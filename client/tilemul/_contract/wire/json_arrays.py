@@ -47,21 +47,37 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(source: Buffer | str, what: str = "the body", *, max_nesting: int = MAX_NESTING) -> Any:
-    """The value of a JSON text; `what` names it in the error."""
+    """The value of a JSON text; `what` names it in the error. `long_json` is for text that may be long."""
     try:
         raw = source.encode() if isinstance(source, str) else bytes(source)
         if _nests_deeper(raw, max_nesting):
-            raise BadFileError(f"{what} nests JSON deeper than {max_nesting} levels")
-        return _DECODER.decode(raw.decode("utf-8-sig"))
-    except json.JSONDecodeError as error:
-        reason = f"{_cause(error)} at line {error.lineno}, column {error.colno}"
-        raise BadFileError(f"{what} is not valid JSON: {reason}") from None
-    except UnicodeError:
-        raise BadFileError(f"{what} is not valid JSON: it is not UTF-8 text") from None
-    except BadFileError:
-        raise
-    except ValueError:  # Python's limit on the digits of an integer
-        raise BadFileError(f"{what} holds a number that is out of range for every type") from None
+            raise too_deep(what, max_nesting)
+        return DECODER.decode(raw.decode("utf-8-sig"))
+    except ValueError as error:
+        raise refusal(error, what) from None
+
+
+def refusal(error: ValueError, what: str) -> BadFileError:
+    """Our error for one that came from decoding or parsing."""
+    if isinstance(error, BadFileError):
+        return error
+    if isinstance(error, json.JSONDecodeError):
+        return BadFileError(
+            f"{what} is not valid JSON: {_cause(error)} at line {error.lineno}, column {error.colno}"
+        )
+    if isinstance(error, UnicodeError):
+        return BadFileError(f"{what} is not valid JSON: it is not UTF-8 text")
+    return BadFileError(
+        f"{what} holds a number that is out of range for every type"
+    )  # too many digits for `int`
+
+
+def too_deep(what: str, max_nesting: int) -> BadFileError:
+    return BadFileError(f"{what} nests JSON deeper than {max_nesting} levels")
+
+
+def repeated_member(name: str) -> BadFileError:
+    return BadFileError(f"a JSON object has the member {name[:60]!r} more than once")
 
 
 def _nests_deeper(raw: bytes, levels: int) -> bool:
@@ -82,8 +98,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise BadFileError(f"a JSON object has the member {name[:60]!r} more than once")
+        raise repeated_member(name)
     return members
 
 
-_DECODER = json.JSONDecoder(parse_float=parse_number, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=parse_number, object_pairs_hook=_object)

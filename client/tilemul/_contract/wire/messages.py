@@ -11,6 +11,7 @@ The second form lets `x.T @ x` travel once, and a column-major array without a c
 A whole file stands in for an operand as the U8 tensor `a.file` or `b.file`.
 """
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.options import ARRAY_OPTIONS
-from tilemul._contract.wire import json_arrays, npy, tensors
+from tilemul._contract.wire import json_arrays, long_json, npy, tensors
 from tilemul._contract.wire.raw import Allocate, Body, Buffer
 
 _FILE = ".file"
@@ -70,15 +71,19 @@ def encode_request(a: WireOperand, b: WireOperand, options: Mapping[str, Any]) -
     return tensors.encode(matrices, {"options": json_arrays.dumps(members).decode()})
 
 
-def decode_request(buffer: Buffer, allocate: Allocate = np.empty) -> RequestBody | None:
+def decode_request(
+    buffer: Buffer, allocate: Allocate = np.empty, max_bytes: int = sys.maxsize
+) -> RequestBody | None:
     """The request in a body, or None if the body is only a file: it has no options and no `a` or `b`."""
     if not tensors.recognises(buffer):
         return None
-    file = tensors.decode(buffer)
+    file = tensors.decode(buffer, max_bytes)
     names = set(file.names)
     if "options" not in file.metadata and names.isdisjoint(_OPERAND_TENSORS):
         return None
-    options = json_arrays.loads(file.metadata.get("options", "{}"), "__metadata__.options")
+    options = long_json.loads(
+        file.metadata.get("options", "{}").encode(errors="surrogatepass"), "__metadata__.options"
+    )
     if not isinstance(options, dict):
         raise BadFileError("__metadata__.options must be a JSON object")
     (a, a_tensor), (b, b_tensor) = (

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul._contract.errors import BadFileError
+from tilemul._contract.errors import BadFileError, TooLargeError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | mmap.mmap
 Shape: TypeAlias = tuple[int, ...]
@@ -81,6 +81,12 @@ def checked_shape(shape: object, what: str) -> Shape:
     if math.prod(size or 1 for size in shape) >= 2**60:
         raise BadFileError(f"{what} claims the shape {str(tuple(shape))[:80]}, which no array can have")
     return tuple(shape)
+
+
+def check_size(nbytes: int, max_bytes: int, what: str) -> None:
+    """Refuse an array that would be over a limit, before it is made."""
+    if nbytes > max_bytes:
+        raise TooLargeError(f"{what} would take {nbytes:,} bytes; the limit is {max_bytes:,}")
 
 
 def view(buffer: Buffer, offset: int, shape: Shape, dtype: DType, allocate: Allocate = np.empty) -> Array:

@@ -7,6 +7,7 @@ A sparse matrix `x` is the four tensors `x.data`, `x.indices`, `x.indptr` and `x
 import functools
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,8 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.sparse import csr_from_parts
-from tilemul._contract.wire import json_arrays
-from tilemul._contract.wire.raw import Allocate, Body, Buffer, Shape, checked_shape, view
+from tilemul._contract.wire import json_arrays, long_json
+from tilemul._contract.wire.raw import Allocate, Body, Buffer, Shape, check_size, checked_shape, view
 
 MEDIA_TYPE = "application/x-safetensors"
 
@@ -48,6 +49,7 @@ class TensorFile:
     buffer: Buffer
     entries: Mapping[str, _Entry]
     metadata: Mapping[str, str]
+    max_bytes: int  # of a sparse matrix, whose indices may grow as they take their canonical types
 
     @property
     def names(self) -> list[str]:
@@ -63,6 +65,9 @@ class TensorFile:
         if name in self.entries:
             raise BadFileError(f"{name[:60]!r} is given both as a dense tensor and as sparse parts")
         data, indices, indptr, shape = (self.array(f"{name}.{part}", allocate) for part in _SPARSE_PARTS)
+        check_size(
+            data.nbytes + 4 * indices.size + 8 * indptr.size, self.max_bytes, f"the sparse {name[:60]!r}"
+        )
         return csr_from_parts(data, indices, indptr, shape, name[:60])
 
     def array(self, name: str, allocate: Allocate = np.empty) -> Array:
@@ -115,7 +120,7 @@ def encode(matrices: Mapping[str, Array | Csr], metadata: Mapping[str, str] | No
     return Body(MEDIA_TYPE, lead, tuple(arrays[name] for name in offsets))
 
 
-def decode(buffer: Buffer) -> TensorFile:
+def decode(buffer: Buffer, max_bytes: int = sys.maxsize) -> TensorFile:
     """Check a file's header against its length."""
     if not recognises(buffer):
         raise BadFileError("this is not safetensors data: it must start with a length and a JSON header")
@@ -126,23 +131,29 @@ def decode(buffer: Buffer) -> TensorFile:
         )
     if 8 + length > len(buffer):
         raise BadFileError("the safetensors data is truncated within its header")
-    parse = _remembered_header if length <= _MAX_REMEMBERED_HEADER_BYTES else _parse_header
-    entries, metadata, end = parse(bytes(buffer[8 : 8 + length]))
+    text = memoryview(buffer)[8 : 8 + length]
+    entries, metadata, end = (
+        _remembered_header(bytes(text)) if length <= _MAX_REMEMBERED_HEADER_BYTES else _parse_header(text)
+    )
     if end != len(buffer):
         fault = "is truncated" if len(buffer) < end else "goes on after its last tensor"
         raise BadFileError(
             f"the safetensors data {fault}: its header describes {end:,} bytes, and there are {len(buffer):,}"
         )
-    return TensorFile(buffer, entries, metadata)
+    return TensorFile(buffer, entries, metadata, max_bytes)
 
 
-def _parse_header(text: bytes) -> tuple[dict[str, _Entry], dict[str, str], int]:
-    members = json_arrays.loads(text, "the safetensors header")
-    metadata = members.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+def _parse_header(text: Buffer) -> tuple[dict[str, _Entry], Mapping[str, str], int]:
+    members = long_json.loads(text, "the safetensors header")
+    metadata = members.get("__metadata__") or {}
+    if not isinstance(metadata, Mapping) or not all(isinstance(value, str) for value in metadata.values()):
         raise BadFileError("the safetensors __metadata__ must map names to strings")
     end = 8 + len(text)
-    entries = {name: _entry(f"tensor {name[:60]!r}", member, end) for name, member in members.items()}
+    entries = {
+        name: _entry(f"tensor {name[:60]!r}", member, end)
+        for name, member in members.items()
+        if name != "__metadata__"
+    }
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
         if entry.start != end:
             raise BadFileError(f"tensor {name[:60]!r}: its data_offsets overlap another's, or leave a gap")
