@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from unittest import mock
 
 import numpy as np
+from tilemul_workers._planning.facts import Facts
+from tilemul_workers._planning.lowering import Room, lower
 
 from benchmarks.hardware import THREADS
 from benchmarks.harness import Call
@@ -17,8 +19,6 @@ from tilemul_service._ray.cluster import Cluster, Shard
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import FEATURES
-from tilemul_workers._planning.facts import Facts
-from tilemul_workers._planning.lowering import Room, lower
 from tilemul_workers._planning.plan import plan
 from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
-from tilemul_workers._engine.engine import BoundTile
+from tilemul_workers._engine.native_jobs import ScanJob
 from tilemul_workers._product.epilogue import Epilogue
 from tilemul_workers._product.outputs import TopK
 
@@ -129,8 +129,8 @@ def test_the_8_bit_scan_has_the_plain_scans_bits(
 @pytest.mark.parametrize("kernel", SCANS, ids=name_of)
 @pytest.mark.parametrize(("kind", "gives_up"), [("plain", False), ("one large coordinate", True)])
 def test_the_scan_gives_up_only_when_its_bounds_prune_little(kernel, kind, gives_up, monkeypatch):
-    calls, plainly = [], BoundTile._scan_plainly
-    monkeypatch.setattr(BoundTile, "_scan_plainly", lambda *arguments: calls.append(1) or plainly(*arguments))
+    calls, plainly = [], ScanJob._scan_plainly
+    monkeypatch.setattr(ScanJob, "_scan_plainly", lambda *arguments: calls.append(1) or plainly(*arguments))
     random = np.random.default_rng(0)
     a, b = np.float32(vectors(kind, random, 3, 64)), np.float32(vectors(kind, random, 4000, 64)).T
     found = run(kernel, a, b, Epilogue(a.dtype), top_k=TopK(3), shard_lines=1024)

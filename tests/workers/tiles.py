@@ -11,6 +11,7 @@ from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._product.outputs import DENSE
 
 
 def kernels(*schemes, compiled=False):
@@ -42,7 +43,7 @@ def _wide_layout(scheme, lines, all_lines):
     return panel_layout(scheme.wide, *lines.shape)
 
 
-def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, **fields):
+def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, top_k=DENSE, **fields):
     """`a @ b`, with `b` cut into several shards. `a` is an array, or `CsrRows` for a sparse kernel."""
     scheme = kernel.scheme
     pieces = [b.T[start : start + shard_lines] for start in range(0, b.shape[1], shard_lines)]
@@ -54,7 +55,9 @@ def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, **fields):
         narrow = ShardLayout("csr", scheme.narrow, rows, len(b), nonzeros=len(a.data))
         a = pack_shard(narrow, a)
     epilogue = epilogue or Epilogue(np.dtype(scheme.sums))
-    tile = Tile(scheme.name, narrow, wide, range(rows), range(b.shape[1]), epilogue, **fields)
+    tile = Tile(
+        scheme.name, narrow, wide, range(rows), range(b.shape[1]), epilogue, output_kind=top_k, **fields
+    )
     arrays = _engine(kernel, threads).run(tile, [a, *shards])
     return arrays.get("result", arrays)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.native import FEATURE_BITS, FEATURES, address, ffi, lib
-from tilemul_workers._types import Array
 
 _ELEMENT_BYTES = (1, 2, 4, 8)
 

@@ -21,6 +21,7 @@ from tilemul_service._process.signals import Interrupted, Signals, stop_at_end_o
 from tilemul_service._ray.errors import StartError
 from tilemul_service._store.folder import Folder, open_folder
 from tilemul_workers._engine.native import LOAD_FAILURE
+from tilemul_workers._machine.cores import usable_cores
 from tilemul_workers._machine.heap import reuse_freed_memory
 from tilemul_workers._machine.open_files import raise_open_file_limit
 
@@ -92,7 +93,8 @@ def _run(
         from tilemul_service._process.service import Service
         from tilemul_workers._running.scheduler import Scheduler
 
-        scheduler = stack.enter_context(contextlib.closing(Scheduler(cluster)))
+        threads = min([usable_cores(), *(node.cores for node in cluster.nodes() if node.is_local)])
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(cluster, threads)))
         stack.callback(folder.disk.settle)  # a removal tells the scheduler, so it comes before that closes
         uvloop.run(answer(Service(settings, folder, cluster, scheduler), listener, signals, on_ready))
         return int(cluster.failed.is_set())

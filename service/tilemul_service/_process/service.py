@@ -1,6 +1,7 @@
 """The parts of a running server, put together. Routes reach everything through a `Service`."""
 
 import asyncio
+import functools
 import logging
 import sqlite3
 import time
@@ -18,6 +19,7 @@ from tilemul_service._requests.products import Products
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.matrices import Matrices
 from tilemul_service._store.scratch import DiskScratch
+from tilemul_workers._running.counters import MEANINGS
 from tilemul_workers._running.scheduler import Scheduler
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
@@ -46,7 +48,7 @@ class Service:
         return "the server is stopping" if self.draining else self.cluster.trouble()
 
     def expected_seconds(self, operations: int) -> float:
-        threads = sum(node.workers * node.threads for node in self.cluster.nodes())
+        threads = sum(node.cores for node in self.cluster.nodes())
         return operations / (_OPERATIONS_A_THREAD_SECOND * max(threads, 1))
 
     def is_idle(self) -> bool:
@@ -83,11 +85,8 @@ class Service:
         add("cache_evictions_total", "Shards dropped for room.", lambda: cache().evictions)
         add("cache_bytes", "The size of the cached shards.", lambda: cache().bytes)
         add("cache_budget_bytes", "The cache's budget.", lambda: cache().budget_bytes)
-        add("retries_total", "Tiles run again after a lost worker or shard.", lambda: self.scheduler.retries)
-        add("merges_total", "Passes that served several products.", lambda: self.scheduler.merges)
-        add("merged_products_total", "Products in those passes.", lambda: self.scheduler.merged_products)
-        add("failed_merges_total", "Merged passes that fell apart.", lambda: self.scheduler.failed_merges)
-        add("replays_total", "Products that reused a plan.", lambda: self.scheduler.replays)
+        for name, meaning in MEANINGS.items():
+            add(f"{name}_total", meaning, functools.partial(self.scheduler.counters.__getitem__, name))
         add("workers", "Live workers.", lambda: len(self.cluster.info().workers))
         add("matrices", "Stored matrices.", lambda: len(self.matrices))
         add("disk_bytes", "What counts against the disk quota.", lambda: self.disk.used_bytes)

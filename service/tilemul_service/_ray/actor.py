@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul_service._ray.shared_memory import require_room
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._machine.heap import reuse_freed_memory
 from tilemul_workers._machine.huge_pages import HugePages
-from tilemul_workers._types import Array
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""

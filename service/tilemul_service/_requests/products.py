@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import InvalidRequestError, JobCancelledError, UnavailableError
-from tilemul._contract.names import check_name
+from tilemul._contract.errors import JobCancelledError, UnavailableError
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Plan
 from tilemul._contract.wire import tensors
@@ -54,10 +53,6 @@ class Products:
     async def accept(self, asked: ProductRequest, *, resumed: bool = False) -> "AcceptedProduct":
         """Looks up and checks the request. A `resumed` job names its contents by id, listed or not."""
         options = asked.options
-        if options.store_as is not None:
-            check_name(options.store_as)
-            if options.top_k is not None:
-                raise InvalidRequestError("store_as keeps one matrix, and top_k gives two; leave one out")
         hold = self.matrices.contents.hold if resumed else self.matrices.hold
         held: dict[str, Content] = {}
         try:
@@ -66,8 +61,6 @@ class Products:
                     held[side] = hold(given)
             a, b = await _operands(asked, held, self.disk)
             product = validate(a, b, options, self.settings.max_result_bytes)
-            if options.store_as is not None and not product.outputs["result"].shape:
-                raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
         except BaseException:
             for content in held.values():
                 content.release()

@@ -14,36 +14,42 @@ from tilemul._contract.reports import CacheInfo
 
 
 class Perishable(Protocol):
+    """All that the directory knows of a shard: it may be lost with its node."""
+
     @property
     def lost(self) -> bool: ...
 
 
-_Held = TypeVar("_Held", bound=Perishable)
+_Shard = TypeVar("_Shard", bound=Perishable)
 
 
 class ShardKey(NamedTuple):
+    """Names a shard: whose lines it holds, how they were packed, and where."""
+
     content_id: str | None
     detail: Hashable
     node_id: str
 
 
 @dataclass(eq=False)
-class _Entry(Generic[_Held]):
+class _Entry(Generic[_Shard]):
     nbytes: int
     pins: int = 0
-    held: _Held | None = None
+    shard: _Shard | None = None
     unwanted: bool = False  # it leaves with its last pin
     packing: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def ready(self) -> bool:
-        return self.held is not None and not self.held.lost
+        return self.shard is not None and not self.shard.lost
 
 
-class ShardCache(Generic[_Held]):
+class ShardCache(Generic[_Shard]):
+    """The directory itself. Claims map keys to bytes, and budgets map nodes to bytes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[ShardKey, _Entry[_Held]] = OrderedDict()
+        self._entries: OrderedDict[ShardKey, _Entry[_Shard]] = OrderedDict()
         self._used: Counter[str] = Counter()
         self._hits = self._misses = self._evictions = 0
 
@@ -112,18 +118,18 @@ class ShardCache(Generic[_Held]):
                 if not entry.pins and (entry.unwanted or not entry.ready):
                     self._remove(key)
 
-    def get(self, key: ShardKey, pack: Callable[[], _Held]) -> _Held:
-        """A shard that the caller has pinned."""
+    def get(self, key: ShardKey, pack: Callable[[], _Shard]) -> _Shard:
+        """A shard that the caller has pinned. It is packed now if it is missing or lost."""
         entry = self._entries[key]
         with entry.packing:
-            held = entry.held
-            hit = held is not None and not held.lost
-            if held is None or not hit:
-                held = entry.held = pack()
+            shard = entry.shard
+            hit = shard is not None and not shard.lost
+            if shard is None or not hit:
+                shard = entry.shard = pack()
         with self._lock:
             self._hits += hit
             self._misses += not hit
-        return held
+        return shard
 
     def drop(self, unwanted: Callable[[ShardKey], bool]) -> None:
         with self._lock:
@@ -132,6 +138,15 @@ class ShardCache(Generic[_Held]):
                     entry.unwanted = True
                     if not entry.pins:
                         self._remove(key)
+
+    def after_fork(self) -> "ShardCache[_Shard]":
+        """A directory of the same ready shards, without the locks and pins of threads that a child lacks."""
+        fresh: ShardCache[_Shard] = ShardCache()
+        for key, entry in list(self._entries.items()):
+            if entry.ready and not entry.unwanted:
+                fresh._entries[key] = _Entry(entry.nbytes, shard=entry.shard)
+                fresh._used[key.node_id] += entry.nbytes
+        return fresh
 
     def info(self, budget_bytes: int) -> CacheInfo:
         with self._lock:

@@ -12,13 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tilemul_workers._types import Array, ceil_div
+from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.rounding import ceil_div
 
 _MIN_REGION_UNITS_LOG2 = 3
 
 
 @dataclass(frozen=True)
 class CacheSizes:
+    """The CPU caches that blocks are sized for."""
+
     private_bytes: int = 512 << 10
     last_level_bytes: int = 16 << 20
 
@@ -82,6 +85,8 @@ def edges(length: int, unit: int, parts: int) -> Array:
 
 @dataclass(frozen=True)
 class BlockMap:
+    """One cut of a rectangle: 2**regions_log2 regions along each axis, each a square grid of blocks."""
+
     shape: tuple[int, int]
     unit: tuple[int, int]
     regions_log2: tuple[int, int]

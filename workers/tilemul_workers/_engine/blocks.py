@@ -5,15 +5,17 @@ Each row is a `tm_block`. The constants are empirical, from two cores of an AMD 
 
 import functools
 import math
+from itertools import pairwise
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
+from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._types import Array, ceil_div, round_up
 
 _BLOCKS_PER_THREAD = 8
 _MIN_BLOCK_COLUMNS = 64
@@ -32,6 +34,11 @@ def _wanted_blocks(seconds: float, threads: int) -> int:
 def _table(extents: Array, wide: tuple[ShardLayout, ...], first_column: int) -> Array:
     """Cuts blocks at the edges of shards, and finds each one's place in its shard."""
     shard_edges = np.cumsum([0, *(shard.lines for shard in wide)]) - first_column
+    # After a segment of any length, the next shard's panels begin at its own edge.
+    cuts = extents[:, 2:]
+    past = (cuts - shard_edges[np.searchsorted(shard_edges, cuts, side="right") - 1]) % wide[0].panel_lines
+    cuts -= past * (cuts < cuts.max())
+    extents = extents[cuts[:, 0] < cuts[:, 1]]
     first = np.searchsorted(shard_edges, extents[:, 2], side="right") - 1
     pieces = np.searchsorted(shard_edges, extents[:, 3]) - first
     row, row_stop, column, column_stop = np.repeat(extents, pieces, axis=0).T
@@ -80,6 +87,7 @@ def _item_blocks(
 
 
 def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> Array:
+    """Blocks whose rows and sums fit the private cache, in the order of the tile's traversal."""
     rows, items = len(tile.rows), tile.items
     table = _item_blocks(kernel, tile.wide, rows, tile.columns, items, tile.traversal, threads)
     if items == 1:
@@ -94,11 +102,12 @@ def sparse_blocks(
 ) -> Array:
     """Runs of rows with equal numbers of entries, one panel after another, so that the panel stays cached."""
     rows, panel_lines = len(indptr) - 1, wide[0].panel_lines
-    starts = np.arange(0, len(columns), panel_lines)
+    edges = np.cumsum([0, *(shard.lines for shard in wide)]).clip(columns.start, columns.stop) - columns.start
+    starts = np.concatenate([np.arange(*shard, panel_lines) for shard in pairwise(edges)])
     seconds = 2 * (int(indptr[-1] - indptr[0]) + rows) * max(len(columns), 16) / kernel.operations_per_second
     max_rows = cache_sizes().private_bytes // 4 // (max(panel_lines, 16) * _SUM_BYTES[kernel.scheme.sums])
     balanced = balanced_edges(indptr, ceil_div(_wanted_blocks(seconds, threads), len(starts)))
     row_edges = np.union1d(balanced, np.arange(0, rows, max_rows))
-    row, column = np.meshgrid(np.arange(len(row_edges) - 1), starts)
-    extents = [row_edges[row], row_edges[row + 1], column, np.minimum(column + panel_lines, len(columns))]
+    row, column = np.meshgrid(np.arange(len(row_edges) - 1), np.arange(len(starts)))
+    extents = [row_edges[row], row_edges[row + 1], starts[column], np.append(starts[1:], edges[-1])[column]]
     return _table(np.stack(extents, axis=-1).reshape(-1, 4), wide, columns.start)

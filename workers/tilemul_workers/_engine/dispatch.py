@@ -97,7 +97,7 @@ def kernel_for(scheme: str, family: str | None, features: frozenset[str]) -> Ker
 def runs_alike(kernel: Kernel, family: str | None, features: frozenset[str]) -> bool:
     """Whether a machine would give this kernel's bits. Compiled kernels all agree; NumPy's are its own."""
     own = kernel_for(kernel.scheme.name, family, features)
-    return own is not None and (own.target.family == "numpy") == (kernel.target.family == "numpy")
+    return own is not None and own.target.device.sum_order == kernel.target.device.sum_order
 
 
 def why_none(needs: Needs, features: frozenset[str]) -> str | None:

@@ -1,28 +1,32 @@
-"""A shard: some lines of one side over one group of depth, in the form that kernels read, as flat bytes.
-
-No form depends on the instruction set or on the other side, so a shard can be cached and sent anywhere.
+"""The packed-form seam: how lines lie in a shard, which is flat bytes that a kernel reads as they are.
 
     rows     the narrow side of a dense product: row-major
     csr      the sparse side
     panels   the wide side of a dense product (see `Panel`); 8-bit lines carry their sums, for zero points
     scan     int8 panels with error bounds, and the row-major originals for exact rescoring
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
+
+No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
+width of `columns` depends on a CPU: the planner's, by the size of its last-level cache.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array, DType
 from tilemul_workers import _layouts
+from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize
-from tilemul_workers._engine.schemes import PANELS
-from tilemul_workers._types import Array, DType, ceil_div, round_up
+from tilemul_workers._engine.rounding import ceil_div, round_up
+from tilemul_workers._engine.schemes import PANELS, SPARSE_PANEL_LINES
 
-Form = Literal["rows", "csr", "panels", "scan", "columns"]
-ForEach = Callable[[Callable[[Any], object], Sequence[Any]], None]
+ForEach: TypeAlias = Callable[[Callable[[Any], object], Sequence[Any]], None]
+_PartTypes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
+
 _ALIGNMENT = 64
 _CHUNK_BYTES = 16 << 20
 
@@ -36,15 +40,17 @@ class CsrRows(NamedTuple):
 
 
 class Part(NamedTuple):
+    """One array within a shard."""
+
     offset: int
     dtype: DType
     shape: tuple[int, ...]
 
 
 class ShardLayout(NamedTuple):
-    """A tuple, because it is hashed and pickled many times in every small request."""
+    """A shard's form and sizes. A tuple, because it is hashed and pickled many times in a small request."""
 
-    form: Form
+    form: str
     dtype: str
     lines: int
     depth: int
@@ -68,34 +74,22 @@ class ShardLayout(NamedTuple):
         return np.ndarray(shape, dtype, shard, offset)
 
 
-def _contents(layout: ShardLayout) -> dict[str, tuple[str, tuple[int, ...]]]:
-    lines, depth, padded = layout.lines, layout.depth, layout.padded_lines
-    if layout.form == "rows":
-        return {"rows": (layout.dtype, (lines, depth))}
-    if layout.form == "csr":
-        entries = (layout.nonzeros,)
-        return {
-            "data": (layout.dtype, entries),
-            "indices": ("int32", entries),
-            "indptr": ("int64", (lines + 1,)),
-        }
-    if layout.form == "columns":
-        return {"panels": (layout.dtype, (padded // layout.panel_lines, depth, 1, layout.panel_lines))}
-    packed = "int8" if layout.form == "scan" else layout.dtype
-    contents: dict[str, tuple[str, tuple[int, ...]]] = {
-        "panels": (packed, (padded * round_up(depth, PANELS[packed].step_depth),))
-    }
-    if packed == "int8":
-        contents["sums"] = "int32", (lines,)
-    if layout.form == "scan":
-        contents |= {"bounds": ("float32", (BOUNDS_PER_LINE, lines)), "rows": (layout.dtype, (lines, depth))}
-    return contents
+class PackedForm(NamedTuple):
+    """A row of `FORMS`: how to size, pack and read one form."""
+
+    parts: Callable[[ShardLayout], _PartTypes]
+    fill: Callable[[ShardLayout, Array, Any, ForEach], None]
+    read: Callable[[ShardLayout, Array], Any]  # gives back what `fill` took
+    # From the type, the side's lines, the bytes of one line, and those of a shard.
+    panel_lines: Callable[[str, int, int, int], int] = lambda *_: 1
+    copy_bytes: int = 0  # what it keeps of each element beside the element itself
+    optional: bool = False  # a kernel can also read the side where it lies, unpacked
 
 
 @functools.lru_cache(maxsize=4096)
 def _arrange(layout: ShardLayout) -> tuple[dict[str, Part], int]:
     parts, offset = {}, 0
-    for name, (dtype, shape) in _contents(layout).items():
+    for name, (dtype, shape) in FORMS[layout.form].parts(layout).items():
         parts[name] = Part(offset, np.dtype(dtype), shape)
         offset += round_up(math.prod(shape) * np.dtype(dtype).itemsize, _ALIGNMENT)
     return parts, max(offset, _ALIGNMENT)
@@ -117,44 +111,6 @@ def copy_rows(source: Array, target: Array) -> Array:
     return target
 
 
-def _slabs(layout: ShardLayout, panels: Array) -> list[tuple[slice, Array]]:
-    """Each slab's share of the depth, and its tiles."""
-    panel, slabs = PANELS[panels.dtype.name], []
-    for start in range(0, layout.depth, panel.slab_depth):
-        stop = min(start + panel.slab_depth, layout.depth)
-        flat = panels[start * layout.padded_lines : round_up(stop, panel.step_depth) * layout.padded_lines]
-        tiles = flat.reshape(layout.padded_lines // panel.lines, -1, panel.lines, panel.step_depth)
-        slabs.append((slice(start, stop), tiles))
-    return slabs
-
-
-def _chunks(length: int, nbytes: int) -> list[slice]:
-    """Large ones are written past the caches, but even a small shard gets a few, for threads to share."""
-    each = ceil_div(max(length, 1), max(1, ceil_div(nbytes, _CHUNK_BYTES), min(4, nbytes >> 20)))
-    return [slice(start, start + each) for start in range(0, length, each)]
-
-
-def _fill_panels(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
-    slabs = _slabs(layout, layout.view(shard, "panels"))
-    each(lambda slab: _layouts.pack(lines[:, slab[0]], slab[1].shape[2:], out=slab[1]), slabs)
-    if "sums" in layout.parts:
-        lines.sum(axis=1, dtype=np.int32, out=layout.view(shard, "sums"))
-
-
-def _fill_scan(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
-    rows, bounds, copies = (
-        layout.view(shard, "rows"),
-        layout.view(shard, "bounds"),
-        np.empty(lines.shape, np.int8),
-    )
-
-    def fill(part: slice) -> None:
-        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]))
-
-    each(fill, _chunks(layout.lines, layout.nbytes))
-    _fill_panels(layout, shard, copies, each)
-
-
 def in_turn(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
     for part in parts:
         function(part)
@@ -168,38 +124,130 @@ def pack_shard(
     `each` may spread the parts over threads: they write apart, and release the GIL.
     """
     shard = aligned_bytes(layout.nbytes) if shard is None else shard[: layout.nbytes]
-    if isinstance(lines, CsrRows):
-        entries = slice(lines.indptr[0], lines.indptr[-1])
-        layout.view(shard, "data")[:] = lines.data[entries]
-        layout.view(shard, "indices")[:] = lines.indices[entries]
-        layout.view(shard, "indptr")[:] = lines.indptr - lines.indptr[0]
-    elif layout.form == "rows":
-        rows = layout.view(shard, "rows")
-        each(lambda part: copy_rows(lines[part], rows[part]), _chunks(layout.lines, layout.nbytes))
-    elif layout.form == "columns":
-        panels, tile = layout.view(shard, "panels"), (1, layout.panel_lines)
-        each(
-            lambda part: _layouts.pack(lines.T[part], tile, transpose_outer=True, out=panels[:, part]),
-            _chunks(layout.depth, layout.nbytes),
-        )
-    else:
-        (_fill_scan if layout.form == "scan" else _fill_panels)(layout, shard, lines, each)
+    FORMS[layout.form].fill(layout, shard, lines, each)
     return shard
 
 
-def unpack_shard(layout: ShardLayout, shard: Array) -> Array:
-    """A dense shard's lines by depth."""
-    if "rows" in layout.parts:
-        return layout.view(shard, "rows")
-    panels = layout.view(shard, "panels")
-    lines = np.empty((layout.lines, layout.depth), panels.dtype)
-    if layout.form == "columns":
-        _layouts.unpack(panels, lines.T.shape, transpose_outer=True, out=lines.T)
-    else:
-        for depth, tiles in _slabs(layout, panels):
-            _layouts.unpack(tiles, lines[:, depth].shape, out=lines[:, depth])
-    return lines
+def unpack_shard(layout: ShardLayout, shard: Array) -> Any:
+    """A shard's lines by depth: an array, or `CsrRows`."""
+    return FORMS[layout.form].read(layout, shard)
 
 
 def panel_layout(dtype: str, lines: int, depth: int) -> ShardLayout:
     return ShardLayout("panels", dtype, lines, depth, PANELS[dtype].lines)
+
+
+def _chunks(length: int, nbytes: int) -> list[slice]:
+    """Cuts packing into parts. Large ones bypass the caches; even a small shard gets a few, for threads."""
+    each = ceil_div(max(length, 1), max(1, ceil_div(nbytes, _CHUNK_BYTES), min(4, nbytes >> 20)))
+    return [slice(start, start + each) for start in range(0, length, each)]
+
+
+def _rows_parts(layout: ShardLayout) -> _PartTypes:
+    return {"rows": (layout.dtype, (layout.lines, layout.depth))}
+
+
+def _fill_rows(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    rows = layout.view(shard, "rows")
+    each(lambda part: copy_rows(lines[part], rows[part]), _chunks(layout.lines, layout.nbytes))
+
+
+def _read_rows(layout: ShardLayout, shard: Array) -> Array:
+    return layout.view(shard, "rows")
+
+
+def _csr_parts(layout: ShardLayout) -> _PartTypes:
+    entries, pointers = (layout.nonzeros,), (layout.lines + 1,)
+    return {"data": (layout.dtype, entries), "indices": ("int32", entries), "indptr": ("int64", pointers)}
+
+
+def _fill_csr(layout: ShardLayout, shard: Array, lines: CsrRows, each: ForEach) -> None:
+    entries, packed = slice(lines.indptr[0], lines.indptr[-1]), _read_csr(layout, shard)
+    packed.data[:], packed.indices[:] = lines.data[entries], lines.indices[entries]
+    packed.indptr[:] = lines.indptr - lines.indptr[0]
+
+
+def _read_csr(layout: ShardLayout, shard: Array) -> CsrRows:
+    return CsrRows(*(layout.view(shard, name) for name in CsrRows._fields))
+
+
+def _panels_parts(layout: ShardLayout) -> _PartTypes:
+    elements = layout.padded_lines * round_up(layout.depth, PANELS[layout.dtype].step_depth)
+    sums: _PartTypes = {"sums": ("int32", (layout.lines,))} if layout.dtype == "int8" else {}
+    return {"panels": (layout.dtype, (elements,)), **sums}
+
+
+def _slabs(layout: ShardLayout, shard: Array) -> list[tuple[slice, Array]]:
+    """Each slab's share of the depth, and its tiles."""
+    panels, slabs = layout.view(shard, "panels"), []
+    panel = PANELS[panels.dtype.name]
+    for start in range(0, layout.depth, panel.slab_depth):
+        stop = min(start + panel.slab_depth, layout.depth)
+        flat = panels[start * layout.padded_lines : round_up(stop, panel.step_depth) * layout.padded_lines]
+        tiles = flat.reshape(layout.padded_lines // panel.lines, -1, panel.lines, panel.step_depth)
+        slabs.append((slice(start, stop), tiles))
+    return slabs
+
+
+def _fill_panels(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    each(lambda slab: _layouts.pack(lines[:, slab[0]], slab[1].shape[2:], out=slab[1]), _slabs(layout, shard))
+    if "sums" in layout.parts:
+        lines.sum(axis=1, dtype=np.int32, out=layout.view(shard, "sums"))
+
+
+def _read_panels(layout: ShardLayout, shard: Array) -> Array:
+    lines = np.empty((layout.lines, layout.depth), layout.dtype)
+    for depth, tiles in _slabs(layout, shard):
+        _layouts.unpack(tiles, lines[:, depth].shape, out=lines[:, depth])
+    return lines
+
+
+def _scan_parts(layout: ShardLayout) -> _PartTypes:
+    bounds: _PartTypes = {"bounds": ("float32", (BOUNDS_PER_LINE, layout.lines))}
+    return _panels_parts(layout._replace(dtype="int8")) | bounds | _rows_parts(layout)
+
+
+def _fill_scan(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    rows, bounds = layout.view(shard, "rows"), layout.view(shard, "bounds")
+    copies = np.empty(lines.shape, np.int8)
+
+    def fill(part: slice) -> None:
+        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]))
+
+    each(fill, _chunks(layout.lines, layout.nbytes))
+    _fill_panels(layout, shard, copies, each)
+
+
+def _columns_parts(layout: ShardLayout) -> _PartTypes:
+    width = layout.panel_lines
+    return {"panels": (layout.dtype, (layout.padded_lines // width, layout.depth, 1, width))}
+
+
+def _fill_columns(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+    panels, tile = layout.view(shard, "panels"), (1, layout.panel_lines)
+    each(
+        lambda part: _layouts.pack(lines.T[part], tile, transpose_outer=True, out=panels[:, part]),
+        _chunks(layout.depth, layout.nbytes),
+    )
+
+
+def _read_columns(layout: ShardLayout, shard: Array) -> Array:
+    return _layouts.unpack(layout.view(shard, "panels"), (layout.depth, layout.lines), transpose_outer=True).T
+
+
+def _columns_panel_lines(dtype: str, lines: int, line_bytes: int, shard_bytes: int) -> int:
+    # A sparse sum cannot be split along depth, so a deep side takes narrower panels to fit a shard.
+    fitting = [width for width in SPARSE_PANEL_LINES if width == 1 or width * line_bytes <= 4 * shard_bytes]
+    width = next((width for width in fitting if width >= lines), fitting[-1])
+    # Entries pick from all over a panel, so a second pass is cheap if it keeps the panel cached.
+    halve = width == SPARSE_PANEL_LINES[-1] and 1 < width * line_bytes / cache_sizes().last_level_bytes <= 2
+    return width // 2 if halve else width
+
+
+FORMS = {
+    "rows": PackedForm(_rows_parts, _fill_rows, _read_rows, optional=True),
+    "csr": PackedForm(_csr_parts, _fill_csr, _read_csr),
+    "panels": PackedForm(_panels_parts, _fill_panels, _read_panels, lambda dtype, *_: PANELS[dtype].lines),
+    "scan": PackedForm(_scan_parts, _fill_scan, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1),
+    "columns": PackedForm(_columns_parts, _fill_columns, _read_columns, _columns_panel_lines),
+}

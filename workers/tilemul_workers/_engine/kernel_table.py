@@ -9,6 +9,25 @@ from tilemul_workers._engine.schemes import SCHEMES, Scheme
 
 
 @dataclass(frozen=True, eq=False)
+class Device:
+    """The device seam: what runs a family of kernels. Its rates are rough, for one core, and for planning."""
+
+    name: str
+    sum_order: str  # devices that share it give the same float bits
+    works_in_blocks: bool  # if not, a tile's temporaries are as large as all its scores
+    read_bytes_per_second: float
+    scores_per_second: float
+    exact_scores_per_second: float  # where they are integers, or are selected from
+    checked_operations_per_second: float  # on 128-bit sums
+    sparse_share: float  # of the dense rate
+
+
+CPU = Device("cpu", "fixed", True, 20e9, 2e9, 2e9, 2e9, 0.25)
+# The reference keeps integers exact with Python's own, and sorts whole rows to select.
+NUMPY = Device("numpy", "blas", False, 20e9, 2e9, 5e6, 2e7, 0.01)
+
+
+@dataclass(frozen=True, eq=False)
 class Target:
     """One kernel family."""
 
@@ -18,6 +37,7 @@ class Target:
     registers: int
     strip_panels: tuple[int, ...]  # for a tile of 1, 2, ... rows: how many 64-byte panels it spans
     f32_gops: float  # a rough rate for one core, for planning alone
+    device: Device = CPU
 
 
 # A tile holds rows x panels x 64 bytes of sums in registers, and needs at least eight vectors of them to hide
@@ -29,13 +49,15 @@ TARGETS = {
         Target("avx2", "x86_64", 32, 16, (4, 2, 2, 1, 1, 1), 80),
         Target("neon", "aarch64", 16, 32, (4, 2, 1, 1, 1, 1), 35),
         Target("portable", None, 16, 16, (1, 1), 1),
-        Target("numpy", None, 0, 0, (1,) * 8, 20),
+        Target("numpy", None, 0, 0, (1,) * 8, 20, NUMPY),
     )
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """One scheme in one family."""
+
     target: Target
     scheme: Scheme
     feature: str  # what the CPU must have
@@ -58,8 +80,8 @@ class Kernel:
     @property
     def operations_per_second(self) -> float:
         if self.instruction == "checked":
-            return 2e7 if self.target.family == "numpy" else 2e9
-        sparse = 1 if self.scheme.kind != "sparse" else 0.01 if self.target.family == "numpy" else 0.25
+            return self.target.device.checked_operations_per_second
+        sparse = self.target.device.sparse_share if self.scheme.kind == "sparse" else 1
         return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.instruction] * sparse
 
 

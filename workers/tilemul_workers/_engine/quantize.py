@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.native import address, lib
-from tilemul_workers._types import Array
 
 BOUNDS_PER_LINE = 3
 _CHUNK_ELEMENTS = 1 << 15

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import CsrRows, unpack_shard
+from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import finish
-from tilemul_workers._product.outputs import best
-from tilemul_workers._types import Array
+from tilemul_workers._product.outputs import Arrays
 
 # float64 holds a group's 8-bit sums exactly, and BLAS is far faster than NumPy's integer loop.
 _COMPUTES_IN = {"float32": np.float32, "float64": np.float64, "int32": np.float64, "int128": object}
@@ -46,10 +47,19 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     return sums.reshape(len(narrow), len(tile.columns))
 
 
-def run_reference(tile: Tile, buffers: Sequence[Array]) -> dict[str, Array]:
-    with np.errstate(all="ignore"):
-        result = finish(_sums(tile, buffers), tile.epilogue)
-    result = result.T if tile.transposed else result
-    if tile.top_k is None:
-        return {"result": result}
-    return best(result, np.arange(result.shape[1]), tile.top_k)
+class ReferenceJob:
+    """A tile bound on the NumPy device."""
+
+    own_bytes = 0
+
+    def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
+        self._tile, self._shards = tile, shards
+
+    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
+        tile = self._tile
+        with np.errstate(all="ignore"):
+            scores = finish(_sums(tile, [narrow, *self._shards]), tile.epilogue)
+        scores = scores.T if tile.transposed else scores
+        if out is not None:
+            out[...] = scores
+        return tile.output_kind.select(scores if out is None else out)

@@ -40,11 +40,21 @@ SPARSE_PANEL_LINES = (1, 8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Scheme:
+    """One way to do the arithmetic: the types of the two sides as a kernel reads them, and of the sums."""
+
     name: str
     kind: Literal["dense", "scan", "sparse"]
     narrow: str
     wide: str
     sums: str
+
+    @property
+    def forms(self) -> tuple[str, str]:
+        """The packed forms of the narrow and the wide side."""
+        return _FORMS[self.kind]
+
+
+_FORMS = {"dense": ("rows", "panels"), "scan": ("rows", "scan"), "sparse": ("csr", "columns")}
 
 
 SCHEMES = {

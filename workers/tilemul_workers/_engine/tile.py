@@ -1,19 +1,19 @@
 """One call's worth of work for an engine: a rectangle of the result, over at most one group of depth."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
-from tilemul_workers._engine.forms import CsrRows, ShardLayout
+from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.forms import CsrRows, ShardLayout, unpack_shard
 from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import TopK
-from tilemul_workers._types import Array
+from tilemul_workers._product.outputs import DENSE, Arrays, OutputKind
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
     """It travels with its buffers: first the narrow side, then the wide side's shards, which are neighbours.
 
-    The engine trusts it. The result is `{"result": ...}`, or `{"values": ..., "indices": ...}` for top-k,
-    with indices that count from the tile's own edge.
+    The engine trusts it, and gives what `output_kind.select` would for its scores.
     """
 
     scheme: str
@@ -23,7 +23,7 @@ class Tile:
     columns: range  # counted from the first shard's first line, and starting on a panel's edge
     epilogue: Epilogue
     transposed: bool = False  # the result is columns by rows
-    top_k: TopK | None = None
+    output_kind: OutputKind = DENSE
     items: int = 1  # a stack: item i pairs the i-th run of `rows` with the i-th run of whole panels
     family: str | None = None
     traversal: str = "auto"
@@ -39,10 +39,19 @@ class Tile:
         return (columns, rows) if self.transposed else (rows, columns)
 
     def narrow_lines(self, buffer: Array) -> Array | CsrRows:
+        """Its own rows of the narrow buffer."""
         start, stop = self.rows.start, self.rows.start + self.items * len(self.rows)
-        if self.narrow is None:
-            return buffer[start:stop]
-        if self.narrow.form == "rows":
-            return self.narrow.view(buffer, "rows")[start:stop]
-        data, indices, indptr = (self.narrow.view(buffer, name) for name in CsrRows._fields)
-        return CsrRows(data, indices, indptr[start : stop + 1])
+        lines: Array | CsrRows = buffer if self.narrow is None else unpack_shard(self.narrow, buffer)
+        if isinstance(lines, CsrRows):
+            return lines._replace(indptr=lines.indptr[start : stop + 1])
+        return lines[start:stop]
+
+
+class BoundTile(Protocol):
+    """A tile with its wide side on a device, ready for one narrow buffer after another."""
+
+    own_bytes: int
+    """What it keeps alive beside the shards."""
+
+    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
+        """One thread at a time. `out`, contiguous along its rows, saves a copy of a dense result."""

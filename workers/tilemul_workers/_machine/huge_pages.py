@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilemul_workers._types import Array, ceil_div
+from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.rounding import ceil_div
 
 _PAGE_BYTES = 2 << 20
 _PROT_NONE, _MREMAP_TO_ADDRESS, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0, 3, 22, 25

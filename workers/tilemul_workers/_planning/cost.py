@@ -1,35 +1,43 @@
 """Rough times, for choosing a placement and a tile size. Being off by a factor of two does no harm."""
 
-import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilemul_workers._engine.kernel_table import Kernel
+from tilemul_workers._engine.schemes import GROUP_DEPTH, PANELS
+from tilemul_workers._planning.plan import Plan
+from tilemul_workers._product.outputs import OutputKind
 
-_READ_BYTES_PER_SECOND = 20e9  # one core
-_RESULTS_PER_SECOND, _SLOW_RESULTS_PER_SECOND = 2e9, 5e6
-_HEAP_LEVEL_SECONDS = 40e-9  # with the final sort, measured on a Zen 3 for k = 20,000
 PACK_BYTES_PER_SECOND = 1.5e9  # packing, and the copy into the object store
 NETWORK_BYTES_PER_SECOND = 0.5e9
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
+    """The time of any rectangle of one product, over one group of depth."""
+
     kernel: Kernel
-    terms: float  # products in each element of the result
+    terms: float  # multiplications in each score
     line_bytes: float  # read for each column
-    slow_results: bool
-    top_k: int = 0
-    top_k_along_rows: bool = False
+    scores_per_second: float
+    output_kind: OutputKind
+    transposed: bool
 
     def core_seconds(self, rows: int, columns: int) -> float:
+        """For so many narrow and wide lines."""
         arithmetic = 2 * rows * max(columns, 16) * self.terms / self.kernel.operations_per_second
-        reading = columns * self.line_bytes / _READ_BYTES_PER_SECOND
-        results_per_second = _SLOW_RESULTS_PER_SECOND if self.slow_results else _RESULTS_PER_SECOND
-        results = rows * columns / results_per_second
-        return max(arithmetic, reading) + results + self._choosing_seconds(rows, columns)
+        reading = columns * self.line_bytes / self.kernel.target.device.read_bytes_per_second
+        selecting = self.output_kind.seconds(*((columns, rows) if self.transposed else (rows, columns)))
+        return max(arithmetic, reading) + rows * columns / self.scores_per_second + selecting
 
-    def _choosing_seconds(self, rows: int, columns: int) -> float:
-        """Of n values in random order, about k (1 + ln(n / k)) enter a heap of the k best."""
-        lines, length = (columns, rows) if self.top_k_along_rows else (rows, columns)
-        k = min(self.top_k, length)
-        return k and lines * k * (1 + math.log(length / k)) * math.log2(k + 1) * _HEAP_LEVEL_SECONDS
+
+def cost_of(plan: Plan, terms: float) -> Cost:
+    """`terms` are the multiplications in each score, over the whole depth."""
+    device, terms = plan.kernel.target.device, min(terms, GROUP_DEPTH) if plan.groups > 1 else terms
+    is_exact = plan.output_kind.selects or plan.needs.sums == "integer"
+    return Cost(
+        plan.kernel,
+        terms,
+        terms * PANELS[plan.kernel.scheme.wide].element_bytes,
+        device.exact_scores_per_second if is_exact else device.scores_per_second,
+        plan.output_kind,
+        plan.transposed,
+    )

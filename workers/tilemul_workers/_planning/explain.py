@@ -1,46 +1,45 @@
-"""A schedule as the user sees it."""
+"""A plan as the user sees it."""
 
 from collections.abc import Collection
 
-from tilemul._contract.reports import Plan, SidePlan
+from tilemul._contract import reports
 from tilemul_workers._cache.directory import ShardKey
+from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import rejections
-from tilemul_workers._planning.plan import PlannedSide, Schedule
+from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.product import Product
 
 _LISTED_TILES = 1024
 
 
-def _side(side: PlannedSide, ready: Collection[ShardKey]) -> SidePlan:
-    source = side.source
-    details = {key.detail for key in ready}
-    return SidePlan(
-        id=source.content_id or source.side.stored_id,
-        layout=f"{source.dtype} {source.form}",
+def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
+    anywhere = {key._replace(node_id="") for key in ready}
+    return reports.SidePlan(
+        id=side.ids[0] if len(side.ids) == 1 else None,
+        layout=f"{side.conversion.dtype} {side.form}",
         cached=side.cached,
-        reason=source.reason,
+        reason=side.reason,
         shards=len(side.sharding.sizes),
-        shards_ready=sum(side.key(*where, "").detail in details for where in side.sharding.sizes),
+        shards_ready=sum(side.key(*where, "") in anywhere for where in side.sharding.sizes),
         packed_bytes=side.sharding.nbytes,
     )
 
 
-def describe(product: Product, schedule: Schedule, steps: int, ready: Collection[ShardKey]) -> Plan:
-    """For a stack in several steps, `schedule` is that of the first."""
-    work, (shape, dtype) = schedule.work, next(iter(product.outputs.values()))
-    sides = {side.source.side.name: _side(side, ready) for side in (schedule.narrow, schedule.wide)}
-    features = frozenset[str]().union(*(node.features for node in schedule.nodes))
-    return Plan(
-        shape=shape,
-        dtype=dtype.name,
-        kernel=work.kernel.name,
-        rejected=rejections(work.kernel, work.needs, features),
-        placement="service" if schedule.in_service else "workers",
-        tiles=len(schedule.tiles) * steps,
-        traversal=schedule.traversal,
-        depth_splits=len(schedule.wide.sharding.groups),
-        tile_extents=[schedule.extent(tile) for tile in schedule.tiles if tile.group == 0][:_LISTED_TILES],
-        memory_bytes=sum(schedule.claims.values()) + schedule.flight_bytes + product.result_bytes,
+def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]) -> reports.Plan:
+    """For a stack in several steps, `plan` is that of the first. `ready` are its shards in the cache."""
+    sides = {side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
+    features = frozenset[str]().union(*(node.features for node in plan.nodes))
+    return reports.Plan(
+        shape=next(iter(product.outputs.values())).shape,
+        dtype=product.dtype.name,
+        kernel=plan.kernel.name,
+        rejected=rejections(plan.kernel, plan.needs, features),
+        placement="service" if plan.in_process else "workers",
+        tiles=len(plan.tiles) * steps,
+        traversal=plan.traversal,
+        depth_splits=plan.groups,
+        tile_extents=[plan.extent(tile) for tile in plan.tiles if tile.group == 0][:_LISTED_TILES],
+        memory_bytes=sum(plan.claims.values()) + plan.flight_bytes + product.result_bytes,
         a=sides["a"],
         b=sides["b"],
     )

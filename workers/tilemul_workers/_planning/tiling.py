@@ -6,14 +6,15 @@ and few enough bytes to be held at once. The block map then cuts each region int
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilemul_workers._cache.sharding import LINE_UNIT, Sharding
 from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
+from tilemul_workers._engine.rounding import round_up
 from tilemul_workers._planning.cost import Cost
-from tilemul_workers._planning.sharding import LINE_UNIT, Sharding
-from tilemul_workers._types import round_up
+from tilemul_workers._planning.plan import TileBounds
 
 # A tile costs about 5 ms of CPU in Ray, measured on a Zen 3 with caches that the tile before has emptied. So
 # only sharing out justifies one below the first time. The second bounds the wait for a cancel or a turn.
@@ -21,24 +22,16 @@ _MIN_TILE_SECONDS, MAX_TILE_SECONDS = 0.08, 0.2
 _TILES_PER_WORKER = 4
 
 
-class PlannedTile(NamedTuple):
-    rows: range
-    columns: range
-    group: int
-    narrow: int  # the index of its narrow shard
-    wide: range  # and those of its wide ones
-    core_seconds: float
+class Limits(NamedTuple):
+    """What bounds a product's tiles. The defaults are for this process, which takes a region whole."""
 
-
-@dataclass(frozen=True)
-class Limits:
-    workers: int  # 0: the service's own engine, which takes a region whole
-    threads: int
-    region_bytes: float
-    wide_breaks: frozenset[int]  # shards that must begin a run
-    tile_elements: int  # in a tile's result
-    top_k: int  # 0 without
-    traversal: str
+    workers: int = 0
+    threads: int = 1
+    region_bytes: float = math.inf
+    wide_breaks: frozenset[int] = frozenset()  # shards that must begin a run
+    tile_scores: int = 0  # the most that a tile may hold
+    selects: bool = False  # tiles select from their own scores as they go
+    traversal: str = "auto"
 
 
 def _wide_runs(wide: Sharding, limits: Limits) -> Iterator[range]:
@@ -55,23 +48,29 @@ def _wide_runs(wide: Sharding, limits: Limits) -> Iterator[range]:
 def _tile_core_seconds(total: float, limits: Limits) -> float:
     each = total / limits.workers
     # Each cut across a top-k row starts its search afresh, so top-k takes as few tiles as will share out.
-    parts = 1 if limits.top_k else _TILES_PER_WORKER
+    parts = 1 if limits.selects else _TILES_PER_WORKER
     return min(
         max(each / parts, min(each, _MIN_TILE_SECONDS * limits.threads)), MAX_TILE_SECONDS * limits.threads
     )
 
 
 def _region_map(shape: tuple[int, int], cost: Cost, seconds: float, limits: Limits) -> BlockMap:
+    kind = cost.output_kind
+
     def suits(candidate: BlockMap) -> bool:
         rows, columns = candidate.largest
-        lines, length = (columns, rows) if cost.top_k_along_rows else (rows, columns)
-        elements = lines * min(length, limits.top_k or length)
+        lines, length = (columns, rows) if cost.transposed else (rows, columns)
+        scores = lines * (kind.held(length) if limits.selects else length)
         # The slack keeps a cut that is even but for rounding from being halved again.
-        return elements <= limits.tile_elements and cost.core_seconds(rows, columns) <= 1.2 * seconds
+        return scores <= limits.tile_scores and cost.core_seconds(rows, columns) <= 1.2 * seconds
 
-    unit = 16, LINE_UNIT
-    if limits.top_k and not cost.top_k_along_rows and limits.top_k * 16 <= limits.tile_elements:
-        unit = 16, min(round_up(shape[1] // (2 * limits.workers) + 1, LINE_UNIT), 1 << 18)
+    unit, columns = (16, LINE_UNIT), shape[1]
+    if limits.selects and not cost.transposed:
+        width = min(round_up(columns // (2 * limits.workers) + 1, LINE_UNIT), 1 << 18)
+        if 8 * kind.kept(columns) >= columns and columns <= limits.tile_scores:
+            unit = 1, round_up(columns, LINE_UNIT)  # joining parts of a row would cost more than sorting it
+        elif 16 * kind.held(width) <= limits.tile_scores:
+            unit = 16, width
     return block_map(shape, unit, suits)
 
 
@@ -84,7 +83,13 @@ def _extents(narrow: Sharding, index: int, chosen: BlockMap, traversal: str) -> 
     return extents
 
 
-def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[PlannedTile, ...], str]:
+def _panel_edge(wide: Sharding, line: int) -> int:
+    """The nearest place, at or before this line, where a tile can begin. A segment may have any length."""
+    edge = wide.edges[bisect.bisect(wide.edges, line) - 1]
+    return line - (line - edge) % wide.layouts[0][0].panel_lines
+
+
+def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[TileBounds, ...], str]:
     tiles, traversal = [], "linear" if limits.traversal == "auto" else limits.traversal
     total = (
         cost.core_seconds(narrow.edges[-1], wide.edges[-1])
@@ -103,13 +108,16 @@ def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[
                 extents = _extents(narrow, index, chosen, traversal)
             for group in range(len(wide.groups)):
                 for row, row_stop, column, column_stop in extents:
-                    rows, columns = range(top + row, top + row_stop), range(left + column, left + column_stop)
+                    rows = range(top + row, top + row_stop)
+                    columns = range(_panel_edge(wide, left + column), _panel_edge(wide, left + column_stop))
+                    if not columns:
+                        continue
                     shards = range(
                         bisect.bisect(wide.edges, columns.start) - 1,
                         bisect.bisect_left(wide.edges, columns.stop),
                     )
                     tiles.append(
-                        PlannedTile(
+                        TileBounds(
                             rows, columns, group, index, shards, cost.core_seconds(len(rows), len(columns))
                         )
                     )
@@ -119,7 +127,7 @@ def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[
 _remembered_cut = functools.lru_cache(maxsize=256)(_cut)
 
 
-def cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[PlannedTile, ...], str]:
-    """The tiles and their traversal. Short dense products repeat, and cannot spare the time for a new cut."""
+def cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[TileBounds, ...], str]:
+    """The tiles and their traversal. Short dense products come again, so their cut is remembered."""
     repeats = narrow.line_starts is None and cost.core_seconds(narrow.edges[-1], wide.edges[-1]) < 10
     return (_remembered_cut if repeats else _cut)(narrow, wide, cost, limits)

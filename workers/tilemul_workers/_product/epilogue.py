@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilemul_workers._types import BFLOAT16, Array, DType, is_integer
+from tilemul._contract.dtypes import BFLOAT16, Array, DType, is_float
 
 _CHANNELS = ("row_zero", "column_zero", "bias", "scale", "multiplier", "exponent")
 
@@ -16,11 +16,14 @@ class SumOverflowError(ArithmeticError):
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
-    """Each array has shape (1, 1), (rows, 1) or (1, columns), in the type that its step computes in."""
+    """The steps between a sum and its score.
+
+    Each array has shape (1, 1), (rows, 1) or (1, columns), in the type that its step computes in.
+    """
 
     out_dtype: DType
     integer_sums: bool = False
-    fits_int32: bool = False  # every sum, with its zero points and bias, is known to
+    fits_int32: bool = False  # every sum, with its zero points and bias, is known to fit
     row_zero: Array | None = None
     column_zero: Array | None = None
     bias: Array | None = None
@@ -46,6 +49,11 @@ class Epilogue:
             if values.size > 1
         }
         return dataclasses.replace(self, **cut) if cut else self  # type: ignore[arg-type]
+
+    def transposed(self) -> "Epilogue":
+        """The epilogue of the transposed product."""
+        channels = {name: values.T for name, values in self.channels().items()}
+        return dataclasses.replace(self, **channels) if channels else self  # type: ignore[arg-type]
 
     def sums_only(self, dtype: DType) -> "Epilogue":
         """The steps that are linear in depth, so that each part of a split sum can take them itself."""
@@ -99,7 +107,7 @@ def finish(sums: Array, epilogue: Epilogue) -> Array:
     with np.errstate(all="ignore"):
         if epilogue.integer_sums:
             sums = _narrowed(sums, np.dtype(np.int64))
-            if is_integer(epilogue.out_dtype):
+            if not is_float(epilogue.out_dtype):
                 return _finish_integers(sums, epilogue)
             sums = sums.astype(np.float64)
         if epilogue.scale is not None:

@@ -1,23 +1,20 @@
 """A checked product, in the user's terms. Everything after `validate` trusts it."""
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.options import CachePolicy, Options
 from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import TopK
+from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind
+from tilemul_workers._product.request import Segments
 
 Sums = Literal["float32", "float64", "integer"]
-
-
-class Output(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +22,8 @@ class Side:
     """An operand seen as lines by depth: `a`'s lines are its rows, and `b`'s are its columns."""
 
     name: Literal["a", "b"]
-    matrix: Array | Csr  # with two dimensions or more
-    flipped: bool  # the lines run along its last axis
+    matrix: Array | Csr | Segments  # with two dimensions or more
+    transposed: bool  # the lines are the columns of `matrix`
     stored_id: str | None
     policy: CachePolicy
     zero_point: Array | None = None  # int64: one value, or one a line
@@ -34,15 +31,15 @@ class Side:
 
     @property
     def lines(self) -> int:
-        return int(self.matrix.shape[-1 if self.flipped else -2])
+        return int(self.matrix.shape[-1 if self.transposed else -2])
 
     @property
     def depth(self) -> int:
-        return int(self.matrix.shape[-2 if self.flipped else -1])
+        return int(self.matrix.shape[-2 if self.transposed else -1])
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return tuple(self.matrix.shape[:-2])
+        return self.matrix.shape[:-2]
 
     @property
     def is_sparse(self) -> bool:
@@ -54,20 +51,36 @@ class Side:
 
     @property
     def dense(self) -> Array:
-        assert not isinstance(self.matrix, Csr)
-        return self.matrix.swapaxes(-1, -2) if self.flipped else self.matrix
+        """A plain array's lines by depth, as a view."""
+        assert isinstance(self.matrix, np.ndarray)
+        return self.matrix.swapaxes(-1, -2) if self.transposed else self.matrix
+
+    @property
+    def plain(self) -> Array | Csr:
+        """The matrix of a side that is one segment."""
+        assert not isinstance(self.matrix, Segments)
+        return self.matrix
+
+    @property
+    def segments(self) -> "list[Side]":
+        """Its runs of lines that are cached apart. A plain matrix has one."""
+        if not isinstance(self.matrix, Segments):
+            return [self]
+        return [dataclasses.replace(self, matrix=rows, stored_id=id) for id, rows in self.matrix.parts]
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
+    """Two sides that fit, the steps after their sums, and what to keep of the scores."""
+
     a: Side
     b: Side
     batch: tuple[int, ...]
     sums: Sums
     epilogue: Epilogue  # without zero points, whose form depends on the kernel
-    top_k: TopK | None
+    output_kind: OutputKind
     options: Options
-    outputs: dict[str, Output]
+    outputs: dict[str, ArrayType]
     items: int = 1  # small products side by side: see `Tile.items`
     item_columns: int = 0  # then, how many of each item's padded lines of `b` are real
 
@@ -75,13 +88,18 @@ class Product:
     def columns(self) -> int:
         return self.item_columns or self.b.lines
 
-    @functools.cached_property
+    @property
+    def dtype(self) -> DType:
+        """The type of the result's values."""
+        return next(iter(self.outputs.values())).dtype
+
+    @property
     def result_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs.values())
+        return sum([math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs.values()])
 
     @property
     def terms(self) -> float:
-        """How many products go into a result's element, on average."""
+        """How many multiplications go into one score, on average."""
         for side in (self.a, self.b):
             if isinstance(side.matrix, Csr):
                 return len(side.matrix.data) / max(side.lines, 1)
@@ -91,14 +109,16 @@ class Product:
     def operations(self) -> int:
         return int(2 * math.prod(self.batch) * self.a.lines * self.columns * self.terms)
 
+    def allocate(self) -> Arrays:
+        return {name: np.empty(*output) for name, output in self.outputs.items()}
+
+    def shaped(self, matrices: Arrays) -> Arrays:
+        """Its result in the shapes that were asked for, from the same values as matrices."""
+        return {name: matrices[name].reshape(output.shape) for name, output in self.outputs.items()}
+
     def with_sides(self, a: Side, b: Side, epilogue: Epilogue | None = None) -> "Product":
         """The same kind of product for two plain matrices."""
-        width = min(self.top_k.k, b.lines) if self.top_k else b.lines
-        outputs = {name: Output((a.lines, width), output.dtype) for name, output in self.outputs.items()}
-        return Product(a, b, (), self.sums, epilogue or self.epilogue, self.top_k, self.options, outputs)
-
-
-def turned(epilogue: Epilogue) -> Epilogue:
-    """The epilogue of the transposed product."""
-    channels = {name: values.T for name, values in epilogue.channels().items()}
-    return dataclasses.replace(epilogue, **channels) if channels else epilogue  # type: ignore[arg-type]
+        outputs = self.output_kind.arrays((a.lines, b.lines), self.dtype)
+        return Product(
+            a, b, (), self.sums, epilogue or self.epilogue, self.output_kind, self.options, outputs
+        )

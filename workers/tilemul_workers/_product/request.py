@@ -8,6 +8,23 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.options import Options
 
 
+class Segments:
+    """A dense matrix as runs of rows, each stored and cached under an id of its own.
+
+    So a matrix can grow without being packed again. Its rows can only be the columns of a product.
+    """
+
+    ndim = 2
+
+    def __init__(self, parts: Sequence[tuple[str, Array]]) -> None:
+        """There is at least one part, and all have the same width and type."""
+        self.parts = tuple(parts)
+        self.id = " ".join(id for id, _ in parts)
+        self.dtype = parts[0][1].dtype
+        self.shape: tuple[int, ...] = sum(len(rows) for _, rows in parts), parts[0][1].shape[1]
+        self.nbytes = sum(rows.nbytes for _, rows in parts)
+
+
 @dataclass(frozen=True, eq=False)
 class Operand:
     """A matrix as a request, a file or the store gave it. A dense one has any strides, and may be mapped.

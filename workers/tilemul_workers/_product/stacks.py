@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._product.epilogue import Epilogue
 from tilemul_workers._product.product import Product, Side
-from tilemul_workers._types import ceil_div, round_up
 
 _TILE_BYTES = 4 << 20
 _TILE_OPERATIONS = 2e9
@@ -22,6 +22,8 @@ _PANEL_LINES = 16
 
 
 class Step(NamedTuple):
+    """A product of two plain matrices that gives some rows of a stack's result."""
+
     rows: slice  # of the result, seen as one tall matrix
     product: Product
 
@@ -36,7 +38,9 @@ def _tall(side: Side, lines: Array, times: int) -> Side:
     zero = zero if zero is None or zero.size == 1 else np.tile(zero, times)
     matrix = lines.reshape(times * side.lines, side.depth)
     # The marker keeps its shards apart from those of the same stack taken with the other transposition.
-    return dataclasses.replace(side, matrix=matrix, flipped=False, zero_point=zero, item=(-1, side.flipped))
+    return dataclasses.replace(
+        side, matrix=matrix, transposed=False, zero_point=zero, item=(-1, side.transposed)
+    )
 
 
 def _item(side: Side, index: tuple[int, ...]) -> Side:
@@ -59,7 +63,9 @@ def _side_by_side(product: Product, items: range) -> Product:
     padded[:, : b.lines] = _gather(b, product.batch, items)
     tall = _tall(a, _gather(a, product.batch, items), len(items))
     plain = product.with_sides(tall, b, _repeated(product.epilogue, a.lines, len(items)))
-    wide = dataclasses.replace(b, matrix=padded.reshape(len(items) * padded.shape[1], b.depth), flipped=False)
+    wide = dataclasses.replace(
+        b, matrix=padded.reshape(len(items) * padded.shape[1], b.depth), transposed=False
+    )
     return dataclasses.replace(plain, b=wide, items=len(items), item_columns=b.lines)
 
 
@@ -81,7 +87,7 @@ def _without_lines(side: Side) -> Side:
 
 
 class Steps:
-    """A stack may have millions, and each may copy, so they are made on demand."""
+    """A product's steps. A stack may have millions, and each may copy, so they are made on demand."""
 
     def __init__(self, product: Product) -> None:
         self._product, self._items = product, math.prod(product.batch)

@@ -8,20 +8,23 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.names import check_name
 from tilemul._contract.options import Options
 from tilemul_workers._product.number_types import product_types
-from tilemul_workers._product.outputs import TopK
-from tilemul_workers._product.product import Output, Product, Side, turned
-from tilemul_workers._product.request import Operand
-from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point
+from tilemul_workers._product.outputs import DENSE, ArrayType, OutputKind, TopK
+from tilemul_workers._product.product import Product, Side
+from tilemul_workers._product.request import Operand, Segments
+from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, unrounded
 
 _KNOWN_DTYPES = frozenset(DTYPES.values())
 _MAX_EMPTY_EXTENT = 1 << 31
 _MAX_EMPTY_SPARSE_LINES = 1 << 26
 
 
-def _side(name: Literal["a", "b"], operand: Operand, options: Options) -> Side:
-    matrix = operand.data
+def _side(name: Literal["a", "b"], operand: Operand | Segments, options: Options) -> Side:
+    matrix, stored_id = (
+        (operand, operand.id) if isinstance(operand, Segments) else (operand.data, operand.stored_id)
+    )
     transpose, policy, zero_point = (
         (options.transpose_a, options.cache_a, options.a_zero_point)
         if name == "a"
@@ -29,41 +32,37 @@ def _side(name: Literal["a", "b"], operand: Operand, options: Options) -> Side:
     )
     if matrix.ndim == 0:
         raise InvalidRequestError(f"{name} is a single number; an operand needs at least one dimension")
-    flipped = transpose == (name == "a")
-    if not isinstance(matrix, Csr):
+    transposed = transpose == (name == "a")
+    if isinstance(matrix, np.ndarray):
         known = matrix.dtype in _KNOWN_DTYPES
         matrix = np.asarray(matrix, None if known else supported_dtype(matrix.dtype, f"the type of {name}"))
         if matrix.ndim == 1:
-            matrix, flipped = matrix[None], False
+            matrix, transposed = matrix[None], False
+    if isinstance(matrix, Segments) and (name == "a" or transposed):
+        raise InvalidRequestError("a matrix in segments can only stand on the right, transposed")
     if zero_point is not None:
-        zero_point = checked_zero_point(name, zero_point, matrix.dtype, matrix.shape[-1 if flipped else -2])
-    return Side(name, matrix, flipped, operand.stored_id, policy, zero_point)
+        zero_point = checked_zero_point(
+            name, zero_point, matrix.dtype, matrix.shape[-1 if transposed else -2]
+        )
+    return Side(name, matrix, transposed, stored_id, policy, zero_point)
 
 
-def _shown(side: Side, operand: Operand) -> str:
-    """Its shape after transposition."""
-    matrix = (side.lines, side.depth) if side.name == "a" else (side.depth, side.lines)
-    return str(operand.data.shape if operand.data.ndim == 1 else (*side.batch, *matrix))
+def _mismatch(a: Side, b: Side, vectors: tuple[bool, bool], why: str) -> InvalidRequestError:
+    """Names the two shapes, after transposition."""
+    left = (a.depth,) if vectors[0] else (*a.batch, a.lines, a.depth)
+    right = (b.depth,) if vectors[1] else (*b.batch, b.depth, b.lines)
+    return InvalidRequestError(f"shapes {left} and {right} do not match: {why}")
 
 
-def _batch(a: Side, b: Side, a_operand: Operand, b_operand: Operand) -> tuple[int, ...]:
+def _batch(a: Side, b: Side, vectors: tuple[bool, bool]) -> tuple[int, ...]:
     if a.depth != b.depth:
-        hint = (
-            "; to use b's transpose, set transpose_b"
-            if b.lines == a.depth and b_operand.data.ndim > 1
-            else ""
-        )
-        raise InvalidRequestError(
-            f"shapes {_shown(a, a_operand)} and {_shown(b, b_operand)} do not match: "
-            f"a has {a.depth} columns, and b has {b.depth} rows{hint}"
-        )
+        hint = "; to use b's transpose, set transpose_b" if b.lines == a.depth and not vectors[1] else ""
+        raise _mismatch(a, b, vectors, f"a has {a.depth} columns, and b has {b.depth} rows{hint}")
     try:
         return np.broadcast_shapes(a.batch, b.batch) if a.batch or b.batch else ()
     except ValueError:
-        raise InvalidRequestError(
-            f"shapes {_shown(a, a_operand)} and {_shown(b, b_operand)} do not match: "
-            f"stacks of {a.batch} and {b.batch} matrices cannot be broadcast together"
-        ) from None
+        why = f"stacks of {a.batch} and {b.batch} matrices cannot be broadcast together"
+        raise _mismatch(a, b, vectors, why) from None
 
 
 def _check_sparse(a: Side, b: Side) -> None:
@@ -77,14 +76,14 @@ def _check_sparse(a: Side, b: Side) -> None:
 
 
 def _check_extent(side: Side) -> None:
-    """Planning takes time and memory for every line and group of depth, so data must stand behind them."""
+    """Refuses huge dimensions with no data behind them: planning takes time for each line and group."""
     matrix = side.matrix
     if isinstance(matrix, Csr):
-        if side.flipped and side.lines > max(_MAX_EMPTY_SPARSE_LINES, 4 * len(matrix.data)):
+        if side.transposed and side.lines > max(_MAX_EMPTY_SPARSE_LINES, 4 * len(matrix.data)):
             raise TooLargeError(
                 f"{side.name} has {side.lines:,} columns for {len(matrix.data):,} entries; drop empty ones"
             )
-    elif not matrix.size and math.prod(filter(None, matrix.shape)) > _MAX_EMPTY_EXTENT:
+    elif not matrix.nbytes and math.prod(filter(None, matrix.shape)) > _MAX_EMPTY_EXTENT:
         raise TooLargeError(
             f"{side.name} is empty, with shape {matrix.shape}; "
             f"its other dimensions may multiply to {_MAX_EMPTY_EXTENT:,} at most"
@@ -102,29 +101,44 @@ def _check_size(product: Product, max_result_bytes: int) -> None:
         )
 
 
-def validate(a: Operand, b: Operand, options: Options, max_result_bytes: int) -> Product:
-    left, right = _side("a", a, options), _side("b", b, options)
-    batch = _batch(left, right, a, b)
-    _check_sparse(left, right)
-    sums, default_dtype = product_types(left.matrix.dtype, right.matrix.dtype)
-    epilogue = checked_epilogue(options, sums, default_dtype, (left.lines, right.lines))
-    shape = (*batch, *[left.lines] * (a.data.ndim > 1), *[right.lines] * (b.data.ndim > 1))
+def _check_storable(name: str, outputs: dict[str, ArrayType]) -> None:
+    check_name(name)
+    if len(outputs) > 1:
+        raise InvalidRequestError("store_as keeps one matrix, and top_k gives two; leave one out")
+    if not outputs["result"].shape:
+        raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
+
+
+def _output_kind(options: Options, shape: tuple[int, ...]) -> OutputKind:
     if options.top_k is None:
         if not options.largest:
             raise InvalidRequestError("option 'largest' needs top_k")
-        top_k, outputs = None, {"result": Output(shape, epilogue.out_dtype)}
-    else:
-        if a.data.ndim == b.data.ndim == 1:
-            raise InvalidRequestError(
-                "top_k needs a row to choose from, and two vectors give a single number"
-            )
-        if b.data.ndim == 1:  # the result's last axis is then a's rows
-            left, right, epilogue = right, left, turned(epilogue)
-        top_k = TopK(min(options.top_k, shape[-1]), options.largest)
-        shape = (*shape[:-1], top_k.k)
-        outputs = {"values": Output(shape, epilogue.out_dtype), "indices": Output(shape, DTYPES["int64"])}
-    product = Product(left, right, batch, sums, epilogue, top_k, options, outputs)
+        return DENSE
+    if not shape:
+        raise InvalidRequestError("top_k needs a row to choose from, and two vectors give a single number")
+    return TopK(min(options.top_k, shape[-1]), options.largest)
+
+
+def validate(a: Operand, b: Operand | Segments, options: Options, max_result_bytes: int) -> Product:
+    """The checked product of two typed operands. Raises `InvalidRequestError` or `TooLargeError`."""
+    left, right = _side("a", a, options), _side("b", b, options)
+    vectors = a.data.ndim == 1, isinstance(b, Operand) and b.data.ndim == 1
+    batch = _batch(left, right, vectors)
+    _check_sparse(left, right)
+    sums, default_dtype = product_types(left.matrix.dtype, right.matrix.dtype)
+    rows, columns = left.lines, right.lines
+    epilogue = checked_epilogue(options, sums, default_dtype, (rows, columns))
+    shape = batch + (() if vectors[0] else (rows,)) + (() if vectors[1] else (columns,))
+    kind = _output_kind(options, shape)
+    outputs = kind.arrays(shape, epilogue.out_dtype)
+    if kind.selects:
+        epilogue = unrounded(epilogue, sums)
+        if vectors[1]:  # the result's last axis is then a's rows
+            left, right, epilogue = right, left, epilogue.transposed()
+    product = Product(left, right, batch, sums, epilogue, kind, options, outputs)
     _check_size(product, max_result_bytes)
+    if options.store_as is not None:
+        _check_storable(options.store_as, outputs)
     _check_extent(left)
     _check_extent(right)
     return product

@@ -1,5 +1,6 @@
 """Checks the epilogue's options against the product's types, and gives each the type that it computes in."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -146,3 +147,9 @@ def checked_epilogue(options: Options, sums: Sums, default_dtype: DType, shape: 
     if out_dtype.kind == "b":
         raise InvalidRequestError("out_dtype cannot be bool: take the counts, and compare them with zero")
     return _integer_result(options, out_dtype, shape)
+
+
+def unrounded(epilogue: Epilogue, sums: Sums) -> Epilogue:
+    """The epilogue without its last rounding to a narrower float, which would make false ties."""
+    dtype = DTYPES["float64" if sums == "integer" else sums]
+    return dataclasses.replace(epilogue, out_dtype=dtype) if is_float(epilogue.out_dtype) else epilogue

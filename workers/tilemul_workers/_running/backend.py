@@ -53,6 +53,13 @@ class Shard:
     key: int = field(default_factory=lambda: next(_keys))
 
 
+def view_of(buffer: Shard | Array) -> Array:
+    """The bytes of a buffer that lies on the local node."""
+    view = buffer.view if isinstance(buffer, Shard) else buffer
+    assert view is not None
+    return view
+
+
 class TileDone(NamedTuple):
     """A worker's answer: the tile's arrays, and when it started and stopped."""
 

@@ -1,181 +1,187 @@
-"""Takes one product from dispatch to its result, on the calling thread."""
+"""Takes one product from its plan to its result, on the calling thread."""
 
 import contextlib
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import UnavailableError
-from tilemul._contract.reports import Plan
-from tilemul_workers._cache.directory import ShardCache, ShardKey
-from tilemul_workers._engine.dispatch import runs_alike
+from tilemul._contract import reports
+from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.engine import Engine
-from tilemul_workers._planning.explain import describe
-from tilemul_workers._planning.facts import Facts
-from tilemul_workers._planning.homes import cores
-from tilemul_workers._planning.lowering import Room, lower
-from tilemul_workers._planning.plan import SERVICE_SECONDS, SMALL_SECONDS, Schedule, plan
+from tilemul_workers._planning.explain import report
+from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.planner import LONG_SECONDS, SMALL_SECONDS, make_plan
+from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._product.outputs import Arrays, Extent
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import Steps
 from tilemul_workers._running.admission import Admission
 from tilemul_workers._running.assembly import Assembly
-from tilemul_workers._running.backend import Backend, Shard
+from tilemul_workers._running.backend import Backend, Shard, view_of
+from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
-from tilemul_workers._running.in_service import run_tile
-from tilemul_workers._running.loader import Supply
-from tilemul_workers._running.replay import Replay, Replays, can_replay, replay_key
-from tilemul_workers._running.run import Run, allocate
+from tilemul_workers._running.loader import ShardLoader
+from tilemul_workers._running.replay import Replay, Replays, can_replay
+from tilemul_workers._running.run import Run
 
-# What to give up, in turn, until the rest fits the cache.
-_ROOMS = (
-    Room(),
-    Room(scan=False),
-    Room(False, False, True),
-    Room(False, True, False),
-    Room(False, False, False),
-)
 _STEPS_AT_ONCE = 16
-
-_Claim = Callable[[Mapping[ShardKey, int], Mapping[str, int]], bool]
-
-
-class NotSmallError(Exception):
-    """The product is longer than those that the caller asked to run."""
 
 
 class Executor:
-    def __init__(self, cluster: Backend, threads: int) -> None:
-        self.cache: ShardCache[Shard] = ShardCache()
-        self.retries = self.replays = 0
-        self._cluster, self._facts, self._admission = cluster, Facts(), Admission()
+    """A product is replayed, or else `reserve`d and then `complete`d. `execute` serves stacks too."""
+
+    def __init__(self, backend: Backend, cache: ShardCache[Shard], threads: int) -> None:
+        self.counters = Counters()
+        self._backend, self._cache = backend, cache
+        self._statistics, self._admission, self._replays = Statistics(), Admission(), Replays()
         # Longer products have threads of their own, so that small ones never wait for them. One runs at a
         # time, and meanwhile the others go to the workers.
-        self._small_engine, self._long_engine = Engine(threads), Engine(threads)
-        self._long_turn, self._replays = threading.Lock(), Replays()
-        self._lock = threading.Lock()
+        self._engines = {"small": Engine(threads), "long": Engine(threads)}
+        self._long_turn = threading.Lock()
+        self._packers = ThreadPoolExecutor(threads, "tilemul-pack")
 
-    def _schedule(self, product: Product, service_seconds: float, claim: _Claim) -> Schedule:
-        nodes = self._cluster.nodes()
-        if not nodes:
-            raise UnavailableError("no worker is running; try again shortly", retry_after=1)
-        family = product.options.kernel
-        features = next((node.features for node in nodes if family in node.features), nodes[0].features)
-        budgets = {node.id: node.cache_bytes for node in nodes}
-        for room in _ROOMS:
-            work = lower(product, features, self._facts, room)
-            able = [node for node in nodes if runs_alike(work.kernel, family, node.features)]
-            schedule = plan(work, able, self.cache.is_ready, service_seconds)
-            if claim(schedule.claims, budgets):
-                break
-        return schedule
+    def close(self) -> None:
+        self._packers.shutdown()
 
-    def _describer(self, product: Product, schedule: Schedule, step_count: int) -> Callable[[], Plan]:
-        ready = [key for key in schedule.claims if self.cache.is_ready(key)]
-        return functools.partial(describe, product, schedule, step_count, ready)
-
-    def explain(self, product: Product) -> Plan:
+    def explain(self, product: Product) -> reports.Plan:
         steps = Steps(product)
-        seconds = _service_seconds(product, steps, not self._long_turn.locked())
-        schedule = self._schedule(steps.step(0).product, seconds, self.cache.has_room)
-        return self._describer(product, schedule, steps.count)()
+        plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
+        return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
-    def _count_retry(self) -> None:
-        with self._lock:
-            self.retries += 1
-
-    def _replayed(self, run: Run, key: Hashable) -> dict[str, Array] | None:
-        start, replay = time.time(), self._replays.find(key, self._cluster.nodes())
-        if replay is None or not self.cache.pin_hits(replay.shard_keys):
+    def replay(self, product: Product, key: Hashable | None) -> tuple[Arrays, Extent] | None:
+        """Runs it on an earlier product's plan, if one has this replay key. Also gives its one tile."""
+        replay = self._replays.find(key, self._backend.nodes())
+        if replay is None or not self._cache.pin_hits(replay.shard_keys):
             return None
         try:
-            run.check()
-            run.describe, planned = replay.plan.model_copy, time.time()
-            run.begin(start, planned)
-            arrays = replay.run(run.product)
-            self.replays += 1
-            run.record("tile", planned, replay.extent)
+            self.counters.add("replays")
+            return replay.run(product), replay.extent
         finally:
-            self.cache.unpin(replay.shard_keys)
-        return {name: arrays[name].reshape(output.shape) for name, output in run.product.outputs.items()}
+            self._cache.unpin(replay.shard_keys)
 
-    def _step(
-        self,
-        run: Run,
-        steps: Steps,
-        number: int,
-        out: dict[str, Array],
-        small_seconds: float | None = None,
-        key: Hashable | None = None,
-    ) -> None:
-        """With `small_seconds`, it runs only if it is expected to end within them."""
+    def reserve(self, run: Run, product: Product, *, share: float = 1) -> Plan:
+        """Plans a product of two plain matrices, pins its shards, and takes the long turn if it needs it.
+
+        `complete` or `release` must follow. The product counts as `share` requests: more if they were
+        merged, and less if it is a step of a stack.
+        """
         run.check()
-        start, step, step_count = time.time(), steps.step(number), steps.count
-        with contextlib.ExitStack() as cleanup:
-            turn = cleanup.enter_context(contextlib.ExitStack())
-            has_turn = small_seconds is None and self._long_turn.acquire(blocking=False)
-            if has_turn:
-                turn.callback(self._long_turn.release)
-            seconds = small_seconds or _service_seconds(run.product, steps, has_turn)
-            schedule = self._schedule(step.product, seconds, self.cache.pin)
-            cleanup.callback(self.cache.unpin, schedule.claims)
-            if small_seconds and not schedule.in_service:
-                raise NotSmallError
-            run.describe = run.describe or self._describer(run.product, schedule, step_count)
-            supply = Supply(schedule, self.cache, self._cluster, run)
-            cleanup.callback(supply.close)
-            assembly = Assembly(schedule, {name: array[step.rows] for name, array in out.items()})
-            planned = time.time()
-            if schedule.in_service:
-                run.begin(start, planned)
-                engine = self._long_engine if has_turn else self._small_engine
-                for tile in schedule.tiles:
-                    bound, shards = run_tile(engine, tile, schedule, supply, assembly, run)
-                    run.advance(1 / step_count / len(schedule.tiles))
-                if key is not None and can_replay(schedule, bound) and self._replays.has_seen(key):
-                    replay = Replay(schedule, bound, self._describer(run.product, schedule, 1)())
-                    self._replays.keep(key, replay, self._cluster.nodes(), shards)
-                return
-            turn.close()
-            room_bytes = min(node.flight_bytes for node in schedule.nodes)
-            with self._admission.admitted(schedule.flight_bytes, room_bytes, run):
-                run.begin(start, planned)
-                Feeder(schedule, supply, assembly, self._cluster, run, self._count_retry).feed(1 / step_count)
+        start = time.time()
+        while True:  # it goes round only if another product took the room or the turn meanwhile
+            plan = self._plan(product, SMALL_SECONDS * share, may_be_long=share == 1)
+            self.counters.add("plans")
+            if self._cache.pin(plan.claims, {node.id: node.cache_bytes for node in plan.nodes}):
+                if plan.placement != "long" or self._long_turn.acquire(blocking=False):
+                    run.planned(start)
+                    return plan
+                self._cache.unpin(plan.claims)
 
-    def execute(self, run: Run, *, small_only: bool = False, merged: int = 1) -> dict[str, Array]:
-        """`merged` products have become this one, and it counts as small for as long as they would."""
+    def release(self, plan: Plan) -> None:
+        self._cache.unpin(plan.claims)
+        if plan.placement == "long":
+            self._long_turn.release()
+
+    def complete(self, run: Run, plan: Plan, key: Hashable | None = None) -> Arrays:
+        """Runs a reserved plan. With a replay key, a product that has come before leaves a replay."""
+        try:
+            out = run.out or run.product.allocate()
+            self._run_tiles(run, run.product, plan, _tall(run.product, out), 1, key)
+            return out
+        finally:
+            self.release(plan)
+
+    def execute(self, run: Run) -> Arrays:
+        """Plans and runs any product. The steps of a stack run side by side."""
         product = run.product
-        key = replay_key(product, merged > 1) if small_only and run.out is None else None
-        if key is not None and (arrays := self._replayed(run, key)):
-            return arrays
-        out = run.out or allocate(product)
+        out, steps = run.out or product.allocate(), Steps(product)
         if not product.result_bytes:
             self.explain(product)  # for its refusals
             return out
-        steps, rows = Steps(product), math.prod(product.batch) * product.a.lines
-        tall = {name: array.reshape(rows, -1) for name, array in out.items()}
-        if steps.count == 1:
-            self._step(run, steps, 0, tall, SMALL_SECONDS * merged if small_only else None, key)
-            return out
-        at_once = min(_STEPS_AT_ONCE, 1 + sum(map(cores, self._cluster.nodes())))
+        tall = _tall(product, out)
+        at_once = min(steps.count, _STEPS_AT_ONCE, 1 + sum(node.cores for node in self._backend.nodes()))
 
         def take_steps(first: int) -> None:
+            for number in range(first, steps.count, at_once):
+                rows, part = steps.step(number)
+                plan = self.reserve(run, part, share=1 / steps.count)
+                try:
+                    own = {name: array[rows] for name, array in tall.items()}
+                    self._run_tiles(run, part, plan, own, 1 / steps.count, None)
+                finally:
+                    self.release(plan)
+
+        def stop_all_on_error(first: int) -> None:
             try:
-                for number in range(first, steps.count, at_once):
-                    self._step(run, steps, number, tall)
+                take_steps(first)
             except Exception as error:
                 run.stop(error)
 
-        with ThreadPoolExecutor(at_once, "tilemul-step") as pool:
-            list(pool.map(take_steps, range(at_once)))
+        if at_once == 1:
+            take_steps(0)
+            return out
+        with ThreadPoolExecutor(at_once, "tilemul-step") as pool, run.cancelled_on_error():
+            list(pool.map(stop_all_on_error, range(at_once)))
         run.check()
         return out
 
+    def _plan(self, product: Product, small_seconds: float, *, may_be_long: bool) -> Plan:
+        return make_plan(
+            product,
+            self._backend.nodes(),
+            self._cache,
+            self._statistics,
+            small_seconds=small_seconds,
+            long_seconds=LONG_SECONDS if may_be_long and not self._long_turn.locked() else 0,
+        )
 
-def _service_seconds(product: Product, steps: Steps, has_turn: bool) -> float:
-    if product.options.placement == "workers":
-        return 0
-    return SERVICE_SECONDS if has_turn and steps.count == 1 else SMALL_SECONDS / steps.count
+    def _on_all_cores(self, function: Callable[[Any], object], parts: Sequence[Any]) -> None:
+        list(self._packers.map(function, parts))
+
+    def _run_tiles(
+        self, run: Run, product: Product, plan: Plan, out: Arrays, share: float, key: Hashable | None
+    ) -> None:
+        """`share` is how much of the run's progress these tiles make up."""
+        assembly = Assembly(product, plan, out)
+        loader = ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores)
+        with contextlib.closing(loader):
+            if plan.in_process:
+                run.begin()
+                self._run_in_process(run, plan, loader, assembly, share, key)
+            else:
+                room_bytes = min(node.flight_bytes for node in plan.nodes)
+                with self._admission.admitted(plan.flight_bytes, room_bytes, run):
+                    run.begin()
+                    Feeder(plan, loader, assembly, self._backend, run, self.counters).feed(share)
+        assembly.finish()
+
+    def _run_in_process(
+        self,
+        run: Run,
+        plan: Plan,
+        loader: ShardLoader,
+        assembly: Assembly,
+        share: float,
+        key: Hashable | None,
+    ) -> None:
+        engine = self._engines[plan.placement]
+        for bounds in plan.tiles:
+            run.check()
+            layout, (narrow, *shards) = loader.buffers(bounds, plan.nodes[0].id)
+            start = time.time()
+            tile = engine.bind(plan.tile(bounds, layout, engine.threads), list(map(view_of, shards)))
+            assembly.add(bounds, tile.run(view_of(narrow), assembly.target(bounds)))
+            run.record("tile", start, plan.extent(bounds))
+            run.advance(share / len(plan.tiles))
+        if key is not None and can_replay(plan, tile) and self._replays.has_seen(key):
+            held = [shard for shard in shards if isinstance(shard, Shard)]
+            self._replays.keep(key, Replay(plan, tile), self._backend.nodes(), held)
+
+
+def _tall(product: Product, out: Arrays) -> Arrays:
+    """The result as matrices, with the items of a stack one under another."""
+    return {
+        name: array.reshape(math.prod(product.batch) * product.a.lines, -1) for name, array in out.items()
+    }

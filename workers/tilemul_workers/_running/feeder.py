@@ -3,18 +3,18 @@
 import queue
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from tilemul._contract.errors import ServerError, UnavailableError
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._engine.dispatch import runs_alike
-from tilemul_workers._planning.plan import TILES_PER_WORKER, Schedule
-from tilemul_workers._planning.tiling import PlannedTile
+from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.planner import TILES_PER_WORKER
 from tilemul_workers._running.assembly import Assembly
 from tilemul_workers._running.backend import Backend, Node, ShardLost, TileDone, WorkerLost
-from tilemul_workers._running.loader import Supply
+from tilemul_workers._running.counters import Counters
+from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span
 
 MAX_ATTEMPTS = 4
@@ -22,29 +22,31 @@ MAX_ATTEMPTS = 4
 
 
 class _Sent(NamedTuple):
-    tile: PlannedTile
+    tile: TileBounds
     node_id: str
     reserved: list[ShardKey]
 
 
 class Feeder:
+    """Keeps each node's workers supplied with one plan's tiles."""
+
     def __init__(
         self,
-        schedule: Schedule,
-        supply: Supply,
+        plan: Plan,
+        loader: ShardLoader,
         assembly: Assembly,
-        cluster: Backend,
+        backend: Backend,
         run: Run,
-        on_retry: Callable[[], None],
+        counters: Counters,
     ) -> None:
-        self._schedule, self._supply, self._assembly = schedule, supply, assembly
-        self._cluster, self._run, self._on_retry = cluster, run, on_retry
-        self._waiting: dict[str, deque[PlannedTile]] = {}
-        for tile, node_id in zip(schedule.tiles, schedule.tile_nodes, strict=True):
+        self._plan, self._loader, self._assembly = plan, loader, assembly
+        self._backend, self._run, self._counters = backend, run, counters
+        self._waiting: dict[str, deque[TileBounds]] = {}
+        for tile, node_id in zip(plan.tiles, plan.tile_nodes, strict=True):
             self._waiting.setdefault(node_id, deque()).append(tile)
         self._sent: dict[Future[TileDone], _Sent] = {}
         self._answered: queue.SimpleQueue[Future[TileDone]] = queue.SimpleQueue()
-        self._losses: Counter[PlannedTile] = Counter()
+        self._losses: Counter[TileBounds] = Counter()
 
     def feed(self, share: float) -> None:
         """Runs every tile. `share` is how much of the run's progress they make up."""
@@ -56,18 +58,17 @@ class Feeder:
                     future = self._answered.get(block=not sent_one, timeout=POLL_SECONDS)
                 except queue.Empty:
                     continue
-                self._receive(future, share / len(self._schedule.tiles))
+                self._receive(future, share / len(self._plan.tiles))
         finally:
             for future in self._sent:
                 future.cancel()
 
     def _live_nodes(self) -> dict[str, Node]:
         """Also moves the tiles of nodes that have gone to those that are left."""
-        work = self._schedule.work
         nodes = {
             node.id: node
-            for node in self._cluster.nodes()
-            if runs_alike(work.kernel, work.needs.family, node.features)
+            for node in self._backend.nodes()
+            if runs_alike(self._plan.kernel, self._plan.needs.family, node.features)
         }
         if not nodes:
             raise UnavailableError("no worker is left that can run this product", retry_after=1)
@@ -87,7 +88,7 @@ class Feeder:
         ):
             tiles, node = self._waiting[node_id], nodes[node_id]
             if tiles and busy[node_id] < TILES_PER_WORKER * max(node.workers, 1):
-                reserved = self._supply.reserve(tiles[0], node_id)
+                reserved = self._loader.reserve(tiles[0], node_id)
                 if reserved is not None:
                     self._send(_Sent(tiles.popleft(), node_id, reserved), node)
                     return True
@@ -95,25 +96,25 @@ class Feeder:
 
     def _send(self, sent: _Sent, node: Node) -> None:
         try:
-            layout, buffers = self._supply.buffers(sent.tile, node.id)
+            layout, buffers = self._loader.buffers(sent.tile, node.id)
         except (WorkerLost, ShardLost) as loss:
-            self._supply.release(sent.reserved)
+            self._loader.release(sent.reserved)
             self._retry(sent, loss)
             return
-        tile = self._assembly.tile(sent.tile, layout, node.threads)
-        future = self._cluster.submit(tile, buffers, node.id, self._run, None)
+        tile = self._plan.tile(sent.tile, layout, node.threads)
+        future = self._backend.submit(tile, buffers, node.id, self._run, self._assembly.target(sent.tile))
         self._sent[future] = sent
         future.add_done_callback(self._answered.put)
 
     def _receive(self, future: Future[TileDone], share: float) -> None:
         sent = self._sent.pop(future)
-        self._supply.release(sent.reserved)
+        self._loader.release(sent.reserved)
         try:
             done = future.result()
         except (WorkerLost, ShardLost) as loss:
             self._retry(sent, loss)
             return
-        start, extent = time.time(), self._schedule.extent(sent.tile)
+        start, extent = time.time(), self._plan.extent(sent.tile)
         self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
         self._assembly.add(sent.tile, done.arrays)
         self._run.record("unpack", start, extent)
@@ -123,5 +124,5 @@ class Feeder:
         self._losses[sent.tile] += 1
         if self._losses[sent.tile] >= MAX_ATTEMPTS:
             raise ServerError(f"a tile was lost {MAX_ATTEMPTS} times, so the product was given up: {loss}")
-        self._on_retry()
+        self._counters.add("retries")
         self._waiting.setdefault(sent.node_id, deque()).appendleft(sent.tile)

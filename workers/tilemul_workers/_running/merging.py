@@ -4,68 +4,85 @@ Their inline sides become one taller side. No sum depends on which other lines a
 """
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
-from tilemul_workers._product.product import Product, Side
+from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._product.product import Product
+from tilemul_workers._running.keys import inline_side
+from tilemul_workers._running.run import Run
 
-MAX_LINES = 96
-"""Past this, the pass over the stored matrix is already a small share of the time."""
-
-
-def inline_side(product: Product) -> Side:
-    return product.b if product.a.stored_id else product.a
+SMALL_OPERATIONS = 2e10
+_MAX_LINES = 96  # past this, the pass over the stored matrix is already a small share of the time
 
 
-def merge_key(product: Product) -> Hashable | None:
-    """Products with equal keys can merge. None: this one runs alone."""
-    inline, epilogue, options = inline_side(product), product.epilogue, product.options
-    stored, axis = (product.b, 0) if inline is product.a else (product.a, 1)
-    channels = epilogue.channels()
-    if (
-        stored.stored_id is None
-        or stored.policy not in ("auto", "always")
-        or inline.stored_id is not None
-        or inline.is_reused
-        or inline.is_sparse
-        or (product.top_k and axis)
-        or (inline.zero_point is not None and inline.zero_point.size != 1)
-        or any(values.shape[axis] != 1 for values in channels.values())
-    ):
-        return None
-    zero_points = [
-        None if side.zero_point is None else side.zero_point.tobytes() for side in (inline, stored)
-    ]
-    return (
-        (stored.stored_id, stored.flipped, axis, inline.matrix.dtype, *zero_points),
-        (product.top_k, options.mode, options.kernel, options.traversal),
-        # By their spelling, since the two zeros are equal but clamp to different bits.
-        (epilogue.out_dtype, epilogue.out_zero_point, repr(epilogue.low), repr(epilogue.high)),
-        tuple((name, values.tobytes()) for name, values in channels.items()),
-    )
+class MergeQueue:
+    """Small runs that wait, oldest first. No step costs more as the queue grows. Its user holds a lock."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[Run, Hashable | None] = OrderedDict()
+        self._alike: dict[Hashable, OrderedDict[Run, None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def runs(self) -> list[Run]:
+        return list(self._keys)
+
+    def add(self, run: Run, key: Hashable | None) -> None:
+        self._keys[run] = key
+        if key is not None:
+            self._alike.setdefault(key, OrderedDict())[run] = None
+
+    def take(self) -> tuple[list[Run], Hashable | None]:
+        """The oldest run and those that can merge with it, and their merge key."""
+        oldest, key = self._keys.popitem(last=False)
+        taken = [oldest]
+        if key is None:
+            return taken, key
+        alike = self._alike[key]
+        del alike[oldest]
+        lines, operations = (
+            (inline_side(oldest.product).lines, oldest.product.operations) if alike else (0, 0)
+        )
+        while alike:
+            run = next(iter(alike))
+            lines += inline_side(run.product).lines
+            operations += run.product.operations
+            if lines > _MAX_LINES or operations > SMALL_OPERATIONS:
+                return taken, key
+            del alike[run], self._keys[run]
+            taken.append(run)
+        del self._alike[key]
+        return taken, key
 
 
 def merge(products: Sequence[Product]) -> Product:
+    """One product with the inline lines of all these, which have the same merge key."""
+    first, sides = products[0], [inline_side(product) for product in products]
+    lines, zero_point = np.concatenate([side.dense for side in sides]), None
+    if any(side.zero_point is not None for side in sides):
+        zero_point = np.concatenate(
+            [np.broadcast_to(0 if side.zero_point is None else side.zero_point, side.lines) for side in sides]
+        )
+    tall = dataclasses.replace(sides[0], matrix=lines, transposed=False, zero_point=zero_point)
+    merged = first.with_sides(tall, first.b) if sides[0] is first.a else first.with_sides(first.a, tall)
+    if zero_point is None:
+        return merged
+    # Its options make its replay key.
+    options = first.options.model_copy(update={f"{tall.name}_zero_point": zero_point})
+    return dataclasses.replace(merged, options=options)
+
+
+def split(products: Sequence[Product], merged: Arrays) -> list[Arrays]:
+    """Each product's own result."""
     first = products[0]
-    lines = np.concatenate([inline_side(product).dense for product in products])
-    tall = dataclasses.replace(inline_side(first), matrix=lines, flipped=False)
-    return (
-        first.with_sides(tall, first.b) if inline_side(first) is first.a else first.with_sides(first.a, tall)
-    )
-
-
-def split(products: Sequence[Product], merged: dict[str, Array]) -> list[dict[str, Array]]:
-    by_rows = inline_side(products[0]) is products[0].a
+    axis = int(inline_side(first) is not first.a)
     edges = accumulate((inline_side(product).lines for product in products), initial=0)
     return [
-        {
-            name: np.ascontiguousarray(array[start:stop] if by_rows else array[:, start:stop]).reshape(
-                product.outputs[name].shape
-            )
-            for name, array in merged.items()
-        }
-        for product, (start, stop) in zip(products, pairwise(edges), strict=True)
+        product.shaped(first.output_kind.part(merged, slice(*own), axis))
+        for product, own in zip(products, pairwise(edges), strict=True)
     ]

@@ -4,68 +4,45 @@ Planning and describing a tile to the engine take some hundred Python calls, eac
 product before has just emptied. A replay keeps their outcome, and lasts only as long as its shards do.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
-from tilemul._contract.dtypes import Array
-from tilemul._contract.reports import Plan
-from tilemul_workers._engine.engine import BoundTile
-from tilemul_workers._planning.plan import Schedule
+from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._engine.tile import BoundTile
+from tilemul_workers._planning.plan import Plan
+from tilemul_workers._product.outputs import Arrays
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Node, Shard
-from tilemul_workers._running.merging import inline_side, merge_key
+from tilemul_workers._running.keys import inline_side
 
 _MOST_REPLAYS = 128
-_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias, in the key and as the engine reads them
+_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias
 
 
-def replay_key(product: Product, is_merged: bool) -> Hashable | None:
-    """All that a plain product's plan depends on. None if that includes its inline values."""
-    key, inline, options = merge_key(product), inline_side(product), product.options
-    dtype = inline.matrix.dtype
-    if key is None or (dtype.kind in "iu" and dtype.itemsize > 1):
-        return None
+def can_replay(plan: Plan, tile: BoundTile) -> bool:
+    """Whether the plan is one tile that reads its inline side where it lies, and keeps little alive."""
     return (
-        key,
-        inline.name,
-        inline.lines,
-        *product.outputs.values(),
-        options.cache_a,
-        options.cache_b,
-        is_merged,
-    )
-
-
-def can_replay(schedule: Schedule, tile: BoundTile) -> bool:
-    epilogue = schedule.work.epilogue
-    vectors = [*epilogue.channels().values(), schedule.wide.source.side.zero_point]
-    key_bytes = sum(vector.nbytes for vector in vectors if vector is not None)
-    return (
-        len(schedule.tiles) == 1
-        and schedule.wide.cached
-        and schedule.narrow.source.form == "rows"
-        and key_bytes + tile.own_bytes <= _MOST_REPLAY_BYTES
+        len(plan.tiles) == 1
+        and plan.wide.cached
+        and FORMS[plan.narrow.form].optional
+        and tile.own_bytes <= _MOST_REPLAY_BYTES
     )
 
 
 class Replay:
-    """A schedule of one tile. It keeps neither operand alive."""
+    """A plan of one tile, bound to its shards. It keeps neither operand alive."""
 
-    def __init__(self, schedule: Schedule, tile: BoundTile, plan: Plan) -> None:
-        source, self._tile, self.plan = schedule.narrow.source, tile, plan
-        self._source = dataclasses.replace(source, side=dataclasses.replace(source.side, matrix=np.empty(0)))
-        self.shard_keys, self.extent = tuple(schedule.claims), schedule.extent(schedule.tiles[0])
+    def __init__(self, plan: Plan, tile: BoundTile) -> None:
+        self._conversion, self._tile = plan.narrow.conversion, tile
+        self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
 
-    def run(self, product: Product) -> dict[str, Array]:
-        """The outputs as matrices, whatever shape the product gives them."""
-        return self._tile.run(self._source.converted(inline_side(product).dense))
+    def run(self, product: Product) -> Arrays:
+        arrays = self._tile.run(self._conversion.apply(inline_side(product).dense))
+        return product.shaped(product.output_kind.finished(arrays, product.dtype))
 
 
 class Replays:
-    """For the one thread that runs small products. Other threads only make entries vanish."""
+    """The replays by key, for whichever thread runs small products. Others only make entries vanish."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Replay, Sequence[Node], list[weakref.ref[Shard]]]] = {}
@@ -84,7 +61,8 @@ class Replays:
         return len(self._seen) == count
 
     def keep(self, key: Hashable, replay: Replay, nodes: Sequence[Node], shards: Sequence[Shard]) -> None:
+        """Keeps it until any of its shards is freed, or the nodes change."""
         known = self._known
         for oldest in list(known)[: 1 - _MOST_REPLAYS]:
             known.pop(oldest, None)
-        known[key] = replay, nodes, [weakref.ref(held, lambda _: known.pop(key, None)) for held in shards]
+        known[key] = replay, nodes, [weakref.ref(shard, lambda _: known.pop(key, None)) for shard in shards]

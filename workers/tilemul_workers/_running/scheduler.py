@@ -1,182 +1,211 @@
-"""Where products are handed in. Small ones share a thread, which merges them; others get their own."""
+"""Where products are handed in. Small ones take turns, and merge while they wait; others get a thread."""
 
 import logging
 import threading
-from collections import deque
+import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
-from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import UnavailableError
-from tilemul._contract.reports import CacheInfo, Plan
-from tilemul_workers._machine.cores import usable_cores
-from tilemul_workers._planning.homes import cores
+from tilemul._contract.errors import Error, UnavailableError
+from tilemul._contract.reports import CacheInfo
+from tilemul_workers._cache.directory import ShardCache
+from tilemul_workers._planning.plan import Plan
+from tilemul_workers._product.outputs import Arrays
 from tilemul_workers._product.product import Product
-from tilemul_workers._running import merging
-from tilemul_workers._running.backend import Backend
-from tilemul_workers._running.executor import Executor, NotSmallError
-from tilemul_workers._running.run import Run
+from tilemul_workers._running.backend import Backend, Shard
+from tilemul_workers._running.executor import Executor
+from tilemul_workers._running.keys import merge_key, replay_key
+from tilemul_workers._running.merging import SMALL_OPERATIONS, MergeQueue, merge, split
+from tilemul_workers._running.run import Run, explained
 
 _log = logging.getLogger(__name__)
 
-_SMALL_OPERATIONS = 2e10
 _QUICK_PASS_BYTES = 16 << 20
 _QUICK_LINES = 1 << 22
+_IDLE_SECONDS = 5  # then the queue's thread ends, so a scheduler that was dropped can be freed
 _MAX_RUNNING = 1024  # the limit on accepted requests comes first
 
 
 def _may_be_small(product: Product) -> bool:
-    """Planning it is quick, and might find it small."""
-    if product.batch or product.options.placement == "workers" or product.operations > _SMALL_OPERATIONS:
+    """Whether planning it is quick, and might find it small."""
+    a, b = product.a, product.b
+    rows, columns = a.lines, b.lines
+    if product.batch or not rows * columns or product.options.placement == "workers":
         return False
-    if max(product.a.lines, product.b.lines, product.a.depth) > _QUICK_LINES:
+    if 2 * rows * columns * product.terms > SMALL_OPERATIONS or max(rows, columns, a.depth) > _QUICK_LINES:
         return False
     # Planning reads an operand to hash it, find a wide integer's range, or count a sparse one's columns.
-    return all(
-        side.matrix.nbytes <= _QUICK_PASS_BYTES
-        or (
-            side.stored_id
-            and not side.is_sparse
-            and (product.sums != "integer" or side.matrix.dtype.itemsize == 1)
-        )
-        for side in (product.a, product.b)
-    )
+    for side in (a, b):
+        if side.matrix.nbytes > _QUICK_PASS_BYTES and (
+            not side.stored_id
+            or side.is_sparse
+            or (product.sums == "integer" and side.matrix.dtype.itemsize > 1)
+        ):
+            return False
+    return True
 
 
 class Scheduler:
-    def __init__(self, cluster: Backend) -> None:
-        self._cluster = cluster
-        local = [cores(node) for node in cluster.nodes() if node.is_local]
-        self._executor = Executor(cluster, min([usable_cores(), *local]))
+    """Runs products on a backend. `threads` is how many this process itself may use for one of them."""
+
+    def __init__(self, backend: Backend, threads: int, cache: ShardCache[Shard] | None = None) -> None:
+        self.cache = cache or ShardCache()
+        self._backend, self._executor = backend, Executor(backend, self.cache, threads)
+        self.counters, self.explain = self._executor.counters, self._executor.explain
         self._threads = ThreadPoolExecutor(_MAX_RUNNING, "tilemul-product")
-        self._live: set[Run] = set()
-        self._small: deque[Run] = deque()
+        self._live: set[Run] = set()  # those that are not small
+        self._queue = MergeQueue()
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
-        self.merges = self.merged_products = self.failed_merges = 0
-        self._lane = threading.Thread(target=self._serve_small, name="tilemul-small", daemon=True)
-        self._lane.start()
-
-    @property
-    def retries(self) -> int:
-        return self._executor.retries
-
-    @property
-    def replays(self) -> int:
-        return self._executor.replays
-
-    def explain(self, product: Product) -> Plan:
-        return self._executor.explain(product)
+        self._small_turn = threading.Lock()  # held by whichever thread is running a small product
+        self._lane: threading.Thread | None = None
 
     def submit(
-        self, product: Product, out: dict[str, Array] | None = None, *, deadline_seconds: float | None = None
+        self, product: Product, out: Arrays | None = None, *, deadline_seconds: float | None = None
     ) -> Run:
         """Never blocks. `out` holds a C-contiguous array for each of the product's outputs."""
-        run = Run(product, out, deadline_seconds)
+        run, is_small = Run(product, out, deadline_seconds), _may_be_small(product)
+        key = merge_key(product) if is_small else None
         with self._changed:
             if self._closed:
                 run.fail(_stopping())
-            elif _may_be_small(product):
-                self._small.append(run)
+            elif is_small:
+                self._queue.add(run, key)
                 self._changed.notify()
+                if self._lane is None:
+                    self._lane = threading.Thread(target=self._serve_queue, name="tilemul-small", daemon=True)
+                    self._lane.start()
             else:
-                self._hand_over(run)
+                self._live.add(run)
+                self._threads.submit(self._serve, run, lambda: self._executor.execute(run))
         return run
 
+    def multiply(self, product: Product, out: Arrays | None = None) -> Arrays:
+        """Runs it on the calling thread, where Ctrl-C stops it. A small one that must wait may merge."""
+        try:
+            if out is not None or not _may_be_small(product):
+                return self._executor.execute(Run(product, out))
+            if not self._small_turn.acquire(blocking=False):
+                with (run := self.submit(product)).cancelled_on_error():
+                    return run.future.result()
+            try:
+                key = replay_key(product, merge_key(product))
+                if replayed := self._executor.replay(product, key):
+                    return replayed[0]
+                plan = self._executor.reserve(run := Run(product), product)
+                if plan.placement == "small":
+                    return self._executor.complete(run, plan, key)
+            finally:
+                self._small_turn.release()
+            return self._executor.complete(run, plan)
+        except Error:
+            raise
+        except Exception as error:
+            raise explained(error, product) from error.__cause__
+
     def cache_info(self) -> CacheInfo:
-        nodes = {node.id: node for node in self._cluster.nodes()}
-        self._executor.cache.drop(lambda key: key.node_id not in nodes)
-        return self._executor.cache.info(sum(node.cache_bytes for node in nodes.values()))
+        nodes = {node.id: node for node in self._backend.nodes()}
+        self.cache.drop(lambda key: key.node_id not in nodes)
+        return self.cache.info(sum(node.cache_bytes for node in nodes.values()))
 
     def clear_cache(self) -> None:
-        self._executor.cache.drop(lambda key: True)
+        self.cache.drop(lambda key: True)
 
     def forget(self, content_id: str) -> None:
-        self._executor.cache.drop(lambda key: key.content_id == content_id)
+        """Drops the shards of one content."""
+        self.cache.drop(lambda key: key.content_id == content_id)
 
     def close(self) -> None:
+        """Stops the products that were submitted, and waits for their threads."""
         with self._changed:
             self._closed = True
-            for run in [*self._live, *self._small]:
+            for run in [*self._live, *self._queue.runs()]:
                 run.stop(_stopping())
             self._changed.notify()
-        self._lane.join()
+            lane = self._lane
+        if lane is not None:
+            lane.join()
         self._threads.shutdown()
+        self._executor.close()
 
-    def _hand_over(self, run: Run) -> None:
-        """Called with the lock held."""
-        if self._closed:
-            run.stop(_stopping())
-        self._live.add(run)
-        self._threads.submit(self._serve, run)
-
-    def _serve(self, run: Run, *, small_only: bool = False) -> None:
+    def _serve(self, run: Run, compute: Callable[[], Arrays]) -> None:
         try:
-            arrays = self._executor.execute(run, small_only=small_only)
-        except NotSmallError:
-            with self._changed:
-                self._hand_over(run)
-            return
+            arrays = compute()
         except Exception as error:
             run.fail(error)
         else:
             run.succeed(arrays)
-        if not small_only:
+        with self._changed:
+            self._live.discard(run)
+
+    def _serve_queue(self) -> None:
+        while self._serve_next():
+            pass
+
+    def _serve_next(self) -> bool:
+        """False once closed or idle. A function of its own, so no operand stays alive while it waits."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
+            if not self._queue:
+                self._lane = None
+                return False
+        with self._small_turn:
             with self._changed:
-                self._live.discard(run)
+                runs, key = self._queue.take()
+            if len(runs) == 1 or not self._serve_merged(runs, key):
+                for run in runs:
+                    self._serve_alone(run, key)
+        return True
 
-    def _take_alike(self) -> list[Run]:
-        """The oldest small run, and those waiting that can merge with it. Empty once closed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._small or self._closed)
-            if len(self._small) < 2:
-                return [self._small.popleft()] if self._small else []
-            waiting = list(self._small)
-        key, taken = merging.merge_key(waiting[0].product), waiting[:1]
-        lines, operations = merging.inline_side(taken[0].product).lines, taken[0].product.operations
-        for run in waiting[1:] if key else ():
-            if merging.merge_key(run.product) == key:
-                lines += merging.inline_side(run.product).lines
-                operations += run.product.operations
-                if lines > merging.MAX_LINES or operations > _SMALL_OPERATIONS:
-                    break
-                taken.append(run)
-        with self._changed:
-            for run in taken:
-                self._small.remove(run)
-        return taken
+    def _run_if_small(self, run: Run, key: Hashable | None, merged: int) -> Arrays | Plan:
+        """Its result. For a product that turns out not to be small, its reserved plan."""
+        run.check()
+        start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
+        if replayed := self._executor.replay(run.product, key):
+            run.replayed(start, replayed[1])
+            return replayed[0]
+        plan = self._executor.reserve(run, run.product, share=merged)
+        return self._executor.complete(run, plan, key) if plan.placement == "small" else plan
 
-    def _serve_merged(self, runs: list[Run]) -> bool:
-        """False if they must run apart after all, so that each error finds its own request."""
+    def _serve_alone(self, run: Run, key: Hashable | None) -> None:
+        try:
+            outcome = self._run_if_small(run, key, 1)
+        except Exception as error:
+            return run.fail(error)
+        if not isinstance(outcome, Plan):
+            return run.succeed(outcome)
+        with self._changed:
+            if self._closed:
+                run.stop(_stopping())
+            self._live.add(run)
+            self._threads.submit(self._serve, run, lambda: self._executor.complete(run, outcome))
+        return None
+
+    def _serve_merged(self, runs: list[Run], key: Hashable | None) -> bool:
+        """False if they must run apart after all: each error then finds its own request."""
         products = [run.product for run in runs]
         try:
             for run in runs:
                 run.check()
-            together = Run(merging.merge(products), None, None)
-            arrays = self._executor.execute(together, small_only=True, merged=len(runs))
+            outcome = self._run_if_small(together := Run(merge(products)), key, len(runs))
         except Exception as error:
-            self.failed_merges += 1
-            _log.warning("%d merged products run apart after all: %r", len(runs), error)
+            expected = isinstance(explained(error, products[0]), Error)
+            _log.warning("%d merged products run apart: %r", len(runs), error, exc_info=not expected)
+            self.counters.add("failed_merges")
             return False
-        self.merges += 1
-        self.merged_products += len(runs)
-        for run, own in zip(runs, merging.split(products, arrays), strict=True):
+        if isinstance(outcome, Plan):
+            self._executor.release(outcome)
+            _log.debug("%d merged products run apart: together they are not small", len(runs))
+            self.counters.add("failed_merges")
+            return False
+        self.counters.add("merges")
+        self.counters.add("merged_products", len(runs))
+        for run, own in zip(runs, split(products, outcome), strict=True):
             for name, target in (run.out or {}).items():
                 target[...] = own[name]
             run.adopt(together)
             run.succeed(run.out or own)
         return True
-
-    def _serve_small(self) -> None:
-        while self._serve_next():
-            pass
-
-    def _serve_next(self) -> bool:
-        """A function of its own, so that no operand is kept alive while the thread waits."""
-        runs = self._take_alike()
-        if len(runs) < 2 or not self._serve_merged(runs):
-            for run in runs:
-                self._serve(run, small_only=True)
-        return bool(runs)
 
 
 def _stopping() -> UnavailableError:

@@ -5,6 +5,7 @@ from tilemul._contract.options import parse_options
 from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running import merging
+from tilemul_workers._running.keys import merge_key
 
 WEIGHTS = Operand(np.ones((4, 4), np.float32), "b3:weights")
 
@@ -15,7 +16,7 @@ def product(rows=2, stored=WEIGHTS, dtype="float32", **options):
 
 def test_requests_that_differ_only_in_their_rows_merge_and_split_again():
     products = [product(1, bias=[1, 2, 3, 4]), product(3, bias=[1, 2, 3, 4])]
-    assert merging.merge_key(products[0]) == merging.merge_key(products[1]) is not None
+    assert merge_key(products[0]) == merge_key(products[1]) is not None
     tall = merging.merge(products).a.dense
     assert [part["result"].tolist() for part in merging.split(products, {"result": tall})] == [
         [[1] * 4],
@@ -39,11 +40,11 @@ def test_requests_that_differ_only_in_their_rows_merge_and_split_again():
 )
 def test_any_other_difference_keeps_them_apart(difference):
     base = {"clamp": (0.0, None)}
-    assert merging.merge_key(product(**base)) != merging.merge_key(product(**base | difference))
+    assert merge_key(product(**base)) != merge_key(product(**base | difference))
 
 
 @pytest.mark.parametrize(
     "alone", [{"bias": [1, 2], "channel_axis": 0}, {"cache_a": "always"}, {"stored": Operand(WEIGHTS.data)}]
 )
 def test_some_requests_always_run_alone(alone):
-    assert merging.merge_key(product(**alone)) is None
+    assert merge_key(product(**alone)) is None

@@ -6,29 +6,20 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from tests.library.plans import GIB, plan_for
 from tilemul._contract.errors import TooLargeError
 from tilemul._contract.options import parse_options
-from tilemul_workers._planning.facts import Facts
-from tilemul_workers._planning.lowering import Room, lower
-from tilemul_workers._planning.plan import SERVICE_SECONDS, SMALL_SECONDS, plan
+from tilemul_workers._planning.planner import LONG_SECONDS
 from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
-from tilemul_workers._running.backend import Node
 
 FEATURES = frozenset({"avx2", "portable", "numpy"})
-GIB = 1 << 30
 
 
-def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=SMALL_SECONDS, **options):
+def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=0, **options):
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in [(m, k), (k, n)])
     product = validate(Operand(a), Operand(b, "b3:b"), parse_options(options), 64 * GIB)
-    cluster = [Node(f"n{index}", not index, cache, GIB // 4, 2, 1, FEATURES) for index in range(nodes)]
-    return plan(
-        lower(product, FEATURES, Facts(), Room()),
-        cluster,
-        lambda key: ready and key.node_id == "n0",
-        seconds,
-    )
+    return plan_for(product, nodes, ready, cache, FEATURES, long_seconds=seconds)
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
@@ -36,26 +27,26 @@ def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=SMALL_SECONDS, **o
     "shape", [(4096, 4096, 4096), (8, 4096, 70_001), (100_003, 64, 300), (64, 400_000, 64)]
 )
 def test_tiles_cover_each_group_once_and_are_short(shape, nodes):
-    schedule = planned(*shape, nodes)
+    plan = planned(*shape, nodes)
     areas = Counter()
-    for tile in schedule.tiles:
+    for tile in plan.tiles:
         areas[tile.group] += len(tile.rows) * len(tile.columns)
         assert tile.core_seconds < 0.25
     assert set(areas.values()) == {shape[0] * shape[2]}
     assert len(areas) == -(-shape[1] // 65536)
-    assert len(schedule.tiles) >= 2
-    assert schedule.flight_bytes <= GIB // 4
+    assert len(plan.tiles) >= 2
+    assert plan.flight_bytes <= GIB // 4
 
 
 def test_only_a_small_and_warm_product_stays_in_the_service():
-    assert planned(8, 4096, 4096, ready=True).in_service
-    assert not planned(8, 4096, 4096).in_service
-    assert not planned(4096, 4096, 4096, ready=True).in_service
+    assert planned(8, 4096, 4096, ready=True).in_process
+    assert not planned(8, 4096, 4096).in_process
+    assert not planned(4096, 4096, 4096, ready=True).in_process
 
 
 def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_memory():
     def stays(*shape, **how):
-        return planned(*shape, seconds=SERVICE_SECONDS, **how).in_service
+        return planned(*shape, seconds=LONG_SECONDS, **how).in_process
 
     assert stays(512, 4096, 4096)
     assert stays(512, 4096, 4096, nodes=3, ready=True)
@@ -72,9 +63,9 @@ def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_
     [((900, 16, 200_000), {"top_k": 2000}), ((20, 16, 200_000), {"top_k": 200_000}), ((6000, 2, 6000), {})],
 )
 def test_large_heaps_and_results_go_to_the_workers_in_tiles_that_can_be_cancelled(shape, options):
-    schedule = planned(*shape, ready=True, seconds=SERVICE_SECONDS, **options)
-    assert not schedule.in_service
-    assert len(schedule.tiles) > 2
+    plan = planned(*shape, ready=True, seconds=LONG_SECONDS, **options)
+    assert not plan.in_process
+    assert len(plan.tiles) > 2
 
 
 def test_a_large_sparse_side_that_is_not_kept_streams_to_the_workers(tm):
@@ -90,13 +81,13 @@ def test_an_operand_that_fits_the_services_node_lives_there():
 
 
 def test_a_larger_operand_is_held_once_across_nodes_and_tiles_go_to_it():
-    schedule = planned(8, 4096, 160_000, 3)
+    plan = planned(8, 4096, 160_000, 3)
     held = Counter()
-    for key, nbytes in schedule.claims.items():
+    for key, nbytes in plan.claims.items():
         held[key.node_id] += nbytes
-    assert sum(held.values()) == schedule.wide.sharding.nbytes
+    assert sum(held.values()) == plan.wide.sharding.nbytes
     assert max(held.values()) <= GIB
-    assert list(schedule.tile_nodes) == sorted(schedule.tile_nodes)
+    assert list(plan.tile_nodes) == sorted(plan.tile_nodes)
 
 
 def test_a_heavy_product_uses_every_node():

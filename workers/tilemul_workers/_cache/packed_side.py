@@ -1,0 +1,95 @@
+"""One side as its kernel wants it: its packed form and type, its shards, and their names in the cache."""
+
+import functools
+import mmap
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import DTYPES, Array
+from tilemul._contract.sparse import transposed
+from tilemul_workers._cache.directory import ShardKey
+from tilemul_workers._cache.sharding import Sharding
+from tilemul_workers._engine.forms import CsrRows
+
+
+class Conversion(NamedTuple):
+    """How a side's values become those that its kernel reads."""
+
+    dtype: str
+    flips_sign_bit: bool = False  # turns int8 into uint8 or back, by moving every value 128
+    shift: Array | None = None  # a zero point to subtract: one value, or one a line
+
+    def apply(self, values: Array, lines: slice = slice(None)) -> Array:
+        """`values` are these lines of the side."""
+        dtype, shift = DTYPES[self.dtype], self.shift
+        if shift is not None:
+            values = values.astype(np.int64) - (shift if shift.size == 1 else shift[lines, None])
+        if self.flips_sign_bit:
+            moved: Array = values.astype(np.uint8, copy=False) ^ np.uint8(0x80)
+            return moved.view(dtype)
+        return values.astype(dtype, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedSide:
+    name: str
+    segments: tuple[Array | Csr, ...]
+    ids: tuple[str | None, ...]  # of each segment's content, where it is stored or was hashed
+    transposed: bool  # the lines are the segments' columns
+    item: tuple[int, ...]
+    form: str
+    conversion: Conversion
+    sharding: Sharding
+    cached: bool
+    reason: str  # why its shards are cached, or are not
+
+    @functools.cached_property
+    def _variant(self) -> Hashable:
+        """All that shapes its packed bytes, beside the content and a shard's own layout."""
+        _, flips_sign_bit, shift = self.conversion
+        return (
+            self.item,
+            self.transposed,
+            flips_sign_bit,
+            shift is not None and blake3(shift.tobytes()).digest(),
+        )
+
+    def key(self, group: int, index: int, node_id: str) -> ShardKey:
+        segment, start = self.sharding.origins[index]
+        shift = self.conversion.shift
+        # A zero point for each line ties a shard to its place in the whole side.
+        place = self.sharding.edges[index] if shift is not None and shift.size > 1 else start
+        detail = self._variant, group, place, self.sharding.layouts[group][index]
+        return ShardKey(self.ids[segment] if self.cached else f"{self.name}{segment}", detail, node_id)
+
+    @functools.cached_property
+    def _csr(self) -> Csr:
+        [matrix] = self.segments
+        assert isinstance(matrix, Csr)
+        return transposed(matrix) if self.transposed else matrix
+
+    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows:
+        """One shard's lines by depth, or those of them in `lines`, ready to be packed."""
+        lines = lines or self.sharding.lines(index)
+        segment, start = self.sharding.origins[index]
+        matrix, offset = self.segments[segment], start - self.sharding.edges[index]
+        if isinstance(matrix, Csr):
+            return CsrRows(self._csr.data, self._csr.indices, self._csr.indptr[lines.start : lines.stop + 1])
+        matrix = matrix.T if self.transposed else matrix
+        own = matrix[lines.start + offset : lines.stop + offset, self.sharding.groups[group]]
+        return self.conversion.apply(own, lines)
+
+    def release_pages(self) -> None:
+        """Stops counting read-only files against this process, once they are cached. They stay mapped."""
+        for matrix in self.segments:
+            values = matrix.data if isinstance(matrix, Csr) else matrix
+            owner: object = values
+            while isinstance(owner, np.ndarray | memoryview):
+                owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+            if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+                owner.madvise(mmap.MADV_DONTNEED)

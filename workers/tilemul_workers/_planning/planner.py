@@ -1,0 +1,221 @@
+"""Plans a product: a pure function of its shapes and options, the nodes, and what the cache holds."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from tilemul._contract.errors import TooLargeError, UnavailableError
+from tilemul_workers._cache.directory import ShardKey
+from tilemul_workers._cache.packed_side import PackedSide
+from tilemul_workers._engine.dispatch import runs_alike
+from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
+from tilemul_workers._planning.kernel_choice import choose_kernel
+from tilemul_workers._planning.placement import Homes, find_homes, tile_nodes
+from tilemul_workers._planning.plan import Placement, Plan, TileBounds
+from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._planning.tiling import MAX_TILE_SECONDS, Limits, cut
+from tilemul_workers._product.product import Product
+from tilemul_workers._running.backend import Node
+
+LONG_SECONDS = MAX_TILE_SECONDS
+"""A product expected to end sooner may run in the scheduler's process. It is no longer than a tile, and the
+same cores would run it as workers, after a hop that adds a tenth or more."""
+
+SMALL_SECONDS = 0.03
+"""A product expected to end sooner needs no turn to run in that process, and others may wait behind it."""
+
+TILES_PER_WORKER = 3
+"""A product keeps this many tiles submitted for each worker: two in flight, and one ready to follow."""
+
+_SHARD_BYTES = 32 << 20
+_TILE_RESULT_BYTES = 16 << 20
+_IN_PROCESS_BYTES = 64 << 20
+_HEAVY_SECONDS = 0.25
+_MAX_CORE_SECONDS = 200_000  # a million tiles, whose plan alone would fill memory
+
+
+class CacheView(Protocol):
+    """What planning may ask of the cache."""
+
+    def is_ready(self, key: ShardKey) -> bool: ...
+
+    def has_room(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool: ...
+
+
+def make_plan(
+    product: Product,
+    nodes: Sequence[Node],
+    cache: CacheView,
+    statistics: Statistics,
+    *,
+    small_seconds: float = SMALL_SECONDS,
+    long_seconds: float = 0,
+) -> Plan:
+    """The best plan whose cached shards fit the cache. The two times are the limits of its placements."""
+    if not nodes:
+        raise UnavailableError("no worker is running; try again shortly", retry_after=1)
+    if product.options.placement == "workers":
+        small_seconds = long_seconds = 0
+    budgets = {node.id: node.cache_bytes for node in nodes}
+    for choice in _choices(product, nodes, statistics):
+        able = [node for node in nodes if runs_alike(choice.kernel, choice.needs.family, node.features)]
+        cached = [side for side in (choice.narrow, choice.wide) if side.cached]
+        if len(able) == 1:  # the claims do not depend on the tiles
+            shards = [(side, *shard) for side in cached for shard in side.sharding.sizes.items()]
+            claims = {side.key(*where, able[0].id): nbytes for side, where, nbytes in shards}
+            if cache.has_room(claims, budgets):
+                return _placed(choice, product, able, cache, small_seconds, long_seconds, claims)
+        elif sum(side.sharding.nbytes for side in cached) <= sum(budgets.values()):
+            plan = _placed(choice, product, able, cache, small_seconds, long_seconds, None)
+            if cache.has_room(plan.claims, budgets):
+                return plan
+    raise AssertionError("a plan that caches nothing always fits")
+
+
+def _choices(product: Product, nodes: Sequence[Node], statistics: Statistics) -> Iterator[Plan]:
+    """Plans without tiles. Each gives up more of the cache: the 8-bit copy, one side, the other, both."""
+    family = product.options.kernel
+    features = next((node.features for node in nodes if family in node.features), nodes[0].features)
+    eighth = max(min(node.flight_bytes for node in nodes) // 8, 1)
+    shard_bytes = min(_SHARD_BYTES, 1 << eighth.bit_length() - 1)
+    yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=True))
+    if plan.needs.scan_refusal is None:
+        yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=False))
+    narrow, wide = (
+        dataclasses.replace(side, cached=False, reason="the cache has no room for it, so it streams")
+        if side.cached
+        else side
+        for side in (plan.narrow, plan.wide)
+    )
+    yield dataclasses.replace(plan, narrow=narrow)
+    yield dataclasses.replace(plan, wide=wide)
+    yield dataclasses.replace(plan, narrow=narrow, wide=wide)
+
+
+def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
+    """How much of a side would have to be packed for this node."""
+    if not side.cached:
+        return 0 if FORMS[side.form].optional else side.sharding.nbytes
+    sizes = side.sharding.sizes.items()
+    return sum(size for where, size in sizes if not cache.is_ready(side.key(*where, node.id)))
+
+
+def _placement(
+    plan: Plan,
+    seconds: float,
+    nodes: Sequence[Node],
+    cache: CacheView,
+    small_seconds: float,
+    long_seconds: float,
+) -> Placement:
+    first, sides = nodes[0], (plan.narrow, plan.wide)
+    if not first.is_local or seconds >= max(small_seconds, long_seconds):
+        return "workers"
+    cold_bytes = {side: _cold_bytes(side, first, cache) for side in sides}
+    pack_seconds = sum(cold_bytes.values()) / PACK_BYTES_PER_SECOND
+    # With other nodes about, a large operand is given its homes on the way to the workers.
+    cached_bytes = sum(side.sharding.nbytes for side in sides if side.cached)
+    if len(nodes) > 1 and (pack_seconds >= SMALL_SECONDS or cached_bytes > first.cache_bytes):
+        return "workers"
+    # Only time bounds this process's memory: a device's temporaries, and shards that are packed but not kept.
+    loose_bytes = sum(nbytes for side, nbytes in cold_bytes.items() if not side.cached)
+    if not plan.kernel.target.device.works_in_blocks or loose_bytes > _IN_PROCESS_BYTES:
+        small_seconds, long_seconds = min(small_seconds, SMALL_SECONDS), 0
+    seconds += pack_seconds
+    return "small" if seconds < small_seconds else "long" if seconds < long_seconds else "workers"
+
+
+def _claims(plan: Plan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) -> dict[ShardKey, int]:
+    """The cached shards that these tiles read, each on its tile's node."""
+    claims: dict[ShardKey, int] = {}
+    for side in (plan.narrow, plan.wide):
+        if side.cached:
+            needed = {
+                (tile.group, index, node_id): None
+                for tile, node_id in zip(tiles, node_ids, strict=True)
+                for index in (tile.wide if side is plan.wide else [tile.narrow])
+            }
+            claims |= {side.key(*where): side.sharding.sizes[where[:2]] for where in needed}
+    return claims
+
+
+def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node], homes: Homes) -> Limits:
+    """What bounds the tiles of a plan that runs on the workers of the `used` nodes."""
+    flight_bytes, workers = min(node.flight_bytes for node in nodes), sum(node.workers for node in used)
+    score_bytes = max(plan.epilogue.out_dtype.itemsize, 8 * (plan.groups > 1)) + 8 * plan.output_kind.selects
+    result_bytes = min(_TILE_RESULT_BYTES, flight_bytes // 4 // (TILES_PER_WORKER * workers))
+    return Limits(
+        workers=0 if plan.items > 1 else workers,
+        threads=nodes[0].threads,
+        # With other nodes about, a tile may have to move, and then its shards must stream.
+        region_bytes=math.inf if plan.wide.cached and len(nodes) == 1 else flight_bytes // 5,
+        wide_breaks=frozenset(
+            index for (group, index), node in homes.items() if homes.get((group, index - 1)) != node
+        ),
+        tile_scores=result_bytes // score_bytes,
+        selects=plan.output_kind.selects and plan.groups == 1 and cost.kernel.target.device.works_in_blocks,
+        traversal=plan.block_traversal,
+    )
+
+
+def _placed(
+    plan: Plan,
+    product: Product,
+    nodes: Sequence[Node],
+    cache: CacheView,
+    small_seconds: float,
+    long_seconds: float,
+    claims: dict[ShardKey, int] | None,
+) -> Plan:
+    """The plan with its tiles, and the node of each. `nodes` all can run its kernel."""
+    first, narrow, wide = nodes[0], plan.narrow.sharding, plan.wide.sharding
+    cost = cost_of(plan, product.terms)
+    groups = max(1.0, product.terms / max(cost.terms, 1))
+    core_seconds = cost.core_seconds(narrow.edges[-1], plan.item_columns or wide.edges[-1]) * groups
+    if core_seconds > _MAX_CORE_SECONDS:
+        raise TooLargeError(
+            f"the product would take about {core_seconds / 3600:,.0f} core hours; use fewer rows"
+        )
+    seconds, result_bytes, placement = core_seconds / first.cores, product.result_bytes, plan.placement
+    # In this process nothing interrupts it, and a large result's fresh pages may take any time.
+    if result_bytes <= _IN_PROCESS_BYTES:
+        placement = _placement(plan, seconds, nodes, cache, small_seconds, long_seconds)
+
+    by_wide = wide.nbytes >= narrow.nbytes
+    larger = plan.wide if by_wide else plan.narrow
+    heavy = seconds > _HEAVY_SECONDS + larger.sharding.nbytes / NETWORK_BYTES_PER_SECOND
+    homes = (
+        find_homes(larger, nodes, cache.is_ready, heavy=heavy)
+        if len(nodes) > 1 and placement == "workers"
+        else {}
+    )
+    used = [node for node in nodes if heavy or node.id in homes.values()] or [first]
+    limits = Limits(traversal=plan.block_traversal)
+    if placement == "workers":
+        limits = _limits(plan, cost, used, nodes, homes if by_wide else {})
+    tiles, traversal = cut(narrow, wide, cost, limits)
+    node_ids = tile_nodes(tiles, homes, nodes, by_wide=by_wide, heavy=heavy)
+
+    flight_bytes = min(node.flight_bytes for node in nodes)
+    streamed = [side.sharding for side in (plan.narrow, plan.wide) if not side.cached or len(nodes) > 1]
+    least_bytes = sum(max(sharding.sizes.values(), default=0) for sharding in streamed)
+    if least_bytes > flight_bytes * 3 // 4 and placement == "workers":
+        raise TooLargeError(
+            f"one tile needs {least_bytes:,} bytes of operands at once, and the object store has room for "
+            f"{flight_bytes * 3 // 4:,}; raise --object-store-bytes"
+        )
+    stream_bytes = max(least_bytes, min(sum(sharding.nbytes for sharding in streamed), flight_bytes // 2))
+    most_results = TILES_PER_WORKER * sum(node.workers for node in used) * _TILE_RESULT_BYTES
+    return dataclasses.replace(
+        plan,
+        placement=placement,
+        tiles=tiles,
+        tile_nodes=node_ids,
+        traversal=traversal,
+        nodes=nodes,
+        claims=_claims(plan, tiles, node_ids) if claims is None else claims,
+        stream_bytes=stream_bytes,
+        flight_bytes=stream_bytes + min(int(result_bytes * groups), flight_bytes // 4, most_results),
+    )

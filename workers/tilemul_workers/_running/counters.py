@@ -1,0 +1,24 @@
+"""What the scheduler counts. Its fast paths change only time, so these show that they are taken."""
+
+import threading
+
+MEANINGS = {
+    "plans": "Plans made for products that ran.",
+    "replays": "Products that reused a plan.",
+    "merges": "Passes that served several products.",
+    "merged_products": "Products in those passes.",
+    "failed_merges": "Merged passes that fell apart.",
+    "retries": "Tiles run again after a lost worker or shard.",
+}
+
+
+class Counters(dict[str, int]):
+    """A count for each of `MEANINGS`. Any thread may add to them."""
+
+    def __init__(self) -> None:
+        super().__init__(dict.fromkeys(MEANINGS, 0))
+        self._lock = threading.Lock()
+
+    def add(self, name: str, count: int = 1) -> None:
+        with self._lock:
+            self[name] += count

@@ -1,0 +1,70 @@
+"""The key seam: when two small products may share a pass, and when one may reuse another's plan.
+
+Both keys take in every option that was given, whatever its name. So a new option keeps requests apart until
+it is declared per-row here.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+
+from tilemul._contract.options import Options
+from tilemul_workers._product.product import Product, Side
+
+PER_ROW_OPTIONS = frozenset({"a_zero_point"})
+"""These describe rows of `a`. When requests are stacked by those rows, `merge` carries them along."""
+
+
+def inline_side(product: Product) -> Side:
+    """The side that came with the request, beside a stored one."""
+    return product.b if product.a.stored_id else product.a
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, blake3(value.tobytes()).digest()
+    return repr(value)  # by their spelling, since the two zeros are equal but clamp to different bits
+
+
+def _of_options(options: Options, names: set[str]) -> Hashable:
+    return tuple([(name, _hashable(getattr(options, name))) for name in sorted(names)]) if names else None
+
+
+def _per_row(product: Product) -> frozenset[str]:
+    return PER_ROW_OPTIONS if product.a.name == "a" and not product.a.stored_id else frozenset()
+
+
+def merge_key(product: Product) -> Hashable | None:
+    """Products with equal keys can merge. None: this one runs alone."""
+    inline, options = inline_side(product), product.options
+    stored, axis = (product.b, 0) if inline is product.a else (product.a, 1)
+    if (
+        stored.stored_id is None
+        or stored.policy not in ("auto", "always")
+        or inline.stored_id is not None
+        or inline.is_reused
+        or inline.is_sparse
+        or product.batch
+        or (product.output_kind.selects and axis)
+    ):
+        return None
+    given = options.model_fields_set
+    if given:
+        given = given - _per_row(product)
+        has_zero_points = (zero := inline.zero_point) is not None and zero.size != 1 and not _per_row(product)
+        if has_zero_points or any(values.shape[axis] != 1 for values in product.epilogue.channels().values()):
+            return None
+    sides = stored.stored_id, stored.name, stored.transposed, axis, inline.matrix.dtype
+    return sides, _of_options(options, given)
+
+
+def replay_key(product: Product, merge_key: Hashable | None, *, merged: bool = False) -> Hashable | None:
+    """All that a product's plan depends on. None if that includes its inline values."""
+    inline, options = inline_side(product), product.options
+    dtype = inline.matrix.dtype
+    if merge_key is None or (dtype.kind in "iu" and dtype.itemsize > 1):
+        return None
+    per_row = _of_options(options, options.model_fields_set & PER_ROW_OPTIONS)
+    return merge_key, per_row, inline.lines, *product.outputs.values(), merged
