@@ -5,10 +5,19 @@ import os
 import subprocess
 import sys
 
-from benchmarks import cliffs, engine, large_json, service, transport
+from benchmarks import cliffs, crowds, engine, large_json, library, release, service, transport
 from benchmarks.hardware import description
 
-GROUPS = {"engine": engine, "service": service, "cliffs": cliffs, "sdk": transport, "json": large_json}
+GROUPS = {
+    "library": library,
+    "crowds": crowds,
+    "releases": release,
+    "engine": engine,
+    "service": service,
+    "cliffs": cliffs,
+    "sdk": transport,
+    "json": large_json,
+}
 _SETTINGS = {"haswell": {"OPENBLAS_CORETYPE": "Haswell"}}  # OpenBLAS picks its kernel as it loads
 
 

@@ -1,16 +1,32 @@
-"""The engine against other libraries in one process. Shapes are m x k x n; the large operand is cached."""
+"""The embedded library against others in one process. Shapes are m x k x n; the large operand is stored."""
 
+import contextlib
 import functools
 import statistics
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse
 
+import tilemul
 from benchmarks import peers
-from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
+from benchmarks.harness import Call, Outcome, check, compare, dense_limit, heading, normal, race, row
 from benchmarks.inference_shapes import SHAPES
-from benchmarks.prepared import engine_calls
 from tilemul_workers._engine.native import FEATURES
+
+
+@contextlib.contextmanager
+def embedded_calls() -> Iterator[Callable[..., Call]]:
+    with tilemul.embedded() as tm:
+
+        def ours(a, b, stored: str = "b", **options) -> Call:
+            """One side is stored, for as long as the call is kept: each takes the name from the last."""
+            a, b = (
+                tm.put(x, "operand") if name == stored else x for name, x in zip("ab", (a, b), strict=True)
+            )
+            return lambda: tm.matmul(a, b, **options)
+
+        yield ours
 
 
 def floats(ours) -> None:
@@ -114,4 +130,4 @@ def inference(ours) -> None:
 
 
 SUITES = {suite.__name__: suite for suite in (floats, haswell, types, sparse, inference)}
-CONTEXT = engine_calls
+CONTEXT = embedded_calls

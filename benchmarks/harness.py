@@ -16,7 +16,7 @@ ROUNDS = 7
 _BURST_SECONDS = 0.25
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Thread pools spin for a while after their work, and would take cores from the next side."""
     quiet, stop = 0, time.monotonic() + 1
     while quiet < 5 and time.monotonic() < stop:
@@ -26,7 +26,7 @@ def _wait_until_idle() -> None:
 
 
 def _burst(call: Call, seconds: float) -> float:
-    _wait_until_idle()
+    wait_until_idle()
     times, stop = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < stop:
         call()

@@ -1,9 +1,12 @@
 """Store a big matrix once, then multiply against it from any process or machine.
 
-with tilemul.local() as tm:  # or tilemul.Client(url)
+with tilemul.embedded() as tm:  # or tilemul.local(), or tilemul.Client(url)
     w = tm.put(weights, name="weights")
     y = x @ w
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from tilemul._contract.errors import (
     BadFileError,
@@ -26,14 +29,40 @@ from tilemul._contract.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
 from tilemul._contract.version import VERSION
-from tilemul._display.plan import Plan
-from tilemul._sdk.async_client import AsyncClient
-from tilemul._sdk.client import Client
-from tilemul._sdk.job import AsyncJob, Job
-from tilemul._sdk.local import local
-from tilemul._sdk.matrix import AsyncMatrix, Matrix
+
+# Each module is loaded when its name is first used, so a worker that needs only the contract loads no client.
+_MODULES = {
+    "tilemul._contract.reports": ("CacheInfo", "ClusterInfo", "Pruned", "SidePlan", "WorkerInfo"),
+    "tilemul._display.plan": ("Plan",),
+    "tilemul._sdk.async_client": ("AsyncClient",),
+    "tilemul._sdk.client": ("Client",),
+    "tilemul._sdk.job": ("AsyncJob", "Job"),
+    "tilemul._sdk.local": ("local",),
+    "tilemul._sdk.matrix": ("AsyncMatrix", "Matrix"),
+    "tilemul._sdk.embedded": ("Embedded", "embedded", "matmul", "topk"),
+}
+
+if TYPE_CHECKING:
+    from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
+    from tilemul._display.plan import Plan
+    from tilemul._sdk.async_client import AsyncClient
+    from tilemul._sdk.client import Client
+    from tilemul._sdk.embedded import Embedded, embedded, matmul, topk
+    from tilemul._sdk.job import AsyncJob, Job
+    from tilemul._sdk.local import local
+    from tilemul._sdk.matrix import AsyncMatrix, Matrix
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(module), name))
+        raise AttributeError(f"module 'tilemul' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = VERSION
 
@@ -50,6 +79,7 @@ __all__ = [
     "ConnectionFailedError",
     "DamagedDataError",
     "DeadlineError",
+    "Embedded",
     "Error",
     "ExpiredError",
     "ForbiddenError",
@@ -69,7 +99,10 @@ __all__ = [
     "UnavailableError",
     "WaitTimeoutError",
     "WorkerInfo",
+    "embedded",
     "local",
+    "matmul",
+    "topk",
 ]
 
 # Tracebacks then show the public names.

@@ -1,12 +1,20 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""The user's own files: mapping one to be read, and writing one so that nobody ever sees half of it."""
 
 import contextlib
+import logging
+import mmap
 import os
-from collections.abc import Iterator
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from tilemul._contract.errors import InvalidRequestError
+import numpy as np
+
+from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.wire.messages import FileBytes
 
 
 @contextlib.contextmanager
@@ -28,3 +36,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def map_file(path: str | os.PathLike[str]) -> FileBytes:
+    """A file's bytes, which are read only as they are sent."""
+    try:
+        with open(path, "rb") as file:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                return _mapped(file, path)
+            with tempfile.TemporaryFile() as copy:  # a pipe has no length, and cannot be sent a second time
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                return _mapped(copy, path)
+    except OSError as error:
+        raise BadFileError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from None
+
+
+def _mapped(file: IO[bytes], path: str | os.PathLike[str]) -> FileBytes:
+    if not os.fstat(file.fileno()).st_size:
+        raise BadFileError(f"{os.fspath(path)!r} is empty")
+    return FileBytes(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+
+
+def report_notes(notes: Iterable[str]) -> None:
+    """Tell the user what a reader skipped in a file."""
+    for note in notes:
+        logging.getLogger("tilemul").warning("%s", note)

@@ -1,8 +1,9 @@
-"""What a matrix may be called. A name lives only in the database, and never becomes a path."""
+"""What may be stored and what it may be called, on a server or embedded. A name never becomes a path."""
 
 import re
+from collections.abc import Collection
 
-from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 RESERVED_NAME = "matmul"  # the inference model that takes both operands
@@ -17,3 +18,17 @@ def check_name(name: str) -> None:
         )
     if name == RESERVED_NAME:
         raise InvalidRequestError(f"the name {name!r} is reserved; choose another")
+
+
+def check_storable(shape: tuple[int, ...]) -> None:
+    if not shape:
+        raise InvalidRequestError("a single number cannot be stored; a matrix has at least one dimension")
+
+
+def not_stored(ref: str) -> NotFoundError:
+    kind = "has the id" if ":" in ref else "is named"
+    return NotFoundError(f"no stored matrix {kind} {ref[:140]!r}; store it first, or list what is stored")
+
+
+def still_named(id: str, names: Collection[str]) -> ConflictError:
+    return ConflictError(f"{id} is still named {', '.join(sorted(names)[:20])}; delete each name instead")

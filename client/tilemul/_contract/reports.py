@@ -1,6 +1,6 @@
 """What `explain`, `cache`, `cluster` and `prune` report. These are diagnostics: their values may change."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
 
 
 class _Report(BaseModel):
@@ -26,7 +26,7 @@ class Plan(_Report):
     dtype: str
     kernel: str = Field(description="The implementation, as family and types, such as `avx2_f32`.")
     rejected: dict[str, str] = Field(description="Every other implementation, and why it does not serve.")
-    placement: str = Field(description="`workers`, or `service` for the service's own process.")
+    placement: str = Field(description="`workers`, `service` for the service's own process, or `embedded`.")
     tiles: int
     traversal: str
     depth_splits: int = Field(description="Into how many parts each tile's depth is cut.")
@@ -70,3 +70,11 @@ class Pruned(_Report):
 
     matrices: int
     bytes: int = Field(description="The size of their files.")
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def size_text(nbytes: int) -> str:
+    return ByteSize(nbytes).human_readable(separator=" ")

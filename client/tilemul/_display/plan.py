@@ -2,10 +2,8 @@
 
 import html
 
-from pydantic import ByteSize
-
 from tilemul._contract import reports as _diagnostics
-from tilemul._contract.reports import SidePlan
+from tilemul._contract.reports import SidePlan, shape_text, size_text
 from tilemul._display.block_map_drawing import draw_svg, draw_text
 
 _PLACES = {"service": "service (its own process, which spares a small product the hop to a worker)"}
@@ -76,11 +74,3 @@ def _table(rows: list[tuple[str, str]]) -> str:
         for head, text in rows
     )
     return f"<table>{''.join(cells)}</table>"
-
-
-def shape_text(shape: tuple[int, ...]) -> str:
-    return " x ".join(map(str, shape)) or "scalar"
-
-
-def size_text(nbytes: int) -> str:
-    return ByteSize(nbytes).human_readable(separator=" ")

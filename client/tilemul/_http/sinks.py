@@ -54,18 +54,18 @@ class FileSink:
 
     def __init__(self, file: BinaryIO) -> None:
         self.position = 0
-        self._file = file
+        self.file = file
         self._window = memoryview(bytearray(PIECE_BYTES))
 
     def restart(self, nbytes: int | None) -> None:
-        self.position = self._file.seek(0)
-        self._file.truncate()
+        self.position = self.file.seek(0)
+        self.file.truncate()
 
     def window(self) -> memoryview:
         return self._window
 
     def advance(self, nbytes: int) -> None:
-        self.position += self._file.write(self._window[:nbytes])
+        self.position += self.file.write(self._window[:nbytes])
 
     @contextlib.contextmanager
     def mapped(self) -> Iterator[bytes | mmap.mmap]:
@@ -73,9 +73,9 @@ class FileSink:
         if not self.position:
             yield b""
             return
-        self._file.flush()
+        self.file.flush()
         with (
-            open(self._file.name, "rb") as file,
+            open(self.file.name, "rb") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as body,
         ):
             yield body

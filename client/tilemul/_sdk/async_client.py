@@ -9,6 +9,7 @@ from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
+from tilemul._sdk import arguments
 from tilemul._sdk.base_client import BaseClient
 from tilemul._sdk.calls import jobs, layouts, matrices, products
 from tilemul._sdk.job import AsyncJob
@@ -78,7 +79,7 @@ class AsyncClient(BaseClient):
     async def topk(
         self, a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
     ) -> tuple[Array, Array]:
-        best: tuple[Array, Array] = await self.matmul(a, b, **products.top_k_options(k, largest, options))
+        best: tuple[Array, Array] = await self.matmul(a, b, **arguments.top_k_options(k, largest, options))
         return best
 
     async def submit(

@@ -10,6 +10,7 @@ from tilemul._display.plan import Plan
 from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
+from tilemul._sdk import arguments
 from tilemul._sdk.base_client import BaseClient
 from tilemul._sdk.calls import jobs, layouts, matrices, products
 from tilemul._sdk.job import Job
@@ -94,7 +95,7 @@ class Client(BaseClient):
 
         scores, ids = tm.topk(queries, corpus.T, 10)
         """
-        best: tuple[Array, Array] = self.matmul(a, b, **products.top_k_options(k, largest, options))
+        best: tuple[Array, Array] = self.matmul(a, b, **arguments.top_k_options(k, largest, options))
         return best
 
     def submit(

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array, DType, supported_dtype
+from tilemul._contract.dtypes import Array, DType, is_float, supported_dtype
+from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import MatrixRecord
 from tilemul._http.blocking import finish
 from tilemul._http.channel import Channel
@@ -19,7 +20,11 @@ class _BaseMatrix(Stored):
     __array_ufunc__ = None
 
     def __init__(self, channel: Channel, record: MatrixRecord, transposed: bool = False) -> None:
-        self._channel, self._record, self._transposed = channel, record, transposed
+        self._channel = channel
+        self._describe(record, transposed)
+
+    def _describe(self, record: MatrixRecord, transposed: bool) -> None:
+        self._record, self._transposed = record, transposed
         take_matmul_from_pandas(Stored)
 
     @classmethod
@@ -65,7 +70,9 @@ class _BaseMatrix(Stored):
     @property
     def T(self) -> Self:
         """The same content with its last two axes swapped. Nothing is copied or sent."""
-        return type(self)(self._channel, self._record, self.ndim >= 2 and not self._transposed)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _transposed=self.ndim >= 2 and not self._transposed)
+        return twin
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # SciPy's `sparse @ x` gives way to `x` only if NumPy sees it as one opaque object.
@@ -73,7 +80,7 @@ class _BaseMatrix(Stored):
             opaque = np.empty((), object)
             opaque[()] = self
             return opaque
-        raise TypeError("a stored matrix stays on its server; multiply with matmul() or @, or download() it")
+        raise TypeError("a stored matrix stays where it is; multiply with matmul() or @, or download() it")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _BaseMatrix) and (self.id, self._transposed) == (other.id, other._transposed)
@@ -87,7 +94,7 @@ class _BaseMatrix(Stored):
 
 
 class Matrix(_BaseMatrix):
-    """A matrix on the server, from `Client.put` or `Client.matrix`.
+    """A stored matrix, from `put` or `matrix`.
 
     y = x @ w
     values, vectors = scipy.sparse.linalg.eigsh(w)
@@ -100,8 +107,21 @@ class Matrix(_BaseMatrix):
         return self._product(other, self)
 
     def _product(self, a: OperandLike, b: OperandLike) -> Array:
-        result: Array = finish(products.matmul(self._channel, a, b, {}, None, False))
+        result: Array = self._multiply(a, b)
         return result
+
+    def _multiply(
+        self,
+        a: OperandLike,
+        b: OperandLike,
+        *,
+        out: FilePath | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`matmul`, wherever this matrix is."""
+        result = finish(products.matmul(self._channel, a, b, options, out, progress))
+        return Matrix._if_stored(self._channel, result)
 
     # With `shape` and `dtype`, these make SciPy's solvers take it for a LinearOperator.
 
@@ -114,6 +134,23 @@ class Matrix(_BaseMatrix):
         return self._product(self.T, x)
 
     matmat, rmatmat = matvec, rmatvec
+
+    def as_linear_operator(self) -> Any:
+        """A SciPy `LinearOperator` whose block products are one call each, and not one a column.
+
+        values, vectors = scipy.sparse.linalg.lobpcg(w.as_linear_operator(), start)
+        """
+        from scipy.sparse.linalg import LinearOperator
+
+        if self.ndim != 2:
+            raise InvalidRequestError(
+                f"a linear operator needs two dimensions, and the shape is {self.shape}"
+            )
+        # SciPy's solvers work in the operator's type, and have none narrower than float32.
+        dtype = np.promote_types(
+            np.float32 if self.dtype.itemsize == 2 and is_float(self.dtype) else self.dtype, np.float32
+        )
+        return LinearOperator(self.shape, self.matvec, self.rmatvec, self.matmat, dtype, self.rmatmat)
 
     def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
         """The array, or a SciPy sparse array. With `out` it streams to that file, and gives its path."""

@@ -1,19 +1,18 @@
-"""What may stand for a matrix in a call, and the form in which each travels."""
+"""What may stand for a matrix in a call, the form in which each travels, and what comes back."""
 
-import mmap
 import os
-import shutil
-import stat
-import tempfile
-from typing import IO, Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilemul._contract.convert import convert
-from tilemul._contract.errors import BadFileError
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
+from tilemul._contract.files import map_file
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.sparse import is_sparse
-from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._contract.sparse import is_sparse, to_scipy
+from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import as_matrix
 
 OperandLike: TypeAlias = Any
@@ -77,21 +76,11 @@ def _are_sparse_transposes(a: Any, b: Any) -> bool:
     )
 
 
-def map_file(path: FilePath) -> FileBytes:
-    """A file's bytes, which are read only as they are sent."""
-    try:
-        with open(path, "rb") as file:
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                return _mapped(file, path)
-            with tempfile.TemporaryFile() as copy:  # a pipe has no length, and cannot be sent a second time
-                shutil.copyfileobj(file, copy)
-                copy.flush()
-                return _mapped(copy, path)
-    except OSError as error:
-        raise BadFileError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from None
-
-
-def _mapped(file: IO[bytes], path: FilePath) -> FileBytes:
-    if not os.fstat(file.fileno()).st_size:
-        raise BadFileError(f"{os.fspath(path)!r} is empty")
-    return FileBytes(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+def as_result(outputs: Mapping[str, Array | Csr]) -> Any:
+    """What the caller gets: an array, a number, a SciPy matrix, or top-k's two arrays."""
+    if "indices" in outputs:
+        return outputs["values"], outputs["indices"]
+    [matrix] = outputs.values()
+    if isinstance(matrix, np.ndarray):
+        return matrix if matrix.ndim else matrix[()]
+    return to_scipy(matrix)

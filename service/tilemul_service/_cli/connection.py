@@ -51,9 +51,14 @@ class Connection:
     def open(self) -> tilemul.Client:
         return self.running() or _private(data_dir=self.data_dir)
 
-    def open_for_files(self) -> tilemul.Client:
-        """For work that stores nothing and needs nothing stored, so the data folder is left alone."""
-        return self.open() if self.url else _private()
+    def open_for_files(self, *, on_workers: bool) -> tilemul.Client | tilemul.Embedded:
+        """For work that stores nothing and needs nothing stored, so the data folder is left alone.
+
+        It runs in this process, unless it asks for workers or the environment sets a server's limits.
+        """
+        if self.url:
+            return self.open()
+        return _private() if on_workers or _variables() else tilemul.embedded()
 
     def may_hold(self, argument: str) -> bool:
         """False where it is plain, with no server started, that this is no stored name or id."""
@@ -75,11 +80,14 @@ class Connection:
         return not self.url and not self.data_dir.exists()
 
 
-def _private(**flags: Any) -> tilemul.Client:
+def _variables() -> dict[str, str]:
+    """The settings that the environment gives a private server."""
     heeded = Settings.model_fields.keys() - _NOT_FOR_PRIVATE_SERVERS
-    return tilemul.local(
-        **{name: os.environ.get(f"TILEMUL_{name.upper()}") or None for name in heeded}, **flags
-    )
+    return {name: value for name in heeded if (value := os.environ.get(f"TILEMUL_{name.upper()}"))}
+
+
+def _private(**flags: Any) -> tilemul.Client:
+    return tilemul.local(**_variables(), **flags)
 
 
 class _Notes(logging.Handler):

@@ -9,7 +9,7 @@ import click
 from tilemul import Matrix, Pruned
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.file_options import parse_file_options
-from tilemul._display.plan import shape_text, size_text
+from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines, print_table

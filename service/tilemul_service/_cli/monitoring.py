@@ -8,7 +8,7 @@ import click
 
 from tilemul import Job
 from tilemul._contract.records import JobRecord
-from tilemul._display.plan import shape_text, size_text
+from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.results import check_output, deliver, output_flag
 from tilemul_service._cli.terminal import print_json, print_lines, print_table

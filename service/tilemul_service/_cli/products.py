@@ -12,10 +12,9 @@ import tilemul
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import FileOptions, split_file_options
+from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.wire import query
-from tilemul._sdk.calls.bodies import report_notes
-from tilemul._sdk.operands import map_file
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags, flag_name, flags_of
 from tilemul_service._cli.results import check_output, deliver, output_flag
@@ -54,7 +53,7 @@ def matmul(
         raise click.UsageError("give --output or --store-as, not both")
     if output:
         check_output(output, several="top_k" in options)
-    with _operands(connection, a, b, stores="store_as" in options) as (tm, left, right):
+    with _operands(connection, a, b, options, stores="store_as" in options) as (tm, left, right):
         deliver(lambda out: tm.matmul(left, right, out=out, progress=progress, **options), output, as_json)
 
 
@@ -68,7 +67,7 @@ def matmul(
 def explain(connection: Connection, a: str, b: str, as_json: bool, **flags: Any) -> None:
     """Show how `tilemul matmul A B` would run: its kernel, tiles, cache decisions and memory."""
     options = _options(flags)
-    with _operands(connection, a, b, stores=False) as (tm, left, right):
+    with _operands(connection, a, b, options, stores=False) as (tm, left, right):
         plan = tm.explain(left, right, **options)
     if as_json:
         print_json(plan.model_dump())
@@ -119,19 +118,20 @@ def _vector(name: str, path: str, options: FileOptions) -> Array:
 
 @contextlib.contextmanager
 def _operands(
-    connection: Connection, a: str, b: str, *, stores: bool
-) -> Iterator[tuple[tilemul.Client, Path | str, Path | str]]:
-    """The server, and each argument as the SDK takes it: a path for a file, and text for a stored matrix."""
+    connection: Connection, a: str, b: str, options: Mapping[str, Any], *, stores: bool
+) -> Iterator[tuple[tilemul.Client | tilemul.Embedded, Path | str, Path | str]]:
+    """What will multiply, and each argument as it takes it: a path for a file, text for a stored matrix."""
     doubtful = {argument for argument in (a, b) if connection.may_hold(argument)}
     for argument in (a, b):
         if argument not in doubtful and not _is_file(argument):
             raise _unknown(argument)
-    with connection.open() if doubtful or stores else connection.open_for_files() as tm:
+    on_workers = options.get("placement") == "workers"
+    with connection.open() if doubtful or stores else connection.open_for_files(on_workers=on_workers) as tm:
         left, right = (_file_or_name(tm, side) if side in doubtful else Path(side) for side in (a, b))
         yield tm, left, right
 
 
-def _file_or_name(tm: tilemul.Client, argument: str) -> Path | str:
+def _file_or_name(tm: tilemul.Client | tilemul.Embedded, argument: str) -> Path | str:
     is_file, is_stored = _is_file(argument), False
     with contextlib.suppress(tilemul.NotFoundError, tilemul.InvalidRequestError):
         is_stored = bool(tm.matrix(argument))

@@ -13,11 +13,10 @@ import numpy as np
 from tilemul import Error, Matrix
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.reports import shape_text
 from tilemul._contract.wire.json_writer import json_pieces
 from tilemul._contract.wire.messages import decode_reply
-from tilemul._display.plan import shape_text
-from tilemul._sdk.calls.bodies import report_notes
-from tilemul._sdk.operands import map_file
 from tilemul_service._cli.matrices import print_matrix
 from tilemul_service._cli.terminal import print_json, print_lines
 

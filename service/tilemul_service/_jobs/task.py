@@ -66,8 +66,7 @@ class JobTask:
         spans = self._spans + (run.spans if run else [])
         origin = min([job.created.timestamp(), *(span.start for span in spans)])
         plane = (run.product.a.lines, run.product.b.lines) if run else None
-        plan = run.plan() if run else None
-        return chrome_trace(spans, origin, f"job {job.id}", plane, plan.tiles if plan else None)
+        return chrome_trace(spans, origin, f"job {job.id}", plane, run.tiles if run else None)
 
     def cancel(self) -> None:
         self._cancelled = True

@@ -83,7 +83,7 @@ def _run(
         announce(url)
 
     if LOAD_FAILURE:
-        log(logging.WARNING, f"{LOAD_FAILURE}. Until then NumPy serves: it is slower, and float bits differ")
+        log(logging.WARNING, LOAD_FAILURE)
     with contextlib.ExitStack() as stack:
         with signals.interrupting():
             cluster = stack.enter_context(contextlib.closing(Cluster.start(settings, _import_the_rest)))

@@ -16,8 +16,8 @@ from datetime import UTC, datetime
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
-from tilemul._contract.names import check_name
+from tilemul._contract.errors import NotFoundError
+from tilemul._contract.names import check_name, check_storable, not_stored, still_named
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Pruned
 from tilemul._contract.wire import tensors
@@ -123,8 +123,7 @@ class Matrices:
         """Stores a matrix, or repairs its file. `draft` spares the copy, where `data` is mapped from one."""
         if name is not None:
             check_name(name)
-        if not data.ndim:
-            raise InvalidRequestError("a single number cannot be stored; a matrix has at least one dimension")
+        check_storable(data.shape)
         with contextlib.ExitStack() as stack:
             content = self.contents.hold(content_id(data))
             stack.callback(content.release)
@@ -161,8 +160,7 @@ class Matrices:
         with self._changing:
             entry = self._find(ref)
             if ref not in entry.names and entry.names:
-                names = ", ".join(sorted(entry.names)[:20])
-                raise ConflictError(f"{ref} is still named {names}; delete each name instead")
+                raise still_named(ref, entry.names)
             if ref in entry.names and (len(entry.names) > 1 or entry.kept):
                 self._database.write_removal(("DELETE FROM names WHERE name = ?", (ref,)))
                 with self._lock:
@@ -205,10 +203,7 @@ class Matrices:
     def _find(self, ref: str) -> _Entry:
         entry = self._named.get(ref) or self._entries.get(ref)
         if entry is None:
-            kind = "has the id" if ":" in ref else "is named"
-            raise NotFoundError(
-                f"no stored matrix {kind} {ref[:140]!r}; store it first, or list what is stored"
-            )
+            raise not_stored(ref)
         return entry
 
     def _list(self, new: _Entry, name: str | None) -> Matrix:

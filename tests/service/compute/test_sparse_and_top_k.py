@@ -100,7 +100,8 @@ def test_a_stored_corpus_is_scanned_in_8_bits_with_the_plain_scans_answer(tm, dt
     assert tm.explain(queries, stored, top_k=7).kernel.endswith("_scan")
     values, indices = tm.topk(queries, stored, 7, largest=largest, placement=placement)
     full = tm.matmul(queries, stored)
-    order = np.argsort(full.astype(np.float64) * (-1 if largest else 1), kind="stable")[:, :7]
+    unrounded = tm.matmul(queries, stored, out_dtype="float64")
+    order = np.argsort(unrounded * (-1 if largest else 1), kind="stable")[:, :7]
     assert indices.tolist() == order.tolist()
     assert values.tobytes() == np.take_along_axis(full, order, axis=1).tobytes()
 

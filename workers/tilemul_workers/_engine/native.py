@@ -13,6 +13,7 @@ try:
     ffi, lib = _module.ffi, _module.lib
 except ImportError as error:
     LOAD_FAILURE = f"the compiled kernels are missing ({error}); reinstall with a C compiler at hand"
+    LOAD_FAILURE += ". Until then NumPy serves: it is slower, and float bits differ"
 
 _FEATURE_NAMES = ("avx2", "avx512", "avx_vnni", "avx512_vnni", "avx512_bf16", "neon", "neon_dot")
 FEATURE_BITS: dict[str, int] = (

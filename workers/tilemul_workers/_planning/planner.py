@@ -32,6 +32,7 @@ TILES_PER_WORKER = 3
 _SHARD_BYTES = 32 << 20
 _TILE_RESULT_BYTES = 16 << 20
 _IN_PROCESS_BYTES = 64 << 20
+_BYTES_A_SORTED_SCORE = 24  # with its rank and its index
 _HEAVY_SECONDS = 0.25
 _MAX_CORE_SECONDS = 200_000  # a million tiles, whose plan alone would fill memory
 
@@ -180,7 +181,8 @@ def _placed(
         )
     seconds, result_bytes, placement = core_seconds / first.cores, product.result_bytes, plan.placement
     # In this process nothing interrupts it, and a large result's fresh pages may take any time.
-    if result_bytes <= _IN_PROCESS_BYTES:
+    sorted_scores = product.a.lines * plan.output_kind.held(product.columns) * plan.output_kind.selects
+    if max(result_bytes, sorted_scores * _BYTES_A_SORTED_SCORE) <= _IN_PROCESS_BYTES:
         placement = _placement(plan, seconds, nodes, cache, small_seconds, long_seconds)
 
     by_wide = wide.nbytes >= narrow.nbytes

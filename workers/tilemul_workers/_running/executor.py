@@ -51,14 +51,14 @@ class Executor:
         plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
-    def replay(self, product: Product, key: Hashable | None) -> tuple[Arrays, Extent] | None:
-        """Runs it on an earlier product's plan, if one has this replay key. Also gives its one tile."""
+    def replay(self, key: Hashable | None, inline: Any) -> tuple[Arrays, Extent] | None:
+        """Runs this inline matrix on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
         if replay is None or not self._cache.pin_hits(replay.shard_keys):
             return None
         try:
             self.counters.add("replays")
-            return replay.run(product), replay.extent
+            return replay.run(inline), replay.extent
         finally:
             self._cache.unpin(replay.shard_keys)
 
@@ -75,7 +75,7 @@ class Executor:
             self.counters.add("plans")
             if self._cache.pin(plan.claims, {node.id: node.cache_bytes for node in plan.nodes}):
                 if plan.placement != "long" or self._long_turn.acquire(blocking=False):
-                    run.planned(start)
+                    run.planned(start, len(plan.tiles) * max(1, round(1 / share)))
                     return plan
                 self._cache.unpin(plan.claims)
 
@@ -177,7 +177,7 @@ class Executor:
             run.advance(share / len(plan.tiles))
         if key is not None and can_replay(plan, tile) and self._replays.has_seen(key):
             held = [shard for shard in shards if isinstance(shard, Shard)]
-            self._replays.keep(key, Replay(plan, tile), self._backend.nodes(), held)
+            self._replays.keep(key, Replay(run.product, plan, tile), self._backend.nodes(), held)
 
 
 def _tall(product: Product, out: Arrays) -> Arrays:

@@ -7,13 +7,13 @@ product before has just emptied. A replay keeps their outcome, and lasts only as
 import weakref
 from collections.abc import Hashable, Sequence
 
+from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.outputs import Arrays
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Node, Shard
-from tilemul_workers._running.keys import inline_side
 
 _MOST_REPLAYS = 128
 _MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias
@@ -32,13 +32,16 @@ def can_replay(plan: Plan, tile: BoundTile) -> bool:
 class Replay:
     """A plan of one tile, bound to its shards. It keeps neither operand alive."""
 
-    def __init__(self, plan: Plan, tile: BoundTile) -> None:
-        self._conversion, self._tile = plan.narrow.conversion, tile
+    def __init__(self, product: Product, plan: Plan, tile: BoundTile) -> None:
+        self._transposed, self._conversion, self._tile = plan.narrow.transposed, plan.narrow.conversion, tile
+        self._kind, self._outputs, self._dtype = product.output_kind, product.outputs, product.dtype
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
 
-    def run(self, product: Product) -> Arrays:
-        arrays = self._tile.run(self._conversion.apply(inline_side(product).dense))
-        return product.shaped(product.output_kind.finished(arrays, product.dtype))
+    def run(self, inline: Array) -> Arrays:
+        """The result for an inline operand of the same shape and type as before."""
+        lines = inline[None] if inline.ndim == 1 else inline.T if self._transposed else inline
+        arrays = self._kind.finished(self._tile.run(self._conversion.apply(lines)), self._dtype)
+        return {name: arrays[name].reshape(shape) for name, (shape, _) in self._outputs.items()}
 
 
 class Replays:

@@ -64,6 +64,7 @@ class Run:
         self.future.set_running_or_notify_cancel()  # so that only `cancel` below can end it early
         self.started = False
         self.progress = 0.0
+        self.tiles: int | None = None  # how many it has in all, once it is planned
         self.spans: list[Span] = []
         self._submitted = time.time()
         self._deadline_seconds = deadline_seconds
@@ -97,9 +98,10 @@ class Run:
             self.cancel()
             raise
 
-    def planned(self, start: float) -> None:
+    def planned(self, start: float, tiles: int) -> None:
         """Notes that planning began then, and is over. Of a stack's steps, only the first is noted."""
         if not self.spans:
+            self.tiles = tiles
             self.spans.append(Span("queue", "service", self._submitted, start))
             self.record("plan", start)
 
@@ -112,6 +114,7 @@ class Run:
 
     def replayed(self, start: float, extent: Extent) -> None:
         """Notes a run that began then as one tile, on a plan that was ready."""
+        self.tiles = 1
         self.spans += Span("queue", "service", self._submitted, start), Span("plan", "service", start, start)
         self.record("tile", start, extent)
 
@@ -125,6 +128,7 @@ class Run:
 
     def adopt(self, merged: "Run") -> None:
         """Takes the trace of the product that this one was merged into."""
+        self.tiles = merged.tiles
         self.spans += [span._replace(start=self._submitted) for span in merged.spans[:1]] + merged.spans[1:]
 
     def advance(self, share: float) -> None:

@@ -6,15 +6,17 @@ import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, UnavailableError
 from tilemul._contract.reports import CacheInfo
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._product.epilogue import SumOverflowError
 from tilemul_workers._product.outputs import Arrays
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.executor import Executor
-from tilemul_workers._running.keys import merge_key, replay_key
+from tilemul_workers._running.keys import inline_side, merge_key, replay_key
 from tilemul_workers._running.merging import SMALL_OPERATIONS, MergeQueue, merge, split
 from tilemul_workers._running.run import Run, explained
 
@@ -80,17 +82,17 @@ class Scheduler:
                 self._threads.submit(self._serve, run, lambda: self._executor.execute(run))
         return run
 
-    def multiply(self, product: Product, out: Arrays | None = None) -> Arrays:
+    def multiply(self, product: Product) -> Arrays:
         """Runs it on the calling thread, where Ctrl-C stops it. A small one that must wait may merge."""
         try:
-            if out is not None or not _may_be_small(product):
-                return self._executor.execute(Run(product, out))
+            if not _may_be_small(product):
+                return self._executor.execute(Run(product))
             if not self._small_turn.acquire(blocking=False):
                 with (run := self.submit(product)).cancelled_on_error():
                     return run.future.result()
             try:
                 key = replay_key(product, merge_key(product))
-                if replayed := self._executor.replay(product, key):
+                if replayed := self._executor.replay(key, inline_side(product).matrix):
                     return replayed[0]
                 plan = self._executor.reserve(run := Run(product), product)
                 if plan.placement == "small":
@@ -102,6 +104,18 @@ class Scheduler:
             raise
         except Exception as error:
             raise explained(error, product) from error.__cause__
+
+    def replay(self, key: Hashable | None, inline: Array) -> Arrays | None:
+        """The result for new inline values, on the calling thread. With None, ask `multiply`."""
+        if not self._small_turn.acquire(blocking=False):
+            return None
+        try:
+            replayed = self._executor.replay(key, inline)
+        except (SumOverflowError, MemoryError):
+            return None
+        finally:
+            self._small_turn.release()
+        return replayed[0] if replayed else None
 
     def cache_info(self) -> CacheInfo:
         nodes = {node.id: node for node in self._backend.nodes()}
@@ -161,7 +175,7 @@ class Scheduler:
         """Its result. For a product that turns out not to be small, its reserved plan."""
         run.check()
         start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
-        if replayed := self._executor.replay(run.product, key):
+        if replayed := self._executor.replay(key, inline_side(run.product).matrix):
             run.replayed(start, replayed[1])
             return replayed[0]
         plan = self._executor.reserve(run, run.product, share=merged)

@@ -2,28 +2,24 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.files import replacing
-from tilemul._contract.sparse import to_scipy
+from tilemul._contract.files import replacing, report_notes
 from tilemul._contract.wire import json_arrays, npy, raw, tensors
 from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply
 from tilemul._http.channel import Reply
 from tilemul._http.sinks import FileSink
 from tilemul._http.transport import Body, Request
-from tilemul._sdk.operands import FilePath
+from tilemul._sdk.operands import FilePath, as_result
 
 _MEDIA_TYPE_OF_SUFFIX = {
     ".npy": npy.MEDIA_TYPE,
@@ -33,8 +29,6 @@ _MEDIA_TYPE_OF_SUFFIX = {
 _SUFFIXES_OF_OTHER_FORMATS = (".npz", ".csv", ".tsv", ".mtx", ".gz")
 _BINARY = "application/octet-stream"  # .npy or safetensors, even for a job that was submitted as JSON
 _JSON_ARRAYS = re.compile(rb'\{("\w+":\{)?"shape":\[[\d,]*\],"dtype":')
-
-_log = logging.getLogger("tilemul")
 
 
 @dataclass(frozen=True)
@@ -99,12 +93,7 @@ def result_of(reply: Reply, to: Destination) -> Any:
         outputs = decode_reply(reply.body)
     except BadFileError as error:
         raise reply.foreign() from error
-    if "indices" in outputs:
-        return outputs["values"], outputs["indices"]
-    [matrix] = outputs.values()
-    if isinstance(matrix, np.ndarray):
-        return matrix if matrix.ndim else matrix[()]
-    return to_scipy(matrix)
+    return as_result(outputs)
 
 
 def _holds_arrays(body: raw.Buffer, accept: str) -> bool:
@@ -119,12 +108,6 @@ def _holds_arrays(body: raw.Buffer, accept: str) -> bool:
     except BadFileError:
         return False
     return True
-
-
-def report_notes(notes: Iterable[str]) -> None:
-    """Tell the user what the server's reader skipped in a file."""
-    for note in notes:
-        _log.warning("%s", note)
 
 
 def report_header_notes(reply: Reply) -> None:

@@ -8,24 +8,24 @@ from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
-from tilemul._contract.file_options import FileOptions, expect_no_file_options
+from tilemul._contract.file_options import FileOptions
+from tilemul._contract.files import report_notes
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import npy, query, tensors
 from tilemul._contract.wire.messages import FileBytes
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, target
 from tilemul._http.transport import Request
-from tilemul._sdk.calls.bodies import destination, file_of, post, report_notes, result_of
-from tilemul._sdk.operands import FilePath, OperandLike, Stored, map_file, resolve
+from tilemul._sdk import arguments
+from tilemul._sdk.calls.bodies import destination, file_of, post, result_of
+from tilemul._sdk.operands import FilePath, OperandLike
 
 
 async def put(
     channel: Channel, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
 ) -> MatrixRecord:
-    if not isinstance(name, str | None):
-        raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
     dtype = None if dtype is None else supported_dtype(dtype).name
-    content, known_as = await channel.transport.compute(lambda: _content(x, dtype, options))
+    content, known_as = await channel.transport.compute(lambda: _content(x, name, dtype, options))
     if known_as is not None:
         request = Request("POST", target("matrices", id=known_as, name=name))
         try:
@@ -44,19 +44,13 @@ async def put(
 
 
 def _content(
-    x: OperandLike, dtype: str | None, options: FileOptions
+    x: OperandLike, name: str | None, dtype: str | None, options: FileOptions
 ) -> tuple[Array | Csr | FileBytes | None, str | None]:
     """What to upload, if anything can be, and the id that it will have, if that can be told here."""
-    content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
+    content = arguments.to_store(x, name, dtype, options)
     if isinstance(content, FileBytes):
         return content, _id_of_file(content, dtype, options.tensor)
-    expect_no_file_options(options)
     if isinstance(content, str):
-        assert isinstance(x, Stored)
-        if transposed or dtype not in (None, x._record.dtype):
-            raise InvalidRequestError(
-                "put() can only give a stored matrix another name; download() it to change it"
-            )
         return None, content
     matrix = convert(content, dtype, what="x")
     return matrix, content_id(matrix)
@@ -82,14 +76,8 @@ def _id_of_file(file: FileBytes, dtype: str | None, tensor: str | None) -> str |
     return None
 
 
-def _reference(id_or_name: object) -> str:
-    if not isinstance(id_or_name, str) or not id_or_name.strip(".") or "/" in id_or_name:
-        raise InvalidRequestError(f"{repr(id_or_name)[:80]} is not a stored matrix's name or id")
-    return id_or_name
-
-
 async def find(channel: Channel, id_or_name: str) -> MatrixRecord:
-    return await channel.fetch_json("GET", target("matrices", _reference(id_or_name)), MatrixRecord)
+    return await channel.fetch_json("GET", target("matrices", arguments.reference(id_or_name)), MatrixRecord)
 
 
 async def find_all(channel: Channel) -> list[MatrixRecord]:
@@ -99,18 +87,15 @@ async def find_all(channel: Channel) -> list[MatrixRecord]:
 async def download(
     channel: Channel, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
 ) -> Any:
-    if transposed and out is not None:
-        raise InvalidRequestError("a file gets the matrix as it is stored; download it without .T")
+    arguments.expect_as_stored(transposed, out)
     with destination(out) as to, progress_bars(progress) as meter:
         request = Request("GET", target("matrices", record.id, "data"), {"Accept": to.accept})
         matrix = result_of(await channel.fetch(request, sink=to.sink, meter=meter), to)
-    if not transposed:
-        return matrix
-    return matrix.T if record.sparse else matrix.mT
+    return arguments.oriented(matrix, transposed)
 
 
 async def delete(channel: Channel, id_or_name: str) -> None:
-    await channel.delete(target("matrices", _reference(id_or_name)))
+    await channel.delete(target("matrices", arguments.reference(id_or_name)))
 
 
 async def delete_pinned(channel: Channel, record: MatrixRecord) -> None:

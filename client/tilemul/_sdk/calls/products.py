@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
-from tilemul._contract.file_options import split_file_options
-from tilemul._contract.options import parse_options
 from tilemul._contract.records import JobRecord, MatrixRecord
 from tilemul._contract.wire import query, raw
 from tilemul._contract.wire.messages import encode_request
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, Meter
+from tilemul._sdk import arguments
 from tilemul._sdk.calls import jobs
 from tilemul._sdk.calls.bodies import Destination, destination, post, report_header_notes, result_of
-from tilemul._sdk.foreign import adapted
-from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve_pair
+from tilemul._sdk.operands import FilePath, OperandLike, Stored
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's
 # disk, and in return it reports progress and outlives a broken connection.
@@ -39,8 +37,7 @@ async def matmul(
 ) -> Any:
     """The result, which with `store_as` is a `MatrixRecord`."""
     store_as = options.get("store_as")
-    if store_as is not None and out is not None:
-        raise InvalidRequestError("give store_as or out, not both")
+    arguments.expect_one_destination(store_as, out)
     body = await _encoded(channel, a, b, options)
     wait = _WAIT_SECONDS_WITH_BARS if progress else _WAIT_SECONDS
     wait = min(wait, (channel.transport.timeout or np.inf) / 2)
@@ -90,24 +87,12 @@ async def explain(channel: Channel, a: OperandLike, b: OperandLike, options: Map
     return reply.parse(Plan)
 
 
-def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str, Any]:
-    if k is None or "top_k" in options:
-        raise InvalidRequestError("topk() takes the number of values as k, its third argument")
-    return {**options, "top_k": k, "largest": largest}
-
-
 @contextlib.contextmanager
 def _paths_explained(*operands: OperandLike) -> Iterator[None]:
-    """`put` takes a string for a file's path, so it is easy to expect the same of a product."""
     try:
         yield
     except NotFoundError as error:
-        for operand in operands:
-            if isinstance(operand, str) and repr(operand) in str(error) and os.path.isfile(operand):
-                raise NotFoundError(
-                    f"no stored matrix is named {operand!r}; for the file, pass pathlib.Path({operand!r})"
-                ) from None
-        raise
+        raise arguments.path_explained(error, *operands) from None
 
 
 async def _see_through(channel: Channel, job: JobRecord, to: Destination, meter: Meter | None) -> Any:
@@ -130,13 +115,5 @@ async def _encoded(channel: Channel, a: OperandLike, b: OperandLike, options: Ma
 
 
 def _encode(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
-    given = {}
-    if options:
-        file_options, options = split_file_options(options)
-        given = query.given(parse_options({name: adapted(value, name) for name, value in options.items()}))
-        given |= file_options.given()
-    (first, turn_a), (second, turn_b) = resolve_pair(a, b, given.get("a_dtype"), given.get("b_dtype"))
-    for option, turn in (("transpose_a", turn_a), ("transpose_b", turn_b)):
-        if turn:
-            given[option] = not given.get(option)
-    return encode_request(first, second, given)
+    first, second, checked, file_options = arguments.to_multiply(a, b, options)
+    return encode_request(first, second, query.given(checked) | (file_options.given() if options else {}))

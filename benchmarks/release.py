@@ -1,0 +1,53 @@
+"""This checkout's service against the last release's, each with its own SDK and server, in turns.
+
+The release is installed under build/ from the git history. RELEASE_PYTHON names another installation of it.
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import release_cases
+from benchmarks.harness import Outcome, heading, row, wait_until_idle
+
+RELEASE = "f7de926"
+_ROUNDS = 9
+
+
+def release_python() -> str:
+    if given := os.environ.get("RELEASE_PYTHON"):
+        return given
+    folder = Path("build", RELEASE).absolute()
+    if not (folder / "bin" / "tilemul").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        source = f"git+{Path.cwd().as_uri()}@{RELEASE}"
+        subprocess.run([folder / "bin" / "pip", "install", "-q", "-c", "constraints.txt", source], check=True)
+    return str(folder / "bin" / "python")
+
+
+def release(_: None) -> None:
+    heading(f"Service: against release {RELEASE}")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with contextlib.ExitStack() as stack:
+        sides = [
+            stack.enter_context(subprocess.Popen([python, "-P", release_cases.__file__], **pipes))
+            for python in (sys.executable, release_python())
+        ]
+
+        def ask(side: subprocess.Popen, case: str) -> list[str]:
+            wait_until_idle()
+            print(case, file=side.stdin)
+            return side.stdout.readline().split()
+
+        for case in release_cases.CASES:
+            assert ask(sides[0], case)[1] == ask(sides[1], case)[1], f"the bits of {case} differ"
+            rounds = [[float(ask(side, case)[0]) for side in sides] for _ in range(_ROUNDS)]
+            ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
+            row(case, Outcome(ours, "the release", theirs, [old / new for new, old in rounds]), None)
+
+
+SUITES = {"release": release}
+CONTEXT = contextlib.nullcontext

@@ -1,0 +1,66 @@
+"""One side of `release.py`, so it uses only released names. For each case that it reads, it prints the median
+time of a burst, and a digest of the result."""
+
+import functools
+import hashlib
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import scipy.sparse
+
+import tilemul
+
+
+def _normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _dense(rows, size, **options):
+    return lambda tm: functools.partial(
+        tm.matmul, _normal(rows, size), tm.put(_normal(size, size)), **options
+    )
+
+
+def _crowd(tm):
+    pool, ask = ThreadPoolExecutor(32), _dense(1, 4096)(tm)
+    return lambda: list(pool.map(lambda _: ask(), range(256)))
+
+
+def _search(queries):
+    return lambda tm: functools.partial(tm.topk, _normal(queries, 384), tm.put(_normal(500_000, 384)).T, 10)
+
+
+def _sparse(tm):
+    matrix = scipy.sparse.random_array((4096, 4096), density=0.1, format="csr", dtype=np.float32, rng=0)
+    return functools.partial(tm.matmul, tm.put(matrix), _normal(4096, 256))
+
+
+CASES = {
+    "1 x 64 x 64": _dense(1, 64),
+    "8 x 4096 x 4096": _dense(8, 4096),
+    "8 x 4096 x 4096, on the workers": _dense(8, 4096, placement="workers"),
+    "256 single rows x 4096 x 4096, from 32 threads": _crowd,
+    "256 x 4096 x 4096": _dense(256, 4096),
+    "4096 cubed": lambda tm: functools.partial(tm.matmul, *[tm.put(_normal(4096, 4096))] * 2),
+    **{f"top 10 of 500,000, {count} x 384 queries": _search(count) for count in (1, 16, 256)},
+    "CSR 4096 x 4096 at 10%, x 256 columns": _sparse,
+}
+
+
+def main():
+    with tilemul.local() as tm:
+        prepared = functools.cache(lambda case: CASES[case](tm))
+        for line in sys.stdin:
+            call, times = prepared(line.strip()), []
+            stop = time.perf_counter() + 0.3
+            while (start := time.perf_counter()) < stop:
+                result = call()
+                times.append(time.perf_counter() - start)
+            print(statistics.median(times), hashlib.sha256(np.array(result)).hexdigest(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

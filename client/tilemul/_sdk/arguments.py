@@ -1,0 +1,127 @@
+"""What a call's arguments mean, the same for a server and for the embedded library."""
+
+import functools
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
+from tilemul._contract.files import map_file
+from tilemul._contract.options import Options, parse_options
+from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._sdk.foreign import adapted
+from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
+
+_PLAIN_TYPES = frozenset({bool, int, str, type(None)})
+
+
+def to_multiply(
+    a: OperandLike, b: OperandLike, given: Mapping[str, Any]
+) -> tuple[WireOperand, WireOperand, Options, FileOptions]:
+    """A product's operands, and its options with the transposition of any handle among them."""
+    options, file_options = _parsed(given)
+    (first, transpose_a), (second, transpose_b) = resolve_pair(a, b, options.a_dtype, options.b_dtype)
+    if transpose_a or transpose_b:
+        flags = {
+            "transpose_a": options.transpose_a != transpose_a,
+            "transpose_b": options.transpose_b != transpose_b,
+        }
+        changed = {name: value or None for name, value in flags.items()}
+        options = _parsed({**given, **changed})[0] if _is_plain(given) else options.model_copy(update=flags)
+    return first, second, options, file_options
+
+
+def _is_plain(given: Mapping[str, Any]) -> bool:
+    return _PLAIN_TYPES.issuperset(map(type, given.values()))
+
+
+def _parsed(given: Mapping[str, Any]) -> tuple[Options, FileOptions]:
+    """Checking options takes longer than a small product, so those with no array or float are remembered."""
+    return (_remembered if _is_plain(given) else _parse)(**given)
+
+
+def _parse(**given: Any) -> tuple[Options, FileOptions]:
+    file_options, others = split_file_options(given)
+    return parse_options({name: adapted(value, name) for name, value in others.items()}), file_options
+
+
+_remembered = functools.lru_cache(maxsize=256, typed=True)(_parse)
+
+
+def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    if k is None or "top_k" in options:
+        raise InvalidRequestError("topk() takes the number of values as k, its third argument")
+    return {**options, "top_k": k, "largest": largest}
+
+
+def expect_one_destination(store_as: str | None, out: FilePath | None) -> None:
+    if store_as is not None and out is not None:
+        raise InvalidRequestError("give store_as or out, not both")
+
+
+def path_explained(error: NotFoundError, *operands: OperandLike) -> NotFoundError:
+    """`put` takes a string for a file's path, so it is easy to expect the same of a product."""
+    for operand in operands:
+        if isinstance(operand, str) and repr(operand) in str(error) and os.path.isfile(operand):
+            return NotFoundError(
+                f"no stored matrix is named {operand!r}; for the file, pass pathlib.Path({operand!r})"
+            )
+    return error
+
+
+def to_store(x: OperandLike, name: str | None, dtype: str | None, options: FileOptions) -> WireOperand:
+    """What `put` was given: a matrix, a file's bytes, or the id of one that is stored."""
+    if not isinstance(name, str | None):
+        raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
+    content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
+    if not isinstance(content, FileBytes):
+        expect_no_file_options(options)
+    if isinstance(x, Stored) and (transposed or dtype not in (None, x._record.dtype)):
+        raise InvalidRequestError(
+            "put() can only give a stored matrix another name; download() it to change it"
+        )
+    return content
+
+
+def reference(id_or_name: object) -> str:
+    if not isinstance(id_or_name, str) or not id_or_name.strip(".") or "/" in id_or_name:
+        raise InvalidRequestError(f"{repr(id_or_name)[:80]} is not a stored matrix's name or id")
+    return id_or_name
+
+
+def expect_as_stored(transposed: bool, out: FilePath | None) -> None:
+    if transposed and out is not None:
+        raise InvalidRequestError("a file gets the matrix as it is stored; download it without .T")
+
+
+def oriented(matrix: Any, transposed: bool) -> Any:
+    """A downloaded array or SciPy matrix, as its handle shows it."""
+    return (matrix.mT if hasattr(matrix, "mT") else matrix.T) if transposed else matrix
+
+
+def to_pack(
+    x: OperandLike, tile: Sequence[int], inner: bool, outer: bool, pad: float
+) -> tuple[WireOperand, dict[str, Any]]:
+    content, transposed = resolve(x, "x")
+    tile = _pair(tile, "tile")
+    if transposed:  # the tiles of a transpose are the transposed tiles, in transposed order
+        tile, inner, outer = tile[::-1], not inner, not outer
+    return content, {"tile": tile, "transpose_inner": inner, "transpose_outer": outer, "pad": pad}
+
+
+def to_unpack(
+    x4: OperandLike, shape: Sequence[int], inner: bool, outer: bool
+) -> tuple[WireOperand, dict[str, Any]]:
+    content, transposed = resolve(x4, "x4")
+    inner = bool(inner) != transposed  # .T swaps the last two axes, which are a tile's
+    return content, {"shape": _pair(shape, "shape"), "transpose_inner": inner, "transpose_outer": outer}
+
+
+def _pair(sizes: Any, name: str) -> tuple[int, int]:
+    try:
+        rows, columns = map(operator.index, sizes)
+    except (TypeError, ValueError):
+        raise InvalidRequestError(f"{name} must be two whole numbers, not {repr(sizes)[:60]}") from None
+    return rows, columns
