@@ -48,7 +48,7 @@ def test_labels_are_left_out(text):
 @pytest.mark.parametrize("repeats", [1, 1000])
 def test_any_token_is_a_label(top, delimiter, repeats):
     tokens = ["play", "##ing", "%", "ball", "#", "//", "```", "Größe", "猫", "nan", "'", "and", "it", "is"]
-    tokens += ['"', ",", ":", "2008", "of", "a", "an", "to", "total"] if delimiter == " " else []
+    tokens += ['"', ",", ":", "2008", "of", "a", "an", "total", "to"] if delimiter == " " else []
     tokens *= repeats
     text = "".join(delimiter.join([token, f"{row}.5", "-1"]) + "\n" for row, token in enumerate(tokens))
     assert dense(top.format(len(tokens)) + text).tolist() == [[row + 0.5, -1] for row in range(len(tokens))]
@@ -73,6 +73,7 @@ def test_any_token_is_a_label(top, delimiter, repeats):
         ("l.5,O.5 / 2.5,3.5", "line 1, column 1: 'l.5'", {"header": [(1, 2)]}),
         ("a,1,2 / b,3,4", "line 1, column 1: 'a'", {"index_column": [(2, 2)]}),
         ("w,x / a,1 / b,2 / 7,3", "line 2, column 1: 'a'", {"index_column": [(3, 1)]}),
+        ("a 1.5 / b 2.5 / Total 4", "line 3: .*totals", {"index_column": [(3, 1)]}),
         ("w,x / a,1 / total,2", "line 3: .*totals", {"index_column": [(2, 1)]}),
     ],
 )
@@ -192,7 +193,7 @@ def test_ordinary_rows_are_parsed_by_numpy_in_blocks(monkeypatch, row):
     monkeypatch.setattr(table._Body, "_by_cell", None)
     monkeypatch.setattr(np, "loadtxt", lambda p, **form: sizes.append(len("".join(p))) or loadtxt(p, **form))
     assert (dense(row * 5000)[:, 0] == 1.5).all()
-    assert len(slow) < 5
+    assert len(slow) < 1010  # those that tell the decimal mark
     assert max(sizes) < 2100
 
 

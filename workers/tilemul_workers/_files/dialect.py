@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ _QUOTED = re.compile(r"""^(["'])(.*)\1$""")
 _TO_ASCII = {0x2212: "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d?\d?([, '\u2019\u00a0\u2009\u202f])\d\d\d(?:\1\d\d\d)*+(?=\.|$)")
-_NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d{1,9})?|nan|inf|infinity)", re.ASCII)
+NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d{1,9})?|nan|inf|infinity)", re.ASCII)
 
 
 class Dialect(NamedTuple):
@@ -30,7 +30,7 @@ class Dialect(NamedTuple):
     delimiter: str
     decimal: str = "."
 
-    def parse(self, lines: list[str], width: int, labels: dict[int, Callable[[str], int]]) -> Array | None:
+    def parse(self, lines: list[str], width: int, labels: dict[int, Any]) -> Array | None:
         """The float64 rows, by NumPy's reader. `labels` has its converter for each column of text.
 
         None if a line needs `cells` and `number`, which know more spellings and keep 64-bit integers exact.
@@ -84,7 +84,7 @@ def _respelled(cell: str, decimal: str) -> str | None:
     cell = cell.translate(_SWAP_MARKS) if decimal == "," else cell
     if grouped := _THOUSANDS.match(cell):
         cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
-    return cell.replace("d", "e") if _NUMBER.fullmatch(cell) else {"true": "1", "false": "0"}.get(cell)
+    return cell.replace("d", "e") if NUMBER.fullmatch(cell) else {"true": "1", "false": "0"}.get(cell)
 
 
 def is_number(cell: str) -> bool:

@@ -11,11 +11,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from tilemul._contract.file_options import FileOptions
-from tilemul_workers._files.dialect import SPACES, Dialect, is_number
+from tilemul_workers._files.dialect import NUMBER, SPACES, Dialect, is_number
 from tilemul_workers._files.text import Line
 
 SPREADSHEET_ERROR = r"#(?:[A-Z/0]+[!?]|N/?[AV]\b|#{2,}(?=[,;\t]))"
 NUMERAL, MISSING, EMPTY, QUANTITY, WORD = "n", "m", " ", "q", "w"
+TEXT = MISSING + EMPTY + QUANTITY + WORD  # the kinds that a column of text may hold
 
 _MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]|{SPREADSHEET_ERROR}", re.IGNORECASE)
 _QUANTITY = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d|\W*+[lIOo]?\d*+[.,]\d+$")  # 5%, $5, 1st, l.5
@@ -40,14 +41,14 @@ class Heading(NamedTuple):
     width: int  # with the labels
     names: list[str]  # the header's, if there is one
     indexed: bool  # whether the first column labels the rows, whatever it holds
-    labels: list[int]  # the columns that are not data: the index, and named ones that hold only text
+    labels: set[int]  # the columns that are not data: the index, and named ones that hold only text
     notes: list[str]
 
 
 @functools.lru_cache(maxsize=1 << 8)
 def kind(cell: str) -> str:
     """Words such as `nan` and `true` count as `MISSING`, since they could as well be labels."""
-    if is_number(cell):
+    if NUMBER.fullmatch(cell) or is_number(cell):  # the first is a short cut
         return MISSING if cell[-1].isalpha() else NUMERAL
     if not cell or _MISSING.fullmatch(cell):
         return MISSING if cell else EMPTY
@@ -61,10 +62,10 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
     above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
     rows, index = table[len(above) :], options.index_column
-    for row in above if rows else ():  # a named column without values is missing data
-        width = max(
-            width, len(row.cells) if rows[0].line.text.count(dialect.delimiter) + 1 == len(row.cells) else 0
-        )
+    if rows and any(
+        len(row.cells) == rows[0].line.text.count(dialect.delimiter) + 1 > width for row in above
+    ):
+        width = rows[0].line.text.count(dialect.delimiter) + 1  # named columns without values: missing data
     headers = [row.cells for row in above if len(row.cells) == width]
     if rows and not headers and options.header is not False:
         corner = rows[0].cells[0] in _UNNAMED and rows[1:] and all(row.cells[0] for row in rows[1:])
@@ -72,24 +73,23 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
         if one_short and not corner and _heads_row_names(above[-1], rows, index):
             headers, index = [["", *above[-1].cells]], index is not False
         elif options.header or (corner and index is not False):
-            above.append(rows.pop(0))
-            headers = [above[-1].cells]
+            above, headers, rows = [*above, rows[0]], [rows[0].cells], rows[1:]
     if not any(row.shape.strip() for row in rows):
         raise sample[0].error(f"the file holds no rows of numbers; it starts with {sample[0].text[:60]!r}")
 
-    columns = list(map("".join, itertools.zip_longest(*(row.shape for row in rows), fillvalue=EMPTY)))[:width]
+    columns = list(map("".join, zip(*(row.shape[:width].ljust(width) for row in rows), strict=True)))
     if index is None and not headers and dialect.delimiter == SPACES and rows[1:]:  # GloVe
         index = _mostly_words(columns[0]) and not all(map(_is_whole, rows[0].cells[1:]))
         index = index or (width > 1 and all(_ROW_NAME.fullmatch(row.line.text) for row in rows))
-    text = [n for n, kinds in enumerate(columns) if headers and NUMERAL not in kinds and _mostly_words(kinds)]
-    labels = [0] * bool(index) + [column for column in text if column or index is None]
-    labels = [] if len(labels) == width else labels
+    text = {n for n, kinds in enumerate(columns) if headers and NUMERAL not in kinds and _mostly_words(kinds)}
+    labels = text if index is None else text | {0} if index else text - {0}
+    labels = labels if len(labels) < width else set()
     unnamed = headers and all(names[0] in _UNNAMED for names in headers)
     if unnamed and index is None and 0 not in labels and columns[0].strip():
         raise above[-1].line.error(f"the first column has no name or lacks a value, and {_MAY_BE_INDEX}")
     notes = [] if headers or options.header is False else _doubt_first_row(rows, len(labels))
     last_line, names = above[-1].line.number if above else 0, headers[0] if headers else []
-    for column in labels[:_MOST_COLUMNS_NAMED]:
+    for column in sorted(labels)[:_MOST_COLUMNS_NAMED]:
         name = "".join(f", {name[:40]!r}" for name in names[column : column + 1] if name)
         notes.append(f"skipped column {column + 1}{name}: {'labels' if index and not column else 'text'}")
     notes += [f"skipped {len(labels):,} columns in all"] * (len(labels) > _MOST_COLUMNS_NAMED)

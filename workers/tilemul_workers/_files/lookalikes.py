@@ -9,7 +9,6 @@ from tilemul_workers._files.text import Line, Text
 _OCTAVE_TYPE = re.compile(r"^[#%] (?:type: [\w ]*(?:matrix|scalar|range|string|bool)|ndims: \d+)$")
 _OCTAVE_TABLE = re.compile(r". type: (global )?((float )?matrix|\w* ?scalar|bool)")
 _VECTOR = re.compile(r'(^|[,;|\t]) *"?(\w+\(|c)?[\[({]+ *(np\.\w+\()?-?\d[-+\d.e]*+\)?([,; ]+-?\w|]"?$)')
-_DELIMITER = re.compile(r'[,;|\t](?=[^"]*+(?:"[^"]*+"[^"]*+)*+$)')  # outside quotes
 
 
 def refuse_octave(text: Text) -> None:
@@ -24,12 +23,12 @@ def refuse_octave(text: Text) -> None:
 def refuse_vectors(sample: list[Line]) -> None:
     """A column with a vector in each cell would pass for text."""
     for line in sample[1:]:
-        if vector := _VECTOR.search(line.text[:10_000]):
-            names, before = (
-                _DELIMITER.split(text) for text in (sample[0].text[:10_000], line.text[: vector.end(1)])
+        if vector := _VECTOR.search(line.text[: 1 << 20]):
+            before = re.split(r"[,;|\t]", re.sub(r'"[^"]*"', "", line.text[: vector.end(1)]))
+            name = "".join(re.split(r"[,;|\t]", sample[0].text)[len(before) - 1 :][:1]).strip('"')[:40]
+            raise line.error(
+                f"the column {name!r} holds vectors; save it as Parquet, or with a number a cell"
             )
-            cause = f"the column {''.join(names[len(before) - 1 :][:1])[:40]!r} holds vectors"
-            raise line.error(f"{cause}; save the table as Parquet, or with one number a cell")
 
 
 def refuse_split_numbers(sample: list[Line]) -> None:

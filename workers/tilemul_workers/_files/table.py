@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tilemul._contract.wire.json_arrays import LargeNumber
 from tilemul._contract.wire.raw import Buffer
 from tilemul_workers._files import lookalikes, word2vec
 from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number
-from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, WORD, Heading, find_heading, kind
+from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, TEXT, WORD, Heading, find_heading, kind
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Line, Skipped, Text
 from tilemul_workers._product.request import Operand
@@ -22,8 +23,8 @@ _NO_ROW = re.compile(
     rf"|(?P<a_comment>\s*+(?!{SPREADSHEET_ERROR})(?:#|%|//))"
 )
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t;|, ])"?[,;\t]*', re.IGNORECASE)  # tells Excel the delimiter
-_MAYBE_DECIMAL_COMMA = {",": r'"[^",\n]*\d,\d', ";": "[.,]", "\t": r",|\.\d\d0\b"}  # else, any comma
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_MAYBE_DECIMAL_COMMA = {",": r'"[^",\n]*\d,\d', ";": "[.,]"}  # by delimiter; with others, any comma
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum):?$", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 5, 1 << 16
 _OBJECT_BYTES = 48  # a pointer, a Python float, and the float64 that it came from
 
@@ -40,7 +41,7 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
     lookalikes.refuse_vectors(sample)
     declared = _SEPARATOR_LINE.fullmatch(sample[0].text)
     dialect = Dialect(options.delimiter or (declared[1] if declared else find_delimiter(sample)))
-    if not options.delimiter:
+    if not options.delimiter and not declared:
         lookalikes.refuse_split_numbers(sample)
     words = word2vec.find_heading(sample, dialect, options)
     heading = words or find_heading(sample, dialect, options)
@@ -50,7 +51,11 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
     data = np.frombuffer(values, np.float64).reshape(-1, heading.width - len(heading.labels))
     if words:
         word2vec.check_count(sample[0], len(data))
-    if not (heading.names or heading.labels) and options.header is None and dialect.delimiter.isspace():
+    elif (
+        heading.labels and not options.index_column and any(map(_TOTAL.match, dialect.cells(body.last.text)))
+    ):
+        raise body.last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
+    elif not (heading.names or heading.labels) and options.header is None and dialect.delimiter.isspace():
         lookalikes.refuse_entries(data, heading.first_row)
     if body.large:
         reading.admit_in_memory(data.size * _OBJECT_BYTES, "a table with numbers beyond 2**53")
@@ -75,7 +80,7 @@ class _Body:
     def __init__(self, text: Text, dialect: Dialect, heading: Heading, reading: Reading) -> None:
         self._text, self._dialect, self._heading, self._reading = text, dialect, heading, reading
         self._gap: Line | None = None  # an empty row, which no other row may follow
-        self.skipped = Skipped()
+        self.skipped, self.last = Skipped(), heading.first_row
         self.large: dict[int, LargeNumber] = {}  # by flat position: those whose digits float64 would lose
         stated = reading.options.decimal
         decimal, self.assumed = (stated, []) if stated else find_decimal(self._cells(), dialect.delimiter)
@@ -83,8 +88,9 @@ class _Body:
 
     def values(self) -> Iterator[bytes]:
         """The rows as float64, a block at a time."""
-        heading, parse, done, last = self._heading, self._dialect.parse, 0, self._heading.first_row
-        labels: dict[int, Callable[[str], int]] = dict.fromkeys(heading.labels, _only_text)
+        heading, parse, done = self._heading, self._dialect.parse, 0
+        # NumPy's converters: any label will do for an index, but a numeral in a column of text is an error.
+        labels: dict[int, Any] = dict.fromkeys(heading.labels, lambda cell: TEXT.index(kind(cell.strip())))
         labels |= {0: len} if heading.indexed else {}
         for block in self._text.blocks():
             texts = block.text.split("\n")
@@ -96,19 +102,17 @@ class _Body:
             else:
                 lines = list(self._rows(block.lines()))
                 rows = parse([line.text for line in lines], heading.width, labels)
-            values = np.delete(rows, heading.labels, 1) if rows is not None else self._by_cell(lines, done)
-            done, last = done + values.size, lines[-1] if lines else last
+            values = self._by_cell(lines, done) if rows is None else np.delete(rows, list(labels), 1)
+            done, self.last = done + values.size, lines[-1] if lines else self.last
             yield values.tobytes()
-        if labels and not heading.indexed and any(map(_TOTAL.fullmatch, self._dialect.cells(last.text))):
-            raise last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
 
     def _cells(self) -> Iterator[tuple[Line, int, str]]:
-        """The cells of data, or none if the file has nothing that could be a decimal comma."""
-        comma = re.compile(_MAYBE_DECIMAL_COMMA.get(self._dialect.delimiter, ","))
-        if any(comma.search(block.text) for block in self._text.blocks(after=self._heading.last_line)):
-            for line in itertools.filterfalse(self._why_skipped, self._text.lines()):
-                cells = enumerate(self._dialect.cells(line.text))
-                yield from ((line, n, cell) for n, cell in cells if n not in self._heading.labels)
+        """The cells of data: only the first few, if the file has nothing that could be a decimal comma."""
+        comma, heading = _MAYBE_DECIMAL_COMMA.get(self._dialect.delimiter, ","), self._heading
+        found = any(re.search(comma, block.text) for block in self._text.blocks(after=heading.last_line))
+        rows = itertools.filterfalse(self._why_skipped, self._text.lines())
+        cells = ((row, n, cell) for row in rows for n, cell in enumerate(self._dialect.cells(row.text)))
+        return itertools.islice((c for c in cells if c[1] not in heading.labels), None if found else 1000)
 
     def _rows(self, lines: Iterable[Line]) -> Iterator[Line]:
         heading = self._heading
@@ -144,30 +148,24 @@ class _Body:
     def _numbers(self, line: Line) -> Iterator[float]:
         heading, cells = self._heading, self._dialect.cells(line.text, self._heading.width)
         if_header = ", or set `header` to true" * (line == heading.first_row and not heading.names)
-        if_index = ", or set `index_column` to true" * (heading.width > 1)
         if len(cells) != heading.width:
             cause = f"the table is ragged: this row has {len(cells)} cells, and others {heading.width}"
             raise line.error(f"{cause}; mend it, or set `delimiter`{if_header}")
         for column, cell in enumerate(cells):
             self._reading.check_wanted()
-            if column in heading.labels:
-                if column and cell[:1] == '"' and cell.count('"') % 2:
-                    raise line.error("a quote is left open; a cell cannot go on in the next line", column)
-                if kind(cell) == NUMERAL and (column or not heading.indexed):
-                    raise line.error(
-                        f"a number stands in a column of text; mend it{if_index * (not column)}", column
-                    )
-            elif (value := self._dialect.number(cell, line)) is None:
+            if column not in heading.labels:
+                if (value := self._dialect.number(cell, line)) is not None:
+                    yield value
+                    continue
                 cause = f"does not fit the decimal mark {self._dialect.decimal!r}" if is_number(cell) else ""
                 cause = f"{cell[:40]!r} {cause or 'is not a number'}" if cell else "the cell is empty"
-                raise line.error(
-                    f"{cause}; write a number or NaN{if_header}{if_index * (not column)}", column
-                )
+            elif column and cell[:1] == '"' and cell.count('"') % 2:
+                cause = "a quote is left open, and a cell cannot go on in the next line"
+            elif kind(cell) == NUMERAL and (column or not heading.indexed):
+                cause = "a number stands in a column of text"
             else:
-                yield value
-
-
-def _only_text(cell: str) -> int:
-    if kind(cell.strip()) == NUMERAL:
-        raise ValueError("a number stands in a column of text")
-    return 0
+                continue
+            if_index = ", or set `index_column` to true" * (column == 0 and heading.width > 1)
+            raise line.error(
+                f"{cause}; {'mend it' if cell else 'write 0 or NaN'}{if_header}{if_index}", column
+            )

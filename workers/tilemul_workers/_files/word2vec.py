@@ -20,7 +20,7 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     # With one dimension, line 1 is as wide as a row, so it takes more to tell it from one.
     if width != int(sizes[2]) + 1 or not (options.index_column or (any if width > 2 else all)(words)):
         return None
-    return Heading(sample[0].number, rows[0], width, [], True, [0], ["skipped column 1: labels"])
+    return Heading(sample[0].number, rows[0], width, [], True, {0}, ["skipped column 1: labels"])
 
 
 def check_count(first: Line, rows: int) -> None:
