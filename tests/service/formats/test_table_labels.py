@@ -190,7 +190,7 @@ def test_ordinary_rows_are_parsed_by_numpy_in_blocks(monkeypatch, row):
     monkeypatch.setattr(dialect, "_PIECE_CHARACTERS", 2000)
     monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", 1000)
     monkeypatch.setattr(table._Body, "_why_skipped", lambda *line: slow.append(1) or why_skipped(*line))
-    monkeypatch.setattr(table._Body, "_by_cell", None)
+    monkeypatch.setattr(table._Body, "_numbers", None)
     monkeypatch.setattr(np, "loadtxt", lambda p, **form: sizes.append(len("".join(p))) or loadtxt(p, **form))
     assert (dense(row * 5000)[:, 0] == 1.5).all()
     assert len(slow) < 1010  # those that tell the decimal mark

@@ -62,10 +62,8 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
     above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
     rows, index = table[len(above) :], options.index_column
-    if rows and any(
-        len(row.cells) == rows[0].line.text.count(dialect.delimiter) + 1 > width for row in above
-    ):
-        width = rows[0].line.text.count(dialect.delimiter) + 1  # named columns without values: missing data
+    cells_in_row = rows[0].line.text.count(dialect.delimiter) + 1 if rows else 0  # with empty ones at its end
+    width = max([width, *(len(row.cells) for row in above if len(row.cells) == cells_in_row)])
     headers = [row.cells for row in above if len(row.cells) == width]
     if rows and not headers and options.header is not False:
         corner = rows[0].cells[0] in _UNNAMED and rows[1:] and all(row.cells[0] for row in rows[1:])

@@ -26,29 +26,22 @@ def refuse_vectors(sample: list[Line]) -> None:
         if vector := _VECTOR.search(line.text[: 1 << 20]):
             before = re.split(r"[,;|\t]", re.sub(r'"[^"]*"', "", line.text[: vector.end(1)]))
             name = "".join(re.split(r"[,;|\t]", sample[0].text)[len(before) - 1 :][:1]).strip('"')[:40]
-            raise line.error(
-                f"the column {name!r} holds vectors; save it as Parquet, or with a number a cell"
-            )
+            raise line.error(f"the column {name!r} holds vectors; save as Parquet, or with one number a cell")
 
 
 def refuse_split_numbers(sample: list[Line]) -> None:
     """One column with decimal commas looks like two. A single name above it, or 1,05, gives it away."""
     rows = list(itertools.dropwhile(lambda line: not re.match(r"-?\d+,", line.text), sample))
-    above = sample[-len(rows) - 1 :][0].text if len(rows) < len(sample) else ""
-    if "," not in above and all(re.fullmatch(r"-?\d+,\d+", line.text) for line in rows):
-        for line in [line for line in rows if re.search(r",0\d", line.text)] or rows * (
-            len(above.split()) == 1
-        ):
-            raise line.error(f"{line.text[:40]!r} could be one number or two; set `delimiter` to ';' or ','")
+    above = sample[-len(rows) - 1].text if len(rows) < len(sample) else ""
+    odd = [line for line in rows if re.search(r",0\d", line.text)] or rows * (len(above.split()) == 1)
+    if odd and "," not in above and all(re.fullmatch(r"-?\d+,\d+", line.text) for line in rows):
+        raise odd[0].error(f"{odd[0].text[:40]!r} could be one number or two; set `delimiter` to ';' or ','")
 
 
 def refuse_entries(data: Array, first_row: Line) -> None:
     """Matrix Market without its banner: the first row counts the others, and bounds their indices."""
-    counts = data.shape[1] == 3 and 0 < data[0, 2] == len(data) - 1
-    if (
-        counts
-        and ((data[:, :2] >= 1) & (data[:, :2] <= data[0, :2]) & (data[:, :2].round() == data[:, :2])).all()
-    ):
+    counts, at = data.shape[1] == 3 and 0 < data[0, 2] == len(data) - 1, data[:, :2]
+    if counts and ((at >= 1) & (at <= at[0]) & (at == at.round())).all():
         raise first_row.error(
             "this line counts and bounds the others, as in Matrix Market; put the banner `%%MatrixMarket "
             "matrix coordinate real general` above it, or set `header` to false to read a table"

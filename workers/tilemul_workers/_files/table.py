@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.json_arrays import LargeNumber
 from tilemul._contract.wire.raw import Buffer
@@ -24,7 +23,7 @@ _NO_ROW = re.compile(
 )
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t;|, ])"?[,;\t]*', re.IGNORECASE)  # tells Excel the delimiter
 _MAYBE_DECIMAL_COMMA = {",": r'"[^",\n]*\d,\d', ";": "[.,]"}  # by delimiter; with others, any comma
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum):?$", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 5, 1 << 16
 _OBJECT_BYTES = 48  # a pointer, a Python float, and the float64 that it came from
 
@@ -49,16 +48,14 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
     body = _Body(text, dialect, heading, reading)
     values = reading.collect(body.values(), "the table")
     data = np.frombuffer(values, np.float64).reshape(-1, heading.width - len(heading.labels))
+    totals = heading.labels and any(map(_TOTAL.fullmatch, dialect.cells(body.last.text)))
     if words:
         word2vec.check_count(sample[0], len(data))
-    elif (
-        heading.labels and not options.index_column and any(map(_TOTAL.match, dialect.cells(body.last.text)))
-    ):
+    elif totals and not options.index_column:
         raise body.last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
     elif not (heading.names or heading.labels) and options.header is None and dialect.delimiter.isspace():
         lookalikes.refuse_entries(data, heading.first_row)
     if body.large:
-        reading.admit_in_memory(data.size * _OBJECT_BYTES, "a table with numbers beyond 2**53")
         data = data.astype(object)
         data.put(list(body.large), np.array(list(body.large.values()), object))
     return Operand(data, typed=False, notes=body.skipped.notes() + heading.notes + body.assumed)
@@ -102,8 +99,15 @@ class _Body:
             else:
                 lines = list(self._rows(block.lines()))
                 rows = parse([line.text for line in lines], heading.width, labels)
-            values = self._by_cell(lines, done) if rows is None else np.delete(rows, list(labels), 1)
+            if rows is None:
+                values = np.array(numbers := [n for line in lines for n in self._numbers(line)], np.float64)
+                large = ((at, n) for at, n in enumerate(numbers, done) if isinstance(n, LargeNumber))
+                self.large |= {position: number for position, number in large if abs(number) <= 2**64}
+            else:
+                values = np.delete(rows, list(labels), 1)
             done, self.last = done + values.size, lines[-1] if lines else self.last
+            objects = done + 8 * len(self.large) if self.large else 0
+            self._reading.admit_in_memory(objects * _OBJECT_BYTES, "a table with numbers beyond 2**53")
             yield values.tobytes()
 
     def _cells(self) -> Iterator[tuple[Line, int, str]]:
@@ -138,13 +142,6 @@ class _Body:
             return None if any(values) and (all(values) or len(values) == heading.width - 1) else reason
         return reason
 
-    def _by_cell(self, lines: list[Line], done: int) -> Array:
-        numbers = [value for line in lines for value in self._numbers(line)]
-        large = ((n, value) for n, value in enumerate(numbers, done) if isinstance(value, LargeNumber))
-        self.large |= {position: value for position, value in large if abs(value) <= 2**64}
-        self._reading.admit_in_memory(len(self.large) * 8 * _OBJECT_BYTES, "numbers beyond 2**53")
-        return np.array(numbers, np.float64)
-
     def _numbers(self, line: Line) -> Iterator[float]:
         heading, cells = self._heading, self._dialect.cells(line.text, self._heading.width)
         if_header = ", or set `header` to true" * (line == heading.first_row and not heading.names)
@@ -166,6 +163,4 @@ class _Body:
             else:
                 continue
             if_index = ", or set `index_column` to true" * (column == 0 and heading.width > 1)
-            raise line.error(
-                f"{cause}; {'mend it' if cell else 'write 0 or NaN'}{if_header}{if_index}", column
-            )
+            raise line.error(f"{cause}; {'mend it' if cell else 'write NaN'}{if_header}{if_index}", column)

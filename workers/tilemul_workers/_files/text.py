@@ -1,11 +1,9 @@
 """A text file as numbered lines, decoded a block at a time so that memory does not grow with its size."""
 
 import io
-import itertools
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilemul._contract.errors import BadFileError, TooLargeError
@@ -14,7 +12,6 @@ from tilemul_workers._files.stream import open_buffer
 
 HEAD_BYTES = 1 << 16
 
-_MAX_LINE_CHARACTERS = 16 << 20
 _BLOCK_CHARACTERS = 1 << 16  # NumPy holds the GIL for a block: a few milliseconds
 _MOST_LINES_NAMED = 5
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(?:..)*(?=[^\x80-\xdf][^\xdc-\xdf]..)|.*")  # cuts none in two
@@ -45,10 +42,7 @@ class Text:
     """A buffer in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
 
     def __init__(
-        self,
-        buffer: Buffer,
-        longest_line: int = _MAX_LINE_CHARACTERS,
-        check_wanted: Callable[[], None] = lambda: None,
+        self, buffer: Buffer, longest_line: int = 16 << 20, check_wanted: Callable[[], None] = lambda: None
     ) -> None:
         # It goes by marks and validity. Libraries that go by statistics take tables of digits for Chinese.
         from bs4.dammit import UnicodeDammit
@@ -77,25 +71,24 @@ class Text:
                     yield Block(first + unwanted, text.split("\n", unwanted)[-1].lstrip("\ufeff"))
 
     def lines(self) -> Iterator[Line]:
-        return itertools.chain.from_iterable(block.lines() for block in self.blocks())
+        return (line for block in self.blocks() for line in block.lines())
 
 
 class Skipped:
     """The lines that were left out, by kind."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first: defaultdict[str, list[int]] = defaultdict(list)
+        self._kinds: dict[str, tuple[list[int], int]] = {}  # the first few lines, and how many in all
 
-    def add(self, kind: str, numbers: Sequence[int]) -> None:
-        self._first[kind] += numbers[: max(0, _MOST_LINES_NAMED - self._counts[kind])]
-        self._counts[kind] += len(numbers)
+    def add(self, kind: str, numbers: list[int]) -> None:
+        first, count = self._kinds.get(kind, ([], 0))
+        self._kinds[kind] = (first + numbers[: _MOST_LINES_NAMED - len(first)], count + len(numbers))
 
     def notes(self) -> list[str]:
         notes = []
-        for first, kind in sorted((first, kind) for kind, first in self._first.items() if first):
-            more = f" and {others:,} more" if (others := self._counts[kind] - len(first)) else ""
-            notes.append(f"skipped line{'s' * (len(first) > 1)} {', '.join(map(str, first))}{more}: {kind}")
+        for kind, (first, count) in self._kinds.items():
+            more = f" and {count - len(first):,} more" if count > len(first) else ""
+            notes.append(f"skipped line{'s' * (count > 1)} {', '.join(map(str, first))}{more}: {kind}")
         return notes
 
 
