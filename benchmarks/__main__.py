@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import cliffs, crowds, engine, large_json, library, release, service, transport
+from benchmarks import cliffs, crowds, engine, large_json, library, release, service, tables, transport
 from benchmarks.hardware import description
 
 GROUPS = {
@@ -15,6 +15,7 @@ GROUPS = {
     "engine": engine,
     "service": service,
     "cliffs": cliffs,
+    "text": tables,
     "sdk": transport,
     "json": large_json,
 }

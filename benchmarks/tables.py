@@ -1,4 +1,4 @@
-"""Uploads of CSV: whether a row's width matters, what others wait meanwhile, and how soon a hang-up stops it."""
+"""Uploads of CSV: whether a row's width matters, what others wait, and how soon a hang-up stops one."""
 
 import http.client
 import time
@@ -31,8 +31,7 @@ def _cpu_seconds() -> float:
 
 def _send(tm: tilemul.Client, file: bytes) -> http.client.HTTPConnection:
     connection = http.client.HTTPConnection(urlsplit(tm.url).netloc)
-    key = tm._channel.transport.endpoint.headers
-    connection.request("POST", "/v1/matrices?name=table", file, dict(key))
+    connection.request("POST", "/v1/matrices?name=table", file)
     return connection
 
 

@@ -36,6 +36,7 @@ def lines(text):
         "cat 0.5 1.5 / dog 2.5 3.5",
         OCTAVE + OCTAVE_MATRIX,
         "# name: run 1 / # type: calibration / 0.5 1.5 / 2.5 3.5",
+        "Results of run 3 /  0.5  1.5 /  2.5  3.5",
         "l1,l2 / 0.5,1.5 / 2.5,3.5",
         'note,x,y / "see [1, 2]",0.5,1.5 / [3] ibid,2.5,3.5',
     ],
@@ -143,6 +144,11 @@ def test_a_bad_option_is_named(option):
 def test_what_is_not_the_matrix_is_refused(text, cause):
     with pytest.raises(BadFileError, match=cause):
         read(lines(text))
+
+
+@pytest.mark.parametrize("top", ["Rows:,2", "My data, in full", "Title"])
+def test_a_title_is_no_short_header(top):
+    assert dense(f"{top}\n1.5,2,3\n4,5,6\n").shape == (2, 3)
 
 
 def test_notes_name_the_labels():

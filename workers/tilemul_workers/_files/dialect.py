@@ -111,7 +111,7 @@ def find_delimiter(sample: Sequence[Line]) -> str:
 def find_decimal(cells: Iterable[tuple[Line, int, str]], delimiter: str) -> tuple[str, list[str]]:
     """The decimal mark of the first number that reads only one way, and notes on what was assumed."""
     first: dict[str, tuple[Line, str]] = {}  # by its mark, the first cell such as 1,234 or 1.234
-    whole, padded = set(), set()  # the columns that hold a number such as 12, and such as 1.230
+    whole, padded = set(), set()  # the columns that hold a number such as 12, and such as 1.200
     for line, column, cell in cells:
         point, comma = _respelled(cell, "."), is_number(cell) and _respelled(cell, ",")
         if comma and not point:
@@ -120,7 +120,7 @@ def find_decimal(cells: Iterable[tuple[Line, int, str]], delimiter: str) -> tupl
             return ".", []
         if point and point != comma:
             first.setdefault("," if "," in cell else ".", (line, cell))
-            padded |= {column} if cell[-1] == "0" else set()
+            padded |= {column} if cell.endswith("00") else set()
         elif point and cell[-1].isdigit():
             whole.add(column)
     mark = "," if "," in first else "."

@@ -62,13 +62,13 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
     above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
     rows, index = table[len(above) :], options.index_column
-    cells_in_row = rows[0].line.text.count(dialect.delimiter) + 1 if rows else 0  # with empty ones at its end
-    width = max([width, *(len(row.cells) for row in above if len(row.cells) == cells_in_row)])
+    for count in [len(row.cells) for row in above if rows]:  # a named column without values is missing data
+        width = count if width < count == len(dialect.cells(rows[0].line.text, count)) else width
     headers = [row.cells for row in above if len(row.cells) == width]
     if rows and not headers and options.header is not False:
         corner = rows[0].cells[0] in _UNNAMED and rows[1:] and all(row.cells[0] for row in rows[1:])
-        one_short = above and len(dialect.cells(above[-1].line.text, width)) == width - 1
-        if one_short and not corner and _heads_row_names(above[-1], rows, index):
+        words = dialect.cells(above[-1].line.text, width) if above and NUMERAL not in above[-1].shape else []
+        if 0 < len(words) == width - 1 and not corner and _heads_row_names(above[-1], rows, index):
             headers, index = [["", *above[-1].cells]], index is not False
         elif options.header or (corner and index is not False):
             above, headers, rows = [*above, rows[0]], [rows[0].cells], rows[1:]
@@ -122,8 +122,9 @@ def _heads_row_names(short: _Row, rows: list[_Row], index: bool | None) -> bool:
     """Whether a line one name short is a header over row names, as R writes it, and not a title."""
     firsts, several, unspaced = [row.cells[0] for row in rows], short.cells[1:], " " not in short.line.text
     ids = all(map(str.isdigit, firsts)) and len(set(firsts)) == len(firsts)
-    by_r = _ROW_NAME.fullmatch(rows[0].line.text) or re.fullmatch(r"(V\d+)+", "".join(short.cells))
-    if index or by_r or (several and ids and unspaced) or _mostly_words("".join(map(kind, firsts))):
+    plain_names = (several and unspaced) or re.fullmatch(r"(V\d+)+", "".join(short.cells))
+    quoted_or_words = _ROW_NAME.fullmatch(rows[0].line.text) or _mostly_words("".join(map(kind, firsts)))
+    if index or quoted_or_words or (ids and plain_names):
         return True
     counts = ids and firsts[:2] in (["0", "1"], ["1", "2"]) and " " not in short.cells[0]
     if (doubt := counts or (several and (ids or unspaced))) and index is None:

@@ -32,7 +32,7 @@ def refuse_vectors(sample: list[Line]) -> None:
 def refuse_split_numbers(sample: list[Line]) -> None:
     """One column with decimal commas looks like two. A single name above it, or 1,05, gives it away."""
     rows = list(itertools.dropwhile(lambda line: not re.match(r"-?\d+,", line.text), sample))
-    above = sample[-len(rows) - 1].text if len(rows) < len(sample) else ""
+    above = next((line.text for line in sample if rows and line.number == rows[0].number - 1), "")
     odd = [line for line in rows if re.search(r",0\d", line.text)] or rows * (len(above.split()) == 1)
     if odd and "," not in above and all(re.fullmatch(r"-?\d+,\d+", line.text) for line in rows):
         raise odd[0].error(f"{odd[0].text[:40]!r} could be one number or two; set `delimiter` to ';' or ','")

@@ -12,6 +12,7 @@ from tilemul_workers._files.stream import open_buffer
 
 HEAD_BYTES = 1 << 16
 
+_MAX_LINE_CHARACTERS = 16 << 20
 _BLOCK_CHARACTERS = 1 << 16  # NumPy holds the GIL for a block: a few milliseconds
 _MOST_LINES_NAMED = 5
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(?:..)*(?=[^\x80-\xdf][^\xdc-\xdf]..)|.*")  # cuts none in two
@@ -41,13 +42,11 @@ class Block(NamedTuple):
 class Text:
     """A buffer in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
 
-    def __init__(
-        self, buffer: Buffer, longest_line: int = 16 << 20, check_wanted: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, buffer: Buffer, check_wanted: Callable[[], None] = lambda: None) -> None:
         # It goes by marks and validity. Libraries that go by statistics take tables of digits for Chinese.
         from bs4.dammit import UnicodeDammit
 
-        self._buffer, self._longest_line, self._check_wanted = buffer, longest_line, check_wanted
+        self._buffer, self._check_wanted = buffer, check_wanted
         head = bytes(buffer[:HEAD_BYTES])
         head = _WHOLE_CHARACTERS.findall(head)[0] if len(head) == HEAD_BYTES else head
         decoded = UnicodeDammit(head, user_encodings=[json.detect_encoding(head[-2:]), "cp1252", "latin-1"])
@@ -62,10 +61,10 @@ class Text:
         with self.open() as file:
             while text := file.read(_BLOCK_CHARACTERS):
                 self._check_wanted()
-                text = (text + file.readline(self._longest_line + 1)).removesuffix("\n")
+                text = (text + file.readline(_MAX_LINE_CHARACTERS + 1)).removesuffix("\n")
                 first, count = count + 1, count + text.count("\n") + 1
-                if len(text) - text.rfind("\n") - 1 > self._longest_line:
-                    raise TooLargeError(f"line {count} is longer than {self._longest_line:,} characters")
+                if len(text) - text.rfind("\n") - 1 > _MAX_LINE_CHARACTERS:
+                    raise TooLargeError(f"line {count} is longer than {_MAX_LINE_CHARACTERS:,} characters")
                 if count > after:
                     unwanted = max(0, after + 1 - first)
                     yield Block(first + unwanted, text.split("\n", unwanted)[-1].lstrip("\ufeff"))
