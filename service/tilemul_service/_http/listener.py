@@ -30,6 +30,7 @@ class Listener:
         self._arriving: set[asyncio.Task[object]] = set()
         self._warned_at = -math.inf
         listening.setblocking(False)
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
         self._listen()
 
     def close(self) -> None:
@@ -43,24 +44,27 @@ class Listener:
     def _accept(self) -> None:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = math.inf if limit == resource.RLIM_INFINITY else limit // 2
-        while (count := len(self._established) + len(self._arriving)) < most:
-            try:
-                client, _ = self._socket.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:
-                self._wait(f"one could not be accepted ({error.strerror})")
-                return
-            task = self._loop.create_task(self._adopt(client, reusable=count < most * 3 / 4))
-            self._arriving.add(task)
-            task.add_done_callback(self._arriving.discard)
-        self._wait(f"{count:,} are open, under a limit of {limit:,} open files; raise it with `ulimit -n`")
+        count = len(self._established) + len(self._arriving)
+        if count >= most:
+            self._wait(
+                f"{count:,} are open, under a limit of {limit:,} open files; raise it with `ulimit -n`"
+            )
+            return
+        try:
+            client, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            self._wait(f"one could not be accepted ({error.strerror})")
+            return
+        task = self._loop.create_task(self._adopt(client, reusable=count < most * 3 / 4))
+        self._arriving.add(task)
+        task.add_done_callback(self._arriving.discard)
 
     async def _adopt(self, client: socket.socket, *, reusable: bool) -> None:
         connection = self._connect()
         connection.reusable = reusable
         try:
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(lambda: connection, client)
         except OSError:  # the client has gone already
             client.close()
