@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +24,6 @@ from tilemul_workers._files import convert, from_json, read_matrix
 from tilemul_workers._product.request import Operand, ProductRequest
 
 _DEFAULTS = parse_options({})
-_LIST_START = re.compile(rb"[^{\[]*\[")
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,13 +79,13 @@ def load_json(service: Service, body: Buffer, check_wanted: Callable[[], None] =
 
 def _members(
     service: Service, body: Buffer, operands: tuple[str, ...], check_wanted: Callable[[], None] = lambda: None
-) -> dict[str, Any] | None:
-    """The operands and options in a body. None if it is only a file."""
+) -> dict[str, Any] | Operand | None:
+    """The operands and options in a body. A bare JSON list gives an `Operand`, any other file None."""
     max_bytes = service.settings.max_body_bytes
     if is_json(body):
-        if len(body) > JSON_ON_LOOP_BYTES and _LIST_START.match(body):
-            return None
         members = load_json(service, body, check_wanted)
+        if isinstance(members, list | long_json.LongList):
+            return from_json(members, scratch=service.scratch, max_bytes=max_bytes)
         if not isinstance(members, dict) or ("data" in members and members.keys().isdisjoint(operands)):
             return None
         for name, value in members.items():
@@ -113,13 +111,13 @@ async def decode(
 ) -> tuple[list[Operand | str], dict[str, Any]]:
     """The named operands, and the options that remain. Each may come from the body or from the query."""
     service, parameters = service_of(request), parameters_of(request)
-    members: dict[str, Any] | None = {}
+    members: dict[str, Any] | Operand | None = {}
     if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
         members = await in_thread_while_wanted(request, functools.partial(_members, service, body, operands))
     elif len(body):
         members = _members(service, body, operands)
-    if members is None:
-        members = {_left_out(parameters, operands): _File(body)}
+    if not isinstance(members, dict):
+        members = {_left_out(parameters, operands): members or _File(body)}
     given = {name: value for name, value in members.items() if value is not None or name not in parameters}
     if twice := given.keys() & parameters.keys():
         raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")

@@ -98,6 +98,18 @@ def test_a_parquet_matrix_over_the_limit_is_refused_before_it_is_decoded(monkeyp
             read(parquet(columns), max_bytes=159_999)
 
 
+def test_a_footer_that_would_make_pyarrow_abort_is_only_an_error():
+    file = parquet({"v": ROWS}, row_group_size=1, store_schema=False)
+    footer = len(file) - 8 - int.from_bytes(file[-8:-4], "little")
+    refused = 0
+    for at in range(footer, len(file) - 8):
+        try:
+            read(file[:at] + bytes([file[at] ^ 0x10]) + file[at + 1 :], max_bytes=1 << 20)
+        except (InvalidRequestError, TooLargeError):
+            refused += 1
+    assert refused
+
+
 def test_pyarrow_is_imported_only_for_parquet():
     code = (
         "import sys, tilemul_workers._files as f; f.read_matrix(b'1,2'); sys.exit('pyarrow' in sys.modules)"
@@ -163,5 +175,5 @@ def test_the_server_stores_and_multiplies_them(tm, server, tmp_path):
         (path := tmp_path / "vectors").write_bytes(file)
         assert tm.put(path).id == tm.put(matrix).id
         np.testing.assert_array_equal(tm.matmul(path, ones), expected)
-        reply = httpx.post(f"{server.url}/v1/matmul", params={"b": ones.id}, content=file)
+        reply = httpx.post(f"{server.url}/v1/matmul", params={"b": ones.id}, content=file, trust_env=False)
         np.testing.assert_array_equal(dense(reply.content), expected)

@@ -72,7 +72,8 @@ def _leading_shape(value: Any) -> list[int]:
     shape = []
     while type(value) in _LISTS:
         shape.append(len(value))
-        value = next(iter(value if type(value) is list else next(value.batches())), None)
+        items = value if type(value) is list else next(value.batches())
+        value = items[0] if items else None
     return shape
 
 
@@ -103,7 +104,8 @@ def _numbers(items: list[Any], shape: list[int], level: int, start: int, what: s
 def _vector(numbers: list[float]) -> Array:
     """A vector of float64, or of the numbers themselves where float64 might have lost digits."""
     array = np.array(numbers, np.float64)
-    if (np.isfinite(array) & (np.abs(array) >= EXACT_BELOW)).any():
+    large = np.abs(array) >= EXACT_BELOW
+    if large.any() and np.isfinite(array[large]).any():
         return np.array(numbers, object)
     return array
 

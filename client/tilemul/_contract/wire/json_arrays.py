@@ -1,5 +1,6 @@
 """JSON that carries numbers: non-finite values as strings, whole numbers exact, nesting limited."""
 
+import codecs
 import json
 import math
 import re
@@ -52,7 +53,7 @@ def loads(source: Buffer | str, what: str = "the body", *, max_nesting: int = MA
         raw = source.encode() if isinstance(source, str) else bytes(source)
         if _nests_deeper(raw, max_nesting):
             raise too_deep(what, max_nesting)
-        return DECODER.decode(raw.decode("utf-8-sig"))
+        return DECODER.decode(raw.removeprefix(codecs.BOM_UTF8).decode())
     except ValueError as error:
         raise refusal(error, what) from None
 
