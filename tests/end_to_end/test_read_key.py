@@ -116,8 +116,9 @@ def test_it_reaches_its_own_jobs_alone_even_after_a_restart(earlier_jobs, owner,
     _, (foreign, own) = earlier_jobs
     assert owner.get(own).status_code == 200
     for method, ending in OF_A_JOB:
-        for job in (foreign, foreign[:-16]):  # the second is its short id
-            problem(reader.request(method, job + ending), 403, "forbidden")
+        problem(reader.request(method, foreign + ending), 403, "forbidden")
+        for short in (foreign[:-16], own[:-16], own[:-1]):  # these could be guessed
+            assert "whole id" in problem(reader.request(method, short + ending), 404, "not-found")
         assert reader.request(method, own + ending).is_success
     assert owner.get(f"{foreign}/result").status_code == 200
 

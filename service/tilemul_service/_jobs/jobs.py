@@ -17,6 +17,8 @@ from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
 
+ID_LENGTH = 24
+
 # A running job holds its mapped operands and its result's room, so only a few run at once. Short jobs have a
 # lane of their own, and never wait behind long ones.
 _LANE_WIDTH = 8
@@ -96,7 +98,7 @@ class Jobs:
                 f"the queue is full, with {self._max_jobs:,} jobs; try again later", retry_after=1
             )
         job = Job(
-            id=secrets.token_hex(12),
+            id=secrets.token_hex(ID_LENGTH // 2),
             created=datetime.now(UTC),
             outputs={
                 name: Output(shape=out.shape, dtype=out.dtype.name)

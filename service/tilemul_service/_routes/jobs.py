@@ -6,12 +6,14 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from tilemul._contract.errors import NotFoundError
 from tilemul._contract.records import Job
 from tilemul_service._http.access import read_only_error
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import JSON, choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
+from tilemul_service._jobs.jobs import ID_LENGTH
 from tilemul_service._routes import schema
 
 _NEWEST = 2**63 - 1
@@ -19,6 +21,9 @@ _NEWEST = 2**63 - 1
 
 async def _keep_read_key_to_its_jobs(request: Request) -> None:
     exchange, id = exchange_of(request), request.path_params.get("id", "")
+    # Many may share that key, and only an id that cannot be guessed keeps their jobs from one another.
+    if exchange.read_only and len(id) < ID_LENGTH:
+        raise NotFoundError(f"no job has the id {id!r}; the read-only key must give the whole id")
     if exchange.read_only and not (await exchange.service.jobs.submission_of(id)).by_read_key:
         raise read_only_error("reach a job that another key started")
 
