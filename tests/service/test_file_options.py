@@ -24,6 +24,12 @@ def frame(tmp_path):
     return tmp_path / "frame.csv"
 
 
+def test_without_a_server(frame):
+    with tilemul.embedded() as library:
+        assert library.put(frame, **OPTIONS).download().tolist() == MATRIX
+    assert tilemul.matmul(frame, frame, **OPTIONS).tolist() == SQUARE
+
+
 def test_the_sdk(tm, frame):
     assert tm.put(frame, **OPTIONS).download().tolist() == MATRIX
     assert tm.matmul(frame, frame, **OPTIONS).tolist() == SQUARE

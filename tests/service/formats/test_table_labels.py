@@ -151,6 +151,16 @@ def test_a_title_is_no_short_header(top):
     assert dense(f"{top}\n1.5,2,3\n4,5,6\n").shape == (2, 3)
 
 
+def test_a_very_wide_table_has_labels_at_its_ends_and_is_not_examined_between(monkeypatch):
+    from tilemul_workers._files import heading
+
+    examined, kind = [], heading.kind
+    monkeypatch.setattr(heading, "kind", lambda cell: examined.append(cell) or kind(cell))
+    text = f"id,{'x,' * 50_000}class\n" + f"a,{'1,' * 50_000}b\n" * 2
+    assert dense(text).tolist() == [[1] * 50_000] * 2
+    assert len(examined) < 50_000
+
+
 def test_notes_name_the_labels():
     assert read('"V1"\n"1" 5\n').notes == ["skipped line 1: a title or header", "skipped column 1: labels"]
 

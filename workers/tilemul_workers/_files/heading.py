@@ -22,6 +22,7 @@ _MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]|{SPREADSHEET_E
 _QUANTITY = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d|\W*+[lIOo]?\d*+[.,]\d+$")  # 5%, $5, 1st, l.5
 _MISTYPED = re.compile(r"(?=.*\d)\W*+(?:[lIOo\d]*+[.,]?[lIOo\d]*+|([^\WX]|\S+ )\d*+[.,]\d+)")  # l0, ca. 1.5
 _MOST_COLUMNS_NAMED = 10
+_END_CELLS = 5000
 _ROW_NAME = re.compile(r'"[^",]*".[^"].*')  # R quotes a row's name, and not its numbers
 _UNNAMED = ("", "Unnamed: 0")
 _MAY_BE_INDEX = "may be an unnamed index; set `index_column` to true if so, or to false if it is data"
@@ -56,8 +57,7 @@ def kind(cell: str) -> str:
 
 
 def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> Heading:
-    cells = (dialect.cells(line.text, 1) for line in sample)
-    table = [_Row(line, row, "".join(map(kind, row))) for line, row in zip(sample, cells, strict=True)]
+    table = [_row(line, dialect.cells(line.text, 1)) for line in sample]
     widths = Counter(len(row.shape) for row in table if NUMERAL in row.shape)
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
     above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
@@ -75,11 +75,12 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     if not any(row.shape.strip() for row in rows):
         raise sample[0].error(f"the file holds no rows of numbers; it starts with {sample[0].text[:60]!r}")
 
-    columns = list(map("".join, zip(*(row.shape[:width].ljust(width) for row in rows), strict=True)))
+    others = {0, *(cell.start() for cell in re.finditer(f"[^{NUMERAL}]", rows[0].shape.ljust(width)[:width]))}
+    columns = {n: "".join(row.shape[n : n + 1] for row in rows) for n in others}  # those that may be labels
     if index is None and not headers and dialect.delimiter == SPACES and rows[1:]:  # GloVe
         index = _mostly_words(columns[0]) and not all(map(_is_whole, rows[0].cells[1:]))
         index = index or (width > 1 and all(_ROW_NAME.fullmatch(row.line.text) for row in rows))
-    text = {n for n, kinds in enumerate(columns) if headers and NUMERAL not in kinds and _mostly_words(kinds)}
+    text = {n for n, kinds in columns.items() if headers and NUMERAL not in kinds and _mostly_words(kinds)}
     labels = text if index is None else text | {0} if index else text - {0}
     labels = labels if len(labels) < width else set()
     unnamed = headers and all(names[0] in _UNNAMED for names in headers)
@@ -92,6 +93,12 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
         notes.append(f"skipped column {column + 1}{name}: {'labels' if index and not column else 'text'}")
     notes += [f"skipped {len(labels):,} columns in all"] * (len(labels) > _MOST_COLUMNS_NAMED)
     return Heading(last_line, rows[0].line, width, names, bool(index and labels), labels, notes)
+
+
+def _row(line: Line, cells: list[str]) -> _Row:
+    """The middle of a very long line is not looked at. It counts as numbers if its start has any."""
+    start, end = ("".join(map(kind, part)) for part in (cells[:_END_CELLS], cells[_END_CELLS:][-_END_CELLS:]))
+    return _Row(line, cells, start.ljust(len(cells) - len(end), NUMERAL if NUMERAL in start else WORD) + end)
 
 
 def _is_row(row: _Row, table: list[_Row], width: int, options: FileOptions) -> bool:
