@@ -116,6 +116,8 @@ def test_deadlines_hold_while_the_raylet_is_stopped_and_the_server_recovers(site
 def test_a_full_dev_shm_fails_the_request_and_not_the_server(site):
     tm, filler = site.tm, Path(f"/proc/{site.server.process.pid}/root/dev/shm/filler")
     x, stored, workers = ones(2, 1024), tm.put(ones(1024, 8192)), tm.cluster().workers
+    cached = tm.put(ones(1024, 1024) * 5)
+    tm.matmul(x, cached, cache_b="always")
     products = [
         (x, stored, {"cache_b": "always"}),
         (x, stored, {"cache_b": "never"}),
@@ -128,7 +130,7 @@ def test_a_full_dev_shm_fails_the_request_and_not_the_server(site):
         for a, b, options in products:
             with pytest.raises(tilemul.UnavailableError, match="/dev/shm is full"):
                 tm.matmul(a, b, placement="workers", **options)
-        assert tm.matmul([[2.0]], [[3.0]], placement="workers") == 6
+        assert (tm.matmul(x, cached, placement="workers") == 5120).all()
         wait_until(lambda: "/dev/shm is full" in site.server.log.read_text())
     finally:
         filler.unlink()
