@@ -125,6 +125,7 @@ def test_a_bad_option_is_named(option):
         ("token,x,y / play,1,2 / ##ing,3,oops", "line 3, column 3: 'oops'"),
         ('x,y,note / 1,2,a / 3,4,"b / 5,6,c"', "line 3, column 3: a quote is left open"),
         ("name 2023 2024 / a 1.5 2 / b 3 4", "line 1, column 1: 'name'"),
+        ("1 0 / cat", "line 2: the table is ragged"),
         ("3 2 / cat 0.5 1.5 / dog 2.5 3.5", "line 1: .* declares 3 words, and has 2"),
         ('text,n,embedding / fox,2,"[0.5, 1.5]" / dog,3,"[2.5, 3.5]"', "line 2: .*'embedding' holds vectors"),
         ("v\tn / [0.5 1.5 2.5]\t2 / [2.5 3.5 1.]\t3", "line 2: .*'v' holds vectors"),
@@ -189,6 +190,10 @@ def test_encodings(encoding, top):
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "utf-8", "utf-16-le", "utf-16-be"])
 def test_names_in_any_script_leave_the_numbers_alone(encoding):
     assert dense("名前,値\n猫,1\n犬,2\n".encode(encoding)).tolist() == [[1], [2]]
+
+
+def test_a_byte_order_mark_outweighs_a_stray_byte():
+    assert dense("1.5\n2\n".encode("utf-8-sig") + b"# caf\xe9\n").tolist() == [[1.5], [2]]
 
 
 @pytest.mark.parametrize("shift", range(4))

@@ -50,7 +50,8 @@ class Text:
         head = bytes(buffer[:HEAD_BYTES])
         head = _WHOLE_CHARACTERS.findall(head)[0] if len(head) == HEAD_BYTES else head
         decoded = UnicodeDammit(head, user_encodings=[json.detect_encoding(head[-2:]), "cp1252", "latin-1"])
-        self.head, self._encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+        self.head = decoded.unicode_markup or ""
+        self._encoding = decoded.detector.sniffed_encoding or decoded.original_encoding or "utf-8"
 
     def open(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(open_buffer(self._buffer), self._encoding, "replace")

@@ -7,7 +7,7 @@ from tilemul_workers._files.dialect import Dialect
 from tilemul_workers._files.heading import NUMERAL, Heading, kind
 from tilemul_workers._files.text import Line
 
-_SIZES = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})\s*")
+_SIZES = re.compile(r"\s*([0-9]{1,18})\s+([1-9][0-9]{0,17})\s*")
 
 
 def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> Heading | None:
