@@ -18,7 +18,7 @@ FOLDER = ROOT / "build" / "lowest"
 TEST_PACKAGES = ["hypothesis", "pandas", "pytest", "pytest-timeout", "safetensors"]
 # The tests that are left out need clients that ask for newer versions themselves.
 TESTS = [
-    *("tests/client", "tests/service", "tests/workers", "tests/end_to_end/test_limits.py"),
+    *("tests/client", "tests/library", "tests/service", "tests/workers", "tests/end_to_end/test_limits.py"),
     *("--ignore=tests/service/test_inference.py", "-k", "not onnx"),
 ]
 
