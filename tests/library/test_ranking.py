@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.workers.test_top_k import assert_is_stable_sort
 from tilemul._contract.dtypes import BFLOAT16
-from tilemul_workers._product.outputs import TopK
+from tilemul_workers._product.top_k import TopK
 
 
 @pytest.mark.parametrize("placement", ["auto", "workers"])
@@ -45,7 +45,7 @@ def test_a_large_k_sorts_whole_rows_and_needs_no_heap(lib, monkeypatch):
     a, b = np.random.default_rng(0).integers(-99, 99, (2, 100_000, 8)).astype(np.float32)
     calls, select = [], TopK.select
     monkeypatch.setattr(
-        TopK, "select", lambda kind, scores: calls.append(scores.shape) or select(kind, scores)
+        TopK, "select", lambda kind, scores, _: calls.append(scores.shape) or select(kind, scores)
     )
     _, indices = lib.topk(a[:32], b.T, len(b))
     assert np.array_equal(indices, np.argsort(-(a[:32] @ b.T), kind="stable"))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.workers.tiles import bits, kernels, name_of, run
 from tilemul_workers._engine.native_jobs import ScanJob
 from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import TopK
+from tilemul_workers._product.top_k import TopK
 
 SCANS = kernels("scan")
 PLAIN = {

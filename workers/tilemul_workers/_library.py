@@ -15,13 +15,13 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
-from tilemul._contract.options import ARRAY_OPTIONS, Options
+from tilemul._contract.options import ARRAY_OPTIONS, Options, stored_references, with_values
 from tilemul._contract.wire.messages import FileBytes, WireOperand
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._catalogue import Catalogue, Entry
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
@@ -116,9 +116,13 @@ class Library:
 
             typed = typed_operands(a, b, options.a_dtype, options.b_dtype)
             a, b = Operand(typed[0], a.stored_id), Operand(typed[1], b.stored_id)
+        if references := stored_references(options):
+            options = with_values(
+                options, {name: self.catalogue.operand(ref).data for name, ref in references.items()}
+            )
         return validate(a, b, options, MAX_RESULT_BYTES)
 
-    def multiply(self, a: Operand, b: Operand, options: Options) -> Arrays:
+    def multiply(self, a: Operand, b: Operand, options: Options) -> Result:
         """A request that comes again with only new inline values is replayed without a second check."""
         inline = b if a.stored_id else a
         if not (
@@ -140,7 +144,7 @@ class Library:
 
     def multiply_reporting(
         self, product: Product, out: Arrays | None, report: Callable[[float], Any]
-    ) -> Arrays:
+    ) -> Result:
         """As `Scheduler.multiply`, and tells how far it has come, from 0 to 1."""
         run = self.scheduler.submit(product, out)
         with run.cancelled_on_error():

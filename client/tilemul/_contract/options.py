@@ -1,6 +1,6 @@
 """A product's options, with the same names in the SDK, JSON, query strings and the CLI.
 
-This file checks each option alone. Whether they suit the operands is the service's question.
+This file checks each option alone. Whether they suit the operands is for the library's `validate`.
 """
 
 import difflib
@@ -11,8 +11,10 @@ import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
 
+from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.sparse import canonical, csr_from_parts, is_sparse
 from tilemul._contract.wire.json_arrays import NON_FINITE
 from tilemul._contract.wire.long_json import LongList
 
@@ -29,10 +31,25 @@ def _number(value: Any) -> int | float:
     return value
 
 
-def _numbers(value: Any) -> Array:
-    """One number or a vector of them, as int64 or float64."""
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, str) and value not in NON_FINITE
+
+
+def _vector(array: Array) -> Array:
+    """One row or one column stands for a vector."""
+    if array.ndim > 2 or (array.ndim == 2 and 1 not in array.shape):
+        raise ValueError(f"expected one number or a vector, got shape {array.shape}")
+    return array.reshape(-1) if array.ndim else array
+
+
+def _numbers(value: Any) -> Array | str:
+    """One number or a vector of them, as int64 or float64; or a stored matrix's name or id."""
+    if _is_reference(value):
+        return str(value)
+    if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value[:1]):
+        value = _vector(np.array(value, object)).tolist()
     if isinstance(value, LongList):
-        return _joined([_numbers(batch) for batch in value.batches()])
+        return _joined([np.asarray(_numbers(batch)) for batch in value.batches()])
     if isinstance(value, list | tuple):
         numbers = [_number(item) for item in value]
         if any(isinstance(number, int) and abs(number) > 2**53 for number in numbers):
@@ -41,11 +58,11 @@ def _numbers(value: Any) -> Array:
                 int(number) if abs(number) < 2**63 and number % 1 == 0 else number for number in numbers
             ]
         return np.array(numbers)
+    if isinstance(value, Csr) or is_sparse(value):
+        raise ValueError("expected a dense vector, got a sparse matrix")
     if not hasattr(value, "__array__"):
         return np.array(_number(value))
-    array = np.asarray(value)
-    if array.ndim > 1:
-        raise ValueError(f"expected one number or a vector, got shape {array.shape}")
+    array = _vector(np.asarray(value))
     if is_float(array.dtype):
         return array.astype(np.float64)
     if array.dtype.kind not in "iu":
@@ -63,6 +80,43 @@ def _joined(parts: list[Array]) -> Array:
     return np.concatenate(parts)
 
 
+def _numeric(value: Any) -> Array:
+    array = np.asarray(value)
+    if not (array.dtype.kind in "biu" or is_float(array.dtype)) or not array.ndim:
+        raise ValueError(f"expected an array or a stored matrix, got {repr(value)[:40]}")
+    return array
+
+
+def _bools(value: Any) -> Array | str:
+    if _is_reference(value):
+        return str(value)
+    if isinstance(value, Csr) or is_sparse(value):
+        raise ValueError("expected a dense vector of bools; use toarray()")
+    array = _vector(_numeric(value))
+    if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
+        raise ValueError("expected a bool for each column, and not a list of columns")
+    return np.ascontiguousarray(array, bool)
+
+
+def _pattern(value: Any) -> Csr | str:
+    """A matrix whose non-zero entries count: sparse, as JSON spells a sparse one, dense, or a vector."""
+    if _is_reference(value) or isinstance(value, Csr):
+        return value if isinstance(value, Csr) else str(value)
+    if is_sparse(value):
+        return canonical(value if value.ndim == 2 else value.reshape(1, -1), "exclude")
+    if isinstance(value, dict):
+        if missing := {"data", "indices", "indptr", "shape"} - value.keys():
+            raise ValueError(f"a sparse matrix needs the member {min(missing)!r}")
+        data, indices, indptr = (_numeric(value[part]) for part in ("data", "indices", "indptr"))
+        return csr_from_parts(data, indices, indptr, value["shape"], "exclude")
+    dense = np.atleast_2d(_numeric(value))
+    if dense.ndim > 2:
+        raise ValueError(f"expected a matrix, got shape {dense.shape}")
+    rows, columns = np.nonzero(dense)
+    indptr = np.searchsorted(rows, np.arange(len(dense) + 1))
+    return csr_from_parts(np.ones(len(rows), bool), columns, indptr, dense.shape, "exclude")
+
+
 def _dtype_name(value: Any) -> str:
     return supported_dtype(value, "the type").name
 
@@ -75,18 +129,38 @@ def _whole(value: Any) -> Any:
 
 _NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]}
 _Number = Annotated[int | float, PlainValidator(_number), WithJsonSchema(_NUMBER_SCHEMA)]
+_STORED_SCHEMA = {"type": "string", "description": "The name or id of a stored matrix."}
 _Numbers = Annotated[
-    Array,
+    Array | str,
     PlainValidator(_numbers),
-    WithJsonSchema({"anyOf": [_NUMBER_SCHEMA, {"type": "array", "items": _NUMBER_SCHEMA}]}),
+    WithJsonSchema({"anyOf": [_NUMBER_SCHEMA, {"type": "array", "items": _NUMBER_SCHEMA}, _STORED_SCHEMA]}),
+]
+_Bools = Annotated[
+    Array | str,
+    PlainValidator(_bools),
+    WithJsonSchema({"anyOf": [{"type": "array", "items": {"type": "boolean"}}, _STORED_SCHEMA]}),
+]
+_Pattern = Annotated[
+    Csr | str,
+    PlainValidator(_pattern),
+    WithJsonSchema({"anyOf": [{"type": "object"}, {"type": "array", "items": {}}, _STORED_SCHEMA]}),
 ]
 _TypeName = Annotated[str, BeforeValidator(_dtype_name)]
 _Whole = Annotated[int, BeforeValidator(_whole)]
 
 CachePolicy = Literal["auto", "never", "if_large_speedup", "if_significant_speedup", "always"]
 
-ARRAY_OPTIONS = ("bias", "a_zero_point", "b_zero_point", "scale", "multiplier", "exponent")
-"""The options that may be vectors. In a safetensors body each may travel as a tensor of that name."""
+ARRAY_OPTIONS = (
+    "bias",
+    "a_zero_point",
+    "b_zero_point",
+    "scale",
+    "multiplier",
+    "exponent",
+    "allow",
+    "exclude",
+)
+"""The options that may be arrays. Each may name a stored matrix, or travel as a tensor of its own name."""
 
 
 class Options(BaseModel):
@@ -111,7 +185,21 @@ class Options(BaseModel):
     exponent: _Numbers | None = Field(None, description="The power of two beside `multiplier`, -31 to 30.")
     out_zero_point: _Whole | None = Field(None, description="Added to a rescaled integer result.")
     top_k: _Whole | None = Field(None, ge=1, description="Keep only the k best values of each row.")
-    largest: bool = Field(True, description="Whether the best values are the largest.")
+    largest: bool | None = Field(
+        None, description="Whether the best values are the largest. They are, except for `euclidean`."
+    )
+    metric: Literal["dot", "cosine", "euclidean"] = Field(
+        "dot", description="The score of a row of `a` and a column of `b`."
+    )
+    threshold: _Number | None = Field(None, description="Keep only scores at least this good.")
+    allow: _Bools | None = Field(None, description="A bool for each column: only these may be returned.")
+    exclude: _Pattern | None = Field(
+        None, description="A sparse matrix of the product's shape: its non-zero entries are never returned."
+    )
+    pairs: Literal["all", "off_diagonal", "upper"] = Field(
+        "all", description="For a matrix against itself: which pairs may be returned."
+    )
+    sparse_result: bool = Field(False, description="Give a top-k result as a sparse matrix.")
     cache_a: CachePolicy = Field("auto", description="When to keep `a` packed for later products.")
     cache_b: CachePolicy = Field("auto", description="When to keep `b` packed for later products.")
     store_as: str | None = Field(None, description="Keep the result on the server under this name.")
@@ -127,6 +215,17 @@ class Options(BaseModel):
     traversal: Literal["auto", "linear", "z", "u", "hilbert"] = Field(
         "auto", description="The order in which tiles and blocks are visited."
     )
+
+
+def stored_references(options: Options) -> dict[str, str]:
+    """The options that name a stored matrix. Give its values to `with_values` before a product is checked."""
+    given = options.model_fields_set.intersection(ARRAY_OPTIONS) if options.model_fields_set else ()
+    return {name: value for name in sorted(given) if isinstance(value := getattr(options, name), str)}
+
+
+def with_values(options: Options, values: Mapping[str, Array | Csr]) -> Options:
+    checked = parse_options(values)
+    return options.model_copy(update={name: getattr(checked, name) for name in values})
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:

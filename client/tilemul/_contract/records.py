@@ -54,6 +54,12 @@ class Output(BaseModel):
     dtype: str
 
 
+class SparseOutput(Output):
+    """A sparse matrix that is a job's result."""
+
+    sparse: Literal[True]
+
+
 class Job(BaseModel):
     """A product that the server has promised to finish."""
 
@@ -69,7 +75,7 @@ class Job(BaseModel):
         default=None, description="When the result goes; null if there is none to fetch."
     )
     error: Problem | None = None
-    outputs: dict[str, Output] = Field(description="`result`, or `values` and `indices`.")
+    outputs: dict[str, SparseOutput | Output] = Field(description="`result`, or `values` and `indices`.")
     a_id: str | None = Field(description="The content that `a` stood for when the job was accepted.")
     b_id: str | None
     a_name: str | None = Field(
@@ -79,6 +85,10 @@ class Job(BaseModel):
     transpose_a: bool = False
     transpose_b: bool = False
     stored: Matrix | None = Field(default=None, description="The result, if `store_as` was given.")
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.outputs.get("result"), SparseOutput)
 
     @property
     def done(self) -> bool:

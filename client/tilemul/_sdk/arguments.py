@@ -24,12 +24,9 @@ def to_multiply(
     options, file_options = _parsed(given)
     (first, transpose_a), (second, transpose_b) = resolve_pair(a, b, options.a_dtype, options.b_dtype)
     if transpose_a or transpose_b:
-        flags = {
-            "transpose_a": options.transpose_a != transpose_a,
-            "transpose_b": options.transpose_b != transpose_b,
-        }
-        changed = {name: value or None for name, value in flags.items()}
-        options = _parsed({**given, **changed})[0] if _is_plain(given) else options.model_copy(update=flags)
+        asked = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+        flags = {name: not getattr(options, name) for name, transposed in asked.items() if transposed}
+        options = _parsed({**given, **flags})[0] if _is_plain(given) else options.model_copy(update=flags)
     return first, second, options, file_options
 
 
@@ -44,13 +41,21 @@ def _parsed(given: Mapping[str, Any]) -> tuple[Options, FileOptions]:
 
 def _parse(**given: Any) -> tuple[Options, FileOptions]:
     file_options, others = split_file_options(given)
-    return parse_options({name: adapted(value, name) for name, value in others.items()}), file_options
+    return parse_options({name: _value(value, name) for name, value in others.items()}), file_options
+
+
+def _value(value: Any, name: str) -> Any:
+    if not isinstance(value, Stored):
+        return adapted(value, name)
+    if value._transposed and name == "exclude":
+        raise InvalidRequestError("option 'exclude' takes a stored matrix as it is; store the transpose")
+    return value._record.id
 
 
 _remembered = functools.lru_cache(maxsize=256, typed=True)(_parse)
 
 
-def top_k_options(k: int, largest: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+def top_k_options(k: int, largest: bool | None, options: Mapping[str, Any]) -> dict[str, Any]:
     if k is None or "top_k" in options:
         raise InvalidRequestError("topk() takes the number of values as k, its third argument")
     return {**options, "top_k": k, "largest": largest}

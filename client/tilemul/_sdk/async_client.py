@@ -77,10 +77,9 @@ class AsyncClient(BaseClient):
         return AsyncMatrix._if_stored(self._channel, result)
 
     async def topk(
-        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
-    ) -> tuple[Array, Array]:
-        best: tuple[Array, Array] = await self.matmul(a, b, **arguments.top_k_options(k, largest, options))
-        return best
+        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
+    ) -> Any:
+        return await self.matmul(a, b, **arguments.top_k_options(k, largest, options))
 
     async def submit(
         self,

@@ -89,14 +89,13 @@ class Client(BaseClient):
         return Matrix._if_stored(self._channel, result)
 
     def topk(
-        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
-    ) -> tuple[Array, Array]:
+        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
+    ) -> Any:
         """The k best values in each row of `a @ b`, and their columns. The full product never exists.
 
         scores, ids = tm.topk(queries, corpus.T, 10)
         """
-        best: tuple[Array, Array] = self.matmul(a, b, **arguments.top_k_options(k, largest, options))
-        return best
+        return self.matmul(a, b, **arguments.top_k_options(k, largest, options))
 
     def submit(
         self,

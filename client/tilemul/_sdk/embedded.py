@@ -59,15 +59,12 @@ def matmul(a: OperandLike, b: OperandLike, **options: Any) -> Any:
     return _shared().matmul(a, b, **options)
 
 
-def topk(
-    a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
-) -> tuple[Array, Array]:
+def topk(a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any) -> Any:
     """The k best values in each row of `a @ b`, and their columns, in this process.
 
     scores, ids = tilemul.topk(queries, corpus.T, 10)
     """
-    best: tuple[Array, Array] = matmul(a, b, **arguments.top_k_options(k, largest, options))
-    return best
+    return matmul(a, b, **arguments.top_k_options(k, largest, options))
 
 
 @functools.cache
@@ -196,10 +193,9 @@ class Embedded:
         return EmbeddedMatrix(self, entry, entry.describe(name))
 
     def topk(
-        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool = True, **options: Any
-    ) -> tuple[Array, Array]:
-        best: tuple[Array, Array] = self.matmul(a, b, **arguments.top_k_options(k, largest, options))
-        return best
+        self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
+    ) -> Any:
+        return self.matmul(a, b, **arguments.top_k_options(k, largest, options))
 
     def explain(self, a: OperandLike, b: OperandLike, **options: Any) -> Plan:
         plan = self._library.scheduler.explain(self._library.check(*self._request(a, b, options)))

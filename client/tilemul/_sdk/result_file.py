@@ -19,7 +19,7 @@ from tilemul._contract.wire.raw import Shape
 from tilemul._sdk.calls.bodies import Destination, destination
 from tilemul._sdk.operands import FilePath
 
-_Types: TypeAlias = Mapping[str, tuple[Shape, DType]]
+_Types: TypeAlias = Mapping[str, tuple[Shape, DType, bool]]  # by name, and whether each is sparse
 _MAPPED_BYTES = 64 << 20
 
 
@@ -29,13 +29,17 @@ class ResultFile:
     def __init__(self, to: Destination, types: _Types) -> None:
         self.path, self._sink, self._accept = to.path, to.sink, to.accept
         self.mapped: dict[str, Array] | None = None
-        is_npy = self._is_npy([dtype for _, dtype in types.values()], sparse=False) if types else False
-        nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values())
-        if to.sink is None or to.accept == json_arrays.MEDIA_TYPE or nbytes <= _MAPPED_BYTES:
+        is_sparse, dense = (
+            any(sparse for *_, sparse in types.values()),
+            {name: x[:2] for name, x in types.items()},
+        )
+        is_npy = bool(types) and self._is_npy([dtype for _, dtype in dense.values()], sparse=is_sparse)
+        nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in dense.values())
+        if to.sink is None or to.accept == json_arrays.MEDIA_TYPE or is_sparse or nbytes <= _MAPPED_BYTES:
             return
-        header, offsets = tensors.header(types)
+        header, offsets = tensors.header(dense)
         if is_npy:
-            header = npy.header(*types["result"])
+            header = npy.header(*dense["result"])
             offsets = {"result": len(header)}
         with open(to.sink.file.name, "r+b") as file:
             # Writing to a mapped hole on a full disk would kill the process.
@@ -44,7 +48,7 @@ class ResultFile:
             )
             memory = mmap.mmap(file.fileno(), 0)
         memory.write(header)
-        self.mapped = {name: np.ndarray(*types[name], memory, offset) for name, offset in offsets.items()}
+        self.mapped = {name: np.ndarray(*dense[name], memory, offset) for name, offset in offsets.items()}
 
     def write(self, arrays: Mapping[str, Array | Csr]) -> bool:
         """False if there is no file, and the result stays in memory."""

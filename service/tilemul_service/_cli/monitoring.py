@@ -57,7 +57,11 @@ def jobs(
     with connection.open() as tm:
         job = tm.job(job_id).cancel() if cancel else tm.job(job_id)
         if output:
-            check_output(output, several=len(job._record.outputs) > 1)
+            check_output(
+                output,
+                several=len(job._record.outputs) > 1,
+                sparse=job._record.is_sparse,
+            )
             deliver(lambda out: job.result(out=out, progress=progress), output, as_json)
         elif as_json:
             print_json(job._record.model_dump(mode="json"))

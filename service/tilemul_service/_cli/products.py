@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import FileOptions, split_file_options
 from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.wire import query
 from tilemul_service._cli.connection import Connection, connected, progress_flag
@@ -24,11 +26,13 @@ _METAVARS = {
     **dict.fromkeys(ARRAY_OPTIONS, "VALUES"),
     **dict.fromkeys(("a_dtype", "b_dtype", "out_dtype"), "TYPE"),
     "clamp": "LOW,HIGH",
+    "exclude": "MATRIX",
     "store_as": "NAME",
 }
 _LARGEST_VECTOR_BYTES = 1 << 32
+_REFERENCE = f"{NAME_PATTERN}|b3:[0-9a-f]+"
 
-_MATMUL_EXAMPLES = """VALUES is one number, a list such as 1,2,3, or a file that holds a vector.
+_MATMUL_EXAMPLES = """VALUES is one number, a list such as 1,2,3, a vector's file, or a stored name.
 
 \b
 Examples:
@@ -52,7 +56,11 @@ def matmul(
     if output and "store_as" in options:
         raise click.UsageError("give --output or --store-as, not both")
     if output:
-        check_output(output, several="top_k" in options)
+        check_output(
+            output,
+            several="top_k" in options and not options.get("sparse_result"),
+            sparse=bool(options.get("sparse_result")) or ("threshold" in options and "top_k" not in options),
+        )
     with _operands(connection, a, b, options, stores="store_as" in options) as (tm, left, right):
         deliver(lambda out: tm.matmul(left, right, out=out, progress=progress, **options), output, as_json)
 
@@ -87,11 +95,15 @@ def _options(flags: Mapping[str, str | bool | None]) -> dict[str, Any]:
 
 def _value(name: str, text: str, file_options: FileOptions) -> Any:
     """Text means what it does in a query string, but a list needs no brackets, and may be in a file."""
-    if name in (*ARRAY_OPTIONS, "clamp") and not text.startswith("["):
+    if name in (*ARRAY_OPTIONS, "clamp") and not text.startswith(("[", "{")):
         if "," in text and not os.path.exists(text):
             text = f"[{','.join(part.strip() or 'null' for part in text.split(','))}]"
-        elif name != "clamp" and not _is_number(text):
-            return _vector(name, text, file_options.model_copy(update={"tensor": None}))
+        elif (
+            name != "clamp"
+            and not _is_number(text)
+            and (_is_file(text) or not re.fullmatch(_REFERENCE, text))
+        ):
+            return _from_file(name, text, file_options.model_copy(update={"tensor": None}))
     return query.decode([(name, text)])[name]
 
 
@@ -102,7 +114,7 @@ def _is_number(text: str) -> bool:
     return False
 
 
-def _vector(name: str, path: str, options: FileOptions) -> Array:
+def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
     from tilemul_workers._files import convert, read_matrix
 
     try:
@@ -111,6 +123,8 @@ def _vector(name: str, path: str, options: FileOptions) -> Array:
         raise click.UsageError(f"{flag_name(name)}: {error}") from None
     report_notes(f"{flag_name(name)}: {note}" for note in reading.notes)
     values = convert(reading.data, None)
+    if name == "exclude":
+        return values
     if isinstance(values, Csr):
         raise click.UsageError(f"{flag_name(name)}: {path!r} holds a sparse matrix, not a vector")
     return values.squeeze()  # a text file's vector is one row or one column
@@ -125,6 +139,11 @@ def _operands(
     for argument in (a, b):
         if argument not in doubtful and not _is_file(argument):
             raise _unknown(argument)
+    for name in ARRAY_OPTIONS:
+        if isinstance(reference := options.get(name), str):
+            if not connection.may_hold(reference):
+                raise click.UsageError(f"{flag_name(name)}: {_unknown(reference).message}")
+            stores = True  # so the data folder is needed
     on_workers = options.get("placement") == "workers"
     with connection.open() if doubtful or stores else connection.open_for_files(on_workers=on_workers) as tm:
         left, right = (_file_or_name(tm, side) if side in doubtful else Path(side) for side in (a, b))

@@ -15,6 +15,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.reports import shape_text
+from tilemul._contract.sparse import canonical, is_sparse
 from tilemul._contract.wire.json_writer import json_pieces
 from tilemul._contract.wire.messages import decode_reply
 from tilemul_service._cli.matrices import print_matrix
@@ -34,11 +35,11 @@ output_flag = click.option(
 )
 
 
-def check_output(output: Path, *, several: bool) -> None:
+def check_output(output: Path, *, several: bool, sparse: bool) -> None:
     """Refuse a file that could not be written, before anything is computed."""
     from tilemul_workers._files import check_extension
 
-    check_extension(output, several=several)
+    check_extension(output, several=several, sparse=sparse)
     if not os.access(output.resolve().parent, os.W_OK):
         raise click.UsageError(f"cannot write {str(output)!r}: its folder is missing, or not writable")
 
@@ -70,10 +71,10 @@ def _fetched(fetch: Callable[[Path | None], Any], output: Path | None) -> Any:
     return fetch(None)
 
 
-def _by_name(result: Any) -> dict[str, Array]:
+def _by_name(result: Any) -> dict[str, Array | Csr]:
     if isinstance(result, tuple):
         return {"values": result[0], "indices": result[1]}
-    return {"result": np.asarray(result)}
+    return {"result": canonical(result) if is_sparse(result) else np.asarray(result)}
 
 
 def _print_written(path: Path, arrays: Mapping[str, Array | Csr], as_json: bool) -> None:
@@ -85,13 +86,19 @@ def _print_written(path: Path, arrays: Mapping[str, Array | Csr], as_json: bool)
         print_lines(f"wrote {path}: {', '.join(parts).removeprefix('result ')}")
 
 
-def _print_arrays(arrays: Mapping[str, Array], as_json: bool) -> None:
+def _print_arrays(arrays: Mapping[str, Array | Csr], as_json: bool) -> None:
     """JSON is what the HTTP API gives. A terminal gets NumPy's summary, and a pipe gets every digit."""
     only = arrays.get("result")
-    if not as_json and sys.stdout.isatty():
+    if not as_json and isinstance(only, Csr):
+        rows = np.repeat(np.arange(only.shape[0]), np.diff(only.indptr))
+        sys.stdout.write("row,column,value\n")
+        sys.stdout.writelines(
+            f"{i},{j},{x!s}\n" for i, j, x in zip(rows, only.indices, only.data, strict=True)
+        )
+    elif not as_json and sys.stdout.isatty():
         for name, array in arrays.items():
             click.echo(str(array) if only is not None else f"{name}:\n{array}")
-    elif not as_json and only is not None and only.ndim <= 2:
+    elif not as_json and isinstance(only, np.ndarray) and only.ndim <= 2:
         for row in only if only.ndim == 2 else only.reshape(-1, 1):
             sys.stdout.write(",".join(map(str, row)) + "\n")
         sys.stdout.flush()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
@@ -31,6 +32,10 @@ class Choice:
 def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: int) -> list[Choice]:
     keys = {"C" if key == "result" else key: key for key in product.outputs}
     by_default = [] if product.options.store_as else [WantedOutput(name=name) for name in keys]
+    if product.is_sparse and (request.outputs or by_default):
+        raise InvalidRequestError(
+            "this protocol carries only dense tensors, and the result is sparse; add top_k, or use store_as"
+        )
     all_binary = (request.parameters or {}).get(BINARY_OUTPUT, False)
     chosen: dict[str, Choice] = {}
     for wanted in request.outputs or by_default:
@@ -52,9 +57,7 @@ def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: 
     return list(chosen.values())
 
 
-def encode_reply(
-    members: Mapping[str, object], chosen: Sequence[Choice], arrays: Mapping[str, Array]
-) -> Body:
+def encode_reply(members: Mapping[str, object], chosen: Sequence[Choice], arrays: Mapping[str, Any]) -> Body:
     """`members` are those beside `outputs`."""
     outputs = b",".join(b"".join(_output(choice, arrays[choice.key])) for choice in chosen)
     binary = tuple(arrays[choice.key] for choice in chosen if choice.is_binary)

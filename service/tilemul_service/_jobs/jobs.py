@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BusyError, ConflictError, InvalidRequestError
-from tilemul._contract.records import Job, Output
+from tilemul._contract.records import Job, Output, SparseOutput
 from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
+from tilemul_workers._product.outputs import Result
 
 ID_LENGTH = 24
 
@@ -101,7 +101,9 @@ class Jobs:
             id=secrets.token_hex(ID_LENGTH // 2),
             created=datetime.now(UTC),
             outputs={
-                name: Output(shape=out.shape, dtype=out.dtype.name)
+                name: SparseOutput(shape=out.shape, dtype=out.dtype.name, sparse=True)
+                if out.sparse
+                else Output(shape=out.shape, dtype=out.dtype.name)
                 for name, out in accepted.product.outputs.items()
             },
             a_id=accepted.a.stored_id,
@@ -175,7 +177,7 @@ class Jobs:
             raise ConflictError(f"job {id} is {row.job.state}; wait for it to finish", retry_after=1)
         return row
 
-    async def read_result(self, row: JobRow) -> dict[str, Array]:
+    async def read_result(self, row: JobRow) -> Result:
         return await asyncio.to_thread(self._ledger.read_result, row)
 
     async def drop_result(self, id: str) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query, tensors
@@ -19,6 +18,7 @@ from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
 from tilemul_service._store.verified import VerifiedFile
+from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.request import Operand, ProductRequest
 
 _SHORT_ID_LENGTH = 8  # as the dashboard shows it
@@ -119,13 +119,13 @@ class Ledger:
         self._results[id] = file = _publish(draft, self._result_path(id))
         return file.digest
 
-    def read_result(self, row: JobRow) -> dict[str, Array]:
+    def read_result(self, row: JobRow) -> Result:
         job = row.job
         if job.expires is None or row.result_digest is None or job.expires.timestamp() <= time.time():
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
         unchecked = VerifiedFile(self._result_path(job.id), row.result_digest, _digest_of)
         file = self._results.setdefault(job.id, unchecked).open(f"the result of job {job.id}", _IF_DAMAGED)
-        return {name: file.array(name) for name in job.outputs}
+        return {name: file.matrix(name) for name in job.outputs}
 
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, JobCancelledError, ServerError, UnavailableError
 from tilemul._contract.records import Job, Problem
 from tilemul_service._jobs.ledger import Ledger
@@ -16,6 +15,7 @@ from tilemul_service._process.logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import AcceptedProduct, Products
 from tilemul_service._requests.stages import chrome_trace
+from tilemul_workers._product.outputs import Result
 from tilemul_workers._running.run import Run, Span
 
 # A job that brings the server down must not do so for ever.
@@ -98,7 +98,7 @@ class JobTask:
             self._spans.append(Span("queue", "service", self.row.job.created.timestamp(), now.timestamp()))
         await asyncio.to_thread(self._context.ledger.update, self.row)
 
-    async def _compute(self) -> tuple[AcceptedProduct, dict[str, Array]]:
+    async def _compute(self) -> tuple[AcceptedProduct, Result]:
         if self._accepted is None:
             asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
             self._accepted = await self._context.products.accept(asked, resumed=True)
@@ -108,7 +108,7 @@ class JobTask:
         self._check_cancelled()
         return self._accepted, self._accepted.outputs()
 
-    async def _compute_when_possible(self) -> tuple[AcceptedProduct, dict[str, Array]]:
+    async def _compute_when_possible(self) -> tuple[AcceptedProduct, Result]:
         """A waiting request is told that no worker is running. A job was promised, so it waits for one."""
         for _ in range(_WORKERLESS_TRIES):
             try:
@@ -125,7 +125,7 @@ class JobTask:
             self._accepted.release()
         self._accepted = None
 
-    async def _keep(self, accepted: AcceptedProduct, outputs: dict[str, Array]) -> JobRow:
+    async def _keep(self, accepted: AcceptedProduct, outputs: Result) -> JobRow:
         ledger = self._context.ledger
         done = self.row.with_job(state="succeeded", progress=1.0)
         if accepted.options.store_as is not None:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
+from tilemul._contract.options import stored_references, with_values
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Plan
 from tilemul._contract.wire import tensors
@@ -30,6 +31,7 @@ from tilemul_service._store.disk import Disk, Draft
 from tilemul_service._store.matrices import Matrices
 from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._files import typed_operands
+from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, ProductRequest
 from tilemul_workers._product.validate import validate
@@ -56,10 +58,16 @@ class Products:
         hold = self.matrices.contents.hold if resumed else self.matrices.hold
         held: dict[str, Content] = {}
         try:
-            for side, given in (("a", asked.a), ("b", asked.b)):
+            references = stored_references(options)
+            for side, given in (("a", asked.a), ("b", asked.b), *references.items()):
                 if isinstance(given, str):
                     held[side] = hold(given)
-            a, b = await _operands(asked, held, self.disk)
+            stored = {name: each.warm() or await asyncio.to_thread(each.load) for name, each in held.items()}
+            a, b = await _operands(asked, stored, self.disk)
+            if references:
+                options = await asyncio.to_thread(
+                    with_values, options, {name: stored[name].data for name in references}
+                )
             product = validate(a, b, options, self.settings.max_result_bytes)
         except BaseException:
             for content in held.values():
@@ -74,8 +82,7 @@ class Products:
             accepted.cancel()
 
 
-async def _operands(asked: ProductRequest, held: dict[str, Content], disk: Disk) -> tuple[Operand, Operand]:
-    stored = {side: content.warm() or await asyncio.to_thread(content.load) for side, content in held.items()}
+async def _operands(asked: ProductRequest, stored: dict[str, Operand], disk: Disk) -> tuple[Operand, Operand]:
     a = Operand(stored["a"].data) if isinstance(asked.a, str) else asked.a
     b = Operand(stored["b"].data) if isinstance(asked.b, str) else asked.b
     types = asked.options.a_dtype, asked.options.b_dtype
@@ -103,7 +110,7 @@ class AcceptedProduct:
         product: Product,
         held: list[Content],
     ) -> None:
-        self.a, self.b, self.options, self.product = a, b, asked.options, product
+        self.a, self.b, self.options, self.product = a, b, product.options, product
         # The name or id that each stored operand was given by.
         self.a_ref = asked.a if isinstance(asked.a, str) else None
         self.b_ref = asked.b if isinstance(asked.b, str) else None
@@ -124,12 +131,15 @@ class AcceptedProduct:
         products, out = self._products, None
         if products.memory.take(self.product.result_bytes):
             self._memory_bytes = self.product.result_bytes
-        else:
+        elif not self.product.is_sparse:
             out = await asyncio.to_thread(self._map_results)
         if products.stopped:
             raise stopping_error()
         self.run = products.scheduler.submit(
-            self.product, out, deadline_seconds=products.settings.deadline_seconds
+            self.product,
+            out,
+            deadline_seconds=products.settings.deadline_seconds,
+            allocate=DiskScratch(products.disk).empty,
         )
         products.started.add(self)
         loop = asyncio.get_running_loop()
@@ -149,7 +159,7 @@ class AcceptedProduct:
                 timer.cancel()
         return self.run.future.done()
 
-    def outputs(self) -> dict[str, Array]:
+    def outputs(self) -> Result:
         """The results of a finished run, or its error."""
         assert self.run is not None
         try:
@@ -162,12 +172,12 @@ class AcceptedProduct:
         self._products.metrics.count_stages(self.stage_seconds)
         return outputs
 
-    async def store(self, outputs: dict[str, Array]) -> Matrix:
+    async def store(self, outputs: Result) -> Matrix:
         """Keeps the result under the name that `store_as` gave."""
         put = self._products.matrices.put
         return await asyncio.to_thread(put, outputs["result"], self.options.store_as, self._draft)
 
-    def draft_of(self, outputs: dict[str, Array]) -> Draft:
+    def draft_of(self, outputs: Result) -> Draft:
         """The results as a safetensors file, which this product discards unless it is published. Blocks."""
         self._draft = self._draft or self._products.disk.draft_of(tensors.encode(outputs))
         return self._draft

@@ -62,7 +62,12 @@ async def download_result(request: Request, id: str) -> Response:
         return model_response(row.job.stored, 200, {})
     outputs = await exchange.service.jobs.read_result(row)
     dtypes = [output.dtype for output in outputs.values()]
-    form = choose_form(exchange.header(b"accept"), dtypes, in_json=row.submission.in_json)
+    form = choose_form(
+        exchange.header(b"accept"),
+        dtypes,
+        in_json=row.submission.in_json,
+        sparse=row.job.is_sparse,
+    )
     return await download_response(exchange, outputs, form, row.job.id)
 
 

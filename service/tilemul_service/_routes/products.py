@@ -47,7 +47,14 @@ async def matmul(request: Request) -> Response:
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
     form = (
-        JSON if stores else choose_form(exchange.header(b"accept"), dtypes, in_json=_in_json(request, body))
+        JSON
+        if stores
+        else choose_form(
+            exchange.header(b"accept"),
+            dtypes,
+            in_json=_in_json(request, body),
+            sparse=accepted.product.is_sparse,
+        )
     )
     decode_seconds = time.perf_counter() - exchange.began
 

@@ -14,7 +14,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.sparse import transposed
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
-from tilemul_workers._engine.forms import CsrRows
+from tilemul_workers._engine.forms import Centred, CsrRows
 
 
 class Conversion(NamedTuple):
@@ -37,6 +37,8 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PackedSide:
+    """It keeps the side's values unpacked, and `read` gives those of one shard."""
+
     name: str
     segments: tuple[Array | Csr, ...]
     ids: tuple[str | None, ...]  # of each segment's content, where it is stored or was hashed
@@ -47,17 +49,15 @@ class PackedSide:
     sharding: Sharding
     cached: bool
     reason: str  # why its shards are cached, or are not
+    picked: Array | None = None  # if it has only some of its one segment's lines: those
+    centre: Array | None = None  # for the form that is packed about one
 
     @functools.cached_property
     def _variant(self) -> Hashable:
         """All that shapes its packed bytes, beside the content and a shard's own layout."""
         _, flips_sign_bit, shift = self.conversion
-        return (
-            self.item,
-            self.transposed,
-            flips_sign_bit,
-            shift is not None and blake3(shift.tobytes()).digest(),
-        )
+        digests = (x is not None and blake3(x.tobytes()).digest() for x in (shift, self.centre))
+        return self.item, self.transposed, flips_sign_bit, *digests
 
     def key(self, group: int, index: int, node_id: str) -> ShardKey:
         segment, start = self.sharding.origins[index]
@@ -73,7 +73,7 @@ class PackedSide:
         assert isinstance(matrix, Csr)
         return transposed(matrix) if self.transposed else matrix
 
-    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows:
+    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows | Centred:
         """One shard's lines by depth, or those of them in `lines`, ready to be packed."""
         lines = lines or self.sharding.lines(index)
         segment, start = self.sharding.origins[index]
@@ -81,8 +81,11 @@ class PackedSide:
         if isinstance(matrix, Csr):
             return CsrRows(self._csr.data, self._csr.indices, self._csr.indptr[lines.start : lines.stop + 1])
         matrix = matrix.T if self.transposed else matrix
-        own = matrix[lines.start + offset : lines.stop + offset, self.sharding.groups[group]]
-        return self.conversion.apply(own, lines)
+        where = (
+            slice(lines.start + offset, lines.stop + offset) if self.picked is None else self.picked[lines]
+        )
+        own = self.conversion.apply(matrix[where, self.sharding.groups[group]], lines)
+        return own if self.centre is None else Centred(own, self.centre)
 
     def release_pages(self) -> None:
         """Stops counting read-only files against this process, once they are cached. They stay mapped."""

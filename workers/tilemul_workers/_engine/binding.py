@@ -1,21 +1,24 @@
-"""Describes a tile to the C code: fills a `tm_job`, keeps alive what it points to, and collects scores."""
+"""Describes a tile to the C code: fills a `tm_job`, and keeps alive all that it points to."""
 
 import functools
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType, is_float
+from tilemul_workers._engine.collectors import COLLECTORS
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURE_BITS, FEATURES, address, ffi, lib
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
-from tilemul_workers._product.outputs import Arrays, Dense, TopK
+from tilemul_workers._product.mask import Mask
+from tilemul_workers._product.outputs import Arrays
 
 _INT64 = np.iinfo(np.int64)
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows")
@@ -23,6 +26,11 @@ _SHARD_PARTS = ("panels", "sums", "bounds", "rows")
 
 class ScanGaveUp(Exception):
     """The 8-bit bounds prune too little to pay."""
+
+
+def _free_pool(pool: Any, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child has none of the threads, so it must not wait for them
+        lib.tm_pool_free(pool)
 
 
 class Pool:
@@ -35,9 +43,8 @@ class Pool:
     def multiply(self, job: Any) -> None:
         with self._lock:
             if self._native is None:
-                pid = os.getpid()  # a forked child has none of the threads, so it must not wait for them
-                native = lib.tm_pool_new(self.threads)
-                self._native = ffi.gc(native, lambda pool: os.getpid() == pid and lib.tm_pool_free(pool))
+                self._native = lib.tm_pool_new(self.threads)
+                weakref.finalize(self, _free_pool, self._native, os.getpid()).atexit = False
             status = lib.tm_multiply(self._native, job)
         if status:
             raise {lib.TM_OVERFLOW: SumOverflowError, lib.TM_SCAN_GAVE_UP: ScanGaveUp}.get(
@@ -75,14 +82,19 @@ def _native_shard(layout: ShardLayout, shard: Array) -> list[Any]:
 class NativeJob(ABC):
     """A tile bound on the CPU. What follows from the tile and its wide side is filled in once."""
 
+    has_all_scores = True
+    """If not, it computes only the scores that may be kept."""
+
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: Pool) -> None:
-        self._kernel, self._tile, self._shards, self._pool = kernel, tile, shards, pool
-        self._struct = job = ffi.new("tm_job *")
+        self._kernel, self.tile, self._shards, self._pool = kernel, tile, shards, pool
+        self.struct = job = ffi.new("tm_job *")
         self._borrowed: list[Array] = []
         job.kernel, job.features = _native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
         job.shards = self._native_shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
         self._set_epilogue(tile.epilogue)
+        if tile.mask is not None:
+            self._set_mask(tile.mask)
         self._set_up()
         self.own_bytes = sum(array.nbytes for array in self._borrowed)
         self._kept, self._borrowed = self._borrowed, []
@@ -95,29 +107,33 @@ class NativeJob(ABC):
         """Begins a use with these lines of the narrow side."""
 
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        kind = self._tile.output_kind
+        kind = self.tile.output_kind
         try:
-            self._set_narrow(self._tile.narrow_lines(narrow))
-            return _COLLECTORS[type(kind)](self, kind, out)
+            self._set_narrow(self.tile.narrow_lines(narrow))
+            return COLLECTORS[type(kind)](self, kind, out)
         finally:
             self._borrowed.clear()
 
-    def _point(self, array: Array) -> Any:
+    def multiply(self) -> None:
+        self._pool.multiply(self.struct)
+
+    def point(self, array: Array) -> Any:
         """The array's address. It is kept alive until this use ends, or for good during set-up."""
         self._borrowed.append(array)
         return address(array)
 
     def _set_blocks(self, blocks: Array) -> None:
-        self._struct.blocks, self._struct.block_count = self._point(blocks), len(blocks)
+        self.struct.blocks, self.struct.block_count = self.point(blocks), len(blocks)
 
     def _set_epilogue(self, epilogue: Epilogue) -> None:
-        native = self._struct.epilogue
+        native = self.struct.epilogue
         native.out_type = type_code(epilogue.out_dtype)
         native.integer_sums, native.fits_int32 = epilogue.integer_sums, epilogue.fits_int32
-        for name in ("bias", "scale", "multiplier", "exponent"):
+        for name in ("bias", "scale", "multiplier", "exponent", "row_norm", "column_norm"):
             if (values := getattr(epilogue, name)) is not None:
-                pointer = self._point(np.require(values, requirements=("C", "A")))
+                pointer = self.point(np.require(values, requirements=("C", "A")))
                 setattr(native, name, (pointer, values.shape[0] > 1, values.shape[1] > 1))
+        native.takes_root = epilogue.takes_root
         low, high = epilogue.low, epilogue.high
         native.clamps = low is not None or high is not None
         if not is_float(epilogue.out_dtype):
@@ -127,30 +143,21 @@ class NativeJob(ABC):
         elif native.clamps:
             native.low, native.high = -np.inf if low is None else low, np.inf if high is None else high
 
-    def _collect_all(self, kind: Any, out: Array | None) -> Arrays:
-        """Writes every score, and leaves any selecting to NumPy."""
-        job, tile = self._struct, self._tile
-        out = np.empty(tile.result_shape, tile.epilogue.out_dtype) if out is None else out
-        job.out, job.out_stride = self._point(out), out.strides[0]
-        # One column is one row, as memory goes.
-        job.transposed = tile.transposed and (out.shape[1], out.strides[0]) != (1, out.itemsize)
-        self._pool.multiply(job)
-        return tile.output_kind.select(out)
-
-    def _collect_best(self, kind: TopK, out: Array | None) -> Arrays:
-        """Keeps each row's k best in a heap."""
-        job, (rows, columns) = self._struct, self._tile.result_shape
-        if not kind.uses_heap(columns) and not job.queries:  # the scan has no scores for the other columns
-            return self._collect_all(kind, None)
-        heaps = np.empty((rows, kind.kept(columns), 3), np.int64)  # of `tm_candidate`
-        heaps[...] = _INT64.min, _INT64.max, 0
-        job.heaps, job.locks = self._point(heaps), self._point(np.zeros(rows, np.int32))
-        job.k, job.largest = heaps.shape[1], kind.largest
-        self._pool.multiply(job)
-        return kind.best(heaps[:, :, 2:].view(self._tile.epilogue.out_dtype)[:, :, 0], heaps[:, :, 1])
-
-
-_COLLECTORS: dict[type, Callable[[NativeJob, Any, Array | None], Arrays]] = {
-    Dense: NativeJob._collect_all,
-    TopK: NativeJob._collect_best,
-}
+    def _set_mask(self, mask: Mask) -> None:
+        native, rows = self.struct.mask, self.tile.result_shape[0]
+        native.is_set = True
+        if any(allow is not None for allow in mask.allow):
+            pointers = np.array(
+                [0 if x is None else int(ffi.cast("uintptr_t", self.point(x))) for x in mask.allow]
+            )
+            native.allow = self.point(
+                pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
+            )
+        if mask.exclude is not None:
+            native.exclude_indptr, native.exclude = (
+                self.point(mask.exclude.indptr),
+                self.point(mask.exclude.indices),
+            )
+        native.start, native.skip = (
+            ffi.NULL if x is None else self.point(x) for x in (mask.start, mask.skip)
+        )

@@ -20,9 +20,10 @@ class Needs:
     sparse: bool = False
     fits_bytes: bool = False  # integers: both sides' values fit 8 bits
     sum_bits: int = 0  # integers: no sum, whole or partial, needs more bits than this beside its sign
-    scan_refusal: str | None = "top_k was not asked for"
+    scan_refusal: str | None = "neither top_k nor a threshold was asked for"
     fast: bool = False
     family: str | None = None
+    differences: bool = False
 
 
 def _integer_refusal(scheme: Scheme, needs: Needs) -> str | None:
@@ -53,6 +54,8 @@ def _float_refusal(scheme: Scheme, needs: Needs) -> str | None:
 def _scheme_refusal(scheme: Scheme, needs: Needs) -> str | None:
     if needs.sparse != (scheme.kind == "sparse"):
         return "one operand is sparse" if needs.sparse else "neither operand is sparse"
+    if needs.differences != scheme.differences:
+        return f"the metric is {'' if needs.differences else 'not '}euclidean"
     if scheme.kind == "scan":
         return needs.scan_refusal
     return (_integer_refusal if needs.sums == "integer" else _float_refusal)(scheme, needs)

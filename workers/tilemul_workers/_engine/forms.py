@@ -4,6 +4,7 @@
     csr      the sparse side
     panels   the wide side of a dense product (see `Panel`); 8-bit lines carry their sums, for zero points
     scan     int8 panels with error bounds, and the row-major originals for exact rescoring
+    centred  the same, with a copy of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
 No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
@@ -37,6 +38,13 @@ class CsrRows(NamedTuple):
     data: Array
     indices: Array
     indptr: Array
+
+
+class Centred(NamedTuple):
+    """Lines, and a point among those of their whole side."""
+
+    lines: Array
+    centre: Array
 
 
 class Part(NamedTuple):
@@ -117,7 +125,7 @@ def in_turn(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
 
 
 def pack_shard(
-    layout: ShardLayout, lines: Array | CsrRows, shard: Array | None = None, each: ForEach = in_turn
+    layout: ShardLayout, lines: Array | CsrRows | Centred, shard: Array | None = None, each: ForEach = in_turn
 ) -> Array:
     """Packs lines by depth into `shard`, or into new memory. Dense lines already have the layout's type.
 
@@ -207,15 +215,27 @@ def _scan_parts(layout: ShardLayout) -> _PartTypes:
     return _panels_parts(layout._replace(dtype="int8")) | bounds | _rows_parts(layout)
 
 
-def _fill_scan(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
+def _fill_scan(
+    layout: ShardLayout, shard: Array, lines: Array, each: ForEach, centre: Array | None = None
+) -> None:
     rows, bounds = layout.view(shard, "rows"), layout.view(shard, "bounds")
     copies = np.empty(lines.shape, np.int8)
 
     def fill(part: slice) -> None:
-        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]))
+        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]), centre)
 
     each(fill, _chunks(layout.lines, layout.nbytes))
     _fill_panels(layout, shard, copies, each)
+
+
+def _centred_parts(layout: ShardLayout) -> _PartTypes:
+    bounds = "float32", (BOUNDS_PER_LINE + 1, layout.lines)
+    return _scan_parts(layout) | {"bounds": bounds, "centre": ("float64", (layout.depth,))}
+
+
+def _fill_centred(layout: ShardLayout, shard: Array, given: Centred, each: ForEach) -> None:
+    layout.view(shard, "centre")[:] = given.centre
+    _fill_scan(layout, shard, given.lines, each, given.centre)
 
 
 def _columns_parts(layout: ShardLayout) -> _PartTypes:
@@ -249,5 +269,8 @@ FORMS = {
     "csr": PackedForm(_csr_parts, _fill_csr, _read_csr),
     "panels": PackedForm(_panels_parts, _fill_panels, _read_panels, lambda dtype, *_: PANELS[dtype].lines),
     "scan": PackedForm(_scan_parts, _fill_scan, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1),
+    "centred": PackedForm(
+        _centred_parts, _fill_centred, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1
+    ),
     "columns": PackedForm(_columns_parts, _fill_columns, _read_columns, _columns_panel_lines),
 }

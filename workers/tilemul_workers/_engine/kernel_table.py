@@ -87,6 +87,7 @@ class Kernel:
 
 _RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
 _RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5}
+_RELATIVE_RATES |= {"f32_differences": 0.7, "f64_differences": 0.35}
 
 # By family: the feature and the instruction for 8-bit sums, and for the top-k scan. The scan chooses its own
 # quantization, so it can keep queries small enough for 16-bit sums; see `_generator/multiply/windows.py`.
@@ -104,7 +105,8 @@ def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
     if scheme.name == "bf16":
         return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
     if scheme.sums != "int32":
-        return [Kernel(target, scheme, target.family, _INSTRUCTIONS_BY_SUMS[scheme.sums])]
+        name = _INSTRUCTIONS_BY_SUMS[scheme.sums] + "_differences" * scheme.differences
+        return [Kernel(target, scheme, target.family, name)]
     return [
         Kernel(target, scheme, feature, instruction)
         for feature, exact, scan in _BYTE_INSTRUCTIONS[target.family]

@@ -43,7 +43,10 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     if isinstance(narrow, CsrRows):
         return _sparse_sums(narrow, wide[0])
     stack = _without(narrow, epilogue.row_zero, dtype).reshape(tile.items, len(tile.rows), tile.depth)
-    sums: Array = stack @ wide.swapaxes(1, 2)
+    if SCHEMES[tile.scheme].differences:
+        sums = np.stack([np.square(row[:, None] - wide).sum(axis=2) for row in stack.swapaxes(0, 1)], axis=1)
+    else:
+        sums = stack @ wide.swapaxes(1, 2)
     return sums.reshape(len(narrow), len(tile.columns))
 
 
@@ -62,4 +65,4 @@ class ReferenceJob:
         scores = scores.T if tile.transposed else scores
         if out is not None:
             out[...] = scores
-        return tile.output_kind.select(scores if out is None else out)
+        return tile.select(scores if out is None else out)

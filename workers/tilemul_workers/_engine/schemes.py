@@ -47,11 +47,12 @@ class Scheme:
     narrow: str
     wide: str
     sums: str
+    differences: bool = False  # it sums squared differences, and not products
 
     @property
     def forms(self) -> tuple[str, str]:
         """The packed forms of the narrow and the wide side."""
-        return _FORMS[self.kind]
+        return ("rows", "centred") if self.kind == "scan" and self.differences else _FORMS[self.kind]
 
 
 _FORMS = {"dense": ("rows", "panels"), "scan": ("rows", "scan"), "sparse": ("csr", "columns")}
@@ -61,6 +62,7 @@ SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("scan", "scan", "uint8", "int8", "int32"),
+        Scheme("distance_scan", "scan", "uint8", "int8", "int32", differences=True),
         Scheme("u8_s8", "dense", "uint8", "int8", "int32"),
         Scheme("bf16", "dense", "bfloat16", "bfloat16", "float32"),
         Scheme("f32_s8", "dense", "float32", "int8", "float32"),
@@ -73,6 +75,8 @@ SCHEMES = {
         Scheme("f64_f32", "dense", "float64", "float32", "float64"),
         Scheme("f64", "dense", "float64", "float64", "float64"),
         Scheme("i64", "dense", "int64", "int64", "int128"),
+        Scheme("distance_f32", "dense", "float32", "float32", "float32", differences=True),
+        Scheme("distance_f64", "dense", "float64", "float64", "float64", differences=True),
         Scheme("sparse_f32", "sparse", "float32", "float32", "float32"),
         Scheme("sparse_f64", "sparse", "float64", "float64", "float64"),
         Scheme("sparse_i64", "sparse", "int64", "int64", "int128"),

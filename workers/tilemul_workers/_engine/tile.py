@@ -6,7 +6,12 @@ from typing import Protocol
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, unpack_shard
 from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import DENSE, Arrays, OutputKind
+
+
+class TileTooFull(Exception):
+    """More of a tile's scores pass than it has room for. The caller cuts it up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +33,8 @@ class Tile:
     family: str | None = None
     traversal: str = "auto"
     expected_seconds: float = 0.0
+    mask: Mask | None = None  # of the result, so it does not turn with `transposed`
+    most_entries: int = 1 << 21  # in a sparse output
 
     @property
     def depth(self) -> int:
@@ -37,6 +44,15 @@ class Tile:
     def result_shape(self) -> tuple[int, int]:
         rows, columns = self.items * len(self.rows), len(self.columns)
         return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def room(self) -> int:
+        """How many entries its sparse output may have. One line of the narrow side always fits."""
+        return min(max(self.most_entries, len(self.columns)), len(self.rows) * len(self.columns))
+
+    def select(self, scores: Array) -> Arrays:
+        """Its output, from all its scores."""
+        return self.output_kind.select(scores, self.mask.allowed(*scores.shape) if self.mask else None)
 
     def narrow_lines(self, buffer: Array) -> Array | CsrRows:
         """Its own rows of the narrow buffer."""

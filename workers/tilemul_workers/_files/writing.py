@@ -65,9 +65,11 @@ _FORMATS = {
 }
 
 
-def check_extension(path: Path, *, several: bool = False) -> None:
+def check_extension(path: Path, *, several: bool = False, sparse: bool = False) -> None:
     """Refuse, before anything is computed, a path that names no format, or one unfit for `several` arrays."""
     extension = _extension(path)
+    if sparse:
+        _require(extension, "sparse", "a sparse matrix")
     if several:
         _require(extension, "several", "several arrays, such as values and indices")
 

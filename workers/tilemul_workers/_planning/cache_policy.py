@@ -10,6 +10,8 @@ _KERNEL_WIDTHS = {"if_large_speedup": 1, "if_significant_speedup": 4}
 
 def decide(side: Side, other_width: int, kernel_width: int) -> tuple[bool, str]:
     """The decision and its reason. Both widths are on the other side."""
+    if side.picked is not None:
+        return False, f"only the {side.lines:,} lines that are allowed are read"
     if side.policy == "auto":
         return side.is_reused, "it is stored" if side.is_reused else "it came with the request"
     if side.policy not in _KERNEL_WIDTHS:

@@ -19,6 +19,7 @@ from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.product import Product, Side
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MIN_UNCACHED_SCAN_ROWS = 2048  # making the 8-bit copy costs as much as multiplying about 1,000
 _MIN_SCAN_DEPTH = 32
 _MIN_SCAN_COLUMNS_PER_K = 512
 
@@ -60,12 +61,15 @@ def _range(side: Side, statistics: Statistics) -> _Range:
 def _scan_refusal(product: Product, wide: Side, has_room: bool) -> str | None:
     """Why the 8-bit scan cannot serve, if it cannot."""
     if not product.output_kind.selects:
-        return "top_k was not asked for"
+        return "neither top_k nor a threshold was asked for"
     scale, bias, kept = product.epilogue.scale, product.epilogue.bias, product.output_kind.kept(wide.lines)
+    is_cached = wide.is_reused and wide.policy in ("auto", "always")
     reasons = {
         "the searched matrix is not float": not is_float(wide.matrix.dtype),
         "the searched matrix is not always cached, so its 8-bit copy would not pay": (
-            wide is not product.b or not wide.is_reused or wide.policy not in ("auto", "always")
+            wide is not product.b
+            or (product.a.lines < _MIN_UNCACHED_SCAN_ROWS and not is_cached)
+            or product.items > 1
         ),
         "the cache has no room for an 8-bit copy": not has_room,
         f"the depth is outside {_MIN_SCAN_DEPTH} to {GROUP_DEPTH}": (
@@ -139,6 +143,7 @@ def choose_kernel(
         _scan_refusal(product, wide, may_scan),
         product.options.mode == "fast",
         product.options.kernel,
+        epilogue.takes_root,
     )
     kernel = choose(needs, features)
     if kernel is None:
@@ -154,6 +159,9 @@ def choose_kernel(
     if ranges:
         column_zero = None if column_zero is None else column_zero.T
         epilogue = dataclasses.replace(epilogue, row_zero=row_zero, column_zero=column_zero)
+    if product.options.metric == "cosine":
+        row_norm, column_norm = (statistics.inverse_norms(side, product.real_type) for side in (narrow, wide))
+        epilogue = dataclasses.replace(epilogue, row_norm=row_norm[:, None], column_norm=column_norm[None])
     # A sparse sum is one chain, and a part of a huge sum may overflow int64 where the whole does not.
     group_depth = GROUP_DEPTH if scheme.kind == "dense" and needs.sum_bits < 64 else max(wide.depth, 1)
     shard_bytes = shard_bytes if items == 1 else 1 << 40
@@ -168,7 +176,18 @@ def choose_kernel(
         matrices = tuple(segment.plain for segment in segments)
         ids = tuple(each.stored_id or (content_id(each.plain) if cached else None) for each in segments)
         return PackedSide(
-            side.name, matrices, ids, side.transposed, side.item, form, conversion, sharding, cached, reason
+            side.name,
+            matrices,
+            ids,
+            side.transposed,
+            side.item,
+            form,
+            conversion,
+            sharding,
+            cached,
+            reason,
+            side.picked,
+            statistics.centre(side) if form == "centred" else None,
         )
 
     return Plan(
@@ -179,6 +198,7 @@ def choose_kernel(
         transposed,
         epilogue,
         product.output_kind,
+        product.mask,
         items,
         product.item_columns,
         product.options.traversal,

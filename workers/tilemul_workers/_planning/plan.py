@@ -12,6 +12,7 @@ from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import DENSE, Extent, OutputKind
 from tilemul_workers._running.backend import Node
 
@@ -29,6 +30,12 @@ class TileBounds(NamedTuple):
     wide: range  # and those of its wide ones
     core_seconds: float
 
+    def quarters(self) -> "list[TileBounds]":
+        """The same tile as up to four, each with some of its rows."""
+        rows, each = self.rows, -(-len(self.rows) // 4)
+        parts = [rows[start : start + each] for start in range(0, len(rows), each)]
+        return [self._replace(rows=part, core_seconds=self.core_seconds / len(parts)) for part in parts]
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -41,6 +48,7 @@ class Plan:
     transposed: bool  # `a` is the wide side
     epilogue: Epilogue  # narrow lines by wide lines, with the zero points that the kernel takes
     output_kind: OutputKind
+    mask: Mask | None
     items: int
     item_columns: int
     block_traversal: str  # within a tile, as it was asked for
@@ -53,6 +61,7 @@ class Plan:
     claims: dict[ShardKey, int] = field(default_factory=dict)  # the cached shards that it reads
     stream_bytes: int = 0  # the room on each node for shards that are not cached
     flight_bytes: int = 0  # that, and the room for results on their way
+    tile_entries: int = Tile.most_entries
 
     @property
     def in_process(self) -> bool:
@@ -69,6 +78,12 @@ class Plan:
         if self.transposed:
             rows, columns = columns, rows
         return rows.start, rows.stop, columns.start, columns.stop
+
+    def mask_of(self, bounds: TileBounds) -> Mask | None:
+        if self.mask is None:
+            return None
+        top, bottom, left, right = self.extent(bounds)
+        return self.mask.part(slice(top, bottom), slice(left, right))
 
     def tile(self, bounds: TileBounds, narrow: ShardLayout | None, threads: int) -> Tile:
         """What an engine is to do. Without a layout, the narrow buffer holds just the tile's rows."""
@@ -92,4 +107,6 @@ class Plan:
             family=self.needs.family,
             traversal=self.block_traversal,
             expected_seconds=bounds.core_seconds / threads,
+            mask=self.mask_of(bounds) if whole else None,
+            most_entries=self.tile_entries,
         )

@@ -198,6 +198,11 @@ def _placed(
     if placement == "workers":
         limits = _limits(plan, cost, used, nodes, homes if by_wide else {})
     tiles, traversal = cut(narrow, wide, cost, limits)
+    if plan.mask is not None and plan.mask.start is not None:
+        extents = zip(tiles, map(plan.extent, tiles), strict=True)
+        tiles = tuple(
+            tile for tile, (top, bottom, _, right) in extents if not plan.mask.rules_out(top, bottom, right)
+        )
     node_ids = tile_nodes(tiles, homes, nodes, by_wide=by_wide, heavy=heavy)
 
     flight_bytes = min(node.flight_bytes for node in nodes)
@@ -219,5 +224,7 @@ def _placed(
         nodes=nodes,
         claims=_claims(plan, tiles, node_ids) if claims is None else claims,
         stream_bytes=stream_bytes,
-        flight_bytes=stream_bytes + min(int(result_bytes * groups), flight_bytes // 4, most_results),
+        tile_entries=limits.tile_scores or plan.tile_entries,
+        flight_bytes=stream_bytes
+        + int(min(math.inf if product.is_sparse else result_bytes * groups, flight_bytes // 4, most_results)),
     )

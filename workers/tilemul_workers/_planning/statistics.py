@@ -1,5 +1,7 @@
 """What planning must know of an operand's data. Each takes a pass over it, so stored ones are remembered."""
 
+import dataclasses
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,6 +11,7 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul_workers._planning.norms import centre, inverse_norms
 from tilemul_workers._product.product import Side
 
 _Fact = TypeVar("_Fact")
@@ -20,12 +23,15 @@ def _weight(fact: object) -> int:
     return max(getattr(fact, "nbytes", 0), 1 << 20)
 
 
-def _range(matrix: Array | Csr) -> tuple[int, int]:
+def _range(side: Side) -> tuple[int, int]:
+    matrix = side.plain
     values = matrix.data if isinstance(matrix, Csr) else matrix
     return int(values.min(initial=0)), int(values.max(initial=0))
 
 
-def _column_starts(matrix: Csr) -> Array:
+def _column_starts(side: Side) -> Array:
+    matrix = side.matrix
+    assert isinstance(matrix, Csr)
     starts = np.bincount(matrix.indices + 1, minlength=matrix.shape[1] + 1)
     return starts.cumsum(out=starts)
 
@@ -37,15 +43,15 @@ class Statistics:
         self._lock = threading.Lock()
         self._known: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def _recall(self, side: Side, what: str, find: Callable[[Any], _Fact]) -> _Fact:
+    def _recall(self, side: Side, what: str, find: Callable[[Side], _Fact]) -> _Fact:
         if side.stored_id is None:
-            return find(side.matrix)
-        key = side.stored_id, side.item, what
+            return find(side)
+        key = side.stored_id, side.item, side.transposed, what
         with self._lock:
             if key in self._known:
                 self._known.move_to_end(key)
                 return cast(_Fact, self._known[key])
-        fact = find(side.matrix)
+        fact = find(side)
         with self._lock:
             self._known[key] = fact
             while len(self._known) > 1 and sum(map(_weight, self._known.values())) > _REMEMBERED_BYTES:
@@ -63,3 +69,19 @@ class Statistics:
         """The `indptr` of a sparse side's lines."""
         assert isinstance(side.matrix, Csr)
         return self._recall(side, "columns", _column_starts) if side.transposed else side.matrix.indptr
+
+    def inverse_norms(self, side: Side, dtype: str) -> Array:
+        if side.picked is not None and side.stored_id is not None:
+            return self.inverse_norms(dataclasses.replace(side, picked=None), dtype)[side.picked]
+        find = functools.partial(inverse_norms, dtype=dtype)
+        parts = [self._recall(segment, f"norms {dtype}", find) for segment in side.segments]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def knows_norms(self, side: Side, dtype: str) -> bool:
+        keys = ((each.stored_id, each.item, each.transposed, f"norms {dtype}") for each in side.segments)
+        return all(key in self._known for key in keys)
+
+    def centre(self, side: Side) -> Array:
+        """That of its first segment, so that the side can grow."""
+        first = side.segments[0]
+        return centre(first) if side.picked is not None else self._recall(first, "centre", centre)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import BFLOAT16, Array, DType, is_float
 
-_CHANNELS = ("row_zero", "column_zero", "bias", "scale", "multiplier", "exponent")
+_CHANNELS = ("row_zero", "column_zero", "row_norm", "column_norm", "bias", "scale", "multiplier", "exponent")
 
 
 class SumOverflowError(ArithmeticError):
@@ -33,6 +33,9 @@ class Epilogue:
     out_zero_point: int = 0
     low: float | None = None
     high: float | None = None
+    takes_root: bool = False  # the sums are of squared differences
+    row_norm: Array | None = None  # for a cosine, the lines' inverse norms
+    column_norm: Array | None = None
 
     @property
     def rescales(self) -> bool:
@@ -41,7 +44,7 @@ class Epilogue:
     def channels(self) -> dict[str, Array]:
         return {name: values for name in _CHANNELS if (values := getattr(self, name)) is not None}
 
-    def part(self, rows: slice | Array, columns: slice) -> "Epilogue":
+    def part(self, rows: slice | Array, columns: slice | Array) -> "Epilogue":
         """The epilogue of some rows and columns."""
         cut = {
             name: values[rows] if values.shape[0] > 1 else values[:, columns]
@@ -110,6 +113,11 @@ def finish(sums: Array, epilogue: Epilogue) -> Array:
             if not is_float(epilogue.out_dtype):
                 return _finish_integers(sums, epilogue)
             sums = sums.astype(np.float64)
+        if epilogue.row_norm is not None and epilogue.column_norm is not None:
+            factors = (epilogue.row_norm * epilogue.column_norm).clip(max=np.finfo(sums.dtype).max)
+            sums = np.where(factors == 0, 0, (sums * factors).clip(-1, 1))
+        if epilogue.takes_root:
+            sums = np.sqrt(sums)
         if epilogue.scale is not None:
             sums = sums * epilogue.scale
         if epilogue.bias is not None:

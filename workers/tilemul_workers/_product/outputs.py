@@ -1,38 +1,56 @@
 """The output seam: what is kept of a product's scores.
 
 A kind of output says which arrays it gives, what keeping them costs, and how the parts from several tiles
-join. Its `select` is the specification, which the native collectors in `_engine/binding.py` match.
+join. Its `select` is the specification, which the native collectors in `_engine/collectors.py` match.
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
-from tilemul_workers._product.epilogue import round_once
-from tilemul_workers._product.ranking import best_positions, in_order, ranks
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.wire.raw import Allocate
 
 Arrays: TypeAlias = dict[str, Array]
+Result: TypeAlias = dict[str, Array | Csr]
 Extent: TypeAlias = tuple[int, int, int, int]
 """A rectangle of the product: row start, row stop, column start and column stop."""
 
-# Measured on a Zen 3. A heap's time includes its final sort.
-_HEAP_LEVEL_SECONDS, _SORTING_SECONDS_A_SCORE = 40e-9, 20e-9
-
 
 class ArrayType(NamedTuple):
+    """One array of a result, before it exists."""
+
     shape: tuple[int, ...]
     dtype: DType
+    sparse: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """For a sparse one, the least that it can take."""
+        return 8 * (self.shape[0] + 1) if self.sparse else math.prod(self.shape) * self.dtype.itemsize
+
+
+class ResultSpace(NamedTuple):
+    """Where a joiner puts a result."""
+
+    out: Arrays  # the dense outputs, as matrices
+    first: ArrayType  # the first output's type
+    allocate: Allocate = np.empty  # for what has no size beforehand
+    max_bytes: int = sys.maxsize
+    picked: Array | None = None  # if the product has only some of the result's columns: those
 
 
 class Joiner(ABC):
-    """Gathers one product's tiles into `out`, in whatever order they come."""
+    """Gathers one product's tiles, in whatever order they come. `scores` are all that the tiles cover."""
 
-    def __init__(self, out: Arrays) -> None:
-        self._out = out
+    def __init__(self, kind: Any, scores: ArrayType, space: ResultSpace) -> None:
+        self._kind, self._scores, self._space = kind, scores, space
 
     def target(self, extent: Extent) -> Array | None:
         """Where this tile may be written directly, if anywhere."""
@@ -41,8 +59,9 @@ class Joiner(ABC):
     @abstractmethod
     def add(self, extent: Extent, arrays: Arrays) -> None: ...
 
-    def finish(self) -> None:  # noqa: B027 - most have nothing left to do
-        """Called after the last tile."""
+    def finish(self) -> Result:
+        """Called after the last tile. Gives the outputs that had no room beforehand."""
+        return {}
 
 
 class OutputKind(ABC):
@@ -54,33 +73,45 @@ class OutputKind(ABC):
         """What it gives for scores of this shape and type."""
 
     @abstractmethod
-    def select(self, scores: Array) -> Arrays:
-        """What it keeps of a tile's scores. Indices count from the tile's own edge."""
+    def select(self, scores: Array, allowed: Array | None = None) -> Arrays:
+        """What it keeps of a tile's scores, among those allowed. Indices count from the tile's own edge."""
 
     @abstractmethod
-    def joiner(self, out: Arrays, columns: int, score_dtype: DType) -> Joiner:
-        """For a product with so many columns, whose tiles give scores of that type."""
+    def joiner(self, scores: ArrayType, space: ResultSpace) -> Joiner: ...
+
+    def side_by_side(self, parts: Sequence[tuple[int, Arrays]]) -> Arrays:
+        """One tile's output, from those of its runs of columns. Each comes with its first column."""
+        return {"result": np.hstack([arrays["result"] for _, arrays in parts])}
 
     def kept(self, columns: int) -> int:
-        """The most scores that it keeps of a row."""
+        """How many scores it keeps of a row, as far as that can be told beforehand."""
         return columns
 
     def held(self, columns: int) -> int:
         """How many scores of a row are in memory while a tile runs."""
-        return columns
+        return self.kept(columns)
 
     def seconds(self, rows: int, columns: int) -> float:
         """One core's time to select from so many scores."""
         return 0
 
     def finished(self, arrays: Arrays, dtype: DType) -> Arrays:
-        """The result in the type asked for, from a tile that covers whole rows."""
+        """A dense result in the type asked for, from a tile that covers whole rows."""
         return arrays
 
-    def part(self, arrays: Arrays, lines: slice, axis: int) -> Arrays:
+    def part(self, result: Result, lines: slice, axis: int) -> Result:
         """One request's rows or columns of a merged result."""
         where = (slice(None), lines) if axis else lines
-        return {name: np.ascontiguousarray(array[where]) for name, array in arrays.items()}
+        return {
+            name: _csr_rows(whole, lines) if isinstance(whole, Csr) else np.ascontiguousarray(whole[where])
+            for name, whole in result.items()
+        }
+
+
+def _csr_rows(matrix: Csr, rows: slice) -> Csr:
+    indptr = matrix.indptr[rows.start : rows.stop + 1]
+    entries, shape = slice(indptr[0], indptr[-1]), (len(indptr) - 1, matrix.shape[1])
+    return Csr(matrix.data[entries], matrix.indices[entries], indptr - indptr[0], shape)
 
 
 @dataclass(frozen=True)
@@ -92,100 +123,20 @@ class Dense(OutputKind):
     def arrays(self, shape: tuple[int, ...], dtype: DType) -> dict[str, ArrayType]:
         return {"result": ArrayType(shape, dtype)}
 
-    def select(self, scores: Array) -> Arrays:
+    def select(self, scores: Array, allowed: Array | None = None) -> Arrays:
         return {"result": scores}
 
-    def joiner(self, out: Arrays, columns: int, score_dtype: DType) -> Joiner:
-        return _DenseJoiner(out)
+    def joiner(self, scores: ArrayType, space: ResultSpace) -> Joiner:
+        return _DenseJoiner(self, scores, space)
 
 
 class _DenseJoiner(Joiner):
     def target(self, extent: Extent) -> Array:
         top, bottom, left, right = extent
-        return self._out["result"][top:bottom, left:right]
+        return self._space.out["result"][top:bottom, left:right]
 
     def add(self, extent: Extent, arrays: Arrays) -> None:
         self.target(extent)[...] = arrays["result"]  # NumPy skips this for a tile that was written there
-
-
-@dataclass(frozen=True)
-class TopK(OutputKind):
-    """Each row's k best scores in order, and their columns."""
-
-    k: int
-    largest: bool = True
-    selects = True
-
-    def arrays(self, shape: tuple[int, ...], dtype: DType) -> dict[str, ArrayType]:
-        shape = (*shape[:-1], self.kept(shape[-1]))
-        return {"values": ArrayType(shape, dtype), "indices": ArrayType(shape, DTYPES["int64"])}
-
-    def select(self, scores: Array) -> Arrays:
-        if 2 * self.k > scores.shape[1]:
-            return self.best(scores, np.broadcast_to(np.arange(scores.shape[1]), scores.shape))
-        indices = best_positions(ranks(scores, largest=self.largest), self.k)
-        return self.best(np.take_along_axis(scores, indices, 1), indices)
-
-    def best(self, values: Array, indices: Array) -> Arrays:
-        """The k best of each row's candidates, sorted."""
-        order = in_order(ranks(values, largest=self.largest), indices)[:, : self.k]
-        where = np.arange(len(values))[:, None], order
-        return {"values": values[where], "indices": indices[where]}
-
-    def joiner(self, out: Arrays, columns: int, score_dtype: DType) -> Joiner:
-        return _TopKJoiner(out, self, columns, score_dtype)
-
-    def kept(self, columns: int) -> int:
-        return min(self.k, columns)
-
-    def uses_heap(self, columns: int) -> bool:
-        """When k is a large share of the row, it is quicker to keep all its scores and sort them."""
-        return self.k <= 64 or columns >= 256 * self.k
-
-    def held(self, columns: int) -> int:
-        return self.kept(columns) if self.uses_heap(columns) else columns
-
-    def seconds(self, rows: int, columns: int) -> float:
-        if not self.uses_heap(columns):
-            return rows * columns * _SORTING_SECONDS_A_SCORE
-        k = self.kept(columns)  # of n scores in random order, about k (1 + ln(n / k)) enter the heap
-        return k and rows * k * (1 + math.log(columns / k)) * math.log2(k + 1) * _HEAP_LEVEL_SECONDS
-
-    def finished(self, arrays: Arrays, dtype: DType) -> Arrays:
-        if arrays["values"].dtype == dtype:
-            return arrays
-        with np.errstate(over="ignore"):
-            return arrays | {"values": round_once(arrays["values"], dtype)}
-
-
-class _TopKJoiner(Joiner):
-    """Keeps each row's best so far. A row starts with blanks, which every candidate beats."""
-
-    def __init__(self, out: Arrays, kind: TopK, columns: int, score_dtype: DType) -> None:
-        super().__init__(out)
-        self._kind, self._columns = kind, columns
-        values = out["values"]
-        self._values = values if values.dtype == score_dtype else np.empty(values.shape, score_dtype)
-        self._begun = np.zeros(len(values), bool)
-
-    def add(self, extent: Extent, arrays: Arrays) -> None:
-        top, bottom, left, right = extent
-        values, indices = self._values[top:bottom], self._out["indices"][top:bottom]
-        if right - left < self._columns:
-            fresh, limits = (
-                ~self._begun[top:bottom],
-                None if is_float(values.dtype) else np.iinfo(values.dtype),
-            )
-            values[fresh] = np.nan if limits is None else limits.min if self._kind.largest else limits.max
-            indices[fresh], self._begun[top:bottom] = np.iinfo(np.int64).max, True
-            arrays = self._kind.best(
-                np.hstack([values, arrays["values"]]), np.hstack([indices, arrays["indices"] + left])
-            )
-        values[...], indices[...] = arrays["values"], arrays["indices"]
-
-    def finish(self) -> None:
-        values = self._out["values"]
-        values[...] = self._kind.finished({"values": self._values}, values.dtype)["values"]
 
 
 DENSE = Dense()

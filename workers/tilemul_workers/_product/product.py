@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.options import CachePolicy, Options
 from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind
+from tilemul_workers._product.mask import Mask
+from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
 from tilemul_workers._product.request import Segments
 
 Sums = Literal["float32", "float64", "integer"]
@@ -28,10 +29,13 @@ class Side:
     policy: CachePolicy
     zero_point: Array | None = None  # int64: one value, or one a line
     item: tuple[int, ...] = ()  # its place in the stored stack that it was taken from
+    picked: Array | None = None  # if it has only some of the matrix's lines: those
 
     @property
     def lines(self) -> int:
-        return int(self.matrix.shape[-1 if self.transposed else -2])
+        return (
+            int(self.matrix.shape[-1 if self.transposed else -2]) if self.picked is None else len(self.picked)
+        )
 
     @property
     def depth(self) -> int:
@@ -54,6 +58,10 @@ class Side:
         """A plain array's lines by depth, as a view."""
         assert isinstance(self.matrix, np.ndarray)
         return self.matrix.swapaxes(-1, -2) if self.transposed else self.matrix
+
+    def lines_at(self, lines: slice) -> Array:
+        """Some of a plain array's lines, counted among the picked ones."""
+        return self.dense[lines if self.picked is None else self.picked[lines]]
 
     @property
     def plain(self) -> Array | Csr:
@@ -81,6 +89,8 @@ class Product:
     output_kind: OutputKind
     options: Options
     outputs: dict[str, ArrayType]
+    mask: Mask | None
+    max_result_bytes: int
     items: int = 1  # small products side by side: see `Tile.items`
     item_columns: int = 0  # then, how many of each item's padded lines of `b` are real
 
@@ -89,13 +99,24 @@ class Product:
         return self.item_columns or self.b.lines
 
     @property
+    def real_type(self) -> str:
+        """The float type in which the steps after a sum are computed."""
+        return "float64" if self.sums == "integer" else self.sums
+
+    @property
     def dtype(self) -> DType:
         """The type of the result's values."""
         return next(iter(self.outputs.values())).dtype
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether its result is."""
+        return next(iter(self.outputs.values())).sparse
+
+    @property
     def result_bytes(self) -> int:
-        return sum([math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs.values()])
+        """For a sparse result, the least that it can take."""
+        return sum([output.nbytes for output in self.outputs.values()])
 
     @property
     def terms(self) -> float:
@@ -110,15 +131,21 @@ class Product:
         return int(2 * math.prod(self.batch) * self.a.lines * self.columns * self.terms)
 
     def allocate(self) -> Arrays:
-        return {name: np.empty(*output) for name, output in self.outputs.items()}
+        """Room for the outputs whose size is known."""
+        return {
+            name: np.empty(shape, dtype)
+            for name, (shape, dtype, sparse) in self.outputs.items()
+            if not sparse
+        }
 
-    def shaped(self, matrices: Arrays) -> Arrays:
+    def shaped(self, matrices: Result) -> Result:
         """Its result in the shapes that were asked for, from the same values as matrices."""
-        return {name: matrices[name].reshape(output.shape) for name, output in self.outputs.items()}
+        return {
+            name: x if isinstance(x, Csr) else x.reshape(self.outputs[name].shape)
+            for name, x in matrices.items()
+        }
 
-    def with_sides(self, a: Side, b: Side, epilogue: Epilogue | None = None) -> "Product":
+    def with_sides(self, a: Side, b: Side, **changes: Any) -> "Product":
         """The same kind of product for two plain matrices."""
         outputs = self.output_kind.arrays((a.lines, b.lines), self.dtype)
-        return Product(
-            a, b, (), self.sums, epilogue or self.epilogue, self.output_kind, self.options, outputs
-        )
+        return dataclasses.replace(self, a=a, b=b, batch=(), outputs=outputs, **changes)

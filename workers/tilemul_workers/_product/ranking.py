@@ -41,3 +41,11 @@ def in_order(keys: Array, indices: Array) -> Array:
     among = order[row, place]
     order[row, place] = among[np.lexsort((indices[row, among], rising[row, place], row))]
     return order
+
+
+def passing(scores: Array, allowed: Array | None, threshold: float | None, *, largest: bool) -> Array | None:
+    """Which scores are allowed and at least as good as the threshold. None: all of them."""
+    if threshold is None:
+        return allowed
+    good: Array = scores >= threshold if largest else scores <= threshold
+    return good if allowed is None else good & allowed

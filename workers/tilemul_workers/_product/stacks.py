@@ -62,7 +62,7 @@ def _side_by_side(product: Product, items: range) -> Product:
     padded = np.zeros((len(items), round_up(b.lines, _PANEL_LINES), b.depth), b.matrix.dtype)
     padded[:, : b.lines] = _gather(b, product.batch, items)
     tall = _tall(a, _gather(a, product.batch, items), len(items))
-    plain = product.with_sides(tall, b, _repeated(product.epilogue, a.lines, len(items)))
+    plain = product.with_sides(tall, b, epilogue=_repeated(product.epilogue, a.lines, len(items)))
     wide = dataclasses.replace(
         b, matrix=padded.reshape(len(items) * padded.shape[1], b.depth), transposed=False
     )
@@ -71,7 +71,7 @@ def _side_by_side(product: Product, items: range) -> Product:
 
 def _items_in_a_tile(product: Product) -> int:
     a, b = product.a, product.b
-    if a.is_sparse or b.is_sparse or a.depth > GROUP_DEPTH:
+    if a.is_sparse or b.is_sparse or a.depth > GROUP_DEPTH or product.options.metric == "cosine":
         return 1
     columns = round_up(b.lines, _PANEL_LINES)
     item_bytes = 8 * ((a.lines + columns) * a.depth + a.lines * columns)
@@ -82,7 +82,7 @@ def _items_in_a_tile(product: Product) -> int:
 
 def _without_lines(side: Side) -> Side:
     return dataclasses.replace(
-        side, matrix=np.empty((0, 0), side.matrix.dtype), zero_point=None, stored_id=None
+        side, matrix=np.empty((0, 0), side.matrix.dtype), zero_point=None, stored_id=None, picked=None
     )
 
 
@@ -101,13 +101,15 @@ class Steps:
         items = range(number * self._each, min((number + 1) * self._each, self._items))
         rows = slice(items.start * a.lines, items.stop * a.lines)
         if not product.result_bytes:
-            return Step(rows, product.with_sides(_without_lines(a), _without_lines(b)))
+            return Step(rows, product.with_sides(_without_lines(a), _without_lines(b), mask=None))
         if not product.batch:
             return Step(rows, product)
         index = tuple(map(int, np.unravel_index(items.start, product.batch)))
         if self._is_tall:
             epilogue = _repeated(product.epilogue, a.lines, len(items))
-            return Step(rows, product.with_sides(_tall(a, a.dense, len(items)), _item(b, index), epilogue))
+            return Step(
+                rows, product.with_sides(_tall(a, a.dense, len(items)), _item(b, index), epilogue=epilogue)
+            )
         if len(items) > 1:
             return Step(rows, _side_by_side(product, items))
         return Step(rows, product.with_sides(_item(a, index), _item(b, index)))

@@ -6,15 +6,16 @@ from typing import Literal
 import numpy as np
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DTYPES, supported_dtype
+from tilemul._contract.dtypes import DTYPES, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.names import check_name
 from tilemul._contract.options import Options
 from tilemul_workers._product.number_types import product_types
-from tilemul_workers._product.outputs import DENSE, ArrayType, OutputKind, TopK
-from tilemul_workers._product.product import Product, Side
+from tilemul_workers._product.outputs import ArrayType
+from tilemul_workers._product.product import Product, Side, Sums
 from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, unrounded
+from tilemul_workers._product.validate_selection import checked_selection, selects, with_less_work
 
 _KNOWN_DTYPES = frozenset(DTYPES.values())
 _MAX_EMPTY_EXTENT = 1 << 31
@@ -91,9 +92,9 @@ def _check_extent(side: Side) -> None:
 
 
 def _check_size(product: Product, max_result_bytes: int) -> None:
-    shape, dtype = next(iter(product.outputs.values()))
+    shape, dtype, sparse = next(iter(product.outputs.values()))
     # NumPy cannot even describe an empty array whose other dimensions multiply past this.
-    if product.result_bytes > max_result_bytes or math.prod(filter(None, shape)) >= 2**59:
+    if product.result_bytes > max_result_bytes or (not sparse and math.prod(filter(None, shape)) >= 2**59):
         raise TooLargeError(
             f"the result would be {' x '.join(map(str, shape))} {dtype}, {product.result_bytes:,} bytes "
             f"({product.result_bytes / 2**30:,.1f} GiB), and the limit is {max_result_bytes:,} bytes; "
@@ -104,19 +105,29 @@ def _check_size(product: Product, max_result_bytes: int) -> None:
 def _check_storable(name: str, outputs: dict[str, ArrayType]) -> None:
     check_name(name)
     if len(outputs) > 1:
-        raise InvalidRequestError("store_as keeps one matrix, and top_k gives two; leave one out")
+        raise InvalidRequestError(
+            "store_as keeps one matrix, and top_k gives two; leave one out, or set sparse_result"
+        )
     if not outputs["result"].shape:
         raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
 
 
-def _output_kind(options: Options, shape: tuple[int, ...]) -> OutputKind:
-    if options.top_k is None:
-        if not options.largest:
-            raise InvalidRequestError("option 'largest' needs top_k")
-        return DENSE
-    if not shape:
-        raise InvalidRequestError("top_k needs a row to choose from, and two vectors give a single number")
-    return TopK(min(options.top_k, shape[-1]), options.largest)
+def _types(a: Side, b: Side, options: Options) -> tuple[Sums, DType]:
+    """The type of the sums, and the result's unless another is asked for."""
+    sums, dtype = product_types(a.matrix.dtype, b.matrix.dtype)
+    metric = options.metric
+    if metric == "dot":
+        return sums, dtype
+    if a.zero_point is not None or b.zero_point is not None:
+        raise InvalidRequestError(f"metric={metric!r} takes no zero points; subtract them first")
+    if options.out_dtype is not None and not is_float(DTYPES[options.out_dtype]):
+        raise InvalidRequestError(f"metric={metric!r} gives floats, and out_dtype is {options.out_dtype}")
+    if metric == "euclidean" and (a.is_sparse or b.is_sparse):
+        raise InvalidRequestError("metric='euclidean' needs two dense operands; for sparse ones, use cosine")
+    if sums != "integer":
+        return sums, dtype
+    floats: Sums = "float32" if dtype == np.int32 else "float64"
+    return floats if metric == "euclidean" else sums, DTYPES[floats]
 
 
 def validate(a: Operand, b: Operand | Segments, options: Options, max_result_bytes: int) -> Product:
@@ -125,20 +136,25 @@ def validate(a: Operand, b: Operand | Segments, options: Options, max_result_byt
     vectors = a.data.ndim == 1, isinstance(b, Operand) and b.data.ndim == 1
     batch = _batch(left, right, vectors)
     _check_sparse(left, right)
-    sums, default_dtype = product_types(left.matrix.dtype, right.matrix.dtype)
-    rows, columns = left.lines, right.lines
+    sums, default_dtype = _types(left, right, options)
+    rows, columns, both_sparse = left.lines, right.lines, left.is_sparse and right.is_sparse
     epilogue = checked_epilogue(options, sums, default_dtype, (rows, columns))
-    shape = batch + (() if vectors[0] else (rows,)) + (() if vectors[1] else (columns,))
-    kind = _output_kind(options, shape)
-    outputs = kind.arrays(shape, epilogue.out_dtype)
-    if kind.selects:
+    dtype, shape = (
+        epilogue.out_dtype,
+        batch + (() if vectors[0] else (rows,)) + (() if vectors[1] else (columns,)),
+    )
+    if selects(options):
         epilogue = unrounded(epilogue, sums)
         if vectors[1]:  # the result's last axis is then a's rows
             left, right, epilogue = right, left, epilogue.transposed()
-    product = Product(left, right, batch, sums, epilogue, kind, options, outputs)
+    kind, mask = checked_selection(
+        options, shape, epilogue.out_dtype, is_stack=bool(batch), both_sparse=both_sparse
+    )
+    outputs = kind.arrays(shape, dtype)
+    product = Product(left, right, batch, sums, epilogue, kind, options, outputs, mask, max_result_bytes)
     _check_size(product, max_result_bytes)
     if options.store_as is not None:
         _check_storable(options.store_as, outputs)
     _check_extent(left)
     _check_extent(right)
-    return product
+    return with_less_work(product) if kind.selects else product

@@ -45,7 +45,8 @@ def _check_length(name: str, values: Array, length: int, of_what: str) -> None:
         )
 
 
-def checked_zero_point(side: str, values: Array, dtype: DType, lines: int) -> Array:
+def checked_zero_point(side: str, values: Array | str, dtype: DType, lines: int) -> Array:
+    assert not isinstance(values, str)
     name = f"{side}_zero_point"
     if is_float(dtype):
         raise InvalidRequestError(f"option {name!r} is for an integer operand, and {side} is {dtype}")
@@ -86,7 +87,10 @@ def _float_result(options: Options, sums: Sums, out_dtype: DType, shape: tuple[i
     if options.clamp:
         with np.errstate(over="ignore"):
             low, high = (None if bound is None else float(dtype.type(bound)) for bound in _clamp(options))
-    return Epilogue(out_dtype, sums == "integer", bias=bias, scale=scale, low=low, high=high)
+    takes_root = options.metric == "euclidean"
+    return Epilogue(
+        out_dtype, sums == "integer", bias=bias, scale=scale, low=low, high=high, takes_root=takes_root
+    )
 
 
 def _check_rescaling(options: Options, out_dtype: DType) -> None:
@@ -102,7 +106,7 @@ def _check_rescaling(options: Options, out_dtype: DType) -> None:
         raise InvalidRequestError(f"an {out_dtype} result needs 'scale', or 'multiplier' with 'exponent'")
     elif options.out_zero_point is not None:
         raise InvalidRequestError("option 'out_zero_point' needs 'scale', or 'multiplier' with 'exponent'")
-    if options.scale is not None and not np.isfinite(options.scale).all():
+    if options.scale is not None and not np.isfinite(np.asarray(options.scale)).all():
         raise InvalidRequestError("option 'scale' must be finite for an integer result")
 
 

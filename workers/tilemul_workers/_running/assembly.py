@@ -3,9 +3,10 @@
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._product.epilogue import finish
-from tilemul_workers._product.outputs import Arrays, Extent
+from tilemul_workers._product.outputs import Arrays, ArrayType, Extent, ResultSpace
 from tilemul_workers._product.product import Product
 
 
@@ -28,9 +29,14 @@ class _SplitSum:
 class Assembly:
     """Adds up the parts of a split depth, and hands whole tiles to the output kind's joiner."""
 
-    def __init__(self, product: Product, plan: Plan, out: Arrays) -> None:
-        self._plan, self._epilogue = plan, product.epilogue
-        self._joiner = plan.output_kind.joiner(out, product.columns, product.epilogue.out_dtype)
+    def __init__(self, product: Product, plan: Plan, out: Arrays, allocate: Allocate) -> None:
+        self._plan, rows = plan, product.a.lines
+        first = next(iter(product.outputs.values()))
+        first = first._replace(shape=(rows, *first.shape[-1:]))
+        space = ResultSpace(out, first, allocate, product.max_result_bytes, product.b.picked)
+        self._joiner = plan.output_kind.joiner(
+            ArrayType((rows, product.columns), plan.epilogue.out_dtype), space
+        )
         self._split: dict[Extent, _SplitSum] = {}
         self.finish = self._joiner.finish
 
@@ -45,8 +51,11 @@ class Assembly:
             split.add(bounds.group, arrays["result"])
             if split.added < self._plan.groups:
                 return
-            epilogue = self._epilogue.part(slice(top, bottom), slice(left, right))
-            arrays = self._plan.output_kind.select(
-                finish(np.asarray(self._split.pop(extent).total), epilogue)
+            epilogue = self._plan.epilogue.transposed() if self._plan.transposed else self._plan.epilogue
+            scores = finish(
+                np.asarray(self._split.pop(extent).total),
+                epilogue.part(slice(top, bottom), slice(left, right)),
             )
+            mask = self._plan.mask_of(bounds)
+            arrays = self._plan.output_kind.select(scores, mask.allowed(*scores.shape) if mask else None)
         self._joiner.add(extent, arrays)

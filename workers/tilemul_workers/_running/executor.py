@@ -11,11 +11,12 @@ from typing import Any
 from tilemul._contract import reports
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.explain import report
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.planner import LONG_SECONDS, SMALL_SECONDS, make_plan
 from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.outputs import Arrays, Extent
+from tilemul_workers._product.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import Steps
 from tilemul_workers._running.admission import Admission
@@ -36,7 +37,7 @@ class Executor:
     def __init__(self, backend: Backend, cache: ShardCache[Shard], threads: int) -> None:
         self.counters = Counters()
         self._backend, self._cache = backend, cache
-        self._statistics, self._admission, self._replays = Statistics(), Admission(), Replays()
+        self.statistics, self._admission, self._replays = Statistics(), Admission(), Replays()
         # Longer products have threads of their own, so that small ones never wait for them. One runs at a
         # time, and meanwhile the others go to the workers.
         self._engines = {"small": Engine(threads), "long": Engine(threads)}
@@ -51,7 +52,7 @@ class Executor:
         plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
-    def replay(self, key: Hashable | None, inline: Any) -> tuple[Arrays, Extent] | None:
+    def replay(self, key: Hashable | None, inline: Any) -> tuple[Result, Extent] | None:
         """Runs this inline matrix on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
         if replay is None or not self._cache.pin_hits(replay.shard_keys):
@@ -62,7 +63,7 @@ class Executor:
         finally:
             self._cache.unpin(replay.shard_keys)
 
-    def reserve(self, run: Run, product: Product, *, share: float = 1) -> Plan:
+    def reserve(self, run: Run, product: Product, *, share: float = 1, on_workers: bool = False) -> Plan:
         """Plans a product of two plain matrices, pins its shards, and takes the long turn if it needs it.
 
         `complete` or `release` must follow. The product counts as `share` requests: more if they were
@@ -71,7 +72,9 @@ class Executor:
         run.check()
         start = time.time()
         while True:  # it goes round only if another product took the room or the turn meanwhile
-            plan = self._plan(product, SMALL_SECONDS * share, may_be_long=share == 1)
+            plan = self._plan(
+                product, 0 if on_workers else SMALL_SECONDS * share, may_be_long=share == 1 and not on_workers
+            )
             self.counters.add("plans")
             if self._cache.pin(plan.claims, {node.id: node.cache_bytes for node in plan.nodes}):
                 if plan.placement != "long" or self._long_turn.acquire(blocking=False):
@@ -84,22 +87,33 @@ class Executor:
         if plan.placement == "long":
             self._long_turn.release()
 
-    def complete(self, run: Run, plan: Plan, key: Hashable | None = None) -> Arrays:
-        """Runs a reserved plan. With a replay key, a product that has come before leaves a replay."""
+    def attempt(self, run: Run, plan: Plan, key: Hashable | None = None) -> Result:
+        """Runs a reserved plan. With a replay key, a product that has come before leaves a replay.
+
+        In this process it raises `TileTooFull` for a sparse result that turns out to be large.
+        """
         try:
             out = run.out or run.product.allocate()
-            self._run_tiles(run, run.product, plan, _tall(run.product, out), 1, key)
-            return out
+            return {**out, **self._run_tiles(run, run.product, plan, _tall(run.product, out), 1, key)}
         finally:
             self.release(plan)
 
-    def execute(self, run: Run) -> Arrays:
+    def complete(self, run: Run, plan: Plan) -> Result:
+        """As `attempt`, but a large sparse result starts again on the workers."""
+        try:
+            return self.attempt(run, plan)
+        except TileTooFull:
+            return self.attempt(run, self.reserve(run, run.product, on_workers=True))
+
+    def execute(self, run: Run) -> Result:
         """Plans and runs any product. The steps of a stack run side by side."""
         product = run.product
+        if product.result_bytes and not product.batch:
+            return self.complete(run, self.reserve(run, product))
         out, steps = run.out or product.allocate(), Steps(product)
         if not product.result_bytes:
             self.explain(product)  # for its refusals
-            return out
+            return {**out}
         tall = _tall(product, out)
         at_once = min(steps.count, _STEPS_AT_ONCE, 1 + sum(node.cores for node in self._backend.nodes()))
 
@@ -121,18 +135,18 @@ class Executor:
 
         if at_once == 1:
             take_steps(0)
-            return out
+            return {**out}
         with ThreadPoolExecutor(at_once, "tilemul-step") as pool, run.cancelled_on_error():
             list(pool.map(stop_all_on_error, range(at_once)))
         run.check()
-        return out
+        return {**out}
 
     def _plan(self, product: Product, small_seconds: float, *, may_be_long: bool) -> Plan:
         return make_plan(
             product,
             self._backend.nodes(),
             self._cache,
-            self._statistics,
+            self.statistics,
             small_seconds=small_seconds,
             long_seconds=LONG_SECONDS if may_be_long and not self._long_turn.locked() else 0,
         )
@@ -142,9 +156,9 @@ class Executor:
 
     def _run_tiles(
         self, run: Run, product: Product, plan: Plan, out: Arrays, share: float, key: Hashable | None
-    ) -> None:
-        """`share` is how much of the run's progress these tiles make up."""
-        assembly = Assembly(product, plan, out)
+    ) -> Result:
+        """Gives the outputs that `out` has no room for. These tiles make up `share` of the run's progress."""
+        assembly = Assembly(product, plan, out, run.allocate)
         loader = ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores)
         with contextlib.closing(loader):
             if plan.in_process:
@@ -155,7 +169,7 @@ class Executor:
                 with self._admission.admitted(plan.flight_bytes, room_bytes, run):
                     run.begin()
                     Feeder(plan, loader, assembly, self._backend, run, self.counters).feed(share)
-        assembly.finish()
+        return assembly.finish()
 
     def _run_in_process(
         self,
@@ -175,7 +189,7 @@ class Executor:
             assembly.add(bounds, tile.run(view_of(narrow), assembly.target(bounds)))
             run.record("tile", start, plan.extent(bounds))
             run.advance(share / len(plan.tiles))
-        if key is not None and can_replay(plan, tile) and self._replays.has_seen(key):
+        if key is not None and plan.tiles and can_replay(plan, tile) and self._replays.has_seen(key):
             held = [shard for shard in shards if isinstance(shard, Shard)]
             self._replays.keep(key, Replay(run.product, plan, tile), self._backend.nodes(), held)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilemul._contract.errors import ServerError, UnavailableError
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._engine.dispatch import runs_alike
+from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._planning.planner import TILES_PER_WORKER
 from tilemul_workers._running.assembly import Assembly
@@ -50,6 +51,7 @@ class Feeder:
 
     def feed(self, share: float) -> None:
         """Runs every tile. `share` is how much of the run's progress they make up."""
+        scores = sum(len(tile.rows) * len(tile.columns) for tile in self._plan.tiles)
         try:
             while self._sent or any(self._waiting.values()):
                 self._run.check()
@@ -58,7 +60,7 @@ class Feeder:
                     future = self._answered.get(block=not sent_one, timeout=POLL_SECONDS)
                 except queue.Empty:
                     continue
-                self._receive(future, share / len(self._plan.tiles))
+                self._receive(future, share / scores)
         finally:
             for future in self._sent:
                 future.cancel()
@@ -106,7 +108,7 @@ class Feeder:
         self._sent[future] = sent
         future.add_done_callback(self._answered.put)
 
-    def _receive(self, future: Future[TileDone], share: float) -> None:
+    def _receive(self, future: Future[TileDone], share_a_score: float) -> None:
         sent = self._sent.pop(future)
         self._loader.release(sent.reserved)
         try:
@@ -114,11 +116,14 @@ class Feeder:
         except (WorkerLost, ShardLost) as loss:
             self._retry(sent, loss)
             return
+        except TileTooFull:
+            self._waiting.setdefault(sent.node_id, deque()).extendleft(reversed(sent.tile.quarters()))
+            return
         start, extent = time.time(), self._plan.extent(sent.tile)
         self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
         self._assembly.add(sent.tile, done.arrays)
         self._run.record("unpack", start, extent)
-        self._run.advance(share)
+        self._run.advance(share_a_score * len(sent.tile.rows) * len(sent.tile.columns))
 
     def _retry(self, sent: _Sent, loss: Exception) -> None:
         self._losses[sent.tile] += 1

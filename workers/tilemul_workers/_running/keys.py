@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
+from tilemul._contract.content_id import content_id
+from tilemul._contract.csr import Csr
 from tilemul._contract.options import Options
 from tilemul_workers._product.product import Product, Side
 
-PER_ROW_OPTIONS = frozenset({"a_zero_point"})
-"""These describe rows of `a`. When requests are stacked by those rows, `merge` carries them along."""
+PER_ROW_OPTIONS = frozenset({"a_zero_point", "allow", "exclude"})
+"""These apply to rows of `a` alone. When requests are stacked by those rows, `merge` carries them along."""
 
 
 def inline_side(product: Product) -> Side:
@@ -25,6 +27,8 @@ def inline_side(product: Product) -> Side:
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, blake3(value.tobytes()).digest()
+    if isinstance(value, Csr):
+        return content_id(value)
     return repr(value)  # by their spelling, since the two zeros are equal but clamp to different bits
 
 
@@ -61,10 +65,10 @@ def merge_key(product: Product) -> Hashable | None:
 
 
 def replay_key(product: Product, merge_key: Hashable | None, *, merged: bool = False) -> Hashable | None:
-    """All that a product's plan depends on. None if that includes its inline values."""
+    """All that a plan depends on. None if that includes inline values, a mask, or the result's size."""
     inline, options = inline_side(product), product.options
     dtype = inline.matrix.dtype
-    if merge_key is None or (dtype.kind in "iu" and dtype.itemsize > 1):
+    if merge_key is None or product.mask or product.is_sparse or (dtype.kind in "iu" and dtype.itemsize > 1):
         return None
     per_row = _of_options(options, options.model_fields_set & PER_ROW_OPTIONS)
     return merge_key, per_row, inline.lines, *product.outputs.values(), merged

@@ -10,7 +10,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._product.mask import stacked
+from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.keys import inline_side
 from tilemul_workers._running.run import Run
@@ -69,7 +70,9 @@ def merge(products: Sequence[Product]) -> Product:
             [np.broadcast_to(0 if side.zero_point is None else side.zero_point, side.lines) for side in sides]
         )
     tall = dataclasses.replace(sides[0], matrix=lines, transposed=False, zero_point=zero_point)
-    merged = first.with_sides(tall, first.b) if sides[0] is first.a else first.with_sides(first.a, tall)
+    a, b = (tall, first.b) if sides[0] is first.a else (first.a, tall)
+    mask = stacked([product.mask for product in products], [side.lines for side in sides], b.lines)
+    merged = first.with_sides(a, b, mask=mask)
     if zero_point is None:
         return merged
     # Its options make its replay key.
@@ -77,7 +80,7 @@ def merge(products: Sequence[Product]) -> Product:
     return dataclasses.replace(merged, options=options)
 
 
-def split(products: Sequence[Product], merged: Arrays) -> list[Arrays]:
+def split(products: Sequence[Product], merged: Result) -> list[Result]:
     """Each product's own result."""
     first = products[0]
     axis = int(inline_side(first) is not first.a)

@@ -7,16 +7,19 @@ product before has just emptied. A replay keeps their outcome, and lasts only as
 import weakref
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._engine.tile import BoundTile
+from tilemul_workers._planning.norms import inverse_norms
 from tilemul_workers._planning.plan import Plan
-from tilemul_workers._product.outputs import Arrays
-from tilemul_workers._product.product import Product
+from tilemul_workers._product.outputs import Result
+from tilemul_workers._product.product import Product, Side
 from tilemul_workers._running.backend import Node, Shard
 
 _MOST_REPLAYS = 128
-_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias
+_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias. Norms are kept anyway
 
 
 def can_replay(plan: Plan, tile: BoundTile) -> bool:
@@ -25,7 +28,7 @@ def can_replay(plan: Plan, tile: BoundTile) -> bool:
         len(plan.tiles) == 1
         and plan.wide.cached
         and FORMS[plan.narrow.form].optional
-        and tile.own_bytes <= _MOST_REPLAY_BYTES
+        and tile.own_bytes - np.asarray(plan.epilogue.column_norm).nbytes <= _MOST_REPLAY_BYTES
     )
 
 
@@ -35,13 +38,18 @@ class Replay:
     def __init__(self, product: Product, plan: Plan, tile: BoundTile) -> None:
         self._transposed, self._conversion, self._tile = plan.narrow.transposed, plan.narrow.conversion, tile
         self._kind, self._outputs, self._dtype = product.output_kind, product.outputs, product.dtype
+        self._row_norm = plan.epilogue.row_norm  # the tile reads these where they lie
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
 
-    def run(self, inline: Array) -> Arrays:
+    def run(self, inline: Array) -> Result:
         """The result for an inline operand of the same shape and type as before."""
         lines = inline[None] if inline.ndim == 1 else inline.T if self._transposed else inline
+        if self._row_norm is not None:
+            self._row_norm[:, 0] = inverse_norms(
+                Side("a", lines, False, None, "never"), self._row_norm.dtype.name
+            )
         arrays = self._kind.finished(self._tile.run(self._conversion.apply(lines)), self._dtype)
-        return {name: arrays[name].reshape(shape) for name, (shape, _) in self._outputs.items()}
+        return {name: arrays[name].reshape(shape) for name, (shape, *_) in self._outputs.items()}
 
 
 class Replays:

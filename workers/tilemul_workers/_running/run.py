@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tilemul._contract.errors import DeadlineError, JobCancelledError, ResultOverflowError, TooLargeError
+from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._product.epilogue import SumOverflowError
-from tilemul_workers._product.outputs import Arrays, Extent
+from tilemul_workers._product.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 
 Stage = Literal["queue", "plan", "pack", "tile", "unpack"]
@@ -56,10 +57,14 @@ class Run:
     """The one record of a product that changes. Any thread may cancel it, or read its progress."""
 
     def __init__(
-        self, product: Product, out: Arrays | None = None, deadline_seconds: float | None = None
+        self,
+        product: Product,
+        out: Arrays | None = None,
+        deadline_seconds: float | None = None,
+        allocate: Allocate = np.empty,
     ) -> None:
-        self.product, self.out = product, out
-        self.future: Future[Arrays] = Future()
+        self.product, self.out, self.allocate = product, out, allocate
+        self.future: Future[Result] = Future()
         """Resolves only once nothing writes to `out` any more."""
         self.future.set_running_or_notify_cancel()  # so that only `cancel` below can end it early
         self.started = False
@@ -135,7 +140,7 @@ class Run:
         with self._lock:
             self.progress = min(1.0, self.progress + share)
 
-    def succeed(self, arrays: Arrays) -> None:
+    def succeed(self, arrays: Result) -> None:
         self.started, self.progress = True, 1.0
         self.future.set_result(arrays)
 

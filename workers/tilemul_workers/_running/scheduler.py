@@ -6,13 +6,18 @@ import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, UnavailableError
 from tilemul._contract.reports import CacheInfo
+from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._cache.directory import ShardCache
+from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.epilogue import SumOverflowError
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.executor import Executor
@@ -28,7 +33,7 @@ _IDLE_SECONDS = 5  # then the queue's thread ends, so a scheduler that was dropp
 _MAX_RUNNING = 1024  # the limit on accepted requests comes first
 
 
-def _may_be_small(product: Product) -> bool:
+def _may_be_small(product: Product, statistics: Statistics) -> bool:
     """Whether planning it is quick, and might find it small."""
     a, b = product.a, product.b
     rows, columns = a.lines, b.lines
@@ -36,12 +41,13 @@ def _may_be_small(product: Product) -> bool:
         return False
     if 2 * rows * columns * product.terms > SMALL_OPERATIONS or max(rows, columns, a.depth) > _QUICK_LINES:
         return False
-    # Planning reads an operand to hash it, find a wide integer's range, or count a sparse one's columns.
+    # Planning reads an operand to hash it, or for a wide integer's range, a sparse one's columns, or norms.
     for side in (a, b):
         if side.matrix.nbytes > _QUICK_PASS_BYTES and (
             not side.stored_id
             or side.is_sparse
             or (product.sums == "integer" and side.matrix.dtype.itemsize > 1)
+            or (product.options.metric == "cosine" and not statistics.knows_norms(side, product.real_type))
         ):
             return False
     return True
@@ -63,10 +69,18 @@ class Scheduler:
         self._lane: threading.Thread | None = None
 
     def submit(
-        self, product: Product, out: Arrays | None = None, *, deadline_seconds: float | None = None
+        self,
+        product: Product,
+        out: Arrays | None = None,
+        *,
+        deadline_seconds: float | None = None,
+        allocate: Allocate = np.empty,
     ) -> Run:
-        """Never blocks. `out` holds a C-contiguous array for each of the product's outputs."""
-        run, is_small = Run(product, out, deadline_seconds), _may_be_small(product)
+        """Never blocks. `out` has a C-contiguous array for each dense output. `allocate` makes others."""
+        run, is_small = (
+            Run(product, out, deadline_seconds, allocate),
+            _may_be_small(product, self._executor.statistics),
+        )
         key = merge_key(product) if is_small else None
         with self._changed:
             if self._closed:
@@ -82,10 +96,10 @@ class Scheduler:
                 self._threads.submit(self._serve, run, lambda: self._executor.execute(run))
         return run
 
-    def multiply(self, product: Product) -> Arrays:
+    def multiply(self, product: Product) -> Result:
         """Runs it on the calling thread, where Ctrl-C stops it. A small one that must wait may merge."""
         try:
-            if not _may_be_small(product):
+            if not _may_be_small(product, self._executor.statistics):
                 return self._executor.execute(Run(product))
             if not self._small_turn.acquire(blocking=False):
                 with (run := self.submit(product)).cancelled_on_error():
@@ -94,18 +108,16 @@ class Scheduler:
                 key = replay_key(product, merge_key(product))
                 if replayed := self._executor.replay(key, inline_side(product).matrix):
                     return replayed[0]
-                plan = self._executor.reserve(run := Run(product), product)
-                if plan.placement == "small":
-                    return self._executor.complete(run, plan, key)
+                outcome = self._plan_and_try(run := Run(product), key, 1)
             finally:
                 self._small_turn.release()
-            return self._executor.complete(run, plan)
+            return self._executor.complete(run, outcome) if isinstance(outcome, Plan) else outcome
         except Error:
             raise
         except Exception as error:
             raise explained(error, product) from error.__cause__
 
-    def replay(self, key: Hashable | None, inline: Array) -> Arrays | None:
+    def replay(self, key: Hashable | None, inline: Array) -> Result | None:
         """The result for new inline values, on the calling thread. With None, ask `multiply`."""
         if not self._small_turn.acquire(blocking=False):
             return None
@@ -142,7 +154,7 @@ class Scheduler:
         self._threads.shutdown()
         self._executor.close()
 
-    def _serve(self, run: Run, compute: Callable[[], Arrays]) -> None:
+    def _serve(self, run: Run, compute: Callable[[], Result]) -> None:
         try:
             arrays = compute()
         except Exception as error:
@@ -171,15 +183,21 @@ class Scheduler:
                     self._serve_alone(run, key)
         return True
 
-    def _run_if_small(self, run: Run, key: Hashable | None, merged: int) -> Arrays | Plan:
+    def _run_if_small(self, run: Run, key: Hashable | None, merged: int) -> Result | Plan:
         """Its result. For a product that turns out not to be small, its reserved plan."""
         run.check()
         start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
         if replayed := self._executor.replay(key, inline_side(run.product).matrix):
             run.replayed(start, replayed[1])
             return replayed[0]
+        return self._plan_and_try(run, key, merged)
+
+    def _plan_and_try(self, run: Run, key: Hashable | None, merged: int) -> Result | Plan:
         plan = self._executor.reserve(run, run.product, share=merged)
-        return self._executor.complete(run, plan, key) if plan.placement == "small" else plan
+        try:
+            return self._executor.attempt(run, plan, key) if plan.placement == "small" else plan
+        except TileTooFull:
+            return self._executor.reserve(run, run.product, on_workers=True)
 
     def _serve_alone(self, run: Run, key: Hashable | None) -> None:
         try:
@@ -218,7 +236,7 @@ class Scheduler:
             for name, target in (run.out or {}).items():
                 target[...] = own[name]
             run.adopt(together)
-            run.succeed(run.out or own)
+            run.succeed({**(run.out or own)})
         return True
 
 

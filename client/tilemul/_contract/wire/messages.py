@@ -1,7 +1,7 @@
 """The binary bodies of requests and replies.
 
 A product's request is safetensors. Its operands are the tensors `a` and `b`, dense or sparse, and its options
-are a JSON object in `__metadata__.options`; an option that is a vector may be a tensor of its name instead.
+are a JSON object in `__metadata__.options`; an option that is an array may be a tensor of its name instead.
 That object may also say where an operand is to be found:
 
     "b": "weights"                             a stored name or id
@@ -66,7 +66,7 @@ def encode_request(a: WireOperand, b: WireOperand, options: Mapping[str, Any]) -
         if transposed or name != side + suffix:
             members[side] = {"tensor": name, "transposed": transposed}
     for name in ARRAY_OPTIONS:
-        if isinstance(members.get(name), np.ndarray) and members[name].ndim:
+        if isinstance(members.get(name), np.ndarray | Csr) and members[name].ndim:
             matrices[name] = members.pop(name)
     return tensors.encode(matrices, {"options": json_arrays.dumps(members).decode()})
 
@@ -94,7 +94,7 @@ def decode_request(
             raise InvalidRequestError(f"{name[:60]!r} is given twice: as this tensor, and in another way")
         if name not in ARRAY_OPTIONS:
             raise InvalidRequestError(f"unknown tensor {name[:60]!r}; use a, b, {', '.join(ARRAY_OPTIONS)}")
-        options[name] = file.array(name, allocate)
+        options[name] = file.matrix(name, allocate)
     return RequestBody(a, b, options)
 
 

@@ -9,6 +9,7 @@ from tilemul._contract.wire import json_arrays
 
 # A stored matrix may well be called "2024" or "true".
 _NAMES = frozenset({"a", "b", "x", "store_as", "tensor", "delimiter", "decimal"})
+_MASKS = frozenset({"allow", "exclude"})
 
 
 def given(options: Options) -> dict[str, Any]:
@@ -33,7 +34,9 @@ def decode(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
             raise InvalidRequestError(
                 f"the query gives {name[:60]!r} more than once; write a list as JSON, such as [0,null]"
             )
-        options[name] = text if name in _NAMES else _value(name, text)
+        options[name] = (
+            text if name in _NAMES or (name in _MASKS and text[:1] not in "[{") else _value(name, text)
+        )
     return options
 
 

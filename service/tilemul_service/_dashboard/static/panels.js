@@ -91,7 +91,7 @@ function operands(job) {
 
 function result({ outputs, stored }) {
   const { shape, dtype } = outputs.result ?? outputs.values;
-  return [format.shape(shape), quiet(` ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
+  return [format.shape(shape), quiet(`${outputs.result?.sparse ? " sparse" : ""} ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
 }
 
 function progress(job) {

@@ -19,6 +19,8 @@ typedef struct {
 typedef struct {
     int32_t out_type;
     int32_t integer_sums, fits_int32;
+    tm_channel row_norm, column_norm; /* inverse norms, for a cosine */
+    int32_t takes_root;               /* the sums are of squared differences */
     tm_channel bias, scale, multiplier, exponent;
     int64_t out_zero_point;
     int32_t clamps;
@@ -51,6 +53,20 @@ typedef struct {
 } tm_candidate;
 
 typedef struct {
+    int32_t line, index;
+    uint64_t bits;
+} tm_entry;
+
+/* What may be returned, for each line of the result. Any member may be NULL, and so may a line's `allow`. */
+typedef struct {
+    int32_t is_set;
+    const uint8_t *const *allow;
+    const int64_t *start, *skip; /* a line's first index that is not ruled out, and one more that is */
+    const int64_t *exclude_indptr;
+    const int32_t *exclude; /* rising within each line */
+} tm_mask;
+
+typedef struct {
     const tm_kernel *kernel;
     uint32_t features;
     int64_t depth;
@@ -74,10 +90,17 @@ typedef struct {
     char *out;
     int64_t out_stride;
 
-    tm_candidate *heaps; /* k for each line of the result, with the worst first; NULL without top-k */
+    tm_candidate *heaps; /* k for each line of the result, with the worst first; NULL for a dense result */
     int32_t *locks;
-    int64_t k;
+    int64_t k, result_lines;
     int32_t largest;
+    const char *threshold; /* one value of the result's type, or NULL */
+    tm_mask mask;
+
+    /* With `found`, heaps keep their blanks, and whatever beats those is listed here in any order. The job ends
+       early once the count has passed the room. */
+    tm_entry *found;
+    int64_t *found_count, found_room;
 
     /* The scan: `narrow` holds the quantized queries, and each sum loses row_rest[i] as it is. */
     const char *queries;

@@ -9,7 +9,7 @@ static void offer_hits(const tm_job *job, int64_t line, const char *values, int6
 static void offer_line(const tm_thread *thread, int64_t line, const char *values, int64_t first, int64_t count) {
     const tm_job *job = thread->job;
     int64_t hits = tm_heap_filter(job, line, values, first, count, thread->hits);
-    if (hits > 2 * job->k + 32) {
+    if (hits > 2 * job->k + 32 && !job->found) {
         /* Rising scores would each enter the heap in turn. The last few then set a bar that stops the rest. */
         offer_hits(job, line, values, first, thread->hits + hits - job->k, job->k);
         hits = tm_heap_filter(job, line, values, first, thread->hits[hits - job->k], thread->hits);

@@ -141,6 +141,8 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
 int32_t tm_scan(tm_thread *thread, const tm_block *block);
 int32_t tm_scan_finish(tm_thread *thread);
 
+void tm_start_heaps(const tm_job *job);
+int tm_is_allowed(const tm_mask *mask, int64_t line, int64_t index);
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
 int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
@@ -149,6 +151,10 @@ void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate);
 static inline int64_t tm_type_bytes(int32_t type) {
     static const int8_t bytes[] = {2, 2, 4, 8, 1, 1, 2, 2, 4, 4, 8, 8, 16};
     return bytes[type];
+}
+
+static inline int tm_is_too_full(const tm_job *job) {
+    return job->found && __atomic_load_n(job->found_count, __ATOMIC_RELAXED) > job->found_room;
 }
 
 static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }
@@ -165,7 +171,7 @@ static inline void tm_copy_rows(const tm_job *job, char *to, int64_t to_stride, 
 
 static inline int tm_changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
     return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
-           !epilogue->clamps;
+           !epilogue->clamps && !epilogue->row_norm.values && !epilogue->takes_root;
 }
 
 static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {

@@ -1,4 +1,5 @@
-/* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks that lose to all.
+/* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks, which lose to
+   every score that passes the threshold.
 
    Threads share the heaps, so all of them prune with the best bar. They read the top key without the lock: it
    only improves, so a stale one merely lets a candidate through to the locked comparison. */
@@ -31,6 +32,24 @@ tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t posi
     return (tm_candidate){job->largest ? key : ~key, index, bits};
 }
 
+void tm_start_heaps(const tm_job *job) {
+    tm_candidate blank = job->threshold ? tm_candidate_at(job, job->threshold, 0, INT64_MAX) : (tm_candidate){INT64_MIN, INT64_MAX};
+    for (int64_t slot = 0; slot < job->result_lines * job->k; slot++) job->heaps[slot] = blank;
+}
+
+int tm_is_allowed(const tm_mask *mask, int64_t line, int64_t index) {
+    if (mask->allow && mask->allow[line] && !mask->allow[line][index]) return 0;
+    if ((mask->start && index < mask->start[line]) || (mask->skip && index == mask->skip[line])) return 0;
+    if (!mask->exclude_indptr) return 1;
+    int64_t low = mask->exclude_indptr[line], stop = mask->exclude_indptr[line + 1];
+    for (int64_t high = stop; low < high;) {
+        int64_t middle = low + (high - low) / 2;
+        if (mask->exclude[middle] < index) low = middle + 1;
+        else high = middle;
+    }
+    return low == stop || mask->exclude[low] != index;
+}
+
 static int beats(tm_candidate one, tm_candidate other) {
     return one.key > other.key || (one.key == other.key && one.index < other.index);
 }
@@ -46,8 +65,7 @@ static void place(tm_candidate *slot, tm_candidate candidate) {
     slot->index = candidate.index, slot->bits = candidate.bits;
 }
 
-/* Lists the positions that could enter the heap, among values whose indices begin at `first`. */
-int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+static int64_t reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
     lock(job, line);
     tm_candidate worst = job->heaps[line * job->k];
     unlock(job, line);
@@ -67,6 +85,16 @@ int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int6
     return job->kernel->loops->filter(type, job->largest, values, count, bar, hits);
 }
 
+/* Lists the positions that could enter the heap, among values whose indices begin at `first`. Few values reach
+   the bar, so the mask is asked only about those. */
+int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+    int64_t found = reaching_bar(job, line, values, first, count, hits), kept = 0;
+    if (!job->mask.is_set) return found;
+    for (int64_t at = 0; at < found; at++)
+        if (tm_is_allowed(&job->mask, line, first + hits[at])) hits[kept++] = hits[at];
+    return kept;
+}
+
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) {
     tm_candidate *worst = &job->heaps[line * job->k];
     int64_t key = PEEK(worst->key);
@@ -80,6 +108,11 @@ int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) {
 void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate) {
     tm_candidate *heap = &job->heaps[line * job->k];
     if (candidate.key < PEEK(heap->key)) return;
+    if (job->found) {
+        int64_t place = __atomic_fetch_add(job->found_count, 1, __ATOMIC_RELAXED);
+        if (place < job->found_room) job->found[place] = (tm_entry){line, candidate.index, candidate.bits};
+        return;
+    }
     lock(job, line);
     if (beats(candidate, heap[0])) {
         int64_t slot = 0;

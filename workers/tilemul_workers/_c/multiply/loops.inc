@@ -14,12 +14,16 @@
 #define REAL float
 #define OF_REAL(name) name##_floats
 #define REAL_FMA __builtin_fmaf
+#define REAL_SQRT __builtin_sqrtf
+#define REAL_MAX __FLT_MAX__
 #define TO_FLOAT(value) (value)
 #include "loops_float.inc"
 
 #define REAL double
 #define OF_REAL(name) name##_doubles
 #define REAL_FMA __builtin_fma
+#define REAL_SQRT __builtin_sqrt
+#define REAL_MAX __DBL_MAX__
 #define TO_FLOAT tm_to_odd_float
 #include "loops_float.inc"
 

@@ -2,6 +2,13 @@
 
 TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, REAL *restrict sums, void *restrict to) {
     int64_t count = span.count;
+    if (epilogue->row_norm.values) {
+        REAL own = ((const REAL *)epilogue->row_norm.values)[span.row * epilogue->row_norm.by_row];
+        EACH_WITH(REAL, other, epilogue->column_norm, REAL factor = own * other;
+                  REAL value = sums[at] * (factor > REAL_MAX ? REAL_MAX : factor); value = value < -1 ? -1 : value;
+                  value = value > 1 ? 1 : value; sums[at] = factor == 0 ? 0 : value);
+    }
+    if (epilogue->takes_root) EACH(sums[at] = REAL_SQRT(sums[at]))
     if (epilogue->scale.values) EACH_WITH(REAL, scale, epilogue->scale, sums[at] *= scale);
     if (epilogue->bias.values) EACH_WITH(REAL, bias, epilogue->bias, sums[at] += bias);
     if (epilogue->clamps) {
@@ -23,10 +30,17 @@ TARGET static void OF_REAL(bound)(const tm_job *job, const tm_shard *shard, int6
     const int32_t *line_sums = shard->sums + line, zero = job->epilogue.row_zero[row], rest = job->epilogue.row_rest[row];
     float scale = query[0], error = query[job->query_count], length = query[2 * job->query_count];
     /* A float32 sum of n terms is off by under n * 2**-23 * |q| |x|. The spare terms cover the line below. */
+    if (job->epilogue.takes_root) sign = -sign; /* the nearest lines have the largest products */
     float per_error = sign * length, per_length = sign * (error + (job->depth + 16) * 0x1p-23f * length);
     REAL *restrict bounds = to;
     EACH(bounds[at] = (float)(sums[at] - zero * line_sums[at] - rest) * scales[at] * scale +
                       (per_error * errors[at] + per_length * lengths[at]))
+    if (!job->epilogue.takes_root) return;
+    /* |q - x|^2 = |q|^2 + |x|^2 - 2 q.x, about the centre. The sum of n squared differences is off by under
+       (n + 3) * 2**-24 of itself, and is at most twice |q|^2 + |x|^2. The spare half covers this line. */
+    const float *squares = lengths + shard->lines;
+    float square = query[3 * job->query_count], margin = 1 - sign * (job->depth + 16) * 0x1p-22f;
+    EACH(REAL distance = (square + squares[at]) * margin - 2 * bounds[at]; bounds[at] = distance < 0 ? 0 : distance)
 }
 
 /* The exact sums of a batch of pairs, in the order that the kernels keep. */
@@ -41,8 +55,12 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
             OF_REAL(prepare)(widened[pair], line, job->corpus_type, count);
             queries[pair] = (const REAL *)job->queries + pairs[pair].row * job->depth + start;
         }
-        EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++)
-                 chains[pair] = REAL_FMA(queries[pair][at], widened[pair][at], chains[pair]))
+#define EACH_PAIR(...) EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) { __VA_ARGS__; })
+        if (job->epilogue.takes_root) {
+            EACH_PAIR(REAL gap = queries[pair][at] - widened[pair][at]; chains[pair] = REAL_FMA(gap, gap, chains[pair]))
+        } else {
+            EACH_PAIR(chains[pair] = REAL_FMA(queries[pair][at], widened[pair][at], chains[pair]))
+        }
         for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) totals[pair] += chains[pair];
     }
     memcpy(to, totals, sizeof totals);
@@ -51,4 +69,7 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
 #undef REAL
 #undef OF_REAL
 #undef REAL_FMA
+#undef REAL_SQRT
+#undef REAL_MAX
+#undef EACH_PAIR
 #undef TO_FLOAT

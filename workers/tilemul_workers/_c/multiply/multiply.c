@@ -51,14 +51,25 @@ static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     return next - start;
 }
 
+/* Whether every line of the result begins after this block, as below the diagonal. */
+static int is_ruled_out(const tm_job *job, const tm_block *block) {
+    if (!job->mask.start || !job->heaps) return 0;
+    int64_t first = job->transposed ? block->column : block->row, lines = job->transposed ? block->columns : block->rows;
+    int64_t stop = job->transposed ? block->row + block->rows : block->column + block->columns;
+    for (int64_t line = first; line < first + lines; line++)
+        if (job->mask.start[line] < stop) return 0;
+    return 1;
+}
+
 static void work(void *context, int32_t index) {
     shared *all = context;
     const tm_job *job = all->job;
     tm_thread thread;
     lay_out(all, (uintptr_t)(all->scratch + index * all->thread_bytes), &thread);
     if (thread.zeros) memset(thread.zeros, 0, all->columns * tm_type_bytes(job->kernel->sums_type));
-    for (int64_t next; all->status == TM_DONE && (next = all->next_block++) < job->block_count;) {
+    for (int64_t next; all->status == TM_DONE && !tm_is_too_full(job) && (next = all->next_block++) < job->block_count;) {
         const tm_block *block = &job->blocks[next];
+        if (is_ruled_out(job, block)) continue;
         (job->indptr ? tm_sparse_sums : tm_dense_sums)(&thread, block);
         int32_t status = job->queries ? tm_scan(&thread, block) : tm_deliver(&thread, block);
         if (status != TM_DONE) all->status = status;
@@ -67,6 +78,7 @@ static void work(void *context, int32_t index) {
 }
 
 int32_t tm_multiply(tm_pool *pool, const tm_job *job) {
+    if (job->heaps) tm_start_heaps(job);
     if (!job->block_count) return TM_DONE;
     shared all = {.job = job};
     for (const tm_block *block = job->blocks; block < job->blocks + job->block_count; block++) {

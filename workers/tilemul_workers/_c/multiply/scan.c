@@ -1,4 +1,4 @@
-/* Exact top-k from 8-bit sums. With q' and x' the quantized copies of a query and a line,
+/* Exact top-k and thresholds from 8-bit sums. With q' and x' the quantized copies of a query and a line,
 
        |q.x - q'.x'|  <=  |q| |x - x'|  +  |q - q'| |x'|
 

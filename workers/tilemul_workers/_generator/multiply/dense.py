@@ -93,6 +93,9 @@ def _in_place(kernel: Kernel, total: str, a: str, b: str) -> str:
     if kernel.target.family == "avx2" and kernel.instruction in ("f32", "f64"):
         instruction = "vfmadd231ps" if kernel.instruction == "f32" else "vfmadd231pd"
         return f'__asm__ volatile("{instruction} %2, %1, %0" : "+x"({total}) : "x"({a}), "x"({b}));'
+    if kernel.target.family == "avx2" and kernel.instruction.endswith("_differences"):
+        plain = dataclasses.replace(kernel, instruction=kernel.instruction.removesuffix("_differences"))
+        return f"{{ __typeof__({total}) d = {a} - {b}; {_in_place(plain, total, 'd', 'd')} }}"
     if kernel.target.family == "avx2" and kernel.instruction == "u8_pairs":
         return f"TM_ADD_BYTE_PAIRS({total}, {a}, {b});"
     spills = kernel.target.family == "avx2" or kernel.instruction in ("s16_pairs", "u8_pairs")

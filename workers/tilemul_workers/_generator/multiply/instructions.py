@@ -4,7 +4,7 @@ Loads, stores, sums and shifts are written with the compiler's vector types, whi
 Only what C cannot say takes an intrinsic. The C types `f32v`, `f64v`, `i32v` and so on are one register each.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import PANELS
@@ -65,7 +65,7 @@ INSTRUCTIONS = {
     "s16_pairs": Instruction("int32_t", "i32v", 2, "int16", "prepare_byte_pairs", on_x86(
         "{sum} + (i32v)MM_madd_epi16((__mi){a}, (__mi){b})"
     )),
-    "u8_pairs": Instruction("int32_t", "i32v", 4, "int8", "prepare_unchanged", on_x86(  # see _c/excess.inc
+    "u8_pairs": Instruction("int32_t", "i32v", 4, "int8", "prepare_unchanged", on_x86(  # see excess.inc
         "{sum} + (i32v)MM_madd_epi16(MM_maddubs_epi16((__mi){a}, (__mi){b}), MM_set1_epi16(1))"
     )),
     "s8_quads": Instruction("int32_t", "i32v", 4, "int8", "prepare_signed_bytes", {
@@ -75,6 +75,19 @@ INSTRUCTIONS = {
         "neon": _PLAIN_QUAD, "portable": _PLAIN_QUAD,
     }),
 }  # fmt: skip
+
+
+def _of_differences(plain: Instruction) -> Instruction:
+    """The same multiply-add, with the difference of its two factors in the place of each."""
+    start = "({{ " + plain.vector + " d = {a} - {b}; "
+    formulas = {
+        family: start + formula.replace("{a}", "d").replace("{b}", "d") + "; }})"
+        for family, formula in plain.formulas.items()
+    }
+    return replace(plain, formulas=formulas)
+
+
+INSTRUCTIONS |= {f"{name}_differences": _of_differences(INSTRUCTIONS[name]) for name in ("f32", "f64")}
 
 # From the address of as many float16 values as a vector of sums has lanes, to that many float32 values.
 _FLOAT16_LOADS = {
