@@ -5,7 +5,18 @@ import os
 import subprocess
 import sys
 
-from benchmarks import cliffs, crowds, engine, large_json, library, release, service, tables, transport
+from benchmarks import (
+    cliffs,
+    crowds,
+    engine,
+    large_json,
+    library,
+    release,
+    selecting,
+    service,
+    tables,
+    transport,
+)
 from benchmarks.hardware import description
 
 GROUPS = {
@@ -13,6 +24,7 @@ GROUPS = {
     "crowds": crowds,
     "releases": release,
     "engine": engine,
+    "selecting": selecting,
     "service": service,
     "cliffs": cliffs,
     "text": tables,
