@@ -42,6 +42,7 @@ _MODULES = {
     "tilemul._sdk.matrix": ("AsyncMatrix", "Matrix"),
     "tilemul._sdk.embedded": ("Embedded", "embedded", "matmul", "topk"),
 }
+_EXTRAS = ("sklearn",)  # public modules that need another package
 
 if TYPE_CHECKING:
     from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
@@ -55,6 +56,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name in _EXTRAS:
+            return importlib.import_module(f"tilemul.{name}")
         for module, names in _MODULES.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(module), name))

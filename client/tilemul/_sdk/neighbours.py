@@ -1,0 +1,144 @@
+"""The searches behind `tilemul.sklearn`: stored samples, and the distances to them."""
+
+import contextlib
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import Error, NotFoundError
+from tilemul._contract.sparse import is_sparse
+from tilemul._sdk.client import Client
+from tilemul._sdk.embedded import Embedded, _shared
+from tilemul._sdk.local import _LocalClient
+from tilemul._sdk.matrix import Matrix
+
+_log = logging.getLogger("tilemul")
+
+_BATCH_SCORES = 1 << 22
+_DELETE_WAIT_SECONDS = 5
+_COSINE_SLACK = 1e-6  # more than rounding can move a threshold or a distance
+
+
+class Neighbours(NamedTuple):
+    """Each query's neighbours, nearest first, in compressed rows."""
+
+    distances: Array
+    indices: Array
+    indptr: Array
+
+
+class Index:
+    """Samples, stored under a name of their own that is deleted with this object.
+
+    A pickle holds the samples, and stores them again on first use. Queries of None mean the samples.
+    """
+
+    def __init__(self, samples: Any, metric: str, client: Client | Embedded | None) -> None:
+        self._samples, self._metric, self._client = samples, metric, client
+        self._stored: Matrix | None = self._store()
+
+    def __getstate__(self) -> dict[str, Any]:
+        client = None if isinstance(self._client, Embedded) else self._client
+        return vars(self) | {"_client": client, "_stored": None}
+
+    def nearest(self, queries: Any, k: int, *, skip_self: bool) -> Neighbours:
+        scores, indices = self._multiply(queries, top_k=k, pairs="off_diagonal" if skip_self else "all")
+        if self._are_both_sparse(queries):
+            short = np.flatnonzero(~(scores[:, -1] > 0))
+            for rows, every in self._every_cosine(queries, short, skip_self=skip_self):
+                indices[rows] = np.argsort(-every, kind="stable")[:, :k]
+                scores[rows] = np.take_along_axis(every, indices[rows], axis=1)
+        return Neighbours(self._distances(scores).ravel(), indices.ravel(), np.arange(0, indices.size + 1, k))
+
+    def within(self, queries: Any, radius: float, *, skip_self: bool) -> Neighbours:
+        count = (self._samples if queries is None else queries).shape[0]
+        threshold = radius if self._metric == "euclidean" else 1 - radius - _COSINE_SLACK
+        if threshold <= 0 and self._are_both_sparse(queries):
+            parts = []
+            for batch, every in self._every_cosine(queries, np.arange(count), skip_self=skip_self):
+                row, column = np.nonzero(every >= threshold)
+                parts.append((batch[row], column, every[row, column]))
+            rows, indices, scores = map(np.concatenate, zip(*parts, strict=True))
+        else:
+            found = self._multiply(queries, threshold=threshold, pairs="off_diagonal" if skip_self else "all")
+            rows, indices, scores = found.tocoo().row, found.indices.astype(np.int64), found.data
+        distances = self._distances(scores)
+        order = np.lexsort((distances, rows))
+        order = order[distances[order] <= radius]
+        return Neighbours(
+            distances[order], indices[order], np.searchsorted(rows[order], np.arange(count + 1))
+        )
+
+    def _distances(self, scores: Array) -> Array:
+        """In the types that scikit-learn gives."""
+        return 1 - scores if self._metric == "cosine" else scores.astype(np.float64)
+
+    def _are_both_sparse(self, queries: Any) -> bool:
+        return is_sparse(self._samples) and (queries is None or is_sparse(queries))
+
+    def _every_cosine(self, queries: Any, rows: Array, *, skip_self: bool) -> Iterator[tuple[Array, Array]]:
+        """Batches of these sparse queries, with their cosines against every sample.
+
+        A selection from two sparse matrices sees only the pairs that share a feature. The others, at
+        cosine 0, are neighbours too where nothing is nearer.
+        """
+        step = max(1, _BATCH_SCORES // self._samples.shape[0])
+        for start in range(0, len(rows), step):
+            batch = rows[start : start + step]
+            every = self._multiply((self._samples if queries is None else queries)[batch]).toarray()
+            if skip_self:
+                every[np.arange(len(batch)), batch] = np.nan  # which ranks last, and passes no threshold
+            yield batch, every
+
+    def _multiply(self, queries: Any, **options: Any) -> Any:
+        def against(stored: Matrix) -> Any:
+            left = stored if queries is None else queries
+            return (self._client or _shared()).matmul(left, stored.T, metric=self._metric, **options)
+
+        if self._stored is not None:
+            with contextlib.suppress(NotFoundError):  # as in a forked child, once its parent has deleted it
+                return against(self._stored)
+        self._stored = self._store()
+        return against(self._stored)
+
+    def _store(self) -> Matrix:
+        client, name = self._client or _shared(), f"sklearn-{os.urandom(12).hex()}"
+        stored = client.put(self._samples, name)
+        weakref.finalize(self, _release, client, name, os.getpid())
+        return stored
+
+
+def _release(client: Client | Embedded, name: str, owner_pid: int) -> None:
+    """Deletes in a thread: the collector may have interrupted code that holds a lock which deleting needs."""
+    if os.getpid() != owner_pid:
+        return
+    thread = threading.Thread(target=_delete, args=(client, name), daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread while it exits
+        _delete(client, name)
+    else:
+        thread.join(_DELETE_WAIT_SECONDS)
+
+
+def _delete(client: Client | Embedded, name: str) -> None:
+    if isinstance(client, Embedded):
+        with contextlib.suppress(Error):  # closing it has freed everything
+            client.delete(name)
+        return
+    if isinstance(client, _LocalClient) and not client._stop.alive:
+        return  # its server has ended
+    key = client._channel.transport.endpoint.api_key or ""
+    try:  # with a client of its own, as the caller's may be closed
+        with Client(client.url, api_key=key, timeout=_DELETE_WAIT_SECONDS, retries=0) as own:
+            own.delete(name)
+    except NotFoundError:
+        pass
+    except Error as error:
+        _log.warning("the fitted samples %r may still be stored at %s: %s", name, client.url, error)
