@@ -51,7 +51,7 @@ def loads(source: Buffer | str, what: str = "the body", *, max_nesting: int = MA
     """The value of a JSON text; `what` names it in the error. `long_json` is for text that may be long."""
     try:
         raw = source.encode() if isinstance(source, str) else bytes(source)
-        if _nests_deeper(raw, max_nesting):
+        if nests_deeper(raw, max_nesting):
             raise too_deep(what, max_nesting)
         return DECODER.decode(raw.removeprefix(codecs.BOM_UTF8).decode())
     except ValueError as error:
@@ -81,7 +81,7 @@ def repeated_member(name: str) -> BadFileError:
     return BadFileError(f"a JSON object has the member {name[:60]!r} more than once")
 
 
-def _nests_deeper(raw: bytes, levels: int) -> bool:
+def nests_deeper(raw: bytes, levels: int) -> bool:
     if raw.count(b"[") + raw.count(b"{") <= levels:
         return False
     steps = np.frombuffer(_STRING.sub(b"", raw).translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)

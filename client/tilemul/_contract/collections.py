@@ -1,0 +1,259 @@
+"""Collections: their record, their limits, and the checks of ids, vectors and metadata.
+
+The SDK and the server run the same checks, and each error names the row. The bodies that carry these values
+are in `wire/collection_requests.py` and `wire/collection_replies.py`.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field
+
+from tilemul._contract.convert import convert
+from tilemul._contract.dtypes import DTYPES, Array, is_float
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.wire.json_arrays import nests_deeper
+from tilemul._contract.wire.long_json import LongList, LongObject
+
+MAX_DIM = 65_536
+MAX_ID_BYTES = 4096  # as UTF-8
+MAX_METADATA_BYTES = 1 << 20  # of one row, as JSON
+MAX_METADATA_DEPTH = 32
+MAX_CALL_ROWS = 100_000  # the rows, ids or queries of one request
+MAX_FILTER_DEPTH = 32  # of $and, $or and $not
+MAX_FILTER_OPERATORS = 2048
+MAX_FILTER_VALUES = 100_000
+DEFAULT_PAGE_ROWS = 4096
+
+Id: TypeAlias = str | int
+Metric: TypeAlias = Literal["dot", "cosine", "euclidean"]
+
+LISTS = (list, tuple, LongList)
+_FINITE_CHECK_ELEMENTS = 1 << 18
+
+
+class CollectionSettings(BaseModel):
+    """What is fixed when a collection is created."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dim: int = Field(ge=1, le=MAX_DIM, strict=True, description="The length of each vector.")
+    metric: Metric = Field("cosine", description="The score of a query and a row.")
+    dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] = Field(
+        "float32", description="The type in which vectors are stored."
+    )
+
+
+class Collection(BaseModel):
+    """Rows that change, with ids and metadata."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    dim: int
+    metric: Metric
+    dtype: str
+    rows: int = Field(description="Live rows.")
+    bytes: int = Field(description="On the disk, with replaced and deleted rows that are not yet dropped.")
+    segments: int
+
+
+CollectionRecord: TypeAlias = Collection  # the SDK's handle has the plain name too
+
+
+def plain(value: Any) -> Any:
+    """A parsed JSON value with its long lists and objects read into ordinary ones."""
+    if isinstance(value, list | LongList):
+        return [plain(item) for item in _items(value)]
+    if isinstance(value, dict | LongObject):
+        return {name: plain(item) for name, item in value.items()}
+    return value
+
+
+def _items(value: Any) -> Iterator[Any]:
+    for batch in value.batches() if isinstance(value, LongList) else [value]:
+        yield from batch
+
+
+def listed(value: Any, what: str) -> list[Any]:
+    """A list, array or other sequence as a list."""
+    if isinstance(value, LongList):
+        return list(_items(value))
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise InvalidRequestError(f"{what} must be a list, not {_shown(value)}")
+    return value if isinstance(value, list) else list(value)
+
+
+def _shown(value: Any) -> str:
+    is_huge = isinstance(value, int) and value.bit_length() > 128
+    return "a huge number" if is_huge else repr(value)[:60]
+
+
+def checked_ids(ids: Any, what: str = "ids") -> list[Id]:
+    """The ids as plain strings and integers."""
+    items = listed(ids, what)
+    types = set(map(type, items))
+    if types == {int} and -(2**63) <= min(items) <= max(items) < 2**63:
+        return items
+    if types == {str} and max(map(len, items)) <= MAX_ID_BYTES and all(map(str.isascii, items)):
+        return items
+    return [_checked_id(id, what, row) for row, id in enumerate(items)]
+
+
+def _checked_id(id: Any, what: str, row: int) -> Id:
+    if isinstance(id, int | np.integer) and not isinstance(id, bool):
+        if -(2**63) <= int(id) < 2**63:
+            return int(id)
+        fault = f"{_shown(id)} does not fit a signed 64-bit integer; give it as a string"
+    elif isinstance(id, str):
+        try:
+            if len(text := id.encode()) <= MAX_ID_BYTES:
+                return text.decode()
+            fault = f"the id has {len(text):,} bytes; the limit is {MAX_ID_BYTES:,}"
+        except UnicodeEncodeError:
+            fault = "the id holds half of a surrogate pair, which is not text"
+    else:
+        fault = f"an id is a string or an integer, not {_shown(id)}"
+    raise InvalidRequestError(f"{what}, row {row}: {fault}")
+
+
+def check_distinct(ids: list[Id]) -> None:
+    if len(set(ids)) == len(ids):
+        return
+    first_row: dict[Id, int] = {}
+    for row, id in enumerate(ids):
+        if first_row.setdefault(id, row) != row:
+            raise InvalidRequestError(f"ids, row {row}: the id {_shown(id)} repeats row {first_row[id]}")
+
+
+def check_count(count: int, what: str) -> None:
+    if count > MAX_CALL_ROWS:
+        raise InvalidRequestError(
+            f"{what} has {count:,} rows; one request takes {MAX_CALL_ROWS:,}, so send them in batches"
+        )
+
+
+def check_lengths(ids: int, **others: int) -> None:
+    for what, count in others.items():
+        if count != ids:
+            lacking = what if count < ids else "id"
+            raise InvalidRequestError(
+                f"ids has {ids:,} rows and {what} has {count:,}, so row {min(ids, count)} has no {lacking}"
+            )
+
+
+def checked_vectors(vectors: Any, dim: int, dtype: str | None, what: str = "vectors") -> Array:
+    """An array, or a list of rows, as a finite matrix of `dim` columns. With None it keeps its type."""
+    if isinstance(vectors, LISTS):
+        rows = [_checked_row(row, dim, f"{what}, row {index}") for index, row in enumerate(_items(vectors))]
+        vectors = np.array(rows, np.float64).reshape(-1, dim)
+    if not isinstance(vectors, np.ndarray) or vectors.ndim != 2:
+        found = f"has shape {vectors.shape}" if hasattr(vectors, "shape") else f"is {_shown(vectors)}"
+        raise InvalidRequestError(f"{what} {found}; give a dense matrix, with {dim} numbers in each row")
+    if vectors.shape[1] != dim:
+        raise InvalidRequestError(_wrong_width(f"{what}, row 0", vectors.shape[1], dim))
+    step = max(1, _FINITE_CHECK_ELEMENTS // dim)
+    for start in range(0, len(vectors) if is_float(vectors.dtype) else 0, step):
+        if not (finite := np.isfinite(vectors[start : start + step])).all():
+            row, column = divmod(start * dim + int(finite.argmin()), dim)
+            raise InvalidRequestError(
+                f"{what}, row {row}: {vectors[row, column]} in column {column} is not a finite number"
+            )
+    try:
+        return convert(vectors, dtype, what="it")
+    except InvalidRequestError as error:  # it ends "at [row, column], which ..."
+        row_text = str(error).rpartition("[")[2].partition(",")[0]
+        raise InvalidRequestError(f"{what}, row {row_text}: {error}") from None
+
+
+def _wrong_width(what: str, width: int, dim: int) -> str:
+    return f"{what}: it has {width:,} numbers, and the collection's dim is {dim}"
+
+
+def _checked_row(row: Any, dim: int, what: str) -> Array:
+    if isinstance(row, LISTS) and len(row) != dim:
+        raise InvalidRequestError(_wrong_width(what, len(row), dim))
+    try:
+        array = np.asarray(list(_items(row)) if isinstance(row, LongList) else row)
+        if array.dtype == object and all(isinstance(value, int | float) for value in array.flat):
+            array = array.astype(np.float64)  # whole numbers past 64 bits
+    except (ValueError, OverflowError):
+        array = np.array(None)
+    if array.ndim != 1 or not (array.dtype.kind in "biu" or is_float(array.dtype)):
+        raise InvalidRequestError(f"{what}: expected a list of {dim} finite numbers, got {_shown(row)}")
+    if len(array) != dim:
+        raise InvalidRequestError(_wrong_width(what, len(array), dim))
+    return array
+
+
+def checked_queries(queries: Any, dim: int, dtype: str) -> Array:
+    """One vector or a matrix of them. An array keeps its type, and a list takes the collection's.
+
+    Against an int8 collection, a list that int8 cannot hold is float32.
+    """
+    if isinstance(queries, np.ndarray):
+        matrix = checked_vectors(queries[None] if queries.ndim == 1 else queries, dim, None, "queries")
+        return matrix[0] if queries.ndim == 1 else matrix
+    is_single = isinstance(queries, LISTS) and np.isscalar(next(_items(queries), None))
+    matrix = checked_vectors([queries] if is_single else queries, dim, None, "queries")
+    if not is_float(DTYPES[dtype]) and (matrix != matrix.clip(-128, 127).round()).any():
+        dtype = "float32"
+    matrix = checked_vectors(matrix, dim, dtype, "queries")
+    return matrix[0] if is_single else matrix
+
+
+def _json_value(value: Any) -> Any:
+    """What to write for a value that JSON has no form for."""
+    if isinstance(value, LongList | LongObject):
+        return plain(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise ValueError(f"{type(value).__name__} is not a JSON value")
+
+
+to_json = functools.partial(pydantic_core.to_json, inf_nan_mode="constants", fallback=_json_value)
+"""Compact JSON on one line. NumPy's values become plain ones, and dates ISO 8601 text."""
+
+
+def metadata_texts(metadata: Iterable[Any]) -> list[bytes]:
+    """Each row's metadata as checked JSON text. None stands for an empty object."""
+    texts: list[bytes] = []
+    try:
+        for item in metadata:
+            text = b"{}" if item is None else to_json(item)
+            if text[0] != 0x7B:  # an opening brace
+                raise ValueError(f"expected a JSON object, got {_shown(item)}")
+            if len(text) > 2 * MAX_METADATA_DEPTH:
+                _check_size(text)
+            texts.append(text)
+    except ValueError as error:
+        raise InvalidRequestError(f"metadata, row {len(texts)}: {str(error)[:200]}") from None
+    for start in range(0, len(texts), 1024):
+        joined = b"".join(texts[start : start + 1024])
+        if b"NaN" in joined or b"Infinity" in joined:
+            for row, text in enumerate(texts[start : start + 1024], start):
+                _check_finite(text, row)
+    return texts
+
+
+def _check_size(text: bytes) -> None:
+    if len(text) > MAX_METADATA_BYTES:
+        raise ValueError(f"it has {len(text):,} bytes as JSON; the limit is {MAX_METADATA_BYTES:,}")
+    if nests_deeper(text, MAX_METADATA_DEPTH):
+        raise ValueError(f"it nests deeper than {MAX_METADATA_DEPTH} levels")
+
+
+def _check_finite(text: bytes, row: int) -> None:
+    try:
+        pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError:
+        raise InvalidRequestError(
+            f"metadata, row {row}: it holds a number that is not finite; leave the field out, or use null"
+        ) from None

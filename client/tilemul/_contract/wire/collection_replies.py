@@ -1,0 +1,152 @@
+"""The replies of `/v1/collections/{name}`. The server encodes them, and the SDK decodes.
+
+    PUT, GET      the collection's record. PUT gives 201; or 200 if it exists with these settings, else 409
+    /upsert       {"upserted"}
+    /delete       {"deleted"}
+    /count        {"count"}
+    /matrix       {"matrix", "ids"}
+    /get, /rows   {"ids", "vectors", "metadata", "next"}; `next` is null on the last page, and for /get
+    /search       {"ids", "scores", "metadata"}: lists for one vector, and lists of lists for a matrix
+
+The last two are safetensors when the caller accepts that. Then `ids` and `metadata` are tensors as in a
+request, and `next` is in `__metadata__`. A search lays its queries' hits end to end, and for a matrix the
+tensor `counts` says how many each query has.
+
+The server gives metadata as the JSON text that it stored, so it parses none.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pydantic_core
+from pydantic import BaseModel, Field
+
+from tilemul._contract.collections import Id
+from tilemul._contract.dtypes import Array
+from tilemul._contract.records import MatrixRecord
+from tilemul._contract.wire import json_arrays, tensors
+from tilemul._contract.wire.collection_requests import id_tensor, lines
+from tilemul._contract.wire.json_writer import list_pieces
+from tilemul._contract.wire.raw import Body, Buffer
+
+
+class Upserted(BaseModel, defer_build=True):
+    """How many rows were written."""
+
+    upserted: int
+
+
+class Deleted(BaseModel, defer_build=True):
+    """How many rows were deleted."""
+
+    deleted: int
+
+
+class Counted(BaseModel, defer_build=True):
+    """How many live rows match."""
+
+    count: int
+
+
+class Exported(BaseModel, defer_build=True):
+    """A collection's rows as a stored matrix."""
+
+    matrix: MatrixRecord
+    ids: list[Id] = Field(description="The id of each of its rows.")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a collection: their ids, a matrix of their vectors, and a dict for each."""
+
+    ids: list[Id]
+    vectors: Array
+    metadata: list[dict[str, Any]]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Hits:
+    """One query's results, best first. `metadata` is None if it was not asked for."""
+
+    ids: list[Id]
+    scores: Array
+    metadata: list[dict[str, Any]] | None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def encode_rows(
+    ids: Sequence[Id], vectors: Array, texts: Sequence[bytes], next: str | None = None, *, binary: bool
+) -> Body:
+    if binary:
+        arrays = {"ids": id_tensor(ids), "vectors": vectors, "metadata": lines(texts)}
+        return tensors.encode(arrays, None if next is None else {"next": next})
+    members = json_arrays.dumps(ids), b"".join(list_pieces(vectors)), _list(texts), json_arrays.dumps(next)
+    return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"vectors":%s,"metadata":%s,"next":%s}' % members)
+
+
+def decode_rows(body: Buffer) -> tuple[Rows, str | None]:
+    """The rows in a binary reply, and where the next page starts."""
+    file = tensors.decode(body)
+    rows = Rows(_values(file.array("ids")), file.array("vectors"), _values(file.array("metadata")))
+    return rows, file.metadata.get("next")
+
+
+def encode_hits(
+    ids: Sequence[Id],
+    scores: Array,
+    texts: Sequence[bytes] | None,
+    counts: Sequence[int] | Array | None,
+    *,
+    binary: bool,
+) -> Body:
+    """The hits of all queries end to end, with how many each has. `counts` is None for one vector."""
+    if binary:
+        arrays = {"ids": id_tensor(ids), "scores": scores}
+        if texts is not None:
+            arrays["metadata"] = lines(texts)
+        if counts is not None:
+            arrays["counts"] = np.asarray(counts, np.int64)
+        return tensors.encode(arrays)
+    parts = _parts([len(ids)] if counts is None else counts)
+    members = (
+        [json_arrays.dumps(ids[part]) for part in parts],
+        [json_arrays.dumps(scores[part]) for part in parts],
+        None if texts is None else [_list(texts[part]) for part in parts],
+    )
+    joined = (b"null" if each is None else each[0] if counts is None else _list(each) for each in members)
+    return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"scores":%s,"metadata":%s}' % tuple(joined))
+
+
+def decode_hits(body: Buffer) -> Hits | list[Hits]:
+    """The hits in a binary reply."""
+    file = tensors.decode(body)
+    ids, scores = _values(file.array("ids")), file.array("scores")
+    metadata = _values(file.array("metadata")) if "metadata" in file.entries else None
+    if "counts" not in file.entries:
+        return Hits(ids, scores, metadata)
+    return [
+        Hits(ids[part], scores[part], None if metadata is None else metadata[part])
+        for part in _parts(file.array("counts").tolist())
+    ]
+
+
+def _parts(counts: Sequence[int] | Array) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def _list(texts: Sequence[bytes]) -> bytes:
+    return b"[%s]" % b",".join(texts)
+
+
+def _values(tensor: Array) -> list[Any]:
+    if tensor.dtype != np.uint8:
+        return list(tensor.tolist())
+    return list(pydantic_core.from_json(b"[%s]" % tensor.tobytes().replace(b"\n", b",")))

@@ -1,0 +1,247 @@
+"""The bodies of requests to `/v1/collections/{name}`. The SDK encodes; the server decodes and checks.
+
+    PUT        {"dim", "metric", "dtype"}
+    /upsert    {"ids", "vectors", "metadata"}
+    /search    {"queries", "k", "where", "threshold", "exclude", "with_metadata"}
+    /delete    {"ids", "where"}: with both, the rows among `ids` that match
+    /get       {"ids"}
+    /count     {"where"}
+    /rows      {"where", "after", "limit"}: `after` is the `next` of the page before
+    /matrix    {"name", "where"}
+
+A body is that JSON object, or safetensors with the object in `__metadata__.options`. There `vectors` and
+`queries` are tensors, and `ids` and `metadata` may be: U8 text with one JSON value on each line, which is
+read without holding the GIL for long. `ids` may also be a vector of integers. Null means the default.
+
+A `where` comes out as plain JSON, which the service's `parse_filter` checks.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pydantic
+import pydantic_core
+
+from tilemul._contract import collections as checks
+from tilemul._contract.collections import CollectionSettings, Id
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.names import check_name
+from tilemul._contract.wire import json_arrays, long_json, tensors
+from tilemul._contract.wire.raw import Body, Buffer
+
+_MAX_NESTING = 120  # room for a filter that is too deep, so that its error can name the operator
+_MAX_LINE_BYTES = 6 * checks.MAX_METADATA_BYTES  # another writer may escape every character
+
+
+@dataclass(frozen=True, eq=False)
+class Upsert:
+    """Rows to write. The ids are distinct, and the vectors finite and of the collection's type."""
+
+    ids: list[Id]
+    vectors: Array  # may be a view of the body
+    metadata: list[dict[str, Any]]  # empty objects for rows without any
+    texts: list[bytes]  # the same as compact JSON, with no line break
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A search. `queries` is always a matrix, and `single` says that it was given as one vector."""
+
+    queries: Array
+    single: bool
+    k: int
+    where: Any
+    threshold: float | None
+    exclude: list[list[Id]] | None  # one list a query
+    with_metadata: bool
+
+
+def lines(texts: Sequence[bytes]) -> Array:
+    """JSON texts as a tensor, one on each line."""
+    return np.frombuffer(b"\n".join(texts), np.uint8)
+
+
+def id_tensor(ids: Sequence[Id]) -> Array:
+    if set(map(type, ids)) == {int}:
+        return np.array(ids, np.int64)
+    return np.frombuffer(pydantic_core.to_json(ids, indent=0)[2:-2].replace(b",\n", b"\n"), np.uint8)
+
+
+def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
+    """Any route's body: JSON, or safetensors if there are arrays."""
+    texts = []
+    for name, value in members.items():
+        try:
+            texts += [] if value is None else [b'"%s":%s' % (name.encode(), checks.to_json(value))]
+        except ValueError as error:
+            is_deep = "depth exceeded" in str(error)
+            fault = "it nests too deep" if is_deep else str(error)[:200]
+            raise InvalidRequestError(f"{name} cannot be sent as JSON: {fault}") from None
+    text = b"{%s}" % b",".join(texts)
+    return (
+        tensors.encode(arrays, {"options": text.decode()}) if arrays else Body(json_arrays.MEDIA_TYPE, text)
+    )
+
+
+def encode_upsert(ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | None) -> Body:
+    metadata = {} if texts is None else {"metadata": lines(texts)}
+    return encode({}, ids=id_tensor(ids), vectors=vectors, **metadata)
+
+
+def decode_settings(body: Buffer) -> CollectionSettings:
+    members = _members(body, "dim", optional=("metric", "dtype"))
+    try:
+        return CollectionSettings.model_validate(members)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidRequestError(f"{first['loc'][0]}: {first['msg']}") from None
+
+
+def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
+    members = _members(body, "ids", "vectors", optional=("metadata",))
+    ids = _ids(members["ids"])
+    checks.check_distinct(ids)
+    vectors = checks.checked_vectors(members["vectors"], dim, dtype)
+    checks.check_lengths(len(ids), vectors=len(vectors))
+    if "metadata" not in members:
+        return Upsert(ids, vectors, [{}] * len(ids), [b"{}"] * len(ids))
+    items = _values(members["metadata"], "metadata")
+    checks.check_lengths(len(ids), metadata=len(items))
+    texts = checks.metadata_texts(items)
+    if not isinstance(members["metadata"], np.ndarray):  # parts of it may still be text
+        items = [pydantic_core.from_json(text) for text in texts]
+    return Upsert(ids, vectors, [item or {} for item in items], texts)
+
+
+def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
+    members = _members(body, "queries", optional=("k", "where", "threshold", "exclude", "with_metadata"))
+    queries = checks.checked_queries(members["queries"], dim, dtype)
+    single = queries.ndim == 1
+    queries = queries.reshape(-1, dim)
+    checks.check_count(len(queries), "queries")
+    threshold, with_metadata = members.get("threshold"), members.get("with_metadata", True)
+    if threshold is not None and not _is_number(threshold):
+        raise InvalidRequestError("threshold must be a finite number")
+    if not isinstance(with_metadata, bool):
+        raise InvalidRequestError("with_metadata must be true or false")
+    exclude = _exclusions(members["exclude"], len(queries), single) if "exclude" in members else None
+    k = _whole(members.get("k", 10), "k", 2**63 - 1)
+    return Search(queries, single, k, _where(members), threshold, exclude, with_metadata)
+
+
+def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
+    """The ids and the filter. At least one is not None."""
+    members = _members(body, optional=("ids", "where"))
+    if not members or members.get("where") == {}:
+        raise InvalidRequestError(
+            "say which rows to delete, with `ids` or a `where` that is not empty; or drop the collection"
+        )
+    return _ids(members["ids"]) if "ids" in members else None, _where(members)
+
+
+def decode_get(body: Buffer) -> list[Id]:
+    return _ids(_members(body, "ids")["ids"])
+
+
+def decode_count(body: Buffer) -> Any:
+    """The filter, or None."""
+    return _where(_members(body, optional=("where",)))
+
+
+def decode_rows(body: Buffer) -> tuple[Any, str | None, int]:
+    """The filter, where the page starts, and the most rows that it may have."""
+    members = _members(body, optional=("where", "after", "limit"))
+    if not isinstance(members.get("after", ""), str):
+        raise InvalidRequestError("after must be the `next` of the page before")
+    limit = _whole(members.get("limit", checks.DEFAULT_PAGE_ROWS), "limit", checks.MAX_CALL_ROWS)
+    return _where(members), members.get("after"), limit
+
+
+def decode_matrix(body: Buffer) -> tuple[str | None, Any]:
+    """The matrix's name, and the filter."""
+    members = _members(body, optional=("name", "where"))
+    if not isinstance(name := members.get("name"), str | None):
+        raise InvalidRequestError("name must be a string")
+    if name is not None:
+        check_name(name)
+    return name, _where(members)
+
+
+def _members(body: Buffer, *required: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The members that are not null, whichever form the body has. An empty body has none."""
+    arrays: dict[str, Any] = {}
+    if tensors.recognises(body):
+        file = tensors.decode(body)
+        arrays = {name: file.array(name) for name in file.entries}
+        body = file.metadata.get("options", "").encode(errors="surrogatepass")
+    members = long_json.loads(body, max_nesting=_MAX_NESTING) if len(body) else {}
+    if not isinstance(members, Mapping):
+        raise InvalidRequestError("the body must be a JSON object, or safetensors")
+    for name in (*members, *arrays):
+        if name not in required + optional:
+            raise InvalidRequestError(f"unknown member {name[:60]!r}; use {', '.join(required + optional)}")
+        if name in arrays and name not in ("ids", "vectors", "metadata", "queries"):
+            raise InvalidRequestError(f"{name!r} cannot be a tensor; put it in __metadata__.options")
+        if name in arrays and members.get(name) is not None:
+            raise InvalidRequestError(f"{name!r} is given twice: as a tensor, and in the options")
+    given = {name: value for name, value in members.items() if value is not None} | arrays
+    for name in required:
+        if name not in given:
+            raise InvalidRequestError(f"the body lacks the member {name!r}")
+    for name in ("vectors", "queries"):
+        if isinstance(given.get(name), long_json.LongList):
+            checks.check_count(len(given[name]), name)
+    return given
+
+
+def _values(given: Any, what: str) -> list[Any]:
+    """The items of a list, of a vector, or of a tensor of JSON lines."""
+    if not (isinstance(given, np.ndarray) and given.dtype == np.uint8):
+        if isinstance(given, np.ndarray | list | long_json.LongList):
+            checks.check_count(given.size if isinstance(given, np.ndarray) else len(given), what)
+        return checks.listed(given, what)
+    text = given.tobytes().removesuffix(b"\n")
+    checks.check_count(text.count(b"\n") + 1, what)
+    values: list[Any] = []
+    parse = pydantic_core.from_json
+    try:
+        for line in text.split(b"\n") if text else ():
+            if len(line) > _MAX_LINE_BYTES:
+                raise ValueError(f"it has {len(line):,} bytes; the limit is {checks.MAX_METADATA_BYTES:,}")
+            values.append(parse(line))
+    except ValueError as error:
+        raise BadFileError(f"{what}, row {len(values)} cannot be read as JSON: {error}") from None
+    return values
+
+
+def _ids(given: Any) -> list[Id]:
+    return checks.checked_ids(_values(given, "ids"))
+
+
+def _where(members: Mapping[str, Any]) -> Any:
+    return checks.plain(members.get("where"))
+
+
+def _exclusions(given: Any, queries: int, single: bool) -> list[list[Id]]:
+    lists = [given] if single else _values(given, "exclude")
+    if len(lists) != queries or not all(isinstance(ids, checks.LISTS) for ids in lists):
+        each = "" if single else f" for each of the {queries:,} queries"
+        raise InvalidRequestError(f"exclude must hold a list of ids{each}")
+    return [
+        checks.checked_ids(_values(ids, "exclude"), "exclude" if single else f"exclude of query {query}")
+        for query, ids in enumerate(lists)
+    ]
+
+
+def _is_number(value: Any) -> bool:
+    return abs(value) < 2**63 if type(value) is int else isinstance(value, float) and math.isfinite(value)
+
+
+def _whole(value: Any, what: str, most: int) -> int:
+    if not _is_number(value) or value % 1 or not 1 <= value <= most:
+        raise InvalidRequestError(f"{what} must be a whole number from 1 to {most:,}")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Collections: rows that change, with ids and metadata."""
