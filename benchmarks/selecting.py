@@ -23,7 +23,8 @@ with tilemul.embedded() as tm:
     stored = tm.put(x)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     found = tm.matmul(stored, stored.T, metric="cosine", threshold=0.8, pairs="upper")
-    print(found.nnz, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10, tm.cache().bytes >> 20)
+    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    print(found.nnz, growth >> 10, tm.cache().bytes >> 20)
 """
 
 
