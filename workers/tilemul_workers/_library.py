@@ -139,7 +139,8 @@ class Library:
         product = self.check(a, b, options)
         if len(self._replay_keys) >= _MOST_SIGNATURES:
             self._replay_keys.clear()
-        self._replay_keys[signature] = replay_key(product, merge_key(product)), options  # which keeps its id
+        key = None if product.mask else replay_key(product, merge_key(product))
+        self._replay_keys[signature] = key, options  # which keeps its id
         return self.scheduler.multiply(product)
 
     def multiply_reporting(

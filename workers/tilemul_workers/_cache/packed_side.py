@@ -4,7 +4,7 @@ import functools
 import mmap
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
@@ -15,6 +15,7 @@ from tilemul._contract.sparse import transposed
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
 from tilemul_workers._engine.forms import Centred, CsrRows
+from tilemul_workers._product.request import Segments
 
 
 class Conversion(NamedTuple):
@@ -40,7 +41,7 @@ class PackedSide:
     """It keeps the side's values unpacked, and `read` gives those of one shard."""
 
     name: str
-    segments: tuple[Array | Csr, ...]
+    segments: tuple[Array | Csr | Segments, ...]
     ids: tuple[str | None, ...]  # of each segment's content, where it is stored or was hashed
     transposed: bool  # the lines are the segments' columns
     item: tuple[int, ...]
@@ -80,8 +81,8 @@ class PackedSide:
         matrix, offset = self.segments[segment], start - self.sharding.edges[index]
         if isinstance(matrix, Csr):
             return CsrRows(self._csr.data, self._csr.indices, self._csr.indptr[lines.start : lines.stop + 1])
-        matrix = matrix.T if self.transposed else matrix
-        where = (
+        matrix = matrix.T if self.transposed and isinstance(matrix, np.ndarray) else matrix
+        where: Any = (
             slice(lines.start + offset, lines.stop + offset) if self.picked is None else self.picked[lines]
         )
         own = self.conversion.apply(matrix[where, self.sharding.groups[group]], lines)

@@ -93,8 +93,6 @@ class NativeJob(ABC):
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
         job.shards = self._native_shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
         self._set_epilogue(tile.epilogue)
-        if tile.mask is not None:
-            self._set_mask(tile.mask)
         self._set_up()
         self.own_bytes = sum(array.nbytes for array in self._borrowed)
         self._kept, self._borrowed = self._borrowed, []
@@ -109,6 +107,8 @@ class NativeJob(ABC):
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
         kind = self.tile.output_kind
         try:
+            if self.tile.mask is not None:
+                self._set_mask(self.tile.mask)
             self._set_narrow(self.tile.narrow_lines(narrow))
             return COLLECTORS[type(kind)](self, kind, out)
         finally:
@@ -145,7 +145,7 @@ class NativeJob(ABC):
 
     def _set_mask(self, mask: Mask) -> None:
         native, rows = self.struct.mask, self.tile.result_shape[0]
-        native.is_set = True
+        native.is_set, native.allow, native.exclude_indptr, native.exclude = True, *[ffi.NULL] * 3
         if any(allow is not None for allow in mask.allow):
             pointers = np.array(
                 [0 if x is None else int(ffi.cast("uintptr_t", self.point(x))) for x in mask.allow]

@@ -56,10 +56,10 @@ class ReferenceJob:
     own_bytes = 0
 
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
-        self._tile, self._shards = tile, shards
+        self.tile, self._shards = tile, shards
 
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        tile = self._tile
+        tile = self.tile
         with np.errstate(all="ignore"):
             scores = finish(_sums(tile, [narrow, *self._shards]), tile.epilogue)
         scores = scores.T if tile.transposed else scores

@@ -66,6 +66,9 @@ class Tile:
 class BoundTile(Protocol):
     """A tile with its wide side on a device, ready for one narrow buffer after another."""
 
+    tile: Tile
+    """Between uses, one with a mask may give way to the same tile with another mask."""
+
     own_bytes: int
     """What it keeps alive beside the shards."""
 

@@ -173,7 +173,7 @@ def choose_kernel(
         else:
             lines = tuple(segment.lines for segment in segments)
             sharding = dense_sharding(form, dtype, lines, side.depth, group_depth, shard_bytes)
-        matrices = tuple(segment.plain for segment in segments)
+        matrices = tuple(segment.matrix for segment in segments)
         ids = tuple(each.stored_id or (content_id(each.plain) if cached else None) for each in segments)
         return PackedSide(
             side.name,

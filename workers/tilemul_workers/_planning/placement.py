@@ -33,6 +33,20 @@ def _fit(homes: Homes, sharding: Sharding, nodes: Sequence[Node]) -> bool:
     )
 
 
+def _with_missing(present: Homes, sharding: Sharding, nodes: Sequence[Node]) -> Homes | None:
+    """Homes for a side that has grown, in which no packed shard moves. None if it must be spread anew."""
+    if set(present.values()) == {nodes[0].id}:
+        return None  # the usual choices keep it there, or spread it once it is too large
+    homes, room = dict(present), {node.id: node.cache_bytes for node in nodes}
+    for shard, node_id in present.items():
+        room[node_id] -= sharding.sizes[shard]
+    for shard, size in sharding.sizes.items():
+        if shard not in homes:
+            homes[shard] = max(room, key=room.__getitem__)
+            room[homes[shard]] -= size
+    return homes if min(room.values()) >= 0 else None
+
+
 def find_homes(
     side: PackedSide, nodes: Sequence[Node], is_ready: Callable[[ShardKey], bool], *, heavy: bool
 ) -> Homes:
@@ -47,6 +61,8 @@ def find_homes(
         }
         if len(present) == len(sharding.sizes):
             return present
+        if len(side.segments) > 1 and present and (grown := _with_missing(present, sharding, nodes)):
+            return grown
     by_cores = _spread(sharding, nodes, [node.cores for node in nodes])
     choices = [by_cores] if heavy else [dict.fromkeys(sharding.sizes, nodes[0].id), by_cores]
     if not side.cached:

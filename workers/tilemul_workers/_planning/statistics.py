@@ -13,6 +13,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_workers._planning.norms import centre, inverse_norms
 from tilemul_workers._product.product import Side
+from tilemul_workers._product.request import Segments
 
 _Fact = TypeVar("_Fact")
 _REMEMBERED_BYTES = 256 << 20
@@ -41,7 +42,7 @@ class Statistics:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: OrderedDict[Hashable, Any] = OrderedDict()
+        self._known: OrderedDict[tuple[Hashable, ...], Any] = OrderedDict()
 
     def _recall(self, side: Side, what: str, find: Callable[[Side], _Fact]) -> _Fact:
         if side.stored_id is None:
@@ -62,7 +63,8 @@ class Statistics:
         """Bounds on an integer operand's values, with zero among them. An 8-bit type's own bounds will do."""
         if side.matrix.dtype.itemsize == 1:
             return {"b": (0, 1), "u": (0, 255), "i": (-128, 127)}[side.matrix.dtype.kind]
-        lows, highs = zip(*(self._recall(each, "range", _range) for each in side.segments), strict=True)
+        segments = dataclasses.replace(side, picked=None).segments
+        lows, highs = zip(*(self._recall(each, "range", _range) for each in segments), strict=True)
         return min(lows), max(highs)
 
     def line_starts(self, side: Side) -> Array:
@@ -74,14 +76,30 @@ class Statistics:
         if side.picked is not None and side.stored_id is not None:
             return self.inverse_norms(dataclasses.replace(side, picked=None), dtype)[side.picked]
         find = functools.partial(inverse_norms, dtype=dtype)
-        parts = [self._recall(segment, f"norms {dtype}", find) for segment in side.segments]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        joined = side.matrix.joined_norms if isinstance(side.matrix, Segments) else {}
+        if dtype not in joined:
+            parts = [self._recall(segment, f"norms {dtype}", find) for segment in side.segments]
+            joined[dtype] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return joined[dtype]
 
-    def knows_norms(self, side: Side, dtype: str) -> bool:
-        keys = ((each.stored_id, each.item, each.transposed, f"norms {dtype}") for each in side.segments)
-        return all(key in self._known for key in keys)
+    def bytes_without_norms(self, side: Side, dtype: str) -> int:
+        """How much of the side `inverse_norms` would have to read."""
+        if isinstance(side.matrix, Segments) and dtype in side.matrix.joined_norms:
+            return 0
+        return sum(
+            each.matrix.nbytes
+            for each in (side if side.picked is None else dataclasses.replace(side, picked=None)).segments
+            if (each.stored_id, each.item, each.transposed, f"norms {dtype}") not in self._known
+        )
+
+    def forget(self, content_id: str) -> None:
+        with self._lock:
+            for key in [key for key in self._known if key[0] == content_id]:
+                del self._known[key]
 
     def centre(self, side: Side) -> Array:
-        """That of its first segment, so that the side can grow."""
+        """The one that it was given, or that of its first segment, so that the side can grow."""
+        if isinstance(side.matrix, Segments) and side.matrix.centre is not None:
+            return side.matrix.centre
         first = side.segments[0]
         return centre(first) if side.picked is not None else self._recall(first, "centre", centre)

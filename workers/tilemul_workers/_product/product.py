@@ -60,7 +60,9 @@ class Side:
         return self.matrix.swapaxes(-1, -2) if self.transposed else self.matrix
 
     def lines_at(self, lines: slice) -> Array:
-        """Some of a plain array's lines, counted among the picked ones."""
+        """Some lines of a dense side that is one segment, counted among the picked ones."""
+        if isinstance(self.matrix, Segments) and self.picked is not None:
+            return self.matrix[self.picked[lines], :]
         return self.dense[lines if self.picked is None else self.picked[lines]]
 
     @property
@@ -71,8 +73,8 @@ class Side:
 
     @property
     def segments(self) -> "list[Side]":
-        """Its runs of lines that are cached apart. A plain matrix has one."""
-        if not isinstance(self.matrix, Segments):
+        """Its runs of lines that are cached apart. A plain matrix has one, and picked lines make one."""
+        if not isinstance(self.matrix, Segments) or self.picked is not None:
             return [self]
         return [dataclasses.replace(self, matrix=rows, stored_id=id) for id, rows in self.matrix.parts]
 

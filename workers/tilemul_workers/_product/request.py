@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.options import Options
@@ -16,13 +18,28 @@ class Segments:
 
     ndim = 2
 
-    def __init__(self, parts: Sequence[tuple[str, Array]]) -> None:
-        """There is at least one part, and all have the same width and type."""
-        self.parts = tuple(parts)
+    def __init__(self, parts: Sequence[tuple[str, Array]], centre: Array | None = None) -> None:
+        """There is at least one part, and all have the same width and type.
+
+        The Euclidean scan packs them about `centre`, or without one about the first part's.
+        """
+        self.parts, self.centre = tuple(parts), centre
+        self.joined_norms: dict[str, Array] = {}  # by type: the planner keeps them here
         self.id = " ".join(id for id, _ in parts)
         self.dtype = parts[0][1].dtype
         self.shape: tuple[int, ...] = sum(len(rows) for _, rows in parts), parts[0][1].shape[1]
         self.nbytes = sum(rows.nbytes for _, rows in parts)
+
+    def __getitem__(self, where: tuple[Array, slice]) -> Array:
+        """A copy of some rows, given in rising order, over a run of the columns."""
+        picked, columns = where
+        edges = np.cumsum([0, *(len(rows) for _, rows in self.parts)])
+        cuts = picked.searchsorted(edges).tolist()
+        taken = np.empty((len(picked), self.shape[1]), self.dtype)
+        for (_, rows), edge, start, stop in zip(self.parts, edges, cuts, cuts[1:], strict=False):
+            if start < stop:  # "clip" spares NumPy a second copy
+                rows.take(picked[start:stop] - edge, axis=0, out=taken[start:stop], mode="clip")
+        return taken[:, columns]
 
 
 @dataclass(frozen=True, eq=False)

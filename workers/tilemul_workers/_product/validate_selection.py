@@ -111,14 +111,22 @@ def _is_symmetric(product: Product) -> bool:
     return False
 
 
+def gather_cost(rows: int) -> float:
+    """Of gathering a column, packing it and multiplying these rows by it. Multiplying one row costs 1."""
+    return 125 + rows
+
+
+def scan_cost(rows: int) -> float:
+    """Of scanning a cached column for these rows, in the same unit."""
+    return 3 + 0.4 * rows
+
+
 def with_less_work(product: Product) -> Product:
     """The same selection from fewer scores: only the allowed columns, or each pair of lines once."""
     kind, mask, a, b = product.output_kind, product.mask or Mask(), product.a, product.b
     [allow] = mask.allow
-    if allow is not None and isinstance(b.matrix, np.ndarray) and not product.batch:
-        # Gathering and packing a column costs as much as multiplying 125 rows by it. Scanning a cached
-        # one costs as much as three rows, and then 0.4 a row.
-        most = (3 + 0.4 * a.lines) / (125 + a.lines) if b.is_reused else 0.5
+    if allow is not None and not b.is_sparse and not product.batch:
+        most = scan_cost(a.lines) / gather_cost(a.lines) if b.is_reused else 0.5
         if np.count_nonzero(allow) < most * len(allow):
             picked = np.flatnonzero(allow)
             zero = b.zero_point if b.zero_point is None or b.zero_point.size == 1 else b.zero_point[picked]

@@ -16,6 +16,7 @@ from tilemul_workers._planning.explain import report
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.planner import LONG_SECONDS, SMALL_SECONDS, make_plan
 from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import Steps
@@ -52,14 +53,14 @@ class Executor:
         plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
-    def replay(self, key: Hashable | None, inline: Any) -> tuple[Result, Extent] | None:
+    def replay(self, key: Hashable | None, inline: Any, mask: Mask | None) -> tuple[Result, Extent] | None:
         """Runs this inline matrix on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
         if replay is None or not self._cache.pin_hits(replay.shard_keys):
             return None
         try:
             self.counters.add("replays")
-            return replay.run(inline), replay.extent
+            return replay.run(inline, mask), replay.extent
         finally:
             self._cache.unpin(replay.shard_keys)
 

@@ -18,6 +18,8 @@ from tilemul_workers._product.product import Product, Side
 PER_ROW_OPTIONS = frozenset({"a_zero_point", "allow", "exclude"})
 """These apply to rows of `a` alone. When requests are stacked by those rows, `merge` carries them along."""
 
+_MASK_OPTIONS = frozenset({"allow", "exclude"})  # a replay takes its mask anew each time
+
 
 def inline_side(product: Product) -> Side:
     """The side that came with the request, beside a stored one."""
@@ -65,10 +67,11 @@ def merge_key(product: Product) -> Hashable | None:
 
 
 def replay_key(product: Product, merge_key: Hashable | None, *, merged: bool = False) -> Hashable | None:
-    """All that a plan depends on. None if that includes inline values, a mask, or the result's size."""
+    """All that a plan depends on. None if that includes inline values, or the result's size."""
     inline, options = inline_side(product), product.options
     dtype = inline.matrix.dtype
-    if merge_key is None or product.mask or product.is_sparse or (dtype.kind in "iu" and dtype.itemsize > 1):
+    if merge_key is None or product.is_sparse or (dtype.kind in "iu" and dtype.itemsize > 1):
         return None
-    per_row = _of_options(options, options.model_fields_set & PER_ROW_OPTIONS)
-    return merge_key, per_row, inline.lines, *product.outputs.values(), merged
+    has_mask, names = product.mask is not None, options.model_fields_set & PER_ROW_OPTIONS
+    per_row = _of_options(options, names - _MASK_OPTIONS if has_mask else names)
+    return merge_key, per_row, has_mask, inline.lines, *product.outputs.values(), merged

@@ -1,9 +1,10 @@
-"""Small products come again and again with only new values in the inline side. Those skip planning.
+"""Small products come again and again with only new inline values, or a new mask. Those skip planning.
 
 Planning and describing a tile to the engine take some hundred Python calls, each slow in caches that the
 product before has just emptied. A replay keeps their outcome, and lasts only as long as its shards do.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -14,6 +15,7 @@ from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._planning.norms import inverse_norms
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product, Side
 from tilemul_workers._running.backend import Node, Shard
@@ -40,15 +42,23 @@ class Replay:
         self._kind, self._outputs, self._dtype = product.output_kind, product.outputs, product.dtype
         self._row_norm = plan.epilogue.row_norm  # the tile reads these where they lie
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
+        tile.tile = self._unmasked = dataclasses.replace(tile.tile, mask=None)
 
-    def run(self, inline: Array) -> Result:
-        """The result for an inline operand of the same shape and type as before."""
+    def run(self, inline: Array, mask: Mask | None) -> Result:
+        """The result for an inline operand of the same shape and type as before, and a mask if it had one."""
         lines = inline[None] if inline.ndim == 1 else inline.T if self._transposed else inline
         if self._row_norm is not None:
             self._row_norm[:, 0] = inverse_norms(
                 Side("a", lines, False, None, "never"), self._row_norm.dtype.name
             )
-        arrays = self._kind.finished(self._tile.run(self._conversion.apply(lines)), self._dtype)
+        if mask is not None:
+            top, bottom, left, right = self.extent
+            own = mask.part(slice(top, bottom), slice(left, right))
+            self._tile.tile = dataclasses.replace(self._unmasked, mask=own)
+        try:
+            arrays = self._kind.finished(self._tile.run(self._conversion.apply(lines)), self._dtype)
+        finally:
+            self._tile.tile = self._unmasked
         return {name: arrays[name].reshape(shape) for name, (shape, *_) in self._outputs.items()}
 
 

@@ -28,6 +28,7 @@ from tilemul_workers._running.run import Run, explained
 _log = logging.getLogger(__name__)
 
 _QUICK_PASS_BYTES = 16 << 20
+_QUICK_NORMS_BYTES = 2 << 20
 _QUICK_LINES = 1 << 22
 _IDLE_SECONDS = 5  # then the queue's thread ends, so a scheduler that was dropped can be freed
 _MAX_RUNNING = 1024  # the limit on accepted requests comes first
@@ -47,7 +48,10 @@ def _may_be_small(product: Product, statistics: Statistics) -> bool:
             not side.stored_id
             or side.is_sparse
             or (product.sums == "integer" and side.matrix.dtype.itemsize > 1)
-            or (product.options.metric == "cosine" and not statistics.knows_norms(side, product.real_type))
+            or (
+                product.options.metric == "cosine"
+                and statistics.bytes_without_norms(side, product.real_type) > _QUICK_NORMS_BYTES
+            )
         ):
             return False
     return True
@@ -106,7 +110,7 @@ class Scheduler:
                     return run.future.result()
             try:
                 key = replay_key(product, merge_key(product))
-                if replayed := self._executor.replay(key, inline_side(product).matrix):
+                if replayed := self._executor.replay(key, inline_side(product).matrix, product.mask):
                     return replayed[0]
                 outcome = self._plan_and_try(run := Run(product), key, 1)
             finally:
@@ -118,11 +122,11 @@ class Scheduler:
             raise explained(error, product) from error.__cause__
 
     def replay(self, key: Hashable | None, inline: Array) -> Result | None:
-        """The result for new inline values, on the calling thread. With None, ask `multiply`."""
+        """The result for new inline values and no mask, on the calling thread. With None, ask `multiply`."""
         if not self._small_turn.acquire(blocking=False):
             return None
         try:
-            replayed = self._executor.replay(key, inline)
+            replayed = self._executor.replay(key, inline, None)
         except (SumOverflowError, MemoryError):
             return None
         finally:
@@ -138,7 +142,8 @@ class Scheduler:
         self.cache.drop(lambda key: True)
 
     def forget(self, content_id: str) -> None:
-        """Drops the shards of one content."""
+        """Drops the shards of one content, and what planning remembers of it."""
+        self._executor.statistics.forget(content_id)
         self.cache.drop(lambda key: key.content_id == content_id)
 
     def close(self) -> None:
@@ -187,7 +192,7 @@ class Scheduler:
         """Its result. For a product that turns out not to be small, its reserved plan."""
         run.check()
         start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
-        if replayed := self._executor.replay(key, inline_side(run.product).matrix):
+        if replayed := self._executor.replay(key, inline_side(run.product).matrix, run.product.mask):
             run.replayed(start, replayed[1])
             return replayed[0]
         return self._plan_and_try(run, key, merged)
