@@ -32,6 +32,8 @@ def _number(value: Any) -> int | float:
 
 
 def _is_reference(value: Any) -> bool:
+    if isinstance(value, str) and not value:
+        raise ValueError("it is empty; give values, or a stored matrix's name")
     return isinstance(value, str) and value not in NON_FINITE
 
 
@@ -48,6 +50,8 @@ def _numbers(value: Any) -> Array | str:
         return str(value)
     if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value[:1]):
         value = _vector(np.array(value, object)).tolist()
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], LongList):
+        return _numbers(value[0])
     if isinstance(value, LongList):
         return _joined([np.asarray(_numbers(batch)) for batch in value.batches()])
     if isinstance(value, list | tuple):
@@ -81,7 +85,10 @@ def _joined(parts: list[Array]) -> Array:
 
 
 def _numeric(value: Any) -> Array:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError("its rows differ in length") from None
     if not (array.dtype.kind in "biu" or is_float(array.dtype)) or not array.ndim:
         raise ValueError(f"expected an array or a stored matrix, got {repr(value)[:40]}")
     return array
@@ -130,36 +137,45 @@ def _whole(value: Any) -> Any:
 _NUMBER_SCHEMA = {"anyOf": [{"type": "number"}, {"enum": list(NON_FINITE)}]}
 _Number = Annotated[int | float, PlainValidator(_number), WithJsonSchema(_NUMBER_SCHEMA)]
 _STORED_SCHEMA = {"type": "string", "description": "The name or id of a stored matrix."}
+_INDICES_SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_SPARSE_SCHEMA = {
+    "type": "object",
+    "description": "A sparse matrix, in compressed rows.",
+    "properties": {"data": {"type": "array"}}
+    | dict.fromkeys(("shape", "indices", "indptr"), _INDICES_SCHEMA),
+    "required": ["shape", "data", "indices", "indptr"],
+}
+
+
+def _vector_schema(item: dict[str, Any]) -> dict[str, Any]:
+    """A list, or one row or column of a matrix."""
+    return {"type": "array", "items": {"anyOf": [item, {"type": "array", "items": item}]}}
+
+
 _Numbers = Annotated[
     Array | str,
     PlainValidator(_numbers),
-    WithJsonSchema({"anyOf": [_NUMBER_SCHEMA, {"type": "array", "items": _NUMBER_SCHEMA}, _STORED_SCHEMA]}),
+    WithJsonSchema({"anyOf": [_NUMBER_SCHEMA, _vector_schema(_NUMBER_SCHEMA), _STORED_SCHEMA]}),
 ]
 _Bools = Annotated[
     Array | str,
     PlainValidator(_bools),
-    WithJsonSchema({"anyOf": [{"type": "array", "items": {"type": "boolean"}}, _STORED_SCHEMA]}),
+    WithJsonSchema({"anyOf": [_vector_schema({"enum": [False, True, 0, 1]}), _STORED_SCHEMA]}),
 ]
 _Pattern = Annotated[
     Csr | str,
     PlainValidator(_pattern),
-    WithJsonSchema({"anyOf": [{"type": "object"}, {"type": "array", "items": {}}, _STORED_SCHEMA]}),
+    WithJsonSchema(
+        {"anyOf": [_SPARSE_SCHEMA, _vector_schema({"type": ["number", "boolean"]}), _STORED_SCHEMA]}
+    ),
 ]
 _TypeName = Annotated[str, BeforeValidator(_dtype_name)]
 _Whole = Annotated[int, BeforeValidator(_whole)]
 
 CachePolicy = Literal["auto", "never", "if_large_speedup", "if_significant_speedup", "always"]
 
-ARRAY_OPTIONS = (
-    "bias",
-    "a_zero_point",
-    "b_zero_point",
-    "scale",
-    "multiplier",
-    "exponent",
-    "allow",
-    "exclude",
-)
+MASK_OPTIONS = ("allow", "exclude")
+ARRAY_OPTIONS = ("bias", "a_zero_point", "b_zero_point", "scale", "multiplier", "exponent", *MASK_OPTIONS)
 """The options that may be arrays. Each may name a stored matrix, or travel as a tensor of its own name."""
 
 

@@ -127,7 +127,7 @@ def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
         return values
     if isinstance(values, Csr):
         raise click.UsageError(f"{flag_name(name)}: {path!r} holds a sparse matrix, not a vector")
-    return values.squeeze()  # a text file's vector is one row or one column
+    return values if name == "allow" else values.squeeze()  # a file may hold one number for all channels
 
 
 @contextlib.contextmanager

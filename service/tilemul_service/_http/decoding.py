@@ -20,7 +20,7 @@ from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_j
 from tilemul_service._http.exchange import service_of
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._process.service import Service
-from tilemul_workers._files import convert, from_json, read_matrix
+from tilemul_workers._files import convert, from_json, read_matrix, with_option_arrays
 from tilemul_workers._product.request import Operand, ProductRequest
 
 _DEFAULTS = parse_options({})
@@ -91,13 +91,16 @@ def _members(
         for name, value in members.items():
             if name in operands and value is not None and not isinstance(value, str):
                 members[name] = from_json(value, name, scratch=service.scratch, max_bytes=max_bytes)
-            elif name in ARRAY_OPTIONS and isinstance(value, long_json.LongList):
-                members[name] = getattr(parse_options({name: value}), name)  # while `check_wanted` holds
-        return members
+        return with_option_arrays(members, service.scratch, max_bytes)  # while `check_wanted` holds
     if operands != ("a", "b"):
         return None
     request = messages.decode_request(body, service.scratch.empty, max_bytes)
-    return None if request is None else request.options | {"a": _side(request.a), "b": _side(request.b)}
+    if request is None:
+        return None
+    return with_option_arrays(request.options, service.scratch, max_bytes) | {
+        "a": _side(request.a),
+        "b": _side(request.b),
+    }
 
 
 def _side(side: messages.WireOperand | None) -> Operand | _File | str | None:

@@ -17,7 +17,7 @@ from tilemul_service._inference.sections import Sections
 from tilemul_service._process.settings import Settings
 from tilemul_service._store.disk import Disk
 from tilemul_service._store.scratch import DiskScratch
-from tilemul_workers._files import Scratch, from_json
+from tilemul_workers._files import Scratch, from_json, with_option_arrays
 from tilemul_workers._product.request import Operand, ProductRequest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -65,7 +65,9 @@ def read_request(
     if len(body.read(1)):
         raise BadFileError("the body goes on after its last tensor; check each binary_data_size")
     a, b = Operand(tensors.pop("A")), Operand(tensors.pop("B")) if model == MATMUL else model
-    return request, ProductRequest(a, b, parse_options(_options(request.parameters or {}, tensors)))
+    options = _options(request.parameters or {}, tensors)
+    options = with_option_arrays(options, DiskScratch(disk), settings.max_body_bytes)
+    return request, ProductRequest(a, b, parse_options(options))
 
 
 def _read_json(

@@ -2,7 +2,7 @@
 
 from tilemul_workers._files.conversion import convert, typed_operands
 from tilemul_workers._files.detect import read_matrix
-from tilemul_workers._files.json_values import from_json
+from tilemul_workers._files.json_values import from_json, with_option_arrays
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._files.writing import check_extension, write_matrix
 
@@ -13,5 +13,6 @@ __all__ = [
     "from_json",
     "read_matrix",
     "typed_operands",
+    "with_option_arrays",
     "write_matrix",
 ]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tilemul._contract.convert import EXACT, convert, excess
 from tilemul._contract.dtypes import DTYPES, Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.options import ARRAY_OPTIONS, MASK_OPTIONS, parse_options
 from tilemul._contract.sparse import csr_from_parts
 from tilemul._contract.wire.json_arrays import EXACT_BELOW, NON_FINITE, LargeNumber, dumps
 from tilemul._contract.wire.long_json import LongList, LongObject
@@ -47,6 +48,18 @@ def from_json(
         )
         return Operand(csr_from_parts(_summable(data, what), indices, indptr, shape, what), typed=typed)
     return Operand(data if value.get("shape") is None else _shaped(data, value["shape"], what), typed=typed)
+
+
+def with_option_arrays(members: Mapping[str, Any], scratch: Scratch, max_bytes: int) -> dict[str, Any]:
+    """A request's members, with its masks and long vectors read. A mask is spelt as any matrix is."""
+    read = dict(members)
+    for name, value in members.items():
+        if name in MASK_OPTIONS and isinstance(value, _LISTS + _OBJECTS):
+            mask = from_json(value, name, scratch=scratch, max_bytes=max_bytes).data
+            read[name] = convert(mask, None, what=name, allocate=scratch.empty)
+        elif name in ARRAY_OPTIONS and isinstance(value, LongList):
+            read[name] = getattr(parse_options({name: value}), name)
+    return read
 
 
 def _array(value: Any, what: str, dtype: DType | None, scratch: Scratch, max_bytes: int) -> Array:

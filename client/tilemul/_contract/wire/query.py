@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.options import Options
+from tilemul._contract.options import MASK_OPTIONS, Options
 from tilemul._contract.wire import json_arrays
 
 # A stored matrix may well be called "2024" or "true".
 _NAMES = frozenset({"a", "b", "x", "store_as", "tensor", "delimiter", "decimal"})
-_MASKS = frozenset({"allow", "exclude"})
 
 
 def given(options: Options) -> dict[str, Any]:
@@ -34,9 +33,8 @@ def decode(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
             raise InvalidRequestError(
                 f"the query gives {name[:60]!r} more than once; write a list as JSON, such as [0,null]"
             )
-        options[name] = (
-            text if name in _NAMES or (name in _MASKS and text[:1] not in "[{") else _value(name, text)
-        )
+        is_name = name in _NAMES or (name in MASK_OPTIONS and not text.startswith(("[", "{", '"')))
+        options[name] = text if is_name else _value(name, text)
     return options
 
 
