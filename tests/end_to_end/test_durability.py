@@ -27,6 +27,15 @@ from tests.wire import (
 
 W, DOOMED, FRAIL = (whole_numbers(5, 7, seed=seed) for seed in range(3))
 X = whole_numbers(3, 5, seed=3)
+SEEN = {"shape": [3, 7], "data": [1, 1, 1], "indices": [2, 3, 4], "indptr": [0, 1, 2, 3]}
+MASKED = {
+    "a": X.tolist(),
+    "b": "w",
+    "threshold": -9,
+    "allow": "allowed",
+    "exclude": "seen",
+    "placement": "workers",
+}
 
 
 def on_workers(b):
@@ -58,6 +67,8 @@ def test_what_was_acknowledged_survives_sigkill_ctrl_c_and_a_drain(tmp_path):
         put(http, "w", W)
         put(http, "doomed", DOOMED)
         frail_id = put(http, "frail", FRAIL)
+        put(http, "allowed", np.arange(7) > 0)
+        http.post("/v1/matrices?name=seen", json=SEEN)
         finished = submit(http, **on_workers("w"))
         ended(http, finished)
         trace = http.get(f"{finished}/trace").json()
@@ -67,7 +78,9 @@ def test_what_was_acknowledged_survives_sigkill_ctrl_c_and_a_drain(tmp_path):
             adopted = http.post(
                 "/v1/matmul", **on_workers("w"), headers={"Prefer": "respond-async, wait=0.1"}
             )
-            http.delete("/v1/matrices/doomed")
+            masked = submit(http, json=MASKED)
+            for name in ("doomed", "allowed", "seen"):
+                http.delete(f"/v1/matrices/{name}")
             assert http.delete(cancelled).json()["state"] == "cancelled"
             server.process.kill()
             server.process.wait()
@@ -79,6 +92,10 @@ def test_what_was_acknowledged_survives_sigkill_ctrl_c_and_a_drain(tmp_path):
         assert http.get(f"{finished}/trace").json() == trace
         assert_result(http, unfinished, DOOMED)
         assert_result(http, adopted.headers["location"], W)
+        assert ended(http, masked)["state"] == "succeeded"
+        kept = (X @ W >= -9) & (np.arange(7) > 0) & ~np.eye(3, 7, 2, bool)
+        result = http.get(f"{masked}/result").json()
+        assert (result["indices"], result["data"]) == (kept.nonzero()[1].tolist(), (X @ W)[kept].tolist())
         assert submit(http, **on_workers("doomed"), **key) == unfinished
         assert http.get(cancelled).json()["state"] == "cancelled"
         assert ended(http, spoilt)["error"]["type"] == "urn:tilemul:damaged-data"

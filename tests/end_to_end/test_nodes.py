@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import scipy.sparse
 
 from tests.clusters import SMALL_CACHE, Faults, running_cluster, spread_product
 from tests.hosts import can_isolate, family, is_gone, named
+from tests.library.selections import assert_selects, candidates
 from tests.servers import PATIENCE_SECONDS, clean_environment, wait_until
 
 needs_hosts = pytest.mark.skipif(not can_isolate(), reason="needs the right to make network namespaces")
@@ -54,6 +57,20 @@ def test_an_operand_too_big_for_one_cache_stays_warm_across_nodes(site):
     assert gives_the_same_bits(site)
     assert site.tm.cache().misses == cache.misses
     assert sum(host.sent_bytes() for host in site.nodes.hosts) - sent < 0.05 * cache.bytes
+
+
+def test_selections_join_across_nodes(site):
+    exclude = scipy.sparse.random_array(site.product.shape, density=0.2, rng=0).tocsr()
+    masks = {"allow": np.arange(exclude.shape[1]) % 3 > 0, "exclude": exclude}
+    for metric, wanted in [("dot", {"top_k": 5}), ("cosine", {"threshold": 0.02})]:
+        scores = site.tm.matmul(site.x, site.stored, metric=metric, placement="workers")
+        options = masks | wanted | {"metric": metric}
+        job = site.tm.submit(site.x, site.stored, placement="workers", **options)
+        assert_selects(job.result(PATIENCE_SECONDS), scores, scores, candidates(scores, options), options)
+        assert (
+            len({event["args"]["lane"] for event in job.trace()["traceEvents"] if event["name"] == "tile"})
+            >= 3
+        )
 
 
 @needs_hosts

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 
+import numpy as np
 import psutil
 import pydantic
 import pytest
@@ -110,6 +111,14 @@ def test_store_as_is_storing(owner, reader):
         assert "store_as" in problem(reply, 403, "forbidden")
     assert owner.get("/v1/matrices/smuggled").status_code == 404
     assert reader.post("/v2/models/w/infer", json={"inputs": inputs}).status_code == 200
+
+
+def test_it_may_select_with_a_stored_mask(owner, reader):
+    put(owner, "allowed", np.array([False, True]))
+    request = {"a": [[2]], "b": [[3, 4]], "threshold": 0, "allow": "allowed"}
+    ended(reader, job := submit(reader, json=request))
+    for reply in (reader.post("/v1/matmul", json=request), reader.get(f"{job}/result")):
+        assert (reply.json()["indices"], reply.json()["data"]) == ([1], [8])
 
 
 def test_it_reaches_its_own_jobs_alone_even_after_a_restart(earlier_jobs, owner, reader):
