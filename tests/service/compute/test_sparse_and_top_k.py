@@ -80,8 +80,6 @@ def test_a_sparse_matrix_meets_each_item_of_a_stack(tm):
 
 def test_what_sparse_products_refuse(tm):
     eye = scipy.sparse.eye_array(2, dtype=np.int8)
-    with pytest.raises(tilemul.InvalidRequestError, match="both operands are sparse"):
-        tm.matmul(eye, eye)
     with pytest.raises(tilemul.InvalidRequestError, match="no zero points"):
         tm.matmul(eye, np.ones((2, 2), np.int8), b_zero_point=1)
 

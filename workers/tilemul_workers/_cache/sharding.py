@@ -73,7 +73,9 @@ def dense_sharding(
 
 def sparse_sharding(form: str, dtype: str, line_starts: Array, depth: int, shard_bytes: int) -> Sharding:
     """Shards with nearly equal numbers of entries, each over the whole depth."""
-    nbytes = int(line_starts[-1]) * (DTYPES[dtype].itemsize + 4) + line_starts.nbytes
+    whole = ShardLayout(form, dtype, len(line_starts) - 1, depth, nonzeros=int(line_starts[-1]))
+    # Each row looks its terms up again in each shard of posting lists, so those are larger.
+    nbytes = max(whole.nbytes // (1 if form == "csr" else 2), line_starts.nbytes)
     edges = tuple(np.unique(balanced_edges(line_starts, ceil_div(nbytes, shard_bytes))).tolist())
     layouts = tuple(
         ShardLayout(form, dtype, stop - start, depth, nonzeros=int(line_starts[stop] - line_starts[start]))

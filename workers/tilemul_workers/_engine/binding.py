@@ -18,7 +18,7 @@ from tilemul_workers._engine.native import FEATURE_BITS, FEATURES, address, ffi,
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
 from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._product.outputs import Arrays, OutputKind
 
 _INT64 = np.iinfo(np.int64)
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows")
@@ -105,14 +105,16 @@ class NativeJob(ABC):
         """Begins a use with these lines of the narrow side."""
 
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        kind = self.tile.output_kind
         try:
             if self.tile.mask is not None:
                 self._set_mask(self.tile.mask)
             self._set_narrow(self.tile.narrow_lines(narrow))
-            return COLLECTORS[type(kind)](self, kind, out)
+            return self._collect(self.tile.output_kind, out)
         finally:
             self._borrowed.clear()
+
+    def _collect(self, kind: OutputKind, out: Array | None) -> Arrays:
+        return COLLECTORS[type(kind)](self, kind, out)
 
     def multiply(self) -> None:
         self._pool.multiply(self.struct)

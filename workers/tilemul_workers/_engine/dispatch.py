@@ -17,9 +17,10 @@ class Needs:
     sums: Literal["float32", "float64", "integer"]
     narrow: str  # the sides' own types
     wide: str
-    sparse: bool = False
+    sparse_sides: int = 0
     fits_bytes: bool = False  # integers: both sides' values fit 8 bits
     sum_bits: int = 0  # integers: no sum, whole or partial, needs more bits than this beside its sign
+    # Why no score may be skipped under a bound: by the 8-bit scan, or for two sparse sides by pruning.
     scan_refusal: str | None = "neither top_k nor a threshold was asked for"
     fast: bool = False
     family: str | None = None
@@ -52,11 +53,15 @@ def _float_refusal(scheme: Scheme, needs: Needs) -> str | None:
 
 
 def _scheme_refusal(scheme: Scheme, needs: Needs) -> str | None:
-    if needs.sparse != (scheme.kind == "sparse"):
-        return "one operand is sparse" if needs.sparse else "neither operand is sparse"
+    if needs.sparse_sides != scheme.sparse_sides:
+        return ("neither operand is sparse", "one operand is sparse", "both operands are sparse")[
+            needs.sparse_sides
+        ]
     if needs.differences != scheme.differences:
         return f"the metric is {'' if needs.differences else 'not '}euclidean"
     if scheme.kind == "scan":
+        return needs.scan_refusal
+    if scheme.kind == "pruned" and needs.scan_refusal:
         return needs.scan_refusal
     return (_integer_refusal if needs.sums == "integer" else _float_refusal)(scheme, needs)
 
@@ -81,8 +86,10 @@ def choose(needs: Needs, features: frozenset[str]) -> Kernel | None:
 
 
 def rejections(chosen: Kernel, needs: Needs, features: frozenset[str]) -> dict[str, str]:
+    why = ": its bounds should skip most products" if chosen.scheme.kind == "pruned" else ""
     return {
-        kernel.name: refusal(kernel, needs, features) or f"it could serve, but {chosen.name} comes first"
+        kernel.name: refusal(kernel, needs, features)
+        or f"it could serve, but {chosen.name} comes first{why * (kernel.scheme.kind == 'postings')}"
         for kernel in KERNELS
         if kernel != chosen
     }

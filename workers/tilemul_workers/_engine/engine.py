@@ -8,6 +8,8 @@ from tilemul_workers._engine.dispatch import kernel_for
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.native_jobs import DenseJob, ScanJob, SparseJob
+from tilemul_workers._engine.postings_jobs import AccumulatingJob, PostingsJob
+from tilemul_workers._engine.postings_reference import PostingsReferenceJob
 from tilemul_workers._engine.reference import ReferenceJob
 from tilemul_workers._engine.tile import BoundTile, Tile
 from tilemul_workers._product.outputs import Arrays
@@ -17,6 +19,9 @@ _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], Bou
     ("cpu", "dense"): DenseJob,
     ("cpu", "scan"): ScanJob,
     ("cpu", "sparse"): SparseJob,
+    ("cpu", "postings"): AccumulatingJob,
+    ("cpu", "pruned"): PostingsJob,
+    ("numpy", "postings"): PostingsReferenceJob,
     ("numpy", "dense"): ReferenceJob,
     ("numpy", "sparse"): ReferenceJob,
 }

@@ -7,6 +7,8 @@
     centred  the same, with a copy of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
+`postings.py` has the forms for the wide side of two sparse ones.
+
 No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
 width of `columns` depends on a CPU: the planner's, by the size of its last-level cache.
 """
@@ -20,13 +22,14 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers import _layouts
+from tilemul_workers._engine import postings
 from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import PANELS, SPARSE_PANEL_LINES
 
 ForEach: TypeAlias = Callable[[Callable[[Any], object], Sequence[Any]], None]
-_PartTypes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
+PartTypes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 16 << 20
@@ -85,9 +88,9 @@ class ShardLayout(NamedTuple):
 class PackedForm(NamedTuple):
     """A row of `FORMS`: how to size, pack and read one form."""
 
-    parts: Callable[[ShardLayout], _PartTypes]
+    parts: Callable[[ShardLayout], PartTypes]
     fill: Callable[[ShardLayout, Array, Any, ForEach], None]
-    read: Callable[[ShardLayout, Array], Any]  # gives back what `fill` took
+    read: Callable[[ShardLayout, Array], Any]  # gives back the values that `fill` took
     # From the type, the side's lines, the bytes of one line, and those of a shard.
     panel_lines: Callable[[str, int, int, int], int] = lambda *_: 1
     copy_bytes: int = 0  # what it keeps of each element beside the element itself
@@ -151,7 +154,7 @@ def _chunks(length: int, nbytes: int) -> list[slice]:
     return [slice(start, start + each) for start in range(0, length, each)]
 
 
-def _rows_parts(layout: ShardLayout) -> _PartTypes:
+def _rows_parts(layout: ShardLayout) -> PartTypes:
     return {"rows": (layout.dtype, (layout.lines, layout.depth))}
 
 
@@ -164,7 +167,7 @@ def _read_rows(layout: ShardLayout, shard: Array) -> Array:
     return layout.view(shard, "rows")
 
 
-def _csr_parts(layout: ShardLayout) -> _PartTypes:
+def _csr_parts(layout: ShardLayout) -> PartTypes:
     entries, pointers = (layout.nonzeros,), (layout.lines + 1,)
     return {"data": (layout.dtype, entries), "indices": ("int32", entries), "indptr": ("int64", pointers)}
 
@@ -179,9 +182,9 @@ def _read_csr(layout: ShardLayout, shard: Array) -> CsrRows:
     return CsrRows(*(layout.view(shard, name) for name in CsrRows._fields))
 
 
-def _panels_parts(layout: ShardLayout) -> _PartTypes:
+def _panels_parts(layout: ShardLayout) -> PartTypes:
     elements = layout.padded_lines * round_up(layout.depth, PANELS[layout.dtype].step_depth)
-    sums: _PartTypes = {"sums": ("int32", (layout.lines,))} if layout.dtype == "int8" else {}
+    sums: PartTypes = {"sums": ("int32", (layout.lines,))} if layout.dtype == "int8" else {}
     return {"panels": (layout.dtype, (elements,)), **sums}
 
 
@@ -210,8 +213,8 @@ def _read_panels(layout: ShardLayout, shard: Array) -> Array:
     return lines
 
 
-def _scan_parts(layout: ShardLayout) -> _PartTypes:
-    bounds: _PartTypes = {"bounds": ("float32", (BOUNDS_PER_LINE, layout.lines))}
+def _scan_parts(layout: ShardLayout) -> PartTypes:
+    bounds: PartTypes = {"bounds": ("float32", (BOUNDS_PER_LINE, layout.lines))}
     return _panels_parts(layout._replace(dtype="int8")) | bounds | _rows_parts(layout)
 
 
@@ -228,7 +231,7 @@ def _fill_scan(
     _fill_panels(layout, shard, copies, each)
 
 
-def _centred_parts(layout: ShardLayout) -> _PartTypes:
+def _centred_parts(layout: ShardLayout) -> PartTypes:
     bounds = "float32", (BOUNDS_PER_LINE + 1, layout.lines)
     return _scan_parts(layout) | {"bounds": bounds, "centre": ("float64", (layout.depth,))}
 
@@ -238,7 +241,7 @@ def _fill_centred(layout: ShardLayout, shard: Array, given: Centred, each: ForEa
     _fill_scan(layout, shard, given.lines, each, given.centre)
 
 
-def _columns_parts(layout: ShardLayout) -> _PartTypes:
+def _columns_parts(layout: ShardLayout) -> PartTypes:
     width = layout.panel_lines
     return {"panels": (layout.dtype, (layout.padded_lines // width, layout.depth, 1, width))}
 
@@ -273,4 +276,9 @@ FORMS = {
         _centred_parts, _fill_centred, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1
     ),
     "columns": PackedForm(_columns_parts, _fill_columns, _read_columns, _columns_panel_lines),
+    "postings": PackedForm(postings.postings_parts, postings.fill_postings, postings.read_postings),
+    "ranked": PackedForm(postings.ranked_parts, postings.fill_ranked, postings.read_ranked),
+    "unit_ranked": PackedForm(
+        postings.ranked_parts, functools.partial(postings.fill_ranked, unit=True), postings.read_ranked
+    ),
 }

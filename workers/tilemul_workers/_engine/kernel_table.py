@@ -104,6 +104,8 @@ _INSTRUCTIONS_BY_SUMS = {"float32": "f32", "float64": "f64", "int128": "checked"
 def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
     if scheme.name == "bf16":
         return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
+    if scheme.kind == "pruned" and target.device is NUMPY:
+        return []
     if scheme.sums != "int32":
         name = _INSTRUCTIONS_BY_SUMS[scheme.sums] + "_differences" * scheme.differences
         return [Kernel(target, scheme, target.family, name)]

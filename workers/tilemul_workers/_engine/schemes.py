@@ -43,11 +43,15 @@ class Scheme:
     """One way to do the arithmetic: the types of the two sides as a kernel reads them, and of the sums."""
 
     name: str
-    kind: Literal["dense", "scan", "sparse"]
+    kind: Literal["dense", "scan", "sparse", "postings", "pruned"]
     narrow: str
     wide: str
     sums: str
     differences: bool = False  # it sums squared differences, and not products
+
+    @property
+    def sparse_sides(self) -> int:
+        return {"sparse": 1, "postings": 2, "pruned": 2}.get(self.kind, 0)
 
     @property
     def forms(self) -> tuple[str, str]:
@@ -55,7 +59,13 @@ class Scheme:
         return ("rows", "centred") if self.kind == "scan" and self.differences else _FORMS[self.kind]
 
 
-_FORMS = {"dense": ("rows", "panels"), "scan": ("rows", "scan"), "sparse": ("csr", "columns")}
+_FORMS = {
+    "dense": ("rows", "panels"),
+    "scan": ("rows", "scan"),
+    "sparse": ("csr", "columns"),
+    "postings": ("csr", "postings"),
+    "pruned": ("csr", "ranked"),
+}
 
 
 SCHEMES = {
@@ -80,6 +90,11 @@ SCHEMES = {
         Scheme("sparse_f32", "sparse", "float32", "float32", "float32"),
         Scheme("sparse_f64", "sparse", "float64", "float64", "float64"),
         Scheme("sparse_i64", "sparse", "int64", "int64", "int128"),
+        Scheme("pruned_f32", "pruned", "float32", "float32", "float32"),
+        Scheme("pruned_f64", "pruned", "float64", "float64", "float64"),
+        Scheme("postings_f32", "postings", "float32", "float32", "float32"),
+        Scheme("postings_f64", "postings", "float64", "float64", "float64"),
+        Scheme("postings_i64", "postings", "int64", "int64", "int128"),
     )
 }
 """Fastest first."""

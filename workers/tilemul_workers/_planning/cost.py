@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH, PANELS
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.sparse_pairs import RowWork
 from tilemul_workers._product.outputs import OutputKind
 
 PACK_BYTES_PER_SECOND = 1.5e9  # packing, and the copy into the object store
@@ -20,9 +21,12 @@ class Cost(NamedTuple):
     scores_per_second: float
     output_kind: OutputKind
     transposed: bool
+    row_work: RowWork | None = None  # for two sparse sides, whose time goes by row, and not by score
 
     def core_seconds(self, rows: int, columns: int) -> float:
         """For so many narrow and wide lines."""
+        if self.row_work is not None:
+            return float(self.row_work.seconds[rows])
         arithmetic = 2 * rows * max(columns, 16) * self.terms / self.kernel.operations_per_second
         reading = columns * self.line_bytes / self.kernel.target.device.read_bytes_per_second
         selecting = self.output_kind.seconds(*((columns, rows) if self.transposed else (rows, columns)))
@@ -40,4 +44,5 @@ def cost_of(plan: Plan, terms: float) -> Cost:
         device.exact_scores_per_second if is_exact else device.scores_per_second,
         plan.output_kind,
         plan.transposed,
+        plan.row_work,
     )

@@ -15,6 +15,7 @@ from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._planning.cache_policy import decide
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.sparse_pairs import a_is_listed, pruning_refusal, row_products, row_work
 from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.product import Product, Side
 
@@ -39,6 +40,8 @@ class _Range(NamedTuple):
 def _a_is_wide(product: Product) -> bool:
     """The wide side is the one that is packed into panels, so the reused operand takes it."""
     a, b = product.a, product.b
+    if a.is_sparse and b.is_sparse:
+        return a_is_listed(product)
     if a.is_sparse or b.is_sparse:
         return b.is_sparse
     if not (a.is_reused and b.is_reused):
@@ -129,18 +132,22 @@ def choose_kernel(
             values.fits_byte and (side.matrix.dtype.itemsize == 1 or side.zero_point is None)
             for side, values in ranges.items()
         )
+        terms = min(map(statistics.longest_line, (narrow, wide))) if wide.is_sparse else wide.depth
         # At least one term of each, so that every value is itself exact in the type that holds the sums.
-        largest_sum = max(ranges[narrow].magnitude, 1) * max(ranges[wide].magnitude, 1) * max(wide.depth, 1)
+        largest_sum = max(ranges[narrow].magnitude, 1) * max(ranges[wide].magnitude, 1) * max(terms, 1)
         bias = 0 if epilogue.bias is None else np.abs(epilogue.bias.astype(np.float64)).max(initial=0)
         epilogue = dataclasses.replace(epilogue, fits_int32=bool(largest_sum + bias < 2**31))
+    products = row_products(narrow, wide, statistics) if wide.is_sparse else None
     needs = Needs(
         product.sums,
         _NAMES[narrow.matrix.dtype],
         _NAMES[wide.matrix.dtype],
-        narrow.is_sparse,
+        narrow.is_sparse + wide.is_sparse,
         fits_bytes,
         largest_sum.bit_length(),
-        _scan_refusal(product, wide, may_scan),
+        _scan_refusal(product, wide, may_scan)
+        if products is None
+        else pruning_refusal(product, products, largest_sum, statistics, has_room=may_scan),
         product.options.mode == "fast",
         product.options.kernel,
         epilogue.takes_root,
@@ -159,7 +166,9 @@ def choose_kernel(
     if ranges:
         column_zero = None if column_zero is None else column_zero.T
         epilogue = dataclasses.replace(epilogue, row_zero=row_zero, column_zero=column_zero)
+    narrow_form, wide_form = scheme.forms
     if product.options.metric == "cosine":
+        wide_form = "unit_ranked" if wide_form == "ranked" else wide_form
         row_norm, column_norm = (statistics.inverse_norms(side, product.real_type) for side in (narrow, wide))
         epilogue = dataclasses.replace(epilogue, row_norm=row_norm[:, None], column_norm=column_norm[None])
     # A sparse sum is one chain, and a part of a huge sum may overflow int64 where the whole does not.
@@ -193,8 +202,8 @@ def choose_kernel(
     return Plan(
         kernel,
         needs,
-        packed(narrow, scheme.forms[0], into_rows, *decide(narrow, wide.lines, kernel.columns(kernel.rows))),
-        packed(wide, scheme.forms[1], into_panels, *decide(wide, narrow.lines, kernel.rows)),
+        packed(narrow, narrow_form, into_rows, *decide(narrow, wide.lines, kernel.columns(kernel.rows))),
+        packed(wide, wide_form, into_panels, *decide(wide, narrow.lines, kernel.rows)),
         transposed,
         epilogue,
         product.output_kind,
@@ -202,4 +211,7 @@ def choose_kernel(
         items,
         product.item_columns,
         product.options.traversal,
+        None
+        if products is None
+        else row_work(product, kernel, products, statistics.line_starts(narrow), wide.lines),
     )

@@ -182,6 +182,7 @@ def _placed(
     seconds, result_bytes, placement = core_seconds / first.cores, product.result_bytes, plan.placement
     # In this process nothing interrupts it, and a large result's fresh pages may take any time.
     sorted_scores = product.a.lines * plan.output_kind.held(product.columns) * plan.output_kind.selects
+    sorted_scores = sorted_scores if plan.row_work is None else plan.row_work.held[-1]
     if max(result_bytes, sorted_scores * _BYTES_A_SORTED_SCORE) <= _IN_PROCESS_BYTES:
         placement = _placement(plan, seconds, nodes, cache, small_seconds, long_seconds)
 

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -35,6 +35,41 @@ def _column_starts(side: Side) -> Array:
     assert isinstance(matrix, Csr)
     starts = np.bincount(matrix.indices + 1, minlength=matrix.shape[1] + 1)
     return starts.cumsum(out=starts)
+
+
+class TermCounts(NamedTuple):
+    """How many of a sparse side's lines hold each index of depth."""
+
+    counts: Array
+    terms: Array | None = None  # if the depth is huge: the indices that are counted, and one past them all
+
+    @property
+    def nbytes(self) -> int:
+        return self.counts.nbytes * (1 if self.terms is None else 2)
+
+    def of(self, terms: Array) -> Array:
+        if self.terms is None:
+            return self.counts.take(terms)
+        places = np.searchsorted(self.terms, terms)
+        return np.where(self.terms[places] == terms, self.counts[places], 0)
+
+
+def _term_counts(side: Side) -> TermCounts:
+    matrix = side.matrix
+    assert isinstance(matrix, Csr)
+    if side.transposed:
+        return TermCounts(np.diff(matrix.indptr))
+    if side.depth <= 4 * len(matrix.indices):
+        return TermCounts(np.bincount(matrix.indices, minlength=side.depth))
+    terms, counts = np.unique(matrix.indices, return_counts=True)
+    return TermCounts(np.append(counts, 0), np.append(terms, np.int32(side.depth)))
+
+
+def _size_range(side: Side) -> tuple[float, float]:
+    assert isinstance(side.matrix, Csr)
+    values = side.matrix.data
+    sizes = np.abs(values if values.dtype in (np.float32, np.float64) else values.astype(np.float64))
+    return float(sizes[sizes != 0].min(initial=1)), float(sizes.max(initial=1))
 
 
 class Statistics:
@@ -71,6 +106,19 @@ class Statistics:
         """The `indptr` of a sparse side's lines."""
         assert isinstance(side.matrix, Csr)
         return self._recall(side, "columns", _column_starts) if side.transposed else side.matrix.indptr
+
+    def longest_line(self, side: Side) -> int:
+        """The most values that a line holds."""
+        if not side.is_sparse:
+            return side.depth
+        return self._recall(side, "longest", lambda _: int(np.diff(self.line_starts(side)).max(initial=0)))
+
+    def term_counts(self, side: Side) -> TermCounts:
+        return self._recall(side, "terms", _term_counts)
+
+    def size_range(self, side: Side) -> tuple[float, float]:
+        """Bounds on the absolute values of a sparse side, zeros aside. NaN if it holds one."""
+        return self._recall(side, "sizes", _size_range)
 
     def inverse_norms(self, side: Side, dtype: str) -> Array:
         if side.picked is not None and side.stored_id is not None:

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from tilemul_workers._cache.sharding import LINE_UNIT, Sharding
 from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
 from tilemul_workers._engine.rounding import round_up
+from tilemul_workers._engine.tile import Tile
 from tilemul_workers._planning.cost import Cost
 from tilemul_workers._planning.plan import TileBounds
+from tilemul_workers._planning.sparse_pairs import RowWork
 
 # A tile costs about 5 ms of CPU in Ray, measured on a Zen 3 with caches that the tile before has emptied. So
 # only sharing out justifies one below the first time. The second bounds the wait for a cancel or a turn.
@@ -124,10 +126,33 @@ def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[
     return tuple(tiles), traversal
 
 
+def _cut_by_work(narrow: Sharding, wide: Sharding, work: RowWork, limits: Limits) -> Iterator[TileBounds]:
+    """For two sparse sides: a tile takes whole wide shards, and the rows that its time and room allow."""
+    assert wide.line_starts is not None
+    most_seconds, most_held = math.inf, limits.tile_scores or Tile.most_entries
+    if limits.workers:
+        most_seconds = _tile_core_seconds(work.seconds[-1], limits._replace(selects=False))
+    for run in _wide_runs(wide, limits):
+        columns = range(wide.edges[run.start], wide.edges[run.stop])
+        entries = wide.line_starts[columns.stop] - wide.line_starts[columns.start]
+        share = max(entries / max(wide.line_starts[-1], 1), len(columns) / wide.edges[-1])
+        for index in range(len(narrow)):
+            top, bottom = narrow.edges[index : index + 2]
+            while top < bottom:
+                in_time = work.seconds.searchsorted(work.seconds[top] + most_seconds / share)
+                in_room = work.held.searchsorted(work.held[top] + most_held, "right") - 1
+                stop = max(top + 1, int(min(in_time, in_room, bottom)))
+                seconds = float(share * (work.seconds[stop] - work.seconds[top]))
+                yield TileBounds(range(top, stop), columns, 0, index, run, seconds)
+                top = stop
+
+
 _remembered_cut = functools.lru_cache(maxsize=256)(_cut)
 
 
 def cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[TileBounds, ...], str]:
     """The tiles and their traversal. Short dense products come again, so their cut is remembered."""
+    if cost.row_work is not None:
+        return tuple(_cut_by_work(narrow, wide, cost.row_work, limits)), "linear"
     repeats = narrow.line_starts is None and cost.core_seconds(narrow.edges[-1], wide.edges[-1]) < 10
     return (_remembered_cut if repeats else _cut)(narrow, wide, cost, limits)

@@ -17,6 +17,9 @@ from tilemul_workers._product.request import Segments
 
 Sums = Literal["float32", "float64", "integer"]
 
+# Real sparse lines share some 100 times the terms of evenly spread ones, and each costs 100 dense terms.
+_SPARSE_PAIR_WEIGHT = 10_000
+
 
 @dataclass(frozen=True, eq=False)
 class Side:
@@ -123,10 +126,10 @@ class Product:
     @property
     def terms(self) -> float:
         """How many multiplications go into one score, on average."""
-        for side in (self.a, self.b):
-            if isinstance(side.matrix, Csr):
-                return len(side.matrix.data) / max(side.lines, 1)
-        return self.a.depth
+        terms = [len(x.matrix.data) / max(x.lines, 1) for x in (self.a, self.b) if isinstance(x.matrix, Csr)]
+        if len(terms) == 2:  # a guess, without a pass over them: the planner counts
+            terms.append(_SPARSE_PAIR_WEIGHT * math.prod(terms) / max(self.a.depth, 1))
+        return min(terms, default=self.a.depth)
 
     @property
     def operations(self) -> int:

@@ -67,11 +67,6 @@ def _batch(a: Side, b: Side, vectors: tuple[bool, bool]) -> tuple[int, ...]:
 
 
 def _check_sparse(a: Side, b: Side) -> None:
-    if a.is_sparse and b.is_sparse:
-        raise InvalidRequestError(
-            "both operands are sparse, and their product would be sparse too, but results are dense; "
-            "make the smaller operand dense"
-        )
     if (a.is_sparse or b.is_sparse) and (a.zero_point is not None or b.zero_point is not None):
         raise InvalidRequestError("a product with a sparse operand takes no zero points")
 

@@ -42,6 +42,29 @@ typedef struct {
     int64_t lines, padded_lines;
 } tm_shard;
 
+/* One shard of posting lists. `_engine/postings.py` describes the parts, and each form has only some. */
+typedef struct {
+    int64_t first_column, line_count, posting_count, key_count;
+    int32_t shift;
+    const int64_t *starts;
+    const int32_t *terms, *lines;
+    const void *values;
+    const float *peaks;            /* for each key: the largest size in its list */
+    const float *sizes, *rests;    /* for each posting: its absolute value, and the norm of its line's later terms */
+    const uint32_t *signatures[2]; /* and a bit for each of those terms, in two halves */
+    const int64_t *indptr;
+    const void *entries; /* the lines, as pairs of a key and a value */
+} tm_lists;
+
+enum { TM_POSTING_BATCH = 32 };
+
+/* Whole rows of a sparse result. Each is sorted, and they lie in the order in which they were finished. */
+typedef struct {
+    int64_t *starts, *counts;
+    int32_t *indices;
+    char *values;
+} tm_rows;
+
 typedef struct {
     int64_t row, rows, column, columns;
     int64_t shard, line; /* where its first column lies */
@@ -107,6 +130,12 @@ typedef struct {
     const float *query_bounds;
     int64_t query_count, rescore_limit;
     int32_t query_type, corpus_type;
+
+    /* Sparse times sparse: `lists` take the place of shards and blocks. Without heaps, what passes the threshold is
+       written to `rows`, and counted as for `found`. */
+    const tm_lists *lists;
+    int64_t list_count, most_threads, *scored;
+    tm_rows rows;
 } tm_job;
 
 const tm_kernel *tm_find_kernel(const char *name);
@@ -115,6 +144,13 @@ void tm_pool_free(tm_pool *pool);
 
 /* One call at a time for each pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);
+
+/* Copies a finished job's `rows`, first to last. */
+void tm_order_rows(const tm_job *job, int32_t *indices, char *values);
+
+/* Each entry's size, rest and signature, with terms ordered by `lengths`. `order` has room for the longest line. */
+void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *keys, const double *values,
+                          const int64_t *lengths, uint64_t *order, float *sizes, float *rests, uint64_t *signatures);
 
 void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
                  int64_t bounds_stride);

@@ -96,6 +96,8 @@ typedef struct {
     void (*add_excess)(const tm_excess *excess, int64_t count, const char *panel, char *sums, int64_t sums_stride);
 } tm_loops;
 
+typedef struct tm_matcher tm_matcher;
+
 struct tm_kernel {
     const char *name;
     const tm_loops *loops;
@@ -114,6 +116,7 @@ struct tm_kernel {
     const tm_kernel *unwidened; /* a quicker one for runs of bytes with little excess */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
+    int32_t (*match)(tm_matcher *, const tm_lists *); /* one sparse row against one shard of posting lists */
 };
 
 /* One thread's view of a running job. */
@@ -137,6 +140,7 @@ char *tm_pool_scratch(tm_pool *pool, size_t bytes);
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
+int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
 int32_t tm_scan(tm_thread *thread, const tm_block *block);
 int32_t tm_scan_finish(tm_thread *thread);
@@ -153,8 +157,17 @@ static inline int64_t tm_type_bytes(int32_t type) {
     return bytes[type];
 }
 
+static inline int64_t tm_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* The next buffer of a thread's scratch. */
+static inline void *tm_take(uintptr_t *next, int64_t bytes) {
+    void *start = (void *)*next;
+    *next += tm_round_up(bytes, TM_LINE);
+    return start;
+}
+
 static inline int tm_is_too_full(const tm_job *job) {
-    return job->found && __atomic_load_n(job->found_count, __ATOMIC_RELAXED) > job->found_room;
+    return job->found_count && __atomic_load_n(job->found_count, __ATOMIC_RELAXED) > job->found_room;
 }
 
 static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }

@@ -19,12 +19,6 @@ const tm_kernel *tm_find_kernel(const char *name) {
     return *kernel;
 }
 
-static void *take(uintptr_t *next, int64_t bytes) {
-    void *start = (void *)*next;
-    *next += tm_round_up(bytes, TM_LINE);
-    return start;
-}
-
 /* Lays one thread's buffers out from `start`, and gives their size. */
 static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     const tm_job *job = all->job;
@@ -35,19 +29,19 @@ static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     /* An odd number of cache lines keeps neighbouring rows in different sets. */
     *thread = (tm_thread){job, &all->rescored, .sums_stride = job->indptr ? row_bytes : row_bytes | TM_LINE};
     if (job->indptr) {
-        thread->cursors = take(&next, rows * sizeof(int64_t));
+        thread->cursors = tm_take(&next, rows * sizeof(int64_t));
     } else {
-        thread->narrow = take(&next, rows * TM_NARROW_STRIDE(job->kernel->unit_bytes));
-        thread->widened = take(&next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
-        thread->zeros = take(&next, row_bytes);
-        thread->excess = take(&next, job->kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
+        thread->narrow = tm_take(&next, rows * TM_NARROW_STRIDE(job->kernel->unit_bytes));
+        thread->widened = tm_take(&next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
+        thread->zeros = tm_take(&next, row_bytes);
+        thread->excess = tm_take(&next, job->kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
     }
-    thread->sums = take(&next, rows * thread->sums_stride);
-    thread->spare = take(&next, 2 * columns * sizeof(int64_t));
-    thread->staged = take(&next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
-    thread->turned = take(&next, job->transposed && job->heaps ? out_bytes : 0);
-    thread->hits = take(&next, longer * sizeof(int32_t));
-    thread->waiting = take(&next, job->queries ? TM_SCAN_WAITING * sizeof(tm_pair) : 0);
+    thread->sums = tm_take(&next, rows * thread->sums_stride);
+    thread->spare = tm_take(&next, 2 * columns * sizeof(int64_t));
+    thread->staged = tm_take(&next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
+    thread->turned = tm_take(&next, job->transposed && job->heaps ? out_bytes : 0);
+    thread->hits = tm_take(&next, longer * sizeof(int32_t));
+    thread->waiting = tm_take(&next, job->queries ? TM_SCAN_WAITING * sizeof(tm_pair) : 0);
     return next - start;
 }
 
@@ -79,6 +73,7 @@ static void work(void *context, int32_t index) {
 
 int32_t tm_multiply(tm_pool *pool, const tm_job *job) {
     if (job->heaps) tm_start_heaps(job);
+    if (job->lists) return tm_match_rows(pool, job);
     if (!job->block_count) return TM_DONE;
     shared all = {.job = job};
     for (const tm_block *block = job->blocks; block < job->blocks + job->block_count; block++) {

@@ -8,6 +8,7 @@ from tilemul_workers._engine.kernel_table import KERNELS, Kernel
 from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH, SPARSE_PANEL_LINES
 from tilemul_workers._generator.multiply import dense
 from tilemul_workers._generator.multiply.instructions import INSTRUCTIONS
+from tilemul_workers._generator.multiply.postings import METHODS, postings_function
 from tilemul_workers._generator.multiply.sparse import sparse_function
 
 _HEADER = """/* Generated from the kernel table. */
@@ -50,6 +51,8 @@ def _fields(kernel: Kernel) -> dict[str, object]:
         "sums_type": f"TM_{scheme.sums.upper()}",
         "element_bytes": panel.element_bytes,
     }
+    if scheme.kind in METHODS:
+        return fields | {"match": f"{kernel.name}_match"}
     if scheme.kind == "sparse":
         return fields | {"sparse": "{" + ", ".join(f"{kernel.name}_{n}" for n in SPARSE_PANEL_LINES) + "}"}
     fields |= {"slab_depth": panel.slab_depth, "panel_lines": panel.lines, "step_depth": panel.step_depth}
@@ -86,6 +89,8 @@ def _file(kernels: list[Kernel]) -> str:
             parts += [
                 sparse_function(kernel, f"{kernel.name}_{width}", width) for width in SPARSE_PANEL_LINES
             ]
+        elif kernel.scheme.kind in METHODS:
+            parts.append(postings_function(kernel))
         elif kernel.instruction != "checked" and dense.needs_widening(kernel):
             parts.append(dense.widening_code(kernel))
         if quicker := _unwidened(kernel):

@@ -1,0 +1,26 @@
+"""Writes the kernels of sparse times sparse. They are plain C, included once for each type and family."""
+
+from tilemul_workers._engine.kernel_table import Kernel
+
+_TYPES = {
+    "f32": ("float", "float", "__builtin_fmaf(a, b, sum)"),
+    "f64": ("double", "double", "__builtin_fma(a, b, sum)"),
+    "checked": ("int64_t", "tm_int128", "tm_checked_add(sum, (tm_int128)(a) * (b))"),
+}
+METHODS = {"postings": "accumulate", "pruned": "prune"}
+"""By kind of scheme: its file in `_c/multiply/`."""
+
+_KERNEL = """
+#define VALUE {value}
+#define SUM {sum}
+#define ADD(sum, a, b) {add}
+#define {macro} {name}_match
+#include "{method}.inc"
+"""
+
+
+def postings_function(kernel: Kernel) -> str:
+    (value, total, add), method = _TYPES[kernel.instruction], METHODS[kernel.scheme.kind]
+    return _KERNEL.format(
+        value=value, sum=total, add=add, macro=method.upper(), name=kernel.name, method=method
+    )
