@@ -20,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemul
+from tests.servers import wait_until
 from tests.slow_product import SLOW_OPTIONS, slow_operand
 from tilemul._sdk import result_file
 
@@ -187,6 +188,26 @@ def test_the_functions_need_nothing_stored_and_go_where_a_handle_is(tm, lib):
     for right in (b, lib.put(b), tm.put(b)):
         assert tilemul.matmul(a, right, bias=1).tolist() == [[12, 8]]
         assert [part.tolist() for part in tilemul.topk(a, right, 1, largest=False)] == [[[7]], [[1]]]
+
+
+def test_the_functions_also_go_where_an_options_handle_is(tm, lib):
+    for client in (tm, lib):
+        allow = client.put([False, True, False])
+        assert tilemul.topk(np.ones(2), np.ones((2, 3)), 1, allow=allow)[1].tolist() == [1]
+        allow.delete()
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 1}, {"threshold": 99}, {"top_k": 1, "progress": True}], ids=str
+)
+def test_closing_it_stops_another_threads_product_and_says_so(lib, options):
+    stored = lib.put(normal(1_000_000, 4))
+    with ThreadPoolExecutor() as pool:
+        product = pool.submit(lib.matmul, stored, stored.T, **options)
+        wait_until(lambda: lib.cache().misses)
+        lib.close()
+        with pytest.raises(tilemul.Error, match="this client is closed"):
+            product.result()
 
 
 def test_what_needs_a_server_says_so(lib):

@@ -53,7 +53,7 @@ def matmul(a: OperandLike, b: OperandLike, **options: Any) -> Any:
 
     y = tilemul.matmul(x, weights, bias=b, clamp=(0, None))
     """
-    for operand in (a, b):
+    for operand in (a, b, *options.values()):
         if isinstance(operand, Matrix):
             return operand._multiply(a, b, **options)
     return _shared().matmul(a, b, **options)
@@ -173,7 +173,17 @@ class Embedded:
         progress: bool = False,
         **options: Any,
     ) -> Any:
-        """Ctrl-C stops a long product."""
+        """Ctrl-C stops a long product, and so does `close` in another thread."""
+        try:
+            return self._matmul(a, b, out, progress, options)
+        except (Error, RuntimeError):  # once it is closed, its threads take no more work
+            if self._open is None:
+                raise Error("this client is closed") from None
+            raise
+
+    def _matmul(
+        self, a: OperandLike, b: OperandLike, out: FilePath | None, progress: bool, options: Mapping[str, Any]
+    ) -> Any:
         library, request = self._library, self._request(a, b, options)
         name = request[2].store_as
         if out is None and not progress:
