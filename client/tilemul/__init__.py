@@ -34,9 +34,11 @@ from tilemul._contract.version import VERSION
 # Each module is loaded when its name is first used, so a worker that needs only the contract loads no client.
 _MODULES = {
     "tilemul._contract.reports": ("CacheInfo", "ClusterInfo", "Pruned", "SidePlan", "WorkerInfo"),
+    "tilemul._contract.wire.collection_replies": ("Hits", "Rows"),
     "tilemul._display.plan": ("Plan",),
     "tilemul._sdk.async_client": ("AsyncClient",),
     "tilemul._sdk.client": ("Client",),
+    "tilemul._sdk.collection": ("AsyncCollection", "Collection", "CollectionInfo"),
     "tilemul._sdk.job": ("AsyncJob", "Job"),
     "tilemul._sdk.local": ("local",),
     "tilemul._sdk.matrix": ("AsyncMatrix", "Matrix"),
@@ -46,9 +48,11 @@ _EXTRAS = ("sklearn",)  # public modules that need another package
 
 if TYPE_CHECKING:
     from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
+    from tilemul._contract.wire.collection_replies import Hits, Rows
     from tilemul._display.plan import Plan
     from tilemul._sdk.async_client import AsyncClient
     from tilemul._sdk.client import Client
+    from tilemul._sdk.collection import AsyncCollection, Collection, CollectionInfo
     from tilemul._sdk.embedded import Embedded, embedded, matmul, topk
     from tilemul._sdk.job import AsyncJob, Job
     from tilemul._sdk.local import local
@@ -71,6 +75,7 @@ __version__ = VERSION
 
 __all__ = [
     "AsyncClient",
+    "AsyncCollection",
     "AsyncJob",
     "AsyncMatrix",
     "BadFileError",
@@ -78,6 +83,8 @@ __all__ = [
     "CacheInfo",
     "Client",
     "ClusterInfo",
+    "Collection",
+    "CollectionInfo",
     "ConflictError",
     "ConnectionFailedError",
     "DamagedDataError",
@@ -86,6 +93,7 @@ __all__ = [
     "Error",
     "ExpiredError",
     "ForbiddenError",
+    "Hits",
     "InvalidRequestError",
     "Job",
     "JobCancelledError",
@@ -94,6 +102,7 @@ __all__ = [
     "Plan",
     "Pruned",
     "ResultOverflowError",
+    "Rows",
     "ServerError",
     "SidePlan",
     "StorageFullError",

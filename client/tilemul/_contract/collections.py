@@ -5,7 +5,8 @@ are in `wire/collection_requests.py` and `wire/collection_replies.py`.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
 
 from tilemul._contract.convert import convert
-from tilemul._contract.dtypes import DTYPES, Array, is_float
+from tilemul._contract.dtypes import Array, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.wire.json_arrays import nests_deeper
 from tilemul._contract.wire.long_json import LongList, LongObject
@@ -147,28 +148,33 @@ def check_lengths(ids: int, **others: int) -> None:
             )
 
 
-def checked_vectors(vectors: Any, dim: int, dtype: str | None, what: str = "vectors") -> Array:
+def checked_vectors(
+    vectors: Any, dim: int, dtype: str | None, what: str = "vectors", first_row: int = 0
+) -> Array:
     """An array, or a list of rows, as a finite matrix of `dim` columns. With None it keeps its type."""
     if isinstance(vectors, LISTS):
-        rows = [_checked_row(row, dim, f"{what}, row {index}") for index, row in enumerate(_items(vectors))]
+        rows = [
+            _checked_row(row, dim, f"{what}, row {index}")
+            for index, row in enumerate(_items(vectors), first_row)
+        ]
         vectors = np.array(rows, np.float64).reshape(-1, dim)
     if not isinstance(vectors, np.ndarray) or vectors.ndim != 2:
         found = f"has shape {vectors.shape}" if hasattr(vectors, "shape") else f"is {_shown(vectors)}"
         raise InvalidRequestError(f"{what} {found}; give a dense matrix, with {dim} numbers in each row")
     if vectors.shape[1] != dim:
-        raise InvalidRequestError(_wrong_width(f"{what}, row 0", vectors.shape[1], dim))
+        raise InvalidRequestError(_wrong_width(f"{what}, row {first_row}", vectors.shape[1], dim))
     step = max(1, _FINITE_CHECK_ELEMENTS // dim)
     for start in range(0, len(vectors) if is_float(vectors.dtype) else 0, step):
         if not (finite := np.isfinite(vectors[start : start + step])).all():
             row, column = divmod(start * dim + int(finite.argmin()), dim)
             raise InvalidRequestError(
-                f"{what}, row {row}: {vectors[row, column]} in column {column} is not a finite number"
+                f"{what}, row {first_row + row}: {vectors[row, column]} in column {column} is not finite"
             )
     try:
         return convert(vectors, dtype, what="it")
     except InvalidRequestError as error:  # it ends "at [row, column], which ..."
-        row_text = str(error).rpartition("[")[2].partition(",")[0]
-        raise InvalidRequestError(f"{what}, row {row_text}: {error}") from None
+        before, row_text, after = re.split(r" at \[(\d+), \d+\]", str(error))
+        raise InvalidRequestError(f"{what}, row {first_row + int(row_text)}: {before}{after}") from None
 
 
 def _wrong_width(what: str, width: int, dim: int) -> str:
@@ -192,16 +198,16 @@ def _checked_row(row: Any, dim: int, what: str) -> Array:
 
 
 def checked_queries(queries: Any, dim: int, dtype: str) -> Array:
-    """One vector or a matrix of them. An array keeps its type, and a list takes the collection's.
+    """One vector or a matrix of them. An array keeps its type.
 
-    Against an int8 collection, a list that int8 cannot hold is float32.
+    A list is float32, but float64 against a float64 collection, and int8 against an int8 one if it fits.
     """
     if isinstance(queries, np.ndarray):
         matrix = checked_vectors(queries[None] if queries.ndim == 1 else queries, dim, None, "queries")
         return matrix[0] if queries.ndim == 1 else matrix
     is_single = isinstance(queries, LISTS) and np.isscalar(next(_items(queries), None))
     matrix = checked_vectors([queries] if is_single else queries, dim, None, "queries")
-    if not is_float(DTYPES[dtype]) and (matrix != matrix.clip(-128, 127).round()).any():
+    if dtype != "float64" and (dtype != "int8" or (matrix != matrix.clip(-128, 127).round()).any()):
         dtype = "float32"
     matrix = checked_vectors(matrix, dim, dtype, "queries")
     return matrix[0] if is_single else matrix
@@ -213,8 +219,10 @@ def _json_value(value: Any) -> Any:
         return plain(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, range | KeysView | ValuesView):
+        return list(value)
     raise ValueError(f"{type(value).__name__} is not a JSON value")
 
 
@@ -222,7 +230,7 @@ to_json = functools.partial(pydantic_core.to_json, inf_nan_mode="constants", fal
 """Compact JSON on one line. NumPy's values become plain ones, and dates ISO 8601 text."""
 
 
-def metadata_texts(metadata: Iterable[Any]) -> list[bytes]:
+def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
     """Each row's metadata as checked JSON text. None stands for an empty object."""
     texts: list[bytes] = []
     try:
@@ -234,11 +242,11 @@ def metadata_texts(metadata: Iterable[Any]) -> list[bytes]:
                 _check_size(text)
             texts.append(text)
     except ValueError as error:
-        raise InvalidRequestError(f"metadata, row {len(texts)}: {str(error)[:200]}") from None
+        raise InvalidRequestError(f"metadata, row {first_row + len(texts)}: {str(error)[:200]}") from None
     for start in range(0, len(texts), 1024):
         joined = b"".join(texts[start : start + 1024])
         if b"NaN" in joined or b"Infinity" in joined:
-            for row, text in enumerate(texts[start : start + 1024], start):
+            for row, text in enumerate(texts[start : start + 1024], first_row + start):
                 _check_finite(text, row)
     return texts
 

@@ -11,7 +11,8 @@ from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
 from tilemul._sdk import arguments
 from tilemul._sdk.base_client import BaseClient
-from tilemul._sdk.calls import jobs, layouts, matrices, products
+from tilemul._sdk.calls import collections, jobs, layouts, matrices, products
+from tilemul._sdk.collection import AsyncCollection
 from tilemul._sdk.job import AsyncJob
 from tilemul._sdk.matrix import AsyncMatrix
 from tilemul._sdk.operands import FilePath, OperandLike
@@ -62,6 +63,18 @@ class AsyncClient(BaseClient):
 
     async def prune(self) -> Pruned:
         return await self._channel.fetch_json("POST", "/v1/prune", Pruned)
+
+    async def create_collection(
+        self, name: str, dim: int, metric: str = "cosine", dtype: Any = "float32", exist_ok: bool = False
+    ) -> AsyncCollection:
+        record = await collections.create(self._channel, name, dim, metric, dtype, exist_ok)
+        return AsyncCollection(self._channel, record)
+
+    async def collection(self, name: str) -> AsyncCollection:
+        return AsyncCollection(self._channel, await collections.find(self._channel, name))
+
+    async def collections(self) -> list[AsyncCollection]:
+        return [AsyncCollection(self._channel, each) for each in await collections.find_all(self._channel)]
 
     async def matmul(
         self,

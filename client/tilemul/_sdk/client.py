@@ -12,7 +12,8 @@ from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
 from tilemul._sdk import arguments
 from tilemul._sdk.base_client import BaseClient
-from tilemul._sdk.calls import jobs, layouts, matrices, products
+from tilemul._sdk.calls import collections, jobs, layouts, matrices, products
+from tilemul._sdk.collection import Collection
 from tilemul._sdk.job import Job
 from tilemul._sdk.matrix import Matrix
 from tilemul._sdk.operands import FilePath, OperandLike
@@ -69,6 +70,24 @@ class Client(BaseClient):
     def prune(self) -> Pruned:
         """Remove the old content of names that have moved, without waiting for its grace period to end."""
         return finish(self._channel.fetch_json("POST", "/v1/prune", Pruned))
+
+    def create_collection(
+        self, name: str, dim: int, metric: str = "cosine", dtype: Any = "float32", exist_ok: bool = False
+    ) -> Collection:
+        """An empty collection. With `exist_ok`, one that has this name and these settings is opened.
+
+        docs = tm.create_collection("docs", dim=384)
+        """
+        record = finish(collections.create(self._channel, name, dim, metric, dtype, exist_ok))
+        return Collection(self._channel, record)
+
+    def collection(self, name: str) -> Collection:
+        """The collection of this name."""
+        return Collection(self._channel, finish(collections.find(self._channel, name)))
+
+    def collections(self) -> list[Collection]:
+        """Every collection, by name."""
+        return [Collection(self._channel, record) for record in finish(collections.find_all(self._channel))]
 
     def matmul(
         self,

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tilemul_workers._library import Library
     from tilemul_workers._product.request import Operand
 
-_NEEDS_SERVER = ("submit", "job", "jobs", "cluster", "url")
+_NEEDS_SERVER = ("submit", "job", "jobs", "cluster", "url", "create_collection", "collection", "collections")
 _instances: "weakref.WeakValueDictionary[str, Embedded]" = weakref.WeakValueDictionary()
 
 

@@ -71,9 +71,11 @@ def _file_destination(path: Path) -> Iterator[Destination]:
         raise InvalidRequestError(reason, status=error.status) from None
 
 
-def post(path: str, body: raw.Body, headers: Mapping[str, str] | None = None) -> Request:
+def post(
+    path: str, body: raw.Body, headers: Mapping[str, str] | None = None, method: str = "POST"
+) -> Request:
     headers = {"Content-Type": body.media_type, **(headers or {})}
-    return Request("POST", path, headers, Body(body.nbytes, body.__iter__))
+    return Request(method, path, headers, Body(body.nbytes, body.__iter__))
 
 
 def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
