@@ -7,6 +7,7 @@ import sys
 
 from benchmarks import (
     cliffs,
+    collection,
     crowds,
     engine,
     large_json,
@@ -26,6 +27,7 @@ GROUPS = {
     "engine": engine,
     "selecting": selecting,
     "service": service,
+    "collections": collection,
     "cliffs": cliffs,
     "text": tables,
     "sdk": transport,

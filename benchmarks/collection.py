@@ -1,0 +1,311 @@
+"""Collections through HTTP, on real embeddings, each with a short id and three small fields."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import sqlite3
+import statistics
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import tilemul
+from benchmarks import real_data, vector_stores
+from benchmarks.harness import Outcome, heading, race, row, shown
+from benchmarks.vector_stores import K
+from tilemul._contract.wire import collection_requests, messages
+from tilemul._contract.wire.raw import Body
+from tilemul._http.blocking import finish
+from tilemul._http.transport import Request
+
+_QUERIES = 256
+_CONNECTIONS = 32
+_CROWD_SECONDS = 2
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Server:
+    tm: tilemul.Client
+    folder: Path  # holds the data folder, `data`
+
+
+@contextlib.contextmanager
+def _server() -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder, tilemul.local(data_dir=Path(folder, "data")) as tm:
+        yield Server(tm, Path(folder))
+
+
+def _corpus(rows: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffled embeddings, and others as queries. Past the real ones, they repeat with their axes rotated."""
+    queries, real = np.split(np.random.default_rng(0).permutation(real_data.embeddings()), [_QUERIES])
+    copies = [np.roll(real, turn, axis=1) for turn in range(math.ceil((rows or 1) / len(real)))]
+    return np.concatenate(copies)[:rows], queries
+
+
+def _buckets(rows: int) -> np.ndarray:
+    return np.random.default_rng(1).permutation(rows) % 100
+
+
+def _labels(rows: int) -> tuple[list[str], list[dict]]:
+    buckets = _buckets(rows).tolist()
+    fields = [{"bucket": b, "tenant": f"t{n % 1009}", "open": n % 3 == 0} for n, b in enumerate(buckets)]
+    return [f"r{n}" for n in range(rows)], fields
+
+
+def _settle(docs: tilemul.Collection) -> None:
+    """Wait until the server has finished what it does in the background."""
+    processes = psutil.Process().children()
+    for _ in range(100):
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(0.3)
+        if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.025:
+            return
+    print(f"\nThe server was still busy with {docs.name} after 30 s.\n")
+
+
+def _loaded(tm: tilemul.Client, name: str, vectors: np.ndarray) -> tilemul.Collection:
+    docs = tm.create_collection(name, vectors.shape[1])
+    ids, metadata = _labels(len(vectors))
+    docs.upsert(ids, vectors, metadata)
+    docs.search(vectors[0], where={"open": True})
+    _settle(docs)
+    return docs
+
+
+def _below(bound: int | None) -> dict | None:
+    return None if bound is None else {"bucket": {"$lt": bound}}
+
+
+def _in_turn(search: Callable, queries: np.ndarray, *arguments: object) -> Callable:
+    turns = itertools.cycle(queries)
+    return lambda: search(next(turns), *arguments)
+
+
+def _seconds(call: Callable, *arguments: object) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def _outcome(ours: list[float], peer: str, theirs: list[float]) -> Outcome:
+    ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+    return Outcome(statistics.median(ours), peer, statistics.median(theirs), ratios)
+
+
+def one_row(server: Server) -> None:
+    heading("Collections: one row written, and the search after it")
+    tm, (corpus, queries) = server.tm, _corpus(100_000)
+    sizes = {rows: _loaded(tm, f"rows{rows}", corpus[:rows]) for rows in (10_000, 100_000)}
+    database = sqlite3.connect(server.folder / "bare.sqlite", isolation_level=None)
+    database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE rows(vector)")
+
+    def bare(vector: np.ndarray) -> None:
+        database.execute("INSERT INTO rows VALUES (?)", [vector])
+        finish(tm._channel.fetch(Request("GET", "/healthz")))
+
+    def medians(docs: tilemul.Collection, turn: int) -> np.ndarray:
+        times = []
+        for n, query in enumerate(queries[turn::_ROUNDS]):
+            upsert = _seconds(docs.upsert, [f"new{turn}.{n}"], query[None], [{"bucket": 0}])
+            times.append([upsert, *(_seconds(call, query) for call in (docs.search, docs.search, bare))])
+        assert docs.search(query).ids[0] == f"new{turn}.{n}"
+        return np.median(times, axis=0)
+
+    rounds = np.array([[medians(docs, turn) for docs in sizes.values()] for turn in range(_ROUNDS)])
+    (small_upsert, small_after, small_again, _), (upsert, after, again, floor) = rounds.transpose(1, 2, 0)
+    row("upsert at 100,000 rows", _outcome(upsert, "at 10,000 rows", small_upsert), round(1 / 1.3, 2))
+    row("upsert at 100,000 rows", _outcome(upsert, "a synced commit and an empty request", floor), 0.33)
+    row("the search after it", _outcome(after, "at 10,000 rows", small_after), round(1 / 1.3, 2))
+    row("the search after it", _outcome(after, "the same search again", again), None)
+    row("that search at 10,000 rows", _outcome(small_after, "the same search again", small_again), None)
+
+
+def loading(server: Server) -> None:
+    heading("Collections: loading")
+    tm, (corpus, _), (ids, metadata) = server.tm, _corpus(200_000), _labels(200_000)
+    ours, theirs = [], []
+    for _ in range(3):
+        corpus[:, 0] += 1e-3  # content that the server has would not be sent or written
+        docs = tm.create_collection("loaded", corpus.shape[1])
+        theirs.append(_seconds(tm.put, corpus, "plain"))
+        tm.delete("plain")
+        ours.append(_seconds(docs.upsert, ids, corpus, metadata))
+        assert docs.count() == len(ids)
+        docs.drop()
+        _settle(docs)
+    row("200,000 x 384 with metadata", _outcome(ours, "`put`", theirs), 0.25)
+
+
+def scattered(server: Server) -> None:
+    heading("Collections: search after 10,000 scattered writes, a quarter of them deletes")
+    tm, (corpus, queries) = server.tm, _corpus()
+    docs, rng = _loaded(tm, "scattered", corpus[:100_000]), np.random.default_rng(2)
+    for n, (at, vector) in enumerate(zip(rng.integers(0, 100_000, 10_000), corpus[100_000:], strict=False)):
+        if n % 4:
+            docs.upsert([f"r{at}"], vector[None], [{"bucket": n % 100}])
+        else:
+            docs.delete([f"r{at}"])
+    live, ids = docs.to_matrix("live")
+    scores, best = tm.topk(queries, live.T, K, metric="cosine")
+    for hits, its_scores, its_best in zip(docs.search(queries), scores, best, strict=True):
+        assert hits.ids == [ids[at] for at in its_best]
+        assert (hits.scores == its_scores).all()
+    _settle(docs)
+    for case, batches in (("one query", queries), ("16 queries", queries.reshape(-1, 16, queries.shape[1]))):
+        plain = {"`topk`": _in_turn(lambda asked: tm.topk(asked, live.T, K, metric="cosine"), batches)}
+        row(f"{case}, {len(ids):,} rows", race(_in_turn(docs.search, batches), plain, _ROUNDS), 0.85)
+
+
+def rivals(server: Server) -> None:
+    corpus, queries = _corpus(100_000)
+    heading(f"Collections: one query in {len(corpus):,} rows, against stores in the caller's process")
+    docs, given = _loaded(server.tm, "rivals", corpus), (corpus, _buckets(len(corpus)), server.folder)
+
+    def ours(query: np.ndarray, bound: int | None) -> list[int]:
+        return [int(id[1:]) for id in docs.search(query, K, where=_below(bound)).ids]
+
+    def recall(search: vector_stores.Search, bound: int | None, count: int) -> float:
+        return (
+            np.mean([len({*search(query, bound)} & {*ours(query, bound)}) for query in queries[:count]]) / K
+        )
+
+    def against(stores: dict[str, vector_stores.Search], bound: int | None, goal: float | None) -> None:
+        case = "no filter" if bound is None else f"{bound}% match"
+        if goal is None:
+            case += f"; its recall is {recall(*stores.values(), bound, 32):.3f}"
+        else:
+            assert all(recall(search, bound, 1) == 1 for search in stores.values())
+        peers = {name: _in_turn(search, queries, bound) for name, search in stores.items()}
+        best = min(peers, key=lambda name: min(_seconds(peers[name]) for _ in range(2)))
+        row(case, race(_in_turn(ours, queries, bound), {best: peers[best]}, _ROUNDS, 0.15), goal)
+
+    stores = {"FAISS": vector_stores.faiss_bitmap(*given)}
+    for bound in (10, 50):
+        against(stores, bound, 2)
+    stores = {
+        "LanceDB": vector_stores.lance(*given),
+        "sqlite-vec": vector_stores.sqlite_vec(*given),
+        "Qdrant": vector_stores.qdrant_local(*given),
+    }
+    for bound in (1, 10, None):
+        against(stores, bound, 3)
+    stores = {"Chroma": vector_stores.chroma(*given)}
+    for bound in (1, 10, None):
+        against(stores, bound, None)
+
+
+async def _post_for_a_while(url: str, path: str, bodies: list[Body], pace_seconds: float = 0) -> list[float]:
+    """Each request's time, on one connection. The requests are ready, so the client takes little CPU."""
+    address = urllib.parse.urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    head = f"POST /v1/{path} HTTP/1.1\r\nHost: localhost\r\nAccept: application/x-safetensors\r\n"
+    ready = [f"{head}Content-Length: {body.nbytes}\r\n\r\n".encode() + bytes(body) for body in bodies]
+    times, began = [], time.perf_counter()
+    while (start := time.perf_counter()) < began + _CROWD_SECONDS:
+        writer.write(ready[len(times) % len(ready)])
+        reply = (await reader.readuntil(b"\r\n\r\n")).lower()
+        assert reply.startswith(b"http/1.1 200"), reply
+        await reader.readexactly(int(reply.partition(b"content-length:")[2].partition(b"\r")[0]))
+        times.append(time.perf_counter() - start)
+        if pace_seconds:
+            await asyncio.sleep(began + len(times) * pace_seconds - time.perf_counter())
+    writer.close()
+    return times
+
+
+def crowd(server: Server) -> None:
+    heading(f"Collections: {_CONNECTIONS} connections, 100,000 rows; the time is for each search")
+    tm, (corpus, queries) = server.tm, _corpus()
+    docs, options = _loaded(tm, "crowd", corpus[:100_000]), {"top_k": K, "metric": "cosine"}
+    tm.topk(queries[0], tm.put(corpus[:100_000], "plain").T, K, metric="cosine")
+    shares, fresh = np.split(queries, _CONNECTIONS), iter(enumerate(corpus[100_000:]))
+
+    async def plain() -> list[list[float]]:
+        asked = options | {"transpose_b": True}
+        bodies = ([messages.encode_request(query, "plain", asked) for query in share] for share in shares)
+        return await asyncio.gather(*(_post_for_a_while(tm.url, "matmul", each) for each in bodies))
+
+    async def filtered() -> list[list[float]]:
+        """Filters match 3% to 96% of the rows. Ten writers add ten rows a second each, one at a time."""
+        posts = []
+        for number, share in enumerate(shares, 1):
+            bodies = [
+                collection_requests.encode({"where": _below(3 * number)}, queries=each) for each in share
+            ]
+            posts.append(_post_for_a_while(tm.url, "collections/crowd/search", bodies))
+        for _ in range(10):
+            rows = itertools.islice(fresh, 11 * _CROWD_SECONDS)
+            bodies = [
+                collection_requests.encode_upsert([n], each[None], [b'{"bucket":0}']) for n, each in rows
+            ]
+            posts.append(_post_for_a_while(tm.url, "collections/crowd/upsert", bodies, pace_seconds=0.1))
+        return (await asyncio.gather(*posts))[:_CONNECTIONS]
+
+    rounds = [[np.concatenate(asyncio.run(side())) for side in (filtered, plain)] for _ in range(3)]
+    ours, theirs = ([_CROWD_SECONDS / len(times) for times in side] for side in zip(*rounds, strict=True))
+    row("each with its own filter, and a writer", _outcome(ours, "unfiltered `topk`", theirs), 0.6)
+    print(f"\nThe writer added {(docs.count() - 100_000) / len(rounds) / _CROWD_SECONDS:.0f} rows a second.")
+    for name, side in zip(("Filtered search", "`topk`"), zip(*rounds, strict=True), strict=True):
+        p50, p99 = np.percentile(np.concatenate(side), [50, 99])
+        print(f"{name}: p50 {shown(p50)}, p99 {shown(p99)}.")
+
+
+def _verdict(value: float, limit: float) -> str:
+    return f"the goal is under {limit:g}" + ("" if value < limit else ", **short**")
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_blocks * 512
+    return total
+
+
+def footprint(server: Server) -> None:
+    print("\n## Collections: memory and disk\n")
+    tm, (corpus, queries) = server.tm, _corpus(200_000)
+    [process] = psutil.Process().children()
+
+    def own_bytes() -> int:
+        """Without the cache and the stored files, which are shared mappings."""
+        memory = process.memory_info()
+        return memory.rss - memory.shared
+
+    _loaded(tm, "warm", corpus[-1000:]).drop()
+    before = own_bytes()
+    docs = _loaded(tm, "memory", corpus)
+    for bound, query in enumerate(queries[:100]):
+        docs.search(query, where=_below(bound))
+    _settle(docs)
+    per_row = (own_bytes() - before) / len(corpus)
+    print(f"The server's own memory grew by {per_row:.0f} bytes a row; {_verdict(per_row, 200)}.")
+    docs.drop()
+
+    rows, rng = 50_000, np.random.default_rng(3)
+    docs, (ids, metadata) = _loaded(tm, "disk", corpus[:rows]), _labels(rows)
+    live_bytes, peak_bytes = corpus[:rows].nbytes + len(str(ids) + str(metadata)), 0
+    for turn in range(1, 11):
+        for part in np.split(rng.permutation(rows), 25):
+            docs.upsert([ids[at] for at in part], corpus[part + turn * 10_000], [metadata[at] for at in part])
+            peak_bytes = max(peak_bytes, _folder_bytes(server.folder / "data"))
+    _settle(docs)
+    peak, end = peak_bytes / live_bytes, _folder_bytes(server.folder / "data") / live_bytes
+    print(
+        f"Through ten rewrites of {rows:,} rows in random order, the disk held at most {peak:.2f} times "
+        f"the live data, and {end:.2f} times at the end; {_verdict(peak, 2.5)}."
+    )
+
+
+SUITES = {
+    f"collection_{suite.__name__}": suite for suite in (one_row, loading, scattered, rivals, crowd, footprint)
+}
+CONTEXT = _server
