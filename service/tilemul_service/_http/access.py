@@ -24,6 +24,8 @@ _LOOPBACK_HOST = re.compile(rb"(localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d+)?",
 _READ_ROUTES = (
     "POST /v1/(matmul|explain|jobs|pack|unpack)",
     "GET /v1/matrices(/{ref}(/data)?)?",
+    "GET /v1/collections(/{name})?",
+    "POST /v1/collections/{name}/(search|get|count|rows)",
     "GET /v1/jobs/{id}(/result|/events|/trace)?",
     "DELETE /v1/jobs/{id}(/result)?",
     "GET /v1/(cache|cluster)",

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tilemul._contract.errors import BusyError
@@ -19,6 +20,7 @@ from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import stopping_error
 
 _HUNG_UP = 499  # nginx's number for it
+_Shortcut = Callable[..., Awaitable[Response]]
 
 
 class Gate:
@@ -28,10 +30,14 @@ class Gate:
         self,
         app: ASGIApp,
         service: Service,
-        shortcuts: Mapping[str, Callable[[Request], Awaitable[Response]]],
+        shortcuts: Mapping[str, _Shortcut],
     ) -> None:
-        """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product."""
-        self._app, self._service, self._shortcuts = app, service, shortcuts
+        """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product.
+
+        Each is called with the request, and then the parameters in its path.
+        """
+        self._app, self._service = app, service
+        self._shortcuts = [(compile_path(route)[0], route, serve) for route, serve in shortcuts.items()]
         self._access = Access(service.settings.api_key, service.settings.read_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,7 +45,7 @@ class Gate:
         method, path = scope["method"], scope["path"]
         if method == "HEAD":  # every GET route takes it
             scope, send = {**scope, "method": "GET"}, _without_body(send)
-        shortcut = self._shortcuts.get(path) if method == "POST" else None
+        route, shortcut, parameters = self._shortcut(method, path)
         outcome: dict[str, str] = {}
 
         async def send_with_id(message: Message) -> None:
@@ -54,7 +60,7 @@ class Gate:
             if shortcut is None:
                 await self._app(scope, receive, send_with_id)
             else:
-                await (await shortcut(Request(scope, receive)))(scope, receive, send_with_id)
+                await (await shortcut(Request(scope, receive), *parameters))(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as failure:  # only a stopping server cancels requests
@@ -70,7 +76,13 @@ class Gate:
             self._service.requests_in_progress -= 1
             for cleanup in exchange.cleanups:
                 cleanup()
-            self._record(exchange, method, path, path if shortcut else _route_of(scope), outcome)
+            self._record(exchange, method, path, route or _route_of(scope), outcome)
+
+    def _shortcut(self, method: str, path: str) -> tuple[str, _Shortcut | None, tuple[str, ...]]:
+        for pattern, route, serve in self._shortcuts if method == "POST" else ():
+            if match := pattern.fullmatch(path):
+                return route, serve, match.groups()
+        return "", None, ()
 
     def _admit(self, method: str, path: str, exchange: Exchange) -> None:
         service = self._service

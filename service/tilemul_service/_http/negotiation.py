@@ -16,6 +16,11 @@ def choose_form(accept: str, dtypes: Collection[DType], *, in_json: bool, sparse
     return _choose(accept[:1024], fits_npy, in_json)
 
 
+def wants_binary(accept: str, *, in_json: bool) -> bool:
+    """For a reply that comes as JSON or as safetensors: whether it is the latter."""
+    return _choose(accept[:1024], False, in_json) != JSON
+
+
 @functools.lru_cache(maxsize=64)
 def _choose(accept: str, fits_npy: bool, in_json: bool) -> str:
     binary = NPY if fits_npy else SAFETENSORS

@@ -96,7 +96,9 @@ def _run(
         threads = min([usable_cores(), *(node.cores for node in cluster.nodes() if node.is_local)])
         scheduler = stack.enter_context(contextlib.closing(Scheduler(cluster, threads)))
         stack.callback(folder.disk.settle)  # a removal tells the scheduler, so it comes before that closes
-        uvloop.run(answer(Service(settings, folder, cluster, scheduler), listener, signals, on_ready))
+        service = Service(settings, folder, cluster, scheduler)
+        stack.callback(service.collections.close)
+        uvloop.run(answer(service, listener, signals, on_ready))
         return int(cluster.failed.is_set())
 
 

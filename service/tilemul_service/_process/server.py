@@ -59,6 +59,7 @@ async def answer(
     listener = Listener(listening, connect, server.server_state.connections)
     sweeping = asyncio.create_task(service.sweep_forever())
     service.jobs.resume()
+    service.collections.upkeep.start()
     gc.freeze()  # a full collection over all that the imports made would stall requests for 100 ms
     on_ready()
 
@@ -75,6 +76,7 @@ async def answer(
     service.drain()
     await _drained(service, must_stop)
     service.products.stop()
+    service.collections.context.stopped.set()
     sweeping.cancel()
     await _until(lambda: not service.jobs.running, _LAST_WORDS_SECONDS)
     listener.close()

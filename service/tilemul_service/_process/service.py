@@ -7,6 +7,8 @@ import sqlite3
 import time
 
 from tilemul._contract.errors import Error
+from tilemul_service._collections.catalogue import Collections
+from tilemul_service._collections.context import COUNTS, Context
 from tilemul_service._jobs.jobs import Jobs
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.task import JobContext
@@ -25,9 +27,16 @@ from tilemul_workers._running.scheduler import Scheduler
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
 _OPERATIONS_A_THREAD_SECOND = 50e9
 _SWEEP_SECONDS = 0.2, 60  # the least and the most
+_COLLECTION_SUMS = {
+    "rows": "Live rows in all collections.",
+    "bytes": "The size of all collections on the disk.",
+    "segments": "Segments in all collections.",
+}
 
 
 class Service:
+    """One server's store, scheduler, products, jobs and collections."""
+
     def __init__(self, settings: Settings, folder: Folder, cluster: Cluster, scheduler: Scheduler) -> None:
         self.settings, self.disk, self.cluster, self.scheduler = settings, folder.disk, cluster, scheduler
         self.draining = False
@@ -40,6 +49,10 @@ class Service:
         self.products = Products(settings, scheduler, self.matrices, self.disk, self.memory, self.metrics)
         self._ledger = Ledger(folder)
         self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)
+        limits = settings.max_result_bytes, settings.deadline_seconds
+        self.collections = Collections(
+            Context(folder.database, folder.disk, self.matrices.contents, scheduler, *limits)
+        )
         self.matrices.contents.remove_strays()
         self._add_readings()
 
@@ -74,6 +87,9 @@ class Service:
     def _is_going_down(self) -> bool:
         return self.products.stopped or self.cluster.failed.is_set()
 
+    def _sum_over_collections(self, field: str) -> int:
+        return sum(getattr(collection.describe(), field) for collection in self.collections.all())
+
     def _add_readings(self) -> None:
         add, cache = self.metrics.add_reading, self.scheduler.cache_info
         add("requests_in_progress", "Requests being answered.", lambda: self.requests_in_progress)
@@ -89,4 +105,10 @@ class Service:
             add(f"{name}_total", meaning, functools.partial(self.scheduler.counters.__getitem__, name))
         add("workers", "Live workers.", lambda: len(self.cluster.info().workers))
         add("matrices", "Stored matrices.", lambda: len(self.matrices))
+        add("collections", "Collections.", lambda: len(self.collections))
+        for name, meaning in _COLLECTION_SUMS.items():
+            add(f"collection_{name}", meaning, functools.partial(self._sum_over_collections, name))
+        for name, meaning in COUNTS.items():
+            read = functools.partial(self.collections.context.counts.__getitem__, name)
+            add(f"collection_{name}_total", meaning, read)
         add("disk_bytes", "What counts against the disk quota.", lambda: self.disk.used_bytes)

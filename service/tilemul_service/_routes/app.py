@@ -12,6 +12,7 @@ from tilemul_service._http import problems
 from tilemul_service._http.gate import Gate
 from tilemul_service._process.service import Service
 from tilemul_service._routes import (
+    collections,
     dashboard,
     docs_page,
     inference,
@@ -43,10 +44,20 @@ def create_app(service: Service) -> Gate:
             Exception: problems.leave_to_gate,
         },
     )
-    for routes in (products, matrices, jobs, layouts, inference, operations, dashboard, docs_page):
+    for routes in (
+        products,
+        matrices,
+        collections,
+        jobs,
+        layouts,
+        inference,
+        operations,
+        dashboard,
+        docs_page,
+    ):
         app.include_router(routes.router)
     _complete_openapi(app, has_key=service.settings.api_key is not None)
-    return Gate(app, service, shortcuts={"/v1/matmul": products.matmul})
+    return Gate(app, service, shortcuts={"/v1/matmul": products.matmul, **collections.SHORTCUTS})
 
 
 def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:

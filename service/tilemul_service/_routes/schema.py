@@ -22,26 +22,26 @@ def _ref(name: str) -> _Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _list_of(items: _Schema) -> _Schema:
+def list_of(items: _Schema) -> _Schema:
     return {"type": "array", "items": items}
 
 
-def _object(properties: _Schema, required: list[str], description: str) -> _Schema:
+def closed_object(properties: _Schema, required: list[str], description: str) -> _Schema:
     closed = {"type": "object", "additionalProperties": False}
     return closed | {"description": description, "properties": properties, "required": required}
 
 
-_SIZES = _list_of({"type": "integer", "minimum": 0})
-_NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": list(NON_FINITE)}]}
+_SIZES = list_of({"type": "integer", "minimum": 0})
+NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": list(NON_FINITE)}]}
 _STORED = {"type": "string", "description": "The name or id of a stored matrix."}
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 COMPONENTS: _Schema = {
     "Numbers": {
         "description": "A number, or nested lists of them.",
-        "anyOf": [_NUMBER, _list_of(_ref("Numbers"))],
+        "anyOf": [NUMBER, list_of(_ref("Numbers"))],
     },
-    "Array": _object(
+    "Array": closed_object(
         {
             "shape": _SIZES,
             "dtype": {"enum": list(DTYPES)},
@@ -52,10 +52,10 @@ COMPONENTS: _Schema = {
         ["data"],
         "An array. With `indices` and `indptr` it is sparse, in compressed rows.",
     ),
-    "TopK": _object(
+    "TopK": closed_object(
         {"values": _ref("Array"), "indices": _ref("Array")}, ["values", "indices"], "The best of each row."
     ),
-    "Operand": {"anyOf": [_STORED, _list_of(_ref("Numbers")), _ref("Array")]},
+    "Operand": {"anyOf": [_STORED, list_of(_ref("Numbers")), _ref("Array")]},
     "Problem": Problem.model_json_schema(),
 }
 
@@ -76,7 +76,7 @@ DOWNLOAD: dict[int | str, _Schema] = {
     200: _arrays("The whole, in the form that `Accept` asks for.", "Array", "TopK", "Matrix"),
     206: {"description": "The part that `Range` asks for.", "content": {"*/*": BINARY}},
 }
-_EVENT = _object(
+_EVENT = closed_object(
     {
         "event": {"const": "job"},
         "data": {"type": "string", "contentMediaType": JSON, "contentSchema": _ref("Job")},
@@ -95,7 +95,7 @@ FILE_REQUEST: _Schema = {
             "application/octet-stream": BINARY,
             "text/csv": {"schema": {"type": "string"}, "example": "1,2\n3,4\n"},
             JSON: {
-                "schema": {"anyOf": [_list_of(_ref("Numbers")), _ref("Array")]},
+                "schema": {"anyOf": [list_of(_ref("Numbers")), _ref("Array")]},
                 "example": [[1, 2], [3, 4]],
             },
         }
@@ -104,7 +104,9 @@ FILE_REQUEST: _Schema = {
 NAME_REQUEST: _Schema = {
     "requestBody": {
         "required": True,
-        "content": {JSON: {"schema": _object({"id": {"type": "string"}}, ["id"], "The content to name.")}},
+        "content": {
+            JSON: {"schema": closed_object({"id": {"type": "string"}}, ["id"], "The content to name.")}
+        },
     }
 }
 
@@ -133,7 +135,9 @@ def _request(
 ) -> _Schema:
     members = options.model_json_schema()["properties"]
     in_query = dict.fromkeys(operands, _STORED) | FileOptions.model_json_schema()["properties"] | members
-    body = _object(dict.fromkeys(operands, _ref("Operand")) | members, [], "What the query does not give.")
+    body = closed_object(
+        dict.fromkeys(operands, _ref("Operand")) | members, [], "What the query does not give."
+    )
     return {
         "parameters": [*(_in_query(name, member) for name, member in in_query.items()), *headers],
         "requestBody": {

@@ -1,9 +1,10 @@
 """The files of stored matrices: named by content, checked before use, and removed with their last holder.
 
-The catalogue holds each content that it lists, and so does every request and job that uses it. That is why a
-delete never breaks work that was accepted.
+The catalogue holds each content that it lists, and so does every collection, request and job that uses it.
+That is why a delete never breaks work that was accepted.
 """
 
+import contextlib
 import os
 import threading
 import time
@@ -60,6 +61,10 @@ class Content:
         self._contents.unmap_stalest()
         return operand
 
+    def is_unchanged(self) -> bool:
+        """Whether its file is as it was when it last passed."""
+        return self._file.is_unchanged()
+
     def is_sound(self) -> bool:
         try:
             self.load()
@@ -112,6 +117,22 @@ class Contents:
             content = self._by_id.get(id) or self._by_id.setdefault(id, Content(self, id))
             content.holders += 1
         content.used = time.time()
+        return content
+
+    def store(self, data: Array | Csr, draft: Draft | None = None) -> Content:
+        """Holds the content, and writes its file unless a sound one is there. `draft` may hold it already."""
+        content = self.hold(content_id(data))
+        try:
+            with content.file_lock:  # waits for a removal that is under way
+                exists = content.path.exists()
+            if not (exists and content.is_sound()):
+                with contextlib.ExitStack() as stack:
+                    content.write(
+                        draft or stack.enter_context(self._disk.draft_of(tensors.encode({TENSOR: data})))
+                    )
+        except BaseException:
+            content.release()
+            raise
         return content
 
     def release(self, content: Content) -> None:

@@ -42,8 +42,42 @@ _MIGRATIONS = [
     CREATE INDEX jobs_by_finished ON jobs (finished);
     CREATE INDEX jobs_by_expires ON jobs (expires);
     """,
+    """
+    CREATE TABLE collections (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL UNIQUE,
+        dim INTEGER NOT NULL,
+        metric TEXT NOT NULL,
+        dtype TEXT NOT NULL,
+        created REAL NOT NULL
+    );
+    CREATE TABLE segments (
+        collection INTEGER NOT NULL REFERENCES collections,
+        serial INTEGER NOT NULL,   -- its labels' offsets count from this
+        rows INTEGER NOT NULL,
+        vectors TEXT NOT NULL,     -- the ids of two contents
+        labels TEXT NOT NULL,
+        PRIMARY KEY (collection, serial)
+    ) WITHOUT ROWID;
+    CREATE TABLE tail (
+        collection INTEGER NOT NULL REFERENCES collections,
+        serial INTEGER NOT NULL,
+        rows INTEGER NOT NULL,
+        vectors BLOB NOT NULL,     -- the data that two contents would hold
+        labels BLOB NOT NULL,
+        PRIMARY KEY (collection, serial)
+    );
+    CREATE TABLE dead (
+        collection INTEGER NOT NULL REFERENCES collections,
+        serial INTEGER NOT NULL,
+        PRIMARY KEY (collection, serial)
+    ) WITHOUT ROWID;
+    """,
 ]
 FORMAT = len(_MIGRATIONS)
+
+# The log is outside the quota, so it starts again at a quarter of SQLite's usual length, and is cut back.
+_LOG_PAGES, _LOG_BYTES = 250, 1 << 20
 
 # Even a delete must be written down. So a reserve file holds some blocks back, and on a disk that another
 # program has filled, it gives them up a step at a time.
@@ -78,6 +112,7 @@ class Database:
                 )
             self._connection.executescript(
                 "PRAGMA journal_mode = WAL; "
+                f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {_LOG_BYTES}; "
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON"
             )
             for version, script in enumerate(_MIGRATIONS[found:], start=found + 1):

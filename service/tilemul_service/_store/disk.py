@@ -21,7 +21,7 @@ from typing import Self
 from tilemul._contract.errors import StorageFullError
 from tilemul._contract.wire.raw import Body, Buffer
 
-_ADVICE = "delete matrices or results, or give the server more room"
+_ADVICE = "delete matrices, rows or results, or give the server more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete
 
 
@@ -67,15 +67,16 @@ class Disk:
         """Waits for the removals that were asked for so far."""
         self.janitor.submit(lambda: None).result()
 
-    def check_room(self, nbytes: int) -> None:
+    def check_room(self, nbytes: int, *, overdraw: bool = False) -> None:
+        """With `overdraw` only the disk's own size counts, and not the quota."""
         try:
-            self._check_room_now(nbytes)
+            self._check_room_now(nbytes, overdraw)
         except StorageFullError:
             self.settle()
-            self._check_room_now(nbytes)
+            self._check_room_now(nbytes, overdraw)
 
-    def _check_room_now(self, nbytes: int) -> None:
-        if self._quota_bytes is not None and self.used_bytes + nbytes > self._quota_bytes:
+    def _check_room_now(self, nbytes: int, overdraw: bool) -> None:
+        if self._quota_bytes is not None and not overdraw and self.used_bytes + nbytes > self._quota_bytes:
             raise StorageFullError(
                 f"this needs {nbytes:,} bytes of disk, and {self.used_bytes:,} of the server's quota of "
                 f"{self._quota_bytes:,} are in use; {self._advice()}"
@@ -95,11 +96,15 @@ class Disk:
             )
         return _ADVICE
 
-    def take(self, nbytes: int) -> None:
-        self.check_room(nbytes)
+    def take(self, nbytes: int, *, overdraw: bool = False) -> None:
+        self.check_room(nbytes, overdraw=overdraw)
         with self._lock:
-            self._check_room_now(nbytes)
+            self._check_room_now(nbytes, overdraw)
             self.used_bytes += nbytes
+
+    def count_existing(self, nbytes: int) -> None:
+        """Counts bytes that are on the disk already, in something other than a file of their own."""
+        self.give_back(-nbytes)
 
     def give_back(self, nbytes: int) -> None:
         with self._lock:
@@ -117,9 +122,9 @@ class Disk:
         self.give_back(self.bytes_of(path))
         self._file_bytes[path] = taken_bytes
 
-    def draft(self, nbytes: int, start: Iterable[Buffer] = ()) -> "Draft":
-        """A file of this size, with its first bytes written."""
-        draft = Draft(self)
+    def draft(self, nbytes: int, start: Iterable[Buffer] = (), *, overdraw: bool = False) -> "Draft":
+        """A file of this size, with its first bytes written. One that replaces a larger may `overdraw`."""
+        draft = Draft(self, overdraw=overdraw)
         try:
             draft.reserve(nbytes)
             draft.append(start)
@@ -138,8 +143,8 @@ class Disk:
 class Draft:
     """A file in the making. Leaving its `with` block discards it, unless it was published."""
 
-    def __init__(self, disk: Disk) -> None:
-        self._disk = disk
+    def __init__(self, disk: Disk, *, overdraw: bool = False) -> None:
+        self._disk, self._overdraw = disk, overdraw
         self.path = disk.scratch / secrets.token_hex(12)
         self._reserved_bytes = 0
         self._written_bytes = 0
@@ -151,7 +156,7 @@ class Draft:
         start, more = self._reserved_bytes, total_bytes - self._reserved_bytes
         if more <= 0:
             return
-        self._disk.take(more)
+        self._disk.take(more, overdraw=self._overdraw)
         self._reserved_bytes = total_bytes
         with full_disk_explained():
             if sys.platform == "darwin":

@@ -4,7 +4,6 @@ Lookups use a copy in memory and never block. A change blocks: it goes to the da
 only once it is on the disk.
 """
 
-import contextlib
 import heapq
 import json
 import threading
@@ -13,15 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import NotFoundError
 from tilemul._contract.names import check_name, check_storable, not_stored, still_named
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Pruned
-from tilemul._contract.wire import tensors
-from tilemul_service._store.contents import TENSOR, Content, Contents
+from tilemul_service._store.contents import Content, Contents
 from tilemul_service._store.disk import Draft
 from tilemul_service._store.folder import Folder
 
@@ -124,19 +121,13 @@ class Matrices:
         if name is not None:
             check_name(name)
         check_storable(data.shape)
-        with contextlib.ExitStack() as stack:
-            content = self.contents.hold(content_id(data))
-            stack.callback(content.release)
-            with content.file_lock:  # waits for a removal that is under way
-                exists = content.path.exists()
-            if not (exists and content.is_sound()):
-                content.write(
-                    draft or stack.enter_context(self._disk.draft_of(tensors.encode({TENSOR: data})))
-                )
-            sparse = isinstance(data, Csr)
+        content, sparse = self.contents.store(data, draft), isinstance(data, Csr)
+        try:
             return self._list(
                 _Entry(content, data.shape, data.dtype.name, sparse, data.nbytes, time.time()), name
             )
+        finally:
+            content.release()
 
     def put_known(self, ref: str, name: str | None) -> Matrix:
         """As `put`, for content that is stored already."""

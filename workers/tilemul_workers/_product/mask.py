@@ -97,9 +97,11 @@ def stacked(masks: Sequence[Mask | None], heights: Sequence[int], columns: int) 
         exclude = Csr(
             np.ones(len(indices), bool), indices, np.append(0, counts.cumsum()), (sum(heights), columns)
         )
+    firsts = np.repeat(np.cumsum([0, *(len(part.allow) for part in parts[:-1])]), heights)
+    own = joined([part.allow_of_row for part in parts], 0)
     return Mask(
-        tuple(part.allow[0] for part in parts),
-        np.repeat(np.arange(len(parts)), heights),
+        tuple(allow for part in parts for allow in part.allow),
+        firsts if own is None else firsts + own,
         exclude,
         joined([part.start for part in parts], 0),
         joined([part.skip for part in parts], -1),

@@ -1,0 +1,72 @@
+"""The server's collections by name. Lookups never block, and changes do."""
+
+import threading
+import time
+
+from tilemul._contract.collections import CollectionRecord, CollectionSettings
+from tilemul._contract.errors import ConflictError
+from tilemul._contract.names import check_name
+from tilemul_service._collections.collection import Collection, no_such_collection
+from tilemul_service._collections.context import Context
+from tilemul_service._collections.searches import Searches
+from tilemul_service._collections.upkeep import Upkeep
+
+
+class Collections:
+    """Every collection, with the threads that search and merge them."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.searches = context, Searches(context)
+        self._changing = threading.Lock()
+        self._named: dict[str, Collection] = {}
+        rows = context.database.query("SELECT number, name, dim, metric, dtype FROM collections")
+        for number, name, dim, metric, dtype in rows:
+            settings = CollectionSettings(dim=dim, metric=metric, dtype=dtype)
+            self._named[name] = Collection(context, number, name, settings)
+        self.upkeep = Upkeep(context, self.all)
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+    def __getitem__(self, name: str) -> Collection:
+        if (collection := self._named.get(name)) is None:
+            raise no_such_collection(name)
+        return collection
+
+    def all(self) -> list[Collection]:
+        return list(self._named.values())
+
+    def page(self, limit: int, after: str | None) -> tuple[list[CollectionRecord], str | None]:
+        """Some records in the order of their names, and where the next page starts. Blocks."""
+        later = sorted((each for each in self.all() if each.name > (after or "")), key=lambda each: each.name)
+        return [each.describe() for each in later[:limit]], later[limit - 1].name if later[limit:] else None
+
+    def create(self, name: str, settings: CollectionSettings) -> tuple[Collection, bool]:
+        """The collection, and whether it is new. One that exists must have these settings."""
+        check_name(name)
+        with self._changing:
+            if known := self._named.get(name):
+                if (own := known.settings) != settings:
+                    raise ConflictError(
+                        f"the collection {name!r} exists with dim {own.dim}, metric {own.metric} and "
+                        f"dtype {own.dtype}; drop it, or choose another name"
+                    )
+                return known, False
+            with self.context.database.transaction() as sql:
+                values = name, settings.dim, settings.metric, settings.dtype, time.time()
+                number = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
+            assert number is not None
+            self._named[name] = collection = Collection(self.context, number, name, settings)
+            return collection, True
+
+    def drop(self, name: str) -> None:
+        with self._changing:
+            self[name].drop()
+            del self._named[name]
+        self.context.reap()
+        self.context.disk.settle()
+
+    def close(self) -> None:
+        self.context.stopped.set()
+        self.upkeep.close()
+        self.searches.close()

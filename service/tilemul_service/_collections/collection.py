@@ -1,0 +1,335 @@
+"""One collection's rows: its current snapshot, and the writes and merges that replace it.
+
+Every change goes to the database first, in one transaction, and is published only once it is on the disk.
+All of it blocks.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from tilemul._contract.collections import CollectionRecord, CollectionSettings, Id
+from tilemul._contract.dtypes import DTYPES, Array
+from tilemul._contract.errors import DamagedDataError, Error, NotFoundError, StorageFullError
+from tilemul_service._collections import merge_policy, products, sealing
+from tilemul_service._collections.context import Context
+from tilemul_service._collections.filters import Filter
+from tilemul_service._collections.labels import Labels
+from tilemul_service._collections.segment import IdIndex, Segment, hashes_of
+from tilemul_service._collections.snapshot import Part, Snapshot
+from tilemul_service._collections.tables import Statement, Tables
+from tilemul_service._process.logs import log
+
+_TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
+_PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
+_PACKED_BYTES_A_BYTE = 1.5  # at most, with the 8-bit copy
+
+
+class _Change(NamedTuple):
+    """A write, applied to a snapshot."""
+
+    snapshot: Snapshot
+    statements: list[Statement]
+    rows: int
+    added: Segment | None = None
+
+
+_Write = Callable[[Snapshot], _Change]
+
+
+def no_such_collection(name: str) -> NotFoundError:
+    return NotFoundError(f"no collection is named {name[:140]!r}; create it first, or list the collections")
+
+
+class Collection:
+    """It holds its files from the start, and reads them on first use."""
+
+    def __init__(self, context: Context, number: int, name: str, settings: CollectionSettings) -> None:
+        self.context, self.name, self.settings = context, name, settings
+        self.changed: float | None = None  # when, if upkeep has not caught up with it since
+        self.is_searched = False  # since the last large upsert; then merged segments are packed in advance
+        self._tables = Tables(context.database, number)
+        self._files = {
+            first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()
+        }
+        self._tail_bytes = self._tables.tail_bytes()
+        context.disk.count_existing(self._tail_bytes)
+        self._snapshot: Snapshot | None = None
+        self._trusted_until = 0.0
+        self._next_serial = 0
+        self._dropped = False
+        self._waiting: deque[tuple[_Write, Future[int]]] = deque()
+        self._writing = threading.RLock()  # held for a whole change
+        self._merging = threading.Lock()  # held for a whole merge, and taken first
+        self._in_merge: Sequence[Segment] = ()
+
+    def describe(self) -> CollectionRecord:
+        """It reads no file, so it serves a damaged collection too."""
+        snapshot, files = self._snapshot, self._files
+        file_bytes = sum(
+            self.context.disk.bytes_of(content.path) for own in files.values() for content in own
+        )
+        return CollectionRecord(
+            name=self.name,
+            **self.settings.model_dump(),
+            rows=self._tables.live_rows() if snapshot is None else snapshot.live_rows,
+            bytes=file_bytes + self._tail_bytes,
+            segments=len(files) + bool(self._tail_bytes) if snapshot is None else len(snapshot.parts),
+        )
+
+    def snapshot(self, *, trusting: bool = False) -> Snapshot:
+        """The rows now, with their files checked. `trusting` lets a recent check stand."""
+        snapshot = self._snapshot
+        if snapshot is not None and trusting and time.monotonic() < self._trusted_until:
+            return snapshot
+        if snapshot is None or not all(
+            x.is_unchanged() for part in snapshot.parts for x in part.segment.files
+        ):
+            with self._writing:
+                snapshot = (self._snapshot if snapshot is None else None) or self._read()
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+        return snapshot
+
+    def _read(self) -> Snapshot:
+        if self._dropped:
+            raise no_such_collection(self.name)
+        self._publish(None)
+        try:
+            snapshot = self._tables.read(DTYPES[self.settings.dtype], self._files)
+        except DamagedDataError:
+            raise DamagedDataError(
+                f"a file of the collection {self.name!r} is damaged, and the server's log names it; "
+                "restore that file, or drop the collection and load it again"
+            ) from None
+        self._next_serial = max([self._next_serial, *(part.segment.last + 1 for part in snapshot.parts)])
+        self._publish(snapshot := self._centred(snapshot))
+        return snapshot
+
+    def _centred(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot.centred() if self.settings.metric == "euclidean" else snapshot
+
+    def _publish(self, snapshot: Snapshot | None) -> None:
+        """Replaces the snapshot, and retires the unsealed segments that it lacks."""
+        before, self._snapshot = self._snapshot, snapshot
+        kept = {part.segment for part in snapshot.parts if not part.segment.files} if snapshot else set()
+        for segment, *_ in before.parts if before else ():
+            if not segment.files and segment not in kept:
+                self.context.retire(segment)
+        self.changed = time.monotonic()
+
+    def upsert(self, ids: Sequence[Id], vectors: Array, metadata: Sequence[bytes]) -> None:
+        """The ids are distinct, the vectors of the collection's type, and the metadata JSON objects."""
+        if merge_policy.is_behind(self.snapshot(trusting=True)):
+            self._catch_up()
+        if not ids:
+            return
+        labels, index = Labels.of(ids, metadata), IdIndex.of(hashes_of(ids))
+        try:
+            self._add(ids, vectors, labels, index)
+        except StorageFullError:
+            self._purge()
+            self._add(ids, vectors, labels, index)
+
+    def _add(self, ids: Sequence[Id], vectors: Array, labels: Labels, index: IdIndex) -> None:
+        with contextlib.ExitStack() as undo:
+            if vectors.nbytes + labels.nbytes > merge_policy.MOST_UNSEALED_BYTES:
+                self.context.reap()
+                self.context.disk.settle()
+                segment, self.is_searched = sealing.sealed(self.context, 0, vectors, labels, index), False
+                for content in segment.files:
+                    undo.callback(content.release)
+            else:
+                segment = Segment(0, vectors.copy(), labels, index)
+                self.context.disk.take(segment.nbytes)
+                undo.callback(self.context.disk.give_back, segment.nbytes)
+            self._write(lambda snapshot: self._with_rows(snapshot, ids, segment))
+            undo.pop_all()
+
+    def _with_rows(self, snapshot: Snapshot, ids: Sequence[Id], rows: Segment) -> _Change:
+        segment = dataclasses.replace(rows, first=self._next_serial)
+        self._next_serial = segment.last + 1
+        found = snapshot.find(ids, segment.index)
+        snapshot, statements, *_ = self._without_rows(snapshot, found[found >= 0])
+        count, part = len(snapshot.parts), Part(segment)
+        last, run = snapshot.parts[-1] if count else None, range(count, count)
+        if last and not segment.files and merge_policy.can_grow(last) and last.segment not in self._in_merge:
+            joined, run = Segment.joined([last.segment, segment]), range(count - 1, count)
+            part = Part.of(joined, np.append(last.mask(), part.mask())) if last.dead_rows else Part(joined)
+        snapshot = snapshot.replaced(run, part)
+        snapshot = self._centred(snapshot) if snapshot.centre is None else snapshot
+        return _Change(snapshot, [*statements, self._tables.add(segment)], len(ids), segment)
+
+    def _without_rows(self, snapshot: Snapshot, positions: Array) -> _Change:
+        if not len(positions):
+            return _Change(snapshot, [], 0)
+        statements = self._tables.mark_dead(snapshot.serials(positions))
+        return _Change(snapshot.without(positions), statements, len(positions))
+
+    def delete(self, ids: Sequence[Id] | None, where: Filter) -> int:
+        """Deletes the rows that match, among `ids` if they are given, and says how many there were."""
+
+        def without(snapshot: Snapshot) -> _Change:
+            if ids is None:
+                return self._without_rows(snapshot, snapshot.matching(where))
+            found, allowed = np.unique(snapshot.find(ids)), snapshot.allowed(where)
+            found = found[found >= 0]
+            return self._without_rows(snapshot, found if allowed is None else found[allowed[found]])
+
+        self.snapshot(trusting=True).allowed(where)  # so that columns are not built under the lock
+        return self._write(without)
+
+    def _write(self, write: _Write) -> int:
+        """Whoever has the lock commits all the writes that wait, so they share one sync."""
+        outcome: Future[int] = Future()
+        self._waiting.append((write, outcome))
+        with self._writing:
+            if not outcome.done():
+                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
+        return outcome.result()
+
+    def _commit(self, batch: list[tuple[_Write, Future[int]]]) -> None:
+        try:
+            snapshot, changes = self.snapshot(trusting=True), []
+            for write, _ in batch:
+                changes.append(write(snapshot))
+                snapshot = changes[-1].snapshot
+            added = [change.added for change in changes if change.added]
+            self._tables.commit([each for change in changes for each in change.statements], adds=bool(added))
+        except Exception as error:
+            if len(batch) == 1:
+                return batch[0][1].set_exception(error)
+            for each in batch:  # each error finds its own write, and a delete passes on a full disk
+                self._commit([each])
+            return None
+        self._count_stored(added, [])
+        self._publish(snapshot)
+        self.context.count(writes=len(batch), commits=1)
+        for (_, outcome), change in zip(batch, changes, strict=True):
+            outcome.set_result(change.rows)
+        return None
+
+    def _count_stored(self, added: Sequence[Segment], removed: Sequence[Segment]) -> None:
+        """Notes what the database lists now."""
+        freed_bytes = sum(segment.nbytes for segment in removed if not segment.files)
+        self._tail_bytes += sum(segment.nbytes for segment in added if not segment.files) - freed_bytes
+        self.context.disk.give_back(freed_bytes)
+        if removed or any(segment.files for segment in added):
+            gone = {segment.first for segment in removed}
+            kept = {first: files for first, files in self._files.items() if first not in gone}
+            self._files = kept | {segment.first: segment.files for segment in added if segment.files}
+
+    def merge(self, choose: Callable[[Snapshot], range | None] = merge_policy.next_merge) -> bool:
+        """Writes the chosen segments again as one, without dead rows. False if none was chosen.
+
+        Writes go on meanwhile. The rows that they kill are dead in the new segment.
+        """
+        with self._merging:
+            if not choose(self.snapshot(trusting=True)):
+                return False
+            with self._writing:
+                before = self.snapshot()
+                if not (run := choose(before)):
+                    return False
+                self._in_merge = [before.parts[at].segment for at in run]
+            try:
+                self._merge(before, run)
+            finally:
+                self._in_merge = ()
+        self.context.count(merges=1)
+        return True
+
+    def _merge(self, before: Snapshot, run: range) -> None:
+        old, segments = Snapshot(before.parts[run.start : run.stop]), self._in_merge
+        new = [sealing.merged(self.context, old)] if old.live_rows else []
+        with contextlib.ExitStack() as undo:
+            for segment in new:
+                undo.callback(self.context.retire, segment)
+                if self.is_searched:
+                    self._pack(before.replaced(run, Part(segment)))
+            with self._writing:
+                now = self.snapshot(trusting=True)
+                if [part.segment for part in now.parts[run.start : run.stop]] != segments:
+                    return  # it was read from the disk again
+                pairs = zip(old.parts, now.parts[run.start : run.stop], strict=True)
+                live = np.concatenate([part.mask()[was.mask()] for was, part in pairs])
+                statements = self._tables.remove(segments[0].first, segments[-1].last)
+                for segment in new:
+                    statements += self._tables.add(segment), *self._tables.mark_dead(segment.serials(~live))
+                self._tables.commit(statements, adds=False)
+                undo.pop_all()
+                self._count_stored(new, segments)
+                self._publish(now.replaced(run, *(Part.of(segment, live) for segment in new)))
+        for segment in segments:
+            if segment.files:
+                self.context.retire(segment)
+
+    def _catch_up(self) -> None:
+        """A writer that outruns the background merges does them itself."""
+        with contextlib.suppress(StorageFullError):
+            while self.merge(
+                lambda now: merge_policy.next_merge(now) if merge_policy.is_behind(now) else None
+            ):
+                self.context.reap()
+                self.context.disk.settle()
+
+    def _purge(self) -> None:
+        """Gives back the room of the dead rows now, as far as the disk allows."""
+        with contextlib.suppress(StorageFullError):
+            for _ in range(len(self.snapshot().parts)):
+                self.merge(lambda now: merge_policy.to_purge(now, merge_policy.LEAST_DEAD_SHARE))
+                self.context.reap()
+
+    def caught_up(self, changed: float) -> None:
+        """Upkeep has nothing left to merge of what had changed by then."""
+        with self._writing:
+            if self.changed == changed:
+                self.changed = None
+        if self.describe().bytes > _PACKED_AT_ONCE_BYTES:
+            self.prepare(may_evict=True)
+
+    def prepare(self, *, may_evict: bool) -> None:
+        """Builds the columns and packs the shards that a search will need."""
+        if self.settings.metric == "euclidean":
+            with self._writing:
+                if (centred := self.snapshot().centred()) is not self._snapshot:
+                    self._publish(centred)
+                    for segment, *_ in centred.parts:
+                        self.context.scheduler.forget(segment.cache_id)
+        snapshot = self.snapshot()
+        self._pack(snapshot, may_evict=may_evict)
+        for segment, *_ in snapshot.parts:
+            self.context.check_running()
+            segment.columns()
+
+    def _pack(self, snapshot: Snapshot, *, may_evict: bool = True) -> None:
+        cache = self.context.scheduler.cache_info()
+        room_bytes = cache.budget_bytes - (0 if may_evict else cache.bytes)
+        if snapshot.parts and snapshot.matrix.nbytes * _PACKED_BYTES_A_BYTE <= room_bytes:
+            try:
+                products.pack(self.context, snapshot, self.settings.metric)
+            except Error as error:  # the first search will do it instead
+                log(logging.DEBUG, "could not pack a collection", collection=self.name, error=str(error))
+
+    def drop(self) -> None:
+        """Searches that have begun finish."""
+        with self._merging, self._writing:
+            if self._dropped:
+                raise no_such_collection(self.name)
+            self._tables.commit(self._tables.drop(), adds=False)
+            self._dropped, files, self._files = True, self._files, {}
+            self.context.disk.give_back(self._tail_bytes)
+            for segment, *_ in self._snapshot.parts if self._snapshot else ():
+                if files.pop(segment.first, None):
+                    self.context.retire(segment)
+            self._publish(None)
+            for own in files.values():
+                for content in own:
+                    content.release()

@@ -1,0 +1,85 @@
+"""Which segments to write again as one: pure functions of a snapshot.
+
+Only neighbours merge, so rows stay in the order in which they were written.
+"""
+
+from tilemul_service._collections.snapshot import Part, Snapshot
+
+_TAIL_BYTES, _TAIL_ROWS = 256 << 10, 512  # after each write, the growing segment is packed and indexed again
+
+MOST_UNSEALED_BYTES = 512 << 10
+"""A larger upsert becomes a sealed segment at once."""
+
+DEAD_SHARE = 0.2
+"""A segment with more dead rows than this is written again without them."""
+
+LEAST_DEAD_SHARE = 0.01
+"""The same, once an upsert has found no room."""
+
+_FULL_BYTES = 8 << 20  # such a segment is searched as fast as a part of one matrix, so it merges no further
+_MOST_FULL_SEGMENTS = 64  # in a larger collection, "full" grows instead
+_LEAST_MERGED = 4
+_MOST_MERGED = 64
+
+
+def to_purge(snapshot: Snapshot, dead_share: float = DEAD_SHARE) -> range | None:
+    """The segment with the greatest share of dead rows, if that is over `dead_share`."""
+    shares = [part.dead_rows / part.segment.rows for part in snapshot.parts]
+    if max(shares, default=0) <= dead_share:
+        return None
+    return range(worst := shares.index(max(shares)), worst + 1)
+
+
+def to_seal(snapshot: Snapshot) -> range | None:
+    """The first run of unsealed segments, but for the one that is still growing."""
+    parts = snapshot.parts[: -1 if snapshot.parts and can_grow(snapshot.parts[-1]) else None]
+    start = next((at for at, part in enumerate(parts) if not part.segment.files), None)
+    if start is None:
+        return None
+    return range(start, next((at for at in range(start, len(parts)) if parts[at].segment.files), len(parts)))
+
+
+def to_join(snapshot: Snapshot) -> range | None:
+    """The longest run of small sealed segments whose merge at least doubles the largest of them.
+
+    So a row is written again only a few times before its segment is full.
+    """
+    parts, best = snapshot.parts, range(0)
+    sizes = [part.live_bytes for part in parts]
+    full_bytes = max(_FULL_BYTES, sum(sizes) // _MOST_FULL_SEGMENTS)
+    for start in range(len(parts)):
+        total = largest = 0
+        for at in range(start, min(start + _MOST_MERGED, len(parts))):
+            if sizes[at] >= full_bytes or total >= 4 * full_bytes or not parts[at].segment.files:
+                break
+            total, largest = total + sizes[at], max(largest, sizes[at])
+            if 2 * largest <= total and at + 1 - start > len(best):
+                best = range(start, at + 1)
+    return best if len(best) >= _LEAST_MERGED else None
+
+
+def next_merge(snapshot: Snapshot) -> range | None:
+    return to_purge(snapshot) or to_seal(snapshot) or to_join(snapshot)
+
+
+def can_grow(last: Part) -> bool:
+    """Whether small upserts still join this segment, if it is the last."""
+    return not last.segment.files and not is_full_tail(last.segment.rows, last.segment.nbytes)
+
+
+def is_full_tail(rows: int, nbytes: int) -> bool:
+    return rows >= _TAIL_ROWS or nbytes >= _TAIL_BYTES
+
+
+def is_behind(snapshot: Snapshot) -> bool:
+    """Whether merging has fallen so far behind that upserts should wait for it."""
+    total_bytes = dead_bytes = unsealed_bytes = 0
+    for part in snapshot.parts:
+        total_bytes += part.segment.nbytes
+        dead_bytes += part.dead_rows and part.dead_bytes
+        unsealed_bytes += 0 if part.segment.files else part.segment.nbytes
+    return (
+        dead_bytes > max(total_bytes // 4, _TAIL_BYTES)
+        or unsealed_bytes > 2 * MOST_UNSEALED_BYTES
+        or len(snapshot.parts) > 4 * _MOST_FULL_SEGMENTS
+    )

@@ -1,0 +1,66 @@
+"""Reads rows out of a collection: by id, a page at a time, or into a stored matrix. All of it blocks."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilemul._contract.collections import Id
+from tilemul._contract.dtypes import DTYPES, Array
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.records import Matrix
+from tilemul._contract.wire.raw import check_size
+from tilemul_service._collections.collection import Collection
+from tilemul_service._collections.filters import Filter
+from tilemul_service._collections.sealing import drafted_vectors
+from tilemul_service._collections.snapshot import Snapshot
+from tilemul_service._store.matrices import Matrices
+
+_MOST_VECTOR_BYTES = 1 << 30  # in one reply
+_PAGE_BYTES = 32 << 20
+
+
+class StoredRows(NamedTuple):
+    """Some rows, with their metadata as JSON text, and where the next page starts."""
+
+    ids: list[Id]
+    vectors: Array
+    metadata: list[bytes]
+    next: str | None
+
+
+def _rows(collection: Collection, snapshot: Snapshot, positions: Array, next: str | None) -> StoredRows:
+    shape, dtype = (len(positions), collection.settings.dim), DTYPES[collection.settings.dtype]
+    check_size(shape[0] * shape[1] * dtype.itemsize, _MOST_VECTOR_BYTES, "the vectors of so many rows")
+    listed, vectors = positions.tolist(), snapshot.copy_vectors(positions, np.empty(shape, dtype))
+    return StoredRows(snapshot.ids(listed), vectors, snapshot.metadata(listed), next)
+
+
+def get(collection: Collection, ids: Sequence[Id]) -> StoredRows:
+    snapshot = collection.snapshot()
+    positions = snapshot.find(ids)
+    return _rows(collection, snapshot, positions[positions >= 0], None)
+
+
+def page(collection: Collection, where: Filter, after: str | None, limit: int) -> StoredRows:
+    """The rows that match, in the order of their last write. `after` is a serial, which merges keep."""
+    if after is not None and not re.fullmatch("[0-9]{1,18}", after):
+        raise InvalidRequestError("after must be the `next` of the page before")
+    snapshot = collection.snapshot()
+    positions = snapshot.matching(where)
+    positions = positions[positions.searchsorted(snapshot.position_after(int(after or -1))) :]
+    row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
+    limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
+    following = str(snapshot.serials(positions[limit - 1 : limit])[0]) if len(positions) > limit else None
+    return _rows(collection, snapshot, positions[:limit], following)
+
+
+def to_matrix(
+    collection: Collection, matrices: Matrices, name: str | None, where: Filter
+) -> tuple[Matrix, list[Id]]:
+    snapshot = collection.snapshot()
+    if not len(positions := snapshot.matching(where)):
+        return matrices.put(_rows(collection, snapshot, positions, None).vectors, name), []
+    with drafted_vectors(collection.context.disk, snapshot, positions) as (vectors, draft):
+        return matrices.put(vectors, name, draft), snapshot.ids(positions.tolist())

@@ -1,0 +1,132 @@
+"""A segment: rows that never change, in the order in which they were written.
+
+Every row that is written takes the collection's next serial number, and keeps it through merges. A sealed
+segment is two stored contents, its vectors and its labels. An unsealed one lies in the database's tail.
+"""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul_service._collections.columns import Columns
+from tilemul_service._collections.labels import Labels, parsed
+from tilemul_service._store.contents import Content
+
+PARSED_AT_ONCE = 8192  # rows; this bounds both the Python objects alive and the time that the GIL is held
+_unsealed_numbers = itertools.count()
+
+
+def hashes_of(ids: Sequence[Any]) -> Array:
+    """Python's own hashes, which differ between processes, so they are never stored."""
+    return np.fromiter(map(hash, ids), np.int64, len(ids))
+
+
+@dataclass(frozen=True, eq=False)
+class IdIndex:
+    """Finds rows by id in 12 bytes a row, a tenth of what a dictionary takes."""
+
+    hashes: Array  # rising
+    rows: Array
+
+    @classmethod
+    def of(cls, hashes: Array) -> "IdIndex":
+        order = hashes.argsort()
+        return cls(hashes[order], order.astype(np.int32))
+
+    def by_row(self) -> Array:
+        hashes = np.empty_like(self.hashes)
+        hashes[self.rows] = self.hashes
+        return hashes
+
+    def matches(self, wanted: Array) -> tuple[Array, Array] | None:
+        """Every pair of a place in `wanted` and a row with that hash, or None if there is none."""
+        starts = self.hashes.searchsorted(wanted)
+        [places] = (self.hashes.take(starts, mode="clip") == wanted).nonzero()
+        if not len(places):
+            return None
+        counts = self.hashes.searchsorted(wanted[places], "right") - starts[places]
+        shifts = (starts[places] - (counts.cumsum() - counts)).repeat(counts)
+        return places.repeat(counts), self.rows[np.arange(len(shifts)) + shifts]
+
+
+@dataclass(eq=False)
+class Segment:
+    """At least one row. Only its columns, which are made on first use, ever change."""
+
+    first: int  # no row of it has a lower serial, and every row before it has
+    vectors: Array
+    labels: Labels
+    index: IdIndex
+    files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
+    known_columns: Columns | None = None
+    _parsing: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"
+        self.rows = len(self.vectors)
+        self.nbytes = self.vectors.nbytes + self.labels.nbytes
+        self.last = self.first + int(self.labels.offsets[-1])
+
+    @classmethod
+    def decode(
+        cls,
+        first: int,
+        vectors: Array,
+        stored_labels: Array,
+        files: tuple[Content, ...] = (),
+        index: IdIndex | None = None,
+    ) -> "Segment":
+        labels = Labels.decode(stored_labels, len(vectors))
+        if index is None:
+            runs = range(0, len(vectors), PARSED_AT_ONCE)
+            hashes = [hashes_of(labels.ids.between(at, at + PARSED_AT_ONCE)) for at in runs]
+            index = IdIndex.of(np.concatenate(hashes))
+        return cls(first, vectors, labels, index, files)
+
+    @classmethod
+    def of_files(cls, first: int, files: tuple[Content, ...], index: IdIndex | None = None) -> "Segment":
+        """Maps the files, which the caller holds, and checks them unless they have passed before."""
+        vectors, labels = (content.load().data for content in files)
+        assert isinstance(vectors, np.ndarray)
+        assert isinstance(labels, np.ndarray)
+        return cls.decode(first, vectors, labels, files, index)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Segment"]) -> "Segment":
+        """Unsealed neighbours as one, with their dead rows."""
+        first = parts[0].first
+        return cls(
+            first,
+            np.concatenate([part.vectors for part in parts]),
+            Labels.joined([part.labels for part in parts], [part.first - first for part in parts]),
+            IdIndex.of(np.concatenate([part.index.by_row() for part in parts])),
+        )
+
+    def columns(self) -> Columns:
+        if self.known_columns is None:
+            with self._parsing:
+                if self.known_columns is None:
+                    lines, runs = self.labels.metadata, range(0, self.rows, PARSED_AT_ONCE)
+                    parts = [Columns(lines.between(at, at + PARSED_AT_ONCE)) for at in runs]
+                    self.known_columns = parts[0] if len(parts) == 1 else Columns.joined(parts)
+        return self.known_columns
+
+    def serials(self, rows: Array) -> Array:
+        serials: Array = self.labels.offsets[rows] + self.first
+        return serials
+
+    def find(self, ids: Sequence[Any], wanted: IdIndex, live: Array | None) -> tuple[Array, Array] | None:
+        """The live rows that have one of these ids, whose index is `wanted`: each id's place, and its row."""
+        if (found := self.index.matches(wanted.hashes)) is None:
+            return None
+        places, rows = wanted.rows[found[0]], found[1]
+        if live is not None:
+            places, rows = places[live[rows]], rows[live[rows]]
+        own = parsed(self.labels.ids.texts(rows.tolist()))
+        same = np.array([id == ids[place] for id, place in zip(own, places.tolist(), strict=True)], bool)
+        return places[same], rows[same]

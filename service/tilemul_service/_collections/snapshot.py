@@ -1,0 +1,172 @@
+"""A collection at one moment. A write makes a new snapshot, so readers take no lock.
+
+A row's position counts every row of the segments in turn, dead ones too. It holds only within one snapshot.
+"""
+
+import functools
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.wire.raw import check_size
+from tilemul_service._collections.filters import EVERY_ROW, Filter
+from tilemul_service._collections.labels import parsed
+from tilemul_service._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
+from tilemul_workers._product.request import Segments
+
+_MOST_METADATA_BYTES = 1 << 30  # in one reply
+_CENTRE_SAMPLE = 255  # odd, so that a median is one of the values
+
+
+class Part(NamedTuple):
+    """A segment, and which of its rows have been neither deleted nor replaced."""
+
+    segment: Segment
+    live: Array | None = None  # None: all of them
+    dead_rows: int = 0
+
+    @classmethod
+    def of(cls, segment: Segment, live: Array) -> "Part":
+        dead_rows = len(live) - int(np.count_nonzero(live))
+        return cls(segment, live if dead_rows else None, dead_rows)
+
+    def mask(self) -> Array:
+        return np.ones(self.segment.rows, bool) if self.live is None else self.live
+
+    @property
+    def dead_bytes(self) -> int:
+        """An estimate, since rows' labels differ in length."""
+        return self.segment.nbytes * self.dead_rows // self.segment.rows
+
+    @property
+    def live_bytes(self) -> int:
+        return self.segment.nbytes - self.dead_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Its parts are in the order of their serials."""
+
+    parts: tuple[Part, ...] = ()
+    centre: Array | None = None  # the point that a Euclidean collection is packed about
+
+    @functools.cached_property
+    def matrix(self) -> Segments:
+        """Every position's vector. It must have a part."""
+        return Segments([(segment.cache_id, segment.vectors) for segment, *_ in self.parts], self.centre)
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """Each part's first position, and then the number of positions."""
+        return list(itertools.accumulate([part.segment.rows for part in self.parts], initial=0))
+
+    @functools.cached_property
+    def live_rows(self) -> int:
+        return self.edges[-1] - sum([part.dead_rows for part in self.parts])
+
+    @functools.cached_property
+    def _live(self) -> Array | None:
+        has_dead = self.live_rows < self.edges[-1]
+        return np.concatenate([part.mask() for part in self.parts]) if has_dead else None
+
+    def allowed(self, where: Filter) -> Array | None:
+        """For each position, whether its row is live and matches. None stands for all."""
+        if where == EVERY_ROW or not self.parts:
+            return self._live
+        matches: Array = np.concatenate([part.segment.columns().matches(where) for part in self.parts])
+        if self._live is not None:
+            matches &= self._live
+        return matches
+
+    def count(self, where: Filter) -> int:
+        allowed = None if where == EVERY_ROW else self.allowed(where)
+        return self.live_rows if allowed is None else int(np.count_nonzero(allowed))
+
+    def matching(self, where: Filter) -> Array:
+        """The positions of the live rows that match."""
+        allowed = self.allowed(where)
+        return np.arange(self.edges[-1]) if allowed is None else np.flatnonzero(allowed)
+
+    def find(self, ids: Sequence[Any], wanted: IdIndex | None = None) -> Array:
+        """The position of each id's live row, or -1. `wanted` is their index, if it is at hand."""
+        wanted = wanted or IdIndex.of(hashes_of(ids))
+        positions = np.full(len(ids), -1)
+        for (segment, live, _), edge in zip(self.parts, self.edges, strict=False):
+            if found := segment.find(ids, wanted, live):
+                positions[found[0]] = found[1].astype(np.int64) + edge
+        return positions
+
+    def position_after(self, serial: int) -> int:
+        """The first position whose row was written after that one."""
+        for (segment, *_), edge in zip(self.parts, self.edges, strict=False):
+            if segment.last > serial:
+                return edge + int(segment.labels.offsets.searchsorted(serial - segment.first, "right"))
+        return self.edges[-1]
+
+    def _by_part(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+        """For each part that has some of them: its number, their places in `positions`, and their rows."""
+        order = positions.argsort(kind="stable")
+        cuts = positions[order].searchsorted(self.edges).tolist()
+        for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            if start < stop:
+                yield number, order[start:stop], positions[order[start:stop]] - self.edges[number]
+
+    def serials(self, positions: Array) -> Array:
+        serials = np.empty(len(positions), np.int64)
+        for number, places, rows in self._by_part(positions):
+            serials[places] = self.parts[number].segment.serials(rows)
+        return serials
+
+    def copy_vectors(self, positions: Array, out: Array) -> Array:
+        """Fills `out` with their vectors, and takes little other memory."""
+        each = max(1, (4 << 20) // (out.shape[1] * out.itemsize))
+        for start in range(0, len(positions), each):
+            for number, places, rows in self._by_part(positions[start : start + each]):
+                out[start + places] = self.parts[number].segment.vectors[rows]
+        return out
+
+    def ids(self, positions: Sequence[int]) -> list[Any]:
+        runs = (positions[at : at + PARSED_AT_ONCE] for at in range(0, len(positions), PARSED_AT_ONCE))
+        return [id for run in runs for id in parsed(self._texts(run, "ids"))]
+
+    def metadata(self, positions: Sequence[int]) -> list[bytes]:
+        """Each row's JSON text."""
+        texts = self._texts(positions, "metadata")
+        check_size(sum(map(len, texts)), _MOST_METADATA_BYTES, "the metadata of so many rows")
+        return list(map(bytes, texts))
+
+    def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> list[memoryview]:
+        edges, texts = self.edges, []
+        for after, run in itertools.groupby(positions, functools.partial(bisect_right, edges)):
+            lines = getattr(self.parts[after - 1].segment.labels, of)
+            texts += lines.texts([position - edges[after - 1] for position in run])
+        return texts
+
+    def without(self, positions: Array) -> "Snapshot":
+        """The snapshot in which these rows are dead."""
+        parts = list(self.parts)
+        for number, _, rows in self._by_part(positions):
+            live = parts[number].mask().copy()
+            live[rows] = False
+            parts[number] = Part.of(parts[number].segment, live)
+        return Snapshot(tuple(parts), self.centre)
+
+    def replaced(self, run: range, *parts: Part) -> "Snapshot":
+        """The snapshot with these parts in place of a run of its own."""
+        return Snapshot((*self.parts[: run.start], *parts, *self.parts[run.stop :]), self.centre)
+
+    def centred(self) -> "Snapshot":
+        """The snapshot with a centre among its rows. Moving it costs a new packing, so a near one stays."""
+        if not len(positions := self.matching(EVERY_ROW)):
+            return self
+        sample = self.matrix[positions[np.arange(_CENTRE_SAMPLE) * len(positions) // _CENTRE_SAMPLE], :]
+        with np.errstate(all="ignore"):
+            centre = np.median(sample := sample.astype(np.float64), axis=0)
+            radius = np.median(np.linalg.norm(sample - centre, axis=1))
+            is_near = self.centre is not None and not np.linalg.norm(self.centre - centre) > radius / 2
+        return self if is_near else Snapshot(self.parts, centre)

@@ -1,0 +1,69 @@
+"""The background thread that reads collections after a start, and seals, merges and packs them."""
+
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from tilemul._contract.errors import Error, NotFoundError
+from tilemul_service._collections.collection import Collection
+from tilemul_service._collections.context import Context
+from tilemul_service._process.logs import log
+
+_TICK_SECONDS = 0.1
+_QUIET_SECONDS = 0.5  # packing waits for such a pause in the writes, so that it does not slow a load
+_RETRY_SECONDS = 10
+
+
+class Upkeep:
+    """It gives each collection that has changed one merge at a time, in turn."""
+
+    def __init__(self, context: Context, collections: Callable[[], list[Collection]]) -> None:
+        self._context, self._collections = context, collections
+        self._thread = threading.Thread(target=self._run, name="tilemul-upkeep", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Waits for the merge in hand. The context must be stopped."""
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _run(self) -> None:
+        for collection in self._collections():
+            self._attempt(collection, self._warm)
+        is_busy = False
+        while not self._context.stopped.wait(0 if is_busy else _TICK_SECONDS):
+            is_busy = False
+            for collection in self._collections():
+                if collection.changed is not None and collection.changed <= time.monotonic():
+                    is_busy |= self._attempt(collection, self._step)
+            self._context.reap()
+
+    def _warm(self, collection: Collection) -> bool:
+        collection.prepare(may_evict=False)
+        return False
+
+    def _step(self, collection: Collection) -> bool:
+        """Whether it merged."""
+        changed = collection.changed or 0
+        if collection.merge():
+            return True
+        if time.monotonic() - changed > _QUIET_SECONDS:
+            collection.caught_up(changed)
+        return False
+
+    def _attempt(self, collection: Collection, work: Callable[[Collection], bool]) -> bool:
+        try:
+            self._context.check_running()
+            return work(collection)
+        except NotFoundError:
+            pass  # it was dropped meanwhile
+        except Exception as error:
+            collection.changed = time.monotonic() + _RETRY_SECONDS
+            cause = str(error) if isinstance(error, Error | OSError) else traceback.format_exc()
+            if not self._context.stopped.is_set():
+                log(logging.WARNING, "could not merge or pack", collection=collection.name, error=cause)
+        return False

@@ -1,0 +1,195 @@
+"""`/v1/collections`."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from tilemul._contract.collections import CollectionRecord
+from tilemul._contract.names import NAME_PATTERN
+from tilemul._contract.wire import collection_replies as replies
+from tilemul._contract.wire import collection_requests as requests
+from tilemul._contract.wire.raw import Body, Buffer
+from tilemul_service._collections import products, reading, searches
+from tilemul_service._collections.collection import Collection
+from tilemul_service._collections.filters import parse_filter
+from tilemul_service._http.bodies import is_json, receive_body
+from tilemul_service._http.exchange import exchange_of, service_of
+from tilemul_service._http.negotiation import wants_binary
+from tilemul_service._http.paging import AFTER, Limit, Page
+from tilemul_service._http.replies import body_response, model_response
+from tilemul_service._http.waiting import in_thread_while_wanted
+from tilemul_service._routes import collection_schema as schema
+
+router = APIRouter(tags=["collections"])
+
+_T = TypeVar("_T")
+_ON_LOOP_BYTES = 64 << 10  # of a search's body, or its hits' metadata
+_ON_LOOP_HITS = 1024
+_Name = Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, examples=["docs"])]
+
+
+async def _receive(request: Request, name: str) -> tuple[Collection, Buffer]:
+    body = await receive_body(request, json_advice="send safetensors, or fewer rows at a time")
+    return service_of(request).collections[name], body
+
+
+def _is_binary(request: Request, body: Buffer) -> bool:
+    """Whether the reply is safetensors."""
+    return wants_binary(exchange_of(request).header(b"accept"), in_json=not len(body) or is_json(body))
+
+
+async def _computed(work: Callable[[], _T], *, on_loop: bool) -> _T:
+    return work() if on_loop else await asyncio.to_thread(work)
+
+
+@router.get("/v1/collections")
+async def list_collections(
+    request: Request, limit: Limit = 100, after: Annotated[str | None, Query(description=AFTER)] = None
+) -> Page[CollectionRecord]:
+    """Lists the collections in the order of their names."""
+    items, following = await asyncio.to_thread(service_of(request).collections.page, limit, after)
+    return Page(items=items, next=following)
+
+
+@router.put(
+    "/v1/collections/{name}",
+    status_code=201,
+    response_model=CollectionRecord,
+    responses={200: {"model": CollectionRecord, "description": "It exists already, with these settings."}},
+    openapi_extra=schema.CREATE,
+)
+async def create_collection(request: Request, name: _Name) -> Response:
+    """Creates an empty collection. If one of that name has other settings, it is a 409."""
+    exchange, body = exchange_of(request), await receive_body(request)
+
+    def create() -> Response:
+        collection, is_new = exchange.service.collections.create(name, requests.decode_settings(body))
+        location = exchange.location(f"/v1/collections/{name}")
+        return model_response(collection.describe(), 201 if is_new else 200, location)
+
+    return await asyncio.to_thread(create)
+
+
+@router.get("/v1/collections/{name}")
+async def get_collection(request: Request, name: _Name) -> CollectionRecord:
+    return await asyncio.to_thread(service_of(request).collections[name].describe)
+
+
+@router.delete("/v1/collections/{name}", status_code=204)
+async def drop_collection(request: Request, name: _Name) -> None:
+    """Deletes the collection and all its rows."""
+    await asyncio.to_thread(service_of(request).collections.drop, name)
+
+
+@router.post("/v1/collections/{name}/upsert", response_model=replies.Upserted, openapi_extra=schema.UPSERT)
+async def upsert_rows(request: Request, name: _Name) -> Response:
+    """Adds rows, and replaces those with the same ids. It is atomic, and on the disk before its reply."""
+    collection, body = await _receive(request, name)
+
+    def upsert() -> int:
+        rows = requests.decode_upsert(body, collection.settings.dim, collection.settings.dtype)
+        collection.upsert(rows.ids, rows.vectors, rows.texts)
+        return len(rows.ids)
+
+    return model_response(replies.Upserted(upserted=await asyncio.to_thread(upsert)), 200, {})
+
+
+@router.post("/v1/collections/{name}/delete", response_model=replies.Deleted, openapi_extra=schema.DELETE)
+async def delete_rows(request: Request, name: _Name) -> Response:
+    """Deletes rows by id, by filter, or by both. A missing id is no error."""
+    collection, body = await _receive(request, name)
+
+    def delete() -> int:
+        ids, where = requests.decode_delete(body)
+        return collection.delete(ids, parse_filter(where))
+
+    return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
+
+
+@router.post("/v1/collections/{name}/search", responses=schema.HITS, openapi_extra=schema.SEARCH)
+async def search_rows(request: Request, name: _Name) -> Response:
+    """Finds each query's best rows among those that match, exactly, and best first."""
+    collection, body = await _receive(request, name)
+    binary = _is_binary(request, body)
+
+    def decode() -> products.Query:
+        search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
+        return products.Query(search, parse_filter(search.where))
+
+    query = await _computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
+    if len(body) <= 16 * _ON_LOOP_BYTES and searches.is_small(query.search):
+        found = await asyncio.wrap_future(service_of(request).collections.searches.submit(collection, query))
+    else:
+        [found] = await in_thread_while_wanted(
+            request, lambda check: searches.search(collection, [query], check)
+        )
+
+    def encode() -> Body:
+        counts = None if query.search.single else found.counts
+        return replies.encode_hits(found.ids, found.scores, found.metadata, counts, binary=binary)
+
+    is_short = len(found.ids) + len(found.counts) <= _ON_LOOP_HITS
+    is_short = is_short and sum(map(len, found.metadata or ())) <= 16 * _ON_LOOP_BYTES
+    return body_response(await _computed(encode, on_loop=is_short), {})
+
+
+async def _rows_response(request: Request, body: Buffer, read: Callable[[], reading.StoredRows]) -> Response:
+    binary = _is_binary(request, body)
+    return body_response(await asyncio.to_thread(lambda: replies.encode_rows(*read(), binary=binary)), {})
+
+
+@router.post("/v1/collections/{name}/get", responses=schema.ROWS, openapi_extra=schema.GET)
+async def get_rows(request: Request, name: _Name) -> Response:
+    """The rows with these ids, in the order asked, without the missing ones."""
+    collection, body = await _receive(request, name)
+    return await _rows_response(request, body, lambda: reading.get(collection, requests.decode_get(body)))
+
+
+@router.post("/v1/collections/{name}/rows", responses=schema.ROWS, openapi_extra=schema.PAGE)
+async def list_rows(request: Request, name: _Name) -> Response:
+    """A page of the rows that match, in the order in which they were last written."""
+    collection, body = await _receive(request, name)
+
+    def read() -> reading.StoredRows:
+        where, after, limit = requests.decode_rows(body)
+        return reading.page(collection, parse_filter(where), after, limit)
+
+    return await _rows_response(request, body, read)
+
+
+@router.post("/v1/collections/{name}/count", openapi_extra=schema.COUNT)
+async def count_rows(request: Request, name: _Name) -> replies.Counted:
+    """Counts the rows that match."""
+    collection, body = await _receive(request, name)
+
+    def count() -> int:
+        where = parse_filter(requests.decode_count(body))
+        return collection.snapshot().count(where)
+
+    return replies.Counted(count=await asyncio.to_thread(count))
+
+
+@router.post(
+    "/v1/collections/{name}/matrix",
+    status_code=201,
+    response_model=replies.Exported,
+    openapi_extra=schema.MATRIX,
+)
+async def export_matrix(request: Request, name: _Name) -> Response:
+    """Stores the vectors of the rows that match as an ordinary matrix, and gives each row's id."""
+    exchange, (collection, body) = exchange_of(request), await _receive(request, name)
+
+    def export() -> Response:
+        matrix_name, where = requests.decode_matrix(body)
+        matrix, ids = reading.to_matrix(
+            collection, exchange.service.matrices, matrix_name, parse_filter(where)
+        )
+        location = exchange.location(f"/v1/matrices/{matrix.id}")
+        return model_response(replies.Exported.model_construct(matrix=matrix, ids=ids), 201, location)
+
+    return await asyncio.to_thread(export)
+
+
+SHORTCUTS = {"/v1/collections/{name}/search": search_rows, "/v1/collections/{name}/upsert": upsert_rows}
