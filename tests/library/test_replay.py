@@ -104,3 +104,32 @@ def test_new_values_keep_the_key():
         return replay_key(product, merge_key(product))
 
     assert key(np.ones((2, 40))) == key(np.zeros((2, 40))) is not None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint8", "bool"])
+@pytest.mark.parametrize(
+    "options",
+    [*FLOAT_OPTIONS[:5], {"transpose_a": True, "transpose_b": True}, {"metric": "euclidean"}],
+    ids=str,
+)
+def test_a_product_with_nothing_stored_is_replayed_with_new_values_on_both_sides(dtype, options):
+    with tilemul.embedded() as lib:
+        for shape, order in itertools.product([(40,), (40, 40)], "CCCF"):
+            a, b = (RANDOM.integers(-2, 99, size).astype(dtype, order) for size in (shape, (40, 40)))
+            with tilemul.embedded() as fresh:
+                expected = fresh.matmul(a, b, **options)
+            np.testing.assert_array_equal(lib.matmul(a, b, **options), expected, strict=True)
+        assert lib._library.scheduler.counters["replays"] == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("int64", {}), ("float32", {"metric": "cosine"}), ("float32", {"cache_b": "always"})],
+)
+def test_what_depends_on_the_second_sides_values_is_not_replayed(dtype, options):
+    with tilemul.embedded() as lib, tilemul.embedded() as fresh:
+        for top in (5, 6, 7, 8, 2**50):
+            a, b = np.ones((2, 40), np.int8), (np.eye(40) + top).astype(dtype)
+            result = lib.matmul(a, b, **options)
+        np.testing.assert_array_equal(result, fresh.matmul(a, b, **options))
+        assert lib._library.scheduler.counters["replays"] == 0

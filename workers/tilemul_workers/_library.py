@@ -47,6 +47,14 @@ def _plain_bools(values: Array) -> Array:
     return plain
 
 
+def _is_plain(operand: Operand) -> bool:
+    return operand.stored_id is not None or (type(operand.data) is np.ndarray and operand.typed)
+
+
+def _form(operand: Operand) -> Hashable:
+    return operand.stored_id or (operand.data.shape, operand.data.dtype)
+
+
 def _own_copy(values: Array) -> Array:
     copy = np.array(_plain_bools(values), DTYPES[values.dtype.name], order="C")
     copy.flags.writeable = False
@@ -124,16 +132,11 @@ class Library:
 
     def multiply(self, a: Operand, b: Operand, options: Options) -> Result:
         """A request that comes again with only new inline values is replayed without a second check."""
-        inline = b if a.stored_id else a
-        if not (
-            type(inline.data) is np.ndarray
-            and inline.typed
-            and options.model_fields_set.isdisjoint(ARRAY_OPTIONS)
-        ):
+        if not (_is_plain(a) and _is_plain(b) and options.model_fields_set.isdisjoint(ARRAY_OPTIONS)):
             return self.scheduler.multiply(self.check(a, b, options))
-        signature = id(options), a.stored_id, b.stored_id, inline.data.shape, inline.data.dtype
+        signature = id(options), _form(a), _form(b)
         if known := self._replay_keys.get(signature):
-            if arrays := self.scheduler.replay(known[0], inline.data):
+            if arrays := self.scheduler.replay(known[0], {"a": a.data, "b": b.data}):
                 return arrays
             return self.scheduler.multiply(self.check(a, b, options))
         product = self.check(a, b, options)

@@ -31,7 +31,8 @@ class Conversion(NamedTuple):
         if shift is not None:
             values = values.astype(np.int64) - (shift if shift.size == 1 else shift[lines, None])
         if self.flips_sign_bit:
-            moved: Array = values.astype(np.uint8, copy=False) ^ np.uint8(0x80)
+            unsigned = values.view(np.uint8) if values.itemsize == 1 else values.astype(np.uint8)
+            moved: Array = unsigned ^ np.uint8(0x80)
             return moved.view(dtype)
         return values.astype(dtype, copy=False)
 

@@ -104,6 +104,11 @@ class Product:
         return self.item_columns or self.b.lines
 
     @property
+    def matrices(self) -> dict[str, Array | Csr | Segments]:
+        """By the names that the request gave them."""
+        return {self.a.name: self.a.matrix, self.b.name: self.b.matrix}
+
+    @property
     def real_type(self) -> str:
         """The float type in which the steps after a sum are computed."""
         return "float64" if self.sums == "integer" else self.sums

@@ -26,7 +26,7 @@ from tilemul_workers._running.backend import Backend, Shard, view_of
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
 from tilemul_workers._running.loader import ShardLoader
-from tilemul_workers._running.replay import Replay, Replays, can_replay
+from tilemul_workers._running.replay import Matrices, Replay, Replays, can_replay
 from tilemul_workers._running.run import Run
 
 _STEPS_AT_ONCE = 16
@@ -53,14 +53,16 @@ class Executor:
         plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
-    def replay(self, key: Hashable | None, inline: Any, mask: Mask | None) -> tuple[Result, Extent] | None:
-        """Runs this inline matrix on an earlier plan, if one has the replay key. Also gives its one tile."""
+    def replay(
+        self, key: Hashable | None, matrices: Matrices, mask: Mask | None
+    ) -> tuple[Result, Extent] | None:
+        """Runs these operands on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
         if replay is None or not self._cache.pin_hits(replay.shard_keys):
             return None
         try:
             self.counters.add("replays")
-            return replay.run(inline, mask), replay.extent
+            return replay.run(matrices, mask), replay.extent
         finally:
             self._cache.unpin(replay.shard_keys)
 
@@ -192,7 +194,8 @@ class Executor:
             run.advance(share / len(plan.tiles))
         if key is not None and plan.tiles and can_replay(plan, tile) and self._replays.has_seen(key):
             held = [shard for shard in shards if isinstance(shard, Shard)]
-            self._replays.keep(key, Replay(run.product, plan, tile), self._backend.nodes(), held)
+            replay = Replay(run.product, plan, tile, view_of(shards[0]))
+            self._replays.keep(key, replay, self._backend.nodes(), held)
 
 
 def _tall(product: Product, out: Arrays) -> Arrays:

@@ -66,12 +66,29 @@ def merge_key(product: Product) -> Hashable | None:
     return sides, _of_options(options, given)
 
 
+def _is_planned_by_type(side: Side) -> bool:
+    """Whether its values play no part in a plan. Those of wide integers choose the kernel."""
+    return not (side.matrix.dtype.kind in "iu" and side.matrix.dtype.itemsize > 1)
+
+
+def _unstored_key(product: Product) -> Hashable | None:
+    """The replay key of a product whose two sides both came with the request."""
+    sides, options = (product.a, product.b), product.options
+    if product.mask or product.batch or options.metric == "cosine":
+        return None
+    if any(x.stored_id or x.is_reused or x.is_sparse or not _is_planned_by_type(x) for x in sides):
+        return None
+    forms = [(side.name, side.transposed, side.matrix.shape, side.matrix.dtype) for side in sides]
+    return *forms, _of_options(options, options.model_fields_set), *product.outputs.values()
+
+
 def replay_key(product: Product, merge_key: Hashable | None, *, merged: bool = False) -> Hashable | None:
     """All that a plan depends on. None if that includes inline values, or the result's size."""
     inline, options = inline_side(product), product.options
-    dtype = inline.matrix.dtype
-    if merge_key is None or product.is_sparse or (dtype.kind in "iu" and dtype.itemsize > 1):
+    if product.is_sparse or not _is_planned_by_type(inline):
         return None
+    if merge_key is None:
+        return _unstored_key(product)
     has_mask, names = product.mask is not None, options.model_fields_set & PER_ROW_OPTIONS
     per_row = _of_options(options, names - _MASK_OPTIONS if has_mask else names)
     return merge_key, per_row, has_mask, inline.lines, *product.outputs.values(), merged

@@ -6,12 +6,14 @@ product before has just emptied. A replay keeps their outcome, and lasts only as
 
 import dataclasses
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._cache.packed_side import Conversion
+from tilemul_workers._engine.forms import FORMS, pack_shard
 from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._planning.norms import inverse_norms
 from tilemul_workers._planning.plan import Plan
@@ -20,33 +22,56 @@ from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product, Side
 from tilemul_workers._running.backend import Node, Shard
 
+Matrices = Mapping[str, Any]
+"""A request's two operands, as "a" and "b". A replay reads only the inline ones."""
+
 _MOST_REPLAYS = 128
-_MOST_REPLAY_BYTES = 1 << 19  # for its vectors, such as a bias. Norms are kept anyway
+_MOST_REPLAY_BYTES = 1 << 19  # for vectors such as a bias, and panels of its own. Norms are kept anyway
 
 
 def can_replay(plan: Plan, tile: BoundTile) -> bool:
-    """Whether the plan is one tile that reads its inline side where it lies, and keeps little alive."""
+    """Whether the plan is one tile that reads its narrow side where it lies, and keeps little alive."""
+    wide, own_bytes = plan.wide, tile.own_bytes - np.asarray(plan.epilogue.column_norm).nbytes
+    is_repacked = wide.ids == (None,) and wide.form == "panels" and len(wide.sharding.sizes) == 1
     return (
         len(plan.tiles) == 1
-        and plan.wide.cached
+        and (wide.cached or is_repacked)
         and FORMS[plan.narrow.form].optional
-        and tile.own_bytes - np.asarray(plan.epilogue.column_norm).nbytes <= _MOST_REPLAY_BYTES
+        and own_bytes + (0 if wide.cached else wide.sharding.nbytes) <= _MOST_REPLAY_BYTES
     )
+
+
+class _Reader(NamedTuple):
+    """How an inline operand becomes a side's lines."""
+
+    name: str
+    transposed: bool
+    conversion: Conversion
+
+    def lines(self, matrices: Matrices) -> Array:
+        matrix: Array = matrices[self.name]
+        return matrix[None] if matrix.ndim == 1 else matrix.T if self.transposed else matrix
 
 
 class Replay:
     """A plan of one tile, bound to its shards. It keeps neither operand alive."""
 
-    def __init__(self, product: Product, plan: Plan, tile: BoundTile) -> None:
-        self._transposed, self._conversion, self._tile = plan.narrow.transposed, plan.narrow.conversion, tile
+    def __init__(self, product: Product, plan: Plan, tile: BoundTile, first_shard: Array) -> None:
+        self._narrow, self._wide = (
+            _Reader(side.name, side.transposed, side.conversion) for side in (plan.narrow, plan.wide)
+        )
+        self._tile, self._panels = tile, None if plan.wide.cached else first_shard
         self._kind, self._outputs, self._dtype = product.output_kind, product.outputs, product.dtype
         self._row_norm = plan.epilogue.row_norm  # the tile reads these where they lie
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
         tile.tile = self._unmasked = dataclasses.replace(tile.tile, mask=None)
 
-    def run(self, inline: Array, mask: Mask | None) -> Result:
-        """The result for an inline operand of the same shape and type as before, and a mask if it had one."""
-        lines = inline[None] if inline.ndim == 1 else inline.T if self._transposed else inline
+    def run(self, matrices: Matrices, mask: Mask | None) -> Result:
+        """The result for operands of the same shapes and types as before, and a mask if it had one."""
+        lines = self._narrow.lines(matrices)
+        if self._panels is not None:
+            wide = self._wide.conversion.apply(self._wide.lines(matrices))
+            pack_shard(self._unmasked.wide[0], wide, self._panels)
         if self._row_norm is not None:
             self._row_norm[:, 0] = inverse_norms(
                 Side("a", lines, False, None, "never"), self._row_norm.dtype.name
@@ -56,7 +81,7 @@ class Replay:
             own = mask.part(slice(top, bottom), slice(left, right))
             self._tile.tile = dataclasses.replace(self._unmasked, mask=own)
         try:
-            arrays = self._kind.finished(self._tile.run(self._conversion.apply(lines)), self._dtype)
+            arrays = self._kind.finished(self._tile.run(self._narrow.conversion.apply(lines)), self._dtype)
         finally:
             self._tile.tile = self._unmasked
         return {name: arrays[name].reshape(shape) for name, (shape, *_) in self._outputs.items()}

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, UnavailableError
 from tilemul._contract.reports import CacheInfo
 from tilemul._contract.wire.raw import Allocate
@@ -21,8 +20,9 @@ from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.executor import Executor
-from tilemul_workers._running.keys import inline_side, merge_key, replay_key
+from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.merging import SMALL_OPERATIONS, MergeQueue, merge, split
+from tilemul_workers._running.replay import Matrices
 from tilemul_workers._running.run import Run, explained
 
 _log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Scheduler:
                     return run.future.result()
             try:
                 key = replay_key(product, merge_key(product))
-                if replayed := self._executor.replay(key, inline_side(product).matrix, product.mask):
+                if replayed := self._executor.replay(key, product.matrices, product.mask):
                     return replayed[0]
                 outcome = self._plan_and_try(run := Run(product), key, 1)
             finally:
@@ -121,12 +121,12 @@ class Scheduler:
         except Exception as error:
             raise explained(error, product) from error.__cause__
 
-    def replay(self, key: Hashable | None, inline: Array) -> Result | None:
+    def replay(self, key: Hashable | None, matrices: Matrices) -> Result | None:
         """The result for new inline values and no mask, on the calling thread. With None, ask `multiply`."""
         if not self._small_turn.acquire(blocking=False):
             return None
         try:
-            replayed = self._executor.replay(key, inline, None)
+            replayed = self._executor.replay(key, matrices, None)
         except (SumOverflowError, MemoryError):
             return None
         finally:
@@ -192,7 +192,7 @@ class Scheduler:
         """Its result. For a product that turns out not to be small, its reserved plan."""
         run.check()
         start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
-        if replayed := self._executor.replay(key, inline_side(run.product).matrix, run.product.mask):
+        if replayed := self._executor.replay(key, run.product.matrices, run.product.mask):
             run.replayed(start, replayed[1])
             return replayed[0]
         return self._plan_and_try(run, key, merged)
