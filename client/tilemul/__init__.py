@@ -44,7 +44,7 @@ _MODULES = {
     "tilemul._sdk.matrix": ("AsyncMatrix", "Matrix"),
     "tilemul._sdk.embedded": ("Embedded", "embedded", "matmul", "topk"),
 }
-_EXTRAS = ("sklearn",)  # public modules that need another package
+_EXTRAS = ("langchain", "sklearn")  # public modules that need another package
 
 if TYPE_CHECKING:
     from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned, SidePlan, WorkerInfo
