@@ -164,42 +164,60 @@ def scattered(server: Server) -> None:
         row(f"{case}, {len(ids):,} rows", race(_in_turn(docs.search, batches), plain, _ROUNDS), 0.85)
 
 
+def _positions(docs: tilemul.Collection) -> vector_stores.Search:
+    return lambda query, bound: [int(id[1:]) for id in docs.search(query, K, where=_below(bound)).ids]
+
+
+def _case(bound: int | None) -> str:
+    return "no filter" if bound is None else f"{bound}% match"
+
+
+def _against_the_fastest(
+    ours: vector_stores.Search, stores: dict[str, vector_stores.Search], bound: int | None, goal: float
+) -> None:
+    """Each store's result is checked. Some take seconds, so only those near the best are raced."""
+    queries, seconds = _corpus(1)[1], {}
+    expected = set(ours(queries[0], bound))
+    for name, search in stores.items():
+        start = time.perf_counter()
+        assert set(search(queries[0], bound)) == expected, name
+        seconds[name] = time.perf_counter() - start
+        if seconds[name] < 0.5:
+            seconds[name] = min(_seconds(search, query, bound) for query in queries[1:3])
+    near = [name for name in stores if seconds[name] < 2 * min(seconds.values())]
+    peers = {name: _in_turn(stores[name], queries, bound) for name in near}
+    row(_case(bound), race(_in_turn(ours, queries, bound), peers, _ROUNDS, 0.15), goal)
+
+
 def rivals(server: Server) -> None:
-    corpus, queries = _corpus(100_000)
-    heading(f"Collections: one query in {len(corpus):,} rows, against stores in the caller's process")
-    docs, given = _loaded(server.tm, "rivals", corpus), (corpus, _buckets(len(corpus)), server.folder)
-
-    def ours(query: np.ndarray, bound: int | None) -> list[int]:
-        return [int(id[1:]) for id in docs.search(query, K, where=_below(bound)).ids]
-
-    def recall(search: vector_stores.Search, bound: int | None, count: int) -> float:
-        return (
-            np.mean([len({*search(query, bound)} & {*ours(query, bound)}) for query in queries[:count]]) / K
-        )
-
-    def against(stores: dict[str, vector_stores.Search], bound: int | None, goal: float | None) -> None:
-        case = "no filter" if bound is None else f"{bound}% match"
-        if goal is None:
-            case += f"; its recall is {recall(*stores.values(), bound, 32):.3f}"
-        else:
-            assert all(recall(search, bound, 1) == 1 for search in stores.values())
-        peers = {name: _in_turn(search, queries, bound) for name, search in stores.items()}
-        best = min(peers, key=lambda name: min(_seconds(peers[name]) for _ in range(2)))
-        row(case, race(_in_turn(ours, queries, bound), {best: peers[best]}, _ROUNDS, 0.15), goal)
-
+    heading("Collections: one query in 100,000 rows, against exact stores in the caller's process")
+    corpus, _ = _corpus(100_000)
+    ours, given = (
+        _positions(_loaded(server.tm, "rivals", corpus)),
+        (corpus, _buckets(len(corpus)), server.folder),
+    )
     stores = {"FAISS": vector_stores.faiss_bitmap(*given)}
     for bound in (10, 50):
-        against(stores, bound, 2)
+        _against_the_fastest(ours, stores, bound, 2)
     stores = {
         "LanceDB": vector_stores.lance(*given),
         "sqlite-vec": vector_stores.sqlite_vec(*given),
         "Qdrant": vector_stores.qdrant_local(*given),
     }
     for bound in (1, 10, None):
-        against(stores, bound, 3)
-    stores = {"Chroma": vector_stores.chroma(*given)}
+        _against_the_fastest(ours, stores, bound, 3)
+
+
+def chroma(server: Server) -> None:
+    heading("Collections: one query in 100,000 rows, against Chroma, which is approximate")
+    corpus, queries = _corpus(100_000)
+    ours = _positions(_loaded(server.tm, "chroma", corpus))
+    theirs = vector_stores.chroma(corpus, _buckets(len(corpus)), server.folder)
     for bound in (1, 10, None):
-        against(stores, bound, None)
+        recall = np.mean([len({*theirs(query, bound)} & {*ours(query, bound)}) for query in queries[:32]]) / K
+        peers = {"Chroma": _in_turn(theirs, queries, bound)}
+        outcome = race(_in_turn(ours, queries, bound), peers, _ROUNDS, 0.15)
+        row(f"{_case(bound)}; its recall is {recall:.3f}", outcome, None)
 
 
 async def _post_for_a_while(url: str, path: str, bodies: list[Body], pace_seconds: float = 0) -> list[float]:
@@ -306,6 +324,7 @@ def footprint(server: Server) -> None:
 
 
 SUITES = {
-    f"collection_{suite.__name__}": suite for suite in (one_row, loading, scattered, rivals, crowd, footprint)
+    f"collection_{suite.__name__}": suite
+    for suite in (one_row, loading, scattered, rivals, chroma, crowd, footprint)
 }
 CONTEXT = _server

@@ -5,7 +5,6 @@ positions of the ten best rows whose bucket is below the bound. A bound of None 
 quickest of its metrics that rank unit vectors as cosine does.
 """
 
-import sqlite3
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -52,22 +51,23 @@ def lance(vectors: np.ndarray, buckets: np.ndarray, folder: Path) -> Search:
 
 
 def sqlite_vec(vectors: np.ndarray, buckets: np.ndarray, folder: Path) -> Search:
+    import apsw  # not every Python's sqlite3 loads extensions
     import sqlite_vec
 
-    database = sqlite3.connect(":memory:")
+    database = apsw.Connection(":memory:")
     database.enable_load_extension(True)
     sqlite_vec.load(database)
     database.execute(
         f"CREATE VIRTUAL TABLE rows USING vec0(vector float[{vectors.shape[1]}], bucket integer)"
     )
     with database:
-        rows = zip(range(len(vectors)), vectors, buckets.tolist(), strict=True)
+        rows = zip(range(len(vectors)), map(bytes, vectors), buckets.tolist(), strict=True)
         database.executemany("INSERT INTO rows(rowid, vector, bucket) VALUES (?, ?, ?)", rows)
 
     def search(query: np.ndarray, bound: int | None) -> list[int]:
         narrowed = "" if bound is None else f" AND bucket < {bound}"
         found = database.execute(
-            f"SELECT rowid FROM rows WHERE vector MATCH ? AND k = {K}{narrowed}", [query]
+            f"SELECT rowid FROM rows WHERE vector MATCH ? AND k = {K}{narrowed}", [bytes(query)]
         )
         return [row for (row,) in found]
 
@@ -96,7 +96,7 @@ def chroma(vectors: np.ndarray, buckets: np.ndarray, folder: Path) -> Search:
     import chromadb
 
     client = chromadb.EphemeralClient(chromadb.Settings(anonymized_telemetry=False))
-    rows = client.create_collection("rows", {"hnsw": {"space": "ip"}}, embedding_function=None)
+    rows = client.create_collection("rows", configuration={"hnsw": {"space": "ip"}}, embedding_function=None)
     for part in np.split(np.arange(len(vectors)), range(5000, len(vectors), 5000)):
         metadata = [{"bucket": bucket} for bucket in buckets[part].tolist()]
         rows.add(list(map(str, part)), vectors[part], metadata)
