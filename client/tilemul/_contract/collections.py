@@ -213,6 +213,18 @@ def checked_queries(queries: Any, dim: int, dtype: str) -> Array:
     return matrix[0] if is_single else matrix
 
 
+def check_filter_depth(where: Any, operator: str = "", depth: int = 0) -> None:
+    """Refuse a filter that nests too deep, before a JSON writer does so without naming the operator."""
+    if depth > MAX_FILTER_DEPTH:
+        raise InvalidRequestError(
+            f"in the filter, {operator} nests too deep; the limit is {MAX_FILTER_DEPTH} levels"
+        )
+    for name, operand in where.items() if isinstance(where, dict) else ():
+        if name in ("$and", "$or", "$not"):
+            for part in operand if isinstance(operand, list | tuple) else [operand]:
+                check_filter_depth(part, name, depth + 1)
+
+
 def _json_value(value: Any) -> Any:
     """What to write for a value that JSON has no form for."""
     if isinstance(value, LongList | LongObject):

@@ -27,6 +27,7 @@ _COMMANDS = {
     "ls": _Entry("matrices", "List the stored matrices."),
     "rm": _Entry("matrices", "Delete stored matrices."),
     "prune": _Entry("matrices", "Free the old content of names that have moved."),
+    "collections": _Entry("collections", "Create, load, search and delete collections."),
     "jobs": _Entry("monitoring", "List jobs, or cancel, trace or collect one."),
     "status": _Entry("monitoring", "Show a server's workers and cache."),
 }

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from tilemul._contract.collections import MAX_FILTER_DEPTH, MAX_FILTER_OPERATORS, MAX_FILTER_VALUES
+from tilemul._contract.collections import MAX_FILTER_OPERATORS, MAX_FILTER_VALUES, check_filter_depth
 from tilemul._contract.errors import InvalidRequestError
 
 KeyRange: TypeAlias = tuple[bytes, bytes]  # from the first, up to but without the second
@@ -71,7 +71,8 @@ def _sortable(number: float) -> bytes:
 
 def parse_filter(where: Any) -> Filter:
     """The filter that a JSON value stands for. None and an empty object give `EVERY_ROW`."""
-    return EVERY_ROW if where is None else _Parser().filter(where, "where", depth=0)
+    check_filter_depth(where)
+    return EVERY_ROW if where is None else _Parser().filter(where, "where")
 
 
 def _combined(kind: Literal["and", "or"], parts: list[Filter]) -> Filter:
@@ -93,17 +94,15 @@ class _Parser:
     def __init__(self) -> None:
         self._operators = self._values = 0
 
-    def filter(self, where: Any, within: str, depth: int) -> Filter:
+    def filter(self, where: Any, within: str) -> Filter:
         if not isinstance(where, dict):
             raise _invalid(f"{within} takes an object of fields and operators, not {_kind_of(where)}")
-        if depth > MAX_FILTER_DEPTH:
-            raise _invalid(f"{within} nests too deep; the limit is {MAX_FILTER_DEPTH} levels")
         if not where:
             self._count(within, values=0)
         parts = []
         for name, operand in where.items():
             if name.startswith("$"):
-                parts.append(self._logical(name, operand, depth))
+                parts.append(self._logical(name, operand))
             elif not isinstance(operand, dict):
                 parts.append(self._condition(name, "$eq", operand))
             elif not operand:
@@ -119,15 +118,15 @@ class _Parser:
         if self._values > MAX_FILTER_VALUES:
             raise _invalid(f"{operator} passes the limit of {MAX_FILTER_VALUES:,} values")
 
-    def _logical(self, operator: str, operand: Any, depth: int) -> Filter:
+    def _logical(self, operator: str, operand: Any) -> Filter:
         if operator not in ("$and", "$or", "$not"):
             raise _invalid(f"{operator[:60]!r} is an unknown operator here; use a field, $and, $or or $not")
         self._count(operator, values=0)
         if operator == "$not":
-            return Filter("not", (self.filter(operand, operator, depth + 1),))
+            return Filter("not", (self.filter(operand, operator),))
         if not isinstance(operand, list) or not operand:
             raise _invalid(f"{operator} takes a list of one filter or more")
-        parts = [self.filter(item, f"each item of {operator}", depth + 1) for item in operand]
+        parts = [self.filter(item, f"each item of {operator}") for item in operand]
         return _combined("and" if operator == "$and" else "or", parts)
 
     def _condition(self, field: str, operator: str, operand: Any) -> Filter:

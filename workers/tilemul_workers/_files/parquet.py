@@ -3,6 +3,7 @@
 PyArrow takes long to import, so this module is imported only when such a file comes.
 """
 
+import contextlib
 import itertools
 import mmap
 import re
@@ -21,7 +22,7 @@ from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._product.request import Operand
 
-_INDEX_NAME = re.compile(r"__index_level_\d+__")  # pandas' name for it, which outlives pandas' metadata
+INDEX_NAME = re.compile(r"__index_level_\d+__")  # pandas' name for it, which outlives pandas' metadata
 _STRAY_INDEX_NAME = re.compile(r"(Unnamed: 0(\.\d+)?)?")  # an index that has been through a CSV file
 _NUMBER_AS_TEXT = re.compile(r"\s*(\[\s*[-+]?\.?\d.*|[-+]?\.?\d[\d.,]*(e[-+]?\d+)?\s*)", re.I | re.S)
 _SAMPLED_ROWS = 64
@@ -29,16 +30,23 @@ _MOST_NAMES_SHOWN = 10
 
 
 def read(buffer: Buffer, reading: Reading) -> Operand:
+    with opened(buffer) as (file, types):
+        names = _choose(file, types, reading)
+        skipped = [] if reading.tensor is not None else sorted(types.keys() - names)
+        notes = [f"skipped {_columns(skipped)}"] if skipped else []
+        chosen = {name: types[name] for name in names}
+        return Operand(_matrix(file, chosen, len(buffer), reading), notes=notes)
+
+
+@contextlib.contextmanager
+def opened(buffer: Buffer) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The file, and its columns' types. PyArrow's errors within the block become ours."""
     try:
         with pq.ParquetFile(pa.BufferReader(pa.py_buffer(buffer)), pre_buffer=False) as file:
             types = {field.name: field.type for field in file.schema_arrow}
             if len(types) < len(file.schema_arrow):
                 raise BadFileError("the Parquet file holds two columns of the same name")
-            names = _choose(file, types, reading)
-            skipped = [] if reading.tensor is not None else sorted(types.keys() - names)
-            notes = [f"skipped {_columns(skipped)}"] if skipped else []
-            chosen = {name: types[name] for name in names}
-            return Operand(_matrix(file, chosen, len(buffer), reading), notes=notes)
+            yield file, types
     except Error:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -55,9 +63,9 @@ def _choose(file: Any, types: dict[str, Any], reading: Reading) -> list[str]:
     match file.schema_arrow.pandas_metadata:
         case {"index_columns": list(index)}:
             types = {name: kind for name, kind in types.items() if name not in index}
-    types = {name: kind for name, kind in types.items() if not _INDEX_NAME.fullmatch(name)}
+    types = {name: kind for name, kind in types.items() if not INDEX_NAME.fullmatch(name)}
     numeric = [name for name, kind in types.items() if _dtype(_values_type(kind)) is not None]
-    if vectors := [name for name in numeric if _is_list(types[name])]:
+    if vectors := [name for name in numeric if holds_vectors(types[name])]:
         return [reading.pick(vectors)]
     _check_labels(file, {name: types[name] for name in sorted(types.keys() - numeric)})
     for stray in filter(_STRAY_INDEX_NAME.fullmatch, numeric):
@@ -101,7 +109,7 @@ def _matrix(file: Any, types: dict[str, Any], file_bytes: int, reading: Reading)
         step = max(1, CHUNK_BYTES // row_bytes)
         for batch in file.iter_batches(step, columns=list(types), use_threads=False):
             if _is_list(kind):
-                block = _vectors(batch[first], first, done, width)
+                block = vectors_of(batch[first], first, done, width)
             else:
                 block = np.stack([_numbers(batch[name], name, done, dtype) for name in types], axis=1)
             width, done = block.shape[1], done + len(block)
@@ -132,7 +140,8 @@ def _claimed_values(file: Any, name: str, file_bytes: int) -> int:
     return sum(group.column(leaf).num_values for group in groups for leaf in leaves)
 
 
-def _vectors(column: Any, name: str, first_row: int, width: int | None) -> Array:
+def vectors_of(column: Any, name: str, first_row: int, width: int | None) -> Array:
+    """One batch of a column of lists, as a matrix."""
     column = getattr(column, "storage", column)
     lengths = _numbers(pc.list_value_length(column), name, first_row, np.dtype(np.int64))
     width = int(lengths[0]) if width is None else width
@@ -172,6 +181,10 @@ def _storage(kind: Any) -> Any:
     """The list type behind Arrow's tensor type of one dimension. Any other type stands for itself."""
     is_vector = isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) == 1
     return kind.storage_type if is_vector else kind
+
+
+def holds_vectors(kind: Any) -> bool:
+    return _is_list(kind) and _dtype(_values_type(kind)) is not None
 
 
 def _is_list(kind: Any) -> bool:

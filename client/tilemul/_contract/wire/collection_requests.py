@@ -73,14 +73,13 @@ def id_tensor(ids: Sequence[Id]) -> Array:
 
 def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
     """Any route's body: JSON, or safetensors if there are arrays."""
+    checks.check_filter_depth(members.get("where"))
     texts = []
     for name, value in members.items():
         try:
             texts += [] if value is None else [b'"%s":%s' % (name.encode(), checks.to_json(value))]
         except ValueError as error:
-            is_deep = "depth exceeded" in str(error)
-            fault = "it nests too deep" if is_deep else str(error)[:200]
-            raise InvalidRequestError(f"{name} cannot be sent as JSON: {fault}") from None
+            raise InvalidRequestError(f"{name} cannot be sent as JSON: {str(error)[:200]}") from None
     text = b"{%s}" % b",".join(texts)
     return (
         tensors.encode(arrays, {"options": text.decode()}) if arrays else Body(json_arrays.MEDIA_TYPE, text)

@@ -1,0 +1,158 @@
+"""Collections through both clients."""
+
+import asyncio
+import datetime
+import inspect
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilemul
+from tilemul._sdk.calls import collections
+
+VECTORS = np.array([[1, 0], [3, 4], [0, 2], [-1, 0]], np.float32)
+IDS = ["a", 1, "1", -(2**63)]
+METADATA = [{"n": 0, "tags": ["x", "y"]}, {"n": 1.0}, {"n": 2**63 + 1}, {}]
+
+
+@pytest.fixture
+def docs(tm):
+    docs = tm.create_collection("sdk-docs", 2)
+    docs.upsert(IDS, VECTORS, METADATA)
+    yield docs
+    docs.drop()
+
+
+def test_a_collection_is_created_found_and_dropped(tm):
+    docs = tm.create_collection("sdk-life", np.int64(3), metric="dot", dtype=np.int8)
+    for found in (docs, tm.collection("sdk-life"), tm.create_collection("sdk-life", 3, "dot", "int8", True)):
+        assert (found.name, found.dim, found.metric, found.dtype) == ("sdk-life", 3, "dot", np.int8)
+    assert repr(docs) in map(repr, tm.collections())
+    assert (docs.count(), list(docs.rows()), docs.search([1, 2, 3]).ids, docs.get([]).ids) == (0, [], [], [])
+    for settings in ({"dim": 3}, {"dim": 4, "exist_ok": True}):
+        with pytest.raises(tilemul.ConflictError):
+            tm.create_collection("sdk-life", metric="dot", dtype="int8", **settings)
+    docs.drop()
+    with pytest.raises(tilemul.NotFoundError):
+        tm.collection("sdk-life")
+    for name in ("", "..", "a/b", None):
+        with pytest.raises(tilemul.InvalidRequestError, match="name"):
+            tm.collection(name)
+
+
+def test_rows_come_back_as_they_went_in(docs):
+    rows = pickle.loads(pickle.dumps(docs)).get(["missing", *IDS[::-1]])
+    assert repr((rows.ids, rows.metadata)) == repr((IDS[::-1], METADATA[::-1]))
+    assert_array_equal(rows.vectors, VECTORS[::-1], strict=True)
+    assert [batch.ids for batch in docs.rows(batch_rows=3)] == [IDS[:3], IDS[3:]]
+    matrix, ids = docs.to_matrix(where={"n": {"$gt": 0}})
+    assert ids == IDS[1:3]
+    assert_array_equal(matrix.download(), VECTORS[1:3])
+    matrix.delete()
+
+
+def test_searching(docs):
+    hits = docs.search([2, 0], k=3)
+    assert (hits.ids, hits.metadata) == (IDS[:3], METADATA[:3])
+    assert_array_equal(hits.scores, np.float32([1, 0.6, 0]), strict=True)
+    assert docs.search(VECTORS[0], threshold=np.float32(0.5), exclude={"a"}).ids == [1]
+    assert (
+        docs.search(VECTORS[0], where={"n": {"$in": np.arange(1, 3)}}, with_metadata=False).metadata is None
+    )
+    first, second = docs.search(VECTORS[:2], 1, exclude=[["a"], []])
+    assert (first.ids, second.ids) == ([1], [1])
+    assert docs.search(VECTORS[:0]) == []
+
+
+def test_the_containers_that_people_have(docs):
+    frame = pd.DataFrame({"id": [7, 8], "vector": [[1.0, 2.0], [3.0, 4.0]], "n": np.int32([5, 6])})
+    day = datetime.date(2024, 5, 6)
+    docs.upsert(frame["id"], frame["vector"], ({"n": n, "day": day} for n in frame["n"].to_numpy()))
+    assert docs.get(np.uint8([8])).metadata == [{"n": 6, "day": "2024-05-06"}]
+    assert docs.count({"day": {"$gte": day}}) == 2
+    assert docs.delete(range(6, 9), where={"n": 5}) == 1
+    assert docs.delete([]) == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"ids": [5, 6, 5]},
+        {"ids": [5, 6, None]},
+        {"ids": [5, 6]},
+        {"vectors": [[1, 2], [3, 4], [5]]},
+        {"vectors": np.array([[1, 2], [3, 4], [5, np.inf]])},
+        {"metadata": [{}, {}, {"a": object()}]},
+        {"metadata": [{}, {}, {"a": np.float32("nan")}]},
+    ],
+)
+def test_a_bad_row_in_a_later_batch_changes_nothing(docs, change):
+    with pytest.raises(tilemul.InvalidRequestError, match="row 2"):
+        docs.upsert(**{"ids": [5, 6, 7], "vectors": VECTORS[:3], **change}, batch_rows=1)
+    assert docs.count() == len(IDS)
+
+
+def test_any_amount_goes_in_batches(docs, monkeypatch):
+    sizes, encode = [], collections.requests.encode_upsert
+
+    def counted(ids, *rest):
+        sizes.append(len(ids))
+        return encode(ids, *rest)
+
+    monkeypatch.setattr(collections.requests, "encode_upsert", counted)
+    monkeypatch.setattr(collections, "BATCH_BYTES", 50)
+    monkeypatch.setattr(collections, "MAX_CALL_ROWS", 4)
+    ids, vectors = list(range(10, 20)), np.arange(20, dtype=np.float32).reshape(10, 2)
+    docs.upsert(ids, vectors, [{"text": "x" * 30}] + [None] * 9, batch_rows=4)
+    assert sizes == [1, 4, 4, 1]
+    assert_array_equal(docs.get(ids).vectors, vectors)
+    assert docs.delete(ids) == 10
+
+
+def test_a_failure_between_batches_says_how_many_rows_were_written(docs, monkeypatch):
+    bodies = [collections.requests.encode({}), collections.requests.encode_upsert([5], VECTORS[:1], None)]
+    monkeypatch.setattr(collections.requests, "encode_upsert", lambda *_: bodies.pop())
+    with pytest.raises(tilemul.InvalidRequestError, match="The first 1 rows were written"):
+        docs.upsert([5, 6], VECTORS[:2], batch_rows=1)
+
+
+@pytest.mark.parametrize("depth", [40, 200, 5000])
+def test_a_filter_of_any_depth_gets_an_error(docs, depth):
+    where = {"n": 1}
+    for _ in range(depth):
+        where = {"$not": where}
+    with pytest.raises(tilemul.InvalidRequestError, match=r"\$not.*deep"):
+        docs.count(where)
+
+
+def test_the_async_client_mirrors_it(server):
+    def signatures(kind):
+        methods = inspect.getmembers(kind, inspect.isfunction)
+        return {name: inspect.signature(method).parameters for name, method in methods}
+
+    assert signatures(tilemul.AsyncCollection) == signatures(tilemul.Collection)
+
+    async def use():
+        async with tilemul.AsyncClient(server.url) as tm:
+            await (await tm.create_collection("sdk-async", 2)).upsert(tuple(IDS), VECTORS, METADATA)
+            docs = await tm.collection("sdk-async")
+            assert "sdk-async" in [each.name for each in await tm.collections()]
+            assert (await docs.search(VECTORS[1], 1)).ids == (await docs.get([1])).ids == [1]
+            assert await docs.delete(where={"tags": "y"}) == 1
+            assert await docs.count() == (await docs.info()).rows == 3
+            assert [batch.ids async for batch in docs.rows(batch_rows=2)] == [IDS[1:3], IDS[3:]]
+            matrix, ids = await docs.to_matrix("sdk-async")
+            assert (matrix.shape, ids) == ((3, 2), IDS[1:])
+            await matrix.delete()
+            await docs.drop()
+
+    asyncio.run(use())
+
+
+@pytest.mark.parametrize("name", ["create_collection", "collection", "collections"])
+def test_the_library_says_that_collections_need_a_server(name):
+    with tilemul.embedded() as tm, pytest.raises(tilemul.Error, match="needs a server"):
+        getattr(tm, name)("docs")
