@@ -15,6 +15,7 @@ from benchmarks import (
     release,
     selecting,
     service,
+    sparse_pairs,
     tables,
     transport,
 )
@@ -26,6 +27,7 @@ GROUPS = {
     "releases": release,
     "engine": engine,
     "selecting": selecting,
+    "sparse_pairs": sparse_pairs,
     "service": service,
     "collections": collection,
     "cliffs": cliffs,
