@@ -39,10 +39,14 @@ def canonical(matrix: Any, name: str = "a") -> Csr:
 
 
 def to_scipy(matrix: Csr) -> Any:
-    """A `csr_array` with arrays of its own. 16-bit floats, which SciPy lacks, become float32."""
+    """A `csr_array` that shares what is writable. 16-bit floats, which SciPy lacks, become float32."""
     narrow = is_float(matrix.dtype) and matrix.dtype.itemsize == 2
-    data = matrix.data.astype(np.float32 if narrow else matrix.dtype)
-    return _scipy().csr_array((data, matrix.indices.copy(), matrix.indptr.copy()), shape=matrix.shape)
+    data = np.require(matrix.data, np.float32 if narrow else None, ("W", "A"))
+    # SciPy would widen the indices to match the pointers.
+    indptr = matrix.indptr.astype(np.int32 if len(data) < 2**31 else np.int64)
+    return _scipy().csr_array(
+        (data, np.require(matrix.indices, None, ("W", "A")), indptr), shape=matrix.shape
+    )
 
 
 def transposed(matrix: Csr) -> Csr:

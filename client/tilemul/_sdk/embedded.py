@@ -10,7 +10,6 @@ import numpy as np
 import pydantic
 
 from tilemul._contract.convert import convert
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, expect_no_file_options, parse_file_options
@@ -311,7 +310,7 @@ class EmbeddedMatrix(Matrix):
         with result_file(out, {}) as file:
             if file.write({"matrix": data}):
                 return file.path
-        matrix = as_result({"matrix": data if isinstance(data, Csr) else data.copy()})
+        matrix = as_result({"matrix": data}).copy()
         return arguments.oriented(matrix, self._transposed)
 
     def delete(self) -> None:

@@ -44,6 +44,7 @@ class ResultSpace(NamedTuple):
     allocate: Allocate = np.empty  # for what has no size beforehand
     max_bytes: int = sys.maxsize
     picked: Array | None = None  # if the product has only some of the result's columns: those
+    expected_entries: int = 0  # of a sparse result, generously, if that can be told
 
 
 class Joiner(ABC):

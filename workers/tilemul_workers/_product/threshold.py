@@ -1,7 +1,9 @@
 """The sparse kind of output: every score that is good enough, however many those are."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +84,10 @@ class _Part(NamedTuple):
 
 
 class SparseJoiner(Joiner):
-    """Keeps each tile's entries until the last has come, and then deals them out to their rows."""
+    """Keeps each tile's entries until the last has come, and then deals them out to their rows.
+
+    Where memory can be set aside for them all, they go there as they come, and stay if that was in order.
+    """
 
     def __init__(self, mirrored: bool, scores: ArrayType, space: ResultSpace) -> None:
         super().__init__(None, scores, space)
@@ -90,6 +95,12 @@ class SparseJoiner(Joiner):
         self._waiting: list[_Part] = []
         self._put_away: list[_Part] = []
         self._waiting_bytes = 0
+        self._indices = self._data = np.empty(0)
+        if space.allocate is np.empty:  # pages that are never written cost nothing
+            with contextlib.suppress(MemoryError):
+                self._indices, self._data = [
+                    np.empty(space.expected_entries, x) for x in (np.int32, space.first.dtype)
+                ]
 
     def add(self, extent: Extent, arrays: Arrays) -> None:
         top, bottom, left, right = extent
@@ -117,6 +128,10 @@ class SparseJoiner(Joiner):
         rows = np.flatnonzero(counts)
         with np.errstate(over="ignore"):
             data = round_once(arrays["data"], space.first.dtype)
+        if self._entries <= len(self._data):
+            own = slice(self._entries - len(indices), self._entries)
+            self._indices[own], self._data[own] = indices, data
+            indices, data = self._indices[own], self._data[own]
         self._waiting.append(_Part(place, rows + top, counts[rows], indices, data))
         self._waiting_bytes += len(indices) * entry_bytes
         if self._waiting_bytes > _WAITING_BYTES and space.allocate is not np.empty:
@@ -135,12 +150,18 @@ class SparseJoiner(Joiner):
 
     def finish(self) -> Result:
         (height, width), dtype, _ = self._space.first
+        is_in_place = 0 < self._entries <= len(self._data) and all(
+            one.rows[-1] < other.rows[0] for one, other in pairwise(self._waiting)
+        )
         parts = sorted([*self._put_away, *self._waiting], key=lambda part: part.place, reverse=True)
         self._put_away = self._waiting = []
         indptr = np.zeros(height + 1, np.int64)
         for part in parts:
             indptr[part.rows + 1] += part.counts
         np.cumsum(indptr, out=indptr)
+        if is_in_place:
+            used = slice(self._entries)
+            return {"result": Csr(self._data[used], self._indices[used], indptr, (height, width))}
         if len(parts) == 1:
             return {"result": Csr(parts[0].data, parts[0].indices, indptr, (height, width))}
         data, indices = (self._space.allocate((self._entries,), each) for each in (dtype, DTYPES["int32"]))

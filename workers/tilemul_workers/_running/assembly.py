@@ -33,7 +33,8 @@ class Assembly:
         self._plan, rows = plan, product.a.lines
         first = next(iter(product.outputs.values()))
         first = first._replace(shape=(rows, *first.shape[-1:]))
-        space = ResultSpace(out, first, allocate, product.max_result_bytes, product.b.picked)
+        entries = int(plan.row_work.held[-1]) if plan.row_work else 0
+        space = ResultSpace(out, first, allocate, product.max_result_bytes, product.b.picked, entries)
         self._joiner = plan.output_kind.joiner(
             ArrayType((rows, product.columns), plan.epilogue.out_dtype), space
         )

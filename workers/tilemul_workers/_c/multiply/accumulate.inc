@@ -54,10 +54,8 @@ TARGET static int32_t ACCUMULATE(tm_matcher *matcher, const tm_lists *lists) {
     const int64_t *starts = matcher->job->mask.start;
     int64_t products, count = tm_find_lists(matcher, lists, &products);
     int64_t base = starts ? tm_max(starts[matcher->row] - lists->first_column, 0) : 0;
-    for (tm_term *term = matcher->terms; term < matcher->terms + count; term++) {
-        if (base) term->at = tm_lower_bound(lists->lines, term->at, term->stop, base);
-        __builtin_prefetch(lists->lines + term->at), __builtin_prefetch((const VALUE *)lists->values + term->at);
-    }
+    for (tm_term *term = matcher->terms; base && term < matcher->terms + count; term++)
+        term->at = tm_lower_bound(lists->lines, term->at, term->stop, base);
     /* With few products, chunks are wider, and a second bitmap finds the few words that are not empty. */
     int64_t chunk = FIRST_LEVEL_LINES;
     while (chunk < TM_MAX_CHUNK_LINES && products < MIN_PRODUCTS_A_VISIT * count * (lists->line_count / chunk)) chunk *= 2;

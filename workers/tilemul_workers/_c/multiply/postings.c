@@ -3,7 +3,8 @@
 
 #include <stdatomic.h>
 
-#define MAX_ROWS_A_TURN 16
+#define MAX_ROWS_A_TURN 64
+#define PREFETCHED_TERMS 32
 
 typedef struct {
     const tm_job *job;
@@ -48,6 +49,21 @@ void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *k
     }
 }
 
+/* Short lists lie all over memory. So the next row's are fetched meanwhile, and the starts of the row's after that. */
+static inline __attribute__((always_inline)) void prefetch_lists(const tm_job *job, const tm_lists *lists, int64_t row) {
+    if (row + 2 >= job->result_lines) return;
+    const int64_t *rows = job->indptr + row;
+    for (int64_t entry = rows[2]; entry < tm_min(rows[3], rows[2] + PREFETCHED_TERMS); entry++)
+        __builtin_prefetch(lists->starts + (job->indices[entry] >> lists->shift));
+    for (int64_t entry = rows[1]; entry < tm_min(rows[2], rows[1] + PREFETCHED_TERMS); entry++) {
+        int64_t at = lists->starts[job->indices[entry] >> lists->shift];
+        if (lists->shift) __builtin_prefetch(lists->terms + at);
+        if (!lists->values) continue;
+        const char *lines = (const char *)(lists->lines + at), *values = (const char *)lists->values + at * job->kernel->element_bytes;
+        __builtin_prefetch(lines), __builtin_prefetch(lines + TM_LINE), __builtin_prefetch(values), __builtin_prefetch(values + TM_LINE);
+    }
+}
+
 int64_t tm_find_lists(tm_matcher *matcher, const tm_lists *lists, int64_t *products) {
     const tm_job *job = matcher->job;
     int64_t count = 0, total = 0;
@@ -61,6 +77,7 @@ int64_t tm_find_lists(tm_matcher *matcher, const tm_lists *lists, int64_t *produ
         matcher->terms[count] = (tm_term){at, stop, entry, lists->shift ? at : term};
         count += at < stop, total += stop - at;
     }
+    prefetch_lists(job, lists, matcher->row);
     *products = total;
     return count;
 }

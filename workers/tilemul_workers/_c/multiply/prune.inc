@@ -58,7 +58,7 @@ TARGET static void rank_terms(tm_matcher *matcher, const tm_lists *lists, int64_
     }
 }
 
-TARGET static inline void prefetch_postings(const tm_lists *lists, int64_t at) {
+TARGET static inline __attribute__((always_inline)) void prefetch_postings(const tm_lists *lists, int64_t at) {
     for (int64_t stop = at + TM_POSTING_BATCH; at < stop; at += TM_LINE / sizeof(float)) {
         __builtin_prefetch(lists->sizes + at), __builtin_prefetch(lists->rests + at), __builtin_prefetch(lists->lines + at);
         __builtin_prefetch(lists->signatures[0] + at), __builtin_prefetch(lists->signatures[1] + at);
