@@ -23,11 +23,20 @@ _MOST_MERGED = 64
 
 
 def to_purge(snapshot: Snapshot, dead_share: float = DEAD_SHARE) -> range | None:
-    """The segment with the greatest share of dead rows, if that is over `dead_share`."""
+    """The segment with the greatest share of dead rows, if that is over `dead_share`.
+
+    Neighbours that have half that share go with it, as long as they make no more than a full segment.
+    """
     shares = [part.dead_rows / part.segment.rows for part in snapshot.parts]
     if max(shares, default=0) <= dead_share:
         return None
-    return range(worst := shares.index(max(shares)), worst + 1)
+    start = last = shares.index(max(shares))
+    room_bytes = _FULL_BYTES - snapshot.parts[start].live_bytes
+    for at in (*range(start - 1, -1, -1), *range(start + 1, len(shares))):
+        nbytes = snapshot.parts[at].live_bytes
+        if at in (start - 1, last + 1) and shares[at] > dead_share / 2 and nbytes <= room_bytes:
+            start, last, room_bytes = min(start, at), max(last, at), room_bytes - nbytes
+    return range(start, last + 1)
 
 
 def to_seal(snapshot: Snapshot) -> range | None:

@@ -62,7 +62,7 @@ def merged(context: Context, run: Snapshot) -> Segment:
     )
     index = IdIndex.of(np.concatenate([segment.index.by_row()[live] for segment, live in parts]))
     # A full quota must not keep the dead rows that fill it.
-    overdraw = len(parts) == 1 and run.parts[0].dead_rows > 0
+    overdraw = all(part.dead_rows for part in run.parts)
     with drafted_vectors(context.disk, run, run.matching(EVERY_ROW), overdraw=overdraw) as (vectors, draft):
         result = sealed(context, first, vectors, labels, index, draft, overdraw=overdraw)
     if any(segment.known_columns is not None for segment, _ in parts):

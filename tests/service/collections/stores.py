@@ -1,0 +1,88 @@
+"""Collections on a real data folder and the local backend, with no server; and a plain model of one."""
+
+import contextlib
+
+import numpy as np
+
+from tilemul._contract.collections import CollectionSettings, metadata_texts
+from tilemul._contract.wire.collection_requests import Search
+from tilemul_service._collections import reading, searches
+from tilemul_service._collections.catalogue import Collections
+from tilemul_service._collections.context import Context
+from tilemul_service._collections.filters import EVERY_ROW, parse_filter
+from tilemul_service._collections.labels import parsed
+from tilemul_service._collections.products import Query
+from tilemul_service._store.folder import open_folder
+from tilemul_service._store.matrices import Matrices
+from tilemul_workers._running.local_backend import LocalBackend
+from tilemul_workers._running.scheduler import Scheduler
+
+
+@contextlib.contextmanager
+def opened(root, quota_bytes=None):
+    """Nothing runs in the background until `upkeep.start()`."""
+    with (
+        open_folder(root, quota_bytes) as folder,
+        contextlib.closing(Scheduler(LocalBackend(2, 1 << 30, 1 << 30), 2)) as scheduler,
+    ):
+        contents = Matrices(folder, scheduler.forget).contents
+        context = Context(folder.database, folder.disk, contents, scheduler, 1 << 30)
+        with contextlib.closing(Collections(context)) as collections:
+            contents.remove_strays()
+            yield collections
+
+
+def create(collections, dim=32, **settings):
+    return collections.create("docs", CollectionSettings(dim=dim, **settings))[0]
+
+
+def upsert(collection, ids, vectors, metadata=None):
+    collection.upsert(list(ids), vectors, metadata_texts(metadata or [{}] * len(ids)))
+
+
+def delete(collection, ids=None, where=None):
+    return collection.delete(None if ids is None else list(ids), parse_filter(where))
+
+
+def query(vectors, k=10, where=None, threshold=None, exclude=None):
+    return Query(Search(vectors, False, k, where, threshold, exclude, True), parse_filter(where))
+
+
+def search(collection, *arguments, **options):
+    [found] = searches.search(collection, [query(*arguments, **options)], lambda: None)
+    return found
+
+
+def everything(collection):
+    """Each row as (id, its vector's bytes, metadata), in order."""
+    page = reading.page(collection, EVERY_ROW, None, 100_000)
+    return list(zip(page.ids, map(np.ndarray.tobytes, page.vectors), parsed(page.metadata), strict=True))
+
+
+def tidy(collection):
+    """All that upkeep would do about its segments."""
+    while collection.merge():
+        pass
+    collection.context.reap()
+    collection.context.disk.settle()
+
+
+class Model(dict):
+    """Each id's vector and metadata, in the order in which they were last written."""
+
+    def upsert(self, ids, vectors, metadata=None):
+        self.delete(ids)
+        self.update(zip(ids, zip(vectors, metadata or [{}] * len(ids), strict=True), strict=True))
+
+    def delete(self, ids):
+        return sum(self.pop(id, None) is not None for id in ids)
+
+    def everything(self):
+        return [(id, vector.tobytes(), metadata) for id, (vector, metadata) in self.items()]
+
+    def best(self, topk, query, ids, k, **options):
+        """The ids and the scores' bytes that `topk` gives over these rows."""
+        if not ids:
+            return [], b""
+        scores, rows = topk(query, np.array([self[id][0] for id in ids]), k, transpose_b=True, **options)
+        return [ids[row] for row in rows[rows >= 0]], scores[rows >= 0].tobytes()

@@ -1,0 +1,188 @@
+"""What concurrent writes and searches share, and what merging and packing spare them."""
+
+import gc
+import os
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilemul
+from tests.servers import wait_until
+from tests.service.collections import stores
+from tilemul_service._collections import merge_policy, searches
+from tilemul_service._collections.labels import parsed
+
+RANDOM = np.random.default_rng(0)
+VECTORS = RANDOM.standard_normal((8000, 32), np.float32)
+TENANTS = [{"tenant": row % 4} for row in range(8000)]
+
+
+@pytest.fixture
+def collections(tmp_path):
+    with stores.opened(tmp_path) as collections:
+        yield collections
+
+
+@pytest.fixture
+def docs(collections):
+    stores.upsert(docs := stores.create(collections), range(8000), VECTORS, TENANTS)
+    return docs
+
+
+def test_searches_during_writes_and_merges_never_see_half_of_one(collections, docs, monkeypatch):
+    monkeypatch.setattr(merge_policy, "_TAIL_ROWS", 50)
+    collections.upkeep.start()
+    acknowledged, ids = [0], range(0, 8000, 200)
+
+    def write(version):
+        stores.upsert(docs, ids, VECTORS[ids] + version, [{"version": version}] * len(ids))
+        acknowledged[0] = version
+
+    def watch():
+        while (least := acknowledged[0]) < 60:
+            asked = stores.query(VECTORS[:1], 100, {"version": {"$exists": True}})
+            found = collections.searches.submit(docs, asked).result()
+            [version] = {row["version"] for row in parsed(found.metadata)}
+            assert (sorted(found.ids), version >= least) == (list(ids), True)
+
+    write(0)
+    with ThreadPoolExecutor(2) as pool:
+        watchers = [pool.submit(watch) for _ in range(2)]
+        for version in range(1, 61):
+            write(version)
+            if version % 20 == 0:
+                wait_until(lambda: not merge_policy.next_merge(docs.snapshot()))
+    assert [watcher.result() for watcher in watchers] == [None] * 2
+    assert collections.context.counts["merges"] >= 3
+
+
+def test_writes_that_wait_share_a_commit_and_see_one_another(docs):
+    counts, writes = docs.context.counts, []
+    with ThreadPoolExecutor(3) as pool, docs._writing:
+        for write, *rows in [(stores.upsert, VECTORS[:1]), (stores.delete,), (stores.upsert, VECTORS[1:2])]:
+            writes.append(pool.submit(write, docs, ["new"], *rows))
+            wait_until(lambda: len(docs._waiting) == len(writes))
+    assert [write.result() for write in writes] == [None, 1, None]
+    assert (counts["writes"], counts["commits"]) == (4, 2)
+    assert stores.everything(docs)[8000:] == [("new", VECTORS[1].tobytes(), {})]
+
+
+def test_searches_that_wait_share_a_pass_whatever_their_filters_and_the_writes(
+    collections, docs, monkeypatch
+):
+    gate, arrived, search = threading.Event(), threading.Event(), searches.search
+    monkeypatch.setattr(searches, "search", lambda *given: (arrived.set(), gate.wait(), search(*given))[2])
+    collections.searches.submit(docs, stores.query(VECTORS[:1]))
+    arrived.wait()
+    outcomes = []
+    for row in range(4):
+        outcomes.append(collections.searches.submit(docs, stores.query(VECTORS[[row]], 5, {"tenant": row})))
+        stores.upsert(docs, [f"new{row}"], VECTORS[[row]] * 2, [{"tenant": row}])
+    gate.set()
+    assert [outcome.result().ids[:2] for outcome in outcomes] == [[row, f"new{row}"] for row in range(4)]
+    assert (docs.context.counts["searches"], docs.context.counts["passes"]) == (5, 2)
+
+
+def test_a_search_that_fails_does_not_fail_those_beside_it(collections, docs):
+    docs.context.max_result_bytes = 1000
+    with docs._writing:
+        docs._snapshot = None  # so that the first search waits
+        outcomes = [collections.searches.submit(docs, stores.query(VECTORS[:n])) for n in (1, 1, 16, 1)]
+    errors = [type(outcome.exception()) for outcome in outcomes]
+    assert errors == [type(None), type(None), tilemul.TooLargeError, type(None)]
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_a_write_packs_only_the_tail_and_a_merged_segment_is_ready_before_it_is_used(collections, metric):
+    docs, cache = stores.create(collections, metric=metric), collections.context.scheduler.cache_info
+
+    def packed_by_a_search():
+        before = cache().misses
+        stores.search(docs, VECTORS[:1])
+        return cache().misses - before
+
+    for start in (0, 8000):
+        stores.upsert(docs, range(start, start + 8000), VECTORS * (1 + start / 1e5))
+    assert packed_by_a_search() == 2
+    for row in range(3):
+        stores.upsert(docs, [row], VECTORS[:1])
+        assert packed_by_a_search() == 1
+    assert cache().entries == 3
+    stores.delete(docs, range(4000))
+    before = cache()
+    stores.tidy(docs)
+    assert (cache().misses - before.misses, cache().entries, packed_by_a_search()) == (1, 2, 0)
+    assert cache().bytes < 0.8 * before.bytes
+
+
+def test_searches_with_dead_rows_and_filters_are_replayed(docs):
+    stores.delete(docs, [0])
+    for tenant in range(4):
+        assert stores.search(docs, VECTORS[[tenant + 4]], where={"tenant": tenant}).ids[0] == tenant + 4
+    assert docs.context.scheduler.counters["replays"] == 2
+
+
+def test_a_centre_follows_rows_that_move_far(collections):
+    docs = stores.create(collections, metric="euclidean")
+    for shift in (0, 1000):
+        stores.upsert(docs, range(600), VECTORS[:600] + shift)
+        docs.prepare(may_evict=True)
+        assert np.abs(docs.snapshot().matrix.centre - shift).max() < 1
+
+
+def test_after_a_restart_it_is_packed_unasked(tmp_path):
+    with stores.opened(tmp_path) as collections:
+        stores.upsert(stores.create(collections), range(8000), VECTORS)
+    with stores.opened(tmp_path) as collections:
+        collections.upkeep.start()
+        wait_until(lambda: collections.context.scheduler.cache_info().bytes)
+        stores.search(collections["docs"], VECTORS[:1])
+        assert collections.context.scheduler.cache_info().misses == 1
+
+
+def test_small_writes_end_in_few_segments(collections, monkeypatch):
+    monkeypatch.setattr(merge_policy, "_TAIL_ROWS", 10)
+    docs, most = stores.create(collections), 0
+    for start in range(0, 600, 10):
+        stores.upsert(docs, range(start, start + 10), VECTORS[start : start + 10])
+        stores.tidy(docs)
+        most = max(most, docs.describe().segments)
+    assert most <= 9
+    assert collections.context.counts["merges"] < 60 + 25
+
+
+@pytest.mark.parametrize("batch", [250, 2000])
+def test_the_disk_stays_under_two_and_a_half_times_the_live_rows_through_ten_rewrites(
+    tmp_path, collections, batch, monkeypatch
+):
+    """The writer has no help from the background. The folder is largest when a file gets its name."""
+    docs, vectors, sizes = stores.create(collections, dim=1024), np.ones((2000, 1024), np.float32), []
+    replace = os.replace
+
+    def measure_and_replace(*paths):
+        collections.context.disk.settle()
+        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*")))
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", measure_and_replace)
+    for _ in range(11):
+        for ids in RANDOM.permutation(2000).reshape(-1, batch):
+            vectors[0, 0] += 1  # equal contents would share a file
+            stores.upsert(docs, ids.tolist(), vectors[:batch])
+    assert vectors.nbytes < max(sizes) < 2.5 * vectors.nbytes
+
+
+def test_a_row_takes_under_two_hundred_bytes_of_memory(tmp_path):
+    metadata = [{"tenant": f"t{row % 50}", "year": 2000 + row % 25, "serial": row} for row in range(8000)]
+    with stores.opened(tmp_path) as collections:
+        stores.upsert(stores.create(collections), [f"id-{row}" for row in range(8000)], VECTORS, metadata)
+    with stores.opened(tmp_path) as collections:
+        tracemalloc.start()
+        stores.delete(collections["docs"], where={"serial": 5})
+        gc.collect()
+        held_bytes, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held_bytes < 100 * 8000
