@@ -28,7 +28,8 @@ def test_sigkill_at_every_step_of_writes_seals_and_merges(tmp_path):
     for log in tmp_path.glob("*.acknowledged"):
         done, root = log.stat().st_size, log.with_suffix("")
         with stores.opened(root) as collections:
-            assert (rows := stores.everything(collections["docs"])) in states[done : done + 2], log.name
+            rows = stores.everything(collections["docs"])
+            assert rows in states[done : done + 2], log.name
             assert collections.context.disk.used_bytes == collections["docs"].describe().bytes
         seen.add((done, rows == states[done]))
     # Each write was killed both before and after it took effect.
