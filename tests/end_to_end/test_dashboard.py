@@ -367,3 +367,30 @@ def test_from_a_locked_empty_server_to_one_that_is_gone(page, tmp_path):
         server.process.send_signal(signal.SIGINT)
         expect(page.locator("#notices")).to_contain_text("The server does not answer")
         expect(rows).to_have_count(25)
+
+
+def test_collections_are_listed_and_a_filter_can_be_tried(page, server, tm):
+    docs = tm.create_collection("00-dashboard", 2)
+    ids, large = [MARKUP, *range(2**62, 2**62 + 1199)], 2**53
+    docs.upsert(ids, np.ones((1200, 2)), [{"n": large + n, MARKUP: MARKUP} for n in range(1200)])
+    page.goto(server.url)
+    listed = page.locator('#collections tr[data-key="00-dashboard"]')
+    expect(listed).to_contain_text("2 float32, cosine1,200")
+
+    def tried(text):
+        page.get_by_label("Filter", exact=True).fill(text)
+        page.get_by_role("button", name="Try filter").click()
+        return page.locator("#trial")
+
+    expect(tried("")).to_contain_text("1,200 rows of 00-dashboard match. The first 5:")
+    expect(page.locator("#trial td").first).to_have_text(json.dumps(MARKUP))
+    expect(tried('{"n": {"$near": 1}}')).to_contain_text("'$near' is an unknown operator")
+    expect(tried('{}, "limit": 9')).to_contain_text("it is not JSON")
+    expect(tried(where := json.dumps({"n": large + 1}))).to_contain_text("1 row of 00-dashboard matches.")
+    expect(page.locator("#trial td")).to_contain_text([str(2**62), f'"n":{large + 1}'])
+
+    docs.delete(ids[:200])
+    expect(listed).to_contain_text("1,000")
+    expect(page.get_by_label("Filter", exact=True)).to_have_value(where)
+    docs.drop()
+    expect(listed).to_have_count(0)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from pydantic import BaseModel
 
+from tilemul._contract.collections import CollectionRecord
 from tilemul._contract.records import Job, Matrix
 from tilemul._contract.reports import CacheInfo, WorkerInfo
 from tilemul._contract.version import VERSION
@@ -24,16 +25,21 @@ class Overview(BaseModel):
     more_matrices: bool
     matrix_count: int
     matrix_bytes: int
+    collections: list[CollectionRecord]
+    more_collections: bool
     jobs: list[Job]
     more_jobs: bool
     running_jobs: int
     queued_jobs: int
 
 
-async def overview_of(service: Service, most_matrices: int, most_jobs: int, search: str) -> Overview:
-    """Lists the first matrices that match `search`, the newest jobs, and every job that runs."""
+async def overview_of(
+    service: Service, most_matrices: int, most_collections: int, most_jobs: int, search: str
+) -> Overview:
+    """Lists the first matrices that match `search`, the first collections, and the new or running jobs."""
     matrices, next_matrix = await asyncio.to_thread(service.matrices.page, most_matrices, None, search)
     matrix_count, matrix_bytes = await asyncio.to_thread(service.matrices.totals)
+    collections, next_collection = await asyncio.to_thread(service.collections.page, most_collections, None)
     # The rows and the counts come from one look at each job, so that they agree.
     unfinished = {job.id: job for job in service.jobs.unfinished()}
     newest, next_job = await service.jobs.page(most_jobs, _NEWEST)
@@ -49,6 +55,8 @@ async def overview_of(service: Service, most_matrices: int, most_jobs: int, sear
         more_matrices=next_matrix is not None,
         matrix_count=matrix_count,
         matrix_bytes=matrix_bytes,
+        collections=collections,
+        more_collections=next_collection is not None,
         jobs=[known[id] for id in dict.fromkeys(listed)],
         more_jobs=next_job is not None,
         running_jobs=states["running"],

@@ -56,7 +56,7 @@ async def get_file(name: str) -> Response:
 
 @router.get("/dashboard/overview")
 async def get_overview(
-    request: Request, matrices: Limit = 100, jobs: Limit = 100, search: str = ""
+    request: Request, matrices: Limit = 100, collections: Limit = 100, jobs: Limit = 100, search: str = ""
 ) -> Response:
-    overview = await overview_of(service_of(request), matrices, jobs, search)
+    overview = await overview_of(service_of(request), matrices, collections, jobs, search)
     return model_response(overview, 200, {"cache-control": "no-store"})

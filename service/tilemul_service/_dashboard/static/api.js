@@ -14,9 +14,9 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const forgetKey = () => sessionStorage.removeItem(KEY);
 export const keepKey = (key) => sessionStorage.setItem(KEY, key.trim());
 
-async function ask(path, method = "GET") {
+async function ask(path, method = "GET", body = undefined) {
   const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
-  const response = await fetch(path, { method, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(path, { method, headers, body, signal: AbortSignal.timeout(PATIENCE_MS) });
   if (response.ok) return response;
   const problem = await response.json().catch(() => null); // a proxy's own errors are not JSON
   throw new Refusal(response.status, problem?.detail ?? `the answer was ${response.status}`);
@@ -28,3 +28,16 @@ export const overview = async (wanted) => (await ask(`dashboard/overview?${new U
 export const job = async (id) => (await ask(jobPath(id))).json();
 export const trace = async (id) => (await ask(`${jobPath(id)}/trace`)).blob();
 export const cancel = async (id) => (await ask(jobPath(id), "DELETE")).json();
+
+// A number keeps its spelling where the browser can do that, since an id or a field may need all 64 bits.
+const exactly = (_, value, context) => (typeof value === "number" && context ? JSON.rawJSON(context.source) : value);
+
+// How many rows match, and the first of them. The filter goes as it was typed, once it is known to be one JSON value.
+export async function tryFilter(name, text, limit) {
+  const [path, where] = [`v1/collections/${encodeURIComponent(name)}`, text.trim() || "null"];
+  JSON.parse(where);
+  const { count } = await (await ask(`${path}/count`, "POST", `{"where": ${where}}`)).json();
+  const page = await ask(`${path}/rows`, "POST", `{"where": ${where}, "limit": ${limit}}`);
+  const { ids, metadata } = JSON.parse(await page.text(), exactly);
+  return { count, rows: ids.map((id, at) => ({ id: JSON.stringify(id), metadata: JSON.stringify(metadata[at]) })) };
+}

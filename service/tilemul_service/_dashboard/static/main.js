@@ -12,6 +12,7 @@ const REFRESH_MS = 1000;
 const SLOWEST_TRACE_REFRESH_MS = 5000;
 const TRACE_PAUSE_FACTOR = 3; // a trace that takes long is asked for less often
 const FAILURE_SHOWN_MS = 15_000;
+const TRIED_ROWS = 5;
 const KEY_REFUSALS = {
   401: "That key is wrong.",
   403: "That key is read-only. This page lists everyone's jobs, so it needs the API key.",
@@ -22,13 +23,14 @@ const [status, notices, unlock, key, refusal] = ["status", "notices", "unlock", 
   document.getElementById(id),
 );
 
-const wanted = { jobs: 10, matrices: 20, search: "" };
+const wanted = { jobs: 10, matrices: 20, collections: 10, search: "" };
 const pending = new Set(); // the buttons whose action is under way, as "action key"
 let overview = null;
 let outage = null; // why the overview is not current: "slow", or the error
 let shown = null; // the job that is drawn, its trace, and any trouble with that
 let missing = null; // why the job in the address cannot be shown
 let failure = null; // the latest action that failed
+let trial = null; // the filter last tried: its collection, and then its rows or its error
 let cancelled = null; // the job last cancelled here keeps its row, so that no other slides under the pointer
 
 const chosenId = () => location.hash.match(/^#job=(\w+)$/)?.[1];
@@ -55,7 +57,7 @@ function draw() {
   if (!overview) return show(main);
   const jobs = cancelled && !listed(cancelled.id) ? inOrder([...overview.jobs, cancelled]) : overview.jobs;
   const detail = shown && { ...shown, job: newer(shown.job), isChosen: Boolean(chosenId()) };
-  show(main, panels({ ...overview, jobs }, detail, { pending, search: wanted.search, hasKey: api.hasKey() }));
+  show(main, panels({ ...overview, jobs }, detail, { pending, trial, search: wanted.search, hasKey: api.hasKey() }));
 }
 
 const inOrder = (jobs) => jobs.sort((a, b) => new Date(b.created) - new Date(a.created));
@@ -64,7 +66,7 @@ const newer = (job) => (job.finished ? job : (listed(job.id) ?? job));
 function askForKey(error) {
   if (api.hasKey()) refusal.textContent = KEY_REFUSALS[error.status];
   api.forgetKey();
-  overview = outage = shown = missing = failure = null;
+  overview = outage = shown = missing = failure = trial = null;
   if (isLocked()) return;
   unlock.hidden = false;
   key.focus();
@@ -190,8 +192,22 @@ main.addEventListener("click", async (event) => {
 });
 
 main.addEventListener("input", ({ target }) => {
+  if (target.id !== "search") return;
   wanted.search = target.value.trim();
   overviews.now();
+});
+
+main.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const { collection, where } = event.target.elements;
+  const own = (trial = { name: collection.value });
+  draw();
+  try {
+    Object.assign(own, await api.tryFilter(own.name, where.value, TRIED_ROWS));
+  } catch (error) {
+    own.error = error instanceof SyntaxError ? `it is not JSON (${error.message})` : cause(error);
+  }
+  draw();
 });
 
 unlock.addEventListener("submit", (event) => {

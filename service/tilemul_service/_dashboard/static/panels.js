@@ -5,6 +5,7 @@ import * as format from "./format.js";
 import { colourOf, swatch, tileMap, timeline } from "./trace.js";
 
 export const MOST_ROWS = 1000; // the server's limit for a list
+const MOST_CHARACTERS = 160; // of a row's id or metadata
 
 const quiet = (...content) => html("span", { class: "quiet" }, content);
 const empty = (...content) => html("p", { class: "empty" }, content);
@@ -162,6 +163,47 @@ function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { s
   return card("matrices", heading, content, more("matrices", matrices, more_matrices));
 }
 
+function trialResult({ name, count, rows, error }) {
+  if (error) return html("p", { class: "notice bad" }, `Cannot try that filter: ${error}.`);
+  if (!rows) return html("p", { class: "verdict quiet" }, "Trying…");
+  const shortened = (text) => code(text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text);
+  const columns = [
+    ["Id", (row) => shortened(row.id), "name"],
+    ["Metadata", (row) => shortened(row.metadata), "name"],
+  ];
+  const verdict = `${format.plural(count, "row")} of ${name} ${count === 1 ? "matches" : "match"}.`;
+  return [
+    html("p", { class: "verdict" }, verdict, count > rows.length && quiet(` The first ${rows.length}:`)),
+    rows.length > 0 && table(columns, rows, (row) => ({ "data-key": row.id })),
+  ];
+}
+
+function collectionList({ collections, more_collections }, { trial }) {
+  const columns = [
+    ["Name", ({ name }) => breakable(name), "name"],
+    ["Vectors", ({ dim, dtype, metric }) => [format.count(dim), quiet(` ${dtype}, ${metric}`)], "minor"],
+    ["Rows", ({ rows }) => format.count(rows), "number"],
+    ["Size", ({ bytes }) => format.bytes(bytes), "number"],
+    ["Segments", ({ segments }) => format.count(segments), "number"],
+  ];
+  const choices = collections.map(({ name }) => html("option", { "data-key": name }, name));
+  const example = '{"year": {"$gte": 2020}}';
+  return card(
+    "collections",
+    title("Collections"),
+    table(columns, collections, ({ name }) => ({ "data-key": name })),
+    more("collections", collections, more_collections),
+    html(
+      "form",
+      { id: "filter" },
+      html("select", { name: "collection", "aria-label": "Collection" }, choices),
+      html("input", { name: "where", placeholder: example, "aria-label": "Filter", spellcheck: "false" }),
+      html("button", {}, "Try filter"),
+    ),
+    html("div", { id: "trial", "aria-live": "polite" }, trial && trialResult(trial)),
+  );
+}
+
 function workerList({ workers }) {
   const columns = [
     ["Name", (worker) => [swatch(colourOf(worker.name)), worker.name]],
@@ -176,10 +218,11 @@ function workerList({ workers }) {
   return card("workers", title("Workers"), content);
 }
 
-// `view` is what only the page knows: the actions under way, the search, and whether it holds a key.
+// `view` is what only the page knows: the actions under way, the search, the filter tried, and whether it holds a key.
 export const panels = (overview, shown, view) => [
   summary(overview),
   shown && jobDetail(shown, view),
   jobList(overview, shown?.job.id, view),
+  overview.collections.length > 0 && collectionList(overview, view),
   html("div", { id: "inventory" }, matrixList(overview, view), workerList(overview)),
 ];
