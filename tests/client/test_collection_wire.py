@@ -41,7 +41,7 @@ def as_json(**members):
 def test_an_upsert_arrives_as_it_was_sent(body):
     upsert = requests.decode_upsert(body, 2, "float32")
     assert upsert.ids == IDS
-    assert repr(upsert.metadata) == repr([json.loads(text) for text in upsert.texts]) == repr(METADATA)
+    assert repr([json.loads(text) for text in upsert.texts]) == repr(METADATA)
     np.testing.assert_array_equal(upsert.vectors, VECTORS, strict=True)
 
 
@@ -51,7 +51,7 @@ def test_long_json_is_read_in_spans():
     upsert = requests.decode_upsert(
         as_json(ids=ids, vectors=vectors.tolist(), metadata=metadata), 20_000, "float64"
     )
-    assert (upsert.ids, upsert.metadata) == (ids, metadata)
+    assert (upsert.ids, list(map(json.loads, upsert.texts))) == (ids, metadata)
     np.testing.assert_array_equal(upsert.vectors, vectors)
     where = {"a": {"$in": list(range(50_000))}}
     search = requests.decode_search(as_json(queries=vectors[0].tolist(), where=where), 20_000, "float32")

@@ -68,13 +68,14 @@ CollectionRecord: TypeAlias = Collection  # the SDK's handle has the plain name 
 def plain(value: Any) -> Any:
     """A parsed JSON value with its long lists and objects read into ordinary ones."""
     if isinstance(value, list | LongList):
-        return [plain(item) for item in _items(value)]
+        return [plain(item) for item in items(value)]
     if isinstance(value, dict | LongObject):
         return {name: plain(item) for name, item in value.items()}
     return value
 
 
-def _items(value: Any) -> Iterator[Any]:
+def items(value: Any) -> Iterator[Any]:
+    """The items of a list, long or not."""
     for batch in value.batches() if isinstance(value, LongList) else [value]:
         yield from batch
 
@@ -82,7 +83,7 @@ def _items(value: Any) -> Iterator[Any]:
 def listed(value: Any, what: str) -> list[Any]:
     """A list, array or other sequence as a list."""
     if isinstance(value, LongList):
-        return list(_items(value))
+        return list(items(value))
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
@@ -97,13 +98,13 @@ def _shown(value: Any) -> str:
 
 def checked_ids(ids: Any, what: str = "ids") -> list[Id]:
     """The ids as plain strings and integers."""
-    items = listed(ids, what)
-    types = set(map(type, items))
-    if types == {int} and -(2**63) <= min(items) <= max(items) < 2**63:
-        return items
-    if types == {str} and max(map(len, items)) <= MAX_ID_BYTES and all(map(str.isascii, items)):
-        return items
-    return [_checked_id(id, what, row) for row, id in enumerate(items)]
+    given = listed(ids, what)
+    types = set(map(type, given))
+    if types == {int} and -(2**63) <= min(given) <= max(given) < 2**63:
+        return given
+    if types == {str} and max(map(len, given)) <= MAX_ID_BYTES and all(map(str.isascii, given)):
+        return given
+    return [_checked_id(id, what, row) for row, id in enumerate(given)]
 
 
 def _checked_id(id: Any, what: str, row: int) -> Id:
@@ -155,7 +156,7 @@ def checked_vectors(
     if isinstance(vectors, LISTS):
         rows = [
             _checked_row(row, dim, f"{what}, row {index}")
-            for index, row in enumerate(_items(vectors), first_row)
+            for index, row in enumerate(items(vectors), first_row)
         ]
         vectors = np.array(rows, np.float64).reshape(-1, dim)
     if not isinstance(vectors, np.ndarray) or vectors.ndim != 2:
@@ -185,7 +186,7 @@ def _checked_row(row: Any, dim: int, what: str) -> Array:
     if isinstance(row, LISTS) and len(row) != dim:
         raise InvalidRequestError(_wrong_width(what, len(row), dim))
     try:
-        array = np.asarray(list(_items(row)) if isinstance(row, LongList) else row)
+        array = np.asarray(list(items(row)) if isinstance(row, LongList) else row)
         if array.dtype == object and all(isinstance(value, int | float) for value in array.flat):
             array = array.astype(np.float64)  # whole numbers past 64 bits
     except (ValueError, OverflowError):
@@ -205,7 +206,7 @@ def checked_queries(queries: Any, dim: int, dtype: str) -> Array:
     if isinstance(queries, np.ndarray):
         matrix = checked_vectors(queries[None] if queries.ndim == 1 else queries, dim, None, "queries")
         return matrix[0] if queries.ndim == 1 else matrix
-    is_single = isinstance(queries, LISTS) and np.isscalar(next(_items(queries), None))
+    is_single = isinstance(queries, LISTS) and np.isscalar(next(items(queries), None))
     matrix = checked_vectors([queries] if is_single else queries, dim, None, "queries")
     if dtype != "float64" and (dtype != "int8" or (matrix != matrix.clip(-128, 127).round()).any()):
         dtype = "float32"
@@ -253,6 +254,8 @@ def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
             if len(text) > 2 * MAX_METADATA_DEPTH:
                 _check_size(text)
             texts.append(text)
+    except InvalidRequestError:  # from whatever gives the rows
+        raise
     except ValueError as error:
         raise InvalidRequestError(f"metadata, row {first_row + len(texts)}: {str(error)[:200]}") from None
     for start in range(0, len(texts), 1024):

@@ -17,7 +17,7 @@ A `where` comes out as plain JSON, which the service's `parse_filter` checks.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,7 @@ class Upsert:
 
     ids: list[Id]
     vectors: Array  # may be a view of the body
-    metadata: list[dict[str, Any]]  # empty objects for rows without any
-    texts: list[bytes]  # the same as compact JSON, with no line break
+    texts: list[bytes]  # each row's metadata as compact JSON, with no line break
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,13 +106,10 @@ def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
     vectors = checks.checked_vectors(members["vectors"], dim, dtype)
     checks.check_lengths(len(ids), vectors=len(vectors))
     if "metadata" not in members:
-        return Upsert(ids, vectors, [{}] * len(ids), [b"{}"] * len(ids))
-    items = _values(members["metadata"], "metadata")
-    checks.check_lengths(len(ids), metadata=len(items))
-    texts = checks.metadata_texts(items)
-    if not isinstance(members["metadata"], np.ndarray):  # parts of it may still be text
-        items = [pydantic_core.from_json(text) for text in texts]
-    return Upsert(ids, vectors, [item or {} for item in items], texts)
+        return Upsert(ids, vectors, [b"{}"] * len(ids))
+    texts = checks.metadata_texts(_values(members["metadata"], "metadata"))
+    checks.check_lengths(len(ids), metadata=len(texts))
+    return Upsert(ids, vectors, texts)
 
 
 def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
@@ -197,24 +193,26 @@ def _members(body: Buffer, *required: str, optional: tuple[str, ...] = ()) -> di
     return given
 
 
-def _values(given: Any, what: str) -> list[Any]:
-    """The items of a list, of a vector, or of a tensor of JSON lines."""
-    if not (isinstance(given, np.ndarray) and given.dtype == np.uint8):
-        if isinstance(given, np.ndarray | list | long_json.LongList):
-            checks.check_count(given.size if isinstance(given, np.ndarray) else len(given), what)
-        return checks.listed(given, what)
-    text = given.tobytes().removesuffix(b"\n")
-    checks.check_count(text.count(b"\n") + 1, what)
-    values: list[Any] = []
+def _values(given: Any, what: str) -> Iterable[Any]:
+    """The items of a list, a vector or a tensor of JSON lines. Long text is parsed only as they are taken."""
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8:
+        text = given.tobytes().removesuffix(b"\n")
+        checks.check_count(text.count(b"\n") + 1, what)
+        return _parsed(text.split(b"\n") if text else [], what)
+    if isinstance(given, np.ndarray | list | long_json.LongList):
+        checks.check_count(given.size if isinstance(given, np.ndarray) else len(given), what)
+    return checks.items(given) if isinstance(given, long_json.LongList) else checks.listed(given, what)
+
+
+def _parsed(texts: list[bytes], what: str) -> Iterator[Any]:
     parse = pydantic_core.from_json
-    try:
-        for line in text.split(b"\n") if text else ():
-            if len(line) > _MAX_LINE_BYTES:
-                raise ValueError(f"it has {len(line):,} bytes; the limit is {checks.MAX_METADATA_BYTES:,}")
-            values.append(parse(line))
-    except ValueError as error:
-        raise BadFileError(f"{what}, row {len(values)} cannot be read as JSON: {error}") from None
-    return values
+    for row, text in enumerate(texts):
+        try:
+            if len(text) > _MAX_LINE_BYTES:
+                raise ValueError(f"it has {len(text):,} bytes; the limit is {checks.MAX_METADATA_BYTES:,}")
+            yield parse(text)
+        except ValueError as error:
+            raise BadFileError(f"{what}, row {row} cannot be read as JSON: {error}") from None
 
 
 def _ids(given: Any) -> list[Id]:
@@ -226,7 +224,7 @@ def _where(members: Mapping[str, Any]) -> Any:
 
 
 def _exclusions(given: Any, queries: int, single: bool) -> list[list[Id]]:
-    lists = [given] if single else _values(given, "exclude")
+    lists = [given] if single else list(_values(given, "exclude"))
     if len(lists) != queries or not all(isinstance(ids, checks.LISTS) for ids in lists):
         each = "" if single else f" for each of the {queries:,} queries"
         raise InvalidRequestError(f"exclude must hold a list of ids{each}")
