@@ -31,10 +31,10 @@ def _number(value: Any) -> int | float:
     return value
 
 
-def _is_reference(value: Any) -> bool:
-    if isinstance(value, str) and not value:
+def _reference(text: str) -> str:
+    if not text:
         raise ValueError("it is empty; give values, or a stored matrix's name")
-    return isinstance(value, str) and value not in NON_FINITE
+    return str(text)
 
 
 def _vector(array: Array) -> Array:
@@ -46,8 +46,8 @@ def _vector(array: Array) -> Array:
 
 def _numbers(value: Any) -> Array | str:
     """One number or a vector of them, as int64 or float64; or a stored matrix's name or id."""
-    if _is_reference(value):
-        return str(value)
+    if isinstance(value, str) and value not in NON_FINITE:
+        return _reference(value)
     if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value[:1]):
         value = _vector(np.array(value, object)).tolist()
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], LongList):
@@ -95,8 +95,8 @@ def _numeric(value: Any) -> Array:
 
 
 def _bools(value: Any) -> Array | str:
-    if _is_reference(value):
-        return str(value)
+    if isinstance(value, str):
+        return _reference(value)
     if isinstance(value, Csr) or is_sparse(value):
         raise ValueError("expected a dense vector of bools; use toarray()")
     array = _vector(_numeric(value))
@@ -107,8 +107,8 @@ def _bools(value: Any) -> Array | str:
 
 def _pattern(value: Any) -> Csr | str:
     """A matrix whose non-zero entries count: sparse, as JSON spells a sparse one, dense, or a vector."""
-    if _is_reference(value) or isinstance(value, Csr):
-        return value if isinstance(value, Csr) else str(value)
+    if isinstance(value, str | Csr):
+        return value if isinstance(value, Csr) else _reference(value)
     if is_sparse(value):
         return canonical(value if value.ndim == 2 else value.reshape(1, -1), "exclude")
     if isinstance(value, dict):
