@@ -1,12 +1,15 @@
 """Selection through each way in: JSON, queries, asyncio, jobs, files, the command line and /v2."""
 
 import asyncio
+import gc
 import io
 import json
+import weakref
 from pathlib import Path
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 import scipy.io
@@ -14,6 +17,7 @@ import scipy.sparse
 
 import tilemul
 from tests.library.selections import assert_selects, candidates
+from tests.servers import wait_until
 from tests.service.test_cli import cli, offline  # noqa: F401
 from tests.wire import connect, ended, npy, problem, submit, whole_numbers
 
@@ -161,6 +165,40 @@ def test_masks_in_a_query(http):
         assert name in problem(reply, 422, "invalid-request")
 
 
+@pytest.mark.parametrize("name", ["2024", "true", "NaN"])
+def test_a_stored_mask_may_have_any_name(http, tm, name):
+    tm.put(ALLOW, name)
+    reply = http.post("/v1/matmul", params=STORED | {"threshold": 0, "allow": name}, content=npy(X))
+    check(from_safetensors(reply.content))
+    tm.delete(name)
+
+
+def test_a_large_sparse_result_lies_on_the_disk_until_the_client_hangs_up(http, server):
+    def mapped_bytes():
+        maps = psutil.Process(server.process.pid).memory_maps()
+        return sum(each.size for each in maps if each.path.startswith(str(server.data_dir / "scratch")))
+
+    before, request = mapped_bytes(), {"a": [[1]] * 3000, "b": [[1] * 3000], "a_dtype": "float32"}
+    asks = {"json": request | {"threshold": 0}, "headers": {"Accept": "application/x-safetensors"}}
+    with http.stream("POST", "/v1/matmul", **asks) as reply:
+        assert int(reply.headers["content-length"]) > 8 * 3000**2
+        assert mapped_bytes() - before >= 8 * 3000**2
+    wait_until(lambda: mapped_bytes() <= before)
+
+
+def test_a_sparse_result_whose_tiles_were_cut_up_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        with tilemul.embedded() as lib:
+            line = np.ones((3000, 1), np.float32)
+            kept = lib.matmul(line, line.T.copy(), threshold=0, store_as="kept", progress=True)
+            values = weakref.ref(lib._library.catalogue.operand(kept.id).data.data)
+            kept.delete()
+            wait_until(lambda: values() is None, 10)
+    finally:
+        gc.enable()
+
+
 def test_the_async_client(http, server, tmp_path):
     async def main():
         async with tilemul.AsyncClient(server.url) as tm:
@@ -254,6 +292,8 @@ def test_the_command_line(request, runs):
         line = f"matmul x.npy w.npy --allow {allow} --exclude {exclude} --json"
         check(from_json(run(f"{line} --top-k 7").json), BEST)
         check(from_json(run(f"{line} --threshold 0").json))
+    for typed, threshold in [(".5", 0.5), ("-inf", -np.inf), ("+3", 3)]:
+        check(from_json(run("matmul x.npy w.npy --json --threshold", typed).json), {"threshold": threshold})
     np.save("one.npy", [True])
     assert run("matmul one.npy one.npy").code == 0
     np.save("column.npy", W[:, :1])

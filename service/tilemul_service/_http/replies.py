@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
@@ -24,6 +25,28 @@ _WHOLE_BYTES = 1 << 20  # a smaller reply goes out in one write
 _WHOLE_JSON_ITEMS = 1 << 20  # beyond this, JSON streams, with no length known
 _MAX_NOTES_BYTES = 3000  # proxies refuse long headers
 _RANGE = re.compile(r"bytes=(\d{0,19})-(\d{0,19})", re.ASCII | re.IGNORECASE)
+
+
+class _ArrayStream(StreamingResponse):
+    """A reply that lets go of its arrays as soon as the client hangs up.
+
+    Starlette's own stops by cancelling. That traceback would keep them, and their share of the disk quota,
+    until the next garbage collection.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        hung_up = asyncio.ensure_future(self.listen_for_disconnect(receive))
+        try:
+            await send(
+                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+            )
+            async for piece in self.body_iterator:
+                if hung_up.done():
+                    return
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})
+        finally:
+            hung_up.cancel()
 
 
 def model_response(model: BaseModel, status: int, headers: dict[str, str]) -> Response:
@@ -49,7 +72,7 @@ async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
 async def array_response(outputs: Mapping[str, Array | Csr], form: str, headers: dict[str, str]) -> Response:
     body = await _encode(outputs, form)
     if body is None:
-        return StreamingResponse(json_pieces(outputs), 200, headers, JSON)
+        return _ArrayStream(json_pieces(outputs), 200, headers, JSON)
     return body_response(body, headers)
 
 
@@ -67,7 +90,7 @@ async def download_response(
     headers = {"etag": f'"{identity}-{form.rpartition("/")[2]}"', "vary": "Accept"}
     body = await _encode(outputs, form)
     if body is None:
-        return StreamingResponse(json_pieces(outputs), 200, headers, JSON)
+        return _ArrayStream(json_pieces(outputs), 200, headers, JSON)
     headers["accept-ranges"] = "bytes"
     nbytes = body.nbytes
     part = _wanted_part(exchange.header(b"range"), nbytes)
@@ -94,7 +117,7 @@ def _wanted_part(header: str, nbytes: int) -> tuple[int, int] | None:
 
 def _streamed(body: Body, start: int, stop: int, status: int, headers: dict[str, str]) -> Response:
     headers = headers | {"content-length": str(stop - start)}
-    return StreamingResponse(_paged_in(body, start, stop), status, headers, body.media_type)
+    return _ArrayStream(_paged_in(body, start, stop), status, headers, body.media_type)
 
 
 def _paged_in(body: Body, start: int, stop: int) -> Iterator[memoryview]:

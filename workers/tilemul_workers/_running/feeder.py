@@ -111,15 +111,15 @@ class Feeder:
     def _receive(self, future: Future[TileDone], share_a_score: float) -> None:
         sent = self._sent.pop(future)
         self._loader.release(sent.reserved)
-        try:
-            done = future.result()
-        except (WorkerLost, ShardLost) as loss:
-            self._retry(sent, loss)
+        # Raising these would tie this frame, and through it the result, into a cycle with the future.
+        failure = future.exception()
+        if isinstance(failure, WorkerLost | ShardLost):
+            self._retry(sent, failure)
             return
-        except TileTooFull:
+        if isinstance(failure, TileTooFull):
             self._waiting.setdefault(sent.node_id, deque()).extendleft(reversed(sent.tile.quarters()))
             return
-        start, extent = time.time(), self._plan.extent(sent.tile)
+        done, start, extent = future.result(), time.time(), self._plan.extent(sent.tile)
         self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
         self._assembly.add(sent.tile, done.arrays)
         self._run.record("unpack", start, extent)
