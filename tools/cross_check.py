@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-ARM_PACKAGES = ["cffi", "hypothesis", "ml_dtypes", "numpy", "pytest", "pytest-timeout", "setuptools"]
+ARM_PACKAGES = ["cffi", "hypothesis", "ml_dtypes", "numpy", "pytest", "pytest-timeout", "scipy", "setuptools"]
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def ranked_parts(layout: "ShardLayout") -> "PartTypes":
     return _directory_parts(layout) | {
         "peaks": ("float32", (layout.nonzeros if term_shift(layout) else layout.depth,)),
         "lines": ("int32", (padded,)),
-        "sizes": ("float32", (padded,)),
+        "rounded": ("float32", (padded,)),
         "rests": ("float32", (padded,)),
         "signatures": ("uint32", (2, padded)),
         "indptr": ("int64", (layout.lines + 1,)),
@@ -107,22 +107,26 @@ def fill_ranked(
         norms = np.sqrt(np.bincount(listed, np.square(reals), layout.lines))
         reals /= np.where(norms > 0, norms, 1)[listed]
     lengths, scratch = np.bincount(keys, minlength=len(peaks)), np.empty(np.diff(indptr).max(), np.uint64)
-    sizes, rests, signatures = (np.empty(count, dtype) for dtype in (np.float32, np.float32, np.uint64))
-    arrays = indptr, keys, reals, lengths, scratch, sizes, rests, signatures
+    rounded, rests, signatures = (
+        reals.astype(np.float32),
+        np.empty(count, np.float32),
+        np.empty(count, np.uint64),
+    )
+    arrays = indptr, keys, reals, lengths, scratch, rests, signatures
     lib.tm_describe_postings(layout.lines, *map(address, arrays))
 
     # The bits of a positive float order as it does.
-    order = (keys.astype(np.int64) << 32 | ~(sizes * sizes + rests * rests).view(np.uint32)).argsort()
+    order = (keys.astype(np.int64) << 32 | ~(rounded * rounded + rests * rests).view(np.uint32)).argsort()
     low, high = layout.view(shard, "signatures")
-    targets = [low, high, *(layout.view(shard, name) for name in ("lines", "sizes", "rests"))]
-    sources = [signatures.astype(np.uint32), (signatures >> 32).astype(np.uint32), listed, sizes, rests]
+    targets = [low, high, *(layout.view(shard, name) for name in ("lines", "rounded", "rests"))]
+    sources = [signatures.astype(np.uint32), (signatures >> 32).astype(np.uint32), listed, rounded, rests]
 
     def fill(part: int) -> None:
         targets[part][:count], targets[part][count:] = sources[part][order], 0
 
     each(fill, range(len(targets)))
     peaks[:], used = 0, np.flatnonzero(lengths)
-    peaks[used] = np.maximum.reduceat(targets[3][:count], (lengths.cumsum() - lengths)[used])
+    peaks[used] = np.maximum.reduceat(np.abs(targets[3][:count]), (lengths.cumsum() - lengths)[used])
 
 
 def read_ranked(layout: "ShardLayout", shard: Array) -> tuple[Array, Array, Array]:

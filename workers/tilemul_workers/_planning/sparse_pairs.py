@@ -32,7 +32,7 @@ class _Rates(NamedTuple):
 
 _RATES = {
     ("cpu", "postings"): _Rates(1e-7, 2e-8, 3e-9, 3e-9),
-    ("cpu", "pruned"): _Rates(5e-7, 1e-7, 5e-10, 3e-7),
+    ("cpu", "pruned"): _Rates(5e-7, 1e-7, 2e-9, 3e-7),
     ("numpy", "postings"): _Rates(2e-4, 2e-7, 1e-7, 1e-8),
 }
 
@@ -105,5 +105,6 @@ def pruning_refusal(
 
 def a_is_listed(product: Product) -> bool:
     """Whether `a` becomes the posting lists. A row's heap or mask needs that row whole, so then `b` does."""
+    is_longer = product.a.lines > 4 * product.b.lines  # enough to pay for turning each tile's result
     is_by_rows = isinstance(product.output_kind, TopK) or product.mask is not None
-    return product.a.is_reused and not product.b.is_reused and not is_by_rows
+    return product.a.is_reused and not product.b.is_reused and is_longer and not is_by_rows

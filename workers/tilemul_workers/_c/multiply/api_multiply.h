@@ -49,8 +49,8 @@ typedef struct {
     const int64_t *starts;
     const int32_t *terms, *lines;
     const void *values;
-    const float *peaks;            /* for each key: the largest size in its list */
-    const float *sizes, *rests;    /* for each posting: its absolute value, and the norm of its line's later terms */
+    const float *peaks;            /* for each key: the largest absolute value in its list */
+    const float *rounded, *rests;  /* for each posting: its value, and the norm of its line's later terms */
     const uint32_t *signatures[2]; /* and a bit for each of those terms, in two halves */
     const int64_t *indptr;
     const void *entries; /* the lines, as pairs of a key and a value */
@@ -148,9 +148,9 @@ int32_t tm_multiply(tm_pool *pool, const tm_job *job);
 /* Copies a finished job's `rows`, first to last. */
 void tm_order_rows(const tm_job *job, int32_t *indices, char *values);
 
-/* Each entry's size, rest and signature, with terms ordered by `lengths`. `order` has room for the longest line. */
+/* Each entry's rest and signature, with terms ordered by `lengths`. `order` has room for the longest line. */
 void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *keys, const double *values,
-                          const int64_t *lengths, uint64_t *order, float *sizes, float *rests, uint64_t *signatures);
+                          const int64_t *lengths, uint64_t *order, float *rests, uint64_t *signatures);
 
 void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
                  int64_t bounds_stride);

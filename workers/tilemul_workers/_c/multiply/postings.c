@@ -33,7 +33,7 @@ void tm_sort_keys(uint64_t *keys, int64_t count) {
 }
 
 void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *keys, const double *values,
-                          const int64_t *lengths, uint64_t *order, float *sizes, float *rests, uint64_t *signatures) {
+                          const int64_t *lengths, uint64_t *order, float *rests, uint64_t *signatures) {
     for (int64_t line = 0; line < lines; line++) {
         int64_t first = indptr[line], count = indptr[line + 1] - first;
         for (int64_t at = 0; at < count; at++) order[at] = (uint64_t)lengths[keys[first + at]] << 32 | at;
@@ -42,8 +42,8 @@ void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *k
         uint64_t signature = 0;
         while (count--) {
             int64_t entry = first + (uint32_t)order[count];
-            sizes[entry] = tm_bound_size(values[entry]), rests[entry] = sqrt(squares), signatures[entry] = signature;
-            squares += (double)sizes[entry] * sizes[entry];
+            double size = tm_bound_size(values[entry]);
+            rests[entry] = sqrt(squares), signatures[entry] = signature, squares += size * size;
             signature |= (uint64_t)1 << tm_signature_bit(keys[entry]);
         }
     }
@@ -166,16 +166,22 @@ static size_t lay_out(const shared *all, uintptr_t start, tm_matcher *matcher) {
     const tm_job *job = all->job;
     int64_t prunes = job->lists->entries != NULL, sum_bytes = tm_type_bytes(job->kernel->sums_type);
     int64_t lines = tm_round_up(prunes ? all->shard_lines : tm_min(all->shard_lines, TM_MAX_CHUNK_LINES), 64);
+    int64_t products = prunes ? 0 : all->shard_lines / TM_LINES_A_RANKED_PRODUCT;
     uintptr_t next = start;
-    *matcher = (tm_matcher){job};
+    *matcher = (tm_matcher){job, .shard_lines = all->shard_lines};
     matcher->sums = tm_take(&next, !prunes * lines * sum_bytes);
     matcher->weights = tm_take(&next, prunes * all->keys * sum_bytes);
     matcher->touched = tm_take(&next, lines / 8);
-    matcher->touched_words = tm_take(&next, TM_MAX_CHUNK_LINES / 64 / 8);
+    matcher->groups = tm_take(&next, tm_ceil_div(all->shard_lines, 4096) * sizeof(tm_counted_bits));
     matcher->terms = tm_take(&next, all->longest_row * sizeof(tm_term));
+    matcher->lines = tm_take(&next, (prunes ? lines + 1 : products) * sizeof(int32_t));
+    matcher->products = tm_take(&next, products * 2 * (sizeof(int32_t) + job->kernel->element_bytes));
+    matcher->ranked_sums = tm_take(&next, products * sum_bytes);
+    matcher->words = tm_take(&next, products * sizeof(tm_counted_bits));
     matcher->ranked = tm_take(&next, prunes * (all->longest_row + 1) * sizeof(tm_ranked_term));
     matcher->order = tm_take(&next, prunes * all->longest_row * sizeof(uint64_t));
-    matcher->lines = tm_take(&next, prunes * (lines + 1) * sizeof(int32_t));
+    matcher->bounds = tm_take(&next, prunes * lines * sizeof(float));
+    matcher->bounded = tm_take(&next, prunes * (lines + 1) * sizeof(int32_t));
     matcher->row_indices = tm_take(&next, all->candidates * sizeof(int32_t));
     matcher->row_values = tm_take(&next, all->candidates * tm_type_bytes(job->epilogue.out_type));
     return next - start;

@@ -6,6 +6,13 @@
 
 #define TM_MAX_CHUNK_LINES (1 << 18)
 #define TM_CANDIDATE_BATCH 512
+#define TM_LINES_A_RANKED_PRODUCT 32 /* with fewer lines than this for each product, every line gets a sum */
+
+/* A word of a bitmap, and how many bits are set in the words before it. */
+typedef struct {
+    uint64_t bits;
+    int64_t before;
+} tm_counted_bits;
 
 /* One entry of a row, and what is left to read of its posting list. */
 typedef struct {
@@ -17,21 +24,28 @@ typedef struct {
 typedef struct {
     int64_t at, stop;
     int32_t bit;
-    float size, square, peak, squares, peaks;
+    float value, size, square, peak, squares, peaks;
 } tm_ranked_term;
 
 /* One thread's view of a running job. The first group of arrays is all zeros between rows. */
 struct tm_matcher {
     const tm_job *job;
-    int64_t row;
+    int64_t row, shard_lines;
 
-    void *sums, *weights;             /* for each line of a chunk; the row's value for each key */
-    uint64_t *touched, *touched_words; /* a bit for each line; a bit for each word of those */
+    void *sums, *weights;    /* for each line of a chunk; the row's value for each key */
+    uint64_t *touched;       /* a bit for each line */
+    tm_counted_bits *groups; /* a bit for each 64 lines */
 
     tm_term *terms;
-    tm_ranked_term *ranked;
+    int32_t *lines; /* those that the row has met */
+
+    void *products, *ranked_sums; /* for a row of few products */
+    tm_counted_bits *words;
+
+    tm_ranked_term *ranked; /* for pruning */
     uint64_t *order;
-    int32_t *lines;
+    float *bounds; /* for each line; zeros between rows, from its first use on */
+    int32_t *bounded, has_used_bounds;
 
     int32_t *row_indices; /* the row so far, where rows are written whole */
     char *row_values;
