@@ -27,6 +27,7 @@ from tilemul_service._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_service._collections.snapshot import Part, Snapshot
 from tilemul_service._collections.tables import Statement, Tables
 from tilemul_service._process.logs import log
+from tilemul_workers._machine import heap
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
 _PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
@@ -308,6 +309,7 @@ class Collection:
         for segment, *_ in snapshot.parts:
             self.context.check_running()
             segment.columns()
+        heap.trim()
 
     def _pack(self, snapshot: Snapshot, *, may_evict: bool = True) -> None:
         cache = self.context.scheduler.cache_info()

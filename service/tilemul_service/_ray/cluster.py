@@ -20,7 +20,7 @@ from tilemul_service._ray.node_process import NodeProcess
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
 from tilemul_workers._engine.native import families
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._running.backend import Node, Shard, TileDone, WorkerLost
+from tilemul_workers._running.backend import Node, Shard, TileDone, WorkerLost, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call
@@ -147,6 +147,7 @@ class Cluster:
         """
         from tilemul_service._ray.calls import RunTile
 
+        buffers = [view_of(x) if isinstance(x, Shard) and x.reference is None else x for x in buffers]
         return self._queue(RunTile(tile, buffers, node_id, owner, self._store.lend))
 
     def _queue(self, call: "Call[_Result]") -> Future[_Result]:

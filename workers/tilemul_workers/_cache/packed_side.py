@@ -89,12 +89,12 @@ class PackedSide:
         own = self.conversion.apply(matrix[where, self.sharding.groups[group]], lines)
         return own if self.centre is None else Centred(own, self.centre)
 
-    def release_pages(self) -> None:
-        """Stops counting read-only files against this process, once they are cached. They stay mapped."""
-        for matrix in self.segments:
-            values = matrix.data if isinstance(matrix, Csr) else matrix
-            owner: object = values
-            while isinstance(owner, np.ndarray | memoryview):
-                owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-            if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
-                owner.madvise(mmap.MADV_DONTNEED)
+    def release_pages(self, segment: int) -> None:
+        """Stops counting a segment's read-only file against this process. It stays mapped."""
+        matrix = self.segments[segment]
+        values = matrix.data if isinstance(matrix, Csr) else matrix
+        owner: object = values
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+            owner.madvise(mmap.MADV_DONTNEED)

@@ -6,7 +6,7 @@ These are the limits that glibc itself arrives at once it has freed one block of
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED_BYTES = 32 << 20
 
 
@@ -15,3 +15,10 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
+        mallopt(_M_ARENA_MAX, 1)  # or each thread would keep that much, where `trim` cannot reach it
+
+
+def trim() -> None:
+    """Hands freed memory back after all, once a burst of work is over."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -47,7 +47,7 @@ class Shard:
     node_id: str
     nbytes: int
     view: Array | None  # the bytes themselves, not a copy, if they lie on the local node
-    reference: Any = None  # the backend's own handle on them
+    reference: Any = None  # the backend's own handle on them; without one, tiles carry the bytes
     lost: bool = False
     cached: bool = False  # later products will read it too
     key: int = field(default_factory=lambda: next(_keys))

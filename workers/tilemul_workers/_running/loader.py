@@ -29,12 +29,12 @@ class ShardLoader:
         self._streamed: ShardCache[Shard] = ShardCache()
         self._found: dict[ShardKey, Shard] = {}
         self._loose: dict[ShardKey, Array] = {}
-        self._filled: set[PackedSide] = set()
+        self._filled: set[tuple[PackedSide, int]] = set()  # the segments that were packed into the cache
         self._scratch: Array | None = None  # memory that was touched before fills several times faster
 
     def close(self) -> None:
-        for side in self._filled:
-            side.release_pages()
+        for side, segment in self._filled:
+            side.release_pages(segment)
 
     def _pack(self, side: PackedSide, group: int, index: int, into: Array | None = None) -> Array:
         self._run.check()
@@ -45,12 +45,19 @@ class ShardLoader:
         return shard
 
     def _hold(self, side: PackedSide, group: int, index: int, node_id: str) -> Shard:
-        nbytes = side.sharding.sizes[group, index]
+        nbytes, segment = side.sharding.sizes[group, index], side.sharding.origins[index][0]
+        if (
+            self._plan.in_process
+            and 0 < segment == len(side.segments) - 1
+            and nbytes < _TRAVELS_WITH_CALL_BYTES
+        ):
+            # The small end of a growing matrix is soon replaced. Ray's store would cost more than packing it.
+            return Shard(node_id, nbytes, self._pack(side, group, index), cached=side.cached)
         if self._backend.copies_shards and (self._scratch is None or self._scratch.nbytes < nbytes):
             self._scratch = aligned_bytes(nbytes)
         packed = self._pack(side, group, index, self._scratch)
         if side.cached:
-            self._filled.add(side)
+            self._filled.add((side, segment))
         start = time.time()
         shard = self._backend.hold(packed, node_id, self._run.check)
         shard.cached = side.cached
