@@ -46,6 +46,55 @@ def _check(result, expected):
     assert np.array_equal(result, expected), "a wrong result"
 
 
+class Tenant:
+    """One client's rows in the collection that all share, and what the service has acknowledged of them."""
+
+    DIM, ROWS = 512, 10_000  # Three tenants' rows are more than one node's cache holds.
+
+    def __init__(self, docs, name, generator):
+        self._docs, self._where = docs, {"tenant": name}
+        self._ids = np.array([f"{name}-{row}" for row in range(self.ROWS)])
+        self._vectors = np.zeros((self.ROWS, self.DIM), np.float32)
+        self._written = np.zeros(self.ROWS, int)  # each row's place in the order of writing; 0 once deleted
+        self._unsure = np.arange(self.ROWS), _whole(generator, self._vectors.shape)
+        self._finish_write()
+
+    def _finish_write(self):
+        """A write whose reply was lost may or may not have happened, so it is sent until one comes."""
+        if self._unsure is None:
+            return
+        rows, vectors = self._unsure
+        if vectors is None:
+            self._docs.delete(self._ids[rows])
+            self._written[rows] = 0
+        else:
+            self._docs.upsert(self._ids[rows], vectors, [self._where] * len(rows))
+            self._vectors[rows], self._written[rows] = vectors, self._written.max() + 1 + np.arange(len(rows))
+        self._unsure = None
+
+    def _live(self):
+        self._finish_write()
+        return np.argsort(self._written)[np.count_nonzero(self._written == 0) :]
+
+    def write(self, generator):
+        self._finish_write()
+        rows = generator.choice(self.ROWS, generator.choice([1, 1, 100, 1500]), replace=False)
+        self._unsure = rows, _whole(generator, (len(rows), self.DIM)) if generator.random() < 0.7 else None
+        self._finish_write()
+
+    def search(self, generator):
+        live, query = self._live(), _whole(generator, self.DIM)
+        scores = self._vectors[live] @ query
+        best, hits = np.argsort(-scores, kind="stable")[:5], self._docs.search(query, 5, where=self._where)
+        assert hits.ids == self._ids[live[best]].tolist(), "a wrong search"
+        _check(hits.scores, scores[best])
+
+    def audit(self):
+        live, batches = self._live(), list(self._docs.rows(self._where))
+        assert [id for batch in batches for id in batch.ids] == self._ids[live].tolist(), "wrong rows"
+        _check(np.concatenate([batch.vectors for batch in batches]), self._vectors[live])
+
+
 class Load:
     """What the clients do, and the ledger of what the service has acknowledged."""
 
@@ -61,12 +110,15 @@ class Load:
         }
         for name, matrix in self.stored.items():
             tm.put(matrix, name=name)
+        docs = tm.create_collection("docs", Tenant.DIM, metric="dot")
+        self.tenants = [Tenant(docs, f"t{number}", generator) for number in range(_CLIENTS)]
         self.names, self.jobs = collections.deque(), {}
         self.counts = collections.Counter()
         self._numbers = itertools.count()
 
-    def run(self, generator, stop):
+    def run(self, generator, tenant, stop):
         kinds = [self.skinny, self.merged, self.integers, self.sparse, self.top_k, self.job, self.store]
+        kinds += [tenant.write, tenant.search] * 2
         while not stop.is_set():
             kind = kinds[generator.integers(len(kinds))]
             try:
@@ -119,6 +171,8 @@ class Load:
                 self.tm.delete(name)
 
     def audit(self):
+        for tenant in self.tenants:
+            tenant.audit()
         for name, seed in self.names:
             _check(self.tm.matrix(name).download(), self._named_matrix(seed))
         for job_id in self.jobs:
@@ -192,7 +246,7 @@ def soak(seconds, seed):
     with running_cluster(3, *_NODE_FLAGS, service_flags=_SERVICE_FLAGS) as nodes:
         load = Load(nodes.tm, first)
         with ThreadPoolExecutor(_CLIENTS) as pool:
-            clients = [pool.submit(load.run, generator, stop) for generator in others]
+            clients = [pool.submit(load.run, *own, stop) for own in zip(others, load.tenants, strict=True)]
             try:
                 _strike(
                     nodes, dice, [kill_service, kill_worker, kill_node, hang_worker], seconds * 0.4, clients
@@ -207,7 +261,7 @@ def soak(seconds, seed):
         load.audit()
 
     print(", ".join(f"{count} {kind}" for kind, count in sorted(load.counts.items())))
-    print(f"no wrong result; {len(load.jobs)} jobs and {len(load.names)} names survived")
+    print(f"no wrong result; {len(load.jobs)} jobs, {len(load.names)} names and the collection survived")
     settled = samples[len(samples) // 3 :]
     middle = (len(settled) + 1) // 2
     growth = statistics.median(settled[-middle:]) - statistics.median(settled[:middle])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import tilemul
 from tests.clusters import SMALL_CACHE, Faults, running_cluster, spread_product
 from tests.hosts import can_isolate, family, is_gone, named
 from tests.library.selections import assert_selects, candidates
@@ -48,6 +49,24 @@ def submit_and_wait_for_a_tile_on(site, number):
     job = submit(site)
     wait_until(lambda: site.faults.arrived() & set(site.nodes.pids(number)))
     return job
+
+
+@needs_hosts
+def test_a_collection_too_big_for_one_cache_spreads_and_a_write_packs_only_its_tail(site):
+    rows = np.random.default_rng(6).standard_normal((30_001, 512), np.float32)
+    docs = site.tm.create_collection("spread", 512)
+    for start in range(0, 30_000, 10_000):
+        ids = range(start, start + 10_000)
+        docs.upsert(ids, rows[start : start + 10_000], [{"odd": id % 2} for id in ids])
+    docs.search(rows[0])
+    cache = site.tm.cache()
+    docs.upsert([30_000], rows[-1:], [{"odd": 0}])
+    found = docs.search(rows[[2, 15_001, -1]], where={"odd": 0})
+    assert site.tm.cache().misses == cache.misses + 1
+    scores, best = tilemul.topk(rows[[2, 15_001, -1]], rows[::2].T, 10, metric="cosine")
+    assert [hits.ids for hits in found] == (2 * best).tolist()
+    assert b"".join(hits.scores.tobytes() for hits in found) == scores.tobytes()
+    docs.drop()
 
 
 @needs_hosts

@@ -1,12 +1,15 @@
-"""A format-1 data folder, written out literally. Every later release must open it: never edit it to fit."""
+"""A data folder of each format, written out literally. Later releases must open them: never edit them."""
 
 import contextlib
 import json
 import sqlite3
 import struct
 
+import numpy as np
+import pytest
 from blake3 import blake3
 
+from tests.service.collections import stores
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._store.folder import open_folder
 from tilemul_service._store.matrices import Matrices
@@ -93,13 +96,76 @@ PRAGMA user_version = 1;
 """
 
 
-def test_a_format_1_folder_opens(tmp_path):
-    for name, content in FILES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    with contextlib.closing(sqlite3.connect(tmp_path / "tilemul.sqlite")) as database:
-        database.executescript(SQL)
+VECTORS = "576e782bc54c37479bfe4c9eb8b72ae3cdcdd0272b9046ef8cf6510815c9c914"
+LABELS = "fcdf88e1379d911a86fee0a9162829eec39ea695db05313eb6992e33f3a76a65"
+FILES_2 = FILES | {
+    f"matrices/b3-{VECTORS}.safetensors": safetensors(
+        b'{"matrix":{"dtype":"I8","shape":[3,2],"data_offsets":[0,6]}}', b"\1\2\3\4\5\6"
+    ),
+    f"matrices/b3-{LABELS}.safetensors": safetensors(
+        b'{"matrix":{"dtype":"U8","shape":[53],"data_offsets":[0,53]}}',
+        struct.pack("<3q", 0, 1, 3) + b'"a"\n7\n"7"\n{}\n{"n":1}\n{"n":2}\n',
+    ),
+}
+SQL_2 = f"""{SQL}
+CREATE TABLE collections (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, dim INTEGER NOT NULL,
+    metric TEXT NOT NULL, dtype TEXT NOT NULL, created REAL NOT NULL
+);
+CREATE TABLE segments (
+    collection INTEGER NOT NULL REFERENCES collections, serial INTEGER NOT NULL, rows INTEGER NOT NULL,
+    vectors TEXT NOT NULL, labels TEXT NOT NULL, PRIMARY KEY (collection, serial)
+) WITHOUT ROWID;
+CREATE TABLE tail (
+    collection INTEGER NOT NULL REFERENCES collections, serial INTEGER NOT NULL, rows INTEGER NOT NULL,
+    vectors BLOB NOT NULL, labels BLOB NOT NULL, PRIMARY KEY (collection, serial)
+);
+CREATE TABLE dead (
+    collection INTEGER NOT NULL REFERENCES collections, serial INTEGER NOT NULL,
+    PRIMARY KEY (collection, serial)
+) WITHOUT ROWID;
+INSERT INTO collections VALUES (1, 'docs', 2, 'dot', 'int8', 1767225600);
+INSERT INTO segments VALUES (1, 10, 3, 'b3:{VECTORS}', 'b3:{LABELS}');
+INSERT INTO tail VALUES (1, 14, 1, x'0708', x'0000000000000000370a7b226e223a337d0a');
+INSERT INTO dead VALUES (1, 11);
+PRAGMA user_version = 2;
+"""
 
+
+def write_folder(root, files, sql):
+    for name, content in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_bytes(content)
+    with contextlib.closing(sqlite3.connect(root / "tilemul.sqlite")) as database:
+        database.executescript(sql)
+
+
+def test_a_format_2_folder_has_its_collection(tmp_path):
+    write_folder(tmp_path, FILES_2, SQL_2)
+    with stores.opened(tmp_path) as collections:
+        docs = collections["docs"]
+        assert stores.everything(docs) == [
+            ("a", b"\1\2", {}),
+            ("7", b"\5\6", {"n": 2}),
+            (7, b"\7\10", {"n": 3}),
+        ]
+        found = stores.search(docs, np.ones((1, 2), np.int8), where={"n": {"$gt": 0}})
+        assert (found.ids, found.scores.tolist()) == ([7, "7"], [15, 11])
+
+
+def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):
+    write_folder(tmp_path, FILES, SQL)
+    with stores.opened(tmp_path) as collections:
+        stores.upsert(stores.create(collections, dim=2, dtype="int8"), ["a"], np.ones((1, 2), np.int8))
+    with stores.opened(tmp_path) as collections:
+        assert stores.everything(collections["docs"]) == [("a", b"\1\1", {})]
+        assert collections.context.database.query("PRAGMA user_version") == [(2,)]
+    assert [(tmp_path / name).read_bytes() for name in FILES] == list(FILES.values())
+
+
+@pytest.mark.parametrize(("files", "sql"), [(FILES, SQL), (FILES_2, SQL_2)], ids=["1", "2"])
+def test_a_folder_of_each_format_opens(tmp_path, files, sql):
+    write_folder(tmp_path, files, sql)
     with open_folder(tmp_path) as folder:
         matrices, ledger = Matrices(folder, lambda id: None), Ledger(folder)
         dense, sparse = (matrices.hold(ref).load().data for ref in ("w", f"b3:{SPARSE}"))

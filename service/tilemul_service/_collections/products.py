@@ -23,6 +23,7 @@ from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate import validate
 from tilemul_workers._product.validate_selection import gather_cost, scan_cost, with_less_work
+from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.run import POLL_SECONDS
 
 MAX_HITS = 10_000_000  # queries times k, in one search
@@ -57,6 +58,9 @@ def _product(
 
 
 def _run(context: Context, product: Product, check_wanted: Callable[[], None]) -> Any:
+    key = replay_key(product, merge_key(product))
+    if replayed := context.scheduler.replay(key, product.matrices, product.mask):  # without a hop to a thread
+        return replayed
     run = context.scheduler.submit(product, deadline_seconds=context.deadline_seconds)
     with run.cancelled_on_error():
         while True:

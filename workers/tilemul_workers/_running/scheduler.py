@@ -16,6 +16,7 @@ from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.epilogue import SumOverflowError
+from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard
@@ -121,12 +122,12 @@ class Scheduler:
         except Exception as error:
             raise explained(error, product) from error.__cause__
 
-    def replay(self, key: Hashable | None, matrices: Matrices) -> Result | None:
-        """The result for new inline values and no mask, on the calling thread. With None, ask `multiply`."""
+    def replay(self, key: Hashable | None, matrices: Matrices, mask: Mask | None = None) -> Result | None:
+        """The result for new inline values and masks, on the calling thread. With None, ask `multiply`."""
         if not self._small_turn.acquire(blocking=False):
             return None
         try:
-            replayed = self._executor.replay(key, matrices, None)
+            replayed = self._executor.replay(key, matrices, mask)
         except (SumOverflowError, MemoryError):
             return None
         finally:
