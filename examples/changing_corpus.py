@@ -51,12 +51,12 @@ with tilemul.local() as tm:
     docs.upsert(list(rows), [embed(fields["text"]) for fields in rows.values()], list(rows.values()))
     show(f"{question!r} in {docs.count()} docstrings", docs.search(query, 3))
 
-    where = {"is_class": False, "module": {"$nin": ["os", "shutil"]}}
+    where = {"is_class": True, "module": {"$nin": ["os", "shutil"]}}
     show(f"Only where {where}", hits := docs.search(query, 3, where=where))
 
     gone = hits.metadata[0]["module"]
     deleted = docs.delete(where={"module": gone})
-    mine = {"module": "mine", "is_class": False, "text": f"My own way to {question}."}
+    mine = {"module": "mine", "is_class": True, "text": f"My own class to {question}."}
     docs.upsert(["mine.helper"], [embed(mine["text"])], [mine])
     show(
         f"Without the {deleted} rows of {gone}, and with a new one",

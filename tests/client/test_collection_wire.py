@@ -45,6 +45,14 @@ def test_an_upsert_arrives_as_it_was_sent(body):
     np.testing.assert_array_equal(upsert.vectors, VECTORS, strict=True)
 
 
+def test_plain_metadata_is_checked_in_bulk(monkeypatch):
+    rows = [{"n": n, "text": "x" * n} for n in range(300)]
+    with pytest.raises(InvalidRequestError, match="row 307"):
+        metadata_texts([*rows, {"n": float("nan")}], first_row=7)
+    monkeypatch.setattr("tilemul._contract.collections._checked_text", None)
+    assert list(map(json.loads, metadata_texts(rows))) == rows
+
+
 def test_long_json_is_read_in_spans():
     ids, vectors = list(range(3)), np.arange(60_000.0).reshape(3, -1)
     metadata = [{"tags": list(range(30_000))}, {f"f{n}": n for n in range(20_000)}, {}]

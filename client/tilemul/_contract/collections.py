@@ -5,6 +5,7 @@ are in `wire/collection_requests.py` and `wire/collection_replies.py`.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Literal, TypeAlias
@@ -34,6 +35,7 @@ Metric: TypeAlias = Literal["dot", "cosine", "euclidean"]
 
 LISTS = (list, tuple, LongList)
 _FINITE_CHECK_ELEMENTS = 1 << 18
+_METADATA_BATCH_ROWS = 128
 
 
 class CollectionSettings(BaseModel):
@@ -246,37 +248,47 @@ to_json = functools.partial(pydantic_core.to_json, inf_nan_mode="constants", fal
 def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
     """Each row's metadata as checked JSON text. None stands for an empty object."""
     texts: list[bytes] = []
-    try:
-        for item in metadata:
-            text = b"{}" if item is None else to_json(item)
-            if text[0] != 0x7B:  # an opening brace
-                raise ValueError(f"expected a JSON object, got {_shown(item)}")
-            if len(text) > 2 * MAX_METADATA_DEPTH:
-                _check_size(text)
-            texts.append(text)
-    except InvalidRequestError:  # from whatever gives the rows
-        raise
-    except ValueError as error:
-        raise InvalidRequestError(f"metadata, row {first_row + len(texts)}: {str(error)[:200]}") from None
-    for start in range(0, len(texts), 1024):
-        joined = b"".join(texts[start : start + 1024])
-        if b"NaN" in joined or b"Infinity" in joined:
-            for row, text in enumerate(texts[start : start + 1024], first_row + start):
-                _check_finite(text, row)
+    rows = iter(metadata)
+    while batch := list(itertools.islice(rows, _METADATA_BATCH_ROWS)):
+        start = first_row + len(texts)
+        texts += _plain_texts(batch) or [_checked_text(item, row) for row, item in enumerate(batch, start)]
     return texts
 
 
-def _check_size(text: bytes) -> None:
-    if len(text) > MAX_METADATA_BYTES:
-        raise ValueError(f"it has {len(text):,} bytes as JSON; the limit is {MAX_METADATA_BYTES:,}")
-    if nests_deeper(text, MAX_METADATA_DEPTH):
-        raise ValueError(f"it nests deeper than {MAX_METADATA_DEPTH} levels")
+def _plain_texts(batch: list[Any]) -> list[bytes] | None:
+    """The texts of rows that plainly pass every check, or None if any needs a closer look."""
+    if set(map(type, batch)) != {dict}:
+        return None
+    try:
+        texts = [pydantic_core.to_json(item) for item in batch]
+    except ValueError:
+        return None
+    joined = b"".join(texts)
+    if len(joined) > MAX_METADATA_BYTES or b"NaN" in joined or b"Infinity" in joined:
+        return None
+    long = (text for text in texts if len(text) > 2 * MAX_METADATA_DEPTH)
+    return None if any(nests_deeper(text, MAX_METADATA_DEPTH) for text in long) else texts
 
 
-def _check_finite(text: bytes, row: int) -> None:
+def _checked_text(item: Any, row: int) -> bytes:
+    try:
+        text = b"{}" if item is None else to_json(item)
+        if not text.startswith(b"{"):
+            raise ValueError(f"expected a JSON object, got {_shown(item)}")
+        if len(text) > MAX_METADATA_BYTES:
+            raise ValueError(f"it has {len(text):,} bytes as JSON; the limit is {MAX_METADATA_BYTES:,}")
+        if nests_deeper(text, MAX_METADATA_DEPTH):
+            raise ValueError(f"it nests deeper than {MAX_METADATA_DEPTH} levels")
+        if (b"NaN" in text or b"Infinity" in text) and not _is_strict_json(text):
+            raise ValueError("it holds a number that is not finite; leave the field out, or use null")
+    except ValueError as error:
+        raise InvalidRequestError(f"metadata, row {row}: {str(error)[:200]}") from None
+    return text
+
+
+def _is_strict_json(text: bytes) -> bool:
     try:
         pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError:
-        raise InvalidRequestError(
-            f"metadata, row {row}: it holds a number that is not finite; leave the field out, or use null"
-        ) from None
+        return False
+    return True
