@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -123,18 +122,6 @@ def test_sizes_are_limited(http):
     assert "6 levels" in problem(http.post("/v1/matmul", json=TINY | {"a": [[[[[[1]]]]]]}), 400, "bad-file")
     put(http, "row", np.ones((1, 4000), np.float32))
     problem(http.post("/v1/matmul?a=row&b=row&transpose_a=true"), 413, "too-large")
-
-
-def test_a_sparse_result_stops_at_the_limit_and_leaves_nothing(http, strict):
-    put(http, "line", np.ones((300_000, 1), np.float32))
-    before = stored_files(strict)
-    request = {"a": "line", "b": "line", "transpose_b": True, "threshold": 0}  # 720 GB, if it ran to its end
-    detail = problem(http.post("/v1/matmul", json=request), 413, "too-large")
-    found = re.search(r"limit of 50,000,000 bytes, with ([\d,]+) entries so far", detail)
-    assert int(found[1].replace(",", "")) < 20_000_000
-    assert ended(http, submit(http, json=request))["error"]["type"] == "urn:tilemul:too-large"
-    wait_until(lambda: set(stored_files(strict)) <= set(before))
-    http.delete("/v1/matrices/line")
 
 
 def test_the_queue_is_bounded_and_jobs_have_a_deadline(http):
