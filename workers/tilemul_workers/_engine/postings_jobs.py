@@ -78,7 +78,7 @@ class AccumulatingJob(PostingsJob):
             job.threshold = self.point(np.array([kind.threshold], self.tile.epilogue.out_dtype))
         indices, data = np.empty(room, np.int32), np.empty(room, self.tile.epilogue.out_dtype)
         (starts, counts), total = np.empty((2, height), np.int64), np.zeros(1, np.int64)
-        job.rows = tuple(map(self.point, (starts, counts, indices, data)))
+        job.rows = self.point(starts), self.point(counts), self.point(indices), self.point(data)
         job.found_count, job.found_room = self.point(total), room
         self.multiply()
         if total[0] > room:

@@ -25,13 +25,13 @@ class PostingsReferenceJob:
     own_bytes = 0
 
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
-        self._tile, self._lists = tile, [unpack_shard(*each) for each in zip(tile.wide, shards, strict=True)]
+        self.tile, self._lists = tile, [unpack_shard(*each) for each in zip(tile.wide, shards, strict=True)]
         self._dtype = object if kernel.scheme.sums == "int128" else kernel.scheme.sums
 
     def _sums(self, terms: Array, weights: Array) -> tuple[Array, Array]:
         """The columns that share a term with a row, and their sums."""
         columns, products, first = [], [], 0
-        for layout, (listed, lines, values) in zip(self._tile.wide, self._lists, strict=True):
+        for layout, (listed, lines, values) in zip(self.tile.wide, self._lists, strict=True):
             starts = np.searchsorted(listed, terms)
             counts = np.searchsorted(listed, terms, "right") - starts
             postings = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -47,7 +47,7 @@ class PostingsReferenceJob:
 
     def _kept(self, narrow: CsrRows, row: int, kind: TopK | Threshold) -> tuple[Array, Array]:
         """A row's candidates that pass the mask and the threshold, and their scores."""
-        tile, entries, own = self._tile, slice(*narrow.indptr[row : row + 2]), slice(row, row + 1)
+        tile, entries, own = self.tile, slice(*narrow.indptr[row : row + 2]), slice(row, row + 1)
         with np.errstate(all="ignore"):
             columns, sums = self._sums(narrow.indices[entries], narrow.data[entries])
         scores, width = finish(sums[None], tile.epilogue.part(own, columns)), len(tile.columns)
@@ -56,7 +56,7 @@ class PostingsReferenceJob:
         return (columns, scores[0]) if kept is None else (columns[kept[0]], scores[kept])
 
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        tile, kind, lines = self._tile, self._tile.output_kind, self._tile.narrow_lines(narrow)
+        tile, kind, lines = self.tile, self.tile.output_kind, self.tile.narrow_lines(narrow)
         assert isinstance(lines, CsrRows)
         assert isinstance(kind, TopK | Threshold)
         rows = (self._kept(lines, row, kind) for row in range(len(tile.rows)))

@@ -3,6 +3,7 @@
 A row's work is the total length of its terms' posting lists. Real terms are skewed, so no average will do.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,8 @@ _RATES = {
 }
 
 
-class RowWork(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class RowWork:
     """Running totals from 0, over the narrow side's lines, against the whole wide side."""
 
     seconds: Array
