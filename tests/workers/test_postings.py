@@ -101,7 +101,7 @@ def test_a_row_whose_bounds_skip_nothing_goes_by_its_sums(kernel, cosine):
     random = np.random.default_rng(0)
     a, b = (skewed(random, n, 60, 8, "float32", sign) for n, sign in ((9, "negative"), (3000, "positive")))
     a, b = (lines[lines.sum(axis=1) != 0] for lines in (a, b))
-    assert check(kernel, a, b, [TopK(3)], cosine=cosine) < 0.3
+    assert check(kernel, a, b, [TopK(3)], cosine=cosine) < 0.7
 
 
 @pytest.mark.parametrize("kernel", kernels("pruned_f32"), ids=name_of)

@@ -20,7 +20,7 @@
 #define WAITING 16      /* survivors wait for this many, while their entries are fetched */
 
 /* Rough cycles: to add a product, test a batch for a term, ask the mask, and score a line and each of its entries. */
-enum { PRODUCT_WORK = 8, TEST_WORK = 8, MASK_WORK = 10, LINE_WORK = 60, ENTRY_WORK = 4, FREE_WORK = 2000 };
+enum { PRODUCT_WORK = 24, TEST_WORK = 8, MASK_WORK = 10, LINE_WORK = 60, ENTRY_WORK = 4, FREE_WORK = 2000 };
 
 typedef struct __attribute__((packed)) {
     int32_t key;
