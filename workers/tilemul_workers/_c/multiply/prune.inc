@@ -192,7 +192,7 @@ TARGET static const tm_ranked_term *search_by_bounds(tm_matcher *matcher, const 
     const tm_ranked_term *last = matcher->ranked + state->terms;
     float bounds[TM_POSTING_BATCH];
     prefetch_postings(lists, matcher->ranked->at);
-    for (const tm_ranked_term *term = matcher->ranked; term < last; products -= term->stop - term->at, term++) {
+    for (const tm_ranked_term *term = matcher->ranked; term < last; term++) {
         const tm_ranked_term *untested = term + tm_min(TESTED_TERMS, last - term);
         float norm = __builtin_sqrtf(term->squares);
         prefetch_postings(lists, term[1].at);
