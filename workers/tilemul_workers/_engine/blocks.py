@@ -105,7 +105,7 @@ def sparse_blocks(
     edges = np.cumsum([0, *(shard.lines for shard in wide)]).clip(columns.start, columns.stop) - columns.start
     starts = np.concatenate([np.arange(*shard, panel_lines) for shard in pairwise(edges)])
     seconds = 2 * (int(indptr[-1] - indptr[0]) + rows) * max(len(columns), 16) / kernel.operations_per_second
-    max_rows = cache_sizes().private_bytes // 4 // (max(panel_lines, 16) * _SUM_BYTES[kernel.scheme.sums])
+    max_rows = cache_sizes().private_bytes // 4 // (panel_lines * _SUM_BYTES[kernel.scheme.sums])
     balanced = balanced_edges(indptr, ceil_div(_wanted_blocks(seconds, threads), len(starts)))
     row_edges = np.union1d(balanced, np.arange(0, rows, max_rows))
     row, column = np.meshgrid(np.arange(len(row_edges) - 1), np.arange(len(starts)))

@@ -23,11 +23,22 @@ static void turn(const tm_job *job, const tm_block *block, char *from, int64_t f
     tm_copy_rows(job, to, to_stride, from, block->columns, element_bytes, block->rows, from_stride, element_bytes);
 }
 
+/* A sparse block may be as thin as one column. A call to the epilogue for each row would then cost more than its sum. */
+static void copy_sums(const tm_thread *thread, const tm_block *block, int64_t bytes) {
+    const tm_job *job = thread->job;
+    char *to = job->out + block->row * job->out_stride + block->column * bytes;
+    int64_t row_bytes = block->columns * bytes, is_one_run = row_bytes == job->out_stride && row_bytes == thread->sums_stride;
+    if (is_one_run) memcpy(to, thread->sums, block->rows * row_bytes);
+    for (int64_t row = 0; row < block->rows && !is_one_run; row++)
+        memcpy(to + row * job->out_stride, thread->sums + row * thread->sums_stride, row_bytes);
+}
+
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const int32_t *line_sums = job->shards[block->shard].sums;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
-    int turns_sums = job->transposed && tm_changes_nothing(&job->epilogue, job->kernel->sums_type);
+    int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), turns_sums = job->transposed && is_plain;
+    if (is_plain && job->indptr && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
     char *staged = turns_sums ? thread->sums : thread->staged;
     int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
     for (int64_t row = 0; row < block->rows && !turns_sums; row++) {

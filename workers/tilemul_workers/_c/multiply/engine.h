@@ -42,7 +42,8 @@ typedef struct {
     int32_t strip_panels[TM_MAX_ROWS];
 } tm_tiles;
 
-/* Continues each row's chain from its cursor, over the entries whose index is below `limit`. */
+/* Continues each row's chain from its cursor, over the entries whose index is below `limit`.
+   Against a panel of one line, it sums whole rows instead. */
 typedef struct {
     const void *values;
     const int32_t *indices;
@@ -58,6 +59,7 @@ typedef struct {
 } tm_sparse_rows;
 
 #define TM_SPARSE_ROWS_AHEAD 4
+#define TM_SPARSE_LONG_ROW 24
 #define TM_SPARSE_AHEAD 32 /* the furthest that a kernel looks ahead, in entries */
 typedef void tm_sparse_function(const tm_sparse_rows *rows);
 

@@ -16,13 +16,14 @@ void tm_sparse_sums(const tm_thread *thread, const tm_block *block) {
         .sums = thread->sums,
         .sums_stride = thread->sums_stride,
     };
+    if (job->panel_lines == 1) return job->kernel->sparse[0](&rows);
     /* In runs, each row's entries are a short stream of their own, which the hardware finds too late. */
     if (job->sparse_run_depth && job->sparse_run_depth < job->depth) {
         int64_t per_row = (rows.stops[block->rows - 1] - job->indptr[block->row]) / block->rows;
         rows.run_entries = tm_min(per_row * job->sparse_run_depth / job->depth + 16, 128);
     }
     memcpy(rows.cursors, job->indptr + block->row, block->rows * sizeof(int64_t));
-    tm_sparse_function *add = job->kernel->sparse[job->panel_lines == 1 ? 0 : __builtin_ctzll(job->panel_lines) - 2];
+    tm_sparse_function *add = job->kernel->sparse[__builtin_ctzll(job->panel_lines) - 2];
     do {
         rows.limit += job->sparse_run_depth ? job->sparse_run_depth : job->depth;
         add(&rows);

@@ -40,6 +40,38 @@ _PASS = """{{
 {finish}
 }}"""
 
+# Against one vector, a row is one chain, whose every step waits for the one before. So long rows go four at
+# a time. Short ones overlap by themselves.
+_VECTOR_ROWS = """
+{attribute} static void {name}(const tm_sparse_rows *rows) {{
+    const {unit} *values = rows->values, *vector = (const {unit} *)rows->panel;
+    const int32_t *indices = rows->indices;
+    const int64_t *edges = rows->stops - 1, count = rows->rows;
+    {sum_type} *sums = ({sum_type} *)rows->sums;
+    for (int64_t row = 0; row < count; row += 4) {{
+        int64_t height = tm_min(4, count - row), common = 0;
+        {sum_type} begun[4] = {{0}};
+        if (height == 4 && edges[row + 4] - edges[row] >= 4 * TM_SPARSE_LONG_ROW) {{
+            const int64_t *at = edges + row;
+            common = tm_min(tm_min(at[1] - at[0], at[2] - at[1]), tm_min(at[3] - at[2], at[4] - at[3]));
+            {sum_type} s0 = 0, s1 = 0, s2 = 0, s3 = 0;
+            for (int64_t step = 0; step < common; step++) {{
+{together}
+            }}
+            begun[0] = s0, begun[1] = s1, begun[2] = s2, begun[3] = s3;
+        }}
+        for (int64_t own = 0; own < height; own++) {{
+            {sum_type} s = begun[own];
+            for (int64_t entry = edges[row + own] + common; entry < edges[row + own + 1]; entry++) {{
+                if (entry < rows->prefetch_stop) __builtin_prefetch(vector + indices[entry + TM_SPARSE_AHEAD]);
+                {alone}
+            }}
+            sums[row + own] = s;
+        }}
+    }}
+}}
+"""
+
 _MAX_VECTORS = {16: 8, 32: 16}
 
 
@@ -47,6 +79,20 @@ def _scalar_add(kernel: Kernel, total: str, b: str) -> str:
     if kernel.instruction == "checked":
         return f"{total} = tm_checked_add({total}, (tm_int128)a * {b});"
     return f"{total} = __builtin_fma{'f' if kernel.instruction == 'f32' else ''}(a, {b}, {total});"
+
+
+def _vector_function(kernel: Kernel, name: str, unit: str, sum_type: str) -> str:
+    def step(total: str, entry: str) -> str:
+        return f"{{ {unit} a = values[{entry}]; {_scalar_add(kernel, total, f'vector[indices[{entry}]]')} }}"
+
+    return _VECTOR_ROWS.format(
+        attribute=attribute(kernel),
+        name=name,
+        unit=unit,
+        sum_type=sum_type,
+        together=lines([step(f"s{row}", f"at[{row}] + step") for row in range(4)], 4),
+        alone=step("s", "entry"),
+    )
 
 
 def sparse_function(kernel: Kernel, name: str, width: int) -> str:
@@ -57,6 +103,8 @@ def sparse_function(kernel: Kernel, name: str, width: int) -> str:
         unit, unit_bytes, sum_bytes = instruction.unit, instruction.unit_bytes, instruction.unit_bytes
         lanes = kernel.target.vector_bytes // unit_bytes
         sum_type, lanes = (instruction.vector, lanes) if width >= lanes else (unit, 1)
+    if width == 1:
+        return _vector_function(kernel, name, unit, sum_type)
     operand = sum_type if lanes > 1 else unit
     passes, step = [], lanes * _MAX_VECTORS[kernel.target.registers]
     for first in range(0, width, step):
