@@ -363,3 +363,14 @@ def test_a_linear_operators_block_products_are_one_call_each(lib, dtype):
     assert np.array_equal(operator.T @ block[:20], matrix.T @ block[:20])
     assert counters(lib)["plans"] + counters(lib)["replays"] == 2
     assert np.allclose(scipy.sparse.linalg.svds(operator, 2, rng=0, return_singular_vectors=False), [19, 20])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_a_sparse_matrixs_vector_is_read_where_it_lies(lib, monkeypatch, dtype):
+    random = np.random.default_rng(0)
+    lengths = random.choice([0, 3, 40, 300], 103)  # long rows are summed four at a time
+    dense = (random.integers(-9, 9, (103, 300)) * (np.arange(300) < lengths[:, None])).astype(dtype)
+    stored, wide = lib.put(scipy.sparse.csr_array(dense)), random.integers(-9, 9, (300, 2)).astype(dtype)
+    assert (stored @ wide[:, 0] == dense @ wide[:, 0]).all()
+    monkeypatch.setattr("tilemul_workers._running.loader.pack_shard", None)
+    assert (stored @ wide[:, 1].copy() == dense @ wide[:, 1]).all()

@@ -95,6 +95,7 @@ class PackedForm(NamedTuple):
     panel_lines: Callable[[str, int, int, int], int] = lambda *_: 1
     copy_bytes: int = 0  # what it keeps of each element beside the element itself
     optional: bool = False  # a kernel can also read the side where it lies, unpacked
+    as_packed: Callable[[ShardLayout, Any], Array | None] = lambda *_: None  # its own bytes, if they will do
 
 
 @functools.lru_cache(maxsize=4096)
@@ -258,6 +259,11 @@ def _read_columns(layout: ShardLayout, shard: Array) -> Array:
     return _layouts.unpack(layout.view(shard, "panels"), (layout.depth, layout.lines), transpose_outer=True).T
 
 
+def _vector_bytes(layout: ShardLayout, lines: Array) -> Array | None:
+    is_plain = layout.padded_lines == 1 and lines.size and lines.flags.c_contiguous and lines.flags.aligned
+    return lines[0].view(np.uint8) if is_plain else None
+
+
 def _columns_panel_lines(dtype: str, lines: int, line_bytes: int, shard_bytes: int) -> int:
     # A sparse sum cannot be split along depth, so a deep side takes narrower panels to fit a shard.
     fitting = [width for width in SPARSE_PANEL_LINES if width == 1 or width * line_bytes <= 4 * shard_bytes]
@@ -275,7 +281,9 @@ FORMS = {
     "centred": PackedForm(
         _centred_parts, _fill_centred, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1
     ),
-    "columns": PackedForm(_columns_parts, _fill_columns, _read_columns, _columns_panel_lines),
+    "columns": PackedForm(
+        _columns_parts, _fill_columns, _read_columns, _columns_panel_lines, as_packed=_vector_bytes
+    ),
     "postings": PackedForm(postings.postings_parts, postings.fill_postings, postings.read_postings),
     "ranked": PackedForm(postings.ranked_parts, postings.fill_ranked, postings.read_ranked),
     "unit_ranked": PackedForm(

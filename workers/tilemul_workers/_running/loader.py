@@ -40,7 +40,9 @@ class ShardLoader:
         self._run.check()
         start, layout = time.time(), side.sharding.layouts[group][index]
         each = self._on_all_cores if layout.nbytes > _SHARED_BYTES else in_turn
-        shard = pack_shard(layout, side.read(group, index), into, each)
+        lines = side.read(group, index)
+        shard = FORMS[side.form].as_packed(layout, lines) if self._stays_loose(side) else None
+        shard = pack_shard(layout, lines, into, each) if shard is None else shard
         self._run.record("pack", start)
         return shard
 

@@ -46,7 +46,7 @@ _VECTOR_ROWS = """
 {attribute} static void {name}(const tm_sparse_rows *rows) {{
     const {unit} *values = rows->values, *vector = (const {unit} *)rows->panel;
     const int32_t *indices = rows->indices;
-    const int64_t *edges = rows->stops - 1, count = rows->rows;
+    const int64_t *edges = rows->stops - 1, count = rows->rows, prefetch_stop = rows->prefetch_stop;
     {sum_type} *sums = ({sum_type} *)rows->sums;
     for (int64_t row = 0; row < count; row += 4) {{
         int64_t height = tm_min(4, count - row), common = 0;
@@ -63,7 +63,7 @@ _VECTOR_ROWS = """
         for (int64_t own = 0; own < height; own++) {{
             {sum_type} s = begun[own];
             for (int64_t entry = edges[row + own] + common; entry < edges[row + own + 1]; entry++) {{
-                if (entry < rows->prefetch_stop) __builtin_prefetch(vector + indices[entry + TM_SPARSE_AHEAD]);
+                if (entry < prefetch_stop) __builtin_prefetch(vector + indices[entry + TM_SPARSE_AHEAD]);
                 {alone}
             }}
             sums[row + own] = s;
