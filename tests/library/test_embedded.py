@@ -5,6 +5,7 @@ import inspect
 import json
 import multiprocessing
 import pickle
+import platform
 import subprocess
 import sys
 import threading
@@ -374,3 +375,19 @@ def test_a_sparse_matrixs_vector_is_read_where_it_lies(lib, monkeypatch, dtype):
     assert (stored @ wide[:, 0] == dense @ wide[:, 0]).all()
     monkeypatch.setattr("tilemul_workers._running.loader.pack_shard", None)
     assert (stored @ wide[:, 1].copy() == dense @ wide[:, 1]).all()
+
+
+_COUNTS_FRESH_PAGES = """
+import numpy, resource, tilemul
+with tilemul.embedded() as lib:
+    x, weights = numpy.ones((16, 384), "f"), numpy.ones((2000, 384), "f")
+    for _ in range(5):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        lib.matmul(x, weights[::2].copy().T)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's allocator")
+def test_a_products_buffers_are_reused_by_the_next():
+    assert int(subprocess.check_output([sys.executable, "-c", _COUNTS_FRESH_PAGES])) < 100

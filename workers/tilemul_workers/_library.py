@@ -21,6 +21,7 @@ from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._catalogue import Catalogue, Entry
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
+from tilemul_workers._machine.heap import hint_at_reuse
 from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand
@@ -67,6 +68,7 @@ class Library:
     def __init__(self, threads: int | None, cache_bytes: int | None) -> None:
         if LOAD_FAILURE:
             _log.warning("%s", LOAD_FAILURE)
+        hint_at_reuse()
         self._threads = threads or usable_cores()
         default_bytes = int(usable_memory_bytes() * _CACHE_SHARE_OF_MEMORY)
         self._cache_bytes = default_bytes if cache_bytes is None else cache_bytes

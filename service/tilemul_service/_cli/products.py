@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -141,21 +141,29 @@ def _operands(
     for argument in (a, b):
         if argument not in doubtful and not _is_file(argument):
             raise _unknown(argument)
-    for name in ARRAY_OPTIONS:
-        if isinstance(reference := options.get(name), str):
-            if not connection.may_hold(reference):
-                raise click.UsageError(f"{flag_name(name)}: {_unknown(reference).message}")
-            stores = True  # so the data folder is needed
-    on_workers = options.get("placement") == "workers"
-    with connection.open() if doubtful or stores else connection.open_for_files(on_workers=on_workers) as tm:
+    references = {name: options[name] for name in ARRAY_OPTIONS if isinstance(options.get(name), str)}
+    _check_references(references, connection.may_hold)
+    needs_folder, on_workers = doubtful or stores or references, options.get("placement") == "workers"
+    with connection.open() if needs_folder else connection.open_for_files(on_workers=on_workers) as tm:
+        _check_references(references, lambda reference: _is_stored(tm, reference))
         left, right = (_file_or_name(tm, side) if side in doubtful else Path(side) for side in (a, b))
         yield tm, left, right
 
 
-def _file_or_name(tm: tilemul.Client | tilemul.Embedded, argument: str) -> Path | str:
-    is_file, is_stored = _is_file(argument), False
+def _check_references(references: Mapping[str, str], is_known: Callable[[str], bool]) -> None:
+    for name, reference in references.items():
+        if not is_known(reference):
+            raise click.UsageError(f"{flag_name(name)}: cannot read it: {_unknown(reference).message}")
+
+
+def _is_stored(tm: tilemul.Client | tilemul.Embedded, argument: str) -> bool:
     with contextlib.suppress(tilemul.NotFoundError, tilemul.InvalidRequestError):
-        is_stored = bool(tm.matrix(argument))
+        return bool(tm.matrix(argument))
+    return False
+
+
+def _file_or_name(tm: tilemul.Client | tilemul.Embedded, argument: str) -> Path | str:
+    is_file, is_stored = _is_file(argument), _is_stored(tm, argument)
     if is_file and is_stored:
         raise click.ClickException(
             f"{argument!r} is both a file and a stored name; write ./{argument} for the file, "

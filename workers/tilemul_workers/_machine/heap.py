@@ -6,6 +6,8 @@ These are the limits that glibc itself arrives at once it has freed one block of
 import ctypes
 import platform
 
+import numpy as np
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED_BYTES = 32 << 20
 
@@ -16,6 +18,11 @@ def reuse_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED_BYTES)
         mallopt(_M_ARENA_MAX, 1)  # or each thread would keep that much, where `trim` cannot reach it
+
+
+def hint_at_reuse() -> None:
+    """The same for a program that is not ours: one block is freed untouched, so its own settings stand."""
+    np.empty(_LARGEST_REUSED_BYTES // 2, np.uint8)
 
 
 def trim() -> None:
