@@ -299,14 +299,15 @@ def footprint(server: Server) -> None:
         return memory.rss - memory.shared
 
     _loaded(tm, "warm", corpus[-1000:]).drop()
-    before = own_bytes()
-    docs = _loaded(tm, "memory", corpus)
-    for bound, query in enumerate(queries[:100]):
-        docs.search(query, where=_below(bound))
-    _settle(docs)
-    per_row = (own_bytes() - before) / len(corpus)
-    print(f"The server's own memory grew by {per_row:.0f} bytes a row; {_verdict(per_row, 200)}.")
-    docs.drop()
+    for name in ("first", "second"):  # the first also fills the allocator's reserve of freed memory
+        before, docs = own_bytes(), _loaded(tm, name, corpus)
+        for bound, query in enumerate(queries[:100]):
+            docs.search(query, where=_below(bound))
+        _settle(docs)
+        per_row = (own_bytes() - before) / len(corpus)
+        print(f"The {name} collection costs the server {per_row:.0f} bytes a row; {_verdict(per_row, 200)}.")
+    for docs in tm.collections():
+        docs.drop()
 
     rows, rng = 50_000, np.random.default_rng(3)
     docs, (ids, metadata) = _loaded(tm, "disk", corpus[:rows]), _labels(rows)
