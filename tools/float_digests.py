@@ -70,6 +70,8 @@ def promises_same_bits(kernel):
 
 def main():
     kernels = [kernel for kernel in KERNELS if kernel.feature in FEATURES and promises_same_bits(kernel)]
+    # Two sparse sides take tiles of another kind. Their tests hold each family to one fused reference.
+    kernels = [kernel for kernel in kernels if kernel.scheme.sparse_sides < 2]
     digests = [(kernel.name, kernel.scheme.name, digest(kernel)) for kernel in kernels]
     print(json.dumps({"features": sorted(FEATURES), "digests": digests}))
 
