@@ -154,7 +154,7 @@ SPARSE = scipy.sparse.eye_array(3, format="csr")
         ([[1, 2], [3]], ONES, {}, tilemul.InvalidRequestError, "a is not an array of numbers"),
         (ONES, None, {}, tilemul.InvalidRequestError, "b is not an array of numbers"),
         (np.ma.masked_equal(ONES, 1), ONES.T, {}, tilemul.InvalidRequestError, "masked"),
-        (SPARSE, SPARSE.T, {}, tilemul.InvalidRequestError, "sparse"),
+        (SPARSE, SPARSE.T, {"metric": "euclidean"}, tilemul.InvalidRequestError, "sparse"),
         (ONES, ONES.T, {"out": "c.csv"}, tilemul.InvalidRequestError, "tilemul matmul -o"),
         (ONES, ONES.T, {"out": "no/such/folder.npy"}, tilemul.InvalidRequestError, "cannot write"),
         (np.ones((2_000_000, 1), "i1"), np.ones((1, 2_000_000), "i1"), {}, tilemul.TooLargeError, "000"),
