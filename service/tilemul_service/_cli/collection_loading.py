@@ -52,7 +52,7 @@ def _reader(file: Path, columns: Mapping[str, Any], flags: dict[str, Any]) -> Ca
     from tilemul_workers._files import parquet_rows
 
     buffer = map_file(file).data.data
-    if buffer[:4] == b"PAR1":
+    if bytes(buffer[:4]) == b"PAR1":
         if given := parse_file_options(**flags).given():
             raise click.UsageError(f"--{min(given).replace('_', '-')} does not apply to Parquet here")
         return lambda: parquet_rows.batches(buffer, **columns)
