@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import sqlite3
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,15 +225,6 @@ def test_prune_frees_what_a_quota_error_promised_and_nothing_else(tmp_path):
         with pytest.raises(StorageFullError, match="in use; delete"):
             matrices.put(np.ones((200, 200)), "w")
         matrices.put(version(5), "w")
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small file system")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_full_disk_loses_nothing(small_disk):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,15 +51,6 @@ def test_all_of_it_counts_against_the_quota_and_dead_rows_make_room(tmp_path):
         assert collections.context.disk.used_bytes == used_bytes > VECTORS.nbytes
         collections.drop("docs")
         assert (collections.context.disk.used_bytes, os.listdir(tmp_path / "matrices")) == (0, [])
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_disk_that_another_program_filled_still_searches_and_deletes(small_disk):
