@@ -10,7 +10,18 @@ import scipy.sparse
 
 import tilemul
 from benchmarks import peers
-from benchmarks.harness import Call, Outcome, check, compare, dense_limit, heading, normal, race, row
+from benchmarks.harness import (
+    Call,
+    Outcome,
+    check,
+    compare,
+    dense_limit,
+    heading,
+    normal,
+    race,
+    row,
+    sparse_limit,
+)
 from benchmarks.inference_shapes import SHAPES
 from tilemul_workers._engine.native import FEATURES
 
@@ -64,12 +75,13 @@ def types(ours) -> None:
         rivals = {"ONNX Runtime": peers.onnx_runtime(a, b)}
         if m * size <= 1024**2 or "avx512_vnni" in FEATURES:  # without VNNI, PyTorch would take minutes
             rivals["PyTorch"] = peers.pytorch_bytes(a, b)
-        compare(f"uint8 x int8 {m} x {size} x {size}", ours(a, b), rivals, bytes_goal, tolerance=0)
+        limit = dense_limit(m, size, size, "int8")
+        compare(f"uint8 x int8 {m} x {size} x {size}", ours(a, b), rivals, bytes_goal, limit, tolerance=0)
         # A rival's time does not depend on the values, though with these its result would be wrong.
         a = random.integers(0, 256, (m, size), np.uint8)
         call = ours(a, b)
         check(call(), a.astype(np.float64) @ b, 0)
-        row("the same, with uint8 up to 255", race(call, rivals), bytes_goal)
+        row("the same, with uint8 up to 255", race(call, rivals), bytes_goal, limit)
         a, b = normal(m, size, dtype="bfloat16"), normal(size, size, dtype="bfloat16", seed=1)
         case, rivals = (
             f"bfloat16, fast mode, {m} x {size} x {size}",
@@ -97,11 +109,11 @@ def sparse(ours) -> None:
         ("CSR 200,000 square, 20 a row", graph, 64),
     ]:
         dense = normal(matrix.shape[1], columns)
-        compare(
-            f"{case}, x {columns} columns", ours(matrix, dense, "a"), {"MKL": peers.mkl(matrix, dense)}, 3
-        )
+        rivals, limit = {"MKL": peers.mkl(matrix, dense)}, sparse_limit(matrix, columns)
+        compare(f"{case}, x {columns} columns", ours(matrix, dense, "a"), rivals, 2.5, limit)
     dense = normal(256, 4096)
-    compare("256 x 4096 dense x that first CSR", ours(dense, pruned), {"SciPy": lambda: dense @ pruned}, 5)
+    rivals, limit = {"SciPy": lambda: dense @ pruned}, sparse_limit(pruned, 256)
+    compare("256 x 4096 dense x that first CSR", ours(dense, pruned), rivals, 5, limit)
 
 
 def inference(ours) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 
 from benchmarks.hardware import limits
 
@@ -108,13 +109,23 @@ def compare(
     return outcome
 
 
+def limit_for(multiply_adds: float, dtype: str, nbytes: float) -> float:
+    """The measured limit: so many multiply-adds of this type at peak, or one read of so many bytes."""
+    size, best = np.dtype(dtype).itemsize, limits()
+    per_second = best.int8_per_second if size == 1 else best.float32_per_second * 4 / max(size, 4)
+    return max(2 * multiply_adds / per_second, nbytes / best.bytes_per_second)
+
+
 def dense_limit(m: int, k: int, n: int, dtype: str) -> float:
-    """The least time for a float product: its multiply-adds at peak, or one read of the larger operand."""
-    size = np.dtype(dtype).itemsize
-    return max(
-        2 * m * k * n * max(size, 4) / 4 / limits().float32_per_second,
-        max(m, n) * k * size / limits().bytes_per_second,
-    )
+    """The least time for a product, or with "int8" for a whole 8-bit scan. It reads the larger operand."""
+    return limit_for(m * k * n, dtype, max(m, n) * k * np.dtype(dtype).itemsize)
+
+
+def sparse_limit(matrix: scipy.sparse.csr_array, columns: int) -> float:
+    """The same for a sparse matrix by so many columns. It moves both operands and the result once."""
+    dense_bytes = sum(matrix.shape) * columns * matrix.dtype.itemsize
+    nbytes = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes + dense_bytes
+    return limit_for(matrix.nnz * columns, matrix.dtype.name, nbytes)
 
 
 def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> np.ndarray:
