@@ -5,6 +5,8 @@ INSTALL := TILEMUL_REQUIRE_KERNELS=1 $(BIN)/pip install --quiet --constraint con
 KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*/*) $(shell find workers/tilemul_workers/_generator -name '*.py') \
 	workers/tilemul_workers/_engine/kernel_table.py workers/tilemul_workers/_engine/schemes.py
 SOAK_SECONDS ?= 300
+# Many tests wait for a server, so three processes keep two cores busy. With 0, they run in pytest's own.
+TEST_PROCESSES ?= 3
 
 .PHONY: run test lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install check-lowest \
 	check-compose dist soak bench clean
@@ -17,8 +19,9 @@ run: .venv/installed
 	$(INSTALL) torch
 	touch $@
 
+# A file stays in one process, with its fixtures. In their own order, the slowest files come early.
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .
