@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilemul
+from tests.client.relay import Fault
 from tilemul._sdk.calls import collections
 
 VECTORS = np.array([[1, 0], [3, 4], [0, 2], [-1, 0]], np.float32)
@@ -41,6 +42,16 @@ def test_a_collection_is_created_found_and_dropped(tm):
     for name in ("", "..", "a/b", None):
         with pytest.raises(tilemul.InvalidRequestError, match="name"):
             tm.collection(name)
+
+
+def test_a_create_whose_reply_is_lost_conflicts_only_with_another(tm, relayed, relay):
+    relay.faults.append(Fault("sdk-lost", lose_reply=True))
+    assert relayed.create_collection("sdk-lost", 2).dim == 2
+    relay.faults.append(Fault("sdk-lost", lose_reply=True))
+    with pytest.raises(tilemul.ConflictError):
+        relayed.create_collection("sdk-lost", 2)
+    assert len(relay.seen) == 4
+    tm.collection("sdk-lost").drop()
 
 
 def test_rows_come_back_as_they_went_in(docs):

@@ -136,7 +136,7 @@ def load(
         ids, rows, dim, dtype = _checked(batches(), *((docs.dim, docs.dtype.name) if docs else (None, dtype)))
         if ids and first_id is not None:
             raise click.UsageError("the file has ids, so leave out --first-id")
-        if rows and not ids and first_id is None and docs and docs.count():
+        if rows and not ids and first_id is None and docs and docs._record.rows:
             raise click.UsageError(
                 f"the file has no ids, and row numbers could replace rows of {name!r}; give --first-id"
             )

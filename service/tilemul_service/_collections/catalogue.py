@@ -41,8 +41,11 @@ class Collections:
         later = sorted((each for each in self.all() if each.name > (after or "")), key=lambda each: each.name)
         return [each.describe() for each in later[:limit]], later[limit - 1].name if later[limit:] else None
 
-    def create(self, name: str, settings: CollectionSettings) -> tuple[Collection, bool]:
-        """The collection, and whether it is new. One that exists must have these settings."""
+    def create(self, name: str, settings: CollectionSettings, key: str = "") -> tuple[Collection, bool]:
+        """The collection, and whether it is new, or was made by an earlier try with the same key.
+
+        One that exists must have these settings.
+        """
         check_name(name)
         with self._changing:
             if known := self._named.get(name):
@@ -51,12 +54,13 @@ class Collections:
                         f"the collection {name!r} exists with dim {own.dim}, metric {own.metric} and "
                         f"dtype {own.dtype}; drop it, or choose another name"
                     )
-                return known, False
+                return known, known.creation_key == key
             with self.context.database.transaction() as sql:
                 values = name, settings.dim, settings.metric, settings.dtype, time.time()
                 number = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
             assert number is not None
             self._named[name] = collection = Collection(self.context, number, name, settings)
+            collection.creation_key = key or None
             return collection, True
 
     def drop(self, name: str) -> None:

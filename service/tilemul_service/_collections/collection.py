@@ -27,7 +27,6 @@ from tilemul_service._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_service._collections.snapshot import Part, Snapshot
 from tilemul_service._collections.tables import Statement, Tables
 from tilemul_service._process.logs import log
-from tilemul_workers._machine import heap
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
 _PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
@@ -57,6 +56,7 @@ class Collection:
         self.context, self.name, self.settings = context, name, settings
         self.changed: float | None = None  # when, if upkeep has not caught up with it since
         self.is_searched = False  # since the last large upsert; then merged segments are packed in advance
+        self.creation_key: str | None = None  # the Idempotency-Key that made it, until a restart
         self._tables = Tables(context.database, number)
         self._files = {
             first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()
@@ -309,7 +309,6 @@ class Collection:
         for segment, *_ in snapshot.parts:
             self.context.check_running()
             segment.columns()
-        heap.trim()
 
     def _pack(self, snapshot: Snapshot, *, may_evict: bool = True) -> None:
         cache = self.context.scheduler.cache_info()

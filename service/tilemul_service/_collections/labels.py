@@ -35,7 +35,7 @@ class Lines:
     def joined(cls, parts: Sequence["Lines"]) -> "Lines":
         edges, size = [parts[0].edges[:1]], 0
         for part in parts:
-            edges.append(part.edges[1:] + size)
+            edges.append(np.add(part.edges[1:], size, dtype=np.int64))
             size += len(part.text)
         return cls(np.concatenate([part.text for part in parts]), np.concatenate(edges))
 
@@ -75,11 +75,11 @@ class Labels:
     def decode(cls, stored: Array, rows: int) -> "Labels":
         """Views of the stored bytes."""
         lines = Lines.split(stored[8 * rows :])
-        middle = lines.edges[rows]
+        middle, kind = lines.edges[rows], np.int32 if len(stored) < 2**31 else np.int64
         return cls(
             stored[: 8 * rows].view(np.int64),
-            Lines(lines.text[:middle], lines.edges[: rows + 1].copy()),
-            Lines(lines.text[middle:], lines.edges[rows:] - middle),
+            Lines(lines.text[:middle], lines.edges[: rows + 1].astype(kind)),
+            Lines(lines.text[middle:], (lines.edges[rows:] - middle).astype(kind)),
         )
 
     def encode(self) -> Array:

@@ -10,6 +10,7 @@ from tilemul._contract.errors import Error, NotFoundError
 from tilemul_service._collections.collection import Collection
 from tilemul_service._collections.context import Context
 from tilemul_service._process.logs import log
+from tilemul_workers._machine import heap
 
 _TICK_SECONDS = 0.1
 _QUIET_SECONDS = 0.5  # packing waits for such a pause in the writes, so that it does not slow a load
@@ -21,6 +22,7 @@ class Upkeep:
 
     def __init__(self, context: Context, collections: Callable[[], list[Collection]]) -> None:
         self._context, self._collections = context, collections
+        self._has_caught_up = False
         self._thread = threading.Thread(target=self._run, name="tilemul-upkeep", daemon=True)
 
     def start(self) -> None:
@@ -36,6 +38,9 @@ class Upkeep:
             self._attempt(collection, self._warm)
         is_busy = False
         while not self._context.stopped.wait(0 if is_busy else _TICK_SECONDS):
+            if self._has_caught_up:  # a tick ago, so a search that shared the packing has let go too
+                self._has_caught_up = False
+                heap.trim()
             is_busy = False
             for collection in self._collections():
                 if collection.changed is not None and collection.changed <= time.monotonic():
@@ -53,6 +58,7 @@ class Upkeep:
             return True
         if time.monotonic() - changed > _QUIET_SECONDS:
             collection.caught_up(changed)
+            self._has_caught_up = True
         return False
 
     def _attempt(self, collection: Collection, work: Callable[[Collection], bool]) -> bool:

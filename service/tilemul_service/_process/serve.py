@@ -32,11 +32,11 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
     Once it answers requests it writes its URL, or else an error, as one line to `ready_fd`. It stops when
     `lifeline_fd` reaches its end.
     """
+    reuse_freed_memory()  # before any thread has taken an arena of its own
     signals = Signals()
     if lifeline_fd is not None:
         stop_at_end_of(lifeline_fd)
     raise_open_file_limit()
-    reuse_freed_memory()
 
     def announce(line: str) -> None:
         nonlocal ready_fd

@@ -4,7 +4,7 @@ from typing import Any
 
 from tilemul._contract import collections as limits
 from tilemul_service._http.negotiation import JSON, SAFETENSORS
-from tilemul_service._routes.schema import BINARY, NUMBER, closed_object, list_of
+from tilemul_service._routes.schema import BINARY, IDEMPOTENCY_KEY, NUMBER, closed_object, list_of
 
 _Schema = dict[str, Any]
 
@@ -58,7 +58,7 @@ CREATE = _request(
     {"dim": _SETTINGS["dim"]},
     {name: _SETTINGS[name] for name in ("metric", "dtype")},
     {"dim": 2, "metric": "cosine"},
-)
+) | {"parameters": [IDEMPOTENCY_KEY | {"description": "A repeat with this key is a 201 too."}]}
 UPSERT = _request(
     {"ids": _IDS | {"uniqueItems": True}, "vectors": list_of(_VECTOR)},
     {"metadata": list_of({"type": ["object", "null"]})},

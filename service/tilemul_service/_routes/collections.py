@@ -65,7 +65,8 @@ async def create_collection(request: Request, name: _Name) -> Response:
     exchange, body = exchange_of(request), await receive_body(request)
 
     def create() -> Response:
-        collection, is_new = exchange.service.collections.create(name, requests.decode_settings(body))
+        settings, key = requests.decode_settings(body), exchange.header(b"idempotency-key")
+        collection, is_new = exchange.service.collections.create(name, settings, key)
         location = exchange.location(f"/v1/collections/{name}")
         return model_response(collection.describe(), 201 if is_new else 200, location)
 

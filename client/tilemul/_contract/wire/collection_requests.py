@@ -210,7 +210,8 @@ def _parsed(texts: list[bytes], what: str) -> Iterator[Any]:
         try:
             if len(text) > _MAX_LINE_BYTES:
                 raise ValueError(f"it has {len(text):,} bytes; the limit is {checks.MAX_METADATA_BYTES:,}")
-            yield parse(text)
+            # A value in the parser's cache would pin the memory of all the rows around it.
+            yield parse(text, cache_strings="keys")
         except ValueError as error:
             raise BadFileError(f"{what}, row {row} cannot be read as JSON: {error}") from None
 

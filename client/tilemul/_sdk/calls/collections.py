@@ -1,5 +1,6 @@
 """Creating, changing and searching collections. What one request cannot take goes in batches."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeAlias, TypeVar
@@ -38,7 +39,7 @@ async def create(
     channel: Channel, name: str, dim: int, metric: str, dtype: Any, exist_ok: bool
 ) -> CollectionRecord:
     body = requests.encode({"dim": dim, "metric": metric, "dtype": supported_dtype(dtype).name})
-    reply = await channel.fetch(post(_path(name), body, method="PUT"))
+    reply = await channel.fetch(post(_path(name), body, {"Idempotency-Key": os.urandom(16).hex()}, "PUT"))
     record = reply.parse(CollectionRecord)
     if reply.status != HTTPStatus.CREATED and not exist_ok:
         raise ConflictError(f"the collection {name!r} exists already; pass exist_ok=True to open it")
