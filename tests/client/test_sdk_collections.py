@@ -86,6 +86,10 @@ def test_the_containers_that_people_have(docs):
     assert docs.count({"day": {"$gte": day}}) == 2
     assert docs.delete(range(6, 9), where={"n": 5}) == 1
     assert docs.delete([]) == 0
+    table = pd.DataFrame({"n": [2**60 + 1, 2], "x": [0.5, None], "seen": pd.to_datetime([None, day])})
+    docs.upsert([7, 8], VECTORS[:2], table)
+    assert docs.get([7, 8]).metadata == [{"n": 2**60 + 1, "x": 0.5}, {"n": 2, "seen": "2024-05-06T00:00:00"}]
+    assert docs.count({"seen": np.datetime64(day, "ns")}) == 1
 
 
 @pytest.mark.parametrize(

@@ -234,6 +234,8 @@ def _json_value(value: Any) -> Any:
         return plain(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == "datetime64[ns]":
+        value = value.astype("datetime64[us]")  # or it would become a number
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, range | KeysView | ValuesView):

@@ -48,11 +48,16 @@ def dense_matrix(file: Path | Buffer, flags: Mapping[str, Any]) -> tuple[Array, 
     return matrix, operand.typed
 
 
-def _reader(file: Path, columns: Mapping[str, Any], flags: dict[str, Any]) -> Callable[[], Iterator["Batch"]]:
+def _is_parquet(buffer: Buffer) -> bool:
+    return bytes(buffer[:4]) == b"PAR1"
+
+
+def _reader(
+    buffer: Buffer, columns: Mapping[str, Any], flags: dict[str, Any]
+) -> Callable[[], Iterator["Batch"]]:
     from tilemul_workers._files import parquet_rows
 
-    buffer = map_file(file).data.data
-    if bytes(buffer[:4]) == b"PAR1":
+    if _is_parquet(buffer):
         if given := parse_file_options(**flags).given():
             raise click.UsageError(f"--{min(given).replace('_', '-')} does not apply to Parquet here")
         return lambda: parquet_rows.batches(buffer, **columns)
@@ -82,9 +87,11 @@ def _checked(
     """The file's ids if it has any, its rows, and the dim and type of a collection for it."""
     ids, rows = [], 0
     for batch in batches:
+        if not batch.vectors.shape[1]:
+            raise InvalidRequestError("the file's vectors hold no numbers")
         dim, own = dim or batch.vectors.shape[1], batch.vectors.dtype.name
         dtype = dtype or (own if own in ("float16", "bfloat16", "int8") else "float32")
-        checks.checked_vectors(batch.vectors, dim or 1, dtype, first_row=rows)
+        checks.checked_vectors(batch.vectors, dim, dtype, first_row=rows)
         checks.metadata_texts(batch.metadata or (), rows)
         ids += batch.ids or []
         rows += len(batch.vectors)
@@ -130,7 +137,7 @@ def load(
     """
     check_name(name := file.stem if name is None else name)
     columns = {flag: flags.pop(flag) for flag in ("id_column", "vector_column", "metadata_columns")}
-    batches = _reader(file, columns, flags)
+    batches = _reader(buffer := map_file(file).data.data, columns, flags)
     with connection.open() as tm:
         docs = _existing(tm, name, metric=metric, dtype=dtype)
         ids, rows, dim, dtype = _checked(batches(), *((docs.dim, docs.dtype.name) if docs else (None, dtype)))
@@ -140,6 +147,8 @@ def load(
             raise click.UsageError(
                 f"the file has no ids, and row numbers could replace rows of {name!r}; give --first-id"
             )
+        if rows and not ids and first_id is None and _is_parquet(buffer):
+            report_notes(["there is no column `id`, so the ids are row numbers; --id-column names another"])
         ids = ids or checks.checked_ids(range(first_id or 0, (first_id or 0) + rows))
         docs = docs or tm.create_collection(name, dim, metric or "cosine", dtype, exist_ok=True)
         with click.progressbar(

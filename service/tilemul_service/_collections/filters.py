@@ -39,6 +39,12 @@ class Filter:
         own = sum(150 + len(low) + len(high) for low, high in self.ranges)
         return 200 + own + sum(part.nbytes for part in self.parts)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether empty objects alone make it match every row."""
+        parts = (part.is_empty for part in self.parts)
+        return all(parts) if self.kind == "and" else self.kind == "or" and any(parts)
+
 
 EVERY_ROW = Filter("and")
 

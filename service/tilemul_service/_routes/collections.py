@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tilemul._contract.collections import CollectionRecord
+from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.wire import collection_replies as replies
 from tilemul._contract.wire import collection_requests as requests
@@ -104,7 +105,11 @@ async def delete_rows(request: Request, name: _Name) -> Response:
 
     def delete() -> int:
         ids, where = requests.decode_delete(body)
-        return collection.delete(ids, parse_filter(where))
+        if (parsed := parse_filter(where)).is_empty and where is not None:
+            raise InvalidRequestError(
+                "an empty object in `where` makes it match every row; leave that out, or drop the collection"
+            )
+        return collection.delete(ids, parsed)
 
     return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
 

@@ -7,6 +7,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -64,6 +65,16 @@ def test_parquet_is_loaded_searched_listed_and_deleted(run, tm):
     assert "loaded" not in run("ls").out
 
 
+def test_what_pandas_writes_keeps_its_ids_and_prices(run, tm):
+    frame = pd.DataFrame({"embedding": TABLE["embedding"], "price": np.float32([19.99, np.nan, 0.1])})
+    frame.set_axis(pd.RangeIndex(5, 11, 2, name="id")).to_parquet("loaded.parquet")
+    assert run("load loaded.parquet").err == ""
+    assert tm.collection("loaded").get([5, 7, 9]).metadata == [{"price": 19.99}, {}, {"price": 0.1}]
+    tm.collection("loaded").drop()
+    frame.set_axis(["a", "b", "c"]).to_parquet("loaded.parquet")
+    assert "the ids are row numbers" in run("load loaded.parquet").err
+
+
 def test_a_matrix_file_is_numbered_and_replaces_no_row_by_accident(run, tm):
     assert run("create loaded --dim 3 --metric euclidean --dtype float16 --json").json["dtype"] == "float16"
     assert run("load a.npy --name loaded --json").json["rows"] == 2
@@ -84,6 +95,10 @@ def test_a_matrix_file_is_numbered_and_replaces_no_row_by_accident(run, tm):
         ({"embedding": [[1.0, 0.0], [3.0, 4.0], [0.5, 1.0]]}, "--dtype int8", "vectors, row 2"),
         ({"score": [1.0, 2.0, np.inf]}, "", "metadata, row 2"),
         ({"image": [b"", b"", b"\xff"]}, "", "'image' holds bytes"),
+        ({"image": [None, None, {"bytes": b"\xff"}]}, "", "'image' holds bytes"),
+        ({"day": pa.array([0, 0, 2**62], pa.timestamp("us"))}, "", "'day' holds a time out of range"),
+        ({"embedding": ["[1]", "[2]", "[3]"]}, "", "none of these is: 'url', 'embedding'"),
+        ({"embedding": pa.array([[], [], []], pa.list_(pa.float32()))}, "", "hold no numbers"),
         ({"other": [[1], [2], [3]]}, "", "'embedding', 'other'"),
         ({}, "--vector-column url", "lists of numbers"),
         ({}, "--id-column uri", "no column 'uri'"),

@@ -54,6 +54,7 @@ def test_a_random_walk_through_http(http, tm):
         ("upsert", {"ids": [1, 2], "vectors": [[0, 0], [0, 0]], "metadata": [{}, 5]}, "row 1"),
         ("delete", {"ids": [1], "where": {"n": {"$near": 1}}}, "$near"),
         ("delete", {"where": {}}, "where"),
+        ("delete", {"where": {"$and": [{}, {"$or": [{"n": 1}, {}]}]}}, "every row"),
         ("rows", {"after": "-1"}, "after"),
     ],
 )

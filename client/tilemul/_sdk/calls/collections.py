@@ -19,7 +19,7 @@ from tilemul._contract.wire.raw import Body, Buffer
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, Reply, target
 from tilemul._sdk.calls.bodies import post
-from tilemul._sdk.foreign import adapted, as_matrix
+from tilemul._sdk.foreign import adapted, as_matrix, as_records
 
 Where: TypeAlias = Mapping[str, Any] | None
 T = TypeVar("T")
@@ -42,7 +42,9 @@ async def create(
     reply = await channel.fetch(post(_path(name), body, {"Idempotency-Key": os.urandom(16).hex()}, "PUT"))
     record = reply.parse(CollectionRecord)
     if reply.status != HTTPStatus.CREATED and not exist_ok:
-        raise ConflictError(f"the collection {name!r} exists already; pass exist_ok=True to open it")
+        raise ConflictError(
+            f"the collection {name!r} exists already; to open it, pass exist_ok=True or --exist-ok"
+        )
     return record
 
 
@@ -88,7 +90,7 @@ def _checked_rows(
     checks.check_lengths(len(ids), vectors=len(vectors))
     if metadata is None:
         return ids, vectors, None
-    texts = checks.metadata_texts(checks.listed(metadata, "metadata"))
+    texts = checks.metadata_texts(checks.listed(as_records(metadata), "metadata"))
     checks.check_lengths(len(ids), metadata=len(texts))
     return ids, vectors, texts
 
