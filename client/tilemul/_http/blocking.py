@@ -47,7 +47,7 @@ def finish(operation: Coroutine[Any, Any, T]) -> T:
 
 
 def _lines(headers: Mapping[str, str]) -> str:
-    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return "".join(map("%s: %s\r\n".__mod__, headers.items()))
 
 
 def _is_readable(sock: socket.socket) -> bool:
@@ -134,10 +134,14 @@ class BlockingTransport:
         if self._pid != os.getpid():  # these sockets are the parent's, and replies on them would mix
             _close_all(self._idle)
             self._pid = os.getpid()
-        with contextlib.suppress(IndexError):
-            while _is_readable(sock := self._idle.pop()):  # an idle socket has news only if it was closed
-                sock.close()
-            return sock
+        while True:
+            try:
+                sock = self._idle.pop()
+            except IndexError:
+                break
+            if not _is_readable(sock):  # an idle socket has news only if it was closed
+                return sock
+            sock.close()
         return self._connect(connect_seconds(request.timeout or self.timeout))
 
     @functools.cached_property

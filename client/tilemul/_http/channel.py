@@ -4,8 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ValidationError
@@ -28,8 +27,7 @@ class _Page(BaseModel, Generic[Model], defer_build=True):
     next: str | None
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     """A whole reply with a status below 300. Whoever reads its body checks that it is what was asked for."""
 
     url: str
@@ -97,17 +95,15 @@ class Channel:
         `deadline` is as for `pause`, and does not stop a download that gains ground.
         """
         if meter and request.body.nbytes:
-            request = replace(request, body=_metered(request.body, meter))
-        backoff = self.backoff(patient=patient)
-        memory = MemorySink()
+            request = request._replace(body=_metered(request.body, meter))
+        backoff, memory = None, MemorySink()
         wanted = sink or memory
         resume: dict[str, str] = {}
-        repeated = False
         while True:
             reached, headers = wanted.position, None
             try:
                 response = await self.open(
-                    replace(request, headers={**request.headers, **resume}) if resume else request
+                    request._replace(headers={**request.headers, **resume}) if resume else request
                 )
                 headers = response.headers
                 if response.status in (200, 206):
@@ -116,8 +112,9 @@ class Channel:
                     await self._receive(response, memory, None)
                 return Reply(self._url, response.status, headers, memory.body)
             except Error as error:
-                if repeated and request.method == "DELETE" and isinstance(error, NotFoundError):
+                if backoff and request.method == "DELETE" and isinstance(error, NotFoundError):
                     return Reply(self._url, 204, {}, memory.body)  # the try whose reply was lost did the work
+                backoff = backoff or self.backoff(patient=patient)
                 if headers and request.method == "GET" and headers.get("accept-ranges") == "bytes":
                     resume = {"Range": f"bytes={wanted.position}-"}
                     if "etag" in headers:
@@ -128,7 +125,6 @@ class Channel:
                 elif headers:
                     resume = {}
                 await self.pause(backoff, error, deadline)
-                repeated = True
 
     async def fetch_once(self, request: Request) -> Reply:
         """One try, for a caller that chooses its own pauses."""

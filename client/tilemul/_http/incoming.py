@@ -11,6 +11,7 @@ import socket
 _READ_AHEAD_BYTES = 16 << 10
 _MOST_HEAD_BYTES = 128 << 10
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) (\d{3})\b")
+_FIELD_NAME = re.compile(r"\r\n([^:\r]*):?")
 _CHUNK_SIZE = re.compile(rb"[0-9A-Fa-f]{1,16}\b")
 
 
@@ -21,12 +22,11 @@ class Incoming:
         self._socket, self._ahead = sock, ahead
         self.status = 100
         while self.status < 200:  # a proxy may send interim replies
-            first, *lines = self._read_until(b"\r\n\r\n").decode("latin-1").split("\r\n")
+            first, *fields = _FIELD_NAME.split(self._read_until(b"\r\n\r\n").decode("latin-1"))
             if not (parts := _STATUS_LINE.match(first)):
                 raise ConnectionError("the reply is not HTTP")
             minor_version, self.status = parts[1], int(parts[2])
-        fields = [line.partition(":") for line in lines]
-        self.headers = {name.lower(): value.strip() for name, _, value in fields}
+        self.headers = dict(zip(map(str.lower, fields[::2]), map(str.strip, fields[1::2]), strict=True))
         self._stays_open = minor_version == "1" and "close" not in self.headers.get("connection", "").lower()
 
         self._more_chunks = "chunked" in self.headers.get("transfer-encoding", "").lower()

@@ -5,8 +5,8 @@ never suspend, so `Client` runs them to the end with no event loop.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, TypeVar
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
@@ -19,8 +19,7 @@ PIECE_BYTES = 1 << 20
 _CONNECT_SECONDS = 10.0  # then a new try is quicker than the system's ever rarer SYNs
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(NamedTuple):
     """Bytes of a known length. `chunks` starts afresh at each call, so a request can be sent again."""
 
     nbytes: int
@@ -36,13 +35,12 @@ class Body:
 NO_BODY = Body(0, tuple)
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """One HTTP request, without the headers that every request carries."""
 
     method: str
     target: str  # path and query, already quoted
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = MappingProxyType({})
     body: Body = NO_BODY
     timeout: float | None = None  # seconds of silence, where that is less than the client allows
 

@@ -14,7 +14,7 @@ from tilemul._contract.wire.messages import FileBytes, WireOperand
 from tilemul._sdk.foreign import adapted
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 
-_PLAIN_TYPES = frozenset({bool, int, str, type(None)})
+PLAIN_TYPES = frozenset({bool, int, str, type(None)})
 
 
 def to_multiply(
@@ -31,7 +31,7 @@ def to_multiply(
 
 
 def _is_plain(given: Mapping[str, Any]) -> bool:
-    return _PLAIN_TYPES.issuperset(map(type, given.values()))
+    return PLAIN_TYPES.issuperset(map(type, given.values()))
 
 
 def _parsed(given: Mapping[str, Any]) -> tuple[Options, FileOptions]:

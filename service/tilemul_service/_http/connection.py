@@ -8,10 +8,14 @@ import asyncio
 import http
 
 import httptools
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.records import Problem
+from tilemul_service._http.express import Express, Known
+from tilemul_service._process.service import Service
 
 _STEP_BYTES = 16 << 10
 _MAX_HEAD_BYTES = 128 << 10
@@ -31,6 +35,13 @@ class Connection(HttpToolsProtocol):
     _receiving = False
     _received_bytes = 0
     _unsent_bytes = 0
+    _held: tuple[Known, bytes] | None = None
+    _first_data: bytes | None = None  # the data being parsed, if it comes between two requests
+    _only_data: bytes | None = None  # all the data of the newest request, if that came in one piece
+
+    def __init__(self, service: Service, config: Config, state: ServerState) -> None:
+        super().__init__(config, state, {})
+        self._service, self._express = service, Express(service)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -45,8 +56,35 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._held is not None:
+            self._answer_held()
+        is_first = not (self._receiving or self._refused or self.flow.write_paused or self._is_answering())
+        if is_first and (known := self._express.find(data)):
+            # It waits until the other connections have been read, since requests that come together merge.
+            self._held = known, data
+            self._service.requests_held += 1
+            self.loop.call_soon(self._answer_held)
+        else:
+            self._feed(data, is_first=is_first)
+
+    def _answer_held(self) -> None:
+        if self._held is None:
+            return
+        (known, data), self._held = self._held, None
+        is_open = not self.transport.is_closing()
+        answered = self._express.answer(known, data, self.server_state.default_headers) if is_open else None
+        self._service.requests_held -= 1
+        if answered is not None:
+            self.transport.write(answered[0])
+            self.loop.call_soon(self._express.record, known, *answered[1:])
+            self._restart_clock()
+        elif is_open:
+            self._feed(data, is_first=True)
+
+    def _feed(self, data: bytes, *, is_first: bool) -> None:
         if self._refused:
             return
+        self._first_data, self._only_data = data if is_first else None, None
         self._fed_bytes = len(data)
         try:
             self._parse(data)
@@ -88,6 +126,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes, self._receiving = 0, True
+        self._only_data, self._first_data = self._first_data, None
         self._restart_clock()
 
     def on_headers_complete(self) -> None:
@@ -112,6 +151,9 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._running = self.pipeline[-1][0] if self.pipeline else None
+        data, self._only_data = self._only_data, None
+        if data is not None and (exchange := self.scope.get("exchange")):
+            self._express.learn(data, exchange, self.scope["path"])  # type: ignore[arg-type]
         super().on_response_complete()
         self._restart_clock()
 

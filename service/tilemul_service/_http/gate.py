@@ -20,6 +20,7 @@ from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import stopping_error
 
 _HUNG_UP = 499  # nginx's number for it
+_PROBE_PATHS = HEALTH_PATHS | {"/metrics", "/dashboard/overview"}
 _Shortcut = Callable[..., Awaitable[Response]]
 
 
@@ -76,7 +77,9 @@ class Gate:
             self._service.requests_in_progress -= 1
             for cleanup in exchange.cleanups:
                 cleanup()
-            self._record(exchange, method, path, route or _route_of(scope), outcome)
+            status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
+            route = route or _route_of(scope)
+            record_request(self._service, exchange.id, method, path, route, status, seconds, outcome)
 
     def _shortcut(self, method: str, path: str) -> tuple[str, _Shortcut | None, tuple[str, ...]]:
         for pattern, route, serve in self._shortcuts if method == "POST" else ():
@@ -92,24 +95,22 @@ class Gate:
         if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:
             raise BusyError(f"{service.settings.max_requests:,} requests are in progress; try again later")
 
-    def _record(
-        self, exchange: Exchange, method: str, path: str, route: str, outcome: dict[str, str]
-    ) -> None:
-        status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
-        self._service.metrics.count_request(method, route, status, seconds)
-        is_probe = path in HEALTH_PATHS or path in ("/metrics", "/dashboard/overview")
-        level = logging.DEBUG if is_probe else logging.WARNING if status >= 500 else logging.INFO
-        # Neither the query nor a header is logged: either may hold users' data, or a secret.
-        log(
-            level,
-            "request",
-            request_id=exchange.id,
-            method=method,
-            path=path[:200],
-            status=status,
-            ms=round(seconds * 1e3, 2),
-            **outcome,
-        )
+
+def record_request(
+    service: Service,
+    id: str,
+    method: str,
+    path: str,
+    route: str,
+    status: int,
+    seconds: float,
+    outcome: dict[str, str],
+) -> None:
+    service.metrics.count_request(method, route, status, seconds)
+    level = logging.DEBUG if path in _PROBE_PATHS else logging.WARNING if status >= 500 else logging.INFO
+    # Neither the query nor a header is logged: either may hold users' data, or a secret.
+    ms = round(seconds * 1e3, 2)
+    log(level, "request", request_id=id, method=method, path=path[:200], status=status, ms=ms, **outcome)
 
 
 def _without_body(send: Send) -> Send:

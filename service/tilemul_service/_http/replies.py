@@ -59,10 +59,14 @@ def notes_header(notes: Sequence[str]) -> dict[str, str]:
     return {"tilemul-notes": json.dumps(notes)} if notes else {}
 
 
+def binary_body(outputs: Mapping[str, Array | Csr], form: str) -> Body:
+    return tensors.encode(outputs) if form == SAFETENSORS else messages.encode_reply(outputs)
+
+
 async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
     """None for JSON that is too large to hold."""
     if form != JSON:
-        return tensors.encode(outputs) if form == SAFETENSORS else messages.encode_reply(outputs)
+        return binary_body(outputs, form)
     items, pieces = count_items(outputs), json_pieces(outputs)
     if items > _WHOLE_JSON_ITEMS:
         return None

@@ -1,9 +1,10 @@
 """Waits for a product, or for work in a thread, on behalf of a client that may hang up."""
 
 import asyncio
+import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -13,12 +14,14 @@ from tilemul_service._requests.products import AcceptedProduct, stopping_error
 
 _T = TypeVar("_T")
 
-_UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
+_TO_MILLISECONDS = (1e3).__mul__
+ON_LOOP_SECONDS = 0.005  # for a lone request's replay: as long as any thread may keep the GIL
+UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
 
 
 async def finishes(request: Request, accepted: AcceptedProduct, seconds: float | None = None) -> bool:
     """Whether the run ends in that time. A hang-up cancels it. The body must have been read."""
-    unwatched = _UNWATCHED_SECONDS if seconds is None else min(seconds, _UNWATCHED_SECONDS)
+    unwatched = UNWATCHED_SECONDS if seconds is None else min(seconds, UNWATCHED_SECONDS)
     if await accepted.finished_within(unwatched):
         return True
 
@@ -62,10 +65,21 @@ async def _hang_up(request: Request) -> None:
         pass
 
 
-def timing_header(exchange: Exchange, accepted: AcceptedProduct, decode_seconds: float) -> dict[str, str]:
+def timing_header(
+    exchange: Exchange, stage_seconds: Mapping[str, float], decode_seconds: float
+) -> dict[str, str]:
     """Where the wait went. It also counts the decoding, the one stage that the product does not see."""
     exchange.service.metrics.count_stages({"decode": decode_seconds})
-    total_seconds = time.perf_counter() - exchange.began
-    stages = {"decode": decode_seconds, **accepted.stage_seconds, "total": total_seconds}
-    timings = [f"{name};dur={seconds * 1e3:.3f}" for name, seconds in stages.items()]
-    return {"server-timing": ", ".join(timings)}
+    stages = {"decode": decode_seconds, **stage_seconds}
+    return {"server-timing": server_timing(stages, time.perf_counter() - exchange.began)}
+
+
+def server_timing(stage_seconds: Mapping[str, float], total_seconds: float) -> str:
+    return _timing_format(*stage_seconds) % tuple(
+        map(_TO_MILLISECONDS, (*stage_seconds.values(), total_seconds))
+    )
+
+
+@functools.cache
+def _timing_format(*stages: str) -> str:
+    return ", ".join(f"{stage};dur=%.3f" for stage in (*stages, "total"))

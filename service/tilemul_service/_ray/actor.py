@@ -2,7 +2,8 @@
 
 Two things make a short call cheap. Small values travel as pickled bytes, which Ray passes on untouched, at
 less than the price of its own serializer. And resolving an object reference costs about as much as the call
-itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key.
+itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key. A short
+tile over such shards stays bound, for the next call that is the same but for its narrow buffer.
 """
 
 import os
@@ -18,11 +19,15 @@ from tilemul._contract.dtypes import Array
 from tilemul_service._ray.shared_memory import require_room
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._machine.heap import reuse_freed_memory
 from tilemul_workers._machine.huge_pages import HugePages
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
+
+_MOST_BOUND_TILES = 32
+_MOST_BOUND_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +37,8 @@ class Attached:
     key: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Kept:
-    """A shard that an earlier call left here."""
-
-    key: int
+Place = Attached | int
+"""A number is the key of a shard that an earlier call left here."""
 
 
 class TileWorker:
@@ -48,6 +50,7 @@ class TileWorker:
         self._inline_bytes = inline_bytes
         self._pages = HugePages()
         self._kept: dict[int, Array] = {}
+        self._bound: dict[tuple[bytes, tuple[Place, ...]], BoundTile] = {}
 
     def describe(self) -> tuple[int, frozenset[str]]:
         return os.getpid(), FEATURES
@@ -58,20 +61,28 @@ class TileWorker:
         The message holds the cargo, and where to find each shard. Cargo too large for it is attached first.
         """
         start, arrivals = time.time(), iter(attached)
-        cargo, shards = pickle.loads(message)
+        cargo, places = pickle.loads(message)
         pickled_tile, loose = cargo or next(arrivals)
-        tile, shards = pickle.loads(pickled_tile), iter(shards)
-        buffers = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
-        arrays = self._engine.run(tile, buffers)
+        shards = iter(places)
+        narrow, *wide = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
+        may_stay = not attached and all(array is None for array in loose[1:])
+        tile = self._bound.get((pickled_tile, places)) if may_stay else None
+        if tile is None:
+            tile = self._engine.bind(pickle.loads(pickled_tile), wide)
+            if may_stay and len(pickled_tile) + tile.own_bytes <= _MOST_BOUND_BYTES:
+                if len(self._bound) >= _MOST_BOUND_TILES:
+                    self._bound.clear()
+                self._bound[pickled_tile, places] = tile
+        arrays = tile.run(narrow)
         reply = arrays, start, time.time()
         nbytes = sum(array.nbytes for array in arrays.values())
         if nbytes > self._inline_bytes // 2:  # with its wrapping, it may well go through the store
             require_room(nbytes)
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if nbytes < self._inline_bytes else reply
 
-    def _shard(self, place: Attached | Kept, arrivals: Iterator[Stored]) -> Array:
-        if isinstance(place, Kept):
-            return self._kept[place.key]
+    def _shard(self, place: Place, arrivals: Iterator[Stored]) -> Array:
+        if isinstance(place, int):
+            return self._kept[place]
         view = self._pages.view(next(arrivals)[0])
         if place.key is not None:
             self._kept[place.key] = view
@@ -87,4 +98,5 @@ class TileWorker:
 
     def forget(self, keys: list[int]) -> None:
         for key in keys:
-            self._kept.pop(key, None)
+            if self._kept.pop(key, None) is not None:
+                self._bound.clear()

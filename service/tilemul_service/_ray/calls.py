@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import UnavailableError
-from tilemul_service._ray.actor import Attached, Kept
+from tilemul_service._ray.actor import Attached, Place
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.shared_memory import SharedMemoryFullError
 from tilemul_workers._engine.tile import Tile
@@ -25,6 +26,8 @@ Result = TypeVar("Result")
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
 _WRAPPING_BYTES = 64 << 10  # more than a message adds to its cargo
+
+_pickled_tiles: "weakref.WeakKeyDictionary[Tile, bytes]" = weakref.WeakKeyDictionary()  # for replays
 
 
 @dataclass(eq=False)
@@ -112,7 +115,8 @@ class RunTile(Call[TileDone]):
     ) -> None:
         super().__init__(node_id, owner)
         self.shards = [buffer for buffer in buffers if isinstance(buffer, Shard)]
-        pickled_tile = pickle.dumps(tile, pickle.HIGHEST_PROTOCOL)
+        if (pickled_tile := _pickled_tiles.get(tile)) is None:
+            pickled_tile = _pickled_tiles[tile] = pickle.dumps(tile, pickle.HIGHEST_PROTOCOL)
         loose = [None if isinstance(buffer, Shard) else buffer for buffer in buffers]
         self.cargo = pickled_tile, loose
         self.cargo_bytes = len(pickled_tile) + sum(array.nbytes for array in loose if array is not None)
@@ -125,11 +129,11 @@ class RunTile(Call[TileDone]):
 
     def send(self, worker: Worker) -> Any:
         cargo, attached = (None, [self.cargo]) if self.has_large_cargo else (self.cargo, [])
-        places: list[Attached | Kept] = []
+        places: list[Place] = []
         self._keys = []
         for shard in self.shards:
             if shard.key in worker.kept:
-                places.append(Kept(shard.key))
+                places.append(shard.key)
                 continue
             # A kept view delays the freeing of its shard. One of another node's shard would also pin a
             # replica that no budget counts.
@@ -137,7 +141,9 @@ class RunTile(Call[TileDone]):
             places.append(Attached(shard.key if keep else None))
             attached.append(shard.reference)
             self._keys += [shard.key] * keep
-        return worker.actor.run.remote(pickle.dumps((cargo, places), pickle.HIGHEST_PROTOCOL), *attached)
+        return worker.actor.run.remote(
+            pickle.dumps((cargo, tuple(places)), pickle.HIGHEST_PROTOCOL), *attached
+        )
 
     def result(self, worker: Worker, reply: Any) -> TileDone:
         worker.kept.update(self._keys)

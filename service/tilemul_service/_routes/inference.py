@@ -151,7 +151,7 @@ async def infer(request: Request, name: _Name) -> Response:
     if asked.options.store_as is not None:
         ids["stored_id"] = (await accepted.store(outputs)).id
 
-    headers = timing_header(exchange, accepted, decode_seconds)
+    headers = timing_header(exchange, accepted.stage_seconds, decode_seconds)
     members = {"model_name": name, "model_version": models.VERSION, "parameters": ids}
     reply = await _call(
         functools.partial(

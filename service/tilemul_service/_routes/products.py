@@ -17,14 +17,18 @@ from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.decoding import decode_product, parameters_of
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import JSON, choose_form
+from tilemul_service._http.repeats import Repeats, signature_of
 from tilemul_service._http.replies import array_response, model_response, notes_header
-from tilemul_service._http.waiting import finishes, timing_header
+from tilemul_service._http.waiting import UNWATCHED_SECONDS, finishes, timing_header
 from tilemul_service._jobs.row import Submission
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._routes import schema
 from tilemul_service._routes.matrices import created_response
+from tilemul_workers._product.request import ProductRequest
 
 router = APIRouter(tags=["products"])
+
+_repeats = Repeats()  # a process has one server
 
 _MAX_KEY_LENGTH = 255
 _WAIT = re.compile(rb'\bwait\s*=\s*"?(\d{1,6}(?:\.\d{1,6})?)')
@@ -43,7 +47,12 @@ async def matmul(request: Request) -> Response:
     """Multiplies, waits, and returns the result. Hanging up cancels the product."""
     exchange = exchange_of(request)
     service, body = exchange.service, await receive_body(request)
-    accepted, headers = await _accept(request, body)
+    signature = signature_of(request.scope, exchange.headers, body)
+    repeat = _repeats.get(signature)
+    if repeat and (response := await repeat.respond(exchange, body)):
+        return response
+    asked = repeat.request(body) if repeat else await decode_product(request, body)
+    accepted, headers = await _accept(request, asked)
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
     form = (
@@ -69,7 +78,9 @@ async def matmul(request: Request) -> Response:
 
     outputs = accepted.outputs()
     stored = await accepted.store(outputs) if stores else None
-    headers |= timing_header(exchange, accepted, decode_seconds)
+    if signature and not stored and (patience is None or patience >= UNWATCHED_SECONDS):
+        _repeats.learn(service, signature, body, asked, accepted, form, headers)
+    headers = headers | timing_header(exchange, accepted.stage_seconds, decode_seconds)
     if stored:
         return created_response(exchange, stored, headers)
     return await array_response(outputs, form, headers)
@@ -89,7 +100,7 @@ async def submit(request: Request) -> Response:
     async with jobs.earlier(submission) as job:
         if job is not None:
             return _job_response(request, job, {})
-        accepted, headers = await _accept(request, body)
+        accepted, headers = await _accept(request, await decode_product(request, body))
         header = exchange_of(request).header
         names = header(b"tilemul-a-name"), header(b"tilemul-b-name")
         return _job_response(request, await jobs.submit(accepted, submission, names), headers)
@@ -98,15 +109,13 @@ async def submit(request: Request) -> Response:
 @router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())
 async def explain(request: Request) -> Response:
     """Shows how a product would run, and computes nothing."""
-    accepted, headers = await _accept(request, await receive_body(request))
+    accepted, headers = await _accept(request, await decode_product(request, await receive_body(request)))
     return model_response(await accepted.explain(), 200, headers)
 
 
-async def _accept(request: Request, body: Buffer) -> tuple[AcceptedProduct, dict[str, str]]:
+async def _accept(request: Request, asked: ProductRequest) -> tuple[AcceptedProduct, dict[str, str]]:
     """The product, which is held until the reply is over, and the headers that describe its operands."""
-    exchange = exchange_of(request)
-    asked = await decode_product(request, body)
-    accepted = await exchange.accept(asked)
+    accepted = await exchange_of(request).accept(asked)
     return accepted, notes_header(asked.notes) | _id_headers(accepted.a.stored_id, accepted.b.stored_id)
 
 

@@ -83,6 +83,13 @@ class Matrices:
         with self._lock:
             return self.contents.hold(self._find(ref).content.id)
 
+    def is_warm(self, ref: str, id: str) -> bool:
+        """Whether a name or id stands for this content, which is mapped and sound. It counts as a use."""
+        with self._lock:
+            content = self._find(ref).content
+        content.used = time.time()
+        return content.id == id and content.warm() is not None
+
     def describe(self, ref: str) -> Matrix:
         with self._lock:
             return self._find(ref).describe(ref)

@@ -97,18 +97,20 @@ class ShardCache(Generic[_Shard]):
                 self._entries.move_to_end(key)
             return True
 
-    def pin_hits(self, keys: Collection[ShardKey]) -> bool:
+    def pin_hits(self, keys: Collection[ShardKey]) -> list[_Shard] | None:
         """`pin` and `get` in one, if every shard is ready. Otherwise it does nothing."""
         with self._lock:
-            entries = list(map(self._entries.get, keys))
-            ready = [entry for entry in entries if entry is not None and entry.ready]
-            if len(ready) < len(entries):
-                return False
-            for key, entry in zip(keys, ready, strict=True):
+            entries, shards = [], []
+            for entry in map(self._entries.get, keys):
+                if entry is None or entry.shard is None or entry.shard.lost:
+                    return None
+                entries.append(entry)
+                shards.append(entry.shard)
+            for key, entry in zip(keys, entries, strict=True):
                 entry.pins += 1
                 self._entries.move_to_end(key)
-            self._hits += len(ready)
-            return True
+            self._hits += len(shards)
+            return shards
 
     def unpin(self, keys: Iterable[ShardKey]) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tilemul._contract import reports
@@ -25,9 +25,11 @@ from tilemul_workers._running.assembly import Assembly
 from tilemul_workers._running.backend import Backend, Shard, view_of
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
+from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.replay import Matrices, Replay, Replays, can_replay
 from tilemul_workers._running.run import Run
+from tilemul_workers._running.worker_replay import WorkerReplay, can_send_again
 
 _STEPS_AT_ONCE = 16
 
@@ -38,7 +40,8 @@ class Executor:
     def __init__(self, backend: Backend, cache: ShardCache[Shard], threads: int) -> None:
         self.counters = Counters()
         self._backend, self._cache = backend, cache
-        self.statistics, self._admission, self._replays = Statistics(), Admission(), Replays()
+        self.statistics, self._admission = Statistics(), Admission()
+        self._replays, self._worker_replays = Replays[Replay](), Replays[WorkerReplay]()
         # Longer products have threads of their own, so that small ones never wait for them. One runs at a
         # time, and meanwhile the others go to the workers.
         self._engines = {"small": Engine(threads), "long": Engine(threads)}
@@ -54,17 +57,33 @@ class Executor:
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))
 
     def replay(
-        self, key: Hashable | None, matrices: Matrices, mask: Mask | None
+        self, key: Hashable | None, matrices: Matrices, mask: Mask | None, max_seconds: float = math.inf
     ) -> tuple[Result, Extent] | None:
         """Runs these operands on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
-        if replay is None or not self._cache.pin_hits(replay.shard_keys):
+        if replay is None or replay.expected_seconds > max_seconds:
+            return None
+        if self._cache.pin_hits(replay.shard_keys) is None:
             return None
         try:
             self.counters.add("replays")
             return replay.run(matrices, mask), replay.extent
         finally:
             self._cache.unpin(replay.shard_keys)
+
+    def send_replay(self, key: Hashable | None, matrices: Matrices) -> Future[Result | None] | None:
+        """As `replay`, for a plan that ran on a worker. It never blocks, and a failed tile gives None."""
+        replay = self._worker_replays.find(key, self._backend.nodes())
+        if replay is None or (shards := self._cache.pin_hits(replay.shard_keys)) is None:
+            return None
+        try:
+            outcome = replay.send(self._backend, matrices, shards)
+        except BaseException:
+            self._cache.unpin(replay.shard_keys)
+            raise
+        outcome.add_done_callback(lambda _: self._cache.unpin(replay.shard_keys))
+        self.counters.add("replays")
+        return outcome
 
     def reserve(self, run: Run, product: Product, *, share: float = 1, on_workers: bool = False) -> Plan:
         """Plans a product of two plain matrices, pins its shards, and takes the long turn if it needs it.
@@ -172,7 +191,14 @@ class Executor:
                 with self._admission.admitted(plan.flight_bytes, room_bytes, run):
                     run.begin()
                     Feeder(plan, loader, assembly, self._backend, run, self.counters).feed(share)
+                if product is run.product and can_send_again(product, plan):
+                    self._keep_worker_replay(product, plan, loader)
         return assembly.finish()
+
+    def _keep_worker_replay(self, product: Product, plan: Plan, loader: ShardLoader) -> None:
+        key = replay_key(product, merge_key(product))
+        if key is not None and self._worker_replays.has_seen(key):
+            self._worker_replays.keep(key, WorkerReplay(product, plan), self._backend.nodes(), loader.found())
 
     def _run_in_process(
         self,

@@ -36,6 +36,10 @@ class ShardLoader:
         for side, segment in self._filled:
             side.release_pages(segment)
 
+    def found(self) -> list[Shard]:
+        """The cached shards that its tiles have read."""
+        return list(self._found.values())
+
     def _pack(self, side: PackedSide, group: int, index: int, into: Array | None = None) -> Array:
         self._run.check()
         start, layout = time.time(), side.sharding.layouts[group][index]

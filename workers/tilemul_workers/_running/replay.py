@@ -7,23 +7,25 @@ product before has just emptied. A replay keeps their outcome, and lasts only as
 import dataclasses
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
-from tilemul_workers._cache.packed_side import Conversion
+from tilemul._contract.dtypes import Array, DType
+from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._engine.forms import FORMS, pack_shard
 from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._planning.norms import inverse_norms
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Result
+from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
 from tilemul_workers._product.product import Product, Side
 from tilemul_workers._running.backend import Node, Shard
 
 Matrices = Mapping[str, Any]
 """A request's two operands, as "a" and "b". A replay reads only the inline ones."""
+
+_Replay = TypeVar("_Replay")
 
 _MOST_REPLAYS = 128
 _MOST_REPLAY_BYTES = 1 << 19  # for vectors such as a bias, and panels of its own. Norms are kept anyway
@@ -41,27 +43,49 @@ def can_replay(plan: Plan, tile: BoundTile) -> bool:
     )
 
 
-class _Reader(NamedTuple):
+class Reader(NamedTuple):
     """How an inline operand becomes a side's lines."""
 
     name: str
     transposed: bool
     conversion: Conversion
 
+    @classmethod
+    def of(cls, side: PackedSide) -> Self:
+        return cls(side.name, side.transposed, side.conversion)
+
     def lines(self, matrices: Matrices) -> Array:
         matrix: Array = matrices[self.name]
         return matrix[None] if matrix.ndim == 1 else matrix.T if self.transposed else matrix
+
+
+class Writer(NamedTuple):
+    """How the arrays of a product's only tile become its result."""
+
+    kind: OutputKind
+    dtype: DType
+    outputs: dict[str, ArrayType]
+
+    @classmethod
+    def of(cls, product: Product) -> Self:
+        return cls(product.output_kind, product.dtype, product.outputs)
+
+    def result(self, arrays: Arrays) -> Result:
+        arrays = self.kind.finished(arrays, self.dtype)
+        return {name: arrays[name].reshape(output.shape) for name, output in self.outputs.items()}
 
 
 class Replay:
     """A plan of one tile, bound to its shards. It keeps neither operand alive."""
 
     def __init__(self, product: Product, plan: Plan, tile: BoundTile, first_shard: Array) -> None:
-        self._narrow, self._wide = (
-            _Reader(side.name, side.transposed, side.conversion) for side in (plan.narrow, plan.wide)
+        self._narrow, self._wide, self._writer = (
+            Reader.of(plan.narrow),
+            Reader.of(plan.wide),
+            Writer.of(product),
         )
         self._tile, self._panels = tile, None if plan.wide.cached else first_shard
-        self._kind, self._outputs, self._dtype = product.output_kind, product.outputs, product.dtype
+        self.expected_seconds = tile.tile.expected_seconds
         self._row_norm = plan.epilogue.row_norm  # the tile reads these where they lie
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
         tile.tile = self._unmasked = dataclasses.replace(tile.tile, mask=None)
@@ -81,20 +105,19 @@ class Replay:
             own = mask.part(slice(top, bottom), slice(left, right))
             self._tile.tile = dataclasses.replace(self._unmasked, mask=own)
         try:
-            arrays = self._kind.finished(self._tile.run(self._narrow.conversion.apply(lines)), self._dtype)
+            return self._writer.result(self._tile.run(self._narrow.conversion.apply(lines)))
         finally:
             self._tile.tile = self._unmasked
-        return {name: arrays[name].reshape(shape) for name, (shape, *_) in self._outputs.items()}
 
 
-class Replays:
+class Replays(Generic[_Replay]):
     """The replays by key, for whichever thread runs small products. Others only make entries vanish."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Replay, Sequence[Node], list[weakref.ref[Shard]]]] = {}
+        self._known: dict[Hashable, tuple[_Replay, Sequence[Node], list[weakref.ref[Shard]]]] = {}
         self._seen: set[int] = set()
 
-    def find(self, key: Hashable, nodes: Sequence[Node]) -> Replay | None:
+    def find(self, key: Hashable, nodes: Sequence[Node]) -> _Replay | None:
         entry = self._known.get(key)
         return entry[0] if entry is not None and entry[1] is nodes else None
 
@@ -106,7 +129,7 @@ class Replays:
         self._seen.add(hash(key))
         return len(self._seen) == count
 
-    def keep(self, key: Hashable, replay: Replay, nodes: Sequence[Node], shards: Sequence[Shard]) -> None:
+    def keep(self, key: Hashable, replay: _Replay, nodes: Sequence[Node], shards: Sequence[Shard]) -> None:
         """Keeps it until any of its shards is freed, or the nodes change."""
         known = self._known
         for oldest in list(known)[: 1 - _MOST_REPLAYS]:

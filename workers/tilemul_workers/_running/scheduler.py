@@ -1,6 +1,7 @@
 """Where products are handed in. Small ones take turns, and merge while they wait; others get a thread."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -65,6 +66,7 @@ class Scheduler:
         self.cache = cache or ShardCache()
         self._backend, self._executor = backend, Executor(backend, self.cache, threads)
         self.counters, self.explain = self._executor.counters, self._executor.explain
+        self.send_replay = self._executor.send_replay
         self._threads = ThreadPoolExecutor(_MAX_RUNNING, "tilemul-product")
         self._live: set[Run] = set()  # those that are not small
         self._queue = MergeQueue()
@@ -122,12 +124,21 @@ class Scheduler:
         except Exception as error:
             raise explained(error, product) from error.__cause__
 
-    def replay(self, key: Hashable | None, matrices: Matrices, mask: Mask | None = None) -> Result | None:
-        """The result for new inline values and masks, on the calling thread. With None, ask `multiply`."""
+    def replay(
+        self,
+        key: Hashable | None,
+        matrices: Matrices,
+        mask: Mask | None = None,
+        max_seconds: float = math.inf,
+    ) -> Result | None:
+        """The result for new inline values and masks, on the calling thread.
+
+        None if there is no replay, it is expected to take over `max_seconds`, or it would have to wait.
+        """
         if not self._small_turn.acquire(blocking=False):
             return None
         try:
-            replayed = self._executor.replay(key, matrices, mask)
+            replayed = self._executor.replay(key, matrices, mask, max_seconds)
         except (SumOverflowError, MemoryError):
             return None
         finally:

@@ -6,6 +6,7 @@ an array, except from an `Allocate` that the caller chose.
 
 import math
 import mmap
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
@@ -23,6 +24,7 @@ Block: TypeAlias = tuple[int | slice | EllipsisType, ...]
 
 CHUNK_BYTES = 4 << 20
 MAX_DIMENSIONS = 32  # NumPy's limit for broadcasting
+_NBYTES = operator.attrgetter("nbytes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Body:
 
     @property
     def nbytes(self) -> int:
-        return len(self.header) + sum(array.nbytes for array in self.arrays)
+        return len(self.header) + sum(map(_NBYTES, self.arrays))
 
     def __iter__(self) -> Iterator[memoryview]:
         yield memoryview(self.header)
@@ -62,6 +64,9 @@ def blocks(shape: Shape, most: int) -> Iterator[Block]:
 def chunks(array: Array) -> Iterator[memoryview]:
     """The little-endian, row-major bytes of an array of any strides and byte order."""
     if not array.size:
+        return
+    if array.nbytes <= CHUNK_BYTES and array.dtype.isnative and array.dtype.kind != "b":
+        yield array.ravel().view(np.uint8).data
         return
     for block in blocks(array.shape, CHUNK_BYTES // array.itemsize):
         part = array[block]

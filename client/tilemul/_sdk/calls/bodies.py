@@ -15,10 +15,11 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import replacing, report_notes
 from tilemul._contract.wire import json_arrays, npy, raw, tensors
-from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply
+from tilemul._contract.wire.messages import FileBytes, encode_reply
 from tilemul._http.channel import Reply
 from tilemul._http.sinks import FileSink
 from tilemul._http.transport import Body, Request
+from tilemul._sdk.calls.repeats import decode_outputs
 from tilemul._sdk.operands import FilePath, as_result
 
 _MEDIA_TYPE_OF_SUFFIX = {
@@ -40,13 +41,13 @@ class Destination:
     accept: str = _BINARY
 
 
-_MEMORY = contextlib.nullcontext(Destination())
+IN_MEMORY = Destination()
 
 
 def destination(out: FilePath | None) -> contextlib.AbstractContextManager[Destination]:
     """Enter this before the work begins, so that a path that cannot be written fails first."""
     if out is None:
-        return _MEMORY
+        return contextlib.nullcontext(IN_MEMORY)
     if not isinstance(out, str | os.PathLike):
         raise InvalidRequestError(
             f"out= takes a file's path, not {type(out).__name__}; leave it out for an array"
@@ -92,7 +93,7 @@ def result_of(reply: Reply, to: Destination) -> Any:
                 raise reply.foreign(body[:200])
         return to.path
     try:
-        outputs = decode_reply(reply.body)
+        outputs = decode_outputs(reply.body)
     except BadFileError as error:
         raise reply.foreign() from error
     return as_result(outputs)

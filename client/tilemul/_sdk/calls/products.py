@@ -1,6 +1,7 @@
 """Asking for a product: at once, as a job, or only for its plan."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,14 +10,21 @@ import numpy as np
 
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.records import JobRecord, MatrixRecord
-from tilemul._contract.wire import query, raw
-from tilemul._contract.wire.messages import encode_request
+from tilemul._contract.wire import raw
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, Meter
 from tilemul._sdk import arguments
 from tilemul._sdk.calls import jobs
-from tilemul._sdk.calls.bodies import Destination, destination, post, report_header_notes, result_of
+from tilemul._sdk.calls.bodies import (
+    IN_MEMORY,
+    Destination,
+    destination,
+    post,
+    report_header_notes,
+    result_of,
+)
+from tilemul._sdk.calls.repeats import encode_product
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's
@@ -39,22 +47,33 @@ async def matmul(
     store_as = options.get("store_as")
     arguments.expect_one_destination(store_as, out)
     body = await _encoded(channel, a, b, options)
-    wait = _WAIT_SECONDS_WITH_BARS if progress else _WAIT_SECONDS
-    wait = min(wait, (channel.transport.timeout or np.inf) / 2)
     # A product that replaces its own operand must not run twice, and only a job remembers its key.
-    replaces_operand = any(isinstance(side, str) and side == store_as for side in (a, b))
-    with destination(out) as to, progress_bars(progress) as meter, _paths_explained(a, b):
-        headers = {
-            "Idempotency-Key": _new_key(),
-            "Prefer": f"respond-async, wait={round(wait, 3):g}",
-            "Accept": to.accept,
-        }
-        request = post("/v1/jobs" if replaces_operand else "/v1/matmul", body, headers)
-        reply = await channel.fetch(request, sink=to.sink, meter=meter)
-        report_header_notes(reply)
-        if reply.status == 202:
-            return await _see_through(channel, reply.parse(JobRecord), to, meter)
-        return result_of(reply, to) if store_as is None else reply.parse(MatrixRecord)
+    replaces_operand = store_as is not None and any(isinstance(x, str) and x == store_as for x in (a, b))
+    path = "/v1/jobs" if replaces_operand else "/v1/matmul"
+    try:
+        if out is None and not progress:
+            return await _ask(channel, path, body, IN_MEMORY, None, stores=store_as is not None)
+        with destination(out) as to, progress_bars(progress) as meter:
+            return await _ask(channel, path, body, to, meter, stores=store_as is not None)
+    except NotFoundError as error:
+        raise arguments.path_explained(error, a, b) from None
+
+
+async def _ask(
+    channel: Channel, path: str, body: raw.Body, to: Destination, meter: Meter | None, *, stores: bool
+) -> Any:
+    prefer = _preference(_WAIT_SECONDS_WITH_BARS if meter else _WAIT_SECONDS, channel.transport.timeout)
+    request = post(path, body, {"Idempotency-Key": _new_key(), "Prefer": prefer, "Accept": to.accept})
+    reply = await channel.fetch(request, sink=to.sink, meter=meter)
+    report_header_notes(reply)
+    if reply.status == 202:
+        return await _see_through(channel, reply.parse(JobRecord), to, meter)
+    return reply.parse(MatrixRecord) if stores else result_of(reply, to)
+
+
+@functools.lru_cache(maxsize=16)
+def _preference(wait_seconds: float, timeout: float | None) -> str:
+    return f"respond-async, wait={round(min(wait_seconds, (timeout or np.inf) / 2), 3):g}"
 
 
 async def submit(
@@ -110,10 +129,5 @@ def _new_key() -> str:
 
 async def _encoded(channel: Channel, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
     if isinstance(a, _READY_TO_SEND) and isinstance(b, _READY_TO_SEND):
-        return _encode(a, b, options)
-    return await channel.transport.compute(lambda: _encode(a, b, options))
-
-
-def _encode(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
-    first, second, checked, file_options = arguments.to_multiply(a, b, options)
-    return encode_request(first, second, query.given(checked) | (file_options.given() if options else {}))
+        return encode_product(a, b, options)
+    return await channel.transport.compute(lambda: encode_product(a, b, options))
