@@ -88,14 +88,20 @@ class Collection:
 
     def snapshot(self, *, trusting: bool = False) -> Snapshot:
         """The rows now, with their files checked. `trusting` lets a recent check stand."""
-        snapshot = self._snapshot
-        if snapshot is not None and trusting and time.monotonic() < self._trusted_until:
-            return snapshot
-        if snapshot is None or not all(
-            x.is_unchanged() for part in snapshot.parts for x in part.segment.files
-        ):
+        known = self._snapshot
+        if (snapshot := self.warm_snapshot(trusting=trusting)) is None:
             with self._writing:
-                snapshot = (self._snapshot if snapshot is None else None) or self._read()
+                snapshot = (self._snapshot if known is None else None) or self._read()
+            self._trusted_until = time.monotonic() + _TRUST_SECONDS
+        return snapshot
+
+    def warm_snapshot(self, *, trusting: bool) -> Snapshot | None:
+        """The same, or None if it must be read from the disk. This alone never blocks."""
+        snapshot = self._snapshot
+        if snapshot is None or (trusting and time.monotonic() < self._trusted_until):
+            return snapshot
+        if not all(x.is_unchanged() for part in snapshot.parts for x in part.segment.files):
+            return None
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
         return snapshot
 

@@ -4,6 +4,7 @@ As stored, labels are one run of bytes: an int64 for each row, its serial less t
 line of JSON for each id; then a line for each row's metadata. Only the lines that are asked for are parsed.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +44,13 @@ class Lines:
         lengths = np.diff(self.edges)
         return Lines(self.text[live.repeat(lengths)], np.append(0, lengths[live].cumsum()))
 
+    @functools.cached_property
+    def views(self) -> tuple[memoryview, memoryview]:
+        """Its two arrays, as Python indexes them quickest."""
+        return self.text.data, self.edges.data
+
     def texts(self, rows: Sequence[int]) -> list[memoryview]:
-        text, edges = self.text.data, self.edges.data
+        text, edges = self.views
         return [text[edges[row] : edges[row + 1] - 1] for row in rows]
 
     def between(self, start: int, stop: int) -> list[Any]:

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilemul._contract.errors import TooLargeError
 from tilemul._contract.options import Options, parse_options
 from tilemul._contract.wire.collection_requests import Search
 from tilemul_service._collections.context import Context
-from tilemul_service._collections.filters import Filter
+from tilemul_service._collections.filters import EVERY_ROW, Filter
 from tilemul_service._collections.snapshot import Snapshot
 from tilemul_workers._product.mask import Mask, stacked
 from tilemul_workers._product.product import Product
@@ -28,6 +28,8 @@ from tilemul_workers._running.run import POLL_SECONDS
 
 MAX_HITS = 10_000_000  # queries times k, in one search
 _PRODUCT_COST = 100_000  # of planning one, in the unit of `gather_cost`
+_QUICK_FILTER_BYTES, _QUICK_ROWS = 4096, 500_000  # about ten conditions
+_MOST_FORMS = 128  # with a replay key, in one snapshot
 
 
 class Query(NamedTuple):
@@ -57,10 +59,12 @@ def _product(
     return validate(Operand(queries), rows, _options(metric, k, threshold), context.max_result_bytes)
 
 
+def _form(queries: Array, k: int, threshold: float | None, *, is_masked: bool) -> Hashable:
+    """All that a replay key depends on, within one snapshot."""
+    return queries.dtype, len(queries), k, repr(threshold), is_masked
+
+
 def _run(context: Context, product: Product, check_wanted: Callable[[], None]) -> Any:
-    key = replay_key(product, merge_key(product))
-    if replayed := context.scheduler.replay(key, product.matrices, product.mask):  # without a hop to a thread
-        return replayed
     run = context.scheduler.submit(product, deadline_seconds=context.deadline_seconds)
     with run.cancelled_on_error():
         while True:
@@ -94,13 +98,11 @@ def _gathering_pays(masks: Sequence[Mask | None], heights: Sequence[int], column
     """Whether the searches' filters are so narrow that gathering each one's rows beats one shared scan."""
     budget = scan_cost(sum(heights)) * columns
     for mask, height in zip(masks, heights, strict=True):
-        allow = mask.allow[0] if mask else None
-        budget -= _PRODUCT_COST + gather_cost(height) * (
-            columns if allow is None else np.count_nonzero(allow)
-        )
-        if budget < 0:
+        allow, budget = mask.allow[0] if mask else None, budget - _PRODUCT_COST
+        if allow is None or budget < 0:
             return False
-    return True
+        budget -= gather_cost(height) * np.count_nonzero(allow)
+    return budget >= 0
 
 
 def best(
@@ -113,28 +115,55 @@ def best(
     """Each search's scores and positions, padded with -1. They have one type of query, and one threshold."""
     searches, columns = [query.search for query in queries], snapshot.edges[-1]
     heights, masks = [len(search.queries) for search in searches], [_mask(snapshot, x) for x in queries]
-    k = min(max(search.k for search in searches), snapshot.live_rows)
+    k, threshold = min(max(search.k for search in searches), snapshot.live_rows), searches[0].threshold
     if sum(heights) * k > MAX_HITS:
         raise TooLargeError(
             f"{sum(heights):,} queries with k = {k:,} may give over {MAX_HITS:,} hits; send fewer at a time"
         )
 
-    def multiply(vectors: Array, mask: Mask | None) -> tuple[Array, Array]:
-        product = _product(context, snapshot.matrix, metric, vectors, k, searches[0].threshold)
-        if mask is not None and product.mask is None:  # its own is for a threshold that nothing can pass
-            product = dataclasses.replace(product, mask=mask)
-            product = with_less_work(product) if len(mask.allow) == 1 else product
+    def multiply(vectors: Array, mask: Mask | None, *, gathers: bool) -> tuple[Array, Array]:
         context.count(passes=1)
-        result = _run(context, product, check_wanted)
+        form = _form(vectors, k, threshold, is_masked=mask is not None)
+        key = None if gathers else snapshot.replay_keys.get(form)
+        result: Any = key and context.scheduler.replay(key, {"a": vectors}, mask)
+        if not result:
+            product = _product(context, snapshot.matrix, metric, vectors, k, threshold)
+            if product.mask is None:  # its own is for a threshold that nothing can pass
+                product = dataclasses.replace(product, mask=mask)
+                if gathers:
+                    product = with_less_work(product)
+                elif len(snapshot.replay_keys) < _MOST_FORMS:
+                    snapshot.replay_keys[form] = replay_key(product, merge_key(product))
+            result = _run(context, product, check_wanted)
         return result["values"], result["indices"]
 
-    if len(queries) == 1 or _gathering_pays(masks, heights, columns):
-        return [multiply(search.queries, mask) for search, mask in zip(searches, masks, strict=True)]
-    scores, positions = multiply(
-        np.concatenate([x.queries for x in searches]), stacked(masks, heights, columns)
-    )
+    gathers = _gathering_pays(masks, heights, columns)
+    if len(queries) == 1 or gathers:
+        return [multiply(x.queries, mask, gathers=gathers) for x, mask in zip(searches, masks, strict=True)]
+    together = np.concatenate([search.queries for search in searches])
+    scores, positions = multiply(together, stacked(masks, heights, columns), gathers=False)
     spans = itertools.pairwise(itertools.accumulate(heights, initial=0))
     return [(scores[start:stop], positions[start:stop]) for start, stop in spans]
+
+
+def replayed(context: Context, snapshot: Snapshot, query: Query, max_seconds: float) -> Found | None:
+    """A search's hits, if a replay can give them in that time. It never blocks."""
+    search, columns, is_filtered = query.search, snapshot.edges[-1], query.where != EVERY_ROW
+    k, is_masked = min(search.k, snapshot.live_rows), is_filtered or snapshot.live_rows < columns
+    key = snapshot.replay_keys.get(_form(search.queries, k, search.threshold, is_masked=is_masked))
+    if key is None or search.exclude or (is_filtered and not _is_quick(snapshot, query.where)):
+        return None
+    if _gathering_pays([mask := _mask(snapshot, query)], [len(search.queries)], columns):
+        return None
+    result: Any = context.scheduler.replay(key, {"a": search.queries}, mask, max_seconds)
+    return found(snapshot, search, result["values"], result["indices"]) if result else None
+
+
+def _is_quick(snapshot: Snapshot, where: Filter) -> bool:
+    """Whether its mask takes at most a few milliseconds to make."""
+    return (
+        where.nbytes <= _QUICK_FILTER_BYTES and snapshot.edges[-1] <= _QUICK_ROWS and snapshot.has_columns()
+    )
 
 
 def found(snapshot: Snapshot, search: Search, scores: Array, positions: Array) -> Found:

@@ -20,6 +20,7 @@ from tilemul_service._collections.products import Found, Query
 _SMALL_QUERIES, _SMALL_K = 16, 1024
 _MOST_SHARED_QUERIES = 96  # past this, reading the rows is already a small share of a pass
 _MOST_BUSY_COLLECTIONS = 64
+_QUICK_TEXT_BYTES = 1 << 20
 
 _Waiting = tuple[Query, Future[Found]]
 
@@ -41,6 +42,18 @@ def search(collection: Collection, queries: Sequence[Query], check_wanted: Calla
         like = np.zeros((1, settings.dim), DTYPES[settings.dtype])
         found = [products.nothing(context, settings.metric, like, query.search) for query in queries]
     context.count(searches=len(queries))
+    return found
+
+
+def at_once(collection: Collection, query: Query, max_seconds: float) -> Found | None:
+    """The hits of a small search that needs no planning, and no longer than this. It never blocks."""
+    snapshot, search = collection.warm_snapshot(trusting=True), query.search
+    if snapshot is None:
+        return None
+    if search.with_metadata and len(search.queries) * search.k * snapshot.label_bytes > _QUICK_TEXT_BYTES:
+        return None
+    if found := products.replayed(collection.context, snapshot, query, max_seconds):
+        collection.context.count(searches=1, passes=1, lone_searches=1)
     return found
 
 

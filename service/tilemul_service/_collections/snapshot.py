@@ -6,8 +6,8 @@ A row's position counts every row of the segments in turn, dead ones too. It hol
 import functools
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -54,6 +54,8 @@ class Snapshot:
 
     parts: tuple[Part, ...] = ()
     centre: Array | None = None  # the point that a Euclidean collection is packed about
+    replay_keys: dict[Hashable, Hashable] = field(default_factory=dict)  # of its searches, by their form
+    _last_allowed: list[tuple[Filter, Array] | None] = field(default_factory=lambda: [None])
 
     @functools.cached_property
     def matrix(self) -> Segments:
@@ -70,18 +72,30 @@ class Snapshot:
         return self.edges[-1] - sum([part.dead_rows for part in self.parts])
 
     @functools.cached_property
+    def label_bytes(self) -> int:
+        """Those of an average row, in the segment where they are longest."""
+        return max([segment.labels.nbytes // segment.rows for segment, *_ in self.parts], default=0)
+
+    @functools.cached_property
     def _live(self) -> Array | None:
         has_dead = self.live_rows < self.edges[-1]
         return np.concatenate([part.mask() for part in self.parts]) if has_dead else None
 
     def allowed(self, where: Filter) -> Array | None:
-        """For each position, whether its row is live and matches. None stands for all."""
+        """For each position, whether its row is live and matches. None stands for all. Do not change it."""
         if where == EVERY_ROW or not self.parts:
             return self._live
+        if (last := self._last_allowed[0]) and last[0] == where:
+            return last[1]
         matches: Array = np.concatenate([part.segment.columns().matches(where) for part in self.parts])
         if self._live is not None:
             matches &= self._live
+        self._last_allowed[0] = where, matches
         return matches
+
+    def has_columns(self) -> bool:
+        """Whether `allowed` need not parse any metadata."""
+        return all(part.segment.known_columns is not None for part in self.parts)
 
     def count(self, where: Filter) -> int:
         allowed = None if where == EVERY_ROW else self.allowed(where)
@@ -141,11 +155,17 @@ class Snapshot:
         return list(map(bytes, texts))
 
     def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> list[memoryview]:
-        edges, texts = self.edges, []
-        for after, run in itertools.groupby(positions, functools.partial(bisect_right, edges)):
-            lines = getattr(self.parts[after - 1].segment.labels, of)
-            texts += lines.texts([position - edges[after - 1] for position in run])
+        edges, views, texts = self.edges, self._views[of], []
+        for position in positions:
+            number = bisect_right(edges, position) - 1
+            (text, starts), row = views[number], position - edges[number]
+            texts.append(text[starts[row] : starts[row + 1] - 1])
         return texts
+
+    @functools.cached_property
+    def _views(self) -> dict[str, list[tuple[memoryview, memoryview]]]:
+        labels = [part.segment.labels for part in self.parts]
+        return {"ids": [x.ids.views for x in labels], "metadata": [x.metadata.views for x in labels]}
 
     def without(self, positions: Array) -> "Snapshot":
         """The snapshot in which these rows are dead."""

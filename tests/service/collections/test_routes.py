@@ -4,6 +4,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+import tilemul
 from tests.service.collections.stores import Model
 from tests.wire import connect, metric, problem
 
@@ -42,6 +43,38 @@ def test_a_random_walk_through_http(http, tm):
     assert post(http, "rows")["ids"] == list(model)
     assert metric(http, "collection_searches_total") == searches + 20
     assert metric(http, "collection_rows") >= http.get(PATH).json()["rows"] == len(model)
+
+
+@pytest.mark.parametrize("where", [None, {"odd": True}])
+def test_a_search_that_comes_again_is_answered_at_once_and_sees_every_change(server, http, tm, where):
+    vectors, model = np.random.default_rng(0).standard_normal((50, 2), np.float32), Model()
+    names = "collection_lone_searches_total", "express_requests_total"
+
+    def repeat(docs):
+        before = [metric(http, name) for name in names]
+        found = [docs.search(query, 3, where=where) for query in vectors[:6]]
+        risen = [metric(http, name) - count for name, count in zip(names, before, strict=True)]
+        ids = [id for id in model if not where or id % 2]
+        expected = [model.best(tm.topk, query, ids, 3) for query in vectors[:6]]
+        assert [(hits.ids, hits.scores.tobytes()) for hits in found] == expected
+        assert found[-1].metadata == [model[id][1] for id in found[-1].ids]
+        assert min(risen) >= 2
+
+    with tilemul.Client(server.url) as own:
+        docs = own.collection("routes")
+        for ids, scale in ((range(50), 1), (range(5, 15), 9)):
+            rows = list(ids), scale * vectors[: len(ids)], [{"odd": id % 2 == 1} for id in ids]
+            docs.upsert(*rows)
+            model.upsert(*rows)
+            repeat(docs)
+        assert docs.delete(range(12)) == model.delete(range(12))
+        repeat(docs)
+        with pytest.raises(tilemul.InvalidRequestError, match="not finite"):
+            docs.search(np.float32([1, np.nan]), 3, where=where)
+        docs.drop()
+        own.create_collection("routes", 3)
+        with pytest.raises(tilemul.InvalidRequestError, match="dim is 3"):
+            docs.search(vectors[0], 3, where=where)
 
 
 @pytest.mark.parametrize(

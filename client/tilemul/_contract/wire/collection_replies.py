@@ -109,12 +109,12 @@ def encode_hits(
 ) -> Body:
     """The hits of all queries end to end, with how many each has. `counts` is None for one vector."""
     if binary:
-        arrays = {"ids": id_tensor(ids), "scores": scores}
+        arrays = {"ids": _padded(id_tensor(ids)), "scores": scores}
         if texts is not None:
-            arrays["metadata"] = lines(texts)
+            arrays["metadata"] = _padded(lines(texts))
         if counts is not None:
             arrays["counts"] = np.asarray(counts, np.int64)
-        return tensors.encode(arrays)
+        return tensors.encode_again(arrays)
     parts = _parts([len(ids)] if counts is None else counts)
     members = (
         [json_arrays.dumps(ids[part]) for part in parts],
@@ -136,6 +136,14 @@ def decode_hits(body: Buffer) -> Hits | list[Hits]:
         Hits(ids[part], scores[part], None if metadata is None else metadata[part])
         for part in _parts(file.array("counts").tolist())
     ]
+
+
+def _padded(tensor: Array) -> Array:
+    """Text ends in spaces, so that replies have few lengths, and both ends know their headers already."""
+    if tensor.dtype != np.uint8:
+        return tensor
+    step = max(64, 1 << len(tensor).bit_length() >> 3)
+    return np.frombuffer(tensor.tobytes() + b" " * (-len(tensor) % step), np.uint8)
 
 
 def _parts(counts: Sequence[int] | Array) -> list[slice]:

@@ -120,6 +120,20 @@ def encode(matrices: Mapping[str, Array | Csr], metadata: Mapping[str, str] | No
     return Body(MEDIA_TYPE, lead, tuple(arrays[name] for name in offsets))
 
 
+def encode_again(arrays: Mapping[str, Array], options: str | None = None) -> Body:
+    """`encode`, for dense arrays whose shapes and short `options` come again and again."""
+    if options and len(options) > _MAX_REMEMBERED_HEADER_BYTES:
+        return encode(arrays, {"options": options})
+    lead, offsets = _known_header(options, *[(name, x.shape, x.dtype) for name, x in arrays.items()])
+    return Body(MEDIA_TYPE, lead, tuple([arrays[name] for name in offsets]))
+
+
+@functools.lru_cache(maxsize=256)
+def _known_header(options: str | None, *tensors: tuple[str, Shape, DType]) -> tuple[bytes, dict[str, int]]:
+    metadata = {"options": options} if options else None
+    return header({name: (shape, dtype) for name, shape, dtype in tensors}, metadata)
+
+
 def decode(buffer: Buffer, max_bytes: int = sys.maxsize) -> TensorFile:
     """Check a file's header against its length."""
     if not recognises(buffer):
