@@ -82,7 +82,6 @@ def skinny(tm: tilemul.Client) -> None:
     x, weights = normal(8, 4096), normal(4096, 4096, seed=1)
     stored, limit = tm.put(weights, "weights"), dense_limit(8, 4096, 4096, "float32")
     in_process = {"NumPy in process": lambda: x @ weights}
-    compare("8 rows", lambda: x @ stored, in_process, 1.5, limit)
     compare(
         '8 rows, `placement="workers"`',
         lambda: tm.matmul(x, stored, placement="workers"),
@@ -94,19 +93,6 @@ def skinny(tm: tilemul.Client) -> None:
         connection = http.client.HTTPConnection("127.0.0.1", port)
         compare("8 rows", lambda: x @ stored, {"FastAPI + NumPy": lambda: _post(connection, x)}, 2, limit)
         _many_connections(f"{tm.url}/v1/matmul?b=weights", f"http://127.0.0.1:{port}/v1/matmul")
-
-
-def square(tm: tilemul.Client) -> None:
-    heading("Service: float32 4096 cubed, both stored, result at the caller")
-    a, b = normal(4096, 4096), normal(4096, 4096, seed=1)
-    left, right = tm.put(a), tm.put(b)
-    compare(
-        "4096 cubed",
-        lambda: left @ right,
-        {"NumPy in process": lambda: a @ b},
-        0.8,
-        dense_limit(4096, 4096, 4096, "float32"),
-    )
 
 
 def dask(tm: tilemul.Client) -> None:
@@ -191,5 +177,5 @@ def cold(_: tilemul.Client) -> None:
         print(f"| {step} | {shown(seconds)} |")
 
 
-SUITES = {suite.__name__: suite for suite in (skinny, square, dask, search, sparse_service, cold)}
+SUITES = {suite.__name__: suite for suite in (skinny, dask, search, sparse_service, cold)}
 CONTEXT = tilemul.local

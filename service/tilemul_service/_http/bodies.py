@@ -86,12 +86,13 @@ async def receive_body(
             yield chunk
 
     if promised:
-        return await _into_memory(chunks(), promised, exchange)
+        return await _into_memory(request, chunks(), promised)
     return await _into_file(chunks(), promised, exchange)
 
 
-async def _into_memory(chunks: AsyncIterator[bytes], nbytes: int, exchange: Exchange) -> Buffer:
+async def _into_memory(request: Request, chunks: AsyncIterator[bytes], nbytes: int) -> Buffer:
     """Takes from the shared memory as the body arrives, and moves to a file if that runs out."""
+    exchange = exchange_of(request)
     memory = exchange.service.memory
     if not memory.take(nbytes):
         return await _into_file(chunks, nbytes, exchange)
@@ -99,15 +100,20 @@ async def _into_memory(chunks: AsyncIterator[bytes], nbytes: int, exchange: Exch
     filled = taken = 0
     exchange.cleanups.append(lambda: memory.give_back(taken))
     body = np.empty(nbytes, np.uint8).data  # NumPy asks for huge pages, and does not clear them twice
-    async for chunk in chunks:
-        body[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-        if filled > taken:
+    fill = request.scope.get("fill")
+    while filled < nbytes:
+        if filled >= taken:
             step = min(filled + _MEMORY_STEP_BYTES, nbytes) - taken
             if not memory.take(step):
                 return await _into_file(chunks, nbytes, exchange, body[:filled])
             taken += step
-    return body[:filled]
+        if filled and fill and await fill(request.scope, body[filled:taken], nbytes - filled):
+            filled = taken
+        else:
+            chunk = await anext(chunks)
+            body[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+    return body
 
 
 async def _into_file(

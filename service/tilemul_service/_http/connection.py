@@ -8,6 +8,7 @@ import asyncio
 import http
 
 import httptools
+from starlette.requests import ClientDisconnect
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
@@ -15,6 +16,7 @@ from uvicorn.server import ServerState
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.records import Problem
 from tilemul_service._http.express import Express, Known
+from tilemul_service._http.filler import Filler
 from tilemul_service._process.service import Service
 
 _STEP_BYTES = 16 << 10
@@ -35,6 +37,7 @@ class Connection(HttpToolsProtocol):
     _receiving = False
     _received_bytes = 0
     _unsent_bytes = 0
+    _unparsed_bytes = 0  # the rest of a body that goes past the parser
     _held: tuple[Known, bytes] | None = None
     _first_data: bytes | None = None  # the data being parsed, if it comes between two requests
     _only_data: bytes | None = None  # all the data of the newest request, if that came in one piece
@@ -50,6 +53,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        if self.scope:
+            self.scope.pop("fill", None)  # type: ignore[typeddict-item]
         if self._running is not None:  # uvicorn tells only the newest request
             self._running.disconnected = True
             self._running.message_event.set()
@@ -101,8 +106,38 @@ class Connection(HttpToolsProtocol):
         elif self._received_bytes >= _STEP_BYTES and self._is_answering():
             self._restart_clock()
 
+    async def _fill(self, scope: object, window: memoryview, left_bytes: int) -> bool:
+        """Fills the window with the next of the bytes that are left of a body. False: `receive` has them."""
+        if scope is not self.scope or self.cycle.body or not self._receiving or self.transport.is_closing():
+            return False
+        self._unparsed_bytes = left_bytes
+        if not await Filler(self, window, self._count_filled).fill() or self.transport.is_closing():
+            raise ClientDisconnect
+        if not self._unparsed_bytes:
+            self._end_unparsed_body()
+            self.flow.resume_reading()
+        return True
+
+    def _count_filled(self, nbytes: int) -> None:
+        self._unparsed_bytes -= nbytes
+        self._received_bytes += nbytes
+        self._service.metrics.filled_bytes += nbytes
+        if self._received_bytes >= _STEP_BYTES:
+            self._restart_clock()
+
+    def _end_unparsed_body(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.on_message_complete()
+
     def _parse(self, data: bytes) -> None:
         """Declines any `Upgrade`. The parser drops such a request's body, so it gets the rest again."""
+        if self._unparsed_bytes:
+            body, data = data[: self._unparsed_bytes], data[self._unparsed_bytes :]
+            self._unparsed_bytes -= len(body)
+            self.on_body(body)
+            if self._unparsed_bytes:
+                return None
+            self._end_unparsed_body()
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -127,6 +162,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self._head_bytes, self._receiving = 0, True
         self._only_data, self._first_data = self._first_data, None
+        self.scope["fill"] = self._fill  # type: ignore[typeddict-unknown-key]
         self._restart_clock()
 
     def on_headers_complete(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import mmap
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 import numpy as np
 from pydantic import BaseModel
@@ -121,7 +121,21 @@ def _wanted_part(header: str, nbytes: int) -> tuple[int, int] | None:
 
 def _streamed(body: Body, start: int, stop: int, status: int, headers: dict[str, str]) -> Response:
     headers = headers | {"content-length": str(stop - start)}
-    return _ArrayStream(_paged_in(body, start, stop), status, headers, body.media_type)
+    is_ready = stop - start == body.nbytes and all(map(_is_ready, body.arrays))
+    pieces = _in_turn(body) if is_ready else _paged_in(body, start, stop)
+    return _ArrayStream(pieces, status, headers, body.media_type)
+
+
+def _is_ready(array: Array) -> bool:
+    """Whether its bytes can be sent as they lie, in memory that NumPy allocated."""
+    owner = array if array.base is None else array.base
+    return array.flags.c_contiguous and isinstance(owner, np.ndarray) and owner.flags.owndata
+
+
+async def _in_turn(body: Body) -> AsyncIterator[memoryview]:
+    for chunk in body:
+        yield chunk
+        await asyncio.sleep(0)  # a client that reads quickly would never make it wait
 
 
 def _paged_in(body: Body, start: int, stop: int) -> Iterator[memoryview]:

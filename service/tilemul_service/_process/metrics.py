@@ -48,7 +48,7 @@ class Metrics(Collector):
     """The counts and readings that `/metrics` shows."""
 
     def __init__(self) -> None:
-        self.known_requests = self.express_requests = 0
+        self.known_requests = self.express_requests = self.filled_bytes = 0
         self._requests: Counter[tuple[object, ...]] = Counter()
         self._jobs: Counter[tuple[object, ...]] = Counter({(state,): 0 for state in _JOB_ENDS})
         self._by_route: defaultdict[str, _Durations] = defaultdict(_Durations)
@@ -82,6 +82,9 @@ class Metrics(Collector):
         )
         yield CounterMetricFamily(
             "tilemul_express_requests", "Answered with no parsing.", self.express_requests
+        )
+        yield CounterMetricFamily(
+            "tilemul_filled_bytes", "Bodies' bytes received in place.", self.filled_bytes
         )
         yield _counter("tilemul_jobs", "Jobs finished.", ["state"], self._jobs)
         yield _histogram("tilemul_request_seconds", "Time to answer.", "route", self._by_route)
