@@ -219,7 +219,7 @@ def test_what_needs_a_server_says_so(lib):
     ):
         with pytest.raises(tilemul.InvalidRequestError, match="needs a server"):
             call()
-    for bad in ({"threads": 0}, {"threads": 1.5}, {"cache_bytes": "lots"}, {"cache_bytes": -1}, {"gpus": 1}):
+    for bad in ({"threads": 0}, {"threads": 1.5}, {"cache_bytes": "lots"}, {"cache_bytes": -1}, {"gpus": -1}):
         with pytest.raises(tilemul.InvalidRequestError, match=next(iter(bad))):
             tilemul.embedded(**bad)
 

@@ -188,4 +188,4 @@ def test_the_compiled_epilogue_equals_the_reference(kernel, seed, out, rescale, 
         except SumOverflowError:
             return "overflow"
 
-    assert outcome(kernel) == outcome(BYTE_KERNELS[-1])
+    assert outcome(kernel) == outcome(next(x for x in BYTE_KERNELS if x.feature == "numpy"))

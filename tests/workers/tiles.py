@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
+from tests.gpu import device
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
-from tilemul_workers._engine.kernel_table import KERNELS
+from tilemul_workers._engine.kernel_table import GPU, GPU_FEATURES, KERNELS
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
 from tilemul_workers._engine.tile import Tile
@@ -20,7 +21,7 @@ def kernels(*schemes, compiled=False):
         kernel
         for kernel in KERNELS
         if kernel.scheme.name in schemes
-        and kernel.feature in FEATURES
+        and kernel.feature in (FEATURES | GPU_FEATURES if device.IS_THOROUGH else FEATURES)
         and not (compiled and kernel.feature == "numpy")
     ]
 
@@ -31,10 +32,15 @@ def name_of(kernel):
 
 @functools.lru_cache(maxsize=8)
 def _engine(kernel, threads):
+    if kernel.target.device is GPU:
+        return device.engine()
     return Engine(threads, frozenset({kernel.feature, kernel.target.family}))
 
 
-def _wide_layout(scheme, lines, all_lines):
+def _wide_layout(kernel, lines, all_lines):
+    scheme = kernel.scheme
+    if kernel.target.device is GPU:
+        return ShardLayout(kernel.forms[1], lines.dtype.name, *lines.shape, 16)
     if scheme.kind == "scan":
         return ShardLayout("scan", lines.dtype.name, *lines.shape, 16)
     if scheme.kind == "sparse":
@@ -47,7 +53,7 @@ def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, top_k=DENSE,
     """`a @ b`, with `b` cut into several shards. `a` is an array, or `CsrRows` for a sparse kernel."""
     scheme = kernel.scheme
     pieces = [b.T[start : start + shard_lines] for start in range(0, b.shape[1], shard_lines)]
-    wide = tuple(_wide_layout(scheme, lines, b.shape[1]) for lines in pieces)
+    wide = tuple(_wide_layout(kernel, lines, b.shape[1]) for lines in pieces)
     shards = [pack_shard(layout, lines) for layout, lines in zip(wide, pieces, strict=True)]
     narrow, rows = None, len(a)
     if isinstance(a, CsrRows):

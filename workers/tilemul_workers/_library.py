@@ -5,9 +5,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.run import POLL_SECONDS
 from tilemul_workers._running.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.engine import GpuEngine
 
 _log = logging.getLogger("tilemul")
 
@@ -65,7 +68,9 @@ def _own_copy(values: Array) -> Array:
 class Library:
     """Everything that a server does for a product, in the caller's process."""
 
-    def __init__(self, threads: int | None, cache_bytes: int | None) -> None:
+    def __init__(
+        self, threads: int | None, cache_bytes: int | None, gpus: int = 0, gpu_cache_bytes: int | None = None
+    ) -> None:
         if LOAD_FAILURE:
             _log.warning("%s", LOAD_FAILURE)
         hint_at_reuse()
@@ -74,15 +79,23 @@ class Library:
         self._cache_bytes = default_bytes if cache_bytes is None else cache_bytes
         self.catalogue = Catalogue()
         self._replay_keys: dict[Hashable, tuple[Hashable | None, Options]] = {}
-        self._start(None)
+        opened: Sequence[GpuEngine] = ()
+        if gpus:
+            from tilemul_workers._cuda.start import open_gpus
+
+            opened = open_gpus(gpus, gpu_cache_bytes)
+        self._start(None, opened)
         _open.add(self)
 
-    def _start(self, cache: ShardCache[Shard] | None) -> None:
-        self._backend = LocalBackend(self._threads, self._cache_bytes, _FLIGHT_BYTES)
+    def _start(self, cache: ShardCache[Shard] | None, gpus: Sequence["GpuEngine"] = ()) -> None:
+        self._backend = LocalBackend(self._threads, self._cache_bytes, _FLIGHT_BYTES, gpus)
         self.scheduler = Scheduler(self._backend, self._threads, cache)
 
     def restart_in_child(self) -> None:
-        """A forked child has none of the threads, and inherits their locks. It keeps what was packed."""
+        """A forked child has none of the threads, and inherits their locks. It keeps what was packed.
+
+        CUDA does not work in such a child, so the CPU serves there.
+        """
         self.catalogue.lock = threading.Lock()
         self._start(self.scheduler.cache.after_fork())
 

@@ -225,7 +225,7 @@ class Options(BaseModel):
     placement: Literal["auto", "workers"] = Field(
         "auto", description="`workers` sends even a small product to the workers."
     )
-    kernel: Literal["avx512", "avx2", "neon", "portable", "numpy"] | None = Field(
+    kernel: Literal["avx512", "avx2", "neon", "portable", "numpy", "cuda"] | None = Field(
         None, description="Force a kernel family."
     )
     traversal: Literal["auto", "linear", "z", "u", "hilbert"] = Field(

@@ -31,10 +31,16 @@ if TYPE_CHECKING:
     from tilemul_workers._product.request import Operand
 
 _NEEDS_SERVER = ("submit", "job", "jobs", "cluster", "url", "create_collection", "collection", "collections")
+_MOST_GPUS = 64
 _instances: "weakref.WeakValueDictionary[str, Embedded]" = weakref.WeakValueDictionary()
 
 
-def embedded(threads: int | None = None, cache_bytes: int | str | None = None, gpus: int = 0) -> "Embedded":
+def embedded(
+    threads: int | None = None,
+    cache_bytes: int | str | None = None,
+    gpus: int = 0,
+    gpu_cache_bytes: int | str | None = None,
+) -> "Embedded":
     """Tilemul in this process, with a `Client`'s methods, errors and bits.
 
         with tilemul.embedded() as tm:
@@ -43,8 +49,11 @@ def embedded(threads: int | None = None, cache_bytes: int | str | None = None, g
 
     `threads` defaults to the usable cores. `cache_bytes`, such as `"2GiB"`, bounds the packed matrices, and
     defaults to 40% of memory. It starts no process, opens no port and keeps nothing on disk.
+
+    With `gpus`, products that a GPU would finish sooner go to one, and give the same bits. `gpu_cache_bytes`
+    bounds the packed matrices on each, and defaults to most of its free memory.
     """
-    return Embedded(threads, cache_bytes, gpus)
+    return Embedded(threads, cache_bytes, gpus, gpu_cache_bytes)
 
 
 def matmul(a: OperandLike, b: OperandLike, **options: Any) -> Any:
@@ -71,11 +80,11 @@ def _shared() -> "Embedded":
     return Embedded()
 
 
-def _byte_count(size: int | str) -> int:
+def _byte_count(name: str, size: int | str | None) -> int | None:
     try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
+        return None if size is None else int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
     except pydantic.ValidationError:
-        raise InvalidRequestError(f"cache_bytes must be a size such as 2GiB, not {repr(size)[:40]}") from None
+        raise InvalidRequestError(f"{name} must be a size such as 2GiB, not {repr(size)[:40]}") from None
 
 
 def _find_instance(token: str) -> "Embedded":
@@ -88,14 +97,20 @@ class Embedded:
     """What `tilemul.embedded()` gives, safe across threads and `fork`. `Client` documents each method."""
 
     def __init__(
-        self, threads: int | None = None, cache_bytes: int | str | None = None, gpus: int = 0
+        self,
+        threads: int | None = None,
+        cache_bytes: int | str | None = None,
+        gpus: int = 0,
+        gpu_cache_bytes: int | str | None = None,
     ) -> None:
         if threads is not None and (
             type(threads) is bool or not isinstance(threads, int | np.integer) or threads < 1
         ):
             raise InvalidRequestError(f"threads must be a whole number from 1 up, not {repr(threads)[:40]}")
-        if gpus:
-            raise InvalidRequestError("this release runs on CPUs only; leave gpus at 0")
+        if not isinstance(gpus, int | np.integer) or not 0 <= gpus <= _MOST_GPUS:
+            raise InvalidRequestError(
+                f"gpus must be a whole number from 0 to {_MOST_GPUS}, not {repr(gpus)[:40]}"
+            )
         try:
             from tilemul_workers._library import Library
         except ModuleNotFoundError as error:
@@ -104,7 +119,10 @@ class Embedded:
                 "tilemul in its place, or connect to a server with tilemul.Client(url)"
             ) from None
         self._open: Library | None = Library(
-            threads and int(threads), None if cache_bytes is None else _byte_count(cache_bytes)
+            threads and int(threads),
+            _byte_count("cache_bytes", cache_bytes),
+            int(gpus),
+            _byte_count("gpu_cache_bytes", gpu_cache_bytes),
         )
         self._token = os.urandom(16).hex()
         _instances[self._token] = self

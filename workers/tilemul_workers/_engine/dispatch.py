@@ -4,10 +4,12 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
-from tilemul_workers._engine.kernel_table import KERNELS, Kernel, unbuilt
+from tilemul_workers._engine.kernel_table import GPU, KERNELS, Kernel, unbuilt
 from tilemul_workers._engine.schemes import Scheme
 
 _EXACT_BITS = {"float32": 24, "float64": 53}
+
+NO_GPU = "no GPU is in use; ask for one with gpus=1 or --gpus 1, and if it is refused the log says why"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def _machine_refusal(kernel: Kernel, family: str | None, features: frozenset[str
         return f"kernel={family!r} was asked for"
     if kernel.feature in features:
         return None
+    if kernel.target.device is GPU:
+        return NO_GPU
     if unbuilt(kernel.feature) in features:
         return f"the toolchain that built Tilemul lacks {kernel.feature}; reinstall with a newer one"
     return f"the CPU lacks {kernel.feature}" if "portable" in features else "no kernels were compiled"
@@ -105,9 +109,9 @@ def kernel_for(scheme: str, family: str | None, features: frozenset[str]) -> Ker
 
 
 def runs_alike(kernel: Kernel, family: str | None, features: frozenset[str]) -> bool:
-    """Whether a machine would give this kernel's bits. Compiled kernels all agree; NumPy's are its own."""
+    """Whether a node would read this kernel's shards and give its bits: whether it is the same device."""
     own = kernel_for(kernel.scheme.name, family, features)
-    return own is not None and own.target.device.sum_order == kernel.target.device.sum_order
+    return own is not None and own.target.device is kernel.target.device
 
 
 def why_none(needs: Needs, features: frozenset[str]) -> str | None:
@@ -117,4 +121,4 @@ def why_none(needs: Needs, features: frozenset[str]) -> str | None:
         for kernel in KERNELS
         if kernel.target.family == needs.family and not _scheme_refusal(kernel.scheme, needs)
     ]
-    return refusal(suited[-1], needs, features)
+    return refusal(suited[-1], needs, features) if suited else "a GPU has no sums wider than 53 bits"

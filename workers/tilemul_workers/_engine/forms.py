@@ -7,7 +7,7 @@
     centred  the same, with a copy of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
-`postings.py` has the forms for the wide side of two sparse ones.
+`postings.py` has the forms for the wide side of two sparse ones, and `gpu_forms.py` those in a GPU's memory.
 
 No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
 width of `columns` depends on a CPU: the planner's, by the size of its last-level cache.
@@ -22,7 +22,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers import _layouts
-from tilemul_workers._engine import postings
+from tilemul_workers._engine import gpu_forms, postings
 from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize
 from tilemul_workers._engine.rounding import ceil_div, round_up
@@ -289,4 +289,5 @@ FORMS = {
     "unit_ranked": PackedForm(
         postings.ranked_parts, functools.partial(postings.fill_ranked, unit=True), postings.read_ranked
     ),
+    **{name: PackedForm(*row) for name, row in gpu_forms.ROWS.items()},
 }

@@ -13,18 +13,22 @@ class Device:
     """The device seam: what runs a family of kernels. Its rates are rough, for one core, and for planning."""
 
     name: str
-    sum_order: str  # devices that share it give the same float bits
     works_in_blocks: bool  # if not, a tile's temporaries are as large as all its scores
     read_bytes_per_second: float
     scores_per_second: float
     exact_scores_per_second: float  # where they are integers, or are selected from
     checked_operations_per_second: float  # on 128-bit sums
     sparse_share: float  # of the dense rate
+    selecting_share: float = 1  # of the time that a core takes to select
+    tile_result_bytes: int = 16 << 20  # the most in one tile's result
 
 
-CPU = Device("cpu", "fixed", True, 20e9, 2e9, 2e9, 2e9, 0.25)
+CPU = Device("cpu", True, 20e9, 2e9, 2e9, 2e9, 0.25)
 # The reference keeps integers exact with Python's own, and sorts whole rows to select.
-NUMPY = Device("numpy", "blas", False, 20e9, 2e9, 5e6, 2e7, 0.01)
+NUMPY = Device("numpy", False, 20e9, 2e9, 5e6, 2e7, 0.01)
+# A whole card counts as one core. These rates only size tiles: `gpu_choice.py` goes by the card's own.
+GPU = Device("gpu", True, 1e12, 2e11, 2e11, 0, 0, 0.02, 256 << 20)
+GPU_FEATURES = frozenset({"cuda"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ TARGETS = {
         Target("neon", "aarch64", 16, 32, (4, 2, 1, 1, 1, 1), 35),
         Target("portable", None, 16, 16, (1, 1), 1),
         Target("numpy", None, 0, 0, (1,) * 8, 20, NUMPY),
+        Target("cuda", "nvptx", 0, 0, (8,) * 8, 30_000, GPU),
     )
 }
 
@@ -72,6 +77,11 @@ class Kernel:
         """The height of its tallest tile."""
         return len(self.target.strip_panels)
 
+    @property
+    def forms(self) -> tuple[str, str]:
+        """The packed forms of the narrow and the wide side."""
+        return self.scheme.gpu_forms if self.target.device is GPU else self.scheme.forms
+
     def columns(self, rows: int) -> int:
         """The width of the tile that serves a product with so many rows."""
         panels = self.target.strip_panels[max(1, min(rows, self.rows)) - 1]
@@ -86,7 +96,7 @@ class Kernel:
 
 
 _RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
-_RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5}
+_RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5, "mma": 12}
 _RELATIVE_RATES |= {"f32_differences": 0.7, "f64_differences": 0.35}
 
 # By family: the feature and the instruction for 8-bit sums, and for the top-k scan. The scan chooses its own
@@ -97,6 +107,7 @@ _BYTE_INSTRUCTIONS: dict[str, list[tuple[str, str, str | None]]] = {
     "neon": [("neon_dot", "s8_quads", "s8_quads"), ("neon", "plain_quads", "plain_quads")],
     "portable": [("portable", "plain_quads", "plain_quads")],
     "numpy": [("numpy", "plain_quads", None)],
+    "cuda": [("cuda", "mma", "mma")],
 }
 _INSTRUCTIONS_BY_SUMS = {"float32": "f32", "float64": "f64", "int128": "checked"}
 
@@ -104,6 +115,8 @@ _INSTRUCTIONS_BY_SUMS = {"float32": "f32", "float64": "f64", "int128": "checked"
 def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
     if scheme.name == "bf16":
         return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
+    if target.device is GPU and (scheme.sparse_sides or scheme.sums == "int128"):
+        return []
     if scheme.kind == "pruned" and target.device is NUMPY:
         return []
     if scheme.sums != "int32":

@@ -58,6 +58,12 @@ class Scheme:
         """The packed forms of the narrow and the wide side."""
         return ("rows", "centred") if self.kind == "scan" and self.differences else _FORMS[self.kind]
 
+    @property
+    def gpu_forms(self) -> tuple[str, str]:
+        if self.kind == "scan":
+            return "rows", "gpu_centred" if self.differences else "gpu_scan"
+        return "rows", "gpu_fragments" if self.sums == "int32" else "gpu_rows"
+
 
 _FORMS = {
     "dense": ("rows", "panels"),

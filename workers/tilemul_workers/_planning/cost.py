@@ -30,6 +30,7 @@ class Cost(NamedTuple):
         arithmetic = 2 * rows * max(columns, 16) * self.terms / self.kernel.operations_per_second
         reading = columns * self.line_bytes / self.kernel.target.device.read_bytes_per_second
         selecting = self.output_kind.seconds(*((columns, rows) if self.transposed else (rows, columns)))
+        selecting *= self.kernel.target.device.selecting_share
         return max(arithmetic, reading) + rows * columns / self.scores_per_second + selecting
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tilemul._contract import reports
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
-from tilemul_workers._engine.dispatch import rejections
+from tilemul_workers._engine.dispatch import NO_GPU, rejections
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.product import Product
 
@@ -29,11 +29,20 @@ def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]
     """For a stack in several steps, `plan` is that of the first. `ready` are its shards in the cache."""
     sides = {side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
     features = frozenset[str]().union(*(node.features for node in plan.nodes))
+    rejected = rejections(plan.kernel, plan.needs, features)
+    if plan.gpu_refusal:
+        rejected = {name: plan.gpu_refusal if why == NO_GPU else why for name, why in rejected.items()}
+        rejected["cuda"] = plan.gpu_refusal
+    elif plan.nodes[0].card and product.options.kernel is None:
+        forced = "kernel='cuda' was asked for"
+        rejected = {
+            name: "a GPU should be quicker" if why == forced else why for name, why in rejected.items()
+        }
     return reports.Plan(
         shape=next(iter(product.outputs.values())).shape,
         dtype=product.dtype.name,
         kernel=plan.kernel.name,
-        rejected=rejections(plan.kernel, plan.needs, features),
+        rejected=rejected,
         placement="service" if plan.in_process else "workers",
         tiles=len(plan.tiles) * steps,
         traversal=plan.traversal,

@@ -83,6 +83,9 @@ def _scan_refusal(product: Product, wide: Side, has_room: bool) -> str | None:
             scale is not None and not (np.isfinite(scale) & (scale > 0)).all()
         ),
         "a bias is not finite": bias is not None and not np.isfinite(bias).all(),
+        "a GPU's scan takes no scale or bias by column": (
+            product.options.kernel == "cuda" and product.epilogue.varies_by_column
+        ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -166,7 +169,7 @@ def choose_kernel(
     if ranges:
         column_zero = None if column_zero is None else column_zero.T
         epilogue = dataclasses.replace(epilogue, row_zero=row_zero, column_zero=column_zero)
-    narrow_form, wide_form = scheme.forms
+    narrow_form, wide_form = kernel.forms
     if product.options.metric == "cosine":
         wide_form = "unit_ranked" if wide_form == "ranked" else wide_form
         row_norm, column_norm = (statistics.inverse_norms(side, product.real_type) for side in (narrow, wide))
@@ -196,7 +199,7 @@ def choose_kernel(
             cached,
             reason,
             side.picked,
-            statistics.centre(side) if form == "centred" else None,
+            statistics.centre(side) if form.endswith("centred") else None,
         )
 
     return Plan(

@@ -64,6 +64,7 @@ class Plan:
     stream_bytes: int = 0  # the room on each node for shards that are not cached
     flight_bytes: int = 0  # that, and the room for results on their way
     tile_entries: int = Tile.most_entries
+    gpu_refusal: str | None = None  # why the CPU has it, where there are GPUs
 
     @property
     def in_process(self) -> bool:

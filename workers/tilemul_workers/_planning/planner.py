@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from tilemul._contract.errors import TooLargeError, UnavailableError
+from tilemul._contract.errors import InvalidRequestError, TooLargeError, UnavailableError
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
-from tilemul_workers._engine.dispatch import runs_alike
+from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
+from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_kernel
 from tilemul_workers._planning.kernel_choice import choose_kernel
 from tilemul_workers._planning.placement import Homes, find_homes, tile_nodes
 from tilemul_workers._planning.plan import Placement, Plan, TileBounds
@@ -30,7 +31,7 @@ TILES_PER_WORKER = 3
 """A product keeps this many tiles submitted for each worker: two in flight, and one ready to follow."""
 
 _SHARD_BYTES = 32 << 20
-_TILE_RESULT_BYTES = 16 << 20
+_GPU_SHARD_BYTES = 512 << 20  # a GPU reads a smaller one in less time than it takes to plan for it
 _IN_PROCESS_BYTES = 64 << 20
 _BYTES_A_SORTED_SCORE = 24  # with its rank and its index
 _HEAVY_SECONDS = 0.25
@@ -53,12 +54,46 @@ def make_plan(
     *,
     small_seconds: float = SMALL_SECONDS,
     long_seconds: float = 0,
+    gpu_failure: str | None = None,
 ) -> Plan:
-    """The best plan whose cached shards fit the cache. The two times are the limits of its placements."""
-    if not nodes:
+    """The best plan, for the CPUs or for the GPUs. The two times are the limits of its placements.
+
+    After a `gpu_failure` the CPUs serve, even if a GPU was asked for.
+    """
+    hosts, gpus = [node for node in nodes if not node.card], [node for node in nodes if node.card]
+    if not hosts:
         raise UnavailableError("no worker is running; try again shortly", retry_after=1)
-    if product.options.placement == "workers":
-        small_seconds = long_seconds = 0
+    limits = (0, 0) if product.options.placement == "workers" else (small_seconds, long_seconds)
+    is_forced = product.options.kernel == "cuda"
+    if not (gpus or is_forced):
+        return _fitting_plan(product, hosts, cache, statistics, *limits)
+    refusal = gpu_refusal(product) or gpu_failure or (None if gpus else NO_GPU)
+    if is_forced and refusal not in (None, gpu_failure):
+        raise InvalidRequestError(f"kernel='cuda' cannot serve: {refusal}")
+    if refusal is None:
+        try:
+            plan = _fitting_plan(with_kernel(product, "cuda"), gpus, cache, statistics, *limits)
+            if is_forced or not (refusal := why_slower(product, plan, hosts)):
+                return plan
+        except (InvalidRequestError, TooLargeError) as error:
+            if is_forced:
+                raise
+            refusal = str(error).removeprefix("kernel='cuda' cannot serve: ")
+    plan = _fitting_plan(
+        with_kernel(product, None) if is_forced else product, hosts, cache, statistics, *limits
+    )
+    return dataclasses.replace(plan, gpu_refusal=refusal)
+
+
+def _fitting_plan(
+    product: Product,
+    nodes: Sequence[Node],
+    cache: CacheView,
+    statistics: Statistics,
+    small_seconds: float,
+    long_seconds: float,
+) -> Plan:
+    """The best plan on one kind of device whose cached shards fit the cache."""
     budgets = {node.id: node.cache_bytes for node in nodes}
     for choice in _choices(product, nodes, statistics):
         able = [node for node in nodes if runs_alike(choice.kernel, choice.needs.family, node.features)]
@@ -80,7 +115,7 @@ def _choices(product: Product, nodes: Sequence[Node], statistics: Statistics) ->
     family = product.options.kernel
     features = next((node.features for node in nodes if family in node.features), nodes[0].features)
     eighth = max(min(node.flight_bytes for node in nodes) // 8, 1)
-    shard_bytes = min(_SHARD_BYTES, 1 << eighth.bit_length() - 1)
+    shard_bytes = min(_GPU_SHARD_BYTES if nodes[0].card else _SHARD_BYTES, 1 << eighth.bit_length() - 1)
     yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=True))
     if plan.needs.scan_refusal is None:
         yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=False))
@@ -146,7 +181,9 @@ def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node],
     """What bounds the tiles of a plan that runs on the workers of the `used` nodes."""
     flight_bytes, workers = min(node.flight_bytes for node in nodes), sum(node.workers for node in used)
     score_bytes = max(plan.epilogue.out_dtype.itemsize, 8 * (plan.groups > 1)) + 8 * plan.output_kind.selects
-    result_bytes = min(_TILE_RESULT_BYTES, flight_bytes // 4 // (TILES_PER_WORKER * workers))
+    result_bytes = min(
+        cost.kernel.target.device.tile_result_bytes, flight_bytes // 4 // (TILES_PER_WORKER * workers)
+    )
     return Limits(
         workers=0 if plan.items > 1 else workers,
         threads=nodes[0].threads,
@@ -215,7 +252,9 @@ def _placed(
             f"{flight_bytes * 3 // 4:,}; raise --object-store-bytes"
         )
     stream_bytes = max(least_bytes, min(sum(sharding.nbytes for sharding in streamed), flight_bytes // 2))
-    most_results = TILES_PER_WORKER * sum(node.workers for node in used) * _TILE_RESULT_BYTES
+    most_results = (
+        TILES_PER_WORKER * sum(node.workers for node in used) * cost.kernel.target.device.tile_result_bytes
+    )
     return dataclasses.replace(
         plan,
         placement=placement,

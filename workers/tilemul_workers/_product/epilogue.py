@@ -41,6 +41,11 @@ class Epilogue:
     def rescales(self) -> bool:
         return self.scale is not None or self.multiplier is not None
 
+    @property
+    def varies_by_column(self) -> bool:
+        """Whether its scale or its bias does."""
+        return any(values is not None and values.shape[1] > 1 for values in (self.scale, self.bias))
+
     def channels(self) -> dict[str, Array]:
         return {name: values for name in _CHANNELS if (values := getattr(self, name)) is not None}
 

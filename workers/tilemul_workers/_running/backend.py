@@ -7,10 +7,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.card import Card
 from tilemul_workers._engine.tile import Tile
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.engine import GpuEngine
 
 _keys = itertools.count()
 
@@ -25,7 +29,7 @@ class ShardLost(Exception):
 
 @dataclass(frozen=True)
 class Node:
-    """One machine's workers, and its budgets of memory."""
+    """One machine's workers, or one GPU, and its budgets of memory."""
 
     id: str
     is_local: bool  # the scheduler's process runs on it, and so can read its shards
@@ -34,6 +38,8 @@ class Node:
     workers: int
     threads: int  # in each worker
     features: frozenset[str]  # what its kernels may use
+    card: Card | None = None  # if it is a GPU
+    engine: "GpuEngine | None" = None  # if that is in the scheduler's process
 
     @property
     def cores(self) -> int:
@@ -76,7 +82,7 @@ class Backend(Protocol):
     """Whether `hold` copies its array, which the caller may then fill again."""
 
     def nodes(self) -> Sequence[Node]:
-        """The nodes that take tiles, the local one first. It is the same object until they change."""
+        """The nodes that take tiles, the local CPUs first. It is the same object until they change."""
 
     def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
         """Puts packed bytes on that node, and waits until they are there. Raises `WorkerLost`.

@@ -9,6 +9,8 @@ MEANINGS = {
     "merged_products": "Products in those passes.",
     "failed_merges": "Merged passes that fell apart.",
     "retries": "Tiles run again after a lost worker or shard.",
+    "gpu_products": "Plans that ran on a GPU.",
+    "gpu_fallbacks": "Products that went to the CPU after a GPU failed.",
 }
 
 

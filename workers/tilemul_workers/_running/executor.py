@@ -10,6 +10,7 @@ from typing import Any
 
 from tilemul._contract import reports
 from tilemul_workers._cache.directory import ShardCache
+from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.explain import report
@@ -25,6 +26,7 @@ from tilemul_workers._running.assembly import Assembly
 from tilemul_workers._running.backend import Backend, Shard, view_of
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
+from tilemul_workers._running.gpu_fallback import GpuFallback
 from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.replay import Matrices, Replay, Replays, can_replay
@@ -47,6 +49,7 @@ class Executor:
         self._engines = {"small": Engine(threads), "long": Engine(threads)}
         self._long_turn = threading.Lock()
         self._packers = ThreadPoolExecutor(threads, "tilemul-pack")
+        self._fallback = GpuFallback(cache, self.counters)
 
     def close(self) -> None:
         self._packers.shutdown()
@@ -68,6 +71,8 @@ class Executor:
         try:
             self.counters.add("replays")
             return replay.run(matrices, mask), replay.extent
+        except DeviceError:
+            return None
         finally:
             self._cache.unpin(replay.shard_keys)
 
@@ -171,6 +176,7 @@ class Executor:
             self.statistics,
             small_seconds=small_seconds,
             long_seconds=LONG_SECONDS if may_be_long and not self._long_turn.locked() else 0,
+            gpu_failure=self._fallback.failure(),
         )
 
     def _on_all_cores(self, function: Callable[[Any], object], parts: Sequence[Any]) -> None:
@@ -180,6 +186,22 @@ class Executor:
         self, run: Run, product: Product, plan: Plan, out: Arrays, share: float, key: Hashable | None
     ) -> Result:
         """Gives the outputs that `out` has no room for. These tiles make up `share` of the run's progress."""
+        if plan.nodes[0].card is None:
+            return self._run_plan(run, product, plan, out, share, key)
+        result = self._fallback.attempt(
+            run, plan, lambda: self._run_plan(run, product, plan, out, share, key)
+        )
+        if result is not None:
+            return result
+        plan = self.reserve(run, product, share=share, on_workers=True)
+        try:
+            return self._run_plan(run, product, plan, out, share, None)
+        finally:
+            self.release(plan)
+
+    def _run_plan(
+        self, run: Run, product: Product, plan: Plan, out: Arrays, share: float, key: Hashable | None
+    ) -> Result:
         assembly = Assembly(product, plan, out, run.allocate)
         loader = ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores)
         with contextlib.closing(loader):
@@ -209,7 +231,7 @@ class Executor:
         share: float,
         key: Hashable | None,
     ) -> None:
-        engine = self._engines[plan.placement]
+        engine = plan.nodes[0].engine or self._engines[plan.placement]
         for bounds in plan.tiles:
             run.check()
             layout, (narrow, *shards) = loader.buffers(bounds, plan.nodes[0].id)

@@ -1,0 +1,53 @@
+"""Which GPU the tests use, by the variable GPU_TESTS. `tools/check_cuda.py` sets it.
+
+unset       a quick part, on the emulator
+emulated    all of them, on the emulator under the sanitizers. The engine's own tests then run on it too
+card        the same, on a real GPU
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+MODE = os.environ.get("GPU_TESTS")
+IS_THOROUGH, IS_REAL = MODE is not None, MODE == "card"
+
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="`make check-cuda` runs it")
+emulated = pytest.mark.skipif(IS_REAL, reason="it steers the emulator")
+
+
+@functools.cache
+def prepare():
+    """After this, the process has a GPU."""
+    if IS_REAL:
+        return
+    if not IS_THOROUGH and not (importlib.util.find_spec("cuda") and shutil.which("g++")):
+        pytest.skip("the emulated GPU needs cuda-bindings and g++")
+    from tests.gpu import emulator
+
+    os.environ.update(emulator.variables(sanitized=IS_THOROUGH))
+    emulator.plug_in()
+
+
+@functools.cache
+def _opened():
+    from tilemul_workers._cuda.start import open_gpu
+
+    prepare()
+    return open_gpu(0)
+
+
+class _Engine:
+    """Gives back its scratch memory before each tile, so that every array has its own exact bounds."""
+
+    def run(self, tile, buffers):
+        gpu = _opened()
+        gpu.release_scratch()
+        return gpu.run(tile, buffers)
+
+
+def engine():
+    return _Engine()

@@ -1,0 +1,128 @@
+"""One GPU as an engine: it holds shards, and runs one tile at a time."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tilemul._contract.dtypes import Array
+from tilemul_workers._cuda.collectors import SELECTORS, fetch_all
+from tilemul_workers._cuda.copies import Uploads
+from tilemul_workers._cuda.operands import Resident
+from tilemul_workers._cuda.scores import Scores
+from tilemul_workers._cuda.searches import search_by_scan, search_plainly
+from tilemul_workers._cuda.workspace import KEPT_PIECES, Workspace
+from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
+from tilemul_workers._engine.schemes import SCHEMES
+from tilemul_workers._engine.tile import Tile
+from tilemul_workers._product.outputs import Arrays
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.driver import Driver
+
+_MOST_PIECE_BYTES = 128 << 20
+_MOST_FLIGHT_BYTES = 4 << 30
+_LEAST_FREE_BYTES = 256 << 20
+_USED_SHARE = 0.9  # the driver rounds each allocation up, and kernels need some memory of their own
+
+
+def _free(driver: "Driver", address: int, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child must not call the driver
+        with contextlib.suppress(DeviceError), driver:
+            driver.free(address)
+
+
+class GpuEngine:
+    """The memory that is free at its start goes to scratch, to shards that stream, and to the cache."""
+
+    threads = 1
+
+    def __init__(self, driver: "Driver", code: bytes, cache_bytes: int | None) -> None:
+        self.card, self._driver = driver.card, driver
+        self._running, self._holding = threading.Lock(), threading.Lock()
+        self._is_closed = False
+        with driver:
+            if (free_bytes := driver.free_bytes()) < _LEAST_FREE_BYTES:
+                raise DeviceError(f"only {free_bytes >> 20} MiB of its memory are free")
+            piece_bytes = min(_MOST_PIECE_BYTES, free_bytes // 128)
+            self.space, self._shard_uploads = (
+                Workspace(driver, code, piece_bytes),
+                Uploads(driver, piece_bytes // 8),
+            )
+        self.flight_bytes = min(_MOST_FLIGHT_BYTES, free_bytes // 8)
+        room_bytes = int(free_bytes * _USED_SHARE) - self.flight_bytes - KEPT_PIECES * piece_bytes
+        self.cache_bytes = room_bytes if cache_bytes is None else min(cache_bytes, room_bytes)
+
+    def hold(self, packed: Array) -> Array:
+        """Copies a shard to the GPU, beside any tile that is running. It is freed when the stand-in goes."""
+        with self._turn(self._holding):
+            resident = Resident.at(self._driver.allocate(packed.nbytes))
+            weakref.finalize(resident, _free, self._driver, resident.address, os.getpid()).atexit = False
+            try:
+                self._shard_uploads.send(packed, resident.address)
+            finally:
+                self._driver.drain(self._shard_uploads.stream)
+        return resident
+
+    def bind(self, tile: Tile, shards: Sequence[Array]) -> "GpuJob":
+        return GpuJob(self, tile, shards)
+
+    def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
+        """As `Engine.run`. Each buffer may be on the host, or come from `hold`."""
+        with self._turn(self._running):
+            try:
+                arrays = _outputs(Scores(self.space, tile, buffers[0], buffers[1:]), out)
+            except DeviceFull:
+                self.space.release()
+                raise
+            except BaseException:
+                self.space.drain()  # the caller may now free the shards
+                raise
+            self.space.trim()
+            return arrays
+
+    def release_scratch(self) -> None:
+        with self._turn(self._running):
+            self.space.release()
+
+    def close(self) -> None:
+        with contextlib.suppress(DeviceError), self._turn(self._running), self._holding:
+            self._is_closed = True
+            self.space.release()
+            self._shard_uploads.release()
+            self._driver.close()
+
+    @contextlib.contextmanager
+    def _turn(self, lock: threading.Lock) -> Iterator[None]:
+        with lock, self._driver:
+            if self._is_closed:
+                raise DeviceError("the GPU was closed")
+            yield
+
+
+def _outputs(scores: Scores, out: Array | None) -> Arrays:
+    tile = scores.tile
+    if not tile.output_kind.selects:
+        arrays = fetch_all(scores, out)
+    else:
+        selector = SELECTORS[type(tile.output_kind)](scores, tile.output_kind)
+        if SCHEMES[tile.scheme].kind == "scan" and not tile.epilogue.varies_by_column:
+            search_by_scan(scores, selector)
+        else:
+            search_plainly(scores, selector, range(len(tile.rows)))
+        arrays = selector.arrays()
+    scores.check()
+    return arrays
+
+
+class GpuJob:
+    """A tile bound on a GPU. Its shards are there already, and all else is sent with each use."""
+
+    def __init__(self, engine: GpuEngine, tile: Tile, shards: Sequence[Array]) -> None:
+        self._engine, self.tile, self._shards = engine, tile, shards
+        self.own_bytes = sum(values.nbytes for values in tile.epilogue.channels().values())
+
+    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
+        return self._engine.run(self.tile, [narrow, *self._shards], out)
