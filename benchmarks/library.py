@@ -8,7 +8,6 @@ import sys
 import time
 
 import numpy as np
-import scipy.sparse
 
 import tilemul
 from benchmarks.harness import Outcome, compare, dense_limit, heading, normal, row
@@ -57,14 +56,6 @@ def embedded(tm: tilemul.Embedded) -> None:
     compare("int8 512 cubed, nothing stored", lambda: tilemul.matmul(p, q), rival, 1, tolerance=0)
 
 
-def sparse_vector(tm: tilemul.Embedded) -> None:
-    heading("Embedded: a stored sparse matrix x a float64 vector")
-    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(1000, 1000))
-    poisson, x = scipy.sparse.kronsum(line, line, format="csr"), np.random.default_rng(0).random(1_000_000)
-    stored = tm.put(poisson)
-    compare("2-D Poisson, a million unknowns", lambda: stored @ x, {"SciPy": lambda: poisson @ x}, None)
-
-
 def forks(tm: tilemul.Embedded) -> None:
     weights, x = np.random.default_rng(0).random((4096, 65_536), np.float32), normal(8, 4096)
     stored = tm.put(weights)
@@ -96,5 +87,5 @@ def forks(tm: tilemul.Embedded) -> None:
     )
 
 
-SUITES = {suite.__name__: suite for suite in (embedded, sparse_vector, forks)}
+SUITES = {suite.__name__: suite for suite in (embedded, forks)}
 CONTEXT = tilemul.embedded

@@ -1,8 +1,8 @@
 """The rivals, each set up as its users would for speed, on as many threads as we get."""
 
+import ctypes
+import importlib.metadata
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -52,13 +52,52 @@ def pytorch_bfloat16(a: np.ndarray, b: np.ndarray) -> Call:
     return lambda: torch.nn.functional.linear(left, right).view(torch.int16).numpy().view(a.dtype)
 
 
+def _mkl_library() -> str:
+    files = importlib.metadata.files("mkl")
+    return str(next(file.locate() for file in files if file.name.startswith("libmkl_rt.so")).resolve())
+
+
 def mkl(sparse, dense: np.ndarray) -> Call:
-    for library in Path(sys.prefix, "lib").glob("libmkl_rt.so*"):
-        os.environ.setdefault("MKL_RT", str(library))
+    os.environ.setdefault("MKL_RT", _mkl_library())
     import sparse_dot_mkl
 
     sparse_dot_mkl.mkl_set_num_threads(THREADS)
     return lambda: sparse_dot_mkl.dot_product_mkl(sparse, dense)
+
+
+class _MatrixDescription(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int) for name in ("type", "mode", "diag")]
+
+
+def mkl_inspected(sparse, dense: np.ndarray) -> Call:
+    """MKL's inspector and executor: it is told to expect many such products, and may convert the matrix."""
+    library, handle, general = ctypes.CDLL(_mkl_library()), ctypes.c_void_p(), _MatrixDescription(20, 0, 0)
+    letter, real = {"float32": ("s", ctypes.c_float), "float64": ("d", ctypes.c_double)}[dense.dtype.name]
+    as_it_is, row_major, columns = 10, 101, dense.shape[-1]
+    indptr, indices = sparse.indptr.astype(np.int32), sparse.indices.astype(np.int32)
+
+    def call(name: str, *arguments) -> None:
+        plain = [ctypes.c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else x for x in arguments]
+        assert getattr(library, f"mkl_sparse_{name}")(*plain) == 0, f"MKL's {name} failed"
+
+    def multiply(_alive=(indptr, indices)) -> np.ndarray:
+        result = np.empty((sparse.shape[0], *dense.shape[1:]), dense.dtype)
+        start = as_it_is, real(1), handle, general
+        if dense.ndim == 1:
+            call(f"{letter}_mv", *start, dense, real(0), result)
+        else:
+            call(f"{letter}_mm", *start, row_major, dense, columns, columns, real(0), result, columns)
+        return result
+
+    library.MKL_Set_Num_Threads(THREADS)
+    parts = indptr, indptr[1:], indices, sparse.data
+    call(f"{letter}_create_csr", ctypes.byref(handle), 0, *sparse.shape, *parts)
+    if dense.ndim == 1:
+        call("set_mv_hint", handle, as_it_is, general, 1_000_000)
+    else:
+        call("set_mm_hint", handle, as_it_is, general, row_major, columns, 1_000_000)
+    call("optimize", handle)
+    return multiply
 
 
 def searchers(corpus: np.ndarray, k: int):

@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import release_cases
@@ -28,7 +29,7 @@ def release_python() -> str:
     return str(folder / "bin" / "python")
 
 
-def release(_: None) -> None:
+def _race(cases: Iterable[str], goal: float | None) -> None:
     heading(f"Service: against release {RELEASE}")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with contextlib.ExitStack() as stack:
@@ -42,12 +43,15 @@ def release(_: None) -> None:
             print(case, file=side.stdin)
             return side.stdout.readline().split()
 
-        for case in release_cases.CASES:
+        for case in cases:
             assert ask(sides[0], case)[1] == ask(sides[1], case)[1], f"the bits of {case} differ"
             rounds = [[float(ask(side, case)[0]) for side in sides] for _ in range(_ROUNDS)]
             ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-            row(case, Outcome(ours, "the release", theirs, [old / new for new, old in rounds]), None)
+            row(case, Outcome(ours, "the release", theirs, [old / new for new, old in rounds]), goal)
 
 
-SUITES = {"release": release}
+SUITES = {
+    "release": lambda _: _race(release_cases.CASES, None),
+    "release_sparse_vector": lambda _: _race(release_cases.VECTOR_CASES, 2.5),
+}
 CONTEXT = contextlib.nullcontext

@@ -3,10 +3,12 @@ time of a burst, and a digest of the result."""
 
 import functools
 import hashlib
+import runpy
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse
@@ -38,6 +40,18 @@ def _sparse(tm):
     return functools.partial(tm.matmul, tm.put(matrix), _normal(4096, 256))
 
 
+def _sparse_vector(name, *sizes):
+    def prepare(tm):
+        matrix = runpy.run_path(Path(__file__).with_name("sparse_matrices.py"))[name](*sizes)
+        return functools.partial(tm.matmul, tm.put(matrix), _normal(matrix.shape[1]).astype(np.float64))
+
+    return prepare
+
+
+VECTOR_CASES = {
+    "2-D Poisson, a million unknowns, x a vector": _sparse_vector("poisson", 1000),
+    "a power-law graph of a million nodes x a vector": _sparse_vector("power_law", 10**6, 10**7),
+}
 CASES = {
     "1 x 64 x 64": _dense(1, 64),
     "8 x 4096 x 4096": _dense(8, 4096),
@@ -52,7 +66,7 @@ CASES = {
 
 def main():
     with tilemul.local() as tm:
-        prepared = functools.cache(lambda case: CASES[case](tm))
+        prepared = functools.cache(lambda case: (CASES | VECTOR_CASES)[case](tm))
         for line in sys.stdin:
             call, times = prepared(line.strip()), []
             stop = time.perf_counter() + 0.3

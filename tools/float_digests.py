@@ -35,6 +35,9 @@ def sides(scheme):
         return None, layout, [narrow, pack_shard(layout, wide)]
     rows, columns = np.nonzero(numbers(3, narrow.shape, "int8") > 64)
     entries = CsrRows(narrow[rows, columns], columns, np.searchsorted(rows, np.arange(ROWS + 1)))
+    if scheme.kind == "bands":
+        layout = ShardLayout("bands", scheme.wide, ROWS, DEPTH, 64, len(rows))
+        return None, layout, [wide, pack_shard(layout, entries)]
     sparse = ShardLayout("csr", scheme.narrow, ROWS, DEPTH, nonzeros=len(rows))
     layout = ShardLayout("columns", scheme.wide, COLUMNS, DEPTH, 64)
     return sparse, layout, [pack_shard(sparse, entries), pack_shard(layout, wide)]
@@ -43,19 +46,19 @@ def sides(scheme):
 def digest(kernel):
     scheme, engine, total = kernel.scheme, Engine(2), hashlib.sha256()
     narrow, wide, buffers = sides(scheme)
-    scale, bias = (numbers(seed, (COLUMNS, 1), scheme.sums).T for seed in (4, 5))
+    scale, bias = (numbers(seed, (wide.lines, 1), scheme.sums).T for seed in (4, 5))
     epilogues = [Epilogue(np.dtype(scheme.sums))] + [
         Epilogue(np.dtype(dtype), scale=scale, bias=bias, low=-9.0, high=9.0)
         for dtype in (scheme.sums, "float16", "bfloat16")
     ]
-    for rows in (1, 3, ROWS):
+    for rows in (1, 3, 8 if scheme.kind == "bands" else ROWS):
         for epilogue in epilogues:
             tile = Tile(
                 scheme.name,
                 narrow,
                 (wide,),
                 range(rows),
-                range(COLUMNS),
+                range(wide.lines),
                 epilogue,
                 family=kernel.target.family,
             )

@@ -59,7 +59,7 @@ def test_tiles_balance_by_entries(tm):
     skewed = scipy.sparse.csr_array(
         (np.ones(len(indices), np.float32), indices, np.append(0, np.cumsum(counts)))
     )
-    dense = np.ones((2000, 8), np.float32)
+    dense = np.ones((2000, 9), np.float32)
     extents = tm.explain(skewed, dense, placement="workers").tile_extents
     entries = [sum(counts[top:bottom]) for top, bottom, _, _ in extents]
     assert len(entries) >= len(tm.cluster().workers)

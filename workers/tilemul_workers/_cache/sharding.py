@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array
+from tilemul_workers._engine.bands import band_lines, least_shards
 from tilemul_workers._engine.block_map import balanced_edges
 from tilemul_workers._engine.forms import FORMS, ShardLayout
 from tilemul_workers._engine.rounding import ceil_div, round_up
@@ -71,14 +72,20 @@ def dense_sharding(
     return Sharding(tuple(edges), groups, layouts, tuple(origins))
 
 
-def sparse_sharding(form: str, dtype: str, line_starts: Array, depth: int, shard_bytes: int) -> Sharding:
-    """Shards with nearly equal numbers of entries, each over the whole depth."""
+def sparse_sharding(
+    form: str, dtype: str, line_starts: Array, depth: int, shard_bytes: int, other_lines: int = 1
+) -> Sharding:
+    """Shards with nearly equal numbers of entries, over the whole depth. Only bands heed `other_lines`."""
     whole = ShardLayout(form, dtype, len(line_starts) - 1, depth, nonzeros=int(line_starts[-1]))
     # Each row looks its terms up again in each shard of posting lists, so those are larger.
-    nbytes = max(whole.nbytes // (1 if form == "csr" else 2), line_starts.nbytes)
-    edges = tuple(np.unique(balanced_edges(line_starts, ceil_div(nbytes, shard_bytes))).tolist())
+    nbytes = max(whole.nbytes // (1 if form in ("csr", "bands") else 2), line_starts.nbytes)
+    count = ceil_div(nbytes, shard_bytes)
+    if form == "bands":
+        whole = whole._replace(panel_lines=band_lines(whole, other_lines))
+        count = max(count, least_shards(whole, line_starts))
+    edges = tuple(np.unique(balanced_edges(line_starts, count)).tolist())
     layouts = tuple(
-        ShardLayout(form, dtype, stop - start, depth, nonzeros=int(line_starts[stop] - line_starts[start]))
+        whole._replace(lines=stop - start, nonzeros=int(line_starts[stop] - line_starts[start]))
         for start, stop in pairwise(edges)
     )
     return Sharding(edges, (slice(0, depth),), (layouts,), tuple((0, at) for at in edges[:-1]), line_starts)

@@ -27,6 +27,7 @@ class Needs:
     fast: bool = False
     family: str | None = None
     differences: bool = False
+    bands_refusal: str | None = "the sparse operand is not multiplied by vectors"
 
 
 def _integer_refusal(scheme: Scheme, needs: Needs) -> str | None:
@@ -61,6 +62,8 @@ def _scheme_refusal(scheme: Scheme, needs: Needs) -> str | None:
         ]
     if needs.differences != scheme.differences:
         return f"the metric is {'' if needs.differences else 'not '}euclidean"
+    if scheme.kind == "bands" and needs.bands_refusal:
+        return needs.bands_refusal
     if scheme.kind == "scan":
         return needs.scan_refusal
     if scheme.kind == "pruned" and needs.scan_refusal:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.bands_job import BandsJob
 from tilemul_workers._engine.binding import Pool
 from tilemul_workers._engine.dispatch import kernel_for
 from tilemul_workers._engine.kernel_table import Kernel
@@ -18,6 +19,7 @@ from tilemul_workers._product.outputs import Arrays
 _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], BoundTile]] = {
     ("cpu", "dense"): DenseJob,
     ("cpu", "scan"): ScanJob,
+    ("cpu", "bands"): BandsJob,
     ("cpu", "sparse"): SparseJob,
     ("cpu", "postings"): AccumulatingJob,
     ("cpu", "pruned"): PostingsJob,

@@ -7,10 +7,11 @@
     centred  the same, with a copy of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
-`postings.py` has the forms for the wide side of two sparse ones, and `gpu_forms.py` those in a GPU's memory.
+`postings.py` has the forms for the wide side of two sparse ones, `bands.py` that of one beside vectors, and
+`gpu_forms.py` those in a GPU's memory.
 
 No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
-width of `columns` depends on a CPU: the planner's, by the size of its last-level cache.
+widths of `columns` and `bands` depend on a CPU: the planner's, by the sizes of its caches.
 """
 
 import functools
@@ -22,7 +23,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers import _layouts
-from tilemul_workers._engine import gpu_forms, postings
+from tilemul_workers._engine import bands, gpu_forms, postings
 from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize
 from tilemul_workers._engine.rounding import ceil_div, round_up
@@ -284,6 +285,7 @@ FORMS = {
     "columns": PackedForm(
         _columns_parts, _fill_columns, _read_columns, _columns_panel_lines, as_packed=_vector_bytes
     ),
+    "bands": PackedForm(bands.bands_parts, bands.fill_bands, bands.read_bands),
     "postings": PackedForm(postings.postings_parts, postings.fill_postings, postings.read_postings),
     "ranked": PackedForm(postings.ranked_parts, postings.fill_ranked, postings.read_ranked),
     "unit_ranked": PackedForm(

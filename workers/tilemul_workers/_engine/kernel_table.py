@@ -91,6 +91,8 @@ class Kernel:
     def operations_per_second(self) -> float:
         if self.instruction == "checked":
             return self.target.device.checked_operations_per_second
+        if self.scheme.kind == "bands":  # bound by memory, at one operation for about six bytes
+            return self.target.device.read_bytes_per_second / 6
         sparse = self.target.device.sparse_share if self.scheme.kind == "sparse" else 1
         return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.instruction] * sparse
 
@@ -117,7 +119,7 @@ def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
         return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
     if target.device is GPU and (scheme.sparse_sides or scheme.sums == "int128"):
         return []
-    if scheme.kind == "pruned" and target.device is NUMPY:
+    if scheme.kind in ("pruned", "bands") and target.device is NUMPY:
         return []
     if scheme.sums != "int32":
         name = _INSTRUCTIONS_BY_SUMS[scheme.sums] + "_differences" * scheme.differences

@@ -43,7 +43,7 @@ class Scheme:
     """One way to do the arithmetic: the types of the two sides as a kernel reads them, and of the sums."""
 
     name: str
-    kind: Literal["dense", "scan", "sparse", "postings", "pruned"]
+    kind: Literal["dense", "scan", "bands", "sparse", "postings", "pruned"]
     narrow: str
     wide: str
     sums: str
@@ -51,7 +51,7 @@ class Scheme:
 
     @property
     def sparse_sides(self) -> int:
-        return {"sparse": 1, "postings": 2, "pruned": 2}.get(self.kind, 0)
+        return {"bands": 1, "sparse": 1, "postings": 2, "pruned": 2}.get(self.kind, 0)
 
     @property
     def forms(self) -> tuple[str, str]:
@@ -68,6 +68,7 @@ class Scheme:
 _FORMS = {
     "dense": ("rows", "panels"),
     "scan": ("rows", "scan"),
+    "bands": ("rows", "bands"),
     "sparse": ("csr", "columns"),
     "postings": ("csr", "postings"),
     "pruned": ("csr", "ranked"),
@@ -93,6 +94,8 @@ SCHEMES = {
         Scheme("i64", "dense", "int64", "int64", "int128"),
         Scheme("distance_f32", "dense", "float32", "float32", "float32", differences=True),
         Scheme("distance_f64", "dense", "float64", "float64", "float64", differences=True),
+        Scheme("sparse_vector_f32", "bands", "float32", "float32", "float32"),
+        Scheme("sparse_vector_f64", "bands", "float64", "float64", "float64"),
         Scheme("sparse_f32", "sparse", "float32", "float32", "float32"),
         Scheme("sparse_f64", "sparse", "float64", "float64", "float64"),
         Scheme("sparse_i64", "sparse", "int64", "int64", "int128"),

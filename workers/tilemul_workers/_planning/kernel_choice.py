@@ -10,7 +10,8 @@ from tilemul._contract.dtypes import DTYPES, Array, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._cache.sharding import dense_sharding, sparse_sharding
-from tilemul_workers._engine.dispatch import Needs, choose, why_none
+from tilemul_workers._engine.bands import MOST_VECTORS
+from tilemul_workers._engine.dispatch import Needs, choose, kernel_for, why_none
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._planning.cache_policy import decide
@@ -21,6 +22,7 @@ from tilemul_workers._product.product import Product, Side
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MIN_UNCACHED_SCAN_ROWS = 2048  # making the 8-bit copy costs as much as multiplying about 1,000
+_BANDS_SCHEMES = {"float32": "sparse_vector_f32", "float64": "sparse_vector_f64"}
 _MIN_SCAN_DEPTH = 32
 _MIN_SCAN_COLUMNS_PER_K = 512
 
@@ -37,13 +39,25 @@ class _Range(NamedTuple):
         return self.low >= -128 and self.high <= (127 if self.low < 0 else 255)
 
 
-def _a_is_wide(product: Product) -> bool:
+def _bands_refusal(product: Product, features: frozenset[str], *, has_room: bool) -> str | None:
+    """Why a lone sparse operand is not packed in bands, as the wide side, if it is not."""
+    sparse, dense = (product.a, product.b) if product.a.is_sparse else (product.b, product.a)
+    if not sparse.is_sparse or dense.is_sparse or dense.lines > MOST_VECTORS:
+        return f"it multiplies a sparse operand by at most {MOST_VECTORS} vectors"
+    if not sparse.is_reused or not has_room:
+        return "the sparse operand is not cached, so sorting its entries would not pay"
+    if kernel_for(_BANDS_SCHEMES.get(product.sums, ""), product.options.kernel, features) is None:
+        return "it needs float sums and a compiled kernel"
+    return None
+
+
+def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
     """The wide side is the one that is packed into panels, so the reused operand takes it."""
     a, b = product.a, product.b
     if a.is_sparse and b.is_sparse:
         return a_is_listed(product)
     if a.is_sparse or b.is_sparse:
-        return b.is_sparse
+        return a.is_sparse if in_bands else b.is_sparse
     if not (a.is_reused and b.is_reused):
         return a.is_reused
     if product.sums != "integer" and 1 in (a.matrix.dtype.itemsize, b.matrix.dtype.itemsize):
@@ -120,7 +134,8 @@ def choose_kernel(
     product: Product, features: frozenset[str], statistics: Statistics, shard_bytes: int, *, may_scan: bool
 ) -> Plan:
     """A plan that has no tiles yet, and caches what the two sides' policies ask for."""
-    transposed = _a_is_wide(product)
+    bands_refusal = _bands_refusal(product, features, has_room=may_scan)
+    transposed = _a_is_wide(product, in_bands=bands_refusal is None)
     narrow, wide = (product.b, product.a) if transposed else (product.a, product.b)
     epilogue = product.epilogue.transposed() if transposed else product.epilogue
     ranges = {
@@ -140,7 +155,7 @@ def choose_kernel(
         largest_sum = max(ranges[narrow].magnitude, 1) * max(ranges[wide].magnitude, 1) * max(terms, 1)
         bias = 0 if epilogue.bias is None else np.abs(epilogue.bias.astype(np.float64)).max(initial=0)
         epilogue = dataclasses.replace(epilogue, fits_int32=bool(largest_sum + bias < 2**31))
-    products = row_products(narrow, wide, statistics) if wide.is_sparse else None
+    products = row_products(narrow, wide, statistics) if narrow.is_sparse and wide.is_sparse else None
     needs = Needs(
         product.sums,
         _NAMES[narrow.matrix.dtype],
@@ -154,6 +169,7 @@ def choose_kernel(
         product.options.mode == "fast",
         product.options.kernel,
         epilogue.takes_root,
+        bands_refusal=bands_refusal,
     )
     kernel = choose(needs, features)
     if kernel is None:
@@ -181,7 +197,8 @@ def choose_kernel(
     def packed(side: Side, form: str, conversion: Conversion, cached: bool, reason: str) -> PackedSide:
         segments, dtype = side.segments, conversion.dtype
         if side.is_sparse:
-            sharding = sparse_sharding(form, dtype, statistics.line_starts(side), side.depth, shard_bytes)
+            starts = statistics.line_starts(side)
+            sharding = sparse_sharding(form, dtype, starts, side.depth, shard_bytes, narrow.lines)
         else:
             lines = tuple(segment.lines for segment in segments)
             sharding = dense_sharding(form, dtype, lines, side.depth, group_depth, shard_bytes)

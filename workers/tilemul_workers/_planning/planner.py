@@ -111,13 +111,13 @@ def _fitting_plan(
 
 
 def _choices(product: Product, nodes: Sequence[Node], statistics: Statistics) -> Iterator[Plan]:
-    """Plans without tiles. Each gives up more of the cache: the 8-bit copy, one side, the other, both."""
+    """Plans without tiles. Each gives up more of the cache: a costly form, one side, the other, both."""
     family = product.options.kernel
     features = next((node.features for node in nodes if family in node.features), nodes[0].features)
     eighth = max(min(node.flight_bytes for node in nodes) // 8, 1)
     shard_bytes = min(_GPU_SHARD_BYTES if nodes[0].card else _SHARD_BYTES, 1 << eighth.bit_length() - 1)
     yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=True))
-    if plan.needs.scan_refusal is None:
+    if None in (plan.needs.scan_refusal, plan.needs.bands_refusal):
         yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=False))
     narrow, wide = (
         dataclasses.replace(side, cached=False, reason="the cache has no room for it, so it streams")

@@ -48,7 +48,7 @@ def _may_be_small(product: Product, statistics: Statistics) -> bool:
     for side in (a, b):
         if side.matrix.nbytes > _QUICK_PASS_BYTES and (
             not side.stored_id
-            or side.is_sparse
+            or (side.is_sparse and (side.transposed or (a.is_sparse and b.is_sparse)))
             or (product.sums == "integer" and side.matrix.dtype.itemsize > 1)
             or (
                 product.options.metric == "cosine"

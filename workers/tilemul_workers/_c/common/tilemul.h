@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "api_bands.h"
 #include "api_base.h"
 #include "api_layout.h"
 #include "api_multiply.h"

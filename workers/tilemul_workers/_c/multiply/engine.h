@@ -118,6 +118,7 @@ struct tm_kernel {
     const tm_kernel *unwidened; /* a quicker one for runs of bytes with little excess */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
+    void (*band)(int64_t lanes, const void *band, const void *vectors, void *sums); /* see bands.h */
     int32_t (*match)(tm_matcher *, const tm_lists *); /* one sparse row against one shard of posting lists */
 };
 
@@ -142,6 +143,7 @@ char *tm_pool_scratch(tm_pool *pool, size_t bytes);
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
+int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);
 int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
 int32_t tm_scan(tm_thread *thread, const tm_block *block);

@@ -30,6 +30,8 @@ static size_t lay_out(shared *all, uintptr_t start, tm_thread *thread) {
     *thread = (tm_thread){job, &all->rescored, .sums_stride = job->indptr ? row_bytes : row_bytes | TM_LINE};
     if (job->indptr) {
         thread->cursors = tm_take(&next, rows * sizeof(int64_t));
+    } else if (job->kernel->band) {
+        thread->widened = tm_take(&next, columns * job->depth_stride);
     } else {
         thread->narrow = tm_take(&next, rows * TM_NARROW_STRIDE(job->kernel->unit_bytes));
         thread->widened = tm_take(&next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
@@ -55,6 +57,11 @@ static int is_ruled_out(const tm_job *job, const tm_block *block) {
     return 1;
 }
 
+static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
+    (thread->job->indptr ? tm_sparse_sums : tm_dense_sums)(thread, block);
+    return thread->job->queries ? tm_scan(thread, block) : tm_deliver(thread, block);
+}
+
 static void work(void *context, int32_t index) {
     shared *all = context;
     const tm_job *job = all->job;
@@ -64,8 +71,7 @@ static void work(void *context, int32_t index) {
     for (int64_t next; all->status == TM_DONE && !tm_is_too_full(job) && (next = all->next_block++) < job->block_count;) {
         const tm_block *block = &job->blocks[next];
         if (is_ruled_out(job, block)) continue;
-        (job->indptr ? tm_sparse_sums : tm_dense_sums)(&thread, block);
-        int32_t status = job->queries ? tm_scan(&thread, block) : tm_deliver(&thread, block);
+        int32_t status = (job->kernel->band ? tm_multiply_band : multiply_block)(&thread, block);
         if (status != TM_DONE) all->status = status;
     }
     if (job->queries && tm_scan_finish(&thread) != TM_DONE) all->status = TM_SCAN_GAVE_UP;

@@ -52,7 +52,8 @@ def _fields(kernel: Kernel) -> dict[str, object]:
         "element_bytes": panel.element_bytes,
     }
     if scheme.kind in METHODS:
-        return fields | {"match": f"{kernel.name}_match"}
+        _, field = METHODS[scheme.kind]
+        return fields | {field: f"{kernel.name}_{field}"}
     if scheme.kind == "sparse":
         return fields | {"sparse": "{" + ", ".join(f"{kernel.name}_{n}" for n in SPARSE_PANEL_LINES) + "}"}
     fields |= {"slab_depth": panel.slab_depth, "panel_lines": panel.lines, "step_depth": panel.step_depth}

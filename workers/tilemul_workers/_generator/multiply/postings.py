@@ -1,4 +1,4 @@
-"""Writes the kernels of sparse times sparse. They are plain C, included once for each type and family."""
+"""Writes the kernels of a sparse wide side. They are plain C, included once for each type and family."""
 
 from tilemul_workers._engine.kernel_table import Kernel
 
@@ -7,20 +7,20 @@ _TYPES = {
     "f64": ("double", "double", "__builtin_fma(a, b, sum)"),
     "checked": ("int64_t", "tm_int128", "tm_checked_add(sum, (tm_int128)(a) * (b))"),
 }
-METHODS = {"postings": "accumulate", "pruned": "prune"}
-"""By kind of scheme: its file in `_c/multiply/`."""
+METHODS = {"postings": ("accumulate", "match"), "pruned": ("prune", "match"), "bands": ("bands", "band")}
+"""By kind of scheme: its file in `_c/multiply/`, and its function's field in `tm_kernel`."""
 
 _KERNEL = """
 #define VALUE {value}
 #define SUM {sum}
 #define ADD(sum, a, b) {add}
-#define {macro} {name}_match
+#define {macro} {name}_{field}
 #include "{method}.inc"
 """
 
 
 def postings_function(kernel: Kernel) -> str:
-    (value, total, add), method = _TYPES[kernel.instruction], METHODS[kernel.scheme.kind]
+    (value, total, add), (method, field) = _TYPES[kernel.instruction], METHODS[kernel.scheme.kind]
     return _KERNEL.format(
-        value=value, sum=total, add=add, macro=method.upper(), name=kernel.name, method=method
+        value=value, sum=total, add=add, macro=method.upper(), name=kernel.name, method=method, field=field
     )
