@@ -102,6 +102,10 @@ _FLOAT16_BY_LANE = (
     "t[i] = tm_from_float16(((const uint16_t *)({at}))[i]); t; }})"
 )
 
+# A byte plus 128 becomes the last bits of the float 2**23. AVX-512 does that in one instruction, where a sign
+# extension and a conversion take two. Subtracting is exact, and takes the zero point along.
+_BYTE_AS_FLOAT = "(f32v)((({words} >> {shift}) & 255) ^ 0x4b000080) - ({zero} + (0x1p23f + 128))"
+
 
 def widenings(kernel: Kernel, at: str, zero: str) -> list[str]:
     """The vectors of units that one packed step at this address gives, in order of depth."""
@@ -114,6 +118,8 @@ def widenings(kernel: Kernel, at: str, zero: str) -> list[str]:
         return [f"(i32v)({words} ^ 0x80808080)"]
     if instruction.wide == "int16":
         return [f"(i32v)((i16v)(*(const u16v *)({at}) << 8) >> 8)", f"(i32v)(*(const i16v *)({at}) >> 8)"]
+    if wide == "int8" and (kernel.target.family, instruction.vector) == ("avx512", "f32v"):
+        return [_BYTE_AS_FLOAT.format(words=words, shift=8 * byte, zero=zero) for byte in range(4)]
     if wide == "int8":
         values = [f"(i32{size})({words} << {24 - 8 * byte}) >> 24" for byte in range(PANELS[wide].step_depth)]
         return [f"__builtin_convertvector({value}, {instruction.vector}) - {zero}" for value in values]
