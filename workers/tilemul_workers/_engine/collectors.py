@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.native import address, lib
 from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._product.outputs import Arrays, Dense, OutputKind
 from tilemul_workers._product.threshold import Threshold, compressed
@@ -14,6 +15,7 @@ from tilemul_workers._product.top_k import TopK
 if TYPE_CHECKING:
     from tilemul_workers._engine.binding import NativeJob
 
+_MOST_INSERTED = 64  # C sorts by insertion, and NumPy is quicker for longer rows
 _ENTRY = np.dtype([("line", np.int32), ("index", np.int32), ("bits", np.uint64)])  # a `tm_entry`
 
 
@@ -45,7 +47,12 @@ def _collect_best(job: "NativeJob", kind: TopK, out: Array | None) -> Arrays:
         return _collect_all(job, kind, None)
     heaps = _start_heaps(job, kind, kind.kept(columns))
     job.multiply()
-    return kind.best(heaps[:, :, 2:].view(job.tile.epilogue.out_dtype)[:, :, 0], heaps[:, :, 1])
+    shape, dtype = heaps.shape[:2], job.tile.epilogue.out_dtype
+    if shape[1] > _MOST_INSERTED:
+        return kind.best(heaps[:, :, 2:].view(dtype)[:, :, 0], heaps[:, :, 1])
+    values, indices = np.empty(shape, dtype), np.empty(shape, np.int64)
+    blanks = lib.tm_order_best(job.struct, address(values), address(indices))
+    return kind.best(values, indices) if blanks else {"values": values, "indices": indices}
 
 
 def _collect_passing(job: "NativeJob", kind: Threshold, out: Array | None) -> Arrays:

@@ -50,6 +50,12 @@ class Tile:
         """How many entries its sparse output may have. One line of the narrow side always fits."""
         return min(max(self.most_entries, len(self.columns)), len(self.rows) * len(self.columns))
 
+    def with_mask(self, mask: Mask | None) -> "Tile":
+        """As `dataclasses.replace`, in a tenth of its time."""
+        twin = object.__new__(Tile)
+        vars(twin).update(vars(self), mask=mask)
+        return twin
+
     def select(self, scores: Array) -> Arrays:
         """Its output, from all its scores."""
         return self.output_kind.select(scores, self.mask.allowed(*scores.shape) if self.mask else None)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.native import address, lib
 from tilemul_workers._product.product import Side
 
 _CHUNK_ELEMENTS = 1 << 16
@@ -33,6 +34,14 @@ def inverse_norms(side: Side, dtype: str) -> Array:
         norms = np.sqrt(_squares(side))
         inverses: Array = np.where(norms == 0, 0, np.where(np.isinf(norms), np.nan, 1 / norms))
         return inverses.clip(max=np.finfo(dtype).max).astype(dtype)
+
+
+def write_inverse_norms(lines: Array, out: Array) -> None:
+    """The same for a replay's few lines, into a contiguous column. NumPy's calls would cost far more."""
+    if lib and lines.dtype == out.dtype == np.float32 and lines.flags.c_contiguous and lines.flags.aligned:
+        lib.tm_inverse_norms(address(lines), *lines.shape, address(out))
+    else:
+        out[:, 0] = inverse_norms(Side("a", lines, False, None, "never"), out.dtype.name)
 
 
 def centre(side: Side) -> Array:

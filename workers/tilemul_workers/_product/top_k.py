@@ -92,7 +92,7 @@ class TopK(OutputKind):
 
     def finished(self, arrays: Arrays, dtype: DType) -> Arrays:
         values, indices = arrays["values"], arrays["indices"]
-        if indices[:, -1].max() == BLANK:
+        if BLANK in indices[:, -1].tolist():
             blanks = indices == BLANK
             values[blanks], indices[blanks] = np.nan if is_float(values.dtype) else 0, -1
         if values.dtype != dtype:

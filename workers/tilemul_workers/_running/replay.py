@@ -4,7 +4,6 @@ Planning and describing a tile to the engine take some hundred Python calls, eac
 product before has just emptied. A replay keeps their outcome, and lasts only as long as its shards do.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -15,11 +14,11 @@ from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._engine.forms import FORMS, pack_shard
 from tilemul_workers._engine.tile import BoundTile
-from tilemul_workers._planning.norms import inverse_norms
+from tilemul_workers._planning.norms import write_inverse_norms
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
-from tilemul_workers._product.product import Product, Side
+from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Node, Shard
 
 Matrices = Mapping[str, Any]
@@ -88,7 +87,7 @@ class Replay:
         self.expected_seconds = tile.tile.expected_seconds
         self._row_norm = plan.epilogue.row_norm  # the tile reads these where they lie
         self.shard_keys, self.extent = tuple(plan.claims), plan.extent(plan.tiles[0])
-        tile.tile = self._unmasked = dataclasses.replace(tile.tile, mask=None)
+        tile.tile = self._unmasked = tile.tile.with_mask(None)
 
     def run(self, matrices: Matrices, mask: Mask | None) -> Result:
         """The result for operands of the same shapes and types as before, and a mask if it had one."""
@@ -97,13 +96,12 @@ class Replay:
             wide = self._wide.conversion.apply(self._wide.lines(matrices))
             pack_shard(self._unmasked.wide[0], wide, self._panels)
         if self._row_norm is not None:
-            self._row_norm[:, 0] = inverse_norms(
-                Side("a", lines, False, None, "never"), self._row_norm.dtype.name
-            )
+            write_inverse_norms(lines, self._row_norm)
         if mask is not None:
             top, bottom, left, right = self.extent
-            own = mask.part(slice(top, bottom), slice(left, right))
-            self._tile.tile = dataclasses.replace(self._unmasked, mask=own)
+            is_whole = mask.exclude is None and mask.start is None  # then the one tile is all of the product
+            own = mask if is_whole else mask.part(slice(top, bottom), slice(left, right))
+            self._tile.tile = self._unmasked.with_mask(own)
         try:
             return self._writer.result(self._tile.run(self._narrow.conversion.apply(lines)))
         finally:

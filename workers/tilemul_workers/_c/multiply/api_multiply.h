@@ -145,6 +145,11 @@ void tm_pool_free(tm_pool *pool);
 /* One call at a time for each pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);
 
+/* Writes a finished job's heaps as rows, best first, and gives how many blanks they have. */
+int64_t tm_order_best(const tm_job *job, char *values, int64_t *indices);
+
+void tm_inverse_norms(const float *lines, int64_t count, int64_t depth, float *inverses);
+
 /* Copies a finished job's `rows`, first to last. */
 void tm_order_rows(const tm_job *job, int32_t *indices, char *values);
 
