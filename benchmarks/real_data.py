@@ -1,4 +1,4 @@
-"""Real text and real embeddings: Princeton's WordNet 3.0, and its entries through all-MiniLM-L6-v2.
+"""Real text and real vectors: Princeton's WordNet 3.0, through all-MiniLM-L6-v2 and through distilgpt2.
 
 WordNet comes from Debian's `wordnet-base`, or from the folder that WORDNET_DIR names. Embedding it takes some
 minutes, once: the result is kept in the user's cache folder.
@@ -12,6 +12,7 @@ import numpy as np
 import platformdirs
 
 _MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers/all-MiniLM-L6-v2, as ONNX
+_LANGUAGE_MODEL = "distilbert/distilgpt2"
 _BATCH = 128
 
 
@@ -57,11 +58,43 @@ def _embed(texts: list[str]) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-@functools.cache
-def embeddings() -> np.ndarray:
-    """A unit vector of 384 float32 values for each of `entries`."""
+def embeddings_file() -> Path:
     path = platformdirs.user_cache_path("tilemul-benchmarks", ensure_exists=True) / "wordnet-minilm.npy"
     if not path.exists():
         np.save(partial := path.with_name("partial.npy"), _embed(entries()))
         partial.replace(path)
-    return np.load(path)
+    return path
+
+
+@functools.cache
+def embeddings() -> np.ndarray:
+    """A unit vector of 384 float32 values for each of `entries`."""
+    return np.load(embeddings_file())
+
+
+def output_layer(tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """distilgpt2's last hidden states as it reads some entries, and the table that it multiplies them by."""
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from tokenizers import Tokenizer
+
+    weights = load_file(hf_hub_download(_LANGUAGE_MODEL, "model.safetensors"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(_LANGUAGE_MODEL, "tokenizer.json"))
+    ids = tokenizer.encode(". ".join(entries()[::500])).ids[:tokens]
+
+    def layer(name: str, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = (weights[f"transformer.{name}.{part}"] for part in ("weight", "bias"))
+        return x @ weight + bias if weight.ndim == 2 else torch.layer_norm(x, weight.shape, weight, bias)
+
+    table = weights["transformer.wte.weight"]
+    x = table[ids] + weights["transformer.wpe.weight"][: len(ids)]
+    for block in (f"h.{number}" for number in range(6)):
+        heads = layer(f"{block}.attn.c_attn", layer(f"{block}.ln_1", x)).reshape(len(x), 3, 12, -1)
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            *heads.permute(1, 2, 0, 3), is_causal=True
+        )
+        x = x + layer(f"{block}.attn.c_proj", attended.transpose(0, 1).reshape(x.shape))
+        inner = layer(f"{block}.mlp.c_fc", layer(f"{block}.ln_2", x))
+        x = x + layer(f"{block}.mlp.c_proj", torch.nn.functional.gelu(inner, approximate="tanh"))
+    return layer("ln_f", x).numpy(), table.numpy()

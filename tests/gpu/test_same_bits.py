@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.gpu.device import IS_THOROUGH, thorough
 from tests.gpu.products import assert_same_bits, normal, pieces_of
 from tests.library.test_selection import requests
-from tests.workers.test_top_k import KINDS, vectors
+from tests.workers.test_scan import KINDS, vectors
 from tilemul._contract.options import Options
 from tilemul_workers._cuda import searches
 from tilemul_workers._product.request import Operand, Segments

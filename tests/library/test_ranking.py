@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.workers.test_top_k import assert_is_stable_sort
+from tests.workers.tiles import assert_is_stable_sort
 from tilemul._contract.dtypes import BFLOAT16
 from tilemul_workers._product.top_k import TopK
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -13,9 +14,8 @@ from hypothesis import strategies as st
 import tilemul
 from tests.library.selections import assert_selects, candidates, unrounded
 from tests.library.test_embedded import counters, normal
-from tests.workers.test_top_k import KINDS, vectors
+from tests.workers.test_scan import KINDS, vectors
 from tests.workers.tiles import bits
-from tilemul_workers._engine import native_jobs
 from tilemul_workers._engine.native import families
 from tilemul_workers._planning import statistics
 from tilemul_workers._product import threshold
@@ -127,7 +127,7 @@ def test_metrics_have_the_same_bits_everywhere_and_scipys_values(tm, metric, dty
 
 @pytest.mark.parametrize("options", [{}, {"metric": "cosine"}, {"metric": "euclidean"}], ids=str)
 @pytest.mark.parametrize("selection", ["top_k", "threshold", "allow", "exclude"])
-def test_metrics_masks_and_thresholds_keep_the_8_bit_scan(lib, monkeypatch, options, selection):
+def test_metrics_masks_and_thresholds_keep_the_8_bit_scan(lib, options, selection):
     offset = 1e4 * (options.get("metric") == "euclidean")
     corpus, queries = offset + normal(20_000, 64), offset + normal(8, 64)
     stored, best = lib.put(corpus).T, tilemul.topk(queries, corpus.T, 5, **options)[0]
@@ -140,12 +140,12 @@ def test_metrics_masks_and_thresholds_keep_the_8_bit_scan(lib, monkeypatch, opti
             "exclude": {"top_k": 5, "exclude": scipy.sparse.random_array((8, 20_000), density=0.01, rng=0)},
         }[selection]
     )
-    monkeypatch.setattr(native_jobs.ScanJob, "_scan_plainly", None)
     assert lib.explain(queries, stored, **options).kernel.endswith("_scan")
     scores, final = unrounded(lib, queries, corpus.T, options)
     assert_selects(
         lib.matmul(queries, stored, **options), scores, final, candidates(scores, options), options
     )
+    assert int(re.search(r"(\d+)% in 8 bits", lib.explain(queries, stored, **options).scan)[1]) >= 80
 
 
 def test_a_stored_matrixs_norms_are_computed_once_and_a_cosine_is_replayed(lib, monkeypatch):

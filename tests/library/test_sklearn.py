@@ -12,7 +12,7 @@ import scipy.sparse
 
 import tilemul
 from tests.library.test_embedded import normal
-from tilemul_workers._engine import native_jobs
+from tilemul_workers._engine import scan_job
 
 neighbors = pytest.importorskip("sklearn.neighbors")
 import sklearn  # noqa: E402
@@ -108,15 +108,18 @@ def test_a_pipeline_takes_the_graph_as_precomputed():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_they_keep_the_8_bit_scan(monkeypatch, metric, dtype):
-    scans, run = [], native_jobs.ScanJob.run
-    monkeypatch.setattr(native_jobs.ScanJob, "run", lambda *given: scans.append(1) or run(*given))
-    monkeypatch.setattr(native_jobs.ScanJob, "_scan_plainly", None)
+    scans, run = [], scan_job.ScanJob.run
+    monkeypatch.setattr(
+        scan_job.ScanJob, "run", lambda *given: scans.append(dict(run(*given))) or dict(scans[-1])
+    )
     x = normal(4000, 64, dtype=dtype)
     for transformer in (KNeighborsTransformer(n_neighbors=3), RadiusNeighborsTransformer(radius=0.1)):
         transformer.set_params(metric=metric)
         for ask, rows in [(transformer.fit_transform, x), (transformer.transform, x[:8])]:
             scans.clear()
-            assert (ask(rows).nnz >= len(rows), bool(scans)) == (True, True)
+            assert ask(rows).nnz >= len(rows)
+            _, in_8_bits, in_full = sum(scan["passes"] for scan in scans)
+            assert in_8_bits > in_full
 
 
 @pytest.mark.parametrize("client", ["lib", "tm"])

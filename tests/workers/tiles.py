@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.gpu import device
 from tilemul_workers._engine.engine import Engine
-from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout, pack_shard, panel_layout
 from tilemul_workers._engine.kernel_table import GPU, GPU_FEATURES, KERNELS
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
@@ -37,23 +37,28 @@ def _engine(kernel, threads):
     return Engine(threads, frozenset({kernel.feature, kernel.target.family}))
 
 
-def _wide_layout(kernel, lines, all_lines):
+def _wide_layout(kernel, lines, all_lines, frame):
     scheme = kernel.scheme
     if kernel.target.device is GPU:
         return ShardLayout(kernel.forms[1], lines.dtype.name, *lines.shape, 16)
-    if scheme.kind == "scan":
-        return ShardLayout("scan", lines.dtype.name, *lines.shape, 16)
+    if scheme.kind == "scan" or frame:
+        form, head = "centred" if scheme.differences else "scan", len(frame.get("axes", ()))
+        return ShardLayout(form, lines.dtype.name, *lines.shape, 16, head=head)
     if scheme.kind == "sparse":
         width = next((width for width in SPARSE_PANEL_LINES if width >= all_lines), 64)
         return ShardLayout("columns", scheme.wide, *lines.shape, width)
     return panel_layout(scheme.wide, *lines.shape)
 
 
-def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, top_k=DENSE, **fields):
-    """`a @ b`, with `b` cut into several shards. `a` is an array, or `CsrRows` for a sparse kernel."""
+def run(kernel, a, b, epilogue=None, *, threads=2, shard_lines=128, top_k=DENSE, frame=None, **fields):
+    """`a @ b`, with `b` cut into several shards. `a` is an array, or `CsrRows` for a sparse kernel.
+
+    With a `frame`, which has a centre or axes, `b` is packed for a scan whatever the kernel.
+    """
     scheme = kernel.scheme
     pieces = [b.T[start : start + shard_lines] for start in range(0, b.shape[1], shard_lines)]
-    wide = tuple(_wide_layout(kernel, lines, b.shape[1]) for lines in pieces)
+    wide = tuple(_wide_layout(kernel, lines, b.shape[1], frame or {}) for lines in pieces)
+    pieces = [Framed(lines, **frame) for lines in pieces] if frame else pieces
     shards = [pack_shard(layout, lines) for layout, lines in zip(wide, pieces, strict=True)]
     narrow, rows = None, len(a)
     if isinstance(a, CsrRows):
@@ -74,3 +79,16 @@ def bits(array):
     if array.dtype.kind not in "biu":
         array[np.isnan(array)] = np.nan
     return array.view(f"u{array.itemsize}").tolist()
+
+
+def assert_is_stable_sort(found, full, top):
+    sign = -1 if top.largest else 1
+    rows = (full if full.dtype.kind in "iu" else full.astype(np.float64)).tolist()
+    order = [
+        sorted(range(len(row)), key=lambda at: (True, 0) if row[at] != row[at] else (False, sign * row[at]))[
+            : top.k
+        ]
+        for row in rows
+    ]
+    assert found["indices"].tolist() == order
+    assert bits(found["values"]) == bits(np.take_along_axis(full, np.array(order), axis=1))

@@ -36,6 +36,9 @@ class Plan(_Report):
     memory_bytes: int = Field(description="An estimate of the memory held while it runs.")
     a: SidePlan
     b: SidePlan
+    scan: str | None = Field(
+        default=None, description="How the last search of this matrix went, and whether its scan gave up."
+    )
 
 
 class CacheInfo(_Report):

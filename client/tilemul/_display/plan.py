@@ -40,6 +40,7 @@ class Plan(_diagnostics.Plan):
             ("memory", f"about {size_text(self.memory_bytes)}"),
             *_side_facts("a", self.a),
             *_side_facts("b", self.b),
+            *([("scan", self.scan)] if self.scan else []),
         ]
 
     def _rejections(self) -> list[tuple[str, list[str]]]:

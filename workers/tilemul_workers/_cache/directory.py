@@ -133,6 +133,23 @@ class ShardCache(Generic[_Shard]):
             self._misses += not hit
         return shard
 
+    def replace(
+        self, old: ShardKey, new: ShardKey, nbytes: int, budget_bytes: int, pack: Callable[[], _Shard]
+    ) -> bool:
+        """Packs a better form of a shard, and drops the old one. False if there is no room for both."""
+        claims, budgets = {new: nbytes}, {new.node_id: budget_bytes}
+        with self._lock:
+            is_full = self._victims(claims, budgets) != []
+        if is_full or not self.pin(claims, budgets):
+            return False
+        try:
+            self.get(new, pack)
+            was_dropped = not self.is_ready(old)
+            self.drop(lambda key: key == (new if was_dropped else old))
+        finally:
+            self.unpin(claims)
+        return True
+
     def drop(self, unwanted: Callable[[ShardKey], bool]) -> None:
         with self._lock:
             for key, entry in list(self._entries.items()):

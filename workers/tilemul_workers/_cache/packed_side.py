@@ -14,7 +14,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.sparse import transposed
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
-from tilemul_workers._engine.forms import Centred, CsrRows
+from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout
 from tilemul_workers._product.request import Segments
 
 
@@ -37,6 +37,23 @@ class Conversion(NamedTuple):
         return values.astype(dtype, copy=False)
 
 
+class _Detail(NamedTuple):
+    """What tells the shards of one content apart."""
+
+    variant: tuple[Hashable, ...]
+    group: int
+    place: int
+    layout: ShardLayout
+    axes: bytes | None
+
+
+class Axes(NamedTuple):
+    """Some principal axes of a matrix, as float16 rows that together lengthen no vector."""
+
+    rows: Array
+    digest: bytes
+
+
 @dataclass(frozen=True, eq=False)
 class PackedSide:
     """It keeps the side's values unpacked, and `read` gives those of one shard."""
@@ -53,9 +70,10 @@ class PackedSide:
     reason: str  # why its shards are cached, or are not
     picked: Array | None = None  # if it has only some of its one segment's lines: those
     centre: Array | None = None  # for the form that is packed about one
+    axes: Axes | None = None  # for the shards whose layouts have a head
 
     @functools.cached_property
-    def _variant(self) -> Hashable:
+    def _variant(self) -> tuple[Hashable, ...]:
         """All that shapes its packed bytes, beside the content and a shard's own layout."""
         _, flips_sign_bit, shift = self.conversion
         digests = (x is not None and blake3(x.tobytes()).digest() for x in (shift, self.centre))
@@ -66,8 +84,20 @@ class PackedSide:
         shift = self.conversion.shift
         # A zero point for each line ties a shard to its place in the whole side.
         place = self.sharding.edges[index] if shift is not None and shift.size > 1 else start
-        detail = self._variant, group, place, self.sharding.layouts[group][index]
+        layout = self.sharding.layouts[group][index]
+        axes = self.axes.digest if self.axes and layout.head else None
+        detail = _Detail(self._variant, group, place, layout, axes)
         return ShardKey(self.ids[segment] if self.cached else f"{self.name}{segment}", detail, node_id)
+
+    def has_lines_of(self, key: ShardKey, form: str) -> bool:
+        """Whether a shard holds some of this side's lines, in the same type, in that form."""
+        detail = key.detail
+        return (
+            key.content_id in self.ids
+            and isinstance(detail, _Detail)
+            and detail.variant[:2] == self._variant[:2]
+            and detail.layout[:2] == (form, self.conversion.dtype)
+        )
 
     @functools.cached_property
     def _csr(self) -> Csr:
@@ -75,7 +105,7 @@ class PackedSide:
         assert isinstance(matrix, Csr)
         return transposed(matrix) if self.transposed else matrix
 
-    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows | Centred:
+    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows | Framed:
         """One shard's lines by depth, or those of them in `lines`, ready to be packed."""
         lines = lines or self.sharding.lines(index)
         segment, start = self.sharding.origins[index]
@@ -84,10 +114,14 @@ class PackedSide:
             return CsrRows(self._csr.data, self._csr.indices, self._csr.indptr[lines.start : lines.stop + 1])
         matrix = matrix.T if self.transposed and isinstance(matrix, np.ndarray) else matrix
         where: Any = (
-            slice(lines.start + offset, lines.stop + offset) if self.picked is None else self.picked[lines]
+            slice(lines.start + offset, lines.stop + offset, lines.step)
+            if self.picked is None
+            else self.picked[lines]
         )
         own = self.conversion.apply(matrix[where, self.sharding.groups[group]], lines)
-        return own if self.centre is None else Centred(own, self.centre)
+        if self.centre is None and self.axes is None:
+            return own
+        return Framed(own, self.centre, self.axes.rows if self.axes else None)
 
     def release_pages(self, segment: int) -> None:
         """Stops counting a segment's read-only file against this process. It stays mapped."""

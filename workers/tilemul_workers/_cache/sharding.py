@@ -1,5 +1,6 @@
 """Cuts one side into shards. The cut follows from each segment alone, so every product finds the same."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from itertools import pairwise
@@ -70,6 +71,14 @@ def dense_sharding(
         for group in groups
     )
     return Sharding(tuple(edges), groups, layouts, tuple(origins))
+
+
+@functools.lru_cache(maxsize=256)
+def with_heads(sharding: Sharding, head: int, shards: frozenset[int]) -> Sharding:
+    """The same cut, with heads of this length in these shards, and none in the others."""
+    [layouts] = sharding.layouts
+    changed = tuple(layout._replace(head=head * (index in shards)) for index, layout in enumerate(layouts))
+    return dataclasses.replace(sharding, layouts=(changed,))
 
 
 def sparse_sharding(

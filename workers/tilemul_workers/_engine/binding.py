@@ -21,11 +21,7 @@ from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Arrays, OutputKind
 
 _INT64 = np.iinfo(np.int64)
-_SHARD_PARTS = ("panels", "sums", "bounds", "rows")
-
-
-class ScanGaveUp(Exception):
-    """The 8-bit bounds prune too little to pay."""
+_SHARD_PARTS = ("panels", "sums", "bounds", "rows", "copies", "head_panels", "head_sums", "head_bounds")
 
 
 def _free_pool(pool: Any, owner_pid: int) -> None:
@@ -47,9 +43,7 @@ class Pool:
                 weakref.finalize(self, _free_pool, self._native, os.getpid()).atexit = False
             status = lib.tm_multiply(self._native, job)
         if status:
-            raise {lib.TM_OVERFLOW: SumOverflowError, lib.TM_SCAN_GAVE_UP: ScanGaveUp}.get(
-                status, MemoryError
-            )
+            raise SumOverflowError if status == lib.TM_OVERFLOW else MemoryError
 
 
 @functools.cache
@@ -58,7 +52,7 @@ def type_code(dtype: DType) -> int:
 
 
 @functools.cache
-def _native_kernel(kernel: Kernel) -> tuple[Any, int]:
+def native_kernel(kernel: Kernel) -> tuple[Any, int]:
     """Its C table, and the instruction sets that the layout routines may use beside it."""
     family = kernel.target.family
     sets = {family, "avx2"} & FEATURES if family == "avx512" else {family}
@@ -89,7 +83,7 @@ class NativeJob(ABC):
         self._kernel, self.tile, self._shards, self._pool = kernel, tile, shards, pool
         self.struct = job = ffi.new("tm_job *")
         self._borrowed: list[Array] = []
-        job.kernel, job.features = _native_kernel(kernel)
+        job.kernel, job.features = native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
         job.shards = self._native_shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
         self._set_epilogue(tile.epilogue)

@@ -22,6 +22,7 @@ _MIN_BLOCK_COLUMNS = 64
 _MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
+_SCAN_ROWS = 128
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
 
 
@@ -95,6 +96,37 @@ def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> Array:
     step = np.array([rows, 0, 0, 0, 0, tile.wide[0].lines // items])
     stacked: Array = table + np.arange(items)[:, None, None] * step
     return stacked.reshape(-1, len(step))
+
+
+def turned_lines(kernel: Kernel, depth: int) -> int:
+    """How many row-major lines to pack at a time: whole strips, within a part of the private cache."""
+    line_bytes = max(depth, 1) * PANELS[kernel.scheme.wide].element_bytes
+    unit = math.lcm(kernel.columns(kernel.rows), PANELS["int8"].lines)
+    return max(1, cache_sizes().private_bytes // 8 // line_bytes // unit) * unit
+
+
+@functools.lru_cache(maxsize=512)
+def _scan_blocks(
+    kernel: Kernel, wide: tuple[ShardLayout, ...], rows: int, columns: range, threads: int
+) -> tuple[Array, int]:
+    row_edges = np.linspace(0, rows, 1 + ceil_div(rows, _SCAN_ROWS)).astype(np.int64)
+    height, depth = int(np.diff(row_edges).max()), wide[0].depth
+    seconds = len(columns) * depth * max(2 * height / kernel.operations_per_second, 1 / _BYTES_PER_SECOND)
+    unit = math.lcm(_MIN_BLOCK_COLUMNS, kernel.columns(height))
+    most = max(unit, cache_sizes().private_bytes // 4 // (4 * max(height, 8)) // unit * unit)
+    width = round_up(ceil_div(len(columns), _wanted_blocks(seconds, threads)), unit)
+    width = min(width // most, 8) * most or width
+    row, column = np.meshgrid(np.arange(len(row_edges) - 1), np.arange(0, len(columns), width), indexing="ij")
+    extents = [row_edges[row], row_edges[row + 1], column, np.minimum(column + width, len(columns))]
+    return _table(np.stack(extents, axis=-1).reshape(-1, 4), wide, columns.start), min(most, width)
+
+
+def scan_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
+    """A run of rows at a time, from left to right, so that its bars are high before candidates pile up.
+
+    Also gives the most columns of a block whose sums stay in the private cache.
+    """
+    return _scan_blocks(kernel, tile.wide, len(tile.rows), tile.columns, threads)
 
 
 def sparse_blocks(

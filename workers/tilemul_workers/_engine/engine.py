@@ -8,10 +8,11 @@ from tilemul_workers._engine.binding import Pool
 from tilemul_workers._engine.dispatch import kernel_for
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURES
-from tilemul_workers._engine.native_jobs import DenseJob, ScanJob, SparseJob
+from tilemul_workers._engine.native_jobs import DenseJob, SparseJob
 from tilemul_workers._engine.postings_jobs import AccumulatingJob, PostingsJob
 from tilemul_workers._engine.postings_reference import PostingsReferenceJob
 from tilemul_workers._engine.reference import ReferenceJob
+from tilemul_workers._engine.scan_job import ScanJob
 from tilemul_workers._engine.tile import BoundTile, Tile
 from tilemul_workers._product.outputs import Arrays
 

@@ -3,8 +3,9 @@
     rows     the narrow side of a dense product: row-major
     csr      the sparse side
     panels   the wide side of a dense product (see `Panel`); 8-bit lines carry their sums, for zero points
-    scan     int8 panels with error bounds, and the row-major originals for exact rescoring
-    centred  the same, with a copy of the lines less one centre, since distances ignore it
+    scan     int8 panels with error bounds, and the row-major originals for exact scores. With a `head`, the
+             panels hold coordinates along so many principal axes, and the whole copies are row-major
+    centred  the same, with copies of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
 `postings.py` has the forms for the wide side of two sparse ones, `bands.py` that of one beside vectors, and
@@ -25,7 +26,7 @@ from tilemul._contract.dtypes import Array, DType
 from tilemul_workers import _layouts
 from tilemul_workers._engine import bands, gpu_forms, postings
 from tilemul_workers._engine.block_map import cache_sizes
-from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize
+from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize, quantize_heads
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import PANELS, SPARSE_PANEL_LINES
 
@@ -44,11 +45,12 @@ class CsrRows(NamedTuple):
     indptr: Array
 
 
-class Centred(NamedTuple):
-    """Lines, and a point among those of their whole side."""
+class Framed(NamedTuple):
+    """Lines, with what their whole side shares: a point among its lines, and its principal axes."""
 
     lines: Array
-    centre: Array
+    centre: Array | None = None
+    axes: Array | None = None
 
 
 class Part(NamedTuple):
@@ -68,6 +70,7 @@ class ShardLayout(NamedTuple):
     depth: int
     panel_lines: int = 1
     nonzeros: int = 0
+    head: int = 0
 
     @property
     def padded_lines(self) -> int:
@@ -130,7 +133,7 @@ def in_turn(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
 
 
 def pack_shard(
-    layout: ShardLayout, lines: Array | CsrRows | Centred, shard: Array | None = None, each: ForEach = in_turn
+    layout: ShardLayout, lines: Array | CsrRows | Framed, shard: Array | None = None, each: ForEach = in_turn
 ) -> Array:
     """Packs lines by depth into `shard`, or into new memory. Dense lines already have the layout's type.
 
@@ -215,32 +218,46 @@ def _read_panels(layout: ShardLayout, shard: Array) -> Array:
     return lines
 
 
+def _inner_panels(layout: ShardLayout, name: str) -> ShardLayout:
+    """A part of a scan's shard that is laid out as a shard of panels."""
+    if name == "axes":
+        return panel_layout("float16", layout.head, layout.depth)
+    return panel_layout("int8", layout.lines, layout.head or layout.depth)
+
+
 def _scan_parts(layout: ShardLayout) -> PartTypes:
-    bounds: PartTypes = {"bounds": ("float32", (BOUNDS_PER_LINE, layout.lines))}
-    return _panels_parts(layout._replace(dtype="int8")) | bounds | _rows_parts(layout)
+    lines, is_centred = layout.lines, layout.form == "centred"
+    parts = _panels_parts(_inner_panels(layout, "copies"))
+    if layout.head:
+        parts = {f"head_{name}": part for name, part in parts.items()} | {
+            "head_bounds": ("float32", (BOUNDS_PER_LINE + 1, lines)),
+            "axes": ("uint8", (_inner_panels(layout, "axes").nbytes,)),
+            "copies": ("int8", (lines, layout.depth)),
+            "sums": ("int32", (lines,)),
+        }
+    parts |= {"bounds": ("float32", (BOUNDS_PER_LINE + is_centred, lines))} | _rows_parts(layout)
+    return parts | ({"centre": ("float64", (layout.depth,))} if is_centred else {})
 
 
-def _fill_scan(
-    layout: ShardLayout, shard: Array, lines: Array, each: ForEach, centre: Array | None = None
-) -> None:
-    rows, bounds = layout.view(shard, "rows"), layout.view(shard, "bounds")
-    copies = np.empty(lines.shape, np.int8)
+def _fill_scan(layout: ShardLayout, shard: Array, given: Array | Framed, each: ForEach) -> None:
+    lines, centre, axes = given if isinstance(given, Framed) else Framed(given)
+    parts, inner = {name: layout.view(shard, name) for name in layout.parts}, _inner_panels(layout, "copies")
+    first_pass = np.empty((inner.lines, inner.depth), np.int8)
+    copies = parts.get("copies", first_pass)
 
     def fill(part: slice) -> None:
-        copies[part], bounds[:, part] = quantize(copy_rows(lines[part], rows[part]), centre)
+        rows = copy_rows(lines[part], parts["rows"][part])
+        copies[part], parts["bounds"][:, part] = quantize(rows, centre)
+        if layout.head and axes is not None:
+            first_pass[part], parts["head_bounds"][:, part] = quantize_heads(rows, centre, axes)
+            copies[part].sum(axis=1, dtype=np.int32, out=parts["sums"][part])
 
     each(fill, _chunks(layout.lines, layout.nbytes))
-    _fill_panels(layout, shard, copies, each)
-
-
-def _centred_parts(layout: ShardLayout) -> PartTypes:
-    bounds = "float32", (BOUNDS_PER_LINE + 1, layout.lines)
-    return _scan_parts(layout) | {"bounds": bounds, "centre": ("float64", (layout.depth,))}
-
-
-def _fill_centred(layout: ShardLayout, shard: Array, given: Centred, each: ForEach) -> None:
-    layout.view(shard, "centre")[:] = given.centre
-    _fill_scan(layout, shard, given.lines, each, given.centre)
+    pack_shard(inner, first_pass, shard, each)  # those panels and their sums come first
+    if centre is not None:
+        parts["centre"][:] = centre
+    if layout.head and axes is not None:
+        pack_shard(_inner_panels(layout, "axes"), axes, parts["axes"])
 
 
 def _columns_parts(layout: ShardLayout) -> PartTypes:
@@ -274,14 +291,14 @@ def _columns_panel_lines(dtype: str, lines: int, line_bytes: int, shard_bytes: i
     return width // 2 if halve else width
 
 
+_SCAN = PackedForm(_scan_parts, _fill_scan, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1)
+
 FORMS = {
     "rows": PackedForm(_rows_parts, _fill_rows, _read_rows, optional=True),
     "csr": PackedForm(_csr_parts, _fill_csr, _read_csr),
     "panels": PackedForm(_panels_parts, _fill_panels, _read_panels, lambda dtype, *_: PANELS[dtype].lines),
-    "scan": PackedForm(_scan_parts, _fill_scan, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1),
-    "centred": PackedForm(
-        _centred_parts, _fill_centred, _read_rows, lambda *_: PANELS["int8"].lines, copy_bytes=1
-    ),
+    "scan": _SCAN,
+    "centred": _SCAN,
     "columns": PackedForm(
         _columns_parts, _fill_columns, _read_columns, _columns_panel_lines, as_packed=_vector_bytes
     ),

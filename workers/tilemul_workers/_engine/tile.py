@@ -9,6 +9,9 @@ from tilemul_workers._product.epilogue import Epilogue
 from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import DENSE, Arrays, OutputKind
 
+PASSES = "passes"
+"""A scan's output has this array too: how many scores it took by their heads, in 8 bits, and in full."""
+
 
 class TileTooFull(Exception):
     """More of a tile's scores pass than it has room for. The caller cuts it up."""

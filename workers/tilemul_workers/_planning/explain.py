@@ -14,9 +14,10 @@ _LISTED_TILES = 1024
 
 def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     anywhere = {key._replace(node_id="") for key in ready}
+    head = max(layout.head for layouts in side.sharding.layouts for layout in layouts) if side.axes else 0
     return reports.SidePlan(
         id=side.ids[0] if len(side.ids) == 1 else None,
-        layout=f"{side.conversion.dtype} {side.form}",
+        layout=f"{side.conversion.dtype} {side.form}" + f" with heads of {head}" * bool(head),
         cached=side.cached,
         reason=side.reason,
         shards=len(side.sharding.sizes),
@@ -51,4 +52,5 @@ def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]
         memory_bytes=sum(plan.claims.values()) + plan.flight_bytes + product.result_bytes,
         a=sides["a"],
         b=sides["b"],
+        scan=plan.searches.describe() if plan.searches else None,
     )

@@ -11,6 +11,7 @@ from tilemul_workers._engine.dispatch import Needs
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._planning.searches import Searches
 from tilemul_workers._planning.sparse_pairs import RowWork
 from tilemul_workers._product.epilogue import Epilogue
 from tilemul_workers._product.mask import Mask
@@ -54,6 +55,7 @@ class Plan:
     item_columns: int
     block_traversal: str  # within a tile, as it was asked for
     row_work: RowWork | None = None  # for two sparse sides
+    searches: Searches | None = None  # for a scan of cached shards: how earlier ones went
 
     placement: Placement = "workers"
     tiles: tuple[TileBounds, ...] = ()

@@ -10,6 +10,7 @@ from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._planning.cached_forms import as_cached
 from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
 from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_kernel
 from tilemul_workers._planning.kernel_choice import choose_kernel
@@ -95,7 +96,7 @@ def _fitting_plan(
 ) -> Plan:
     """The best plan on one kind of device whose cached shards fit the cache."""
     budgets = {node.id: node.cache_bytes for node in nodes}
-    for choice in _choices(product, nodes, statistics):
+    for choice in _choices(product, nodes, cache, statistics):
         able = [node for node in nodes if runs_alike(choice.kernel, choice.needs.family, node.features)]
         cached = [side for side in (choice.narrow, choice.wide) if side.cached]
         if len(able) == 1:  # the claims do not depend on the tiles
@@ -110,13 +111,19 @@ def _fitting_plan(
     raise AssertionError("a plan that caches nothing always fits")
 
 
-def _choices(product: Product, nodes: Sequence[Node], statistics: Statistics) -> Iterator[Plan]:
+def _choices(
+    product: Product, nodes: Sequence[Node], cache: CacheView, statistics: Statistics
+) -> Iterator[Plan]:
     """Plans without tiles. Each gives up more of the cache: a costly form, one side, the other, both."""
     family = product.options.kernel
     features = next((node.features for node in nodes if family in node.features), nodes[0].features)
     eighth = max(min(node.flight_bytes for node in nodes) // 8, 1)
     shard_bytes = min(_GPU_SHARD_BYTES if nodes[0].card else _SHARD_BYTES, 1 << eighth.bit_length() - 1)
-    yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=True))
+    plan = choose_kernel(product, features, statistics, shard_bytes, may_scan=True)
+    wide_side = product.a if plan.transposed else product.b
+    yield (first := as_cached(plan, wide_side, nodes, cache.is_ready, statistics, shard_bytes))
+    if first.wide.form != plan.wide.form:
+        yield plan
     if None in (plan.needs.scan_refusal, plan.needs.bands_refusal):
         yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=False))
     narrow, wide = (

@@ -12,6 +12,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_workers._planning.norms import centre, inverse_norms
+from tilemul_workers._planning.searches import SearchHistory
 from tilemul_workers._product.product import Side
 from tilemul_workers._product.request import Segments
 
@@ -76,7 +77,7 @@ class Statistics:
     """Finds them, and remembers the most recently used by content."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.searches, self._lock = SearchHistory(), threading.Lock()
         self._known: OrderedDict[tuple[Hashable, ...], Any] = OrderedDict()
 
     def _recall(self, side: Side, what: str, find: Callable[[Side], _Fact]) -> _Fact:
@@ -141,6 +142,7 @@ class Statistics:
         )
 
     def forget(self, content_id: str) -> None:
+        self.searches.forget(content_id)
         with self._lock:
             for key in [key for key in self._known if key[0] == content_id]:
                 del self._known[key]

@@ -4,6 +4,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.wire.raw import Allocate
+from tilemul_workers._engine.tile import PASSES
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._product.epilogue import finish
 from tilemul_workers._product.outputs import Arrays, ArrayType, Extent, ResultSpace
@@ -39,6 +40,7 @@ class Assembly:
             ArrayType((rows, product.columns), plan.epilogue.out_dtype), space
         )
         self._split: dict[Extent, _SplitSum] = {}
+        self.passes: Array | None = None  # of all the tiles of a scan
         self.finish = self._joiner.finish
 
     def target(self, bounds: TileBounds) -> Array | None:
@@ -47,6 +49,8 @@ class Assembly:
 
     def add(self, bounds: TileBounds, arrays: Arrays) -> None:
         top, bottom, left, right = extent = self._plan.extent(bounds)
+        if (passes := arrays.pop(PASSES, None)) is not None:
+            self.passes = passes if self.passes is None else self.passes + passes
         if self._plan.groups > 1:
             split = self._split.setdefault(extent, _SplitSum())
             split.add(bounds.group, arrays["result"])

@@ -8,6 +8,7 @@ MEANINGS = {
     "merges": "Passes that served several products.",
     "merged_products": "Products in those passes.",
     "failed_merges": "Merged passes that fell apart.",
+    "headed_shards": "Shards that were given heads, so that searches read less of them.",
     "retries": "Tiles run again after a lost worker or shard.",
     "gpu_products": "Plans that ran on a GPU.",
     "gpu_fallbacks": "Products that went to the CPU after a GPU failed.",

@@ -27,6 +27,7 @@ from tilemul_workers._running.backend import Backend, Shard, view_of
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
 from tilemul_workers._running.gpu_fallback import GpuFallback
+from tilemul_workers._running.heads import HeadBuilder
 from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.replay import Matrices, Replay, Replays, can_replay
@@ -50,8 +51,10 @@ class Executor:
         self._long_turn = threading.Lock()
         self._packers = ThreadPoolExecutor(threads, "tilemul-pack")
         self._fallback = GpuFallback(cache, self.counters)
+        self._heads = HeadBuilder(backend, cache, self.statistics.searches, self.counters)
 
     def close(self) -> None:
+        self._heads.close()
         self._packers.shutdown()
 
     def explain(self, product: Product) -> reports.Plan:
@@ -64,7 +67,7 @@ class Executor:
     ) -> tuple[Result, Extent] | None:
         """Runs these operands on an earlier plan, if one has the replay key. Also gives its one tile."""
         replay = self._replays.find(key, self._backend.nodes())
-        if replay is None or replay.expected_seconds > max_seconds:
+        if replay is None or replay.writer.is_due or replay.expected_seconds > max_seconds:
             return None
         if self._cache.pin_hits(replay.shard_keys) is None:
             return None
@@ -79,7 +82,9 @@ class Executor:
     def send_replay(self, key: Hashable | None, matrices: Matrices) -> Future[Result | None] | None:
         """As `replay`, for a plan that ran on a worker. It never blocks, and a failed tile gives None."""
         replay = self._worker_replays.find(key, self._backend.nodes())
-        if replay is None or (shards := self._cache.pin_hits(replay.shard_keys)) is None:
+        if replay is None or replay.writer.is_due:
+            return None
+        if (shards := self._cache.pin_hits(replay.shard_keys)) is None:
             return None
         try:
             outcome = replay.send(self._backend, matrices, shards)
@@ -215,6 +220,7 @@ class Executor:
                     Feeder(plan, loader, assembly, self._backend, run, self.counters).feed(share)
                 if product is run.product and can_send_again(product, plan):
                     self._keep_worker_replay(product, plan, loader)
+        self._heads.searched(plan, assembly.passes)
         return assembly.finish()
 
     def _keep_worker_replay(self, product: Product, plan: Plan, loader: ShardLoader) -> None:

@@ -10,6 +10,7 @@ from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardCache, ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import FORMS, ForEach, ShardLayout, aligned_bytes, in_turn, pack_shard
+from tilemul_workers._planning.cached_forms import SCAN_FORMS, is_shared
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.run import Run
@@ -35,6 +36,11 @@ class ShardLoader:
     def close(self) -> None:
         for side, segment in self._filled:
             side.release_pages(segment)
+        wide = self._plan.wide
+        if self._filled and wide.form in SCAN_FORMS and is_shared(wide):
+            self._cache.drop(
+                lambda key: wide.has_lines_of(key, "panels")
+            )  # its originals serve in their place
 
     def found(self) -> list[Shard]:
         """The cached shards that its tiles have read."""

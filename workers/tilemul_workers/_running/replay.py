@@ -13,9 +13,10 @@ import numpy as np
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._engine.forms import FORMS, pack_shard
-from tilemul_workers._engine.tile import BoundTile
+from tilemul_workers._engine.tile import PASSES, BoundTile
 from tilemul_workers._planning.norms import write_inverse_norms
 from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.searches import Searches
 from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
 from tilemul_workers._product.product import Product
@@ -64,12 +65,20 @@ class Writer(NamedTuple):
     kind: OutputKind
     dtype: DType
     outputs: dict[str, ArrayType]
+    searches: Searches | None
 
     @classmethod
-    def of(cls, product: Product) -> Self:
-        return cls(product.output_kind, product.dtype, product.outputs)
+    def of(cls, product: Product, plan: Plan) -> Self:
+        return cls(product.output_kind, product.dtype, product.outputs, plan.searches)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the searched matrix should get heads now, which takes a plan."""
+        return self.searches is not None and self.searches.is_due
 
     def result(self, arrays: Arrays) -> Result:
+        if (passes := arrays.pop(PASSES, None)) is not None and self.searches is not None:
+            self.searches.add(passes, len(arrays["values"]))
         arrays = self.kind.finished(arrays, self.dtype)
         return {name: arrays[name].reshape(output.shape) for name, output in self.outputs.items()}
 
@@ -78,10 +87,10 @@ class Replay:
     """A plan of one tile, bound to its shards. It keeps neither operand alive."""
 
     def __init__(self, product: Product, plan: Plan, tile: BoundTile, first_shard: Array) -> None:
-        self._narrow, self._wide, self._writer = (
+        self._narrow, self._wide, self.writer = (
             Reader.of(plan.narrow),
             Reader.of(plan.wide),
-            Writer.of(product),
+            Writer.of(product, plan),
         )
         self._tile, self._panels = tile, None if plan.wide.cached else first_shard
         self.expected_seconds = tile.tile.expected_seconds
@@ -103,7 +112,7 @@ class Replay:
             own = mask if is_whole else mask.part(slice(top, bottom), slice(left, right))
             self._tile.tile = self._unmasked.with_mask(own)
         try:
-            return self._writer.result(self._tile.run(self._narrow.conversion.apply(lines)))
+            return self.writer.result(self._tile.run(self._narrow.conversion.apply(lines)))
         finally:
             self._tile.tile = self._unmasked
 

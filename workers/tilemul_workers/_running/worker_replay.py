@@ -36,7 +36,7 @@ class WorkerReplay:
         [bounds], [self._node_id] = plan.tiles, plan.tile_nodes
         threads = next(node.threads for node in plan.nodes if node.id == self._node_id)
         self._tile = plan.tile(bounds, None, threads)
-        self._narrow, self._writer = Reader.of(plan.narrow), Writer.of(product)
+        self._narrow, self.writer = Reader.of(plan.narrow), Writer.of(product, plan)
         self.shard_keys = tuple(plan.wide.key(0, index, self._node_id) for index in bounds.wide)
 
     def send(self, backend: Backend, matrices: Matrices, shards: Sequence[Shard]) -> Future[Result | None]:
@@ -46,7 +46,7 @@ class WorkerReplay:
         def finish(sent: Future[TileDone]) -> None:
             result = None
             try:
-                result = None if sent.exception() else self._writer.result(sent.result().arrays)
+                result = None if sent.exception() else self.writer.result(sent.result().arrays)
             finally:
                 outcome.set_result(result)
 

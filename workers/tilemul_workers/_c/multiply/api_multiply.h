@@ -5,7 +5,7 @@ enum {
     TM_INT8, TM_UINT8, TM_INT16, TM_UINT16, TM_INT32, TM_UINT32, TM_INT64, TM_UINT64, TM_INT128
 };
 
-enum { TM_DONE, TM_OVERFLOW, TM_SCAN_GAVE_UP, TM_NO_MEMORY };
+enum { TM_DONE, TM_OVERFLOW, TM_NO_MEMORY };
 
 typedef struct tm_kernel tm_kernel;
 typedef struct tm_pool tm_pool;
@@ -34,11 +34,14 @@ typedef struct {
     const void *column_zero;
 } tm_epilogue;
 
+/* `_engine/forms.py` describes the parts, and each form has only some. */
 typedef struct {
     const char *panels;
     const int32_t *sums;
     const float *bounds;
-    const char *rows;
+    const char *rows, *copies, *head_panels;
+    const int32_t *head_sums;
+    const float *head_bounds;
     int64_t lines, padded_lines;
 } tm_shard;
 
@@ -89,6 +92,21 @@ typedef struct {
     const int32_t *exclude; /* rising within each line */
 } tm_mask;
 
+/* The ways in which a scan may rule a score out, cheapest first. */
+enum { TM_BY_HEAD, TM_BY_BYTES, TM_IN_FULL, TM_PASSES };
+
+/* What lets a float job skip most of its scores. See scan.c. */
+typedef struct {
+    const tm_kernel *kernel;    /* for 8-bit sums */
+    int32_t windowed, row_zero; /* how it wants the queries */
+    const double *centre;       /* that the copies are taken about, or NULL */
+    const tm_kernel *axes_kernel;
+    const char *axes; /* float16 panels, if any shard has heads */
+    int64_t head_depth;
+    int64_t columns, chunk_columns; /* of the whole job, and the most that a thread sums at once */
+    int64_t scores[TM_PASSES];      /* set to how many went each way */
+} tm_scan;
+
 typedef struct {
     const tm_kernel *kernel;
     uint32_t features;
@@ -105,6 +123,7 @@ typedef struct {
 
     const tm_shard *shards;
     int64_t panel_lines;
+    int64_t turned_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */
     const tm_block *blocks;
     int64_t block_count;
 
@@ -125,11 +144,7 @@ typedef struct {
     tm_entry *found;
     int64_t *found_count, found_room;
 
-    /* The scan: `narrow` holds the quantized queries, and each sum loses row_rest[i] as it is. */
-    const char *queries;
-    const float *query_bounds;
-    int64_t query_count, rescore_limit;
-    int32_t query_type, corpus_type;
+    tm_scan *scan; /* or NULL */
 
     /* Sparse times sparse: `lists` take the place of shards and blocks. Without heaps, what passes the threshold is
        written to `rows`, and counted as for `found`. */
@@ -159,3 +174,7 @@ void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *k
 
 void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
                  int64_t bounds_stride);
+
+/* The same for the lines' heads, with a fourth row of bounds: the norm of what each head leaves out. */
+void tm_quantize_heads(const double *lines, const float *heads, int64_t count, int64_t depth, int64_t head_depth,
+                       int8_t *copies, float *bounds, int64_t bounds_stride);

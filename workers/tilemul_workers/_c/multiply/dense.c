@@ -6,6 +6,7 @@
 
        panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6} */
 #include "lookahead.h"
+#include "turned.h"
 
 #define AHEAD_BYTES_PER_ROW 512 /* empirical, on a Zen 3 */
 
@@ -117,7 +118,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     int64_t lane_panels = panel_count / lanes, strips = lane_panels + panel_count % lanes;
     lookahead after = needed_after(job, block, run);
     spread_over(&after, row_tiles * spread * (tile_panels > 1 ? strips : panel_count));
-    for (int64_t number = 0; number < strips; number++) {
+    for (int64_t number = 0, passed = 0; number < strips; number++) {
         strip now = strip_at(number, lanes, lane_panels), next = strip_at(number + 1 < strips ? number + 1 : 0, lanes, lane_panels);
         panels later = number + 1 < strips ? packed : next_run;
         int64_t width = tm_min(now.count, tile_panels);
@@ -144,6 +145,12 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
         for (int64_t lane = 0; lane < now.count; lane += width) {
             int64_t panel = now.panel + lane * now.gap;
             const char *wide = packed.start + panel * packed.panel_bytes;
+            if (thread->upcoming) { /* these panels are in the cache already */
+                int64_t streams = tm_max(width, 2), before = run.depth * panel_count + passed * run.count;
+                tile.ahead = thread->upcoming + tm_tiles_share(before * kernel->panel_lines * kernel->element_bytes, block->rows);
+                tile.stream_bytes = tm_tiles_share(width * run_bytes, block->rows) / streams;
+                ahead_bytes = tile.stream_bytes / spread, passed += width;
+            }
             tile.zero = zero + panel * panel_sum_bytes;
             for (int64_t index = 0; widens && index < width; index++)
                 kernel->widen(thread->widened + index * widened_bytes, wide + index * now.gap * packed.panel_bytes,

@@ -9,7 +9,6 @@
 #define TM_MAX_ROWS 8
 #define TM_MAX_STRIP_PANELS 8
 #define TM_RESCORE_BATCH 8
-#define TM_SCAN_WAITING 32768
 #define TM_WINDOW_DEPTH 32
 #define TM_EXCESS_PER_ROW 12 /* in a whole run, on average. With many more, widening is quicker. */
 
@@ -71,10 +70,35 @@ typedef struct {
 
 /* A query and a line that the scan may have to score exactly. */
 typedef struct {
-    int64_t row, column;
+    int64_t row;
     const char *line;
-    int64_t best_key;
 } tm_pair;
+
+/* What the scan knows of some lines' int8 copies. */
+typedef struct {
+    const int32_t *sums;
+    const float *scales, *errors, *lengths;
+    const float *extras;  /* a further term of each bound, or NULL */
+    const float *squares; /* for distances */
+} tm_copies;
+
+/* What a query multiplies each of those by. Its sums lose `zero` times the line's sum, or else `rest`. */
+typedef struct {
+    int32_t zero, rest;
+    float scale, per_error, per_length, per_extra;
+    float square, per_square;
+} tm_weights;
+
+/* A bound on one float sum, or its estimate, from the 8-bit one. It is inlined so that loops over it vectorize. */
+static inline __attribute__((always_inline)) float tm_bound_at(const tm_weights *query, const tm_copies *lines, int32_t sum, int64_t at) {
+    sum -= query->zero ? query->zero * lines->sums[at] : query->rest;
+    float slack = query->per_error * lines->errors[at] + query->per_length * lines->lengths[at];
+    float bound = (float)sum * lines->scales[at] * query->scale + (lines->extras ? slack + query->per_extra * lines->extras[at] : slack);
+    if (!lines->squares) return bound;
+    /* |q - x|^2 = |q|^2 + |x|^2 - 2 q.x, about the centre. */
+    float distance = (query->square + lines->squares[at]) * query->per_square - 2 * bound;
+    return distance < 0 ? 0 : distance;
+}
 
 /* What was taken out of one byte of a copied row. See excess.inc. */
 typedef struct {
@@ -88,10 +112,11 @@ typedef struct {
     int32_t (*finish)(const tm_epilogue *, int32_t sums_type, tm_span, void *sums, void *spare, void *to);
     /* Lists the positions whose value is at least as good as the one with the bits `bar`, and gives their number. */
     int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
-    /* From 8-bit sums to float scores, moved by `sign` times their greatest error. */
-    void (*bound)(const tm_job *, const tm_shard *, int64_t line, int64_t count, int64_t row, float sign,
-                  const int32_t *sums, void *to);
+    /* From 8-bit sums to bounds on the float ones, of this type. */
+    void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
+    int32_t (*dot)(const int16_t *words, const int8_t *bytes, int64_t count);
+    void (*add_scaled)(float *to, const float *values, float scale, int64_t count);
     int64_t (*count_excess)(const uint8_t *row, int64_t count);
     /* Gives how many it listed, or -1 for too many, and then the rows are spoilt. */
     int64_t (*take_excess)(char *rows, int64_t row_count, int64_t count, tm_excess *excess);
@@ -106,7 +131,7 @@ struct tm_kernel {
     int32_t sums_type;
     int32_t unit_bytes;
     int64_t run_depth, slab_depth;
-    int32_t element_bytes, panel_lines, step_depth; /* of the packed wide side */
+    int32_t wide_type, element_bytes, panel_lines, step_depth; /* of the packed wide side */
 
     /* Copies part of a narrow row into the form that the tiles broadcast, padded with zeros. */
     void (*prepare)(void *to, const void *from, int32_t type, int64_t count);
@@ -125,14 +150,13 @@ struct tm_kernel {
 /* One thread's view of a running job. */
 typedef struct {
     const tm_job *job;
-    int64_t *rescored; /* shared */
     char *narrow, *widened, *zeros, *sums, *spare, *staged, *turned;
     int64_t sums_stride;
     int32_t *hits;
     tm_excess *excess;
     int64_t *cursors;
-    tm_pair *waiting;
-    int64_t waiting_count;
+    char *panels;         /* for lines that are packed as they are read */
+    const char *upcoming; /* as many bytes as those panels have, to prefetch in their place */
 } tm_thread;
 
 extern const tm_kernel *const tm_kernels[];
@@ -141,17 +165,24 @@ void tm_pool_run(tm_pool *pool, int32_t threads, void (*work)(void *context, int
 int32_t tm_pool_threads(const tm_pool *pool);
 char *tm_pool_scratch(tm_pool *pool, size_t bytes);
 
+/* Takes a thread's buffers, for blocks up to this size, from its scratch. */
+tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t *next);
+void tm_clear_zeros(const tm_thread *thread);
+int tm_is_ruled_out(const tm_job *job, const tm_block *block);
+
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
+void tm_turned_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
 int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);
 int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
-int32_t tm_scan(tm_thread *thread, const tm_block *block);
-int32_t tm_scan_finish(tm_thread *thread);
+int32_t tm_run_scan(tm_pool *pool, const tm_job *job);
 
 void tm_start_heaps(const tm_job *job);
 int tm_is_allowed(const tm_mask *mask, int64_t line, int64_t index);
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
+int64_t tm_reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
+int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count);
 int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
 void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate);

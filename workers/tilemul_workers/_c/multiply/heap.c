@@ -1,14 +1,15 @@
 /* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks, which lose to
    every score that passes the threshold.
 
-   Threads share the heaps, so all of them prune with the best bar. They read the top key without the lock: it
-   only improves, so a stale one merely lets a candidate through to the locked comparison. */
+   Threads share the heaps, so all of them prune with the best bar. They read the top without the lock: it only
+   improves, so a stale one merely lets a candidate through to the locked comparison. Its index is written before
+   its key and read after it, so an index is never older than the key that is seen with it. */
 #include <sched.h>
 
 #include "engine.h"
 
-#define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
-#define POKE(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
+#define PEEK(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#define POKE(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELEASE)
 
 static const int64_t infinity[] = {0x7c00, 0x7f80, 0x7f800000, 0x7ff0000000000000};
 
@@ -61,14 +62,20 @@ static void lock(const tm_job *job, int64_t line) {
 static void unlock(const tm_job *job, int64_t line) { __atomic_store_n(&job->locks[line], 0, __ATOMIC_RELEASE); }
 
 static void place(tm_candidate *slot, tm_candidate candidate) {
+    POKE(slot->index, candidate.index);
     POKE(slot->key, candidate.key);
-    slot->index = candidate.index, slot->bits = candidate.bits;
+    slot->bits = candidate.bits;
 }
 
-static int64_t reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
-    lock(job, line);
-    tm_candidate worst = job->heaps[line * job->k];
-    unlock(job, line);
+static tm_candidate top(const tm_job *job, int64_t line) {
+    tm_candidate *worst = &job->heaps[line * job->k];
+    int64_t key = PEEK(worst->key);
+    return (tm_candidate){key, PEEK(worst->index)};
+}
+
+/* Lists the positions that could enter the heap, among values whose indices begin at `first`. */
+int64_t tm_reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+    tm_candidate worst = top(job, line);
     int32_t type = job->epilogue.out_type, ties_lose = worst.index < first;
     if (worst.key == INT64_MIN && !ties_lose) {
         for (int64_t at = 0; at < count; at++) hits[at] = at;
@@ -85,25 +92,20 @@ static int64_t reaching_bar(const tm_job *job, int64_t line, const char *values,
     return job->kernel->loops->filter(type, job->largest, values, count, bar, hits);
 }
 
-/* Lists the positions that could enter the heap, among values whose indices begin at `first`. Few values reach
-   the bar, so the mask is asked only about those. */
-int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
-    int64_t found = reaching_bar(job, line, values, first, count, hits), kept = 0;
-    if (!job->mask.is_set) return found;
-    for (int64_t at = 0; at < found; at++)
+int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count) {
+    if (!job->mask.is_set) return count;
+    int64_t kept = 0;
+    for (int64_t at = 0; at < count; at++)
         if (tm_is_allowed(&job->mask, line, first + hits[at])) hits[kept++] = hits[at];
     return kept;
 }
 
-int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) {
-    tm_candidate *worst = &job->heaps[line * job->k];
-    int64_t key = PEEK(worst->key);
-    if (candidate.key != key) return candidate.key > key;
-    lock(job, line);
-    int wins = beats(candidate, *worst);
-    unlock(job, line);
-    return wins;
+/* Few values reach the bar, so the mask is asked only about those. */
+int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+    return tm_keep_allowed(job, line, first, hits, tm_reaching_bar(job, line, values, first, count, hits));
 }
+
+int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) { return beats(candidate, top(job, line)); }
 
 void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate) {
     tm_candidate *heap = &job->heaps[line * job->k];

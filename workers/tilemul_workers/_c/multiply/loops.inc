@@ -60,7 +60,44 @@ TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, tm_span 
         break;                                                                                      \
     }
 
+/* A bound from a head has a hit in every few chunks. Where a comparison gives bits, those lead straight to it. */
+#if defined(FOR_AVX512)
+#define LANES 16
+#define REACHING(at, limit, order) _mm512_cmp_ps_mask(_mm512_loadu_ps(at), _mm512_set1_ps(limit), order)
+#elif defined(FOR_AVX2)
+#define LANES 8
+#define REACHING(at, limit, order) _mm256_movemask_ps(_mm256_cmp_ps(_mm256_loadu_ps(at), _mm256_set1_ps(limit), order))
+#endif
+
+#ifdef REACHING
+TARGET static int64_t filter_floats(int32_t largest, const float *values, int64_t count, uint32_t bar, int32_t *hits) {
+    int64_t found = 0, start = 0;
+    float limit;
+    memcpy(&limit, &bar, sizeof limit);
+    for (; start + 64 <= count; start += 64) {
+        uint64_t bits = 0;
+        for (int at = 0; at < 64; at += LANES) {
+            const float *own = values + start + at;
+            bits |= (uint64_t)(largest ? REACHING(own, limit, _CMP_GE_OQ) : REACHING(own, limit, _CMP_LE_OQ)) << at;
+        }
+        /* Two hits are written whether or not they exist, since a branch on that would often be mispredicted. */
+        int32_t *next = hits + found;
+        found += __builtin_popcountll(bits);
+        for (int spare = 0; spare < 2; spare++, bits &= bits - 1) *next++ = start + __builtin_ctzll(bits | 1ull << 63);
+        for (; bits; bits &= bits - 1) *next++ = start + __builtin_ctzll(bits);
+    }
+    for (; start < count; start++) {
+        hits[found] = start;
+        found += largest ? values[start] >= limit : values[start] <= limit;
+    }
+    return found;
+}
+#endif
+
 TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits) {
+#ifdef REACHING
+    if (type == TM_FLOAT32) return filter_floats(largest, values, count, bar, hits);
+#endif
     int64_t found = 0;
     switch (type) {
         FILTER(TM_FLOAT16, uint16_t, tm_from_float16)
@@ -79,13 +116,24 @@ TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, 
     return found;
 }
 
-TARGET static void bound(const tm_job *job, const tm_shard *shard, int64_t line, int64_t count, int64_t row, float sign,
-                         const int32_t *sums, void *to) {
-    (job->query_type == TM_FLOAT32 ? bound_floats : bound_doubles)(job, shard, line, count, row, sign, sums, to);
+TARGET static void bound(int32_t type, const tm_weights *query, const tm_copies *lines, int64_t count, const int32_t *sums,
+                         void *to) {
+    if (type == TM_FLOAT32) bound_floats(*query, *lines, count, sums, to);
+    else bound_doubles(*query, *lines, count, sums, to);
 }
 
 TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {
-    (job->query_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
+    (job->narrow_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore, count_excess, take_excess, add_excess};
+TARGET static int32_t dot(const int16_t *words, const int8_t *bytes, int64_t count) {
+    int32_t sum = 0;
+    EACH(sum += words[at] * bytes[at])
+    return sum;
+}
+
+TARGET static void add_scaled(float *restrict to, const float *restrict values, float scale, int64_t count) {
+    EACH(to[at] += scale * values[at])
+}
+
+const tm_loops LOOPS = {finish, filter, bound, rescore, dot, add_scaled, count_excess, take_excess, add_excess};

@@ -23,24 +23,10 @@ TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, RE
     }
 }
 
-TARGET static void OF_REAL(bound)(const tm_job *job, const tm_shard *shard, int64_t line, int64_t count, int64_t row,
-                                  float sign, const int32_t *sums, void *to) {
-    const float *scales = shard->bounds + line, *errors = scales + shard->lines, *lengths = errors + shard->lines;
-    const float *query = job->query_bounds + row;
-    const int32_t *line_sums = shard->sums + line, zero = job->epilogue.row_zero[row], rest = job->epilogue.row_rest[row];
-    float scale = query[0], error = query[job->query_count], length = query[2 * job->query_count];
-    /* A float32 sum of n terms is off by under n * 2**-23 * |q| |x|. The spare terms cover the line below. */
-    if (job->epilogue.takes_root) sign = -sign; /* the nearest lines have the largest products */
-    float per_error = sign * length, per_length = sign * (error + (job->depth + 16) * 0x1p-23f * length);
-    REAL *restrict bounds = to;
-    EACH(bounds[at] = (float)(sums[at] - zero * line_sums[at] - rest) * scales[at] * scale +
-                      (per_error * errors[at] + per_length * lengths[at]))
-    if (!job->epilogue.takes_root) return;
-    /* |q - x|^2 = |q|^2 + |x|^2 - 2 q.x, about the centre. The sum of n squared differences is off by under
-       (n + 3) * 2**-24 of itself, and is at most twice |q|^2 + |x|^2. The spare half covers this line. */
-    const float *squares = lengths + shard->lines;
-    float square = query[3 * job->query_count], margin = 1 - sign * (job->depth + 16) * 0x1p-22f;
-    EACH(REAL distance = (square + squares[at]) * margin - 2 * bounds[at]; bounds[at] = distance < 0 ? 0 : distance)
+TARGET static void OF_REAL(bound)(tm_weights query, tm_copies lines, int64_t count, const int32_t *sums, REAL *restrict to) {
+    /* Each case has a loop of its own, in which the conditions are known. */
+#define IN_CASES(condition, ...) if (condition) { __VA_ARGS__ } else { __VA_ARGS__ }
+    IN_CASES(query.zero, IN_CASES(lines.extras, IN_CASES(lines.squares, EACH(to[at] = tm_bound_at(&query, &lines, sums[at], at)))))
 }
 
 /* The exact sums of a batch of pairs, in the order that the kernels keep. */
@@ -51,9 +37,9 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
         const REAL *queries[TM_RESCORE_BATCH];
         REAL chains[TM_RESCORE_BATCH] = {0};
         for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) {
-            const char *line = pairs[pair].line + start * tm_type_bytes(job->corpus_type);
-            OF_REAL(prepare)(widened[pair], line, job->corpus_type, count);
-            queries[pair] = (const REAL *)job->queries + pairs[pair].row * job->depth + start;
+            const char *line = pairs[pair].line + start * job->kernel->element_bytes;
+            OF_REAL(prepare)(widened[pair], line, job->kernel->wide_type, count);
+            queries[pair] = (const REAL *)(job->narrow + pairs[pair].row * job->narrow_stride) + start;
         }
 #define EACH_PAIR(...) EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) { __VA_ARGS__; })
         if (job->epilogue.takes_root) {
@@ -71,5 +57,6 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
 #undef REAL_FMA
 #undef REAL_SQRT
 #undef REAL_MAX
+#undef IN_CASES
 #undef EACH_PAIR
 #undef TO_FLOAT

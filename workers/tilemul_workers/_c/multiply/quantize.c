@@ -1,5 +1,5 @@
-/* Int8 copies of float lines, with the norms that bound the error of the top-k scan. */
-#include "engine.h"
+/* Integer copies of float lines, with the norms that bound the error of the top-k scan. */
+#include "scan.h"
 
 /* Scales and norms stay within these, so that nothing underflows or overflows while a bound is computed in
    float32. The floor on norms also covers what the float product itself can lose to underflow. */
@@ -14,12 +14,14 @@
         for (int64_t lane = 0, at = start; lane < LANES; lane++, at++) { __VA_ARGS__; } \
     for (int64_t lane = 0, at = depth - depth % LANES; at < depth; lane++, at++) { __VA_ARGS__; }
 
-/* The margin covers the rounding of the sum of squares, of the cast, and of the bound's own arithmetic. */
-static float norm_rounded_up(const double *squares) {
-    double total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += squares[lane];
-    return (float)(sqrt(total) * (1 + 0x1p-18) + NORM_FLOOR);
+static double total(const double *lanes) {
+    double sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    return sum;
 }
+
+/* The margin covers the rounding of the sum of squares, of the cast, and of the bound's own arithmetic. */
+static float norm_rounded_up(double square) { return (float)(sqrt(square) * (1 + 0x1p-18) + NORM_FLOOR); }
 
 /* The least scale at which the levels of one sign, in one 16-bit lane of one window, add up to at most 128.
    Rounding adds at most a half to each. See _generator/multiply/windows.py. */
@@ -36,27 +38,67 @@ static double scale_for_windows(const double *line, int64_t depth) {
     return scale;
 }
 
-static void quantize_line(const double *restrict line, int64_t depth, int32_t windowed, int8_t *restrict copy,
-                          float *bounds, int64_t bounds_stride) {
-    double squares[LANES] = {0}, errors[LANES] = {0}, peaks[LANES] = {0}, least = MIN_SCALE;
+tm_size tm_size_of(const double *line, int64_t depth) {
+    double squares[LANES] = {0}, peaks[LANES] = {0};
     EACH_BY_LANE(double x = fabs(line[at]); squares[lane] += x * x; peaks[lane] = x > peaks[lane] ? x : peaks[lane])
-    float length = norm_rounded_up(squares);
-    if (!(length <= MAX_NORM)) { /* or not finite: an infinite bound has it always scored again */
-        memset(copy, 0, depth);
-        bounds[0] = 0, bounds[bounds_stride] = bounds[2 * bounds_stride] = INFINITY;
-        return;
-    }
-    for (int lane = 0; lane < LANES; lane++) least = fmax(least, peaks[lane] / 127);
-    float scale = windowed ? fmax(least, scale_for_windows(line, depth)) : least;
+    tm_size size = {.square = total(squares)};
+    for (int lane = 0; lane < LANES; lane++) size.peak = peaks[lane] > size.peak ? peaks[lane] : size.peak;
+    size.length = norm_rounded_up(size.square);
+    if (!(size.length <= MAX_NORM)) size = (tm_size){.length = INFINITY}; /* so it is always scored in full */
+    return size;
+}
+
+static double rounded(double value) { return (value + 0x1.8p52) - 0x1.8p52; }
+
+tm_copy tm_copy_to_bytes(const double *restrict line, int64_t depth, int32_t windowed, int8_t *restrict copy) {
+    tm_size size = tm_size_of(line, depth);
+    if (isinf(size.length)) return memset(copy, 0, depth), (tm_copy){0, INFINITY, INFINITY};
+    float scale = fmax(fmax(MIN_SCALE, size.peak / 127), windowed ? scale_for_windows(line, depth) : 0);
+    double inverse = 1.0 / scale, errors[LANES] = {0};
+    EACH_BY_LANE(double level = rounded(line[at] * inverse), miss = line[at] - level * scale; errors[lane] += miss * miss;
+                 copy[at] = (int8_t)(int32_t)level)
+    float error = norm_rounded_up(total(errors));
+    return (tm_copy){scale, error, size.length + error};
+}
+
+tm_copy tm_copy_to_words(const double *restrict line, int64_t depth, tm_size size, int16_t *restrict copy) {
+    if (isinf(size.length)) return memset(copy, 0, depth * sizeof *copy), (tm_copy){0, INFINITY, INFINITY};
+    float scale = fmax(MIN_SCALE, size.peak / tm_min(INT16_MAX, INT32_MAX / 128 / depth)); /* its sums fit 32 bits */
     double inverse = 1.0 / scale;
-    EACH_BY_LANE(double level = (line[at] * inverse + 0x1.8p52) - 0x1.8p52; /* rounded to nearest */
-                 double miss = line[at] - level * scale; errors[lane] += miss * miss; copy[at] = (int8_t)(int32_t)level)
-    float error = norm_rounded_up(errors);
-    bounds[0] = scale, bounds[bounds_stride] = error, bounds[2 * bounds_stride] = length + error; /* |x| and |x'| */
+    for (int64_t at = 0; at < depth; at++) copy[at] = (int16_t)(int32_t)rounded(line[at] * inverse);
+    float error = norm_rounded_up(depth * 0.25 * scale * scale);
+    return (tm_copy){scale, error, size.length + error};
+}
+
+/* `head` was summed in float32, in any order, from the line rounded to float32. Each of its values is thus off by
+   under (depth + 2) * 2**-24 |x|, as no axis is longer than 1. That goes into the error, and lengthens the tail. */
+tm_copy tm_copy_head(tm_size line, int64_t depth, const float *head, int64_t head_depth, int32_t windowed, int8_t *copy) {
+    double values[TM_MAX_HEAD];
+    for (int64_t at = 0; at < head_depth; at++) values[at] = head[at];
+    tm_copy own = tm_copy_to_bytes(values, head_depth, windowed, copy);
+    if (isinf(line.length) || isinf(own.length)) return memset(copy, 0, head_depth), (tm_copy){0, INFINITY, INFINITY};
+    double drift = sqrt(head_depth) * (depth + 4) * 0x1p-24 * line.length + NORM_FLOOR;
+    double kept = fmax(0, sqrt(tm_size_of(values, head_depth).square) - drift);
+    float tail = norm_rounded_up(fmax(0, (double)line.length * line.length - kept * kept));
+    return (tm_copy){own.scale, own.error + drift, own.length + drift, tail};
+}
+
+static void list(tm_copy copy, float *bounds, int64_t stride) {
+    bounds[0] = copy.scale, bounds[stride] = copy.error, bounds[2 * stride] = copy.length;
 }
 
 void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
                  int64_t bounds_stride) {
     for (int64_t line = 0; line < count; line++)
-        quantize_line(lines + line * depth, depth, windowed, copies + line * depth, bounds + line, bounds_stride);
+        list(tm_copy_to_bytes(lines + line * depth, depth, windowed, copies + line * depth), bounds + line, bounds_stride);
+}
+
+void tm_quantize_heads(const double *lines, const float *heads, int64_t count, int64_t depth, int64_t head_depth,
+                       int8_t *copies, float *bounds, int64_t bounds_stride) {
+    for (int64_t line = 0; line < count; line++) {
+        tm_size size = tm_size_of(lines + line * depth, depth);
+        tm_copy copy = tm_copy_head(size, depth, heads + line * head_depth, head_depth, 0, copies + line * head_depth);
+        list(copy, bounds + line, bounds_stride);
+        bounds[3 * bounds_stride + line] = copy.tail;
+    }
 }

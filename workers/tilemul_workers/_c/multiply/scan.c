@@ -1,98 +1,223 @@
-/* Exact top-k and thresholds from 8-bit sums. With q' and x' the quantized copies of a query and a line,
+/* Exact top-k and thresholds that skip most float sums. With q' and x' the int8 copies of a query and a line,
 
        |q.x - q'.x'|  <=  |q| |x - x'|  +  |q - q'| |x'|
 
-   so each sum gives a bound that the float score cannot beat. The bound goes through the epilogue, which
-   never reorders. Only a column whose bound could still enter the heap is scored again, in the fixed float
-   order, and only those exact scores enter it: the answer is the plain scan's, bit for bit.
+   so each 8-bit sum gives a bound that the float score cannot beat. The bound goes through the epilogue, which
+   never reorders. Only a column whose bound could still enter the heap is scored: the answer is the plain
+   product's, bit for bit.
 
-   Most such columns only look good against the low bar of an early heap. So one is scored at once only if its
-   8-bit estimate would enter too. The others wait, and most lose to the final bar without being read. */
-#include "engine.h"
+   A line's head, Hx, is shorter still. H holds its matrix's principal axes, and lengthens no vector. So
+   I - H'H is positive semidefinite, and by Cauchy-Schwarz, whether or not the axes are orthogonal,
 
-static int64_t line_bytes(const tm_job *job) { return job->depth * tm_type_bytes(job->corpus_type); }
+       |q.x - Hq.Hx|  <=  sqrt(|q|^2 - |Hq|^2) sqrt(|x|^2 - |Hx|^2)
 
-/* Takes one float sum through the epilogue. */
-static tm_candidate finished(const tm_job *job, const tm_pair *pair, void *sum) {
-    double value;
-    job->kernel->loops->finish(&job->epilogue, job->query_type, (tm_span){pair->row, pair->column, 1}, sum, NULL, &value);
-    return tm_candidate_at(job, (char *)&value, 0, pair->column);
-}
+   Threads go through the columns in chunks, and take each by the cheapest pass that pays: heads, whole copies, or
+   the float product. A pass stops as soon as its candidates cost more than it saves, and leaves the chunk to the
+   next. It then rests for a while, and starts again with a small chunk. So a low bar at the start, or queries that
+   the bounds do not suit, cost little more than the pass that serves them. */
+#include <stdatomic.h>
 
-/* Pairs are scored several at a time, which hides the latency of memory and of a multiply-add. */
+#include "scan.h"
+
+/* Rough costs, in float32 multiply-adds of a full register tile. */
+enum {
+    BYTE_PRODUCTS_PER_UNIT = 3,
+    READING_A_BYTE = 6,
+    CHECKING_AN_ELEMENT = 12,
+    SCORING_AN_ELEMENT = 40,
+    A_HIT = 300,       /* which the mask may still rule out */
+    A_CANDIDATE = 1000 /* that waits */
+};
+
+#define LEAST_CHUNK 64
+
 typedef struct {
-    tm_pair pairs[TM_RESCORE_BATCH];
-    int count;
-} batch;
+    const tm_job *job;
+    tm_queries queries;
+    int64_t rows; /* of the tallest block */
+    char *scratch;
+    uintptr_t thread_bytes;
+    atomic_llong next_query, next_block;
+} shared;
 
-static void score(const tm_thread *thread, batch *batch) {
-    const tm_job *job = thread->job;
-    double sums[TM_RESCORE_BATCH];
-    if (!batch->count) return;
-    for (int index = batch->count; index < TM_RESCORE_BATCH; index++) batch->pairs[index] = batch->pairs[0];
-    job->kernel->loops->rescore(job, batch->pairs, sums);
-    for (int index = 0; index < batch->count; index++) {
-        const tm_pair *pair = &batch->pairs[index];
-        tm_heap_offer(job, pair->row, finished(job, pair, (char *)sums + index * tm_type_bytes(job->query_type)));
-    }
-    __atomic_add_fetch(thread->rescored, batch->count, __ATOMIC_RELAXED);
-    batch->count = 0;
+typedef struct {
+    int64_t columns; /* of its next chunk */
+    int64_t resume;  /* it rests until the thread has done so many */
+} pace;
+
+/* One thread's state. */
+typedef struct {
+    const tm_job *job;
+    const tm_queries *queries;
+    tm_projector projector;
+    tm_job byte_job;
+    tm_thread floats, bytes;
+    float *outliers, *outlier_sums;
+    tm_candidates candidates;
+    pace paces[TM_PASSES];
+    int64_t done, scores[TM_PASSES];
+} scanner;
+
+static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
+    const tm_job *job = all->job;
+    int64_t columns = job->scan->chunk_columns;
+    *own = (scanner){job, &all->queries, .byte_job = *job};
+    own->byte_job.kernel = job->scan->kernel, own->byte_job.narrow_type = TM_UINT8;
+    own->byte_job.turned_lines *= job->scan->head_depth ? job->kernel->element_bytes : 0;
+    own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
+    own->outliers = tm_take(next, TM_MAX_OUTLIERS * columns * sizeof(float));
+    own->outlier_sums = tm_take(next, columns * sizeof(float));
+    tm_lay_out_projector(job, &own->projector, next);
+    own->floats = tm_lay_out(job, all->rows, columns, next);
+    own->candidates = tm_lay_out_candidates(job, &all->queries, next);
 }
 
-static void add(const tm_thread *thread, batch *batch, tm_pair pair) {
-    for (int64_t byte = 0; byte < tm_min(line_bytes(thread->job), 2048); byte += TM_LINE) __builtin_prefetch(pair.line + byte);
-    batch->pairs[batch->count++] = pair;
-    if (batch->count == TM_RESCORE_BATCH) score(thread, batch);
+static void sum_bytes(scanner *own, int pass, tm_block chunk) {
+    const tm_shard *shard = &own->job->shards[chunk.shard];
+    tm_shard lines = {pass == TM_BY_HEAD ? shard->head_panels : shard->panels, .rows = shard->copies, .padded_lines = shard->padded_lines};
+    tm_job *job = &own->byte_job;
+    job->depth = job->narrow_stride = pass == TM_BY_HEAD ? own->queries->head_depth : own->job->depth;
+    job->narrow = (char *)own->queries->copies[pass], job->shards = &lines, chunk.shard = 0;
+    (lines.panels ? tm_dense_sums : tm_turned_sums)(&own->bytes, &chunk);
 }
 
-static int may_enter(const tm_job *job, const tm_pair *pair) {
-    return tm_heap_may_take(job, pair->row, (tm_candidate){pair->best_key, pair->column});
-}
-
-static int32_t verdict(const tm_thread *thread) {
-    return __atomic_load_n(thread->rescored, __ATOMIC_RELAXED) > thread->job->rescore_limit ? TM_SCAN_GAVE_UP : TM_DONE;
-}
-
-int32_t tm_scan_finish(tm_thread *thread) {
-    batch batch = {.count = 0};
-    for (int64_t index = 0; index < thread->waiting_count && verdict(thread) == TM_DONE; index++)
-        if (may_enter(thread->job, &thread->waiting[index])) add(thread, &batch, thread->waiting[index]);
-    score(thread, &batch);
-    thread->waiting_count = 0;
-    return verdict(thread);
-}
-
-static int32_t put_off(tm_thread *thread, tm_pair pair) {
-    thread->waiting[thread->waiting_count++] = pair;
-    if (thread->waiting_count < TM_SCAN_WAITING) return TM_DONE;
-    thread->waiting_count = 0;
-    for (int64_t index = 0; index < TM_SCAN_WAITING; index++)
-        if (may_enter(thread->job, &thread->waiting[index])) thread->waiting[thread->waiting_count++] = thread->waiting[index];
-    return thread->waiting_count > TM_SCAN_WAITING * 3 / 4 ? tm_scan_finish(thread) : TM_DONE;
-}
-
-int32_t tm_scan(tm_thread *thread, const tm_block *block) {
-    const tm_job *job = thread->job;
-    const tm_loops *loops = job->kernel->loops;
-    const tm_shard *shard = &job->shards[block->shard];
-    char *bounds = tm_changes_nothing(&job->epilogue, job->query_type) ? thread->spare : thread->staged;
-    batch batch = {.count = 0};
-    for (int64_t row = block->row; row < block->row + block->rows; row++) {
-        const int32_t *sums = (const int32_t *)(thread->sums + (row - block->row) * thread->sums_stride);
-        loops->bound(job, shard, block->line, block->columns, row, job->largest ? 1 : -1, sums, thread->spare);
-        tm_span span = {row, block->column, block->columns, NULL};
-        if (bounds != thread->spare) loops->finish(&job->epilogue, job->query_type, span, thread->spare, NULL, bounds);
-        int64_t hits = tm_heap_filter(job, row, bounds, block->column, block->columns, thread->hits);
-        for (const int32_t *hit = thread->hits; hit < thread->hits + hits; hit++) {
-            int64_t line = block->line + *hit, key = tm_candidate_at(job, bounds, *hit, 0).key;
-            tm_pair pair = {row, block->column + *hit, shard->rows + line * line_bytes(job), key};
-            if (!may_enter(job, &pair)) continue;
-            double estimate;
-            loops->bound(job, shard, line, 1, row, 0, sums + *hit, &estimate);
-            if (tm_heap_may_take(job, row, finished(job, &pair, &estimate))) add(thread, &batch, pair);
-            else if (put_off(thread, pair)) return TM_SCAN_GAVE_UP;
+/* Copies the chunk's values at the outlying coordinates. A line without a bound gives zeros. */
+static void gather_outliers(scanner *own, const tm_block *chunk) {
+    const tm_job *job = own->job;
+    const tm_shard *shard = &job->shards[chunk->shard];
+    const float *errors = tm_copies_of(job, shard, TM_BY_BYTES, chunk->line).errors;
+    int64_t bytes = job->kernel->element_bytes, line_bytes = job->depth * bytes;
+    for (int64_t column = 0; column < chunk->columns; column++) {
+        const char *line = shard->rows + (chunk->line + column) * line_bytes;
+        for (int64_t index = 0; index < own->queries->outlier_count; index++) {
+            int64_t at = own->queries->outlier_at[index];
+            __builtin_prefetch(line + 8 * line_bytes + at * bytes);
+            double value = tm_float_at(line, job->kernel->wide_type, at) - (job->scan->centre ? job->scan->centre[at] : 0);
+            own->outliers[index * chunk->columns + column] = isinf(errors[column]) ? 0 : value;
         }
     }
-    score(thread, &batch);
-    return verdict(thread);
+}
+
+static const float *sum_outliers(scanner *own, int64_t row, int64_t columns) {
+    memset(own->outlier_sums, 0, columns * sizeof(float));
+    for (int64_t index = 0; index < own->queries->outlier_count; index++)
+        own->job->kernel->loops->add_scaled(own->outlier_sums, own->outliers + index * columns,
+                                            own->queries->outliers[row * TM_MAX_OUTLIERS + index], columns);
+    return own->outlier_sums;
+}
+
+/* What one column costs in this pass, for so many rows. */
+static double pass_cost(const scanner *own, int pass, int64_t rows) {
+    const tm_job *job = own->job;
+    if (pass == TM_IN_FULL)
+        return job->depth * tm_max(rows * tm_type_bytes(job->narrow_type) / 4, READING_A_BYTE * job->kernel->element_bytes);
+    return (pass == TM_BY_HEAD ? own->queries->head_depth : job->depth) * fmax((double)rows / BYTE_PRODUCTS_PER_UNIT, READING_A_BYTE);
+}
+
+/* Passes the chunk's candidates on, a row at a time. Gives how many rows it did before they cost too much. */
+static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
+    const tm_job *job = own->job;
+    const tm_loops *loops = job->kernel->loops;
+    const tm_thread *thread = &own->bytes;
+    int has_outliers = pass == TM_BY_BYTES && own->queries->outlier_count;
+    if (has_outliers) gather_outliers(own, chunk);
+    tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], pass, chunk->line);
+    char *bounds = tm_changes_nothing(&job->epilogue, job->narrow_type) ? thread->spare : thread->staged;
+    double saved = chunk->columns * (pass_cost(own, pass + 1, chunk->rows) - pass_cost(own, pass, chunk->rows)), spent = 0;
+    double reading = job->depth * (pass == TM_BY_HEAD ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
+    /* The earlier a candidate comes, the likelier it is to lose to the final bar unread. */
+    double read_share = job->found ? 1 : sqrt((double)(chunk->column + chunk->columns) / job->scan->columns);
+    for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
+        const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
+        const tm_query *query = &own->queries->for_pass[pass][row];
+        if (has_outliers) lines.extras = sum_outliers(own, row, chunk->columns);
+        loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, thread->spare);
+        if (bounds != thread->spare)
+            loops->finish(&job->epilogue, job->narrow_type, (tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
+        int64_t hits = tm_reaching_bar(job, row, bounds, chunk->column, chunk->columns, thread->hits);
+        if (!hits) continue;
+        int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);
+        spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
+        if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;
+        for (const int32_t *hit = thread->hits; hit < thread->hits + count; hit++) {
+            tm_hope hope = {tm_candidate_at(job, bounds, *hit, 0).key, row, chunk->column + *hit, chunk->shard, chunk->line + *hit};
+            tm_copies line = tm_later_copies(lines, *hit);
+            spent += tm_consider(&own->candidates, pass, hope, &query->estimate, &line, sums[*hit]) * reading * (1 - read_share);
+        }
+    }
+    return chunk->rows;
+}
+
+static int is_ready(const scanner *own, int pass, const tm_block *block) {
+    return own->done >= own->paces[pass].resume && (pass != TM_BY_HEAD || own->job->shards[block->shard].head_panels);
+}
+
+/* Does the first columns of a block, and gives their number. */
+static int64_t scan_chunk(scanner *own, tm_block chunk) {
+    int pass = TM_BY_HEAD;
+    while (!is_ready(own, pass, &chunk)) pass++;
+    chunk.columns = tm_min(chunk.columns, own->paces[pass].columns);
+    for (; chunk.rows; pass++) {
+        if (!is_ready(own, pass, &chunk)) continue;
+        int64_t rows = chunk.rows;
+        if (pass == TM_IN_FULL) tm_turned_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
+        else sum_bytes(own, pass, chunk), rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
+        own->scores[pass] += rows * chunk.columns;
+        pace *pace = &own->paces[pass];
+        int64_t most = own->job->scan->chunk_columns;
+        if (rows == chunk.rows) pace->columns = tm_min(2 * pace->columns, most);
+        else pace->columns = tm_min(LEAST_CHUNK, most), pace->resume = own->done + chunk.columns + tm_min(own->done / 4, 4 * most);
+        chunk.row += rows, chunk.rows -= rows;
+    }
+    own->done += chunk.columns;
+    return chunk.columns;
+}
+
+static void prepare(void *context, int32_t index) {
+    shared *all = context;
+    uintptr_t next = (uintptr_t)(all->scratch + index * all->thread_bytes);
+    scanner own;
+    lay_out(all, &own, &next);
+    for (int64_t row, rows = all->job->result_lines; (row = atomic_fetch_add(&all->next_query, TM_MAX_ROWS)) < rows;)
+        tm_prepare_queries(all->job, &all->queries, &own.projector, row, tm_min(TM_MAX_ROWS, rows - row));
+}
+
+/* Blocks come a run of rows at a time, with rising columns. */
+static void work(void *context, int32_t index) {
+    shared *all = context;
+    const tm_job *job = all->job;
+    uintptr_t next = (uintptr_t)(all->scratch + index * all->thread_bytes);
+    scanner own;
+    lay_out(all, &own, &next);
+    tm_clear_zeros(&own.bytes), tm_clear_zeros(&own.floats);
+    for (int64_t number, row = -1; !tm_is_too_full(job) && (number = all->next_block++) < job->block_count;) {
+        tm_block block = job->blocks[number];
+        if (tm_is_ruled_out(job, &block)) continue;
+        if (block.row != row) {
+            tm_finish_waiting(&own.candidates);
+            row = block.row, own.done = 0;
+            for (int pass = 0; pass < TM_PASSES; pass++) own.paces[pass] = (pace){tm_min(LEAST_CHUNK, job->scan->chunk_columns)};
+        }
+        for (int64_t done; block.columns && !tm_is_too_full(job); block.column += done, block.line += done, block.columns -= done)
+            done = scan_chunk(&own, block);
+    }
+    tm_finish_waiting(&own.candidates);
+    for (int pass = 0; pass < TM_PASSES; pass++) __atomic_add_fetch(&job->scan->scores[pass], own.scores[pass], __ATOMIC_RELAXED);
+}
+
+int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
+    shared all = {.job = job};
+    for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, job->blocks[number].rows);
+    int32_t threads = tm_min(tm_pool_threads(pool), job->block_count);
+    uintptr_t query_bytes = 0;
+    all.queries = tm_lay_out_queries(job, &query_bytes);
+    lay_out(&all, &(scanner){0}, &all.thread_bytes);
+    all.scratch = tm_pool_scratch(pool, threads * all.thread_bytes + query_bytes);
+    if (!all.scratch) return TM_NO_MEMORY;
+    all.queries = tm_lay_out_queries(job, &(uintptr_t){(uintptr_t)all.scratch + threads * all.thread_bytes});
+    tm_choose_outliers(job, &all.queries);
+    memset(job->scan->scores, 0, sizeof job->scan->scores);
+    tm_pool_run(pool, tm_min(threads, tm_ceil_div(job->result_lines, TM_MAX_ROWS)), prepare, &all);
+    tm_pool_run(pool, threads, work, &all);
+    return TM_DONE;
 }

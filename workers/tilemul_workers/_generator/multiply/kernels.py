@@ -31,6 +31,7 @@ extern const tm_loops tm_{family}_loops;
 
 _LOOPS = """/* Generated from the kernel table. */
 #define TARGET TM_FOR_{family_upper}
+#define FOR_{family_upper}
 #define LOOPS tm_{family}_loops
 #include "loops.inc"
 """
@@ -56,6 +57,7 @@ def _fields(kernel: Kernel) -> dict[str, object]:
         return fields | {field: f"{kernel.name}_{field}"}
     if scheme.kind == "sparse":
         return fields | {"sparse": "{" + ", ".join(f"{kernel.name}_{n}" for n in SPARSE_PANEL_LINES) + "}"}
+    fields["wide_type"] = f"TM_{scheme.wide.upper()}"
     fields |= {"slab_depth": panel.slab_depth, "panel_lines": panel.lines, "step_depth": panel.step_depth}
     if kernel.instruction == "checked":
         return fields | {

@@ -1,0 +1,105 @@
+/* What the parts of the scan share.
+
+       scan.c -> scan_queries.c (once) -> for each chunk: 8-bit sums -> bounds -> scan_candidates.c -> heaps */
+#pragma once
+#include "halves.h"
+
+#define TM_MAX_HEAD 1024
+#define TM_MAX_OUTLIERS 16
+#define TM_CHECK_BATCH 16
+
+/* A line's largest absolute value, sum of squares, and norm rounded up. One that is too long has only the last. */
+typedef struct {
+    double peak, square;
+    float length;
+} tm_size;
+
+/* For a line x and its copy x' = scale * integers: error >= |x - x'|, and length >= |x| and |x'|. For a head, x is
+   the exact projection, and `tail` bounds what that leaves out. */
+typedef struct {
+    float scale, error, length, tail;
+} tm_copy;
+
+tm_size tm_size_of(const double *line, int64_t depth);
+tm_copy tm_copy_to_bytes(const double *line, int64_t depth, int32_t windowed, int8_t *copy);
+tm_copy tm_copy_to_words(const double *line, int64_t depth, tm_size size, int16_t *copy);
+tm_copy tm_copy_head(tm_size line, int64_t depth, const float *head, int64_t head_depth, int32_t windowed, int8_t *copy);
+
+/* One query's weights for a kind of sums: those that give a bound, and those that give the likely score. */
+typedef struct {
+    tm_weights bound, estimate;
+} tm_query;
+
+/* The queries, as each pass reads them. */
+typedef struct {
+    int8_t *copies[TM_IN_FULL];
+    tm_query *for_pass[TM_IN_FULL];
+    int16_t *words; /* finer copies, for one line at a time */
+    tm_query *for_words;
+    int64_t head_depth; /* 0 where heads are not used */
+    int32_t outlier_count, outlier_at[TM_MAX_OUTLIERS];
+    float *outliers; /* TM_MAX_OUTLIERS values for each query, which its copy lacks */
+} tm_queries;
+
+tm_queries tm_lay_out_queries(const tm_job *job, uintptr_t *next);
+void tm_choose_outliers(const tm_job *job, tm_queries *queries);
+
+/* What a thread needs to prepare TM_MAX_ROWS queries. */
+typedef struct {
+    double *line;
+    float *centred;
+    tm_job job;
+    tm_thread thread;
+} tm_projector;
+
+void tm_lay_out_projector(const tm_job *job, tm_projector *projector, uintptr_t *next);
+void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_projector *projector, int64_t row, int64_t rows);
+
+/* A score that no bound has ruled out yet, with the best key that it can have. */
+typedef struct {
+    int64_t key;
+    int32_t row, column, shard, line;
+} tm_hope;
+
+typedef struct {
+    tm_hope *hopes;
+    int64_t count;
+} tm_hopes;
+
+/* One thread's candidates, by the pass that let them through. */
+typedef struct {
+    const tm_job *job;
+    const tm_queries *queries;
+    tm_hopes waiting[TM_IN_FULL];
+    tm_hope batches[TM_IN_FULL][TM_CHECK_BATCH];
+    int batch_counts[TM_IN_FULL];
+} tm_candidates;
+
+tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries, uintptr_t *next);
+/* Takes a candidate whose bound reached the bar. Gives whether it was followed up at once. */
+int tm_consider(tm_candidates *, int pass, tm_hope hope, const tm_weights *estimate, const tm_copies *line, int32_t sum);
+void tm_finish_batches(tm_candidates *);
+void tm_finish_waiting(tm_candidates *);
+
+/* A shard's copies from this line on. */
+static inline tm_copies tm_copies_of(const tm_job *job, const tm_shard *shard, int pass, int64_t line) {
+    const float *bounds = (pass == TM_BY_HEAD ? shard->head_bounds : shard->bounds) + line;
+    return (tm_copies){
+        .sums = (pass == TM_BY_HEAD ? shard->head_sums : shard->sums) + line,
+        .scales = bounds, .errors = bounds + shard->lines, .lengths = bounds + 2 * shard->lines,
+        .extras = pass == TM_BY_HEAD ? bounds + 3 * shard->lines : NULL,
+        .squares = job->scan->centre ? shard->bounds + 3 * shard->lines + line : NULL,
+    };
+}
+
+static inline tm_copies tm_later_copies(tm_copies lines, int64_t by) {
+    return (tm_copies){lines.sums + by, lines.scales + by, lines.errors + by, lines.lengths + by,
+                       lines.extras ? lines.extras + by : NULL, lines.squares ? lines.squares + by : NULL};
+}
+
+static inline double tm_float_at(const char *values, int32_t type, int64_t at) {
+    return type == TM_FLOAT32   ? ((const float *)values)[at]
+           : type == TM_FLOAT64 ? ((const double *)values)[at]
+           : type == TM_FLOAT16 ? tm_from_float16(((const uint16_t *)values)[at])
+                                : tm_from_bfloat16(((const uint16_t *)values)[at]);
+}

@@ -1,0 +1,124 @@
+/* Follows up the scores that a pass could not rule out. What passed by its head is checked against the line's whole
+   int8 copy. What passes that is scored in the fixed float order, and only those exact scores enter the heaps.
+
+   Most candidates only look good against the low bar of an early heap. So one is followed up at once only if its
+   estimate would enter too. The others wait, and most lose to the final bar without being read. Those that are
+   read go in batches, which hides the latency of memory and of a multiply-add. */
+#include "scan.h"
+
+static const int64_t most_waiting[] = {[TM_BY_HEAD] = 1 << 16, [TM_BY_BYTES] = 1 << 15};
+static const int batch_sizes[] = {[TM_BY_HEAD] = TM_CHECK_BATCH, [TM_BY_BYTES] = TM_RESCORE_BATCH};
+
+tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries, uintptr_t *next) {
+    tm_candidates own = {job, queries};
+    for (int pass = queries->head_depth ? TM_BY_HEAD : TM_BY_BYTES; pass < TM_IN_FULL; pass++)
+        own.waiting[pass].hopes = tm_take(next, most_waiting[pass] * sizeof(tm_hope));
+    return own;
+}
+
+/* Takes one float sum through the epilogue. */
+static tm_candidate finished(const tm_job *job, const tm_hope *hope, void *sum) {
+    if (tm_changes_nothing(&job->epilogue, job->narrow_type)) return tm_candidate_at(job, sum, 0, hope->column);
+    double value;
+    job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){hope->row, hope->column, 1}, sum, NULL, &value);
+    return tm_candidate_at(job, (char *)&value, 0, hope->column);
+}
+
+static tm_candidate weighed(const tm_job *job, const tm_hope *hope, const tm_weights *weights, const tm_copies *line, int32_t sum) {
+    double value = tm_bound_at(weights, line, sum, 0);
+    float narrower = value;
+    return finished(job, hope, job->narrow_type == TM_FLOAT32 ? (void *)&narrower : &value);
+}
+
+static int may_enter(const tm_job *job, const tm_hope *hope) {
+    return tm_heap_may_take(job, hope->row, (tm_candidate){hope->key, hope->column});
+}
+
+/* The line that a candidate of this pass is held against next. */
+static const char *next_read(const tm_job *job, int pass, const tm_hope *hope) {
+    const tm_shard *shard = &job->shards[hope->shard];
+    int64_t first = hope->line * job->depth;
+    return pass == TM_BY_HEAD ? shard->copies + first : shard->rows + first * job->kernel->element_bytes;
+}
+
+static void check(tm_candidates *own, const tm_hope *batch, int count) {
+    const tm_job *job = own->job;
+    for (const tm_hope *each = batch; each < batch + count; each++) {
+        tm_hope hope = *each;
+        const tm_query *query = &own->queries->for_words[hope.row];
+        tm_copies line = tm_copies_of(job, &job->shards[hope.shard], TM_BY_BYTES, hope.line);
+        const int16_t *words = own->queries->words + hope.row * job->depth;
+        int32_t sum = job->kernel->loops->dot(words, (const int8_t *)next_read(job, TM_BY_HEAD, &hope), job->depth);
+        hope.key = weighed(job, &hope, &query->bound, &line, sum).key;
+        tm_consider(own, TM_BY_BYTES, hope, &query->estimate, &line, sum);
+    }
+}
+
+static void score(tm_candidates *own, const tm_hope *batch, int count) {
+    const tm_job *job = own->job;
+    tm_pair pairs[TM_RESCORE_BATCH];
+    double sums[TM_RESCORE_BATCH];
+    for (int index = 0; index < TM_RESCORE_BATCH; index++) {
+        const tm_hope *hope = &batch[index < count ? index : 0];
+        pairs[index] = (tm_pair){hope->row, next_read(job, TM_BY_BYTES, hope)};
+    }
+    job->kernel->loops->rescore(job, pairs, sums);
+    for (int index = 0; index < count; index++)
+        tm_heap_offer(job, batch[index].row, finished(job, &batch[index], (char *)sums + index * tm_type_bytes(job->narrow_type)));
+}
+
+static void finish_batch(tm_candidates *own, int pass) {
+    if (own->batch_counts[pass]) (pass == TM_BY_HEAD ? check : score)(own, own->batches[pass], own->batch_counts[pass]);
+    own->batch_counts[pass] = 0;
+}
+
+static void follow_up(tm_candidates *own, int pass, const tm_hope *hope) {
+    const tm_job *job = own->job;
+    const char *line = next_read(job, pass, hope);
+    int64_t bytes = job->depth * (pass == TM_BY_HEAD ? 1 : job->kernel->element_bytes);
+    for (int64_t byte = 0; byte < tm_min(bytes, 2048); byte += TM_LINE) __builtin_prefetch(line + byte);
+    if (pass == TM_BY_HEAD) {
+        tm_copies copies = tm_copies_of(job, &job->shards[hope->shard], TM_BY_BYTES, hope->line);
+        __builtin_prefetch(copies.scales), __builtin_prefetch(copies.errors), __builtin_prefetch(copies.lengths);
+    }
+    own->batches[pass][own->batch_counts[pass]++] = *hope;
+    if (own->batch_counts[pass] == batch_sizes[pass]) finish_batch(own, pass);
+}
+
+static void drop_hopeless(const tm_job *job, tm_hopes *waiting) {
+    int64_t kept = 0;
+    for (int64_t index = 0; index < waiting->count; index++) {
+        waiting->hopes[kept] = waiting->hopes[index];
+        kept += may_enter(job, &waiting->hopes[kept]);
+    }
+    waiting->count = kept;
+}
+
+static void finish_waiting(tm_candidates *own, int pass) {
+    tm_hopes *waiting = &own->waiting[pass];
+    drop_hopeless(own->job, waiting);
+    for (int64_t index = 0; index < waiting->count && !tm_is_too_full(own->job); index++)
+        if (may_enter(own->job, &waiting->hopes[index])) follow_up(own, pass, &waiting->hopes[index]);
+    waiting->count = 0;
+}
+
+int tm_consider(tm_candidates *own, int pass, tm_hope hope, const tm_weights *estimate, const tm_copies *line, int32_t sum) {
+    const tm_job *job = own->job;
+    if (!may_enter(job, &hope)) return 0;
+    /* A threshold never rises, so nothing is gained by waiting. */
+    if (job->found || tm_heap_may_take(job, hope.row, weighed(job, &hope, estimate, line, sum))) return follow_up(own, pass, &hope), 1;
+    tm_hopes *waiting = &own->waiting[pass];
+    waiting->hopes[waiting->count++] = hope;
+    if (waiting->count < most_waiting[pass]) return 0;
+    drop_hopeless(job, waiting);
+    if (waiting->count > most_waiting[pass] * 3 / 4) finish_waiting(own, pass);
+    return 0;
+}
+
+void tm_finish_batches(tm_candidates *own) {
+    for (int pass = 0; pass < TM_IN_FULL; pass++) finish_batch(own, pass);
+}
+
+void tm_finish_waiting(tm_candidates *own) {
+    for (int pass = 0; pass < TM_IN_FULL; pass++) finish_waiting(own, pass), tm_finish_batches(own);
+}

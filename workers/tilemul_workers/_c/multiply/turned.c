@@ -1,0 +1,98 @@
+/* One dense block's sums, from lines that lie row-major. A few at a time are packed into the private cache, and
+   summed as any panels are. So the originals that a search keeps also serve full products. */
+#include "turned.h"
+
+/* Some lines over one slab of depth, and their panels. */
+typedef struct {
+    const char *lines;
+    int64_t count, line_bytes, depth;
+    char *panels;
+    int64_t panel_bytes;
+} slab;
+
+typedef struct {
+    const char *next, *stop;
+} prefetch;
+
+static inline void fetch(prefetch *ahead, int64_t bytes) {
+    for (; bytes > 0 && ahead->next < ahead->stop; bytes -= TM_LINE, ahead->next += TM_LINE) __builtin_prefetch(ahead->next, 0, 2);
+}
+
+#if defined(__x86_64__)
+/* Eight words of each of eight lines become half of each of eight steps. */
+TM_FOR_AVX2 static inline void turn_words(const char *from, int64_t stride, char *to) {
+    for (int half = 0; half < 2; half++, from += 16, to += 4 * TM_LINE) {
+        __m256 rows[4];
+        for (int line = 0; line < 4; line++)
+            rows[line] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps((const float *)(from + line * stride))),
+                                              _mm_loadu_ps((const float *)(from + (line + 4) * stride)), 1);
+        __m256 low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
+        __m256 high[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+        _mm256_storeu_ps((float *)to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+        _mm256_storeu_ps((float *)(to + TM_LINE), _mm256_shuffle_ps(low[0], low[1], 0xee));
+        _mm256_storeu_ps((float *)(to + 2 * TM_LINE), _mm256_shuffle_ps(high[0], high[1], 0x44));
+        _mm256_storeu_ps((float *)(to + 3 * TM_LINE), _mm256_shuffle_ps(high[0], high[1], 0xee));
+    }
+}
+
+/* Packs whole panels of 32-bit steps, as far as cache lines divide the depth. It prefetches as it goes, which the
+   general routine cannot. Gives how many bytes of each line it did. */
+TM_FOR_AVX2 static int64_t turn_panels(slab part, int64_t bytes, prefetch *ahead, int64_t ahead_bytes) {
+    prefetch own = *ahead;
+    bytes -= bytes % TM_LINE;
+    for (int64_t line = 0; line < part.count; line += 16, part.panels += part.panel_bytes)
+        for (int64_t at = 0; at < bytes; at += TM_LINE)
+            for (int64_t half = 0; half < 2; half++) {
+                const char *from = part.lines + (line + 8 * half) * part.line_bytes + at;
+                char *to = part.panels + 16 * at + 32 * half;
+                turn_words(from, part.line_bytes, to);
+                turn_words(from + 32, part.line_bytes, to + 8 * TM_LINE);
+                fetch(&own, ahead_bytes);
+            }
+    *ahead = own;
+    return bytes;
+}
+#endif
+
+static void pack_slab(const tm_job *job, slab part, prefetch *ahead, int64_t rows) {
+    const tm_kernel *kernel = job->kernel;
+    int64_t bytes = kernel->element_bytes, done = 0;
+#if defined(__x86_64__)
+    if (job->features & TM_AVX2 && bytes * kernel->step_depth == 4 && part.count % 16 == 0)
+        done = turn_panels(part, part.depth * bytes, ahead, 8 * TM_LINE - tm_tiles_share(8 * TM_LINE, rows)) / bytes;
+#endif
+    int64_t step_bytes = kernel->panel_lines * kernel->step_depth * bytes, left = (part.depth - done) * part.count * bytes;
+    if (!left) return;
+    fetch(ahead, left - tm_tiles_share(left, rows));
+    tm_pack(&(tm_layout){
+        .matrix = (char *)part.lines + done * bytes, .rows = part.count, .columns = part.depth - done,
+        .row_stride = part.line_bytes, .column_stride = bytes,
+        .tiles = part.panels + done / kernel->step_depth * step_bytes,
+        .grid_rows = tm_ceil_div(part.count, kernel->panel_lines), .grid_columns = tm_ceil_div(part.depth - done, kernel->step_depth),
+        .grid_row_stride = part.panel_bytes, .grid_column_stride = step_bytes,
+        .tile_rows = kernel->panel_lines, .tile_columns = kernel->step_depth, .element_bytes = bytes, .features = job->features,
+    });
+}
+
+void tm_turned_sums(const tm_thread *thread, const tm_block *block) {
+    tm_shard packed = {.panels = thread->panels};
+    tm_job job = *thread->job;
+    tm_thread own = *thread;
+    const tm_kernel *kernel = job.kernel;
+    int64_t bytes = kernel->element_bytes, line_bytes = job.depth * bytes;
+    const char *lines = job.shards[block->shard].rows + block->line * line_bytes;
+    job.shards = &packed, own.job = &job;
+    for (int64_t first = 0; first < block->columns; first += job.turned_lines, lines = own.upcoming) {
+        int64_t count = tm_min(job.turned_lines, block->columns - first);
+        packed.padded_lines = tm_round_up(count, kernel->panel_lines);
+        own.sums = thread->sums + first * tm_type_bytes(kernel->sums_type), own.upcoming = lines + count * line_bytes;
+        prefetch ahead = {own.upcoming + tm_tiles_share(count * line_bytes, block->rows), own.upcoming + count * line_bytes};
+        for (int64_t start = 0; start < job.depth; start += kernel->slab_depth) {
+            int64_t depth = tm_min(kernel->slab_depth, job.depth - start);
+            slab part = {lines + start * bytes, count, line_bytes, depth, thread->panels + start * packed.padded_lines * bytes,
+                         kernel->panel_lines * tm_round_up(depth, kernel->step_depth) * bytes};
+            pack_slab(&job, part, &ahead, block->rows);
+        }
+        tm_dense_sums(&own, &(tm_block){block->row, block->rows, block->column + first, count});
+    }
+}

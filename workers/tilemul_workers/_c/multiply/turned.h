@@ -1,0 +1,7 @@
+/* While some row-major lines are packed and summed, the next are prefetched. The two steps share that work as they
+   share the time, so that memory never stands idle. */
+#pragma once
+#include "engine.h"
+
+/* The register tiles' part, which is the start of those lines. Packing takes about as long as summing 12 rows. */
+static inline int64_t tm_tiles_share(int64_t bytes, int64_t rows) { return bytes * rows / (rows + 12) / TM_LINE * TM_LINE; }

@@ -1,0 +1,12 @@
+"""NumPy's BLAS, for threads that the user did not start.
+
+OpenBLAS ends its threads before a fork, and a call that is under way would wait for them for ever. So a fork
+waits for whoever holds this lock.
+"""
+
+import os
+import threading
+
+NO_FORK = threading.Lock()
+
+os.register_at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release)

@@ -1,0 +1,94 @@
+"""Has a plan read what the cache holds: shards with heads, or a search's originals for a full product."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from tilemul_workers._cache.directory import ShardKey
+from tilemul_workers._cache.packed_side import PackedSide
+from tilemul_workers._cache.sharding import dense_sharding, with_heads
+from tilemul_workers._engine.kernel_table import CPU
+from tilemul_workers._planning.axes import DEPTHS
+from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.searches import Searches
+from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._product.product import Side
+from tilemul_workers._running.backend import Node
+
+SCAN_FORMS = ("scan", "centred")
+
+_LEAST_SHARED_BYTES = 4 << 20
+_LEAST_HEADED_ELEMENTS = 1 << 22  # a smaller matrix is scanned in less time than its request takes
+
+
+def is_shared(side: PackedSide) -> bool:
+    """Whether one form is to serve its searches and its full products.
+
+    A small matrix keeps both: it fits a processor's caches, where packing it on the way would show.
+    """
+    return sum(segment.nbytes for segment in side.segments) >= _LEAST_SHARED_BYTES
+
+
+def may_have_heads(side: PackedSide) -> frozenset[int]:
+    """The shards for which heads may pay: each must hold the axes too."""
+    layouts = side.sharding.layouts[0]
+    depth = layouts[0].depth
+    if depth not in DEPTHS or side.sharding.edges[-1] * depth < _LEAST_HEADED_ELEMENTS:
+        return frozenset()
+    return frozenset(index for index, layout in enumerate(layouts) if layout.lines >= 2 * depth)
+
+
+def headed(side: PackedSide, searches: Searches, shards: frozenset[int]) -> PackedSide:
+    """The side with heads in these shards, and in no others."""
+    if searches.axes is None:
+        return side
+    sharding = with_heads(side.sharding, len(searches.axes.rows), shards)
+    return dataclasses.replace(side, sharding=sharding, axes=searches.axes)
+
+
+def _with_ready_heads(
+    side: PackedSide, searches: Searches, is_ready: Callable[[PackedSide, int], bool]
+) -> PackedSide:
+    wanted, ready = may_have_heads(side), frozenset[int]()
+    if searches.axes is not None:
+        whole = headed(side, searches, wanted)
+        ready = frozenset(index for index in wanted if is_ready(whole, index))
+        side = whole if ready == wanted else headed(side, searches, ready)
+    searches.lacks_heads = ready != wanted
+    return side
+
+
+def as_cached(
+    plan: Plan,
+    wide: Side,
+    nodes: Sequence[Node],
+    is_cached: Callable[[ShardKey], bool],
+    statistics: Statistics,
+    shard_bytes: int,
+) -> Plan:
+    """A plan without tiles, changed to read what the cache holds of its wide side."""
+    side = plan.wide
+    if not side.cached or plan.kernel.target.device is not CPU or plan.groups > 1 or plan.items > 1:
+        return plan
+
+    def is_ready(side: PackedSide, index: int) -> bool:
+        return any(is_cached(side.key(0, index, node.id)) for node in nodes)
+
+    if side.form in SCAN_FORMS:
+        own = statistics.searches.of(side)
+        return dataclasses.replace(plan, wide=_with_ready_heads(side, own, is_ready), searches=own)
+    if side.form != "panels" or wide.policy == "always" or not is_shared(side):
+        return plan
+    dtype, lines = side.conversion.dtype, tuple(segment.lines for segment in wide.segments)
+    for searches in filter(None, (statistics.searches.find(side, form) for form in SCAN_FORMS)):
+        scanned = dataclasses.replace(
+            side,
+            form=searches.form,
+            sharding=dense_sharding(searches.form, dtype, lines, wide.depth, wide.depth, shard_bytes),
+            centre=statistics.centre(wide) if searches.form == "centred" else None,
+            reason="it is searched too, and one form serves both",
+        )
+        scanned = _with_ready_heads(scanned, searches, is_ready)
+        ready = [size for (_, index), size in scanned.sharding.sizes.items() if is_ready(scanned, index)]
+        if 2 * sum(ready) > scanned.sharding.nbytes:
+            return dataclasses.replace(plan, wide=scanned)
+    return plan

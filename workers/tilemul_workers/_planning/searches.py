@@ -1,0 +1,75 @@
+"""What is remembered of the searches of each cached matrix: how many, how they went, and its axes."""
+
+import threading
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from tilemul._contract.dtypes import Array
+from tilemul_workers._cache.packed_side import Axes, PackedSide
+
+SEARCHES_BEFORE_HEADS = 16
+"""Heads cost as much as some hundred searches. Whoever has come this often is likely to go on."""
+
+_QUERIES_A_SEARCH = 256  # a larger batch counts as several
+_MOST_MATRICES = 4096
+
+
+@dataclass(eq=False)
+class Searches:
+    """Those of one matrix in one form. A count that two threads spoil does no harm."""
+
+    form: str
+    count: float = 0
+    due_at: float = SEARCHES_BEFORE_HEADS
+    lacks_heads: bool = False  # some of its shards could have them, and do not
+    axes: Axes | None = None
+    refusal: str | None = None  # why it has no axes, once they were sought
+    passes: Array | None = None  # those of the last search, as `tile.PASSES` has them
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to give its shards heads."""
+        return self.lacks_heads and self.count >= self.due_at
+
+    def add(self, passes: Array, queries: int) -> None:
+        self.passes = passes
+        self.count += max(1, queries / _QUERIES_A_SEARCH)
+
+    def describe(self) -> str | None:
+        """How the last search went, for `explain`."""
+        if self.passes is None or not self.passes.any():
+            return None
+        by_head, by_bytes, in_full = self.passes / self.passes.sum()
+        shares = f"{by_head:.0%} by heads, {by_bytes:.0%} in 8 bits and {in_full:.0%} in full"
+        gave_up = ". The scan gave up, as its bounds ruled out too little" * bool(in_full > 0.5)
+        return f"the last search took {shares}{gave_up}" + (f". {self.refusal}" if self.refusal else "")
+
+
+class SearchHistory:
+    """Finds them by any of a matrix's segments, so that they outlast changes to the others."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[tuple[str | None, Hashable], Searches] = {}
+
+    def find(self, side: PackedSide, form: str) -> Searches | None:
+        view = form, side.item, side.transposed
+        return next(filter(None, (self._known.get((id, view)) for id in side.ids)), None)
+
+    def of(self, side: PackedSide) -> Searches:
+        """The record of a side that is scanned. It is new if there was none."""
+        searches = self.find(side, side.form) or Searches(side.form)
+        self.keep(side, side.ids[:1], searches)
+        return searches
+
+    def keep(self, side: PackedSide, ids: Iterable[str | None], searches: Searches) -> None:
+        with self._lock:
+            for id in ids:
+                self._known[id, (side.form, side.item, side.transposed)] = searches
+            while len(self._known) > _MOST_MATRICES:
+                del self._known[next(iter(self._known))]
+
+    def forget(self, content_id: str) -> None:
+        with self._lock:
+            for key in [key for key in self._known if key[0] == content_id]:
+                del self._known[key]
