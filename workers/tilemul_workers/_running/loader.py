@@ -58,20 +58,14 @@ class ShardLoader:
 
     def _hold(self, side: PackedSide, group: int, index: int, node_id: str) -> Shard:
         nbytes, segment = side.sharding.sizes[group, index], side.sharding.origins[index][0]
-        if (
-            self._plan.in_process
-            and 0 < segment == len(side.segments) - 1
-            and nbytes < _TRAVELS_WITH_CALL_BYTES
-        ):
-            # The small end of a growing matrix is soon replaced. Ray's store would cost more than packing it.
-            return Shard(node_id, nbytes, self._pack(side, group, index), cached=side.cached)
         if self._backend.copies_shards and (self._scratch is None or self._scratch.nbytes < nbytes):
             self._scratch = aligned_bytes(nbytes)
         packed = self._pack(side, group, index, self._scratch)
         if side.cached:
             self._filled.add((side, segment))
-        start = time.time()
-        shard = self._backend.hold(packed, node_id, self._run.check)
+        start, is_growing_end = time.time(), 0 < segment == len(side.segments) - 1
+        hold = self._backend.hold_briefly if is_growing_end and self._plan.in_process else self._backend.hold
+        shard = hold(packed, node_id, self._run.check)
         shard.cached = side.cached
         self._run.record("pack", start)
         return shard

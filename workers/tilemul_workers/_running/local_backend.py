@@ -42,6 +42,8 @@ class LocalBackend:
         gpu = self._gpus.get(node_id)
         return Shard(node_id, array.nbytes, gpu.hold(array) if gpu else array)
 
+    hold_briefly = hold
+
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
     ) -> Future[TileDone]:
