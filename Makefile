@@ -9,7 +9,7 @@ SOAK_SECONDS ?= 300
 TEST_PROCESSES ?= 3
 
 .PHONY: run test lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install check-lowest \
-	check-compose dist soak bench clean
+	check-compose check-cuda dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -33,6 +33,9 @@ sanitize: .venv/installed
 
 check-neon check-avx512 check-clang check-old-toolchain: check-%: .venv/installed
 	$(BIN)/python tools/cross_check.py $*
+
+check-cuda: .venv/cuda
+	$(BIN)/python tools/check_cuda.py
 
 check-install: .venv/auditwheel
 	$(BIN)/python tools/check_install.py
@@ -65,6 +68,10 @@ $(BIN)/pip:
 
 .venv/auditwheel: .venv/installed
 	$(INSTALL) auditwheel patchelf
+	touch $@
+
+.venv/cuda: .venv/installed
+	$(INSTALL) nvidia-cuda-nvrtc
 	touch $@
 
 .venv/peers: .venv/installed

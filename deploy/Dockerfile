@@ -11,9 +11,11 @@ FROM base AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-venv
 COPY . /source
+# compose.gpu.yaml sets it to [cuda].
+ARG EXTRAS=""
 # Without a working compiler the install would fall back to NumPy; in an image that is a failure.
 RUN python3 -m venv /opt/tilemul \
-    && pip install --no-cache-dir --constraint /source/constraints.txt /source \
+    && pip install --no-cache-dir --constraint /source/constraints.txt "/source$EXTRAS" \
     && python -c "import tilemul_workers._kernels"
 
 FROM base

@@ -28,7 +28,7 @@ def prepare():
         pytest.skip("the emulated GPU needs cuda-bindings and g++")
     from tests.gpu import emulator
 
-    os.environ.update(emulator.variables(sanitized=IS_THOROUGH))
+    os.environ.update(emulator.variables(sanitized="libasan" in os.environ.get("LD_PRELOAD", "")))
     emulator.plug_in()
 
 
@@ -40,13 +40,17 @@ def _opened():
     return open_gpu(0)
 
 
+def release_scratch(gpu):
+    with gpu.working() as space:
+        space.release()
+
+
 class _Engine:
     """Gives back its scratch memory before each tile, so that every array has its own exact bounds."""
 
     def run(self, tile, buffers):
-        gpu = _opened()
-        gpu.release_scratch()
-        return gpu.run(tile, buffers)
+        release_scratch(_opened())
+        return _opened().run(tile, buffers)
 
 
 def engine():

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 
 import tilemul
+from tests.gpu.device import release_scratch
 from tests.workers.tiles import bits
 
 
@@ -26,7 +27,7 @@ def pieces_of(lib, nbytes):
     """Small pieces cut a small tile as the real ones cut a large one."""
     gpu = gpu_of(lib)
     usual, gpu.space.piece_bytes = gpu.space.piece_bytes, nbytes
-    gpu.release_scratch()
+    release_scratch(gpu)
     try:
         yield
     finally:

@@ -59,13 +59,17 @@ class WorkerInfo(_Report):
     node: str
     pid: int
     threads: int
-    kernels: list[str] = Field(description="The kernel families that its CPU runs, best first.")
+    kernels: list[str] = Field(description="The kernel families that it runs, best first.")
+    device: str = Field(default="cpu", description="`cpu`, or its GPU's index and name.")
 
 
 class ClusterInfo(_Report):
     """The workers that are alive now."""
 
     workers: list[WorkerInfo]
+    unused_gpus: list[str] = Field(
+        default=[], description="For each GPU that was asked for and refused, why."
+    )
 
 
 class Pruned(_Report):

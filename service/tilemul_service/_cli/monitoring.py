@@ -127,8 +127,10 @@ def status(connection: Connection, as_json: bool) -> None:
             f"{cache.hits:,} hits in {lookups:,} lookups, {cache.evictions:,} evictions\n"
         )
         print_table(
-            ("WORKER", "NODE", "PID", "THREADS", "KERNELS"),
-            ((w.name, w.node[:12], w.pid, w.threads, ",".join(w.kernels)) for w in cluster.workers),
+            ("WORKER", "NODE", "PID", "THREADS", "KERNELS", "DEVICE"),
+            ((w.name, w.node[:12], w.pid, w.threads, ",".join(w.kernels), w.device) for w in cluster.workers),
         )
+        for refusal in cluster.unused_gpus:
+            print_lines(refusal)
     if not cluster.workers:
         raise click.ClickException("the server has no workers")

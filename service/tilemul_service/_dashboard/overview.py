@@ -20,6 +20,7 @@ class Overview(BaseModel):
     version: str
     trouble: str | None
     workers: list[WorkerInfo]
+    unused_gpus: list[str]
     cache: CacheInfo
     matrices: list[Matrix]
     more_matrices: bool
@@ -46,10 +47,12 @@ async def overview_of(
     known = {job.id: job for job in newest} | unfinished
     listed = [job.id for job in newest] + [id for id in reversed(unfinished) if known[id].state == "running"]
     states = Counter(job.state for job in known.values())
+    cluster = service.cluster.info()
     return Overview(
         version=VERSION,
         trouble=service.trouble(),
-        workers=service.cluster.info().workers,
+        workers=cluster.workers,
+        unused_gpus=cluster.unused_gpus,
         cache=await asyncio.to_thread(service.scheduler.cache_info),
         matrices=matrices,
         more_matrices=next_matrix is not None,

@@ -32,6 +32,8 @@ class NodeSettings(BaseSettings):
     threads: int | None = Field(None, ge=1, description="Native threads in each worker.")
     cache_bytes: ByteSize | None = Field(None, description="This node's budget for prepacked operands.")
     object_store_bytes: ByteSize | None = Field(None, description="This node's shared memory.")
+    gpus: int = Field(0, ge=0, le=64, description="How many of this node's GPUs to use.")
+    gpu_cache_bytes: ByteSize | None = Field(None, description="Each GPU's budget for prepacked operands.")
     ray_address: str | None = Field(None, description="HOST:PORT of the cluster's head.")
     node_ip: str | None = Field(None, description="The address at which other nodes reach this one.")
     ray_port: int = Field(6379, ge=1, le=65400, description="The first of a cluster node's 100 ports.")

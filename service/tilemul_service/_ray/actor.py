@@ -11,7 +11,7 @@ import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.tile import BoundTile
 from tilemul_workers._machine.heap import reuse_freed_memory
 from tilemul_workers._machine.huge_pages import HugePages
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.engine import GpuEngine
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
@@ -46,7 +49,7 @@ class TileWorker:
 
     def __init__(self, threads: int, inline_bytes: int) -> None:
         reuse_freed_memory()
-        self._engine = Engine(threads)
+        self._engine: Engine | GpuEngine = Engine(threads)
         self._inline_bytes = inline_bytes
         self._pages = HugePages()
         self._kept: dict[int, Array] = {}

@@ -170,6 +170,22 @@ class StoreArray(Call[Shard]):
         return Shard(worker.node_id, self.cargo_bytes, None, self._reference)
 
 
+class KeepOnGpu(Call[Shard]):
+    """Has a GPU's worker copy an array to its card, where tiles find it by the shard's key."""
+
+    def __init__(self, array: Array, shard: Shard) -> None:
+        super().__init__(shard.node_id, StoreArray, array.nbytes / _SLOWEST_BYTES_PER_SECOND)
+        self.cargo, self.cargo_bytes, self._shard = array, array.nbytes, shard
+
+    def send(self, worker: Worker) -> Any:
+        self._shard.reference = worker.actor.keep.remote(self._shard.key, self.cargo)  # only a receipt
+        return self._shard.reference
+
+    def result(self, worker: Worker, reply: Any) -> Shard:
+        worker.kept.add(self._shard.key)
+        return self._shard
+
+
 class Forget(Call[None]):
     """Has a worker drop its views of freed shards. With no keys, it only shows that the worker answers."""
 

@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from tilemul_service._ray.errors import StartError
@@ -38,16 +38,18 @@ class Capacity:
     store_bytes: int
     cache_bytes: int
     flight_bytes: int
+    gpus: int = 0
+    gpu_cache_bytes: int | None = None
 
     def __str__(self) -> str:
         return (
             f"{self.workers} x {self.threads} worker threads, and {self.cache_bytes // _MIB:,} MiB of cache "
             f"in an object store of {self.store_bytes // _MIB:,} MiB"
-        )
+        ) + f"; GPUs: {self.gpus}" * bool(self.gpus)
 
     def labels(self) -> dict[str, str]:
         """The Ray node labels by which the service learns of this capacity."""
-        return {_label(name): str(value) for name, value in asdict(self).items()}
+        return {_label(name): str(value) for name, value in asdict(self).items() if value is not None}
 
 
 def of_this_machine(settings: "NodeSettings") -> Capacity:
@@ -67,12 +69,14 @@ def of_this_machine(settings: "NodeSettings") -> Capacity:
         )
     if store_bytes < _MIN_STORE_BYTES:
         raise StartError(f"--object-store-bytes must be at least {_MIN_STORE_BYTES // _MIB} MiB")
-    return divide(usable_cores(), store_bytes, settings.workers, settings.threads, settings.cache_bytes)
+    offer = divide(usable_cores(), store_bytes, settings.workers, settings.threads, settings.cache_bytes)
+    gpu_cache_bytes = None if settings.gpu_cache_bytes is None else int(settings.gpu_cache_bytes)
+    return replace(offer, gpus=settings.gpus, gpu_cache_bytes=gpu_cache_bytes)
 
 
 def is_tilemul_node(labels: Mapping[str, str]) -> bool:
     """Whether Tilemul started the node with these labels, rather than `ray start`."""
-    return all(_label(field.name) in labels for field in fields(Capacity))
+    return all(_label(field.name) in labels for field in fields(Capacity) if field.default is MISSING)
 
 
 def of_ray_node(labels: Mapping[str, str], resources: Mapping[str, float]) -> Capacity | None:
@@ -82,12 +86,13 @@ def of_ray_node(labels: Mapping[str, str], resources: Mapping[str, float]) -> Ca
         for field in fields(Capacity)
         if (value := labels.get(_label(field.name), "")).isdecimal()
     }
-    if len(told) == len(fields(Capacity)):
+    if all(field.name in told for field in fields(Capacity) if field.default is MISSING):
         return Capacity(**told)
     cores = int(resources.get("CPU", 0))
     if cores == 0 or told.get("workers") == 0:
         return None
-    return divide(cores, int(resources["object_store_memory"]), told.get("workers"), told.get("threads"))
+    offer = divide(cores, int(resources["object_store_memory"]), told.get("workers"), told.get("threads"))
+    return replace(offer, gpus=told.get("gpus", 0), gpu_cache_bytes=told.get("gpu_cache_bytes"))
 
 
 def divide(

@@ -77,7 +77,7 @@ class Cluster:
             node.stop()
             raise
         try:
-            cluster._wait_for_local_workers(offer.workers)
+            cluster._wait_for_local_workers(offer.workers, offer.gpus)
         except BaseException:
             cluster.close()
             raise
@@ -110,6 +110,8 @@ class Cluster:
                 for worker in self._roster.workers
                 if not worker.loss
             ]
+            + self._roster.gpus.workers(),
+            unused_gpus=self._roster.gpus.refusals(),
         )
 
     def trouble(self) -> str | None:
@@ -119,7 +121,8 @@ class Cluster:
 
     def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
         """Copy the array into that node's store, and wait until it is there, or until `check` raises."""
-        from tilemul_service._ray.calls import StoreArray, refusal
+        from tilemul_service._ray.calls import KeepOnGpu, StoreArray, refusal
+        from tilemul_service._ray.gpu_roster import GPU_MARK
 
         def check_all() -> None:
             if self._closed.is_set() or self._failure:
@@ -127,12 +130,17 @@ class Cluster:
             check()
 
         check_all()
-        is_local = node_id == self._roster.local_id
-        future = self._store.hold(array) if is_local else self._queue(StoreArray(array, node_id))
+        track = self._roster.dispatcher.track
+        if node_id == self._roster.local_id:
+            future = self._store.hold(array)
+        elif GPU_MARK in node_id:  # tracked at once, so that the card frees it even if this wait is cut short
+            future = self._queue(KeepOnGpu(array, track(Shard(node_id, array.nbytes, None))))
+        else:
+            future = self._queue(StoreArray(array, node_id))
         try:
             while not wait([future], _CHECK_SECONDS).done:
                 check_all()
-            return self._roster.dispatcher.track(future.result())
+            return track(future.result())
         except SharedMemoryFullError as full:
             raise refusal(full, node_id) from None
         finally:
@@ -183,10 +191,12 @@ class Cluster:
             hand_over(None)
         return call.future
 
-    def _wait_for_local_workers(self, count: int) -> None:
+    def _wait_for_local_workers(self, count: int, gpus: int) -> None:
         while sum(worker.node_id == self._roster.local_id for worker in self._roster.workers) < count:
             if reason := self._failure or self._roster.start_failure:
                 raise StartError(f"the workers did not start: {reason}")
+            time.sleep(0.01)
+        while self._roster.gpus.settled(self._roster.local_id) < gpus and not self._failure:
             time.sleep(0.01)
 
     def _probe_raylet(self) -> None:

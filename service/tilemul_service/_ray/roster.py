@@ -22,6 +22,7 @@ from tilemul_service._ray.capacity import Capacity
 from tilemul_service._ray.dispatch import Dispatcher
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.errors import StartError
+from tilemul_service._ray.gpu_roster import GpuRoster
 from tilemul_workers._running.backend import Node
 
 _log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class Roster:
         self._wake = threading.Event()
         self._closed = False
         self.dispatcher = Dispatcher(hung_seconds, self._wake.set)
+        self.gpus = GpuRoster(self._wake.set)
         self._thread = threading.Thread(target=self._run, name="tilemul-roster", daemon=True)
         self._thread.start()
 
@@ -97,6 +99,10 @@ class Roster:
                 self._take_census()
                 for member in self._members.values():
                     self._staff(member)
+                ready = self.gpus.staff({id: member.capacity for id, member in self._members.items()})
+                self._publish()
+                for worker in ready:
+                    self.dispatcher.add(worker)
                 self.last_census = time.monotonic()
             except Exception:
                 if not self._closed:
@@ -183,7 +189,7 @@ class Roster:
                 features=member.features,
             )
             for member in members
-        )
+        ) + tuple(self.gpus.nodes())
         if nodes != self.nodes:
             # Whoever hears of a loss must find the node gone; whoever finds a node must be able to use it.
             self.nodes = tuple(node for node in self.nodes if node in nodes)

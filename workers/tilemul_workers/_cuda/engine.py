@@ -71,9 +71,15 @@ class GpuEngine:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         """As `Engine.run`. Each buffer may be on the host, or come from `hold`."""
+        with self.working() as space:
+            return _outputs(Scores(space, tile, buffers[0], buffers[1:]), out)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[Workspace]:
+        """One tile's turn at the workspace."""
         with self._turn(self._running):
             try:
-                arrays = _outputs(Scores(self.space, tile, buffers[0], buffers[1:]), out)
+                yield self.space
             except DeviceFull:
                 self.space.release()
                 raise
@@ -81,11 +87,6 @@ class GpuEngine:
                 self.space.drain()  # the caller may now free the shards
                 raise
             self.space.trim()
-            return arrays
-
-    def release_scratch(self) -> None:
-        with self._turn(self._running):
-            self.space.release()
 
     def close(self) -> None:
         with contextlib.suppress(DeviceError), self._turn(self._running), self._holding:

@@ -3,8 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul_workers._cuda.engine import GpuEngine
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
-from tilemul_workers._engine.forms import FORMS, ShardLayout, pack_shard
+from tilemul_workers._engine.forms import FORMS, Framed, ShardLayout, pack_shard
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
@@ -68,7 +67,7 @@ def _run(engine: Engine | GpuEngine, case: _Case, scheme: str, form: str) -> Arr
     layout = ShardLayout(
         form, dtype, len(wide), wide.shape[1], FORMS[form].panel_lines(dtype, len(wide), 0, 0)
     )
-    given: Any = SimpleNamespace(lines=wide, centre=wide[0]) if "centre" in layout.parts else wide
+    given = Framed(wide, wide[0]) if "centre" in layout.parts else wide
     shard = pack_shard(layout, given)
     extent = range(len(case.narrow)), range(len(wide))
     tile = Tile(scheme, None, (layout,), *extent, case.epilogue, output_kind=case.output_kind)

@@ -18,7 +18,7 @@ from tilemul_workers._engine.gpu_shapes import BYTE_STAGE_DEPTH, FRAGMENT_LINES,
 from tilemul_workers._engine.rounding import round_up
 
 if TYPE_CHECKING:
-    from tilemul_workers._engine.forms import ForEach, PartTypes, ShardLayout
+    from tilemul_workers._engine.forms import ForEach, Framed, PartTypes, ShardLayout
 
 _PART_BYTES = 4 << 20
 # Of four-byte words: fragment, half of its lines, line, 32 of depth, half of that, word in the half.
@@ -79,7 +79,7 @@ def _read_rows(layout: "ShardLayout", shard: Array) -> Array:
     return layout.view(shard, "rows")[:, : layout.depth]
 
 
-def _fill_centred(layout: "ShardLayout", shard: Array, given: Any, each: "ForEach") -> None:
+def _fill_centred(layout: "ShardLayout", shard: Array, given: "Framed", each: "ForEach") -> None:
     layout.view(shard, "centre")[:] = given.centre
     _fill_rows(layout, shard, given.lines, each)
 

@@ -63,7 +63,9 @@ function summary({ workers, cache, running_jobs, queued_jobs }) {
       share != null && bar(share, label),
       quiet(note),
     );
-  const threads = workers.reduce((sum, worker) => sum + worker.threads, 0);
+  const cpus = workers.filter((worker) => worker.device === "cpu");
+  const threads = cpus.reduce((sum, worker) => sum + worker.threads, 0);
+  const gpus = workers.length > cpus.length ? ` and ${format.plural(workers.length - cpus.length, "GPU")}` : "";
   const nodes = new Set(workers.map((worker) => worker.node)).size;
   const lookups = cache.hits + cache.misses;
   const [hits, misses] = [format.plural(cache.hits, "hit"), format.plural(cache.misses, "miss", "misses")];
@@ -71,7 +73,7 @@ function summary({ workers, cache, running_jobs, queued_jobs }) {
     "div",
     { id: "summary" },
     stat("worker-count", "Workers", format.count(workers.length),
-      `${format.plural(threads, "thread")} on ${format.plural(nodes, "node")}`),
+      `${format.plural(threads, "thread")}${gpus} on ${format.plural(nodes, "node")}`),
     stat("job-count", "Running jobs", format.count(running_jobs), `${format.count(queued_jobs)} queued`),
     stat("cache-use", "Cache use", format.bytes(cache.bytes),
       `of ${format.bytes(cache.budget_bytes)}, in ${format.plural(cache.entries, "shard")}`,
@@ -204,18 +206,19 @@ function collectionList({ collections, more_collections }, { trial }) {
   );
 }
 
-function workerList({ workers }) {
+function workerList({ workers, unused_gpus }) {
   const columns = [
     ["Name", (worker) => [swatch(colourOf(worker.name)), worker.name]],
     ["Node", (worker) => html("code", { title: worker.node }, worker.node.slice(0, 8)), "minor"],
     ["Kernels", (worker) => html("span", { title: worker.kernels.join(", ") }, worker.kernels[0])],
+    ...(workers.some((worker) => worker.device !== "cpu") ? [["Device", (worker) => worker.device]] : []),
     ["PID", (worker) => String(worker.pid), "number"],
     ["Threads", (worker) => String(worker.threads), "number"],
   ];
   const content = workers.length
     ? table(columns, workers, (worker) => ({ "data-key": worker.name }))
     : empty("No worker is running.");
-  return card("workers", title("Workers"), content);
+  return card("workers", title("Workers"), content, ...unused_gpus.map((refusal) => html("p", {}, quiet(refusal))));
 }
 
 // `view` is what only the page knows: the actions under way, the search, the filter tried, and whether it holds a key.

@@ -1,0 +1,20 @@
+"""What NVRTC makes of the kernels, which needs no GPU."""
+
+import re
+
+import pytest
+
+from tests.gpu.device import emulated, thorough
+from tilemul_workers._generator.cuda import ENTRIES
+
+pytestmark = [thorough, emulated]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_keeps_to_its_registers(capability):
+    from tilemul_workers._cuda.compiler import compile_kernels
+
+    code, log = compile_kernels(capability, "--ptxas-options=--verbose")
+    frames = dict(re.findall(r"Function properties for (\w+)_entry\n.*?(\d+) bytes stack frame", log))
+    assert frames == dict.fromkeys(ENTRIES, "0")
+    assert (code[:4], "warning" in log) == (b"\x7fELF", False)
