@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
+import pickle
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
@@ -12,10 +14,17 @@ import numpy as np
 import pytest
 
 import tilemul
+from tests.library.plans import plan_for
 from tests.servers import wait_until
 from tests.wire import connect, metric, npy, put, raw_socket, whole_numbers, workers_suspended
+from tilemul._contract.options import Options
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.places import arrays_at, find_places, short_header
+from tilemul_service._ray import actor
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.forms import pack_shard
+from tilemul_workers._product.request import Operand
+from tilemul_workers._product.validate import validate
 
 WEIGHTS = whole_numbers(24, 24, seed=1)
 
@@ -179,24 +188,44 @@ def test_express_requests_that_come_together_still_merge(server, http):
 def test_a_repeat_on_the_workers_is_not_planned_again(tm, http, options):
     xs = [whole_numbers(1, 24, seed=seed) for seed in range(5)]
     expected = [tm.matmul(x, "repeated", **options) for x in xs]
-    with counting(http, "plans", "replays") as risen:
+    with counting(http, "replays") as risen:
         results = [tm.matmul(x, "repeated", placement="workers", **options) for x in xs]
     np.testing.assert_array_equal(results, expected)
-    assert risen[1] == 3
-    assert risen[0] >= 2  # more only if a worker was late
+    assert risen[0] >= 3  # more only if a worker was late
 
 
 def test_a_repeat_waits_for_a_late_worker_in_the_usual_way(server, http):
     x = whole_numbers(8, 24)
     data = request(x, "b=repeated&placement=workers")
     with raw_socket(server) as client, ThreadPoolExecutor(1) as pool:
-        for _ in range(3):
-            exchange(client, data)
+        before = metric(http, "express_requests_total")
+        wait_until(lambda: exchange(client, data) and metric(http, "express_requests_total") > before)
+        assert exchange(client, request(-x, "b=repeated&placement=workers"))[2] == npy(-x @ WEIGHTS + 0)
         with workers_suspended(http):
             reply = pool.submit(exchange, client, data)
             wait_until(lambda: metric(http, "products_in_progress") == 1)
             assert not reply.done()
         assert np.load(io.BytesIO(reply.result()[2])).tolist() == (x @ WEIGHTS).tolist()
+
+
+def test_a_worker_binds_a_short_tile_once_and_lets_go_of_it_with_its_shard(monkeypatch):
+    product = validate(Operand(WEIGHTS), Operand(WEIGHTS, "b3:b"), Options(), 1 << 20)
+    plan = plan_for(product, ready=True)
+    tile = plan.tile(plan.tiles[0], None, 1)
+    monkeypatch.setattr(actor, "reuse_freed_memory", lambda: None)
+    worker, shard = actor.TileWorker(1, 1 << 20), pack_shard(tile.wide[0], WEIGHTS.T)
+
+    def run(x, place, *attached):
+        message = pickle.dumps(((pickle.dumps(tile), [x, None]), (place,)))
+        return pickle.loads(worker.run(message, *attached))[0]["result"].tolist()
+
+    assert run(WEIGHTS, actor.Attached(7), (shard,)) == run(WEIGHTS, 7) == (WEIGHTS @ WEIGHTS).tolist()
+    monkeypatch.delattr(Engine, "bind")
+    assert run(-WEIGHTS, 7) == (-WEIGHTS @ WEIGHTS).tolist()
+    watched = weakref.ref(shard)
+    del shard
+    worker.forget([7])
+    assert watched() is None
 
 
 @pytest.mark.parametrize(

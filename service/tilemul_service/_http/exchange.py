@@ -1,5 +1,6 @@
 """What the gate knows of a request, and hands to its route."""
 
+import asyncio
 import itertools
 import re
 import secrets
@@ -33,13 +34,17 @@ class Answer(NamedTuple):
     stage_seconds: Mapping[str, float]
 
 
+Outcome = Answer | asyncio.Future[Answer | None] | None
+"""An answer, now or within moments. None: the request must take the usual way."""
+
+
 class Offer(NamedTuple):
     """How a route can answer the same request with other values, at once: see `express.py`."""
 
     route: str
     body_bytes: int
     header_bytes: int  # so much of the body must be the same too
-    answer: Callable[[bytes], Answer | None]  # of a body. It runs on the event loop, and has no other effect
+    answer: Callable[[bytes], Outcome]  # of a body. It runs on the event loop, and has no other effect
 
 
 class Exchange:

@@ -5,13 +5,14 @@ its Idempotency-Key and its values, then it is well-formed, has the same rights,
 The route says how to answer it, by an `Offer`. Whatever is not a plain success takes the usual way after all.
 """
 
+import asyncio
 import re
 import time
 from collections.abc import Iterable
 from hmac import compare_digest
 from typing import NamedTuple
 
-from tilemul_service._http.exchange import Answer, Exchange, Offer, new_request_id
+from tilemul_service._http.exchange import Answer, Exchange, Offer, Outcome, new_request_id
 from tilemul_service._http.gate import record_request
 from tilemul_service._http.waiting import server_timing
 from tilemul_service._process.service import Service
@@ -34,11 +35,20 @@ class Known(NamedTuple):
     offer: Offer
 
 
+class Held(NamedTuple):
+    """A known request that has come again, and has been neither answered nor parsed yet."""
+
+    known: Known
+    data: bytes
+    began: float
+
+
 class Express:
     """The requests that one connection may repeat, newest first."""
 
     def __init__(self, service: Service) -> None:
         self._service, self._known = service, list[Known]()
+        self._loop = asyncio.get_running_loop()
 
     def learn(self, data: bytes, exchange: Exchange, path: str) -> None:
         """`data` began with the request of this exchange, which has been answered."""
@@ -64,35 +74,28 @@ class Express:
                 return known
         return None
 
-    def answer(
-        self, known: Known, data: bytes, headers: Iterable[tuple[bytes, bytes]]
-    ) -> tuple[bytes, str, float, Answer] | None:
-        """The whole reply, with these headers too, and then the arguments of `record`."""
-        service, began = self._service, time.perf_counter()
+    def ask(self, known: Known, data: bytes) -> Outcome:
+        service = self._service
         if service.draining or service.requests_in_progress >= service.settings.max_requests:
             return None
         try:
-            answer = known.offer.answer(data[known.body_start :])
+            return known.offer.answer(data[known.body_start :])
         except Exception:  # the usual way meets it again, and reports it
             return None
-        if answer is None:
-            return None
-        id, seconds = new_request_id(), time.perf_counter() - began
-        timing = (
-            f"server-timing: {server_timing(answer.stage_seconds, seconds)}\r\n"
-            if answer.stage_seconds
-            else ""
-        )
-        reply = b"HTTP/1.1 200 OK\r\n%b%b%b%b" % (
+
+    def reply(self, held: Held, answer: Answer, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+        """The whole reply, with these headers too. It is counted and logged once it has left."""
+        id, seconds, stages = new_request_id(), time.perf_counter() - held.began, answer.stage_seconds
+        timing = f"server-timing: {server_timing(stages, seconds)}\r\n" if stages else ""
+        self._loop.call_soon(self._record, held.known, id, seconds, answer)
+        return b"HTTP/1.1 200 OK\r\n%b%b%b%b" % (
             b"".join(map(b"%b: %b\r\n".__mod__, headers)),
             answer.header_lines,
             f"{timing}content-length: {len(answer.body)}\r\nx-request-id: {id}\r\n\r\n".encode(),
             answer.body,
         )
-        return reply, id, seconds, answer
 
-    def record(self, known: Known, id: str, seconds: float, answer: Answer) -> None:
-        """Counts and logs it as the gate would. That can wait until the reply has left."""
+    def _record(self, known: Known, id: str, seconds: float, answer: Answer) -> None:
         metrics = self._service.metrics
         metrics.count_stages(answer.stage_seconds)
         metrics.express_requests += 1

@@ -7,9 +7,8 @@ known request goes straight to its replay, on the event loop. In any doubt it ta
 
 import asyncio
 import time
-from collections.abc import Hashable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 from starlette.responses import Response
@@ -18,7 +17,7 @@ from starlette.types import Scope
 from tilemul._contract.options import ARRAY_OPTIONS
 from tilemul._contract.wire.places import Place, arrays_at, find_places, short_header
 from tilemul._contract.wire.raw import Body, Buffer
-from tilemul_service._http.exchange import Answer, Exchange, Offer
+from tilemul_service._http.exchange import Answer, Exchange, Offer, Outcome
 from tilemul_service._http.negotiation import JSON
 from tilemul_service._http.replies import array_response, binary_body, body_response
 from tilemul_service._http.waiting import ON_LOOP_SECONDS, UNWATCHED_SECONDS, timing_header
@@ -28,6 +27,8 @@ from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.request import Operand, ProductRequest
 from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.replay import Matrices
+
+_T = TypeVar("_T")
 
 _MOST_REPEATS = 256
 _MOST_TEXT_BYTES = 2048
@@ -87,10 +88,8 @@ class Repeat:
         if (matrices := self._matrices(body)) is None:
             return None
         service, start = self._service, time.perf_counter()
-        if self._on_workers:
-            outputs = await self._from_worker(matrices)
-        else:
-            outputs = service.scheduler.replay(self._key, matrices, None, ON_LOOP_SECONDS)
+        outcome = self._replay(matrices, lambda result: result)
+        outputs = await outcome if isinstance(outcome, asyncio.Future) else outcome
         if outputs is None:
             return None
         stage_seconds = {"queue": 0.0, "plan": 0.0, "tile": time.perf_counter() - start}
@@ -100,8 +99,7 @@ class Repeat:
         if self._form == JSON:
             return await array_response(outputs, JSON, headers)
         reply = binary_body(outputs, self._form)
-        if not self._on_workers:
-            exchange.offer = self._offer(body, outputs, reply)
+        exchange.offer = self._offer(body, outputs, reply)
         return body_response(reply, headers)
 
     def _offer(self, body: Buffer, outputs: Result, reply: Body) -> Offer:
@@ -110,16 +108,15 @@ class Repeat:
         headers, lead = self._headers | {"content-type": reply.media_type}, reply.header
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
 
-        def answer(body: bytes) -> Answer | None:
+        def answer(body: bytes) -> Outcome:
+            def written(arrays: Any) -> Answer:
+                tile_seconds = time.perf_counter() - start
+                stages = {"decode": start - began, "queue": 0.0, "plan": 0.0, "tile": tile_seconds}
+                return Answer(lines, lead + b"".join(map(np.ndarray.tobytes, map(arrays.get, names))), stages)
+
             began = time.perf_counter()
-            if (matrices := self._matrices(body)) is None:
-                return None
-            start = time.perf_counter()
-            arrays: Any = self._service.scheduler.replay(self._key, matrices, None, ON_LOOP_SECONDS)
-            if arrays is None:
-                return None
-            stages = {"decode": start - began, "queue": 0.0, "plan": 0.0, "tile": time.perf_counter() - start}
-            return Answer(lines, lead + b"".join(map(np.ndarray.tobytes, map(arrays.get, names))), stages)
+            matrices, start = self._matrices(body), time.perf_counter()
+            return None if matrices is None else self._replay(matrices, written)
 
         return Offer("/v1/matmul", len(body), min(place.offset for place in self._places), answer)
 
@@ -132,26 +129,30 @@ class Repeat:
                 return None
         return arrays_at(self._places, body)
 
-    async def _from_worker(self, matrices: Matrices) -> Result | None:
+    def _replay(
+        self, matrices: Matrices, then: Callable[[Result], _T]
+    ) -> "_T | asyncio.Future[_T | None] | None":
         """A worker that fails or is late is left to the usual way, which retries, and can be cancelled."""
-        if (sent := self._service.scheduler.send_replay(self._key, matrices)) is None:
-            return None
+        scheduler = self._service.scheduler
+        if not self._on_workers:
+            result = scheduler.replay(self._key, matrices, None, ON_LOOP_SECONDS)
+            return None if result is None else then(result)
         loop = asyncio.get_running_loop()
-        woken = loop.create_future()
 
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
+        def settle(result: Result | None) -> None:
+            timer.cancel()
+            if not outcome.done():
+                outcome.set_result(None if result is None else then(result))
 
-        def on_reply(_: Future[Result | None]) -> None:
+        def on_end(result: Result | None) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(wake)
+                loop.call_soon_threadsafe(settle, result)
 
-        sent.add_done_callback(on_reply)
-        timer = loop.call_later(UNWATCHED_SECONDS, wake)
-        await woken
-        timer.cancel()
-        return sent.result() if sent.done() else None
+        if not scheduler.send_replay(self._key, matrices, on_end):
+            return None
+        outcome: asyncio.Future[_T | None] = loop.create_future()
+        timer = loop.call_later(UNWATCHED_SECONDS, settle, None)
+        return outcome
 
 
 class Repeats(dict[Signature | None, Repeat]):

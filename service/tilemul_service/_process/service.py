@@ -73,7 +73,7 @@ class Service:
         return requests == 1 and not self.products.started
 
     def is_idle(self) -> bool:
-        return self.requests_in_progress == self.event_streams and not self.jobs.running
+        return self.requests_in_progress + self.requests_held == self.event_streams and not self.jobs.running
 
     def drain(self) -> None:
         """Refuses new work from now on."""

@@ -146,11 +146,7 @@ class Dispatcher:
         call = calls.popleft()
         if calls:
             self._lanes[lanes[0]] = calls  # Now the last, so that equals take turns.
-        worker = min(
-            (worker for worker in free if worker.node_id == call.node_id),
-            key=lambda worker: (len(worker.calls), worker.since),
-        )
-        return worker, call
+        return min((worker for worker in free if worker.node_id == call.node_id), key=_preference), call
 
     def _send_chore(self, worker: Worker, call: Call[Any]) -> None:
         with self._lock:
@@ -222,6 +218,11 @@ def _has_room(worker: Worker) -> bool:
     if chores and chores[0] and time.monotonic() - worker.since > _CHORE_SECONDS:
         return False
     return chores.count(False) < _CALLS_IN_FLIGHT
+
+
+def _preference(worker: Worker) -> tuple[int, float]:
+    """Of busy workers, the one that began first ends first. Of idle ones, the latest has warm caches."""
+    return len(worker.calls), worker.since if worker.calls else -worker.since
 
 
 def _assign(worker: Worker, call: Call[Any]) -> bool:

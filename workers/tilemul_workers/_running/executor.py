@@ -23,7 +23,7 @@ from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import Steps
 from tilemul_workers._running.admission import Admission
 from tilemul_workers._running.assembly import Assembly
-from tilemul_workers._running.backend import Backend, Shard, view_of
+from tilemul_workers._running.backend import Backend, Shard, TileDone, view_of
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import Feeder
 from tilemul_workers._running.gpu_fallback import GpuFallback
@@ -79,21 +79,31 @@ class Executor:
         finally:
             self._cache.unpin(replay.shard_keys)
 
-    def send_replay(self, key: Hashable | None, matrices: Matrices) -> Future[Result | None] | None:
-        """As `replay`, for a plan that ran on a worker. It never blocks, and a failed tile gives None."""
+    def send_replay(
+        self, key: Hashable | None, matrices: Matrices, on_end: Callable[[Result | None], None]
+    ) -> bool:
+        """As `replay`, for a plan that ran on a worker. It never blocks, and says whether it sent the tile.
+
+        If so, some thread calls `on_end`, which must be brief. A tile that failed gives it None.
+        """
         replay = self._worker_replays.find(key, self._backend.nodes())
         if replay is None or replay.writer.is_due:
-            return None
+            return False
         if (shards := self._cache.pin_hits(replay.shard_keys)) is None:
-            return None
+            return False
+
+        def finish(sent: Future[TileDone]) -> None:
+            self._cache.unpin(replay.shard_keys)
+            on_end(None if sent.exception() else replay.writer.result(sent.result().arrays))
+
         try:
-            outcome = replay.send(self._backend, matrices, shards)
+            sent = replay.send(self._backend, matrices, shards)
         except BaseException:
             self._cache.unpin(replay.shard_keys)
             raise
-        outcome.add_done_callback(lambda _: self._cache.unpin(replay.shard_keys))
         self.counters.add("replays")
-        return outcome
+        sent.add_done_callback(finish)
+        return True
 
     def reserve(self, run: Run, product: Product, *, share: float = 1, on_workers: bool = False) -> Plan:
         """Plans a product of two plain matrices, pins its shards, and takes the long turn if it needs it.

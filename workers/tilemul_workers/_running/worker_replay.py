@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.planner import SMALL_SECONDS
-from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard, TileDone
 from tilemul_workers._running.replay import Matrices, Reader, Writer
@@ -39,17 +38,6 @@ class WorkerReplay:
         self._narrow, self.writer = Reader.of(plan.narrow), Writer.of(product, plan)
         self.shard_keys = tuple(plan.wide.key(0, index, self._node_id) for index in bounds.wide)
 
-    def send(self, backend: Backend, matrices: Matrices, shards: Sequence[Shard]) -> Future[Result | None]:
-        """Never blocks. The outcome is None if the tile failed, for whatever reason."""
-        outcome: Future[Result | None] = Future()
-
-        def finish(sent: Future[TileDone]) -> None:
-            result = None
-            try:
-                result = None if sent.exception() else self.writer.result(sent.result().arrays)
-            finally:
-                outcome.set_result(result)
-
+    def send(self, backend: Backend, matrices: Matrices, shards: Sequence[Shard]) -> Future[TileDone]:
         lines = self._narrow.conversion.apply(self._narrow.lines(matrices))
-        backend.submit(self._tile, [lines, *shards], self._node_id, self, None).add_done_callback(finish)
-        return outcome
+        return backend.submit(self._tile, [lines, *shards], self._node_id, self, None)
