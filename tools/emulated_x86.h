@@ -35,34 +35,9 @@ static inline __m512 emulated_cvtph_ps(__m256i halves) {
     return result.whole;
 }
 
-/* Indices are signed 32-bit, as in the hardware, so a stride that is too long goes wrong here too. */
-static inline int64_t offset_of_lane(const int32_t *indices, int lane, int64_t scale) {
-    return indices[lane] * scale;
-}
-
-static inline __m512i emulated_gather(int bytes, const void *indices, const char *base, int scale) {
-    __m512i result;
-    for (int lane = 0; lane < 64 / bytes; lane++)
-        memcpy((char *)&result + lane * bytes, base + offset_of_lane(indices, lane, scale), bytes);
-    return result;
-}
-
-static inline void emulated_scatter(int bytes, char *base, const void *indices, __m512i value, int scale) {
-    for (int lane = 0; lane < 64 / bytes; lane++)
-        memcpy(base + offset_of_lane(indices, lane, scale), (char *)&value + lane * bytes, bytes);
-}
-
 #undef _mm512_cvtph_ps
 #undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
-#undef _mm512_i32gather_epi32
-#undef _mm512_i32gather_epi64
-#undef _mm512_i32scatter_epi32
-#undef _mm512_i32scatter_epi64
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16 /* its own alias has the wrong parameters */
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
-#define _mm512_i32gather_epi32(indices, ...) emulated_gather(4, (__m512i[]){indices}, __VA_ARGS__)
-#define _mm512_i32gather_epi64(indices, ...) emulated_gather(8, (__m256i[]){indices}, __VA_ARGS__)
-#define _mm512_i32scatter_epi32(at, index, ...) emulated_scatter(4, at, (__m512i[]){index}, __VA_ARGS__)
-#define _mm512_i32scatter_epi64(at, index, ...) emulated_scatter(8, at, (__m256i[]){index}, __VA_ARGS__)

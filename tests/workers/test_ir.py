@@ -23,6 +23,7 @@ from tilemul_workers._generator.layouts.ir.nodes import (
 )
 from tilemul_workers._generator.layouts.ir.passes import PASSES, index_vectors, optimize, stages
 from tilemul_workers._generator.layouts.ir.text import expression_text
+from tilemul_workers._generator.layouts.table import tile_functions
 from tilemul_workers._generator.layouts.vectors import vectors_of
 
 b, x, y, z, w, i, j, stride = map(variable, ["b", "x", "y", "z", "w", "i", "j", "stride"])
@@ -151,7 +152,12 @@ def test_shipped_kernels_keep_their_addresses_and_one_index_vector_outside_all_l
         assert index_vectors(optimize(written, without=["lane-splitting"])) == (kernel.unroll, kernel.unroll)
 
 
-def test_a_hardware_index_is_lane_times_stride_which_is_all_that_the_table_bounds():
+def test_dispatch_takes_the_gathers_that_go_lane_by_lane():
+    names = {function.name for function in tile_functions("x86_64", ())} & set(KERNELS)
+    assert {name.rpartition("_")[2] for name in names} == {"portable"}
+
+
+def test_a_hardware_index_is_lane_times_stride():
     for kernel in (kernel for kernel in KERNELS.values() if kernel.instruction):
         lets = [line for line in statements(optimize(kernel.program())) if isinstance(line, Let)]
         (vector,) = (let.value for let in lets if let.value.is_vector)

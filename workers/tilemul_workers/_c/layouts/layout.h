@@ -51,7 +51,6 @@ typedef struct {
     int32_t unit_bytes, least_unit_bytes;
     int32_t least_counts[2];                /* of axes 0 and 1 */
     int32_t to_line_bytes, from_line_bytes; /* the target's stride on axis 1, the source's on axis 0 */
-    int32_t longest_stride;                 /* of either side on axis 0 */
 } tm_tile_function;
 
 /* Best first. The last one sets no condition that a move could fail. */

@@ -27,11 +27,9 @@ static uint32_t pattern_of(const tm_move *move) {
 }
 
 static int fits_axes(const tm_tile_function *function, const tm_axis *axes) {
-    int64_t longest = function->longest_stride;
     return axes[0].count >= function->least_counts[0] && axes[1].count >= function->least_counts[1]
            && (!function->to_line_bytes || axes[1].to_stride == function->to_line_bytes)
-           && (!function->from_line_bytes || axes[0].from_stride == function->from_line_bytes)
-           && (!longest || (axes[0].to_stride <= longest && tm_abs(axes[0].from_stride) <= longest));
+           && (!function->from_line_bytes || axes[0].from_stride == function->from_line_bytes);
 }
 
 static const tm_tile_function *choose_function(const tm_move *move, uint32_t features) {

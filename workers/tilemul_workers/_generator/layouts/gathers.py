@@ -1,8 +1,8 @@
 """Tile functions for moves that are contiguous along axis 0 on one side only: gathers and scatters.
 
-Each is written in the IR in the plainest way, with one whole offset a lane, and the passes do the rest. A
-hardware gather's indices are signed 32-bit. The passes leave it `lane * stride` alone, with all else in the
-64-bit base, so a bound on that one stride keeps it safe for a matrix of any size.
+Each is written in the IR in the plainest way, with one whole offset a lane, and the passes do the rest.
+Dispatch takes those that go lane by lane. The ones on AVX-512's instructions, whose indices have only 32
+bits, are what `benchmarks/layouts.py` measures them against.
 """
 
 from collections.abc import Collection, Iterator
@@ -68,14 +68,12 @@ class StridedKernel:
         return (Loop("k", "count2", 1, (Loop("j", "count1", 1, (along,)),)),)
 
     def tile_function(self, without: Collection[str] = ()) -> TileFunction:
-        """Leave passes out only to measure: the bound on the stride then no longer guards the indices."""
+        """Leave passes out only to measure."""
         accepts: dict[str, int | str] = {
             "unit_bytes": self.element_bytes,
             "pattern": "TM_FROM_ALONG_0" if self.scatters else "TM_TO_ALONG_0",
             "least_counts": f"{{{self.unroll * self.lanes}}}",
         }
-        if self.instruction:
-            accepts["longest_stride"] = f"INT32_MAX / {self.lanes - 1}"
         body = _render(self, optimize(self.program(), without))
         return TileFunction(self.name, self.vectors.family, tuple(body), accepts)
 

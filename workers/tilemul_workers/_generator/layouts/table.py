@@ -11,10 +11,12 @@ from tilemul_workers._generator.layouts.vectors import vectors_of
 
 def tile_functions(architecture: str, left_out: Collection[str]) -> list[TileFunction]:
     families = [vectors for vectors in vectors_of(architecture) if vectors.family not in left_out]
+    # Hardware gathers and scatters are left out: plain loads and stores are as quick, or quicker.
+    strided = [kernel for vectors in families for kernel in strided_kernels(vectors)]
     return [
         *fills(),
         *(function for vectors in families for function in transposes(vectors)),
-        *(kernel.tile_function() for vectors in families for kernel in strided_kernels(vectors)),
+        *(kernel.tile_function() for kernel in strided if not kernel.instruction),
         *copies(families),
     ]
 
