@@ -3,8 +3,8 @@
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers import _layouts
 from tilemul_workers._engine.binding import NativeJob
-from tilemul_workers._engine.forms import copy_rows
 
 
 class BandsJob(NativeJob):
@@ -25,6 +25,5 @@ class BandsJob(NativeJob):
     def _set_narrow(self, lines: Array) -> None:
         vectors, lanes = lines.T, 1 << (len(lines) - 1).bit_length()
         if lanes != len(lines) or not (vectors.flags.c_contiguous and vectors.flags.aligned):
-            vectors = np.zeros((len(vectors), lanes), lines.dtype)
-            copy_rows(lines.T, vectors[:, : len(lines)])
+            vectors = _layouts.pack(vectors, (1, lanes))
         self.struct.narrow, self.struct.depth_stride = self.point(vectors), lanes * lines.itemsize
