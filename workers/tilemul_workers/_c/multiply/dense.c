@@ -135,9 +135,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
             .sums_stride = thread->sums_stride,
             .spacing = now.gap * panel_sum_bytes,
         };
-        if (width >= 4 && !widens) { /* so many streams are better left to the hardware */
-            tile.ahead = thread->zeros, tile.stream_bytes = ahead_bytes = 0;
-        } else if (width > 1 && row_tiles == 1 && !widens) { /* read only once, so just in time is best */
+        if (width > 1 && row_tiles == 1 && !widens) { /* read only once, so just in time is best */
             tile.ahead = packed.start + now.panel * packed.panel_bytes + block->rows * AHEAD_BYTES_PER_ROW;
             tile.stream_bytes = tile.panel_bytes;
         }

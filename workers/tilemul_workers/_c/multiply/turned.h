@@ -3,5 +3,8 @@
 #pragma once
 #include "engine.h"
 
-/* The register tiles' part, which is the start of those lines. Packing takes about as long as summing 12 rows. */
-static inline int64_t tm_tiles_share(int64_t bytes, int64_t rows) { return bytes * rows / (rows + 12) / TM_LINE * TM_LINE; }
+/* The register tiles' part, which is the start of those lines. Packing takes about as long as summing 12 rows.
+   Tiles of under four rows may span so many panels that they prefetch nothing. */
+static inline int64_t tm_tiles_share(int64_t bytes, int64_t rows) {
+    return rows < 4 ? 0 : bytes * rows / (rows + 12) / TM_LINE * TM_LINE;
+}

@@ -5,18 +5,22 @@ import functools
 from textwrap import indent
 
 from tilemul_workers._engine.kernel_table import Kernel
-from tilemul_workers._engine.schemes import PANELS, Panel, Scheme
+from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH, Panel, Scheme
 from tilemul_workers._generator.multiply.instructions import INSTRUCTIONS, multiply_add, widenings
 from tilemul_workers._generator.multiply.windows import Accumulate, loop, window_loops
 
 DIRECT_ROWS = 4
 """Up to this many rows widen a narrower packed type in registers. More share a widened panel."""
 
+_HARDWARE_STREAMS = 4  # so many panels are better left to the hardware to prefetch
+_FIRST_LEVEL_BYTES = 32 << 10
+_SHARED_STEPS, _NEAR_BYTES = 4, 256  # empirical, on a Skylake
+
 _SCRATCH_PANELS = {"int16": Panel(2, 16, 2, 0), "uint8": Panel(1, 16, 4, 0)}  # what int8 is widened into
 
 _TILE = """
 {attribute} static void {name}(const tm_tile *tile) {{
-    const char *a = tile->narrow, *b = tile->wide, *ahead = tile->ahead;
+    const char *a = tile->narrow, *b = tile->wide, *ahead = tile->ahead, *later = tile->sums;
     const int64_t panel_bytes = tile->panel_bytes, ahead_step = tile->ahead_step;
     const int64_t stream_bytes = tile->stream_bytes, spacing = tile->spacing;
     (void)panel_bytes, (void)stream_bytes, (void)spacing;
@@ -26,7 +30,6 @@ _TILE = """
     const char *prior = tile->prior;
     char *sums = tile->sums;
     const int64_t prior_stride = tile->prior_stride, sums_stride = tile->sums_stride;
-    (void)prior_stride, (void)sums_stride;
 {finish}
 }}
 """
@@ -65,6 +68,11 @@ def lines(statements: list[str], depth: int) -> str:
 
 def needs_widening(kernel: Kernel) -> bool:
     return kernel.scheme.wide != INSTRUCTIONS[kernel.instruction].wide
+
+
+def _opaque(pointer: str) -> str:
+    """Keeps the compiler from working out many addresses beforehand, which it would have to spill."""
+    return f'__asm__("" : "+r"({pointer}));'
 
 
 def _panel(kernel: Kernel) -> Panel:
@@ -123,32 +131,47 @@ def _unit(kernel: Kernel, rows: int, columns: range, part: int, accumulate: Accu
     return narrow + [line for load, column in by_column for line in (load, *column)]
 
 
-def _step(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate, number: int) -> list[str]:
-    """One step of the packed side, which may hold several units."""
+def _step(
+    kernel: Kernel, rows: int, columns: range, accumulate: Accumulate, number: int, *, shared: bool = False
+) -> list[str]:
+    """One step of the packed side, which may hold several units. See `_shared_loop` for `shared`."""
     instruction, panel = INSTRUCTIONS[kernel.instruction], _panel(kernel)
     parts, panels = panel.step_depth // instruction.depth, columns.stop // panel.lines
-    streams = range(panels) if panels > 1 else [number % 2]
+    streams = [number % 2] if panels == 1 else range(panels if panels < _HARDWARE_STREAMS else 0)
     body = [f"__builtin_prefetch(ahead + {stream} * stream_bytes, 0, 2);" for stream in streams]
+    if shared:
+        body = body[number::_SHARED_STEPS]
+        body += [f"__builtin_prefetch(b + {index} * panel_bytes + {_NEAR_BYTES});" for index in streams]
     for part in range(parts):
         body += ["{", lines(_unit(kernel, rows, columns, part, accumulate), 1), "}"]
     b_step = panel.lines * panel.step_depth * panel.element_bytes
-    return [*body, f"a += {parts * instruction.unit_bytes}, b += {b_step}, ahead += ahead_step;"]
+    body.append(f"a += {parts * instruction.unit_bytes}, b += {b_step}, ahead += ahead_step;")
+    return body + [_opaque("ahead")] * bool(streams)
+
+
+def _shared_loop(kernel: Kernel, rows: int, columns: range, accumulate: Accumulate) -> str:
+    """For a strip that many tiles share, but that is too large to stay in the first-level cache.
+
+    Each tile has little of the next strip to prefetch, and spends those slots on fetching this one nearer.
+    """
+    steps = [_step(kernel, rows, columns, accumulate, number, shared=True) for number in range(_SHARED_STEPS)]
+    body = [line for step in steps for line in step]
+    return f"if (ahead_step <= TM_LINE / {_SHARED_STEPS}) {loop(_SHARED_STEPS, body)}"
 
 
 def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
     instruction, panel = INSTRUCTIONS[kernel.instruction], _panel(kernel)
     columns, vector = range(0, panels * panel.lines, _lanes(kernel)), instruction.vector
-    places = {f"s{row}_{column}": (row, column) for row in range(rows) for column in columns}
+    places = [f"s{row}_{column}" for row in range(rows) for column in columns]
     offsets = {column: _sum_offset(kernel, column) for column in columns}
     step, windowed = functools.partial(_step, kernel, rows, columns), kernel.instruction == "byte_windows"
     start = [f"{'volatile ' * windowed}{vector} {total} = {{0}};" for total in places]
-    start += [
-        f"__builtin_prefetch(tile->sums + {row} * tile->sums_stride + {offsets[column]}, 1);"
-        for row, column in places.values()
-        if column * instruction.unit_bytes % 64 == 0
-    ]
+    line_starts = [offsets[column] for column in columns if column * instruction.unit_bytes % 64 == 0]
+    for _ in range(rows):
+        start += [f"__builtin_prefetch(later + {offset}, 1);" for offset in line_starts]
+        start += ["later += tile->sums_stride;", _opaque("later")]
     if windowed:
-        loops = window_loops(kernel.target.family, list(places), step)
+        loops = window_loops(kernel.target.family, places, step)
     else:
         is_short = panel.step_depth == instruction.depth and 2 * rows > kernel.rows and 8 <= len(places) <= 12
         counts = [4, 1] if is_short else [2, 1] if panels == 1 else [1]
@@ -156,11 +179,19 @@ def _tile(kernel: Kernel, name: str, rows: int, panels: int) -> str:
         loops = [
             loop(count, [line for number in range(count) for line in step(add, number)]) for count in counts
         ]
-    finish = [
-        f"*({vector} *)(sums + {row} * sums_stride + {offsets[column]}) = "
-        f"*(const {vector} *)(prior + {row} * prior_stride + {offsets[column]}) + {total};"
-        for total, (row, column) in places.items()
-    ]
+        if (
+            not needs_widening(kernel)
+            and 2 * rows > kernel.rows
+            and panels * RUN_DEPTH * 64 > _FIRST_LEVEL_BYTES
+        ):
+            loops.insert(0, _shared_loop(kernel, rows, columns, add))
+    finish = []
+    for row in range(rows):
+        finish += [
+            f"*({vector} *)(sums + {offset}) = *(const {vector} *)(prior + {offset}) + s{row}_{column};"
+            for column, offset in offsets.items()
+        ]
+        finish += ["sums += sums_stride, prior += prior_stride;", _opaque("sums"), _opaque("prior")]
     parts = {"start": start, "loops": loops, "finish": finish}
     return _TILE.format(
         attribute=attribute(kernel), name=name, **{key: lines(part, 1) for key, part in parts.items()}

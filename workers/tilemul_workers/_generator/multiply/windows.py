@@ -14,6 +14,7 @@ from tilemul_workers._generator.multiply.instructions import on_x86
 WINDOW_STEPS = 8
 """It must equal TM_WINDOW_DEPTH / 4."""
 
+_MOST_UNROLLED_SUMS = 12  # with more, a whole window's code crowds the cache of decoded instructions
 _MULTIPLY = on_x86("(i16v)MM_maddubs_epi16((__mi){b}, (__mi){a})")
 _WIDEN = on_x86("(i32v)MM_madd_epi16((__mi){window}, MM_set1_epi16(1))")
 
@@ -36,8 +37,12 @@ def window_loops(family: str, sums: Sequence[str], step: Callable[[Accumulate, i
 
     def window(steps: int) -> str:
         body = [f"i16v {', '.join(f'w{total}' for total in sums)};"]
-        for index in range(steps):
-            body += step(accumulate("+=" if index else "="), index)
+        body += step(accumulate("="), 0)
+        if len(sums) > _MOST_UNROLLED_SUMS and steps > 1:
+            body += [f'_Pragma("GCC unroll 1") for (int done = 1; done < {steps}; done++) {{']
+            body += [indent("\n".join(step(accumulate("+="), 1)), "    "), "}"]
+        else:
+            body += [line for index in range(1, steps) for line in step(accumulate("+="), index)]
         body += [f"{total} += {_WIDEN[family].format(window=f'w{total}')};" for total in sums]
         return loop(steps, body)
 
