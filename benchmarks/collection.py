@@ -29,6 +29,7 @@ _QUERIES = 256
 _CONNECTIONS = 32
 _CROWD_SECONDS = 2
 _ROUNDS = 5
+_WARMING_SEARCHES = 40  # a matrix that is searched so often is packed for the quickest scan
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def _loaded(tm: tilemul.Client, name: str, vectors: np.ndarray) -> tilemul.Colle
     docs = tm.create_collection(name, vectors.shape[1])
     ids, metadata = _labels(len(vectors))
     docs.upsert(ids, vectors, metadata)
-    docs.search(vectors[0], where={"open": True})
+    for query in vectors[:_WARMING_SEARCHES]:
+        docs.search(query, where={"open": True})
     _settle(docs)
     return docs
 
@@ -158,6 +160,9 @@ def scattered(server: Server) -> None:
     for hits, its_scores, its_best in zip(docs.search(queries), scores, best, strict=True):
         assert hits.ids == [ids[at] for at in its_best]
         assert (hits.scores == its_scores).all()
+    for query in queries[:_WARMING_SEARCHES]:
+        docs.search(query)
+        tm.topk(query, live.T, K, metric="cosine")
     _settle(docs)
     for case, batches in (("one query", queries), ("16 queries", queries.reshape(-1, 16, queries.shape[1]))):
         plain = {"`topk`": _in_turn(lambda asked: tm.topk(asked, live.T, K, metric="cosine"), batches)}
@@ -243,7 +248,10 @@ def crowd(server: Server) -> None:
     heading(f"Collections: {_CONNECTIONS} connections, 100,000 rows; the time is for each search")
     tm, (corpus, queries) = server.tm, _corpus()
     docs, options = _loaded(tm, "crowd", corpus[:100_000]), {"top_k": K, "metric": "cosine"}
-    tm.topk(queries[0], tm.put(corpus[:100_000], "plain").T, K, metric="cosine")
+    stored = tm.put(corpus[:100_000], "plain")
+    for query in queries[:_WARMING_SEARCHES]:
+        tm.topk(query, stored.T, K, metric="cosine")
+    _settle(docs)
     shares, fresh = np.split(queries, _CONNECTIONS), iter(enumerate(corpus[100_000:]))
 
     async def plain() -> list[list[float]]:

@@ -15,6 +15,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import TooLargeError
 from tilemul._contract.options import Options, parse_options
 from tilemul._contract.wire.collection_requests import Search
+from tilemul_service._collections import gathering
 from tilemul_service._collections.context import Context
 from tilemul_service._collections.filters import EVERY_ROW, Filter
 from tilemul_service._collections.snapshot import Snapshot
@@ -22,12 +23,11 @@ from tilemul_workers._product.mask import Mask, stacked
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate import validate
-from tilemul_workers._product.validate_selection import gather_cost, scan_cost, with_less_work
+from tilemul_workers._product.validate_selection import with_less_work
 from tilemul_workers._running.keys import merge_key, replay_key
 from tilemul_workers._running.run import POLL_SECONDS
 
 MAX_HITS = 10_000_000  # queries times k, in one search
-_PRODUCT_COST = 100_000  # of planning one, in the unit of `gather_cost`
 _QUICK_FILTER_BYTES, _QUICK_ROWS = 4096, 500_000  # about ten conditions
 _MOST_FORMS = 128  # with a replay key, in one snapshot
 
@@ -94,17 +94,6 @@ def _mask(snapshot: Snapshot, query: Query) -> Mask | None:
     return Mask((allow,), exclude=exclude)
 
 
-def _gathering_pays(masks: Sequence[Mask | None], heights: Sequence[int], columns: int) -> bool:
-    """Whether the searches' filters are so narrow that gathering each one's rows beats one shared scan."""
-    budget = scan_cost(sum(heights)) * columns
-    for mask, height in zip(masks, heights, strict=True):
-        allow, budget = mask.allow[0] if mask else None, budget - _PRODUCT_COST
-        if allow is None or budget < 0:
-            return False
-        budget -= gather_cost(height) * np.count_nonzero(allow)
-    return budget >= 0
-
-
 def best(
     context: Context,
     snapshot: Snapshot,
@@ -137,7 +126,7 @@ def best(
             result = _run(context, product, check_wanted)
         return result["values"], result["indices"]
 
-    gathers = _gathering_pays(masks, heights, columns)
+    gathers = gathering.pays(context, snapshot, k, masks, heights)
     if len(queries) == 1 or gathers:
         return [multiply(x.queries, mask, gathers=gathers) for x, mask in zip(searches, masks, strict=True)]
     together = np.concatenate([search.queries for search in searches])
@@ -153,7 +142,7 @@ def replayed(context: Context, snapshot: Snapshot, query: Query, max_seconds: fl
     key = snapshot.replay_keys.get(_form(search.queries, k, search.threshold, is_masked=is_masked))
     if key is None or search.exclude or (is_filtered and not _is_quick(snapshot, query.where)):
         return None
-    if _gathering_pays([mask := _mask(snapshot, query)], [len(search.queries)], columns):
+    if gathering.pays(context, snapshot, k, [mask := _mask(snapshot, query)], [len(search.queries)]):
         return None
     result: Any = context.scheduler.replay(key, {"a": search.queries}, mask, max_seconds)
     return found(snapshot, search, result["values"], result["indices"]) if result else None

@@ -12,7 +12,7 @@ import pytest
 import tilemul
 from tests.servers import wait_until
 from tests.service.collections import stores
-from tilemul_service._collections import merge_policy, searches
+from tilemul_service._collections import gathering, merge_policy, searches
 from tilemul_service._collections.labels import parsed
 
 RANDOM = np.random.default_rng(0)
@@ -123,6 +123,26 @@ def test_searches_with_dead_rows_and_filters_are_replayed(docs):
     for tenant in range(4):
         assert stores.search(docs, VECTORS[[tenant + 4]], where={"tenant": tenant}).ids[0] == tenant + 4
     assert docs.context.scheduler.counters["replays"] == 2
+
+
+@pytest.mark.parametrize(("dtype", "replays"), [("float32", 2), ("int8", 0)])
+def test_a_narrow_filter_gathers_its_rows_unless_a_cached_scan_can_list_them(
+    collections, monkeypatch, dtype, replays
+):
+    monkeypatch.setattr(gathering, "_PLANNING", 2000)  # as if the collection were large
+    docs, scheduler = stores.create(collections, dtype=dtype), collections.context.scheduler
+    vectors = (VECTORS * 20).astype(dtype)
+    stores.upsert(docs, range(8000), vectors, [{"tenant": row % 200} for row in range(8000)])
+
+    def search_narrowly():
+        for row in range(4):
+            assert stores.search(docs, vectors[[row]], where={"tenant": row}).ids[0] == row
+
+    search_narrowly()
+    assert scheduler.cache_info().entries == 0
+    docs.prepare(may_evict=True)
+    search_narrowly()
+    assert scheduler.counters["replays"] == replays
 
 
 def test_a_centre_follows_rows_that_move_far(collections):

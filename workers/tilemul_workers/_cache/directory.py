@@ -79,6 +79,11 @@ class ShardCache(Generic[_Shard]):
         entry = self._entries.get(key)
         return entry is not None and entry.ready
 
+    def holds(self, content_id: str) -> bool:
+        """Whether any shard of this content is ready. It is quickest for one that was just used."""
+        with self._lock:
+            return any(key.content_id == content_id and x.ready for key, x in reversed(self._entries.items()))
+
     def pin(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool:
         """All or nothing: where the shards do not fit, nothing is evicted for them."""
         with self._lock:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilemul._contract.content_id import content_id
-from tilemul._contract.dtypes import DTYPES, Array, is_float
+from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._cache.sharding import dense_sharding, sparse_sharding
@@ -73,6 +73,13 @@ def _range(side: Side, statistics: Statistics) -> _Range:
         less = "" if zero is None else ", less its zero point,"
         raise InvalidRequestError(f"{side.name}{less} holds a value outside int64; convert it to float64")
     return _Range(low, high, max(high - least, most - low))
+
+
+def suits_scan(dtype: DType, lines: int, depth: int, k: int) -> bool:
+    """Whether a plain top-k scans a cached matrix of this type and size."""
+    return (
+        is_float(dtype) and _MIN_SCAN_DEPTH <= depth <= GROUP_DEPTH and lines >= _MIN_SCAN_COLUMNS_PER_K * k
+    )
 
 
 def _scan_refusal(product: Product, wide: Side, has_room: bool) -> str | None:

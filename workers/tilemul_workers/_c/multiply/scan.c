@@ -154,7 +154,9 @@ static int is_ready(const scanner *own, int pass, const tm_block *block) {
 
 /* Does the first columns of a block, and gives their number. */
 static int64_t scan_chunk(scanner *own, tm_block chunk) {
-    int pass = TM_BY_HEAD;
+    int pass = own->job->shards[chunk.shard].head_panels ? TM_BY_HEAD : TM_BY_BYTES;
+    int64_t listed = tm_take_allowed(&own->candidates, pass, chunk, pass_cost(own, pass, chunk.rows));
+    if (listed) return listed;
     while (!is_ready(own, pass, &chunk)) pass++;
     chunk.columns = tm_min(chunk.columns, own->paces[pass].columns);
     for (; chunk.rows; pass++) {

@@ -80,6 +80,11 @@ tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries
 int tm_consider(tm_candidates *, int pass, tm_hope hope, const tm_weights *estimate, const tm_copies *line, int32_t sum);
 void tm_finish_batches(tm_candidates *);
 void tm_finish_waiting(tm_candidates *);
+void tm_score_exactly(tm_candidates *, const tm_hope *hope); /* with the next batch */
+
+/* Does the first columns of a block in place of its first pass, if so few are allowed that this costs less. Gives
+   their number, or 0. `pass_cost` is for one column. */
+int64_t tm_take_allowed(tm_candidates *, int pass, tm_block block, double pass_cost);
 
 /* A shard's copies from this line on. */
 static inline tm_copies tm_copies_of(const tm_job *job, const tm_shard *shard, int pass, int64_t line) {

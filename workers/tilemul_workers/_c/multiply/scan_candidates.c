@@ -122,3 +122,5 @@ void tm_finish_batches(tm_candidates *own) {
 void tm_finish_waiting(tm_candidates *own) {
     for (int pass = 0; pass < TM_IN_FULL; pass++) finish_waiting(own, pass), tm_finish_batches(own);
 }
+
+void tm_score_exactly(tm_candidates *own, const tm_hope *hope) { follow_up(own, TM_BY_BYTES, hope); }
