@@ -64,12 +64,12 @@ def _labels(rows: int) -> tuple[list[str], list[dict]]:
 def _settle(docs: tilemul.Collection) -> None:
     """Wait until the server has finished what it does in the background."""
     processes = psutil.Process().children()
-    for _ in range(100):
+    for _ in range(75):
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(0.3)
-        if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.025:
+        time.sleep(0.8)  # the server waits half a second between some steps
+        if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.05:
             return
-    print(f"\nThe server was still busy with {docs.name} after 30 s.\n")
+    print(f"\nThe server was still busy with {docs.name} after a minute.\n")
 
 
 def _loaded(tm: tilemul.Client, name: str, vectors: np.ndarray) -> tilemul.Collection:
@@ -160,6 +160,7 @@ def scattered(server: Server) -> None:
     for hits, its_scores, its_best in zip(docs.search(queries), scores, best, strict=True):
         assert hits.ids == [ids[at] for at in its_best]
         assert (hits.scores == its_scores).all()
+    _settle(docs)
     for query in queries[:_WARMING_SEARCHES]:
         docs.search(query)
         tm.topk(query, live.T, K, metric="cosine")

@@ -136,14 +136,17 @@ def test_replies_say_the_same_in_both_forms(ids):
     assert [rows.ids, rows.vectors.tolist(), rows.metadata, next] == list(expected.values())
     assert json.loads(bytes(replies.encode_rows(ids, vectors, texts, "7", binary=False))) == expected
 
-    none, every = replies.decode_hits(bytes(replies.encode_hits(ids, scores, texts, counts, binary=True)))
+    id_texts = [json.dumps(id).encode() for id in ids]
+    none, every = replies.decode_hits(
+        bytes(replies.encode_hits(id_texts, scores, texts, counts, binary=True))
+    )
     assert (none.ids, every.ids, every.scores.tolist(), every.metadata) == (
         [],
         ids,
         scores.tolist(),
         metadata,
     )
-    several = json.loads(bytes(replies.encode_hits(ids, scores, texts, counts, binary=False)))
+    several = json.loads(bytes(replies.encode_hits(id_texts, scores, texts, counts, binary=False)))
     assert several == {"ids": [[], ids], "scores": [[], scores.tolist()], "metadata": [[], metadata]}
-    single = json.loads(bytes(replies.encode_hits(ids, scores, None, None, binary=False)))
+    single = json.loads(bytes(replies.encode_hits(id_texts, scores, None, None, binary=False)))
     assert single == {"ids": ids, "scores": scores.tolist(), "metadata": None}

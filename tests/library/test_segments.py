@@ -62,7 +62,7 @@ def test_a_replay_takes_each_requests_own_mask(scheduler, kernel):
         expected = scheduler.multiply(search(whole[:2], whole, kernel=kernel, **masks))
         found = scheduler.multiply(search(whole[:2], Segments(parts), kernel=kernel, **masks))
         assert bits(found) == bits(expected)
-    assert scheduler.counters["replays"] == 7
+    assert scheduler.counters["replays"] == 8
 
 
 def test_with_a_centre_of_its_own_any_segment_can_be_replaced_alone(scheduler):

@@ -13,6 +13,9 @@ MOST_UNSEALED_BYTES = 512 << 10
 DEAD_SHARE = 0.2
 """A segment with more dead rows than this is written again without them."""
 
+QUIET_DEAD_SHARE = 0.05
+"""The same, in a pause of the writes to a collection that is searched, since a search reads dead rows too."""
+
 LEAST_DEAD_SHARE = 0.01
 """The same, once an upsert has found no room."""
 

@@ -18,6 +18,7 @@ from tilemul._contract.wire.collection_requests import Search
 from tilemul_service._collections import gathering
 from tilemul_service._collections.context import Context
 from tilemul_service._collections.filters import EVERY_ROW, Filter
+from tilemul_service._collections.labels import parsed
 from tilemul_service._collections.snapshot import Snapshot
 from tilemul_workers._product.mask import Mask, stacked
 from tilemul_workers._product.product import Product
@@ -42,10 +43,14 @@ class Query(NamedTuple):
 class Found(NamedTuple):
     """The hits of a search's queries, end to end."""
 
-    ids: list[Id]
+    id_texts: list[bytes]  # as JSON, like the metadata
     scores: Array
     metadata: list[bytes] | None
     counts: list[int]
+
+    @property
+    def ids(self) -> list[Id]:
+        return parsed(self.id_texts)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -156,14 +161,14 @@ def _is_quick(snapshot: Snapshot, where: Filter) -> bool:
 
 
 def found(snapshot: Snapshot, search: Search, scores: Array, positions: Array) -> Found:
-    is_hit = positions[:, : search.k] >= 0
-    hits = positions[:, : search.k][is_hit].tolist()
-    return Found(
-        snapshot.ids(hits),
-        scores[:, : search.k][is_hit],
-        snapshot.metadata(hits) if search.with_metadata else None,
-        is_hit.sum(axis=1).tolist(),
-    )
+    if positions.shape[1] > search.k:
+        scores, positions = scores[:, : search.k], positions[:, : search.k]
+    hits, counts = positions.ravel().tolist(), [positions.shape[1]] * len(positions)
+    if -1 in hits:
+        is_hit = positions >= 0
+        hits, scores, counts = positions[is_hit].tolist(), scores[is_hit], is_hit.sum(axis=1).tolist()
+    metadata = snapshot.metadata(hits) if search.with_metadata else None
+    return Found(snapshot.id_texts(hits), scores.ravel(), metadata, counts)
 
 
 def nothing(context: Context, metric: str, like: Array, search: Search) -> Found:

@@ -148,6 +148,9 @@ class Snapshot:
         runs = (positions[at : at + PARSED_AT_ONCE] for at in range(0, len(positions), PARSED_AT_ONCE))
         return [id for run in runs for id in parsed(self._texts(run, "ids"))]
 
+    def id_texts(self, positions: Sequence[int]) -> list[bytes]:
+        return list(map(bytes, self._texts(positions, "ids")))
+
     def metadata(self, positions: Sequence[int]) -> list[bytes]:
         """Each row's JSON text."""
         texts = self._texts(positions, "metadata")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from tilemul._contract.errors import Error, NotFoundError
 from tilemul_service._collections.collection import Collection
 from tilemul_service._collections.context import Context
+from tilemul_service._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
 from tilemul_service._process.logs import log
 from tilemul_workers._machine import heap
 
@@ -57,6 +58,8 @@ class Upkeep:
         if collection.merge():
             return True
         if time.monotonic() - changed > _QUIET_SECONDS:
+            if collection.is_searched and collection.merge(lambda now: to_purge(now, QUIET_DEAD_SHARE)):
+                return True
             collection.caught_up(changed)
             self._has_caught_up = True
         return False

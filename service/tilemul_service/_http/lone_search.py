@@ -4,12 +4,12 @@ It then needs no hop to a thread and back. If it comes again with only new queri
 (`express.py`), and neither its options nor its filter are read again.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 from tilemul._contract.wire.collection_replies import encode_hits
+from tilemul._contract.wire.collection_requests import Search
 from tilemul._contract.wire.places import arrays_at, find_places, short_header
 from tilemul._contract.wire.raw import Body, Buffer
 from tilemul_service._collections import searches
@@ -25,7 +25,7 @@ ON_LOOP_HITS = 1024
 
 def hits_body(query: Query, found: Found, *, binary: bool) -> Body:
     counts = None if query.search.single else found.counts
-    return encode_hits(found.ids, found.scores, found.metadata, counts, binary=binary)
+    return encode_hits(found.id_texts, found.scores, found.metadata, counts, binary=binary)
 
 
 class LoneSearch(NamedTuple):
@@ -48,8 +48,10 @@ class LoneSearch(NamedTuple):
         if not header or not (places := find_places({"queries": query.search.queries}, body, header)):
             return None
 
+        others = {name: value for name, value in vars(query.search).items() if name != "queries"}
+
         def answer(body: bytes) -> Answer | None:
-            search = dataclasses.replace(query.search, queries=arrays_at(places, body)["queries"])
+            search = Search(**others, queries=arrays_at(places, body)["queries"])
             if not np.isfinite(search.queries).all() or not (reply := self.reply(Query(search, query.where))):
                 return None
             return Answer(b"content-type: %b\r\n" % reply.media_type.encode(), bytes(reply), {})

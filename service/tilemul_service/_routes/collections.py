@@ -139,7 +139,7 @@ async def search_rows(request: Request, name: _Name) -> Response:
     def encode() -> Body:
         return hits_body(query, found, binary=binary)
 
-    is_short = len(found.ids) + len(found.counts) <= ON_LOOP_HITS
+    is_short = len(found.id_texts) + len(found.counts) <= ON_LOOP_HITS
     is_short = is_short and sum(map(len, found.metadata or ())) <= 16 * _ON_LOOP_BYTES
     return body_response(await _computed(encode, on_loop=is_short), {})
 

@@ -145,6 +145,24 @@ def test_a_narrow_filter_gathers_its_rows_unless_a_cached_scan_can_list_them(
     assert scheduler.counters["replays"] == replays
 
 
+def test_when_writes_pause_a_collection_that_is_searched_sheds_fewer_dead_rows(collections, docs):
+    collections.upkeep.start()
+    stores.delete(docs, range(500))
+    wait_until(lambda: docs.changed is None)
+    assert docs.snapshot().edges[-1] == 8000
+    stores.search(docs, VECTORS[:1])
+    stores.delete(docs, [500])
+    wait_until(lambda: docs.changed is None)
+    assert docs.snapshot().edges[-1] == 7499
+
+
+def test_the_search_after_a_write_is_the_only_one_that_is_planned(docs):
+    for row in range(3):
+        stores.upsert(docs, [row], VECTORS[:1])
+        assert [stores.search(docs, VECTORS[[at]]).ids[0] for at in (5, 6, 7)] == [5, 6, 7]
+    assert docs.context.scheduler.counters["plans"] == 3
+
+
 def test_a_centre_follows_rows_that_move_far(collections):
     docs = stores.create(collections, metric="euclidean")
     for shift in (0, 1000):

@@ -256,7 +256,10 @@ class Executor:
             assembly.add(bounds, tile.run(view_of(narrow), assembly.target(bounds)))
             run.record("tile", start, plan.extent(bounds))
             run.advance(share / len(plan.tiles))
-        if key is not None and plan.tiles and can_replay(plan, tile) and self._replays.has_seen(key):
+        if key is None or not plan.tiles or not can_replay(plan, tile):
+            return
+        # Each change to a growing matrix makes a new key, though its searches are known to come again.
+        if len(plan.wide.segments) > 1 or self._replays.has_seen(key):
             held = [shard for shard in shards if isinstance(shard, Shard)]
             replay = Replay(run.product, plan, tile, view_of(shards[0]))
             self._replays.keep(key, replay, self._backend.nodes(), held)

@@ -15,6 +15,7 @@ tensor `counts` says how many each query has.
 The server gives metadata as the JSON text that it stored, so it parses none.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ import pydantic_core
 from pydantic import BaseModel, Field
 
 from tilemul._contract.collections import Id
-from tilemul._contract.dtypes import Array
+from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import json_arrays, tensors
 from tilemul._contract.wire.collection_requests import id_tensor, lines
@@ -95,41 +96,61 @@ def encode_rows(
 def decode_rows(body: Buffer) -> tuple[Rows, str | None]:
     """The rows in a binary reply, and where the next page starts."""
     file = tensors.decode(body)
-    rows = Rows(_values(file.array("ids")), file.array("vectors"), _values(file.array("metadata")))
+    rows = Rows(_values(file, "ids"), file.array("vectors"), _values(file, "metadata"))
     return rows, file.metadata.get("next")
 
 
 def encode_hits(
-    ids: Sequence[Id],
+    ids: Sequence[bytes],
     scores: Array,
     texts: Sequence[bytes] | None,
-    counts: Sequence[int] | Array | None,
+    counts: Sequence[int] | None,
     *,
     binary: bool,
 ) -> Body:
-    """The hits of all queries end to end, with how many each has. `counts` is None for one vector."""
+    """The hits of all queries end to end, with ids as JSON text too. `counts` is None for one vector."""
     if binary:
-        arrays = {"ids": _padded(id_tensor(ids)), "scores": scores}
-        if texts is not None:
-            arrays["metadata"] = _padded(lines(texts))
-        if counts is not None:
-            arrays["counts"] = np.asarray(counts, np.int64)
-        return tensors.encode_again(arrays)
-    parts = _parts([len(ids)] if counts is None else counts)
+        parts = (
+            b"" if counts is None else np.array(counts, np.int64).tobytes(),
+            scores.tobytes(),
+            _padded_lines(ids),
+            b"" if texts is None else _padded_lines(texts),
+        )
+        queries, text_bytes = (
+            None if counts is None else len(counts),
+            None if texts is None else len(parts[3]),
+        )
+        header = _hits_header(scores.dtype, queries, len(scores), len(parts[2]), text_bytes)
+        return Body(tensors.MEDIA_TYPE, b"".join((header, *parts)))
+    spans = _parts([len(ids)] if counts is None else counts)
     members = (
-        [json_arrays.dumps(ids[part]) for part in parts],
-        [json_arrays.dumps(scores[part]) for part in parts],
-        None if texts is None else [_list(texts[part]) for part in parts],
+        [_list(ids[span]) for span in spans],
+        [json_arrays.dumps(scores[span]) for span in spans],
+        None if texts is None else [_list(texts[span]) for span in spans],
     )
     joined = (b"null" if each is None else each[0] if counts is None else _list(each) for each in members)
     return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"scores":%s,"metadata":%s}' % tuple(joined))
 
 
+def _padded_lines(texts: Sequence[bytes]) -> bytes:
+    """They end in spaces, so that replies have few lengths, and both ends know their headers already."""
+    text = b"\n".join(texts)
+    return text + b" " * (-len(text) % max(64, 1 << len(text).bit_length() >> 3))
+
+
+@functools.lru_cache(maxsize=256)
+def _hits_header(dtype: DType, *lengths: int | None) -> bytes:
+    """The tensors follow it in this order, since none is wider than the one before."""
+    kinds = {"counts": DTYPES["int64"], "scores": dtype, "ids": DTYPES["uint8"], "metadata": DTYPES["uint8"]}
+    listed = zip(kinds.items(), lengths, strict=True)
+    return tensors.header({name: ((count,), kind) for (name, kind), count in listed if count is not None})[0]
+
+
 def decode_hits(body: Buffer) -> Hits | list[Hits]:
     """The hits in a binary reply."""
     file = tensors.decode(body)
-    ids, scores = _values(file.array("ids")), file.array("scores")
-    metadata = _values(file.array("metadata")) if "metadata" in file.entries else None
+    ids, scores = _values(file, "ids"), file.array("scores")
+    metadata = _values(file, "metadata") if "metadata" in file.entries else None
     if "counts" not in file.entries:
         return Hits(ids, scores, metadata)
     return [
@@ -138,15 +159,7 @@ def decode_hits(body: Buffer) -> Hits | list[Hits]:
     ]
 
 
-def _padded(tensor: Array) -> Array:
-    """Text ends in spaces, so that replies have few lengths, and both ends know their headers already."""
-    if tensor.dtype != np.uint8:
-        return tensor
-    step = max(64, 1 << len(tensor).bit_length() >> 3)
-    return np.frombuffer(tensor.tobytes() + b" " * (-len(tensor) % step), np.uint8)
-
-
-def _parts(counts: Sequence[int] | Array) -> list[slice]:
+def _parts(counts: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
@@ -154,7 +167,9 @@ def _list(texts: Sequence[bytes]) -> bytes:
     return b"[%s]" % b",".join(texts)
 
 
-def _values(tensor: Array) -> list[Any]:
-    if tensor.dtype != np.uint8:
-        return list(tensor.tolist())
-    return list(pydantic_core.from_json(b"[%s]" % tensor.tobytes().replace(b"\n", b",")))
+def _values(file: tensors.TensorFile, name: str) -> list[Any]:
+    if (entry := file.entries.get(name)) is None or entry.code != "U8":
+        return list(file.array(name).tolist())
+    text = b"[%b]" % bytes(file.buffer[entry.start : entry.stop])
+    values: list[Any] = pydantic_core.from_json(text.replace(b"\n", b","))
+    return values

@@ -1,5 +1,6 @@
 """Creating, changing and searching collections. What one request cannot take goes in batches."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
@@ -31,6 +32,11 @@ _QUICK_ROWS = 256  # so few are checked on the event loop, sooner than a thread 
 def _path(name: object, *action: str) -> str:
     if not isinstance(name, str):
         raise InvalidRequestError(f"a collection's name is a string, not {repr(name)[:60]}")
+    return _checked_path(name, *action)
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_path(name: str, *action: str) -> str:
     check_name(name)
     return target("collections", name, *action)
 

@@ -76,16 +76,13 @@ static void check_copies(tm_candidates *own, const tm_block *chunk, int64_t row,
     double plain[MOST_COLUMNS], bounds[MOST_COLUMNS];
     for (int64_t at = 0; at < chunk->columns; at++) sums[at] = hopeless;
     sum_copies(own, chunk, row, listed, count, sums);
-    const tm_query *query = &own->queries->for_words[row];
     tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], TM_BY_BYTES, chunk->line);
-    job->kernel->loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, plain);
+    job->kernel->loops->bound(job->narrow_type, &own->queries->for_words[row].bound, &lines, chunk->columns, sums, plain);
     job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
     int64_t found = tm_heap_filter(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
     for (const int32_t *hit = hits; hit < hits + found; hit++) {
         tm_hope hope = hope_at(chunk, row, *hit);
-        tm_copies line = tm_later_copies(lines, *hit);
-        hope.key = tm_candidate_at(job, (char *)bounds, *hit, 0).key;
-        tm_consider(own, TM_BY_BYTES, hope, &query->estimate, &line, sums[*hit]);
+        if (tm_heap_may_take(job, row, tm_candidate_at(job, (char *)bounds, *hit, hope.column))) tm_score_exactly(own, &hope);
     }
 }
 
