@@ -86,12 +86,11 @@ def sparse_sharding(
 ) -> Sharding:
     """Shards with nearly equal numbers of entries, over the whole depth. Only bands heed `other_lines`."""
     whole = ShardLayout(form, dtype, len(line_starts) - 1, depth, nonzeros=int(line_starts[-1]))
-    # Each row looks its terms up again in each shard of posting lists, so those are larger.
-    nbytes = max(whole.nbytes // (1 if form in ("csr", "bands") else 2), line_starts.nbytes)
-    count = ceil_div(nbytes, shard_bytes)
     if form == "bands":
         whole = whole._replace(panel_lines=band_lines(whole, other_lines))
-        count = max(count, least_shards(whole, line_starts))
+        count = max(ceil_div(whole.nbytes, shard_bytes), least_shards(whole, line_starts))
+    else:  # each row looks its terms up again in each shard of posting lists, so those are larger
+        count = ceil_div(max(whole.nbytes // (1 if form == "csr" else 2), line_starts.nbytes), shard_bytes)
     edges = tuple(np.unique(balanced_edges(line_starts, count)).tolist())
     layouts = tuple(
         whole._replace(lines=stop - start, nonzeros=int(line_starts[stop] - line_starts[start]))
