@@ -17,6 +17,7 @@ import torch
 import tilemul
 from benchmarks.harness import Outcome, check, heading, normal, row
 from tilemul_workers._cuda.engine import GpuEngine
+from tilemul_workers._cuda.operands import WideLines
 from tilemul_workers._cuda.scores import Scores
 from tilemul_workers._cuda.start import open_gpu
 from tilemul_workers._engine.forms import ShardLayout, pack_shard
@@ -87,7 +88,7 @@ def _on_the_card(gpu: GpuEngine, scheme: str, a: np.ndarray, b: np.ndarray) -> t
 
     def multiply() -> None:
         with gpu.working() as space:
-            scores = Scores(space, tile, buffers[0], buffers[1:])
+            scores = Scores(space, tile, buffers[0], WideLines(space, tile, buffers[1:]))
             heights, runs = scores.pieces(tile.rows, len(a))
             for run in runs:
                 for rows in heights:

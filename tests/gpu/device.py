@@ -15,8 +15,13 @@ import pytest
 MODE = os.environ.get("GPU_TESTS")
 IS_THOROUGH, IS_REAL = MODE is not None, MODE == "card"
 
-thorough = pytest.mark.skipif(not IS_THOROUGH, reason="`make check-cuda` runs it")
 emulated = pytest.mark.skipif(IS_REAL, reason="it steers the emulator")
+
+
+def thorough(test):
+    """Leaves a test out of the quick part."""
+    test.__test__ = IS_THOROUGH
+    return test
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import pytest
 from tests.gpu.device import emulated, thorough
 from tilemul_workers._generator.cuda import ENTRIES
 
-pytestmark = [thorough, emulated]
 
-
+@thorough
+@emulated
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_keeps_to_its_registers(capability):
     from tilemul_workers._cuda.compiler import compile_kernels

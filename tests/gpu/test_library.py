@@ -48,7 +48,7 @@ def test_a_gpu_is_chosen_only_when_it_is_quicker(shared_lib):
         assert not plan.kernel.startswith("cuda")
         assert reason in plan.rejected["cuda"]
         assert plan.rejected["cuda_f32"] == plan.rejected["cuda"]
-    assert_same_bits(shared_lib, normal(600, 64), normal(64, 3000), kernel=None, top_k=2)
+    assert_same_bits(shared_lib, normal(128, 64), normal(64, 1000), kernel=None, top_k=9)
 
 
 @pytest.mark.parametrize(

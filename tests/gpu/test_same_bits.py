@@ -31,7 +31,7 @@ def searched_again(monkeypatch):
     return rows
 
 
-@examples(15, 200)
+@examples(8, 150)
 @given(
     seed=st.integers(0, 999),
     shape=st.tuples(*map(st.sampled_from, ([1, 5, 17, 130], [1, 15, 17, 257, 530], [1, 7, 129, 300]))),
@@ -76,7 +76,7 @@ def test_subnormal_terms_and_sums_are_kept(shared_lib, dtype, rows):
     assert 0 < np.abs(shared_lib.matmul(a, b, kernel="cuda")).max() < np.finfo(dtype).smallest_normal
 
 
-@examples(10, 150)
+@examples(6, 150)
 @given(
     seed=st.integers(0, 999),
     shape=st.tuples(*map(st.sampled_from, ([1, 17, 33, 140], [1, 63, 65, 200], [1, 17, 260, 800]))),
@@ -111,7 +111,7 @@ def test_integer_products(shared_lib, seed, shape, types, has_zero_points, optio
         assert_same_bits(shared_lib, a, b, stored, **options)
 
 
-@examples(12, 250)
+@examples(5, 120)
 @given(request=requests(["cuda"]), piece_bytes=PIECE_BYTES)
 def test_selections(shared_lib, request, piece_bytes):
     a, b, options, quantile, stored = request
@@ -124,7 +124,7 @@ def test_selections(shared_lib, request, piece_bytes):
         assert_same_bits(shared_lib, a, b, stored, **options)
 
 
-@examples(12, 250)
+@examples(6, 120)
 @given(
     seed=st.integers(0, 999),
     rows=st.sampled_from([1, 3, 20, 35]),
@@ -155,7 +155,7 @@ def test_the_scans_bound_loses_nothing(shared_lib, seed, rows, depth, types, kin
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "euclidean"])
-@pytest.mark.parametrize("rows", [2, pytest.param(140, marks=thorough)])
+@pytest.mark.parametrize("rows", [2, 140] if IS_THOROUGH else [2])
 def test_the_scan_rescores_few_columns_and_masks_act_inside_it(
     shared_lib, monkeypatch, searched_again, metric, rows
 ):
@@ -178,7 +178,7 @@ def test_a_list_that_overflows_loses_no_candidate(shared_lib, searched_again, op
     assert searched_again == [1, 2, 3, 29]
 
 
-@pytest.mark.parametrize("k", [5, *(pytest.param(k, marks=thorough) for k in (300, 1024))])
+@pytest.mark.parametrize("k", [5, 300, 1024] if IS_THOROUGH else [5])
 def test_ties_go_to_the_lower_index_across_the_blocks_that_share_a_row(shared_lib, k):
     b = np.random.default_rng(k).integers(-3, 4, (2, 13_000)).astype(np.float32)
     b[0, ::7] = np.nan

@@ -7,8 +7,11 @@ import sys
 
 import httpx
 import pytest
+from playwright.sync_api import expect
 
 import tilemul
+from tests.clusters import running_cluster
+from tests.end_to_end.test_dashboard import browser, page  # noqa: F401
 from tests.gpu import emulator
 from tests.gpu.device import emulated, thorough
 from tests.gpu.products import normal, outcome
@@ -76,6 +79,14 @@ def test_status_names_the_device(tm):
 
 
 @thorough
+def test_so_does_the_dashboard(tm, page):  # noqa: F811
+    page.goto(tm.url)
+    expect(page.locator("#workers")).to_contain_text("GPU 0: Emulated GPU")
+    expect(page.locator("#workers")).to_contain_text("is not used: the NVIDIA driver lists only 1")
+    expect(page.locator("#worker-count")).to_contain_text("1 thread and 1 GPU on 1 node")
+
+
+@thorough
 def test_a_collection_is_searched_on_the_gpu_once_that_is_quicker(tm):
     rows, queries, before = normal(9000, 64), normal(400, 64), count(tm, "gpu_products")
     collection = tm.create_collection("rows", dim=64, metric="dot")
@@ -103,7 +114,10 @@ def test_the_cpu_takes_over_a_product_whose_gpu_fails(fault, how):
         tilemul.Client(server.url) as tm,
     ):
         a, b, [worker] = normal(2, 30), normal(30, 70), gpu_workers(tm)
-        fault.touch() if how == "fault" else os.kill(worker.pid, signal.SIGSTOP)
+        if how == "fault":
+            fault.touch()
+        else:
+            os.kill(worker.pid, signal.SIGSTOP)
         job = tm.submit(a, b, kernel="cuda")
         if how == "death":
             wait_until(lambda: tm.job(job.id).state == "running")
@@ -112,3 +126,11 @@ def test_the_cpu_takes_over_a_product_whose_gpu_fails(fault, how):
         fault.unlink(missing_ok=True)
         assert count(tm, "gpu_fallbacks") == 1
         wait_until(lambda: [x for x in gpu_workers(tm) if x.pid != worker.pid])
+
+
+@thorough
+def test_a_worker_node_adds_its_gpu():
+    with running_cluster(2, *SMALL, "--gpus", 1, service_flags=("--gpus", 0), env=environment()) as cluster:
+        [worker] = wait_until(lambda: gpu_workers(cluster.tm))
+        assert worker.pid in cluster.pids(1)
+        assert_gpu_computes(cluster.tm, normal(2, 300), normal(300, 1100), top_k=2)

@@ -26,8 +26,8 @@ def struct(name: str, **fields: Any) -> Any:
 
 
 def selection_of(scan: Any) -> Any:
-    """The `Selection` inside a `Scan`, as a struct that can be launched."""
-    return _ffi.addressof(scan, "selection")
+    """The `Selection` with which a `Scan` begins, as a struct that can be launched."""
+    return _ffi.cast("Selection *", scan)
 
 
 class ArgumentList:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cuda.collectors import SELECTORS, fetch_all
 from tilemul_workers._cuda.copies import Uploads
-from tilemul_workers._cuda.operands import Resident
+from tilemul_workers._cuda.operands import Resident, WideLines
 from tilemul_workers._cuda.scores import Scores
 from tilemul_workers._cuda.searches import search_by_scan, search_plainly
 from tilemul_workers._cuda.workspace import KEPT_PIECES, Workspace
@@ -71,8 +71,7 @@ class GpuEngine:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         """As `Engine.run`. Each buffer may be on the host, or come from `hold`."""
-        with self.working() as space:
-            return _outputs(Scores(space, tile, buffers[0], buffers[1:]), out)
+        return self.bind(tile, buffers[1:]).run(buffers[0], out)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[Workspace]:
@@ -119,11 +118,15 @@ def _outputs(scores: Scores, out: Array | None) -> Arrays:
 
 
 class GpuJob:
-    """A tile bound on a GPU. Its shards are there already, and all else is sent with each use."""
+    """A tile bound on a GPU. What does not lie there is sent with each use."""
 
     def __init__(self, engine: GpuEngine, tile: Tile, shards: Sequence[Array]) -> None:
         self._engine, self.tile, self._shards = engine, tile, shards
+        self._wide: WideLines | None = None
         self.own_bytes = sum(values.nbytes for values in tile.epilogue.channels().values())
 
     def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        return self._engine.run(self.tile, [narrow, *self._shards], out)
+        with self._engine.working() as space:
+            if self._wide is None or not self._wide.are_resident:
+                self._wide = WideLines(space, self.tile, self._shards)
+            return _outputs(Scores(space, self.tile, narrow, self._wide), out)

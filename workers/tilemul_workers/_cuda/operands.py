@@ -1,14 +1,17 @@
 """A tile's sides, epilogue and mask as the GPU finds them. What is still on the host is sent first."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array, is_float
-from tilemul_workers._cuda.arguments import TYPE_CODES
+from tilemul_workers._cuda.arguments import SCANNED_SHARD, TYPE_CODES
 from tilemul_workers._cuda.workspace import Workspace
 from tilemul_workers._engine.forms import ShardLayout
+from tilemul_workers._engine.gpu_shapes import BLOCK_LINES
+from tilemul_workers._engine.rounding import ceil_div
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._product.epilogue import Epilogue
 from tilemul_workers._product.mask import Mask
@@ -52,15 +55,28 @@ class WideRun(NamedTuple):
         ]
 
 
-def wide_runs(space: Workspace, tile: Tile, shards: Sequence[Array]) -> list[WideRun]:
-    runs, first = [], -tile.columns.start
-    for index, (layout, shard) in enumerate(zip(tile.wide, shards, strict=True)):
-        if columns := range(max(first, 0), min(first + layout.lines, len(tile.columns))):
-            if not isinstance(shard, Resident):
-                shard = Resident.at(space.copy(f"wide {index}", shard[: layout.nbytes]))
-            runs.append(WideRun(layout, shard, columns.start - first, columns))
-        first += layout.lines
-    return runs
+class WideLines:
+    """The tile's columns, in runs. If they `are_resident`, they serve its next use too."""
+
+    def __init__(self, space: Workspace, tile: Tile, shards: Sequence[Array]) -> None:
+        self.runs: list[WideRun] = []
+        self.are_resident, first = all(isinstance(shard, Resident) for shard in shards), -tile.columns.start
+        for index, (layout, shard) in enumerate(zip(tile.wide, shards, strict=True)):
+            if columns := range(max(first, 0), min(first + layout.lines, len(tile.columns))):
+                if not isinstance(shard, Resident):
+                    shard = Resident.at(space.copy(f"wide {index}", shard[: layout.nbytes]))
+                self.runs.append(WideRun(layout, shard, columns.start - first, columns))
+            first += layout.lines
+
+    @functools.cached_property
+    def scanned(self) -> tuple[Array, int]:
+        """A `ScannedShard` for each run, and how many blocks they have in all."""
+        table, blocks = [], 0
+        for run in self.runs:
+            parts = run.part("rows"), run.part("fragments"), run.part("facts")
+            table.append((*parts, run.columns.start, len(run.columns), blocks, 0))
+            blocks += ceil_div(len(run.columns), BLOCK_LINES)
+        return np.array(table, SCANNED_SHARD), blocks
 
 
 class NarrowRows:

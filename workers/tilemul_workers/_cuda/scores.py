@@ -1,14 +1,13 @@
 """The plain product: all of a tile's scores, a piece at a time, in the GPU's memory."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array, is_float
 from tilemul_workers._cuda.arguments import TYPE_CODES, struct
-from tilemul_workers._cuda.operands import Fields, NarrowRows, WideRun, epilogue_fields, lines_at, wide_runs
+from tilemul_workers._cuda.operands import Fields, NarrowRows, WideLines, WideRun, epilogue_fields, lines_at
 from tilemul_workers._cuda.workspace import Workspace
 from tilemul_workers._engine import gpu_shapes as shapes
 from tilemul_workers._engine.gpu_forms import fragment_depth, row_depth
@@ -46,9 +45,9 @@ def cut(lines: range, most: int) -> list[range]:
 class Scores:
     """One use of a tile. It also holds what the scan shares with the plain product."""
 
-    def __init__(self, space: Workspace, tile: Tile, narrow: Array, shards: Sequence[Array]) -> None:
+    def __init__(self, space: Workspace, tile: Tile, narrow: Array, wide: WideLines) -> None:
         self.space, self.tile, scheme = space, tile, SCHEMES[tile.scheme]
-        self.wide, self.narrow = wide_runs(space, tile, shards), NarrowRows(space, tile, narrow)
+        self.wide, self.narrow = wide, NarrowRows(space, tile, narrow)
         self.epilogue = epilogue_fields(space, tile.epilogue)
         self.sums_dtype = self.narrow.dtype if scheme.kind == "scan" else DTYPES[scheme.sums]
         self.sums = "float64" if self.sums_dtype.itemsize == 8 else "float32"
@@ -60,7 +59,7 @@ class Scores:
         """These rows, and all the wide lines, in pieces whose pairs `compute` can take."""
         piece_bytes, unit = self.space.piece_bytes, shapes.BLOCK_LINES
         by_depth = 2 * piece_bytes // (row_depth(self.tile.depth) * self.sums_dtype.itemsize)
-        scores, widest = piece_bytes // 8, round_up(max(len(run.columns) for run in self.wide), unit)
+        scores, widest = piece_bytes // 8, round_up(max(len(run.columns) for run in self.wide.runs), unit)
         height = min(by_depth, max(min(_SQUARISH_ROWS, scores // unit), scores // widest))
         height = max(height // shapes.PANEL_LINES, 1) * shapes.PANEL_LINES
         width = scores // min(height, len(rows))
@@ -71,7 +70,7 @@ class Scores:
         else:
             height = min(height, most_result_rows)
         return cut(rows, height), [
-            piece for run in self.wide for piece in run.pieces(max(width // unit, 1) * unit)
+            piece for run in self.wide.runs for piece in run.pieces(max(width // unit, 1) * unit)
         ]
 
     def compute(self, rows: range, wide: WideRun, name: str) -> Piece:

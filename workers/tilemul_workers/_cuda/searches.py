@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array
-from tilemul_workers._cuda.arguments import SCANNED_SHARD, TYPE_CODES, selection_of, struct
+from tilemul_workers._cuda.arguments import TYPE_CODES, selection_of, struct
 from tilemul_workers._cuda.collectors import Selector
 from tilemul_workers._cuda.operands import WideRun, lines_at
 from tilemul_workers._cuda.scores import Scores, byte_block_rows, cut
@@ -66,18 +66,6 @@ def _quantize(space: Workspace, run: WideRun) -> None:
     run.shard.is_quantized = True
 
 
-def _shard_table(scores: Scores) -> tuple[int, int]:
-    """Its address, and how many blocks the shards have."""
-    table, blocks = [], 0
-    for run in scores.wide:
-        if not run.shard.is_quantized:
-            _quantize(scores.space, run)
-        parts = run.part("rows"), run.part("fragments"), run.part("facts")
-        table.append((*parts, run.columns.start, len(run.columns), blocks, 0))
-        blocks += ceil_div(len(run.columns), BLOCK_LINES)
-    return scores.space.copy("shards", np.array(table, SCANNED_SHARD)), blocks
-
-
 def _chunks(blocks: int, k: int, *, has_few_rows: bool) -> Iterator[range]:
     """A threshold's bar never rises, so it takes one. Every column of a top-k's first is a candidate."""
     growth = _GROWTH_FOR_FEW_ROWS if has_few_rows else _GROWTH
@@ -97,13 +85,15 @@ def _runs_around(overflowed: Array) -> list[range]:
 def search_by_scan(scores: Scores, selector: Selector) -> None:
     """A row whose list of candidates overflows is searched again, by the plain product."""
     space, tile, k = scores.space, scores.tile, selector.k
-    shards, blocks = _shard_table(scores)
+    for wide in scores.wide.runs:
+        if not wide.shard.is_quantized:
+            _quantize(space, wide)
     roomy = min(space.piece_bytes // (_CANDIDATE_BYTES * len(tile.rows)), _MOST_CAPACITY)
     capacity = min(len(tile.columns), max(_LEAST_CAPACITY, _CANDIDATES_PER_K * k, roomy))
     row_bytes = max(capacity * _CANDIDATE_BYTES, tile.depth * scores.sums_dtype.itemsize)
     most, tall = max(1, min(selector.most_rows, 2 * space.piece_bytes // row_bytes)), BYTE_BLOCK_ROWS[-1]
     for rows in cut(range(len(tile.rows)), most // tall * tall or most):
-        counts = _scan(scores, selector, rows, shards, blocks, capacity)
+        counts = _scan(scores, selector, rows, capacity)
         overflowed = selector.fetch((counts, 4 * len(rows)))[0].view(np.int32) > capacity
         if not overflowed.any():
             selector.take()
@@ -116,10 +106,11 @@ def search_by_scan(scores: Scores, selector: Selector) -> None:
             search_plainly(scores, selector, rows[run.start : run.stop])
 
 
-def _scan(scores: Scores, selector: Selector, rows: range, shards: int, blocks: int, capacity: int) -> int:
+def _scan(scores: Scores, selector: Selector, rows: range, capacity: int) -> int:
     """Queues these rows' whole search, with no wait between chunks. Gives the address of their counts."""
     space, tile, count = scores.space, scores.tile, len(rows)
-    fragments, facts = scores.fragments("quantize", rows, _FACTS_BYTES, _centre(scores.wide[0]))
+    shards, blocks = scores.wide.scanned
+    fragments, facts = scores.fragments("quantize", rows, _FACTS_BYTES, _centre(scores.wide.runs[0]))
     lists = {
         "candidates": space.scratch("candidates", 4 * count * capacity),
         "scores": space.scratch("scores 0", tile.epilogue.out_dtype.itemsize * count * capacity),
@@ -130,8 +121,8 @@ def _scan(scores: Scores, selector: Selector, rows: range, shards: int, blocks: 
         "Scan",
         selection=selector.begin(rows, 0) | lists,
         epilogue=scores.epilogue,
-        shards=shards,
-        shard_count=len(scores.wide),
+        shards=space.lasting_copy("shards", shards),
+        shard_count=len(shards),
         queries=scores.widened(rows),
         query_fragments=fragments,
         query_facts=facts,
@@ -141,6 +132,7 @@ def _scan(scores: Scores, selector: Selector, rows: range, shards: int, blocks: 
         fragment_depth=fragment_depth(tile.depth),
         wide_type=TYPE_CODES[DTYPES[tile.wide[0].dtype]],
     )
+    selection = selection_of(job)
     height, rescoring = byte_block_rows(count), selector.blocks_a_row(capacity)
     aim, scan, rescore = f"aim_{scores.sums}", f"scan_{scores.sums}_{height}", f"rescore_{scores.variant}"
     for chunk in _chunks(blocks, selector.k, has_few_rows=height == BYTE_BLOCK_ROWS[0]):
@@ -148,6 +140,6 @@ def _scan(scores: Scores, selector: Selector, rows: range, shards: int, blocks: 
         space.launch(aim, job, ceil_div(count, THREADS))
         space.launch(scan, job, space.resident_blocks(scan, len(chunk) * ceil_div(count, height)))
         space.launch(rescore, job, rescoring, count)
-        selector.offer(selection_of(job))
-        job.selection.is_fresh = False
+        selector.offer(selection)
+        selection.is_fresh = False
     return lists["counts"]

@@ -56,7 +56,9 @@ class Workspace:
     def lasting_copy(self, name: str, array: Array) -> int:
         """As `copy`, for an array that never changes: the last one of this name is not sent again."""
         last = self._lasting.pop(name, None)  # which has kept its address from being reused
-        is_there = last is not None and last.__array_interface__ == array.__array_interface__
+        is_there = last is array or (
+            last is not None and last.__array_interface__ == array.__array_interface__
+        )
         address = self._scratch[name][0] if is_there else self.copy(name, array)
         self._lasting[name] = array
         return address

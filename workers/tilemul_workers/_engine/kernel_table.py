@@ -27,7 +27,7 @@ CPU = Device("cpu", True, 20e9, 2e9, 2e9, 2e9, 0.25)
 # The reference keeps integers exact with Python's own, and sorts whole rows to select.
 NUMPY = Device("numpy", False, 20e9, 2e9, 5e6, 2e7, 0.01)
 # A whole card counts as one core. These rates only size tiles: `gpu_choice.py` goes by the card's own.
-GPU = Device("gpu", True, 1e12, 2e11, 2e11, 0, 0, 0.02, 256 << 20)
+GPU = Device("gpu", True, 1e12, 2e11, 5e11, 0, 0, 0.02, 256 << 20)
 GPU_FEATURES = frozenset({"cuda"})
 
 

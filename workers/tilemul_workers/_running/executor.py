@@ -203,6 +203,10 @@ class Executor:
         """Gives the outputs that `out` has no room for. These tiles make up `share` of the run's progress."""
         if plan.nodes[0].card is None:
             return self._run_plan(run, product, plan, out, share, key)
+        if key is None and plan.placement == "small" and product is run.product and run.out is None:
+            key = replay_key(
+                product, merge_key(product)
+            )  # what is small on a GPU need not look it beforehand
         result = self._fallback.attempt(
             run, plan, lambda: self._run_plan(run, product, plan, out, share, key)
         )

@@ -101,7 +101,7 @@ typedef struct {
 } ScannedShard;
 
 typedef struct {
-    Selection selection;
+    Selection selection; /* first, so that the same address launches `keep_best` */
     Epilogue epilogue;
     POINTER(const ScannedShard) shards;
     POINTER(const void) queries; /* widened */

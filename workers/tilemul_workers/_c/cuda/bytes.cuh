@@ -53,6 +53,7 @@ template <int ROWS> struct ByteBlock {
     static constexpr int WIDE = BLOCK_LINES / FRAGMENT_LINES / WARPS_ACROSS, NARROW = ROWS / FRAGMENT_LINES / WARPS_DOWN;
     static constexpr int OWN_COLUMNS = 2 * WIDE, OWN_ROWS = 4 * NARROW; /* one thread's */
     static constexpr int STAGE_WORDS = FRAGMENT_LINES * BYTE_STAGE_DEPTH / sizeof(Words); /* of 16 lines */
+    static_assert(STAGE_WORDS == 2 * 32, "a stage is two fragments deep");
 
     struct Stages {
         Words wide[STAGES][BLOCK_LINES / FRAGMENT_LINES * STAGE_WORDS], narrow[STAGES][ROWS / FRAGMENT_LINES * STAGE_WORDS];
@@ -72,45 +73,60 @@ template <int ROWS> struct ByteBlock {
         for (int at = 0; at < WIDE * 2 * NARROW * 4; at++) sums[at / (8 * NARROW)][at / 4 % (2 * NARROW)][at % 4] = 0;
     }
 
-    DEVICE void add(const Stages &stages, int slot) {
-        int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-        const Words *wide = stages.wide[slot] + warp % WARPS_ACROSS * WIDE * STAGE_WORDS + lane;
-        const Words *narrow = stages.narrow[slot] + warp / WARPS_ACROSS * NARROW * STAGE_WORDS + lane;
+    /* One of a stage's two fragments of depth. */
+    DEVICE void add(const Stages &stages, int slot, int half) {
+        int warp = threadIdx.x / 32, at = 32 * half + threadIdx.x % 32;
+        const Words *wide = stages.wide[slot] + warp % WARPS_ACROSS * WIDE * STAGE_WORDS + at;
+        const Words *narrow = stages.narrow[slot] + warp / WARPS_ACROSS * NARROW * STAGE_WORDS + at;
+        Words rows[NARROW], columns[WIDE];
 #pragma unroll
-        for (int at = 0; at < STAGE_WORDS; at += 32) {
-            Words rows[NARROW];
+        for (int j = 0; j < NARROW; j++) rows[j] = narrow[j * STAGE_WORDS];
 #pragma unroll
-            for (int j = 0; j < NARROW; j++) rows[j] = narrow[j * STAGE_WORDS + at];
+        for (int i = 0; i < WIDE; i++) columns[i] = wide[i * STAGE_WORDS];
 #pragma unroll
-            for (int i = 0; i < WIDE; i++) {
-                Words columns = wide[i * STAGE_WORDS + at];
+        for (int i = 0; i < WIDE; i++)
 #pragma unroll
-                for (int j = 0; j < 2 * NARROW; j++)
-                    add_byte_products(sums[i][j], columns.at, rows[j / 2].at[j % 2 * 2], rows[j / 2].at[j % 2 * 2 + 1]);
-            }
-        }
+            for (int j = 0; j < 2 * NARROW; j++)
+                add_byte_products(sums[i][j], columns[i].at, rows[j / 2].at[j % 2 * 2], rows[j / 2].at[j % 2 * 2 + 1]);
     }
 
-    /* Begins to copy one stage of some lines. Past the last fragment it repeats that one. */
-    template <int WORDS> static DEVICE void fetch(Words (&to)[WORDS], const Words *from, int lines, int stage, int stages) {
+    /* One thread's part in copying so many lines, stage after stage. Past the last fragment it repeats that one. */
+    template <int LINES> struct Feed {
+        static constexpr int WORDS = LINES / FRAGMENT_LINES * STAGE_WORDS, COPIES = (WORDS + THREADS - 1) / THREADS;
+        const char *next;
+        unsigned offsets[COPIES];
+
+        DEVICE void start(const Words *fragments, int lines, int stages) {
+            next = (const char *)(fragments + threadIdx.x % STAGE_WORDS);
 #pragma unroll
-        for (int start = 0; start < WORDS; start += THREADS) {
-            int at = start + threadIdx.x, fragment = lesser(at / STAGE_WORDS, (lines - 1) / FRAGMENT_LINES);
-            if (WORDS % THREADS == 0 || at < WORDS) begin_copy(to + at, from + ((fragment * stages + stage) * STAGE_WORDS + at % STAGE_WORDS));
+            for (int copy = 0; copy < COPIES; copy++) {
+                int fragment = lesser<int>((copy * THREADS + threadIdx.x) / STAGE_WORDS, (lines - 1) / FRAGMENT_LINES);
+                offsets[copy] = fragment * stages * STAGE_WORDS * sizeof(Words);
+            }
         }
-    }
+
+        DEVICE void fetch(Words (&stage)[WORDS]) {
+#pragma unroll
+            for (int copy = 0; copy < COPIES; copy++)
+                if (WORDS >= THREADS || threadIdx.x < WORDS) begin_copy(stage + copy * THREADS + threadIdx.x, next + offsets[copy]);
+            next += STAGE_WORDS * sizeof(Words);
+        }
+    };
 
     /* Sums this block's share of the tiles. The copies run on from one tile into the next, so that shallow lines
        do not wait for memory once a tile. `begin` and `end` are called by all threads, with a barrier between. */
     template <class TileAt, class Begin, class End>
     DEVICE void sum_tiles(Stages &shared, int tiles, int padded_depth, TileAt tile_at, Begin begin, End end) {
         int stages = padded_depth / BYTE_STAGE_DEPTH, ahead_number = blockIdx.x, ahead_stage = 0, slot = 0;
-        ByteTile ahead = {};
+        Feed<BLOCK_LINES> wide = {};
+        Feed<ROWS> narrow = {};
         auto fetch_next = [&](int into) {
             if (ahead_number < tiles) {
-                if (ahead_stage == 0) ahead = tile_at(ahead_number);
-                fetch(shared.wide[into], ahead.wide, ahead.columns, ahead_stage, stages);
-                fetch(shared.narrow[into], ahead.narrow, ahead.rows, ahead_stage, stages);
+                if (ahead_stage == 0) {
+                    ByteTile ahead = tile_at(ahead_number);
+                    wide.start(ahead.wide, ahead.columns, stages), narrow.start(ahead.narrow, ahead.rows, stages);
+                }
+                wide.fetch(shared.wide[into]), narrow.fetch(shared.narrow[into]);
                 if (++ahead_stage == stages) ahead_stage = 0, ahead_number += gridDim.x;
             }
             close_copy_group();
@@ -124,8 +140,9 @@ template <int ROWS> struct ByteBlock {
             for (int stage = 0; stage < stages; stage++) {
                 await_copy_groups<STAGES - 2>();
                 __syncthreads();
-                fetch_next(slot ? slot - 1 : STAGES - 1);
-                add(shared, slot);
+                add(shared, slot, 0);
+                fetch_next(slot ? slot - 1 : STAGES - 1); /* here, so that the tensor cores have work meanwhile */
+                add(shared, slot, 1);
                 slot = slot == STAGES - 1 ? 0 : slot + 1;
             }
             end(tile);
