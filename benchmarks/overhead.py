@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 import tilemul
-from benchmarks.harness import check, compare, dense_limit, heading, normal, race, row
+from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
 from tilemul._http.blocking import finish
 from tilemul._http.transport import Request
 from tilemul_service._process.settings import Settings
@@ -30,8 +30,14 @@ def _small_products(tm: tilemul.Client) -> None:
         import ray
 
         empty = cluster._roster.workers[0].actor.__ray_ready__
-        rival = {"`/healthz` and an empty Ray actor call": lambda: (health(), ray.get(empty.remote()))}
-        row('the same, `placement="workers"`', race(on_workers, rival, **_QUICK), round(1 / 1.5, 2))
+        parts = [health, lambda: ray.get(empty.remote())]
+        in_turn = {"`/healthz`, then an empty Ray actor call": lambda: [part() for part in parts]}
+        row('the same, `placement="workers"`', race(on_workers, in_turn, **_QUICK), round(1 / 1.5, 2))
+        # Each alone stays in the caches, which no path through both can.
+        first, second = (race(on_workers, {"": part}, rounds=5, burst=0.1) for part in parts)
+        ratios = [x + y for x, y in zip(first.ratios, second.ratios, strict=True)]
+        apart = Outcome(first.ours, "those two, timed apart", first.theirs + second.theirs, ratios)
+        row("the same", apart, round(1 / 1.5, 2))
 
 
 def _search(tm: tilemul.Client) -> None:

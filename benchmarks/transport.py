@@ -15,13 +15,13 @@ import tilemul
 from benchmarks.harness import check, heading, normal, race, row
 from tilemul._http.blocking import BlockingTransport
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Request
+from tilemul._http.transport import Request, Response
 
 _GOAL = 1 / 0.9
 _CPU_ROUNDS, _CALLS_A_ROUND = 15, 200
 
 
-class _StandardResponse:
+class _StandardResponse(Response):
     def __init__(self, reply: http.client.HTTPResponse) -> None:
         self.status, self._reply = reply.status, reply
         self.headers = {name.lower(): value for name, value in reply.headers.raw_items()}

@@ -20,6 +20,7 @@ from tests.wire import connect, metric, npy, put, raw_socket, whole_numbers, wor
 from tilemul._contract.options import Options
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.places import arrays_at, find_places, short_header
+from tilemul._http.incoming import Incoming
 from tilemul_service._ray import actor
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
@@ -250,4 +251,7 @@ def test_the_sdk_encodes_and_decodes_a_repeat_only_once(tm, http, monkeypatch):
     tm.topk(x, "repeated", 2)
     for name in ("encode_request", "decode_reply"):
         monkeypatch.delattr(messages, name)
-    assert tm.topk(-x, "repeated", 2)[0].tolist() == np.sort(-x @ WEIGHTS)[:, :-3:-1].tolist()
+    monkeypatch.delattr(Incoming, "read_into")  # a short reply comes with its head
+    values, _ = tm.topk(-x, "repeated", 2)
+    assert values.tolist() == np.sort(-x @ WEIGHTS)[:, :-3:-1].tolist()
+    assert (values.flags.writeable, values.flags.aligned) == (True, True)

@@ -93,7 +93,7 @@ class AsyncTransport:
             await pool.connections.aclose()
 
 
-class _Response:
+class _Response(Response):
     def __init__(self, endpoint: Endpoint, reply: httpx.Response, timeout: float | None) -> None:
         self.status = reply.status_code
         self.headers: Mapping[str, str] = reply.headers

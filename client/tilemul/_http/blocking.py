@@ -194,6 +194,7 @@ class _Response:
     ) -> None:
         self.status = reply.status
         self.headers: Mapping[str, str] = reply.headers
+        self.take_whole = reply.take_whole
         self._owner, self._socket, self._reply, self._reusable = owner, sock, reply, reusable
 
     async def read_into(self, window: memoryview) -> int:

@@ -8,7 +8,7 @@ A reply that breaks the protocol raises `ConnectionError`.
 import re
 import socket
 
-_READ_AHEAD_BYTES = 16 << 10
+_READ_AHEAD_BYTES = 64 << 10
 _MOST_HEAD_BYTES = 128 << 10
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) (\d{3})\b")
 _FIELD_NAME = re.compile(r"\r\n([^:\r]*):?")
@@ -41,6 +41,13 @@ class Incoming:
     def frees_socket(self) -> bool:
         """Whether the socket is ready for another request."""
         return self._stays_open and self._left == 0 and not self._more_chunks and not self._ahead
+
+    def take_whole(self) -> memoryview | None:
+        """The body in memory of its own, if it all came with the head."""
+        if self._left != len(self._ahead) or self._more_chunks:
+            return None
+        body, self._ahead, self._left = bytearray(self._ahead), b"", 0
+        return memoryview(body)
 
     def read_into(self, window: memoryview) -> int:
         """Fill some of `window`, and say how much: 0 at the end of the body."""

@@ -16,7 +16,7 @@ from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.transport import Request, Response, T
 
 
-class ThreadedUpload:
+class ThreadedUpload(Response):
     """One request, and then its `Response`. It holds one of `slots`, and a thread, until it is closed."""
 
     status: int
