@@ -98,24 +98,3 @@ def mkl_inspected(sparse, dense: np.ndarray) -> Call:
         call("set_mm_hint", handle, as_it_is, general, row_major, columns, 1_000_000)
     call("optimize", handle)
     return multiply
-
-
-def searchers(corpus: np.ndarray, k: int):
-    """Gives a function from queries to the rivals, each of which returns the k best scores."""
-    import faiss
-
-    torch = _torch()
-    faiss.omp_set_num_threads(THREADS)
-    index, tensor = faiss.IndexFlatIP(corpus.shape[1]), torch.from_numpy(corpus)
-    index.add(corpus)
-
-    def with_numpy(queries: np.ndarray) -> np.ndarray:
-        scores = queries @ corpus.T
-        best = np.take_along_axis(scores, np.argpartition(scores, -k)[:, -k:], axis=1)
-        return np.sort(best)[:, ::-1]
-
-    return lambda queries: {
-        "FAISS": lambda: index.search(queries, k)[0],
-        "NumPy": lambda: with_numpy(queries),
-        "PyTorch": lambda: torch.topk(torch.from_numpy(queries) @ tensor.T, k).values.numpy(),
-    }

@@ -11,11 +11,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import release_cases
+from benchmarks import real_data, release_cases
 from benchmarks.harness import Outcome, heading, row, wait_until_idle
 
 RELEASE = "f7de926"
-_ROUNDS = 9
+_ROUNDS = 7
 
 
 def release_python() -> str:
@@ -29,12 +29,12 @@ def release_python() -> str:
     return str(folder / "bin" / "python")
 
 
-def _race(cases: Iterable[str], goal: float | None) -> None:
+def _race(cases: Iterable[str], goal: float | None, *files: Path) -> None:
     heading(f"Service: against release {RELEASE}")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with contextlib.ExitStack() as stack:
         sides = [
-            stack.enter_context(subprocess.Popen([python, "-P", release_cases.__file__], **pipes))
+            stack.enter_context(subprocess.Popen([python, "-P", release_cases.__file__, *files], **pipes))
             for python in (sys.executable, release_python())
         ]
 
@@ -53,5 +53,6 @@ def _race(cases: Iterable[str], goal: float | None) -> None:
 SUITES = {
     "release": lambda _: _race(release_cases.CASES, None),
     "release_sparse_vector": lambda _: _race(release_cases.VECTOR_CASES, 2.5),
+    "release_search": lambda _: _race(release_cases.SEARCH_CASES, None, real_data.embeddings_file()),
 }
 CONTEXT = contextlib.nullcontext

@@ -31,8 +31,37 @@ def _crowd(tm):
     return lambda: list(pool.map(lambda _: ask(), range(256)))
 
 
-def _search(queries):
-    return lambda tm: functools.partial(tm.topk, _normal(queries, 384), tm.put(_normal(500_000, 384)).T, 10)
+@functools.cache
+def _embeddings():
+    """A corpus, and queries that are not in it."""
+    everything = np.load(sys.argv[1])
+    held_out = np.random.default_rng(0).choice(len(everything), 4096, replace=False)
+    return np.delete(everything, held_out, axis=0), everything[held_out]
+
+
+@functools.cache
+def _searched(tm, *, real):
+    """A corpus that has been searched for a while, by queries like it."""
+    corpus, queries = _embeddings() if real else (_normal(*_embeddings()[0].shape), _normal(16, 384))
+    stored, stop = tm.put(corpus).T, time.monotonic() + 6
+    while time.monotonic() < stop:
+        tm.topk(queries[:16], stored, 10)
+        time.sleep(0.02)
+    return stored
+
+
+def _search(count, *, real, real_queries):
+    def prepare(tm):
+        stored, queries = _searched(tm, real=real), _embeddings()[1] if real_queries else _normal(4096, 384)
+        batches = np.split(queries, len(queries) // count)[: max(4, 64 // count)]
+
+        def search_all():
+            return [tm.topk(batch, stored, 10) for batch in batches]
+
+        search_all.count = len(batches)
+        return search_all
+
+    return prepare
 
 
 def _sparse(tm):
@@ -52,6 +81,15 @@ VECTOR_CASES = {
     "2-D Poisson, a million unknowns, x a vector": _sparse_vector("poisson", 1000),
     "a power-law graph of a million nodes x a vector": _sparse_vector("power_law", 10**6, 10**7),
 }
+SEARCH_CASES = {
+    f"top 10, {data}, {count} queries": _search(count, real=real, real_queries=real_queries)
+    for data, real, real_queries in [
+        ("real embeddings", True, True),
+        ("queries unlike them", True, False),
+        ("Gaussian data", False, False),
+    ]
+    for count in (1, 16, 256)
+}
 CASES = {
     "1 x 64 x 64": _dense(1, 64),
     "8 x 4096 x 4096": _dense(8, 4096),
@@ -59,20 +97,19 @@ CASES = {
     "256 single rows x 4096 x 4096, from 32 threads": _crowd,
     "256 x 4096 x 4096": _dense(256, 4096),
     "4096 cubed": lambda tm: functools.partial(tm.matmul, *[tm.put(_normal(4096, 4096))] * 2),
-    **{f"top 10 of 500,000, {count} x 384 queries": _search(count) for count in (1, 16, 256)},
     "CSR 4096 x 4096 at 10%, x 256 columns": _sparse,
 }
 
 
 def main():
     with tilemul.local() as tm:
-        prepared = functools.cache(lambda case: (CASES | VECTOR_CASES)[case](tm))
+        prepared = functools.cache(lambda case: (CASES | VECTOR_CASES | SEARCH_CASES)[case](tm))
         for line in sys.stdin:
             call, times = prepared(line.strip()), []
             stop = time.perf_counter() + 0.3
             while (start := time.perf_counter()) < stop:
                 result = call()
-                times.append(time.perf_counter() - start)
+                times.append((time.perf_counter() - start) / getattr(call, "count", 1))
             print(statistics.median(times), hashlib.sha256(np.array(result)).hexdigest(), flush=True)
 
 

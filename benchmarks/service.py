@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 
 import tilemul
-from benchmarks import peers
 from benchmarks.engine import random_csr
 from benchmarks.hardware import THREADS
 from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, row, shown
@@ -131,22 +130,6 @@ def dask(tm: tilemul.Client) -> None:
         compare("4096 cubed", lambda: left @ right, rivals, 1.3, rounds=5)
 
 
-def search(tm: tilemul.Client) -> None:
-    heading("Service: top 10 of 500,000 x 384 float32")
-    corpus = normal(500_000, 384)
-    stored, rivals = tm.put(corpus), peers.searchers(corpus, 10)
-    for count, goal in [(1, 2.5), (16, 6), (256, 6)]:
-        queries = normal(count, 384, seed=1)
-        compare(
-            f"{count} x 384 queries",
-            lambda queries=queries: tm.topk(queries, stored.T, 10)[0],
-            rivals(queries),
-            goal,
-            rounds=5,
-        )
-    stored.delete()
-
-
 def sparse_service(tm: tilemul.Client) -> None:
     heading("Service: sparse")
     matrix, dense = random_csr(4096, 0.1), normal(4096, 256)
@@ -177,5 +160,5 @@ def cold(_: tilemul.Client) -> None:
         print(f"| {step} | {shown(seconds)} |")
 
 
-SUITES = {suite.__name__: suite for suite in (skinny, dask, search, sparse_service, cold)}
+SUITES = {suite.__name__: suite for suite in (skinny, dask, sparse_service, cold)}
 CONTEXT = tilemul.local

@@ -23,6 +23,7 @@ _MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
 _SCAN_ROWS = 128
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
 
 
@@ -115,16 +116,19 @@ def _scan_blocks(
     unit = math.lcm(_MIN_BLOCK_COLUMNS, kernel.columns(height))
     most = max(unit, cache_sizes().private_bytes // 4 // (4 * max(height, 8)) // unit * unit)
     width = round_up(ceil_div(len(columns), _wanted_blocks(seconds, threads)), unit)
-    width = min(width // most, 8) * most or width
-    row, column = np.meshgrid(np.arange(len(row_edges) - 1), np.arange(0, len(columns), width), indexing="ij")
+    width = min(width, most)
+    # Neighbouring lines are often alike. Steps of the golden ratio make the first blocks a fair sample.
+    starts = np.arange(0, len(columns), width)
+    starts = starts[np.argsort(np.arange(len(starts)) * _GOLDEN_RATIO % 1)]
+    row, column = np.meshgrid(np.arange(len(row_edges) - 1), starts, indexing="ij")
     extents = [row_edges[row], row_edges[row + 1], column, np.minimum(column + width, len(columns))]
-    return _table(np.stack(extents, axis=-1).reshape(-1, 4), wide, columns.start), min(most, width)
+    return _table(np.stack(extents, axis=-1).reshape(-1, 4), wide, columns.start), width
 
 
 def scan_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
-    """A run of rows at a time, from left to right, so that its bars are high before candidates pile up.
+    """Blocks whose sums stay in the private cache, and their greatest width.
 
-    Also gives the most columns of a block whose sums stay in the private cache.
+    They come a run of rows at a time, so that its bars are final before its candidates pile up.
     """
     return _scan_blocks(kernel, tile.wide, len(tile.rows), tile.columns, threads)
 

@@ -20,7 +20,7 @@ _STEP = 32  # a whole window of the 8-bit kernels
 _TRIED_LINES = 128
 _TYPICAL_K = 10
 _QUANTIZATION_SLACK = 0.015  # of |q| |x|
-_SURVIVOR_COST = 6  # in lines read whole. It is about 2 for one query, and 30 for hundreds
+_SURVIVOR_COST = 25  # in lines read whole, for a batch of queries, with those that a low bar lets through
 _MOST_COST = 0.75  # of reading every line whole
 
 

@@ -21,12 +21,11 @@
 
 /* Rough costs, in float32 multiply-adds of a full register tile. */
 enum {
-    BYTE_PRODUCTS_PER_UNIT = 3,
     READING_A_BYTE = 6,
     CHECKING_AN_ELEMENT = 12,
     SCORING_AN_ELEMENT = 40,
-    A_HIT = 300,       /* which the mask may still rule out */
-    A_CANDIDATE = 1000 /* that waits */
+    A_HIT = 200,       /* which the mask may still rule out */
+    A_CANDIDATE = 600 /* that waits */
 };
 
 #define LEAST_CHUNK 64
@@ -35,6 +34,7 @@ typedef struct {
     const tm_job *job;
     tm_queries queries;
     int64_t rows; /* of the tallest block */
+    int32_t threads;
     char *scratch;
     uintptr_t thread_bytes;
     atomic_llong next_query, next_block;
@@ -43,6 +43,7 @@ typedef struct {
 typedef struct {
     int64_t columns; /* of its next chunk */
     int64_t resume;  /* it rests until the thread has done so many */
+    double credit;   /* what its last chunks saved, which carries it over a bad one */
 } pace;
 
 /* One thread's state. */
@@ -55,13 +56,14 @@ typedef struct {
     float *outliers, *outlier_sums;
     tm_candidates candidates;
     pace paces[TM_PASSES];
-    int64_t done, scores[TM_PASSES];
+    int64_t done, share; /* the columns that it has done for these rows, and about how many it will */
+    int64_t scores[TM_PASSES];
 } scanner;
 
 static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
     const tm_job *job = all->job;
     int64_t columns = job->scan->chunk_columns;
-    *own = (scanner){job, &all->queries, .byte_job = *job};
+    *own = (scanner){job, &all->queries, .byte_job = *job, .share = tm_ceil_div(job->scan->columns, all->threads)};
     own->byte_job.kernel = job->scan->kernel, own->byte_job.narrow_type = TM_UINT8;
     own->byte_job.turned_lines *= job->scan->head_depth ? job->kernel->element_bytes : 0;
     own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
@@ -111,7 +113,8 @@ static double pass_cost(const scanner *own, int pass, int64_t rows) {
     const tm_job *job = own->job;
     if (pass == TM_IN_FULL)
         return job->depth * tm_max(rows * tm_type_bytes(job->narrow_type) / 4, READING_A_BYTE * job->kernel->element_bytes);
-    return (pass == TM_BY_HEAD ? own->queries->head_depth : job->depth) * fmax((double)rows / BYTE_PRODUCTS_PER_UNIT, READING_A_BYTE);
+    double depth = pass == TM_BY_HEAD ? own->queries->head_depth : job->depth;
+    return depth * fmax(rows / (job->scan->windowed ? 2.0 : 4.0), READING_A_BYTE); /* so many bytes take as long as a float */
 }
 
 /* Passes the chunk's candidates on, a row at a time. Gives how many rows it did before they cost too much. */
@@ -123,10 +126,12 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     if (has_outliers) gather_outliers(own, chunk);
     tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], pass, chunk->line);
     char *bounds = tm_changes_nothing(&job->epilogue, job->narrow_type) ? thread->spare : thread->staged;
-    double saved = chunk->columns * (pass_cost(own, pass + 1, chunk->rows) - pass_cost(own, pass, chunk->rows)), spent = 0;
+    double saved = chunk->columns * (pass_cost(own, pass + 1, chunk->rows) - pass_cost(own, pass, chunk->rows));
+    double spent = -own->paces[pass].credit;
+    own->paces[pass].credit = 0;
     double reading = job->depth * (pass == TM_BY_HEAD ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
     /* The earlier a candidate comes, the likelier it is to lose to the final bar unread. */
-    double read_share = job->found ? 1 : sqrt((double)(chunk->column + chunk->columns) / job->scan->columns);
+    double read_share = job->found ? 1 : pow(fmin(1, (double)(own->done + chunk->columns) / own->share), 0.75);
     for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
         const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
         const tm_query *query = &own->queries->for_pass[pass][row];
@@ -139,12 +144,10 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
         int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);
         spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
         if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;
-        for (const int32_t *hit = thread->hits; hit < thread->hits + count; hit++) {
-            tm_hope hope = {tm_candidate_at(job, bounds, *hit, 0).key, row, chunk->column + *hit, chunk->shard, chunk->line + *hit};
-            tm_copies line = tm_later_copies(lines, *hit);
-            spent += tm_consider(&own->candidates, pass, hope, &query->estimate, &line, sums[*hit]) * reading * (1 - read_share);
-        }
+        tm_row found = {{0, row, chunk->column, chunk->shard, chunk->line}, &query->estimate, &lines, sums, bounds};
+        spent += tm_consider(&own->candidates, pass, &found, thread->hits, count) * reading * (1 - read_share);
     }
+    own->paces[pass].credit = fmin(saved - spent, 4 * saved);
     return chunk->rows;
 }
 
@@ -184,7 +187,7 @@ static void prepare(void *context, int32_t index) {
         tm_prepare_queries(all->job, &all->queries, &own.projector, row, tm_min(TM_MAX_ROWS, rows - row));
 }
 
-/* Blocks come a run of rows at a time, with rising columns. */
+/* Blocks come a run of rows at a time. */
 static void work(void *context, int32_t index) {
     shared *all = context;
     const tm_job *job = all->job;
@@ -210,7 +213,7 @@ static void work(void *context, int32_t index) {
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
     shared all = {.job = job};
     for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, job->blocks[number].rows);
-    int32_t threads = tm_min(tm_pool_threads(pool), job->block_count);
+    int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;
     all.queries = tm_lay_out_queries(job, &query_bytes);
     lay_out(&all, &(scanner){0}, &all.thread_bytes);

@@ -75,9 +75,18 @@ typedef struct {
     int batch_counts[TM_IN_FULL];
 } tm_candidates;
 
+/* One query's pass over some lines, the first of which `first` names. */
+typedef struct {
+    tm_hope first;
+    const tm_weights *estimate;
+    const tm_copies *lines;
+    const int32_t *sums;
+    const char *bounds; /* after the epilogue */
+} tm_row;
+
 tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries, uintptr_t *next);
-/* Takes a candidate whose bound reached the bar. Gives whether it was followed up at once. */
-int tm_consider(tm_candidates *, int pass, tm_hope hope, const tm_weights *estimate, const tm_copies *line, int32_t sum);
+/* Takes some positions in a row of sums, whose bounds reached the bar. Gives how many it followed up at once. */
+int64_t tm_consider(tm_candidates *, int pass, const tm_row *row, const int32_t *hits, int64_t count);
 void tm_finish_batches(tm_candidates *);
 void tm_finish_waiting(tm_candidates *);
 void tm_score_exactly(tm_candidates *, const tm_hope *hope); /* with the next batch */
@@ -95,11 +104,6 @@ static inline tm_copies tm_copies_of(const tm_job *job, const tm_shard *shard, i
         .extras = pass == TM_BY_HEAD ? bounds + 3 * shard->lines : NULL,
         .squares = job->scan->centre ? shard->bounds + 3 * shard->lines + line : NULL,
     };
-}
-
-static inline tm_copies tm_later_copies(tm_copies lines, int64_t by) {
-    return (tm_copies){lines.sums + by, lines.scales + by, lines.errors + by, lines.lengths + by,
-                       lines.extras ? lines.extras + by : NULL, lines.squares ? lines.squares + by : NULL};
 }
 
 static inline double tm_float_at(const char *values, int32_t type, int64_t at) {

@@ -16,23 +16,34 @@ tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries
     return own;
 }
 
+/* As `tm_candidate_at`, with the usual case at hand, since heads leave many candidates. */
+static inline int64_t key_at(const tm_job *job, const char *values, int64_t at) {
+    if (job->epilogue.out_type != TM_FLOAT32) return tm_candidate_at(job, values, at, 0).key;
+    int32_t bits = ((const int32_t *)values)[at], magnitude = bits & INT32_MAX;
+    int64_t key = bits < 0 ? -magnitude : magnitude;
+    return magnitude > 0x7f800000 ? INT64_MIN : job->largest ? key : ~key;
+}
+
 /* Takes one float sum through the epilogue. */
-static tm_candidate finished(const tm_job *job, const tm_hope *hope, void *sum) {
-    if (tm_changes_nothing(&job->epilogue, job->narrow_type)) return tm_candidate_at(job, sum, 0, hope->column);
-    double value;
-    job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){hope->row, hope->column, 1}, sum, NULL, &value);
-    return tm_candidate_at(job, (char *)&value, 0, hope->column);
+static inline const char *finished(const tm_job *job, const tm_hope *hope, void *sum, double *spare) {
+    if (tm_changes_nothing(&job->epilogue, job->narrow_type)) return sum;
+    job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){hope->row, hope->column, 1}, sum, NULL, spare);
+    return (char *)spare;
 }
 
-static tm_candidate weighed(const tm_job *job, const tm_hope *hope, const tm_weights *weights, const tm_copies *line, int32_t sum) {
-    double value = tm_bound_at(weights, line, sum, 0);
-    float narrower = value;
-    return finished(job, hope, job->narrow_type == TM_FLOAT32 ? (void *)&narrower : &value);
+static inline int64_t key_of(const tm_job *job, const tm_hope *hope, float sum) {
+    double wider = sum, spare;
+    return key_at(job, finished(job, hope, job->narrow_type == TM_FLOAT32 ? (void *)&sum : &wider, &spare), 0);
 }
 
-static int may_enter(const tm_job *job, const tm_hope *hope) {
-    return tm_heap_may_take(job, hope->row, (tm_candidate){hope->key, hope->column});
+static inline int may_take(const tm_job *job, const tm_hope *hope, int64_t key) {
+    int64_t bar = __atomic_load_n(&job->heaps[hope->row * job->k].key, __ATOMIC_RELAXED);
+    return key == bar ? tm_heap_may_take(job, hope->row, (tm_candidate){key, hope->column}) : key > bar;
 }
+
+static inline int may_enter(const tm_job *job, const tm_hope *hope) { return may_take(job, hope, hope->key); }
+
+static int take_up(tm_candidates *own, int pass, const tm_hope *hope, float estimate);
 
 /* The line that a candidate of this pass is held against next. */
 static const char *next_read(const tm_job *job, int pass, const tm_hope *hope) {
@@ -49,8 +60,8 @@ static void check(tm_candidates *own, const tm_hope *batch, int count) {
         tm_copies line = tm_copies_of(job, &job->shards[hope.shard], TM_BY_BYTES, hope.line);
         const int16_t *words = own->queries->words + hope.row * job->depth;
         int32_t sum = job->kernel->loops->dot(words, (const int8_t *)next_read(job, TM_BY_HEAD, &hope), job->depth);
-        hope.key = weighed(job, &hope, &query->bound, &line, sum).key;
-        tm_consider(own, TM_BY_BYTES, hope, &query->estimate, &line, sum);
+        hope.key = key_of(job, &hope, tm_bound_at(&query->bound, &line, sum, 0));
+        if (may_enter(job, &hope)) take_up(own, TM_BY_BYTES, &hope, tm_bound_at(&query->estimate, &line, sum, 0));
     }
 }
 
@@ -63,8 +74,11 @@ static void score(tm_candidates *own, const tm_hope *batch, int count) {
         pairs[index] = (tm_pair){hope->row, next_read(job, TM_BY_BYTES, hope)};
     }
     job->kernel->loops->rescore(job, pairs, sums);
-    for (int index = 0; index < count; index++)
-        tm_heap_offer(job, batch[index].row, finished(job, &batch[index], (char *)sums + index * tm_type_bytes(job->narrow_type)));
+    for (const tm_hope *hope = batch; hope < batch + count; hope++) {
+        double spare;
+        const char *value = finished(job, hope, (char *)sums + (hope - batch) * tm_type_bytes(job->narrow_type), &spare);
+        tm_heap_offer(job, hope->row, tm_candidate_at(job, value, 0, hope->column));
+    }
 }
 
 static void finish_batch(tm_candidates *own, int pass) {
@@ -102,17 +116,27 @@ static void finish_waiting(tm_candidates *own, int pass) {
     waiting->count = 0;
 }
 
-int tm_consider(tm_candidates *own, int pass, tm_hope hope, const tm_weights *estimate, const tm_copies *line, int32_t sum) {
+/* Gives whether it was followed up at once. A threshold never rises, so there nothing is gained by waiting. */
+static inline int take_up(tm_candidates *own, int pass, const tm_hope *hope, float estimate) {
     const tm_job *job = own->job;
-    if (!may_enter(job, &hope)) return 0;
-    /* A threshold never rises, so nothing is gained by waiting. */
-    if (job->found || tm_heap_may_take(job, hope.row, weighed(job, &hope, estimate, line, sum))) return follow_up(own, pass, &hope), 1;
+    if (job->found || may_take(job, hope, key_of(job, hope, estimate))) return follow_up(own, pass, hope), 1;
     tm_hopes *waiting = &own->waiting[pass];
-    waiting->hopes[waiting->count++] = hope;
+    waiting->hopes[waiting->count++] = *hope;
     if (waiting->count < most_waiting[pass]) return 0;
     drop_hopeless(job, waiting);
     if (waiting->count > most_waiting[pass] * 3 / 4) finish_waiting(own, pass);
     return 0;
+}
+
+int64_t tm_consider(tm_candidates *own, int pass, const tm_row *row, const int32_t *hits, int64_t count) {
+    int64_t followed = 0;
+    for (const int32_t *hit = hits; hit < hits + count; hit++) {
+        tm_hope hope = row->first;
+        hope.key = key_at(own->job, row->bounds, *hit), hope.column += *hit, hope.line += *hit;
+        if (may_enter(own->job, &hope))
+            followed += take_up(own, pass, &hope, tm_bound_at(row->estimate, row->lines, row->sums[*hit], *hit));
+    }
+    return followed;
 }
 
 void tm_finish_batches(tm_candidates *own) {
