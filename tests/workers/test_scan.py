@@ -208,7 +208,7 @@ def test_most_scores_take_the_cheapest_pass_that_prunes(kernel, rows, query_kind
         np.float32(vectors(query_kind, random, rows, 128)),
         np.float32(vectors(corpus_kind, random, 8000, 128)).T,
     )
-    b[0] *= 1 if query_kind != "one large coordinate" else 0.002  # or that coordinate alone would decide
+    b[0] *= 1 if query_kind != "one large coordinate" else 0.02  # or that coordinate alone would decide
     a[:, 0] *= corpus_kind != "one large coordinate"
     frame = frame_for(kernel, b, axes and axes_of(axes, 128))
     found = run(kernel, a, b, Epilogue(a.dtype), top_k=TopK(3), shard_lines=4000, frame=frame, threads=1)
@@ -218,12 +218,15 @@ def test_most_scores_take_the_cheapest_pass_that_prunes(kernel, rows, query_kind
 
 
 @pytest.mark.parametrize("kernel", [*filter(is_on_cpu, kernels(*FLOAT_SCHEMES))], ids=name_of)
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 5, 3), (3, 530, 700), (19, 257, 333)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 5, 3), (7, 532, 700), (31, 260, 333), (60, 257, 90)]
+)
 def test_a_full_product_reads_a_scans_originals(kernel, rows, depth, columns):
     random, scheme = np.random.default_rng(0), kernel.scheme
     a = random.standard_normal((rows, depth)).astype(scheme.narrow)
     b = random.standard_normal((depth, columns)).astype(scheme.wide)
     frame = {"centre": np.zeros(depth)} if scheme.differences else {"centre": None}
+    epilogue = Epilogue(a.dtype, takes_root=scheme.differences)
     for transposed in (False, True):
-        from_rows = run(kernel, a, b, shard_lines=512, frame=frame, transposed=transposed)
-        assert bits(from_rows) == bits(run(kernel, a, b, transposed=transposed))
+        from_rows = run(kernel, a, b, epilogue, shard_lines=512, frame=frame, transposed=transposed)
+        assert bits(from_rows) == bits(run(kernel, a, b, epilogue, transposed=transposed))

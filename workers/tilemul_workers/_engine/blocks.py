@@ -103,7 +103,7 @@ def turned_lines(kernel: Kernel, depth: int) -> int:
     """How many row-major lines to pack at a time: whole strips, within a part of the private cache."""
     line_bytes = max(depth, 1) * PANELS[kernel.scheme.wide].element_bytes
     unit = math.lcm(kernel.columns(kernel.rows), PANELS["int8"].lines)
-    return max(1, cache_sizes().private_bytes // 8 // line_bytes // unit) * unit
+    return max(1, cache_sizes().private_bytes // 6 // line_bytes // unit) * unit
 
 
 @functools.lru_cache(maxsize=512)

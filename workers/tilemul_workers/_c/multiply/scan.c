@@ -83,29 +83,37 @@ static void sum_bytes(scanner *own, int pass, tm_block chunk) {
     (lines.panels ? tm_dense_sums : tm_turned_sums)(&own->bytes, &chunk);
 }
 
-/* Copies the chunk's values at the outlying coordinates. A line without a bound gives zeros. */
+/* The chunk's int8 values at the outlying coordinates, as floats. */
 static void gather_outliers(scanner *own, const tm_block *chunk) {
     const tm_job *job = own->job;
+    const tm_kernel *kernel = job->scan->kernel;
     const tm_shard *shard = &job->shards[chunk->shard];
-    const float *errors = tm_copies_of(job, shard, TM_BY_BYTES, chunk->line).errors;
-    int64_t bytes = job->kernel->element_bytes, line_bytes = job->depth * bytes;
-    for (int64_t column = 0; column < chunk->columns; column++) {
-        const char *line = shard->rows + (chunk->line + column) * line_bytes;
-        for (int64_t index = 0; index < own->queries->outlier_count; index++) {
-            int64_t at = own->queries->outlier_at[index];
-            __builtin_prefetch(line + 8 * line_bytes + at * bytes);
-            double value = tm_float_at(line, job->kernel->wide_type, at) - (job->scan->centre ? job->scan->centre[at] : 0);
-            own->outliers[index * chunk->columns + column] = isinf(errors[column]) ? 0 : value;
+    for (int64_t index = 0; index < own->queries->outlier_count; index++) {
+        int64_t at = own->queries->outlier_at[index], slab = at - at % kernel->slab_depth;
+        int64_t slab_depth = tm_round_up(tm_min(kernel->slab_depth, job->depth - slab), 4);
+        float *to = own->outliers + index * job->scan->chunk_columns;
+        if (!shard->panels) {
+            const int8_t *first = (const int8_t *)shard->copies + chunk->line * job->depth + at;
+            for (int64_t column = 0; column < chunk->columns; column++) to[column] = first[column * job->depth];
+            continue;
+        }
+        const char *step = shard->panels + slab * shard->padded_lines + chunk->line * slab_depth + (at - slab) / 4 * TM_LINE;
+        for (int64_t column = 0; column < chunk->columns; column += 16, step += 16 * slab_depth) {
+            __builtin_prefetch(step + 16 * 16 * slab_depth);
+            for (int line = 0; line < 16; line++) to[column + line] = ((const int8_t *)step)[4 * line + at % 4];
         }
     }
 }
 
-static const float *sum_outliers(scanner *own, int64_t row, int64_t columns) {
-    memset(own->outlier_sums, 0, columns * sizeof(float));
+/* Bounds on the outlying coordinates' share of one query's sums. */
+static const float *sum_outliers(scanner *own, int64_t row, int64_t columns, const float *scales) {
+    const tm_outliers *outliers = &own->queries->outliers[row];
+    float *restrict sums = own->outlier_sums;
+    for (int64_t column = 0; column < columns; column++) sums[column] = outliers->slack;
     for (int64_t index = 0; index < own->queries->outlier_count; index++)
-        own->job->kernel->loops->add_scaled(own->outlier_sums, own->outliers + index * columns,
-                                            own->queries->outliers[row * TM_MAX_OUTLIERS + index], columns);
-    return own->outlier_sums;
+        own->job->kernel->loops->add_scaled(sums, own->outliers + index * own->job->scan->chunk_columns, outliers->values[index], columns);
+    for (int64_t column = 0; column < columns; column++) sums[column] *= scales[column];
+    return sums;
 }
 
 /* What one column costs in this pass, for so many rows. */
@@ -135,7 +143,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
         const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
         const tm_query *query = &own->queries->for_pass[pass][row];
-        if (has_outliers) lines.extras = sum_outliers(own, row, chunk->columns);
+        if (has_outliers) lines.extras = sum_outliers(own, row, chunk->columns, lines.scales);
         loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, thread->spare);
         if (bounds != thread->spare)
             loops->finish(&job->epilogue, job->narrow_type, (tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);

@@ -2,7 +2,7 @@
 
        scan.c -> scan_queries.c (once) -> for each chunk: 8-bit sums -> bounds -> scan_candidates.c -> heaps */
 #pragma once
-#include "halves.h"
+#include "engine.h"
 
 #define TM_MAX_HEAD 1024
 #define TM_MAX_OUTLIERS 16
@@ -30,6 +30,11 @@ typedef struct {
     tm_weights bound, estimate;
 } tm_query;
 
+/* The values that a query's copy lacks. `slack`, times a line's scale, covers their products with its errors. */
+typedef struct {
+    float values[TM_MAX_OUTLIERS], slack;
+} tm_outliers;
+
 /* The queries, as each pass reads them. */
 typedef struct {
     int8_t *copies[TM_IN_FULL];
@@ -38,7 +43,7 @@ typedef struct {
     tm_query *for_words;
     int64_t head_depth; /* 0 where heads are not used */
     int32_t outlier_count, outlier_at[TM_MAX_OUTLIERS];
-    float *outliers; /* TM_MAX_OUTLIERS values for each query, which its copy lacks */
+    tm_outliers *outliers;
 } tm_queries;
 
 tm_queries tm_lay_out_queries(const tm_job *job, uintptr_t *next);
@@ -104,11 +109,4 @@ static inline tm_copies tm_copies_of(const tm_job *job, const tm_shard *shard, i
         .extras = pass == TM_BY_HEAD ? bounds + 3 * shard->lines : NULL,
         .squares = job->scan->centre ? shard->bounds + 3 * shard->lines + line : NULL,
     };
-}
-
-static inline double tm_float_at(const char *values, int32_t type, int64_t at) {
-    return type == TM_FLOAT32   ? ((const float *)values)[at]
-           : type == TM_FLOAT64 ? ((const double *)values)[at]
-           : type == TM_FLOAT16 ? tm_from_float16(((const uint16_t *)values)[at])
-                                : tm_from_bfloat16(((const uint16_t *)values)[at]);
 }

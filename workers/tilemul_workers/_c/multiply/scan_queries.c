@@ -2,15 +2,19 @@
 #include "scan.h"
 
 #define SAMPLED_QUERIES 8
-#define DEPTH_PER_OUTLIER 48 /* each costs a cache line of every original */
+#define DEPTH_PER_OUTLIER 16
+#define OUTLYING_ENERGY 20 /* times that of the others, on average */
 #define LIKELY_TAIL_COSINE 0.25f /* a good match tends to agree in its tail too */
 
 static double centred_at(const tm_job *job, int64_t row, int64_t at) {
-    return tm_float_at(job->narrow + row * job->narrow_stride, job->narrow_type, at) - (job->scan->centre ? job->scan->centre[at] : 0);
+    const char *query = job->narrow + row * job->narrow_stride;
+    double value = job->narrow_type == TM_FLOAT32 ? ((const float *)query)[at] : ((const double *)query)[at];
+    return job->scan->centre ? value - job->scan->centre[at] : value;
 }
 
 /* A language model's hidden states have a few huge coordinates. They would take all of the copy's levels, and
-   multiply the error of every line. So if a few hold most of the energy, those are multiplied as floats. */
+   multiply the whole error of every line. So if a few hold most of the energy, those are multiplied as floats, and
+   each meets only one coordinate's error, which is at most half a level. */
 void tm_choose_outliers(const tm_job *job, tm_queries *queries) {
     int64_t most = tm_min(TM_MAX_OUTLIERS, job->depth / DEPTH_PER_OUTLIER), step = tm_ceil_div(job->result_lines, SAMPLED_QUERIES);
     double energies[TM_MAX_OUTLIERS + 1] = {0}, all = 0; /* falling */
@@ -23,13 +27,12 @@ void tm_choose_outliers(const tm_job *job, tm_queries *queries) {
         for (; slot > 0 && energy > energies[slot - 1]; slot--) energies[slot] = energies[slot - 1], places[slot] = places[slot - 1];
         energies[slot] = energy, places[slot] = at;
     }
-    /* The last one taken must itself shrink what is left by a tenth. */
     double rest = all, left = all;
     for (int64_t count = 0; count < most; count++) {
         rest -= energies[count];
-        if (energies[count] > rest / 10 && energies[count] > all * 0x1p-20) queries->outlier_count = count + 1, left = rest;
+        if (energies[count] > OUTLYING_ENERGY * rest / job->depth && energies[count] > all * 0x1p-20) queries->outlier_count = count + 1, left = rest;
     }
-    if (!(left < all / 8)) queries->outlier_count = 0;
+    if (!(left < all / 2)) queries->outlier_count = 0;
     memcpy(queries->outlier_at, places, sizeof queries->outlier_at);
 }
 
@@ -41,7 +44,7 @@ tm_queries tm_lay_out_queries(const tm_job *job, uintptr_t *next) {
     for (int pass = 0; pass < TM_IN_FULL; pass++) queries.for_pass[pass] = tm_take(next, rows * sizeof(tm_query));
     queries.words = tm_take(next, queries.head_depth ? rows * job->depth * sizeof(int16_t) : 0);
     queries.for_words = tm_take(next, rows * sizeof(tm_query));
-    queries.outliers = tm_take(next, rows * TM_MAX_OUTLIERS * sizeof(float));
+    queries.outliers = tm_take(next, rows * sizeof(tm_outliers));
     return queries;
 }
 
@@ -56,13 +59,16 @@ void tm_lay_out_projector(const tm_job *job, tm_projector *projector, uintptr_t 
     projector->thread = tm_lay_out(&projector->job, TM_MAX_ROWS, job->scan->head_depth, next);
 }
 
+/* Which way a bound on a product lies. The nearest lines have the largest. */
+static float direction(const tm_job *job) { return job->largest == !job->scan->centre ? 1 : -1; }
+
 /* A float32 sum of n terms is off by under n * 2**-24 |q| |x|, where |x| is at most a line's length and its tail. The
    spare half, and 16 more terms, cover the arithmetic of the bound and of the outliers.
 
    The sum of n squared differences is off by under (n + 3) * 2**-24 of itself, and is at most twice |q|^2 + |x|^2.
    The spare half covers the line that forms it from those. */
 static tm_query weights_of(const tm_job *job, tm_size whole, tm_copy copy) {
-    float sign = job->largest == !job->scan->centre ? 1 : -1; /* the nearest lines have the largest products */
+    float sign = direction(job);
     float rounding = (job->depth + 16) * 0x1p-23f * whole.length;
     if (isinf(whole.length)) copy = (tm_copy){0, INFINITY, INFINITY};
     tm_weights estimate = {.scale = copy.scale, .per_extra = sign * LIKELY_TAIL_COSINE * copy.tail, .square = whole.square, .per_square = 1};
@@ -83,11 +89,14 @@ static tm_query as_kernel_reads(const tm_scan *scan, tm_query query, int8_t *cop
 }
 
 static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
+    tm_outliers *outliers = &queries->outliers[row];
+    double sum = 0;
     for (int64_t index = 0; index < queries->outlier_count; index++) {
         double *value = &line[queries->outlier_at[index]];
-        queries->outliers[row * TM_MAX_OUTLIERS + index] = isinf(whole.length) ? 0 : *value;
+        sum += fabsf(outliers->values[index] = isinf(whole.length) ? 0 : *value);
         *value = 0;
     }
+    outliers->slack = direction(job) * (0.5 + 0x1p-10) * sum;
     int8_t *copy = queries->copies[TM_BY_BYTES] + row * job->depth;
     tm_query query = weights_of(job, whole, tm_copy_to_bytes(line, job->depth, job->scan->windowed, copy));
     query.bound.per_extra = query.estimate.per_extra = 1; /* the outliers' share of the sum */

@@ -82,7 +82,8 @@ void tm_turned_sums(const tm_thread *thread, const tm_block *block) {
     int64_t bytes = kernel->element_bytes, line_bytes = job.depth * bytes;
     const char *lines = job.shards[block->shard].rows + block->line * line_bytes;
     job.shards = &packed, own.job = &job;
-    for (int64_t first = 0; first < block->columns; first += job.turned_lines, lines = own.upcoming) {
+    int64_t first = tm_sum_in_registers(thread, block, lines);
+    for (lines += first * line_bytes; first < block->columns; first += job.turned_lines, lines = own.upcoming) {
         int64_t count = tm_min(job.turned_lines, block->columns - first);
         packed.padded_lines = tm_round_up(count, kernel->panel_lines);
         own.sums = thread->sums + first * tm_type_bytes(kernel->sums_type), own.upcoming = lines + count * line_bytes;

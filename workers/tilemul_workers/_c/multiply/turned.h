@@ -8,3 +8,6 @@
 static inline int64_t tm_tiles_share(int64_t bytes, int64_t rows) {
     return rows < 4 ? 0 : bytes * rows / (rows + 12) / TM_LINE * TM_LINE;
 }
+
+/* Sums as many of a block's first columns as it can without packing their lines, and gives their number. */
+int64_t tm_sum_in_registers(const tm_thread *thread, const tm_block *block, const char *lines);
