@@ -307,14 +307,19 @@ def footprint(server: Server) -> None:
         memory = process.memory_info()
         return memory.rss - memory.shared
 
-    _loaded(tm, "warm", corpus[-1000:]).drop()
-    for name in ("first", "second"):  # the first also fills the allocator's reserve of freed memory
+    before = own_bytes()
+    _loaded(tm, "warm", corpus[-20_000:])
+    print(
+        f"A collection of 20,000 rows costs a new server {(own_bytes() - before) / 2**20:.0f} MiB, with the "
+        "scan's buffers and those of BLAS, which all later ones share."
+    )
+    for name in ("first", "second"):
         before, docs = own_bytes(), _loaded(tm, name, corpus)
         for bound, query in enumerate(queries[:100]):
             docs.search(query, where=_below(bound))
         _settle(docs)
         per_row = (own_bytes() - before) / len(corpus)
-        print(f"The {name} collection costs the server {per_row:.0f} bytes a row; {_verdict(per_row, 200)}.")
+        print(f"The {name} of 200,000 rows then costs {per_row:.0f} bytes a row; {_verdict(per_row, 200)}.")
     for docs in tm.collections():
         docs.drop()
 

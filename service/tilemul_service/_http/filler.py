@@ -20,10 +20,11 @@ class Filler(asyncio.BufferedProtocol):
         self._owner.flow.resume_reading()
         try:
             await self._over.wait()
+            return not self._rest
         finally:
             if not self._owner.transport.is_closing():
                 self._hand_to(self._owner)
-        return not self._rest
+            self._rest = memoryview(b"")  # uvloop keeps this object, and even an empty view keeps the body
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._rest

@@ -15,6 +15,7 @@ from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import Framed, pack_shard
+from tilemul_workers._machine import heap
 from tilemul_workers._planning.axes import SAMPLED_LINES, find_axes
 from tilemul_workers._planning.cached_forms import headed, may_have_heads
 from tilemul_workers._planning.plan import Plan
@@ -76,6 +77,8 @@ class HeadBuilder:
                 expected = isinstance(error, _Closed | WorkerLost | MemoryError)
                 _log.log(logging.DEBUG if expected else logging.WARNING, "no heads", exc_info=True)
                 searches.due_at = _PATIENCE * searches.count
+            if searches.due_at < float("inf"):  # that was the last step
+                heap.trim()
 
         with contextlib.suppress(RuntimeError):  # it is closed, or the interpreter is exiting
             self._thread.submit(attempt)
