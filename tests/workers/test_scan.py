@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort, bits, kernels, name_of, run
@@ -118,6 +118,9 @@ def test_the_scan_has_the_plain_products_bits(
     assert_is_stable_sort(found, plain(kernel, a, b, epilogue), top)
 
 
+TIGHT = {"seed": 0, "types": ("float32", "float32"), "axes": None, "exponents": (0, 0), "largest": True}
+
+
 def tight_lines(kind, random, query, axes, count):
     """Lines for which one step of a bound's proof is an equality, or nearly."""
     depth, signs = len(query), random.choice([-1, 1], (count, 1))
@@ -126,7 +129,7 @@ def tight_lines(kind, random, query, axes, count):
     if kind == "along the query":  # so its head and its tail are along the query's
         return signs * query * random.uniform(0.5, 2, (count, 1))
     if kind == "exact multiples":
-        return signs * query * 2.0 ** random.integers(-3, 4, (count, 1))
+        return signs * query * (1 + random.integers(0, 64, (count, 1)) / 64)
     if kind == "rounded against the query":
         return levels + np.where(np.arange(depth), 0.499 * signs * np.sign(query), 0)
     if kind == "along the query's rounding":
@@ -142,7 +145,9 @@ def tight_lines(kind, random, query, axes, count):
 @given(
     seed=st.integers(0, 999),
     types=TYPES,
-    query_kind=st.sampled_from(["plain", "signs", "lone spikes", "outliers", "few directions"]),
+    query_kind=st.sampled_from(
+        ["plain", "signs", "lone spikes", "outliers", "only outliers", "few directions"]
+    ),
     kind=st.sampled_from(
         [
             "along the query",
@@ -158,6 +163,8 @@ def tight_lines(kind, random, query, axes, count):
     exponents=st.tuples(*[st.sampled_from([0, 0, 0, -70, -20, 12])] * 2),
     largest=st.booleans(),
 )
+@example(**TIGHT | {"query_kind": "lone spikes", "kind": "exact multiples", "depth": 2048})
+@example(**TIGHT | {"query_kind": "only outliers", "kind": "rounded against the query", "depth": 128})
 def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, axes, exponents, largest):
     """A bias makes some scores exactly the threshold. Each is lost if its bound is short by a single bit."""
     random, count = np.random.default_rng(seed), 256
@@ -167,7 +174,9 @@ def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, 
     elif (
         query_kind == "lone spikes"
     ):  # which have exact copies, so that only the float sum's rounding is left
-        query = np.where(np.arange(depth) % 16, 0, 127 * (1 + 2.0**-10) * np.sign(query))
+        query = np.where(np.arange(depth) % 32, 0, 127 * (1 + 2.0**-10) * np.sign(query))
+    elif query_kind == "only outliers":
+        query[1:-2] = 0
     elif query_kind == "outliers":
         query[random.integers(0, depth, 2)] *= 300
     rows = axes_of(axes or "first", depth)
