@@ -17,6 +17,8 @@ RELEASED = {
     "f64": "ef9e6f726b3839fc",
     "sparse_f32": "5df3a529f1262788",
     "sparse_f64": "3035ea08c57c3a2f",
+    "sparse_vector_f32": "9aee39305124b5c3",
+    "sparse_vector_f64": "8035aa101cd79408",
 }
 
 
