@@ -141,16 +141,27 @@ def best(
 
 
 def replayed(context: Context, snapshot: Snapshot, query: Query, max_seconds: float) -> Found | None:
-    """A search's hits, if a replay can give them in that time. It never blocks."""
-    search, columns, is_filtered = query.search, snapshot.edges[-1], query.where != EVERY_ROW
-    k, is_masked = min(search.k, snapshot.live_rows), is_filtered or snapshot.live_rows < columns
-    key = snapshot.replay_keys.get(_form(search.queries, k, search.threshold, is_masked=is_masked))
-    if key is None or search.exclude or (is_filtered and not _is_quick(snapshot, query.where)):
+    """A search's hits, if a replay can give them in that time. It never blocks. One thread calls it."""
+    search, last = query.search, snapshot.last_replay
+    if search.exclude:
         return None
-    if gathering.pays(context, snapshot, k, [mask := _mask(snapshot, query)], [len(search.queries)]):
+    asked = _form(search.queries, search.k, search.threshold, is_masked=False), query.where
+    if (replay := last[1] if last and last[0] == asked else _replay(context, snapshot, query)) is None:
         return None
-    result: Any = context.scheduler.replay(key, {"a": search.queries}, mask, max_seconds)
+    last[:] = asked, replay
+    result: Any = context.scheduler.replay(replay[0], {"a": search.queries}, replay[1], max_seconds)
     return found(snapshot, search, result["values"], result["indices"]) if result else None
+
+
+def _replay(context: Context, snapshot: Snapshot, query: Query) -> tuple[Hashable, Mask | None] | None:
+    """A search's replay key and mask, if it should be replayed and they are quick to make."""
+    search, is_filtered = query.search, query.where != EVERY_ROW
+    k, is_masked = min(search.k, snapshot.live_rows), is_filtered or snapshot.live_rows < snapshot.edges[-1]
+    key = snapshot.replay_keys.get(_form(search.queries, k, search.threshold, is_masked=is_masked))
+    if key is None or (is_filtered and not _is_quick(snapshot, query.where)):
+        return None
+    mask = _mask(snapshot, query)
+    return None if gathering.pays(context, snapshot, k, [mask], [len(search.queries)]) else (key, mask)
 
 
 def _is_quick(snapshot: Snapshot, where: Filter) -> bool:

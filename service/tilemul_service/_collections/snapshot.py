@@ -55,6 +55,7 @@ class Snapshot:
     parts: tuple[Part, ...] = ()
     centre: Array | None = None  # the point that a Euclidean collection is packed about
     replay_keys: dict[Hashable, Hashable] = field(default_factory=dict)  # of its searches, by their form
+    last_replay: list[Any] = field(default_factory=list)  # what a search asked, and its key and mask
     _last_allowed: list[tuple[Filter, Array] | None] = field(default_factory=lambda: [None])
 
     @functools.cached_property

@@ -39,15 +39,22 @@ static int pays(const tm_job *job, int pass, const tm_block *chunk, double pass_
     return left >= 0;
 }
 
+/* A bit for each of eight bytes that is not zero. The product moves them all into its top byte. */
+static uint64_t bits_of(const uint8_t *bytes) {
+    uint64_t word, low = 0x7f7f7f7f7f7f7f7f;
+    memcpy(&word, bytes, sizeof word);
+    return ((((word & low) + low) | word) & ~low) * 0x0002040810204081 >> 56;
+}
+
 /* No branch depends on a single byte, since it would often be mispredicted. */
 static int64_t list_allowed(const uint8_t *allow, int64_t columns, int32_t *listed) {
-    int64_t count = 0;
-    for (int64_t start = 0; start < columns; start += 32) {
-        uint64_t words[4] = {1};
-        if (start + 32 <= columns) memcpy(words, allow + start, sizeof words);
-        if (!(words[0] | words[1] | words[2] | words[3])) continue;
-        for (int64_t at = start; at < tm_min(start + 32, columns); at++) listed[count] = at, count += allow[at] != 0;
+    int64_t count = 0, start = 0;
+    for (; start + 64 <= columns; start += 64) {
+        uint64_t bits = 0;
+        for (int at = 0; at < 64; at += 8) bits |= bits_of(allow + start + at) << at;
+        for (; bits; bits &= bits - 1) listed[count++] = start + __builtin_ctzll(bits);
     }
+    for (; start < columns; start++) listed[count] = start, count += allow[start] != 0;
     return count;
 }
 
