@@ -250,7 +250,8 @@ def test_a_job_waits_while_the_only_worker_is_replaced(http):
     [worker] = http.get("/v1/cluster").json()["workers"]
     os.kill(worker["pid"], signal.SIGKILL)
     wait_until(lambda: http.get("/readyz").status_code == 503)
-    assert ended(http, submit(http, json=TINY | {"placement": "workers"}))["state"] == "succeeded"
+    job = ended(http, submit(http, json=TINY | {"placement": "workers"}))
+    assert job["state"] == "succeeded", job["error"]
     assert http.get("/readyz").status_code == 200
 
 

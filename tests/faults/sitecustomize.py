@@ -8,19 +8,26 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     from tilemul_workers._engine.engine import Engine
 
-    _folder, _run = Path(os.environ["FAULTS_FOLDER"]), Engine.run
+    _folder, _bind = Path(os.environ["FAULTS_FOLDER"]), Engine.bind
 
-    def _run_with_faults(self, tile, *arguments):
-        if tile.depth == int(os.environ["FAULTS_FATAL_DEPTH"]):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if tile.depth == int(os.environ["FAULTS_GATED_DEPTH"]):
-            (_folder / f"{os.getpid()}.arrived").touch()
-            while (_folder / "gate").exists():
-                time.sleep(0.01)
-        return _run(self, tile, *arguments)
+    def _bind_with_faults(self, tile, shards):
+        """A worker may run a bound tile many times, so the faults belong to each run."""
+        bound = _bind(self, tile, shards)
 
-    Engine.run = _run_with_faults
+        def run(*arguments):
+            if tile.depth == int(os.environ["FAULTS_FATAL_DEPTH"]):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if tile.depth == int(os.environ["FAULTS_GATED_DEPTH"]):
+                (_folder / f"{os.getpid()}.arrived").touch()
+                while (_folder / "gate").exists():
+                    time.sleep(0.01)
+            return bound.run(*arguments)
+
+        return SimpleNamespace(run=run, own_bytes=bound.own_bytes)
+
+    Engine.bind = _bind_with_faults
