@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import tilemul
 from tests.gpu.device import IS_THOROUGH, thorough
 from tests.gpu.products import assert_same_bits, normal, pieces_of
 from tests.library.test_selection import requests
-from tests.workers.test_scan import KINDS, vectors
+from tests.workers.test_scan import KINDS, axes_of, tight_lines, vectors
 from tilemul._contract.options import Options
 from tilemul_workers._cuda import searches
 from tilemul_workers._product.request import Operand, Segments
@@ -152,6 +153,36 @@ def test_the_scans_bound_loses_nothing(shared_lib, seed, rows, depth, types, kin
         "scan"
     )
     assert_same_bits(shared_lib, a, b, top_k=k, **options)
+
+
+@examples(6, 120)
+@given(
+    seed=st.integers(0, 999),
+    dtype=st.sampled_from(["float32", "float32", "float64"]),
+    has_exact_copy=st.booleans(),
+    kind=st.sampled_from(
+        ["along the query", "exact multiples", "rounded against the query", "along the query's rounding"]
+    ),
+    metric=st.sampled_from(["dot", "cosine", "euclidean"]),
+    exponents=st.tuples(*[st.sampled_from([0, 0, 0, -70, -20, 12])] * 2),
+    largest=st.booleans(),
+)
+@example(0, "float32", False, "rounded against the query", "dot", (0, 0), True)
+@example(0, "float32", False, "along the query's rounding", "dot", (0, 0), True)
+def test_no_score_beats_its_bound(shared_lib, seed, dtype, has_exact_copy, kind, metric, exponents, largest):
+    """Each row's bias makes one column's score exactly the threshold, which a short bound would lose."""
+    random = np.random.default_rng(seed)
+    query = random.standard_normal(128)
+    query = np.where(np.arange(128) % 4, 0, 127.1 * np.sign(query)) if has_exact_copy else query
+    lines = tight_lines(kind, random, query, axes_of("first", 128), 512)
+    a, b = (
+        np.tile(query * 2.0 ** exponents[0], (16, 1)).astype(dtype),
+        (lines * 2.0 ** exponents[1]).astype(dtype).T,
+    )
+    bias = -np.nan_to_num(tilemul.matmul(a[0], b, metric=metric)[random.integers(0, 512, 16)])
+    options = {"metric": metric, "largest": largest, "threshold": 0, "bias": bias, "channel_axis": 0}
+    assert shared_lib.explain(a, shared_lib.put(b.T).T, kernel="cuda", **options).kernel.endswith("scan")
+    assert_same_bits(shared_lib, a, b, **options)
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "euclidean"])

@@ -24,8 +24,15 @@ template <class To, class From> inline To same_bits(From from) {
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
+#ifdef __F16C__ /* GCC has _Float16 on x86 only from version 12 */
+typedef short EightHalves __attribute__((vector_size(16)));
+typedef float FourFloats __attribute__((vector_size(16)));
+inline float from_float16(unsigned short bits) { return __builtin_ia32_vcvtph2ps(EightHalves{(short)bits})[0]; }
+inline unsigned short to_float16(float value) { return __builtin_ia32_vcvtps2ph(FourFloats{value}, 0)[0]; }
+#else
 inline float from_float16(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned short to_float16(float value) { return same_bits<unsigned short>((_Float16)value); }
+#endif
 inline float __double2float_rd(double value) { return (float)value > value ? nextafterf((float)value, -INFINITY) : (float)value; }
 #define __fmaf_rn __builtin_fmaf
 #define __fma_rn __builtin_fma

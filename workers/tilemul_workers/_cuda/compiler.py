@@ -8,14 +8,10 @@ from cuda.bindings import nvrtc
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._generator.cuda import cuda_source
 
-# A contracted multiply-add or a flushed subnormal would change bits.
-OPTIONS = (
-    "--std=c++17",
-    "--fmad=false",
-    "--ftz=false",
-    "--prec-div=true",
-    "--prec-sqrt=true",
-    "--device-int128",
+_OPTIONS = (
+    *("--std=c++17", "--device-int128"),
+    "--device-as-default-execution-space",  # NVRTC 13.0 takes a generic lambda for host code
+    *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),  # each would change bits
 )
 
 
@@ -32,7 +28,7 @@ def compile_kernels(capability: int, *more_options: str) -> tuple[bytes, str]:
     except (RuntimeError, OSError):
         raise DeviceError("NVRTC was not found; install Tilemul with [cuda]") from None
     try:
-        options = [f"--gpu-architecture=sm_{capability}", *OPTIONS, *more_options]
+        options = [f"--gpu-architecture=sm_{capability}", *_OPTIONS, *more_options]
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(*nvrtc.nvrtcGetProgramLog(program, log))

@@ -18,6 +18,7 @@ Handle: TypeAlias = Any
 """Of a stream, an event, a module or a function."""
 
 _LEAST_DRIVER = 13000  # the major version of the NVRTC whose code it must load
+_SHARED_MEMORY_RATE = 1e11  # for a GPU in the host's memory, which may report no clock
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
 
@@ -57,7 +58,8 @@ def _describe(device: Handle) -> Card:
         capability,
         multiprocessors,
         int(_checked(cuda.cuDeviceTotalMem(device))),
-        2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        or _SHARED_MEMORY_RATE,
         float32_per_second,
         float32_per_second / attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
     )
