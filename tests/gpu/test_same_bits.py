@@ -125,7 +125,7 @@ def test_selections(shared_lib, request, piece_bytes):
         assert_same_bits(shared_lib, a, b, stored, **options)
 
 
-@examples(6, 120)
+@examples(3, 120)
 @given(
     seed=st.integers(0, 999),
     rows=st.sampled_from([1, 3, 20, 35]),

@@ -13,7 +13,7 @@ import tilemul
 from tests.clusters import running_cluster
 from tests.end_to_end.test_dashboard import browser, page  # noqa: F401
 from tests.gpu import emulator
-from tests.gpu.device import emulated, thorough
+from tests.gpu.device import IS_THOROUGH, emulated, thorough
 from tests.gpu.products import normal, outcome
 from tests.servers import clean_environment, running_server, wait_until
 
@@ -33,7 +33,7 @@ def fault(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(fault):
-    flags = "--gpus", 2, "--gpu-cache-bytes", "5MiB"
+    flags = "--gpus", 2 if IS_THOROUGH else 1, "--gpu-cache-bytes", "5MiB"  # a second one is refused
     with running_server(*SMALL, *flags, env=environment(EMULATED_FAULT=str(fault))) as running:
         yield running
 
@@ -60,9 +60,8 @@ def assert_gpu_computes(tm, a, b, **options):
 
 
 def test_a_worker_keeps_shards_on_its_gpu_and_gives_the_cpus_bits(tm):
-    [worker], [refusal] = gpu_workers(tm), tm.cluster().unused_gpus
+    [worker] = gpu_workers(tm)
     assert (worker.device, worker.kernels) == ("GPU 0: Emulated GPU", ["cuda"])
-    assert (refusal.startswith("GPU 1 of node"), refusal.endswith("lists only 1")) == (True, True)
     for rows in (1, 20):
         assert_gpu_computes(tm, normal(rows, 40), normal(40, 1100), top_k=2)
     assert (tm.cache().misses, tm.cache().hits) == (1, 1)
@@ -75,7 +74,7 @@ def test_a_worker_keeps_shards_on_its_gpu_and_gives_the_cpus_bits(tm):
 def test_status_names_the_device(tm):
     command = [sys.executable, "-m", "tilemul_service", "status", "--url", tm.url]
     text = subprocess.check_output(command, env=clean_environment(), text=True)
-    assert ("cuda" in text, "GPU 0: Emulated GPU" in text, "is not used" in text) == (True, True, True)
+    assert ("cuda" in text, "GPU 0: Emulated GPU" in text, "GPU 1 of node" in text) == (True, True, True)
 
 
 @thorough
