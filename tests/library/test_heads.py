@@ -1,5 +1,6 @@
 """The forms in which a searched matrix is cached: heads that come in the background, and one form for all."""
 
+import os
 import re
 import threading
 
@@ -75,6 +76,25 @@ def test_a_matrix_that_is_deleted_while_it_gets_heads_leaves_nothing_cached(tm, 
         tm.topk(QUERIES[:1], stored.T, 5)
     assert done.wait(60)
     assert tm.cache().bytes == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("has_heads", [True, False])
+def test_a_forked_child_shares_the_form_that_it_inherits(tm, has_heads):
+    stored = tm.put(CORPUS).T
+    layout = search_until(
+        tm, QUERIES, stored, lambda plan: head_share(plan) >= 50 * has_heads, top_k=5
+    ).b.layout
+    if not (child := os.fork()):
+        try:
+            for _ in range(2 * SEARCHES_BEFORE_HEADS):
+                tm.topk(QUERIES[:1], stored, 5)
+            tm.matmul(QUERIES, stored)
+            builds = any(thread.name.startswith("tilemul-heads") for thread in threading.enumerate())
+            os._exit(tm.cache().misses or builds or tm.explain(QUERIES, stored, top_k=5).b.layout != layout)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_heads_come_again_after_they_were_evicted(tm):

@@ -97,7 +97,9 @@ class Library:
         CUDA does not work in such a child, so the CPU serves there.
         """
         self.catalogue.lock = threading.Lock()
-        self._start(self.scheduler.cache.after_fork())
+        parent = self.scheduler
+        self._start(parent.cache.after_fork())
+        self.scheduler.searches.inherit(parent.searches)
 
     def close(self) -> None:
         _open.discard(self)

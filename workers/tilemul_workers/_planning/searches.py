@@ -1,5 +1,6 @@
 """What is remembered of the searches of each cached matrix: how many, how they went, and its axes."""
 
+import math
 import threading
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -68,6 +69,12 @@ class SearchHistory:
                 self._known[id, (side.form, side.item, side.transposed)] = searches
             while len(self._known) > _MOST_MATRICES:
                 del self._known[next(iter(self._known))]
+
+    def inherit(self, parent: "SearchHistory") -> None:
+        """In a forked child. It builds no heads for those matrices, or it would stop sharing them."""
+        self._known = dict(parent._known)
+        for searches in self._known.values():
+            searches.due_at = math.inf
 
     def forget(self, content_id: str) -> None:
         with self._lock:

@@ -66,7 +66,7 @@ class Scheduler:
         self.cache = cache or ShardCache()
         self._backend, self._executor = backend, Executor(backend, self.cache, threads)
         self.counters, self.explain = self._executor.counters, self._executor.explain
-        self.send_replay = self._executor.send_replay
+        self.send_replay, self.searches = self._executor.send_replay, self._executor.statistics.searches
         self._threads = ThreadPoolExecutor(_MAX_RUNNING, "tilemul-product")
         self._live: set[Run] = set()  # those that are not small
         self._queue = MergeQueue()

@@ -67,7 +67,7 @@ static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
     own->byte_job.kernel = job->scan->kernel, own->byte_job.narrow_type = TM_UINT8;
     own->byte_job.turned_lines *= job->scan->head_depth ? job->kernel->element_bytes : 0;
     own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
-    own->outliers = tm_take(next, TM_MAX_OUTLIERS * columns * sizeof(float));
+    own->outliers = tm_take(next, all->queries.outlier_count * columns * sizeof(float));
     own->outlier_sums = tm_take(next, columns * sizeof(float));
     tm_lay_out_projector(job, &own->projector, next);
     own->floats = tm_lay_out(job, all->rows, columns, next);
@@ -219,16 +219,16 @@ static void work(void *context, int32_t index) {
 }
 
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
-    shared all = {.job = job};
+    shared all = {job, {.head_depth = job->scan->head_depth}};
     for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, job->blocks[number].rows);
     int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;
-    all.queries = tm_lay_out_queries(job, &query_bytes);
+    tm_choose_outliers(job, &all.queries);
+    tm_lay_out_queries(job, all.queries, &query_bytes);
     lay_out(&all, &(scanner){0}, &all.thread_bytes);
     all.scratch = tm_pool_scratch(pool, threads * all.thread_bytes + query_bytes);
     if (!all.scratch) return TM_NO_MEMORY;
-    all.queries = tm_lay_out_queries(job, &(uintptr_t){(uintptr_t)all.scratch + threads * all.thread_bytes});
-    tm_choose_outliers(job, &all.queries);
+    all.queries = tm_lay_out_queries(job, all.queries, &(uintptr_t){(uintptr_t)all.scratch + threads * all.thread_bytes});
     memset(job->scan->scores, 0, sizeof job->scan->scores);
     tm_pool_run(pool, tm_min(threads, tm_ceil_div(job->result_lines, TM_MAX_ROWS)), prepare, &all);
     tm_pool_run(pool, threads, work, &all);

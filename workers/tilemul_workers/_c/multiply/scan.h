@@ -46,8 +46,8 @@ typedef struct {
     tm_outliers *outliers;
 } tm_queries;
 
-tm_queries tm_lay_out_queries(const tm_job *job, uintptr_t *next);
 void tm_choose_outliers(const tm_job *job, tm_queries *queries);
+tm_queries tm_lay_out_queries(const tm_job *job, tm_queries chosen, uintptr_t *next);
 
 /* What a thread needs to prepare TM_MAX_ROWS queries. */
 typedef struct {

@@ -36,15 +36,15 @@ void tm_choose_outliers(const tm_job *job, tm_queries *queries) {
     memcpy(queries->outlier_at, places, sizeof queries->outlier_at);
 }
 
-tm_queries tm_lay_out_queries(const tm_job *job, uintptr_t *next) {
-    int64_t rows = job->result_lines;
-    tm_queries queries = {.head_depth = job->scan->head_depth};
+tm_queries tm_lay_out_queries(const tm_job *job, tm_queries queries, uintptr_t *next) {
+    int64_t rows = job->result_lines, with_heads = queries.head_depth ? rows : 0;
     queries.copies[TM_BY_HEAD] = tm_take(next, rows * queries.head_depth);
     queries.copies[TM_BY_BYTES] = tm_take(next, rows * job->depth);
-    for (int pass = 0; pass < TM_IN_FULL; pass++) queries.for_pass[pass] = tm_take(next, rows * sizeof(tm_query));
-    queries.words = tm_take(next, queries.head_depth ? rows * job->depth * sizeof(int16_t) : 0);
-    queries.for_words = tm_take(next, rows * sizeof(tm_query));
-    queries.outliers = tm_take(next, rows * sizeof(tm_outliers));
+    queries.for_pass[TM_BY_HEAD] = tm_take(next, with_heads * sizeof(tm_query));
+    queries.for_pass[TM_BY_BYTES] = tm_take(next, rows * sizeof(tm_query));
+    queries.words = tm_take(next, with_heads * job->depth * sizeof(int16_t));
+    queries.for_words = tm_take(next, with_heads * sizeof(tm_query));
+    queries.outliers = tm_take(next, queries.outlier_count ? rows * sizeof(tm_outliers) : 0);
     return queries;
 }
 
@@ -88,7 +88,7 @@ static tm_query as_kernel_reads(const tm_scan *scan, tm_query query, int8_t *cop
     return query;
 }
 
-static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
+static void take_outliers(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
     tm_outliers *outliers = &queries->outliers[row];
     double sum = 0;
     for (int64_t index = 0; index < queries->outlier_count; index++) {
@@ -97,6 +97,10 @@ static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t 
         *value = 0;
     }
     outliers->slack = direction(job) * (0.5 + 0x1p-10) * sum;
+}
+
+static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
+    if (queries->outlier_count) take_outliers(job, queries, row, line, whole);
     int8_t *copy = queries->copies[TM_BY_BYTES] + row * job->depth;
     tm_query query = weights_of(job, whole, tm_copy_to_bytes(line, job->depth, job->scan->windowed, copy));
     query.bound.per_extra = query.estimate.per_extra = 1; /* the outliers' share of the sum */
