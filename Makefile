@@ -20,8 +20,9 @@ run: .venv/installed
 	touch $@
 
 # A file stays in one process, with its fixtures. In their own order, the slowest files come early.
+# BLAS's idle threads would spin on the cores that the other processes need.
 test: .venv/installed
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .
