@@ -223,7 +223,7 @@ def test_most_scores_take_the_cheapest_pass_that_prunes(kernel, rows, query_kind
     found = run(kernel, a, b, Epilogue(a.dtype), top_k=TopK(3), shard_lines=4000, frame=frame, threads=1)
     assert_is_stable_sort(found, plain(kernel, a, b, Epilogue(a.dtype)), TopK(3))
     assert found[PASSES].sum() == rows * 8000
-    assert found[PASSES][chosen] > 0.8 * rows * 8000
+    assert found[PASSES][chosen] > (0.97 if chosen == IN_FULL else 0.8) * rows * 8000
 
 
 @pytest.mark.parametrize("kernel", [*filter(is_on_cpu, kernels(*FLOAT_SCHEMES))], ids=name_of)

@@ -95,6 +95,11 @@ int64_t tm_reaching_bar(const tm_job *job, int64_t line, const char *values, int
 int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count) {
     if (!job->mask.is_set) return count;
     int64_t kept = 0;
+    if (job->mask.allow && job->mask.allow[line]) { /* a narrow one rules most hits out, so it goes first, with no branch */
+        const uint8_t *allow = job->mask.allow[line] + first;
+        for (int64_t at = 0; at < count; at++) hits[kept] = hits[at], kept += allow[hits[at]] != 0;
+        count = kept, kept = 0;
+    }
     for (int64_t at = 0; at < count; at++)
         if (tm_is_allowed(&job->mask, line, first + hits[at])) hits[kept++] = hits[at];
     return kept;

@@ -24,7 +24,7 @@ enum {
     READING_A_BYTE = 6,
     CHECKING_AN_ELEMENT = 12,
     SCORING_AN_ELEMENT = 40,
-    A_HIT = 200,       /* which the mask may still rule out */
+    A_HIT = 100,       /* which the mask may still rule out */
     A_CANDIDATE = 600 /* that waits */
 };
 
@@ -139,7 +139,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     own->paces[pass].credit = 0;
     double reading = job->depth * (pass == TM_BY_HEAD ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
     /* The earlier a candidate comes, the likelier it is to lose to the final bar unread. */
-    double read_share = job->found ? 1 : pow(fmin(1, (double)(own->done + chunk->columns) / own->share), 0.75);
+    double least_read = job->found ? 1 : pow(fmin(1, (double)(own->done + chunk->columns) / own->share), 0.75);
     for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
         const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
         const tm_query *query = &own->queries->for_pass[pass][row];
@@ -150,6 +150,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
         int64_t hits = tm_reaching_bar(job, row, bounds, chunk->column, chunk->columns, thread->hits);
         if (!hits) continue;
         int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);
+        double read_share = fmax(least_read, (double)count / chunk->columns); /* but not if nearly all are candidates */
         spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
         if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;
         tm_row found = {{0, row, chunk->column, chunk->shard, chunk->line}, &query->estimate, &lines, sums, bounds};
