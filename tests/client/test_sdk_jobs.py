@@ -104,8 +104,8 @@ def test_cancelling_a_task_cancels_its_product_which_outlasted_the_timeout(tm):
     known, x = {job.id for job in tm.jobs()}, slow_operand(tm)
 
     async def give_up():
-        async with tilemul.AsyncClient(tm.url, timeout=1.5) as client:
-            await asyncio.wait_for(client.matmul(x, x, **SLOW_OPTIONS), 2.5)
+        async with tilemul.AsyncClient(tm.url, timeout=4) as client:
+            await asyncio.wait_for(client.matmul(x, x, **SLOW_OPTIONS), 5)
 
     with pytest.raises(TimeoutError):
         asyncio.run(give_up())

@@ -233,7 +233,7 @@ def test_slowness_and_failures_are_told_apart_and_stay_in_sight(page, server, ht
     expect(page.locator("#job .notice")).to_have_count(0)
 
     held = []
-    page.clock.pause_at(page.evaluate("Date.now()") / 1e3 + 600)
+    page.clock.pause_at(page.evaluate("Date.now()") / 1e3 + 6)  # too soon to time a request out
     page.route("**/overview?*", lambda route: held.append(route))
     wait_until(lambda: held or page.clock.run_for(100))
     page.clock.run_for(10_000)  # one reply takes ten seconds
