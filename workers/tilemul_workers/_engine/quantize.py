@@ -22,7 +22,7 @@ def _in_chunks(lines: Array, centre: Array | None, elements: int) -> Iterator[tu
         yield slice(start, start + each), chunk
 
 
-def quantize(lines: Array, centre: Array | None = None, *, windowed: bool = False) -> tuple[Array, Array]:
+def quantize(lines: Array, centre: Array | None = None) -> tuple[Array, Array]:
     """The copies, and float32 rows: each line's scale, error and length.
 
     With a centre they are those of the lines less that point, and a fourth row has their sums of squares.
@@ -31,7 +31,7 @@ def quantize(lines: Array, centre: Array | None = None, *, windowed: bool = Fals
     bounds = np.empty((BOUNDS_PER_LINE + (centre is not None), len(lines)), np.float32)
     for part, chunk in _in_chunks(lines, centre, _CHUNK_ELEMENTS):
         targets = address(copies[part]), address(bounds[:, part])
-        lib.tm_quantize(address(chunk), *chunk.shape, windowed, *targets, len(lines))
+        lib.tm_quantize(address(chunk), *chunk.shape, *targets, len(lines))
         if centre is not None:
             with np.errstate(all="ignore"):  # a line that is too long has an infinite error, which says all
                 squares = np.einsum("ij,ij->i", chunk, chunk)

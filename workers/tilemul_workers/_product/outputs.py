@@ -7,7 +7,6 @@ join. Its `select` is the specification, which the native collectors in `_engine
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -79,10 +78,6 @@ class OutputKind(ABC):
 
     @abstractmethod
     def joiner(self, scores: ArrayType, space: ResultSpace) -> Joiner: ...
-
-    def side_by_side(self, parts: Sequence[tuple[int, Arrays]]) -> Arrays:
-        """One tile's output, from those of its runs of columns. Each comes with its first column."""
-        return {"result": np.hstack([arrays["result"] for _, arrays in parts])}
 
     def kept(self, columns: int) -> int:
         """How many scores it keeps of a row, as far as that can be told beforehand."""

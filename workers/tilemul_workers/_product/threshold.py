@@ -1,7 +1,6 @@
 """The sparse kind of output: every score that is good enough, however many those are."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -42,15 +41,6 @@ class Threshold(OutputKind):
         kept = passing(scores, allowed, self.threshold, largest=self.largest)
         rows, columns = np.nonzero(np.ones(scores.shape, bool) if kept is None else kept)
         return compressed(rows, columns, scores[rows, columns], len(scores))
-
-    def side_by_side(self, parts: Sequence[tuple[int, Arrays]]) -> Arrays:
-        height = len(parts[0][1]["indptr"]) - 1
-        entries = [
-            (np.repeat(np.arange(height), np.diff(x["indptr"])), x["indices"] + left, x["data"])
-            for left, x in parts
-        ]
-        rows, columns, values = map(np.concatenate, zip(*entries, strict=True))
-        return compressed(rows, columns, values, height, in_order=False)
 
     def joiner(self, scores: ArrayType, space: ResultSpace) -> Joiner:
         return SparseJoiner(self.mirrored, scores, space)

@@ -172,7 +172,7 @@ void tm_order_rows(const tm_job *job, int32_t *indices, char *values);
 void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *keys, const double *values,
                           const int64_t *lengths, uint64_t *order, float *rests, uint64_t *signatures);
 
-void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
+void tm_quantize(const double *lines, int64_t count, int64_t depth, int8_t *copies, float *bounds,
                  int64_t bounds_stride);
 
 /* The same for the lines' heads, with a fourth row of bounds: the norm of what each head leaves out. */

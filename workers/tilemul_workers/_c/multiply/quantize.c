@@ -87,10 +87,10 @@ static void list(tm_copy copy, float *bounds, int64_t stride) {
     bounds[0] = copy.scale, bounds[stride] = copy.error, bounds[2 * stride] = copy.length;
 }
 
-void tm_quantize(const double *lines, int64_t count, int64_t depth, int32_t windowed, int8_t *copies, float *bounds,
+void tm_quantize(const double *lines, int64_t count, int64_t depth, int8_t *copies, float *bounds,
                  int64_t bounds_stride) {
     for (int64_t line = 0; line < count; line++)
-        list(tm_copy_to_bytes(lines + line * depth, depth, windowed, copies + line * depth), bounds + line, bounds_stride);
+        list(tm_copy_to_bytes(lines + line * depth, depth, 0, copies + line * depth), bounds + line, bounds_stride);
 }
 
 void tm_quantize_heads(const double *lines, const float *heads, int64_t count, int64_t depth, int64_t head_depth,
