@@ -21,9 +21,9 @@ from tilemul._contract.errors import (
     StorageFullError,
 )
 from tilemul._contract.sparse import canonical
-from tilemul_service._store.folder import open_folder, stored_names
-from tilemul_service._store.lock import serving_url
-from tilemul_service._store.matrices import Matrices
+from tilemul_workers._store.folder import open_folder, stored_names
+from tilemul_workers._store.lock import serving_url
+from tilemul_workers._store.matrices import Matrices
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 Y = X + 1

@@ -11,8 +11,8 @@ from blake3 import blake3
 
 from tests.service.collections import stores
 from tilemul_service._jobs.ledger import Ledger
-from tilemul_service._store.folder import open_folder
-from tilemul_service._store.matrices import Matrices
+from tilemul_workers._store.folder import open_folder
+from tilemul_workers._store.matrices import Matrices
 
 DENSE = "47253e6a19ceee253222b1a40ece153fea6e9e7450bc92d4e7b7bb313b3d678d"
 SPARSE = "ca2c3c93e6d85cbfa08289ecba6b5181aa19c090eaf858bcbb19609ecf029dc3"

@@ -12,12 +12,12 @@ from tilemul._contract.wire.collection_replies import encode_hits
 from tilemul._contract.wire.collection_requests import Search
 from tilemul._contract.wire.places import arrays_at, find_places, short_header
 from tilemul._contract.wire.raw import Body, Buffer
-from tilemul_service._collections import searches
-from tilemul_service._collections.collection import Collection
-from tilemul_service._collections.products import Found, Query
 from tilemul_service._http.exchange import Answer, Offer
 from tilemul_service._http.waiting import ON_LOOP_SECONDS
 from tilemul_service._process.service import Service
+from tilemul_workers._collections import searches
+from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.products import Found, Query
 
 SEARCH_ROUTE = "/v1/collections/{name}/search"
 ON_LOOP_HITS = 1024

@@ -15,10 +15,10 @@ from tilemul_service._inference.messages import InferenceInput, InferenceRequest
 from tilemul_service._inference.models import MATMUL
 from tilemul_service._inference.sections import Sections
 from tilemul_service._process.settings import Settings
-from tilemul_service._store.disk import Disk
-from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._files import Scratch, from_json, with_option_arrays
 from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._store.disk import Disk
+from tilemul_workers._store.scratch import DiskScratch
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 BINARY_ADVICE = f"send binary tensors, with the header {JSON_LENGTH} to say where the JSON ends"

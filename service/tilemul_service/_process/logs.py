@@ -29,10 +29,10 @@ def log(level: int, message: str, **fields: Any) -> None:
 
 
 class _Relay(logging.Handler):
-    """Puts what goes through `logging` in the same queue."""
+    """Puts what goes through `logging` in the same queue. The library gives its lines' `fields`."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = {"logger": record.name}
+        fields = getattr(record, "fields", {"logger": record.name})
         if record.exc_info:
             fields["traceback"] = logging.Formatter().formatException(record.exc_info)
         _pending.append((record.created, record.levelno, record.getMessage(), fields))
@@ -78,6 +78,7 @@ def logging_to_stderr(level: str, secrets: Iterable[str]) -> Iterator[None]:
     blanked = sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
     writer = threading.Thread(target=_write_batches, args=(closing, blanked), name="logs", daemon=True)
     _threshold.setLevel(level.upper())
+    logging.getLogger("tilemul_workers").setLevel(level.upper())
     logging.root.addHandler(relay)
     logging.captureWarnings(True)
     writer.start()

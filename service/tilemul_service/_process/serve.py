@@ -19,11 +19,11 @@ from tilemul_service._process.logs import log, logging_to_stderr
 from tilemul_service._process.settings import Settings
 from tilemul_service._process.signals import Interrupted, Signals, stop_at_end_of
 from tilemul_service._ray.errors import StartError
-from tilemul_service._store.folder import Folder, open_folder
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._machine.cores import usable_cores
 from tilemul_workers._machine.heap import reuse_freed_memory
 from tilemul_workers._machine.open_files import raise_open_file_limit
+from tilemul_workers._store.folder import Folder, open_folder
 
 
 def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int | None = None) -> int:

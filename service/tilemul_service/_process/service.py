@@ -8,8 +8,6 @@ import time
 from collections.abc import Sized
 
 from tilemul._contract.errors import Error
-from tilemul_service._collections.catalogue import Collections
-from tilemul_service._collections.context import COUNTS, Context
 from tilemul_service._jobs.jobs import Jobs
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.task import JobContext
@@ -19,11 +17,13 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._ray.cluster import Cluster
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.products import Products
-from tilemul_service._store.folder import Folder
-from tilemul_service._store.matrices import Matrices
-from tilemul_service._store.scratch import DiskScratch
+from tilemul_workers._collections.catalogue import Collections
+from tilemul_workers._collections.context import COUNTS, Context
 from tilemul_workers._running.counters import MEANINGS
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.folder import Folder
+from tilemul_workers._store.matrices import Matrices
+from tilemul_workers._store.scratch import DiskScratch
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
 _OPERATIONS_A_THREAD_SECOND = 50e9

@@ -26,10 +26,6 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.result_file import map_results
 from tilemul_service._requests.stages import seconds_by_stage
-from tilemul_service._store.contents import TENSOR, Content
-from tilemul_service._store.disk import Disk, Draft
-from tilemul_service._store.matrices import Matrices
-from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._files import typed_operands
 from tilemul_workers._product.outputs import Result
 from tilemul_workers._product.product import Product
@@ -37,6 +33,10 @@ from tilemul_workers._product.request import Operand, ProductRequest
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.run import Run
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.contents import TENSOR, Content
+from tilemul_workers._store.disk import Disk, Draft
+from tilemul_workers._store.matrices import Matrices
+from tilemul_workers._store.scratch import DiskScratch
 
 _CONVERT_ON_LOOP_BYTES = 256 << 10
 

@@ -12,9 +12,6 @@ from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.wire import collection_replies as replies
 from tilemul._contract.wire import collection_requests as requests
 from tilemul._contract.wire.raw import Body, Buffer
-from tilemul_service._collections import products, reading, searches
-from tilemul_service._collections.collection import Collection
-from tilemul_service._collections.filters import parse_filter
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.lone_search import ON_LOOP_HITS, SEARCH_ROUTE, LoneSearch, hits_body
@@ -23,6 +20,9 @@ from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import body_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import collection_schema as schema
+from tilemul_workers._collections import products, reading, searches
+from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.filters import parse_filter
 
 router = APIRouter(tags=["collections"])
 

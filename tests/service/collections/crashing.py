@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.service.collections import stores
-from tilemul_service._collections import merge_policy
+from tilemul_workers._collections import merge_policy
 
 _VECTORS = np.random.default_rng(0).standard_normal((60, 8), np.float32)
 SCRIPT = [

@@ -6,16 +6,16 @@ import numpy as np
 
 from tilemul._contract.collections import CollectionSettings, metadata_texts
 from tilemul._contract.wire.collection_requests import Search
-from tilemul_service._collections import reading, searches
-from tilemul_service._collections.catalogue import Collections
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.filters import EVERY_ROW, parse_filter
-from tilemul_service._collections.labels import parsed
-from tilemul_service._collections.products import Query
-from tilemul_service._store.folder import open_folder
-from tilemul_service._store.matrices import Matrices
+from tilemul_workers._collections import reading, searches
+from tilemul_workers._collections.catalogue import Collections
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.filters import EVERY_ROW, parse_filter
+from tilemul_workers._collections.labels import parsed
+from tilemul_workers._collections.products import Query
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.folder import open_folder
+from tilemul_workers._store.matrices import Matrices
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tilemul import InvalidRequestError
-from tilemul_service._collections import columns
-from tilemul_service._collections.columns import Columns
-from tilemul_service._collections.filters import parse_filter
+from tilemul_workers._collections import columns
+from tilemul_workers._collections.columns import Columns
+from tilemul_workers._collections.filters import parse_filter
 
 FIELDS = ["a", "ab", "", "a\0", "é", "a.b", "'; DROP TABLE rows; --"]
 NUMBERS = [0, -0.0, 1, 1.0, -1, 0.5, -2.5, 5e-324, 1e308, -1e308, 2.0**53, 2.0**63, -(2.0**63), 2**64 + 300]

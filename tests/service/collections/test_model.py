@@ -9,9 +9,9 @@ import pytest
 import tilemul
 from tests.service.collections import stores
 from tilemul._contract.dtypes import DTYPES
-from tilemul_service._collections import merge_policy, reading, sealing, searches
-from tilemul_service._collections.filters import parse_filter
-from tilemul_service._collections.labels import parsed
+from tilemul_workers._collections import merge_policy, reading, sealing, searches
+from tilemul_workers._collections.filters import parse_filter
+from tilemul_workers._collections.labels import parsed
 
 FILTERS = [
     (None, lambda row: True),

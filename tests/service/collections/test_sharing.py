@@ -12,8 +12,8 @@ import pytest
 import tilemul
 from tests.servers import wait_until
 from tests.service.collections import stores
-from tilemul_service._collections import gathering, merge_policy, searches
-from tilemul_service._collections.labels import parsed
+from tilemul_workers._collections import gathering, merge_policy, searches
+from tilemul_workers._collections.labels import parsed
 
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.standard_normal((8000, 32), np.float32)

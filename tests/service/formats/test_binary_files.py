@@ -15,9 +15,9 @@ from tests.service.formats.samples import dense, read, saved
 from tilemul._contract.content_id import content_id
 from tilemul._contract.errors import BadFileError, InvalidRequestError, StorageFullError, TooLargeError
 from tilemul._contract.wire import npy, tensors
-from tilemul_service._store.disk import Disk
-from tilemul_service._store.scratch import DiskScratch
 from tilemul_workers._files import Scratch, convert
+from tilemul_workers._store.disk import Disk
+from tilemul_workers._store.scratch import DiskScratch
 
 MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
 CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}
@@ -212,7 +212,7 @@ def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(t
     ids=["inflated", "parsed", "swapped"],
 )
 def test_what_spills_to_scratch_counts_against_the_quota_until_its_array_goes(tmp_path, monkeypatch, file):
-    monkeypatch.setattr("tilemul_service._store.scratch._IN_MEMORY_BYTES", 8)
+    monkeypatch.setattr("tilemul_workers._store.scratch._IN_MEMORY_BYTES", 8)
     disk = Disk(tmp_path, [], None)
     row = dense(file, scratch=DiskScratch(disk))[1]
     np.testing.assert_array_equal(row, MATRIX[1])

@@ -15,11 +15,11 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import TooLargeError
 from tilemul._contract.options import Options, parse_options
 from tilemul._contract.wire.collection_requests import Search
-from tilemul_service._collections import gathering
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.filters import EVERY_ROW, Filter
-from tilemul_service._collections.labels import parsed
-from tilemul_service._collections.snapshot import Snapshot
+from tilemul_workers._collections import gathering
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.filters import EVERY_ROW, Filter
+from tilemul_workers._collections.labels import parsed
+from tilemul_workers._collections.snapshot import Snapshot
 from tilemul_workers._product.mask import Mask, stacked
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.request import Operand, Segments

@@ -3,7 +3,7 @@
 Only neighbours merge, so rows stay in the order in which they were written.
 """
 
-from tilemul_service._collections.snapshot import Part, Snapshot
+from tilemul_workers._collections.snapshot import Part, Snapshot
 
 _TAIL_BYTES, _TAIL_ROWS = 256 << 10, 512  # after each write, the growing segment is packed and indexed again
 

@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_service._collections.filters import Filter, key
+from tilemul_workers._collections.filters import Filter, key
 
 _BUILD_ROWS = 1 << 16  # indexed at once: sorting their keys holds the GIL
 _CACHE_BYTES_PER_ROW = 16  # 128 masks, at a bit a row

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilemul._contract.errors import ConflictError
-from tilemul_service._store.database import Database
-from tilemul_service._store.disk import Disk, sync
-from tilemul_service._store.lock import locked
+from tilemul_workers._store.database import Database
+from tilemul_workers._store.disk import Disk, sync
+from tilemul_workers._store.lock import locked
 
 _DATABASE = "tilemul.sqlite"
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.snapshot import Snapshot
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.snapshot import Snapshot
 from tilemul_workers._planning.kernel_choice import suits_scan
 from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.validate_selection import gather_cost, scan_cost

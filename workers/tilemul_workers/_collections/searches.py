@@ -12,10 +12,10 @@ import numpy as np
 
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.wire.collection_requests import Search
-from tilemul_service._collections import products
-from tilemul_service._collections.collection import Collection
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.products import Found, Query
+from tilemul_workers._collections import products
+from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.products import Found, Query
 
 _SMALL_QUERIES, _SMALL_K = 16, 1024
 _MOST_SHARED_QUERIES = 96  # past this, reading the rows is already a small share of a pass

@@ -19,14 +19,15 @@ import numpy as np
 from tilemul._contract.collections import CollectionRecord, CollectionSettings, Id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import DamagedDataError, Error, NotFoundError, StorageFullError
-from tilemul_service._collections import merge_policy, products, sealing
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.filters import Filter
-from tilemul_service._collections.labels import Labels
-from tilemul_service._collections.segment import IdIndex, Segment, hashes_of
-from tilemul_service._collections.snapshot import Part, Snapshot
-from tilemul_service._collections.tables import Statement, Tables
-from tilemul_service._process.logs import log
+from tilemul_workers._collections import merge_policy, products, sealing
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.filters import Filter
+from tilemul_workers._collections.labels import Labels
+from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
+from tilemul_workers._collections.snapshot import Part, Snapshot
+from tilemul_workers._collections.tables import Statement, Tables
+
+_log = logging.getLogger(__name__)
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
 _PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
@@ -323,7 +324,8 @@ class Collection:
             try:
                 products.pack(self.context, snapshot, self.settings.metric)
             except Error as error:  # the first search will do it instead
-                log(logging.DEBUG, "could not pack a collection", collection=self.name, error=str(error))
+                fields = {"collection": self.name, "error": str(error)}
+                _log.debug("could not pack a collection", extra={"fields": fields})
 
     def drop(self) -> None:
         """Searches that have begun finish."""

@@ -7,14 +7,14 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.wire import tensors
-from tilemul_service._collections.columns import Columns
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.filters import EVERY_ROW
-from tilemul_service._collections.labels import Labels
-from tilemul_service._collections.segment import IdIndex, Segment
-from tilemul_service._collections.snapshot import Snapshot
-from tilemul_service._store.contents import TENSOR
-from tilemul_service._store.disk import Disk, Draft
+from tilemul_workers._collections.columns import Columns
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.filters import EVERY_ROW
+from tilemul_workers._collections.labels import Labels
+from tilemul_workers._collections.segment import IdIndex, Segment
+from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._store.contents import TENSOR
+from tilemul_workers._store.disk import Disk, Draft
 
 
 @contextlib.contextmanager

@@ -14,9 +14,9 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.wire.raw import check_size
-from tilemul_service._collections.filters import EVERY_ROW, Filter
-from tilemul_service._collections.labels import parsed
-from tilemul_service._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
+from tilemul_workers._collections.filters import EVERY_ROW, Filter
+from tilemul_workers._collections.labels import parsed
+from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
 from tilemul_workers._product.request import Segments
 
 _MOST_METADATA_BYTES = 1 << 30  # in one reply

@@ -18,9 +18,9 @@ from tilemul._contract.errors import NotFoundError
 from tilemul._contract.names import check_name, check_storable, not_stored, still_named
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Pruned
-from tilemul_service._store.contents import Content, Contents
-from tilemul_service._store.disk import Draft
-from tilemul_service._store.folder import Folder
+from tilemul_workers._store.contents import Content, Contents
+from tilemul_workers._store.disk import Draft
+from tilemul_workers._store.folder import Folder
 
 _AFTER_ALL_NAMES = "~"
 

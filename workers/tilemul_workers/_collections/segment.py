@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_service._collections.columns import Columns
-from tilemul_service._collections.labels import Labels, parsed
-from tilemul_service._store.contents import Content
+from tilemul_workers._collections.columns import Columns
+from tilemul_workers._collections.labels import Labels, parsed
+from tilemul_workers._store.contents import Content
 
 PARSED_AT_ONCE = 8192  # rows; this bounds both the Python objects alive and the time that the GIL is held
 _unsealed_numbers = itertools.count()

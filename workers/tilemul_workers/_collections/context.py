@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tilemul._contract.errors import UnavailableError
-from tilemul_service._collections.segment import Segment
-from tilemul_service._store.contents import Content, Contents
-from tilemul_service._store.database import Database
-from tilemul_service._store.disk import Disk
+from tilemul_workers._collections.segment import Segment
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.contents import Content, Contents
+from tilemul_workers._store.database import Database
+from tilemul_workers._store.disk import Disk
 
 COUNTS = {
     "writes": "Upserts and deletes in collections.",

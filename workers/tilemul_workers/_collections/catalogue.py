@@ -6,10 +6,10 @@ import time
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
 from tilemul._contract.errors import ConflictError
 from tilemul._contract.names import check_name
-from tilemul_service._collections.collection import Collection, no_such_collection
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.searches import Searches
-from tilemul_service._collections.upkeep import Upkeep
+from tilemul_workers._collections.collection import Collection, no_such_collection
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.searches import Searches
+from tilemul_workers._collections.upkeep import Upkeep
 
 
 class Collections:

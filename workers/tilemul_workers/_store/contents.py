@@ -16,9 +16,9 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import DamagedDataError
 from tilemul._contract.wire import tensors
-from tilemul_service._store.disk import Disk, Draft
-from tilemul_service._store.verified import VerifiedFile
 from tilemul_workers._product.request import Operand
+from tilemul_workers._store.disk import Disk, Draft
+from tilemul_workers._store.verified import VerifiedFile
 
 TENSOR = "matrix"
 _TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which would drop the GIL for each

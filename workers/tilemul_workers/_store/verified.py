@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tilemul._contract.errors import DamagedDataError, Error
 from tilemul._contract.wire import tensors
-from tilemul_service._process.logs import log
-from tilemul_service._store.disk import Draft, map_file
+from tilemul_workers._store.disk import Draft, map_file
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,7 +40,7 @@ class VerifiedFile:
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
                 return file
-        log(logging.ERROR, "a stored file is damaged", path=str(self.path))
+        _log.error("a stored file is damaged", extra={"fields": {"path": str(self.path)}})
         raise DamagedDataError(f"{what} is damaged on the server's disk; {advice}")
 
     def _stamp(self) -> tuple[int, ...]:

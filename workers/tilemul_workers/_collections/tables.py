@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul_service._collections.merge_policy import is_full_tail
-from tilemul_service._collections.segment import Segment
-from tilemul_service._collections.snapshot import Part, Snapshot
-from tilemul_service._store.contents import Content
-from tilemul_service._store.database import Database
+from tilemul_workers._collections.merge_policy import is_full_tail
+from tilemul_workers._collections.segment import Segment
+from tilemul_workers._collections.snapshot import Part, Snapshot
+from tilemul_workers._store.contents import Content
+from tilemul_workers._store.database import Database
 
 Statement: TypeAlias = tuple[str, tuple[Any, ...]]
 

@@ -7,11 +7,12 @@ import traceback
 from collections.abc import Callable
 
 from tilemul._contract.errors import Error, NotFoundError
-from tilemul_service._collections.collection import Collection
-from tilemul_service._collections.context import Context
-from tilemul_service._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
-from tilemul_service._process.logs import log
+from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.context import Context
+from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
 from tilemul_workers._machine import heap
+
+_log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _QUIET_SECONDS = 0.5  # packing waits for such a pause in the writes, so that it does not slow a load
@@ -74,5 +75,6 @@ class Upkeep:
             collection.changed = time.monotonic() + _RETRY_SECONDS
             cause = str(error) if isinstance(error, Error | OSError) else traceback.format_exc()
             if not self._context.stopped.is_set():
-                log(logging.WARNING, "could not merge or pack", collection=collection.name, error=cause)
+                fields = {"collection": collection.name, "error": cause}
+                _log.warning("could not merge or pack", extra={"fields": fields})
         return False

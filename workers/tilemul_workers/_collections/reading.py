@@ -11,11 +11,11 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import Matrix
 from tilemul._contract.wire.raw import check_size
-from tilemul_service._collections.collection import Collection
-from tilemul_service._collections.filters import Filter
-from tilemul_service._collections.sealing import drafted_vectors
-from tilemul_service._collections.snapshot import Snapshot
-from tilemul_service._store.matrices import Matrices
+from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.filters import Filter
+from tilemul_workers._collections.sealing import drafted_vectors
+from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._store.matrices import Matrices
 
 _MOST_VECTOR_BYTES = 1 << 30  # in one reply
 _PAGE_BYTES = 32 << 20
