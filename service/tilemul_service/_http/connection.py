@@ -6,7 +6,6 @@ the client has `timeout_keep_alive` seconds to finish that step or to move anoth
 
 import asyncio
 import http
-import time
 
 import httptools
 from starlette.requests import ClientDisconnect
@@ -16,8 +15,6 @@ from uvicorn.server import ServerState
 
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.records import Problem
-from tilemul_service._http.exchange import Answer
-from tilemul_service._http.express import Express, Held
 from tilemul_service._http.filler import Filler
 from tilemul_service._process.service import Service
 
@@ -40,13 +37,10 @@ class Connection(HttpToolsProtocol):
     _received_bytes = 0
     _unsent_bytes = 0
     _unparsed_bytes = 0  # the rest of a body that goes past the parser
-    _held: Held | None = None
-    _first_data: bytes | None = None  # the data being parsed, if it comes between two requests
-    _only_data: bytes | None = None  # all the data of the newest request, if that came in one piece
 
     def __init__(self, service: Service, config: Config, state: ServerState) -> None:
         super().__init__(config, state, {})
-        self._service, self._express = service, Express(service)
+        self._service = service
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -63,42 +57,8 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._held is not None:
-            self._settle(self._held, None)
-        is_first = not (self._receiving or self._refused or self.flow.write_paused or self._is_answering())
-        if is_first and (known := self._express.find(data)):
-            # It waits until the other connections have been read, since requests that come together merge.
-            self._held = Held(known, data, time.perf_counter())
-            self._service.requests_held += 1
-            self.loop.call_soon(self._ask, self._held)
-        else:
-            self._feed(data, is_first=is_first)
-
-    def _ask(self, held: Held) -> None:
-        outcome = self._express.ask(held.known, held.data) if held is self._held else None
-        if isinstance(outcome, asyncio.Future):
-            outcome.add_done_callback(lambda done: self._settle(held, done.result()))
-        else:
-            self._settle(held, outcome)
-
-    def _settle(self, held: Held, answer: Answer | None) -> None:
-        """Replies to the held request, or without an answer hands it to the parser."""
-        if held is not self._held:
-            return
-        self._held = None
-        self._service.requests_held -= 1
-        if self.transport.is_closing():
-            return
-        if answer is None:
-            self._feed(held.data, is_first=True)
-        else:
-            self.transport.write(self._express.reply(held, answer, self.server_state.default_headers))
-            self._restart_clock()
-
-    def _feed(self, data: bytes, *, is_first: bool) -> None:
         if self._refused:
             return
-        self._first_data, self._only_data = data if is_first else None, None
         self._fed_bytes = len(data)
         try:
             self._parse(data)
@@ -170,7 +130,6 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes, self._receiving = 0, True
-        self._only_data, self._first_data = self._first_data, None
         self.scope["fill"] = self._fill  # type: ignore[typeddict-unknown-key]
         self._restart_clock()
 
@@ -196,9 +155,6 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._running = self.pipeline[-1][0] if self.pipeline else None
-        data, self._only_data = self._only_data, None
-        if data is not None and (exchange := self.scope.get("exchange")):
-            self._express.learn(data, exchange, self.scope["path"])  # type: ignore[arg-type]
         super().on_response_complete()
         self._restart_clock()
 
@@ -224,9 +180,7 @@ class Connection(HttpToolsProtocol):
         unsent_bytes, before = self.transport.get_write_buffer_size(), self._unsent_bytes
         self._unsent_bytes = unsent_bytes
         awaits_request = self._receiving and not self.flow.read_paused
-        is_our_turn = (
-            (self._held is not None or self._is_answering()) and not awaits_request and not unsent_bytes
-        )
+        is_our_turn = self._is_answering() and not awaits_request and not unsent_bytes
         if is_our_turn or before - unsent_bytes >= _STEP_BYTES:
             self._restart_clock()
         answered_early = self._receiving and self._head_bytes is None and not self._is_answering()

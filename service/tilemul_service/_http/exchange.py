@@ -1,12 +1,10 @@
 """What the gate knows of a request, and hands to its route."""
 
-import asyncio
 import itertools
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 from starlette.requests import Request
 from starlette.types import Scope
@@ -22,46 +20,20 @@ _PROCESS_TAG = secrets.token_hex(4)
 _numbers = itertools.count(1)
 
 
-def new_request_id() -> str:
-    return f"{_PROCESS_TAG}-{next(_numbers)}"
-
-
-class Answer(NamedTuple):
-    """A reply with status 200, but for the headers that every reply has."""
-
-    header_lines: bytes
-    body: bytes
-    stage_seconds: Mapping[str, float]
-
-
-Outcome = Answer | asyncio.Future[Answer | None] | None
-"""An answer, now or within moments. None: the request must take the usual way."""
-
-
-class Offer(NamedTuple):
-    """How a route can answer the same request with other values, at once: see `express.py`."""
-
-    route: str
-    body_bytes: int
-    header_bytes: int  # so much of the body must be the same too
-    answer: Callable[[bytes], Outcome]  # of a body. It runs on the event loop, and has no other effect
-
-
 class Exchange:
     """One request and its reply: who asks, and what must be released when it is over."""
 
-    __slots__ = ("began", "cleanups", "headers", "id", "offer", "read_only", "service", "status")
+    __slots__ = ("began", "cleanups", "headers", "id", "read_only", "service", "status")
 
     def __init__(self, service: Service, scope: Scope) -> None:
         self.service = service
         self.began = time.perf_counter()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id", b"")
-        self.id = given.decode() if _SAFE_ID.fullmatch(given) else new_request_id()
+        self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"{_PROCESS_TAG}-{next(_numbers)}"
         self.read_only = True  # until the gate has seen its key
         self.status: int | None = None  # set when the reply starts
         self.cleanups: list[Callable[[], object]] = []  # called when the reply is over, however it went
-        self.offer: Offer | None = None
         scope["exchange"] = self
 
     def header(self, name: bytes) -> str:

@@ -15,7 +15,6 @@ from tilemul_service._requests.products import AcceptedProduct, stopping_error
 _T = TypeVar("_T")
 
 _TO_MILLISECONDS = (1e3).__mul__
-ON_LOOP_SECONDS = 0.005  # for a lone request's replay: as long as any thread may keep the GIL
 UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
 
 

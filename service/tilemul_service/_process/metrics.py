@@ -48,7 +48,7 @@ class Metrics(Collector):
     """The counts and readings that `/metrics` shows."""
 
     def __init__(self) -> None:
-        self.known_requests = self.express_requests = self.filled_bytes = 0
+        self.filled_bytes = 0
         self._requests: Counter[tuple[object, ...]] = Counter()
         self._jobs: Counter[tuple[object, ...]] = Counter({(state,): 0 for state in _JOB_ENDS})
         self._by_route: defaultdict[str, _Durations] = defaultdict(_Durations)
@@ -76,12 +76,6 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield _counter(
             "tilemul_requests", "Requests answered.", ["method", "route", "status"], self._requests
-        )
-        yield CounterMetricFamily(
-            "tilemul_known_requests", "Answered with no check or thread.", self.known_requests
-        )
-        yield CounterMetricFamily(
-            "tilemul_express_requests", "Answered with no parsing.", self.express_requests
         )
         yield CounterMetricFamily(
             "tilemul_filled_bytes", "Bodies' bytes received in place.", self.filled_bytes

@@ -54,7 +54,6 @@ async def answer(
         timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
     )
     server = _Server(config)
-    service.request_tasks = server.server_state.tasks
     serving = asyncio.create_task(server.serve(sockets=[]))
     connect = functools.partial(Connection, service, config, server.server_state)
     listener = Listener(listening, connect, server.server_state.connections)

@@ -5,7 +5,6 @@ import functools
 import logging
 import sqlite3
 import time
-from collections.abc import Sized
 
 from tilemul._contract.errors import Error
 from tilemul_service._jobs.jobs import Jobs
@@ -42,8 +41,6 @@ class Service:
         self.settings, self.disk, self.cluster, self.scheduler = settings, folder.disk, cluster, scheduler
         self.draining = False
         self.requests_in_progress = 0
-        self.request_tasks: Sized = ()  # one for each of those, and for each that is about to begin
-        self.requests_held = 0  # by their connections, for an express answer
         self.event_streams = 0  # the requests among them that only watch
         self.metrics = Metrics()
         self.memory = MemoryBudget()
@@ -67,13 +64,8 @@ class Service:
         threads = sum(node.cores for node in self.cluster.nodes())
         return operations / (_OPERATIONS_A_THREAD_SECOND * max(threads, 1))
 
-    def has_one_request(self) -> bool:
-        """Whether the request that asks is all that the server has to do."""
-        requests = len(self.request_tasks) + self.requests_held - self.event_streams
-        return requests == 1 and not self.products.started
-
     def is_idle(self) -> bool:
-        return self.requests_in_progress + self.requests_held == self.event_streams and not self.jobs.running
+        return self.requests_in_progress == self.event_streams and not self.jobs.running
 
     def drain(self) -> None:
         """Refuses new work from now on."""

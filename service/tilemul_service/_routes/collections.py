@@ -14,7 +14,6 @@ from tilemul._contract.wire import collection_requests as requests
 from tilemul._contract.wire.raw import Body, Buffer
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
-from tilemul_service._http.lone_search import ON_LOOP_HITS, SEARCH_ROUTE, LoneSearch, hits_body
 from tilemul_service._http.negotiation import wants_binary
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import body_response, model_response
@@ -28,6 +27,7 @@ router = APIRouter(tags=["collections"])
 
 _T = TypeVar("_T")
 _ON_LOOP_BYTES = 64 << 10  # of a search's body, or its hits' metadata
+_ON_LOOP_HITS = 1024
 _Name = Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, examples=["docs"])]
 
 
@@ -114,7 +114,7 @@ async def delete_rows(request: Request, name: _Name) -> Response:
     return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
 
 
-@router.post(SEARCH_ROUTE, responses=schema.HITS, openapi_extra=schema.SEARCH)
+@router.post("/v1/collections/{name}/search", responses=schema.HITS, openapi_extra=schema.SEARCH)
 async def search_rows(request: Request, name: _Name) -> Response:
     """Finds each query's best rows among those that match, exactly, and best first."""
     collection, body = await _receive(request, name)
@@ -126,20 +126,17 @@ async def search_rows(request: Request, name: _Name) -> Response:
 
     query = await _computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
     if len(body) <= 16 * _ON_LOOP_BYTES and searches.is_small(query.search):
-        exchange, lone = exchange_of(request), LoneSearch(service_of(request), collection, binary)
-        if reply := lone.reply(query):
-            exchange.offer = lone.offer(query, body)
-            return body_response(reply, {})
-        found = await asyncio.wrap_future(exchange.service.collections.searches.submit(collection, query))
+        found = await asyncio.wrap_future(service_of(request).collections.searches.submit(collection, query))
     else:
         [found] = await in_thread_while_wanted(
             request, lambda check: searches.search(collection, [query], check)
         )
 
     def encode() -> Body:
-        return hits_body(query, found, binary=binary)
+        counts = None if query.search.single else found.counts
+        return replies.encode_hits(found.id_texts, found.scores, found.metadata, counts, binary=binary)
 
-    is_short = len(found.id_texts) + len(found.counts) <= ON_LOOP_HITS
+    is_short = len(found.id_texts) + len(found.counts) <= _ON_LOOP_HITS
     is_short = is_short and sum(map(len, found.metadata or ())) <= 16 * _ON_LOOP_BYTES
     return body_response(await _computed(encode, on_loop=is_short), {})
 
@@ -201,4 +198,4 @@ async def export_matrix(request: Request, name: _Name) -> Response:
     return await asyncio.to_thread(export)
 
 
-SHORTCUTS = {SEARCH_ROUTE: search_rows, "/v1/collections/{name}/upsert": upsert_rows}
+SHORTCUTS = {"/v1/collections/{name}/search": search_rows, "/v1/collections/{name}/upsert": upsert_rows}

@@ -17,9 +17,8 @@ from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.decoding import decode_product, parameters_of
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import JSON, choose_form
-from tilemul_service._http.repeats import Repeats, signature_of
 from tilemul_service._http.replies import array_response, model_response, notes_header
-from tilemul_service._http.waiting import UNWATCHED_SECONDS, finishes, timing_header
+from tilemul_service._http.waiting import finishes, timing_header
 from tilemul_service._jobs.row import Submission
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._routes import schema
@@ -27,8 +26,6 @@ from tilemul_service._routes.matrices import created_response
 from tilemul_workers._product.request import ProductRequest
 
 router = APIRouter(tags=["products"])
-
-_repeats = Repeats()  # a process has one server
 
 _MAX_KEY_LENGTH = 255
 _WAIT = re.compile(rb'\bwait\s*=\s*"?(\d{1,6}(?:\.\d{1,6})?)')
@@ -47,12 +44,7 @@ async def matmul(request: Request) -> Response:
     """Multiplies, waits, and returns the result. Hanging up cancels the product."""
     exchange = exchange_of(request)
     service, body = exchange.service, await receive_body(request)
-    signature = signature_of(request.scope, exchange.headers, body)
-    repeat = _repeats.get(signature)
-    if repeat and (response := await repeat.respond(exchange, body)):
-        return response
-    asked = repeat.request(body) if repeat else await decode_product(request, body)
-    accepted, headers = await _accept(request, asked)
+    accepted, headers = await _accept(request, await decode_product(request, body))
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
     form = (
@@ -78,8 +70,6 @@ async def matmul(request: Request) -> Response:
 
     outputs = accepted.outputs()
     stored = await accepted.store(outputs) if stores else None
-    if signature and not stored and (patience is None or patience >= UNWATCHED_SECONDS):
-        _repeats.learn(service, signature, body, asked, accepted, form, headers)
     headers = headers | timing_header(exchange, accepted.stage_seconds, decode_seconds)
     if stored:
         return created_response(exchange, stored, headers)

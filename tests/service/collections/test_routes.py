@@ -46,19 +46,15 @@ def test_a_random_walk_through_http(http, tm):
 
 
 @pytest.mark.parametrize("where", [None, {"odd": True}])
-def test_a_search_that_comes_again_is_answered_at_once_and_sees_every_change(server, http, tm, where):
+def test_a_search_that_comes_again_sees_every_change(server, http, tm, where):
     vectors, model = np.random.default_rng(0).standard_normal((50, 2), np.float32), Model()
-    names = "collection_lone_searches_total", "express_requests_total"
 
     def repeat(docs):
-        before = [metric(http, name) for name in names]
         found = [docs.search(query, 3, where=where) for query in vectors[:6]]
-        risen = [metric(http, name) - count for name, count in zip(names, before, strict=True)]
         ids = [id for id in model if not where or id % 2]
         expected = [model.best(tm.topk, query, ids, 3) for query in vectors[:6]]
         assert [(hits.ids, hits.scores.tobytes()) for hits in found] == expected
         assert found[-1].metadata == [model[id][1] for id in found[-1].ids]
-        assert min(risen) >= 2
 
     with tilemul.Client(server.url) as own:
         docs = own.collection("routes")

@@ -14,13 +14,13 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import replacing, report_notes
-from tilemul._contract.wire import json_arrays, npy, raw, tensors
-from tilemul._contract.wire.messages import FileBytes, encode_reply
+from tilemul._contract.wire import json_arrays, npy, query, raw, tensors
+from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply, encode_request
 from tilemul._http.channel import Reply
 from tilemul._http.sinks import FileSink
 from tilemul._http.transport import Body, Request
-from tilemul._sdk.calls.repeats import decode_outputs
-from tilemul._sdk.operands import FilePath, as_result
+from tilemul._sdk import arguments
+from tilemul._sdk.operands import FilePath, OperandLike, as_result
 
 _MEDIA_TYPE_OF_SUFFIX = {
     ".npy": npy.MEDIA_TYPE,
@@ -79,6 +79,12 @@ def post(
     return Request(method, path, headers, Body(body.nbytes, body.__iter__))
 
 
+def encode_product(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
+    """The body that asks for `a @ b`."""
+    first, second, checked, file_options = arguments.to_multiply(a, b, options)
+    return encode_request(first, second, query.given(checked) | file_options.given())
+
+
 def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
     if isinstance(matrix, FileBytes):
         return raw.Body(_BINARY, b"", (matrix.data,))
@@ -93,7 +99,7 @@ def result_of(reply: Reply, to: Destination) -> Any:
                 raise reply.foreign(body[:200])
         return to.path
     try:
-        outputs = decode_outputs(reply.body)
+        outputs = decode_reply(reply.body)
     except BadFileError as error:
         raise reply.foreign() from error
     return as_result(outputs)

@@ -20,11 +20,11 @@ from tilemul._sdk.calls.bodies import (
     IN_MEMORY,
     Destination,
     destination,
+    encode_product,
     post,
     report_header_notes,
     result_of,
 )
-from tilemul._sdk.calls.repeats import encode_product
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's

@@ -1,4 +1,4 @@
-"""A request that comes again skips its checks, and then its parsing. Only time and two counts show it."""
+"""A request that comes again on one connection is checked again, and sees every change."""
 
 import contextlib
 import io
@@ -18,9 +18,6 @@ from tests.library.plans import plan_for
 from tests.servers import wait_until
 from tests.wire import connect, metric, npy, put, raw_socket, whole_numbers, workers_suspended
 from tilemul._contract.options import Options
-from tilemul._contract.wire import messages, tensors
-from tilemul._contract.wire.places import arrays_at, find_places, short_header
-from tilemul._http.incoming import Incoming
 from tilemul_service._ray import actor
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
@@ -38,14 +35,6 @@ def http(server):
         client.delete("/v1/matrices/repeated")
 
 
-@contextlib.contextmanager
-def counting(http, *names):
-    """Gives a list, which afterwards holds how much each counter rose."""
-    before, risen = [metric(http, f"{name}_total") for name in names], []
-    yield risen
-    risen += [metric(http, f"{name}_total") - count for name, count in zip(names, before, strict=True)]
-
-
 def request(x, query="b=repeated", key="0a", more=b""):
     head = f"POST /v1/matmul?{query} HTTP/1.1\r\nIdempotency-Key: {key}\r\nContent-Length: {len(npy(x))}\r\n"
     return head.encode() + more + b"\r\n" + npy(x)
@@ -59,49 +48,44 @@ def exchange(client, data):
 
 
 @contextlib.contextmanager
-def express_socket(server, http, data):
-    """A connection that has just answered this request itself."""
+def warm_socket(server, http, data):
+    """A connection that has just had this request answered several times."""
     with raw_socket(server) as client:
         for _ in range(4):
             exchange(client, data)
-        with counting(http, "express_requests") as risen:
-            exchange(client, data)
-        assert risen == [1]
         yield client
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "bfloat16"])
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"bias": 2, "transpose_b": True}], ids=str)
 def test_the_sdks_repeats_get_their_own_results(server, http, dtype, options):
-    with tilemul.Client(server.url) as tm, counting(http, "known_requests", "express_requests") as risen:
+    with tilemul.Client(server.url) as tm:
         for seed in range(6):
             x = whole_numbers(2, 24, seed=seed).astype(dtype)
             with tilemul.embedded() as fresh:
                 expected = fresh.matmul(x, WEIGHTS, **options)
             np.testing.assert_array_equal(tm.matmul(x, "repeated", **options), expected, strict=True)
-    assert risen == [1, 3]
 
 
 def test_a_repeat_may_stand_right_lie_by_columns_or_have_nothing_stored(server, http):
-    with tilemul.Client(server.url) as tm, counting(http, "express_requests") as risen:
+    with tilemul.Client(server.url) as tm:
         for seed in range(5):
             x, y = whole_numbers(3, 24, seed=seed), whole_numbers(24, 7, seed=seed)
             assert tm.matmul("repeated", x.T).tolist() == (WEIGHTS @ x.T).tolist()
             assert tm.matmul("repeated", x[0]).tolist() == (WEIGHTS @ x[0]).tolist()
             assert tm.matmul(x, y).tolist() == (x @ y).tolist()
-    assert risen == [6]
 
 
-def test_every_way_gives_the_same_reply_log_line_and_counts(server, http):
+def test_every_repeat_gives_the_same_reply_log_line_and_counts(server, http):
     def requests_and_tiles():
         text = http.get("/metrics").text
         names = 'requests_total{method="POST",route="/v1/matmul",status="200"}', 'count{stage="tile"}'
         return np.array([float((re.findall(re.escape(name) + r" (\S+)", text) or [0])[0]) for name in names])
 
     x, before = whole_numbers(5, 24), requests_and_tiles()
-    with raw_socket(server) as client, counting(http, "known_requests", "express_requests") as risen:
+    with raw_socket(server) as client:
         replies = [exchange(client, request(x, key=f"k{number}")) for number in range(5)]
-    assert (risen, (requests_and_tiles() - before).tolist()) == ([1, 2], [5, 5])
+    assert (requests_and_tiles() - before).tolist() == [5, 5]
     ids = [headers.pop("x-request-id") for _, headers, _ in replies]
     for _, headers, _ in replies:
         assert headers.pop("date")
@@ -113,16 +97,16 @@ def test_every_way_gives_the_same_reply_log_line_and_counts(server, http):
     assert logged == [logged[0]] * 5
 
 
-def test_what_differs_from_an_express_request_is_parsed_and_checked(server, http):
+def test_what_differs_from_an_earlier_request_is_checked(server, http):
     x, local = whole_numbers(6, 24), b"Host: localhost\r\n"
     data = request(x, more=local)
-    with express_socket(server, http, data) as client:
+    with warm_socket(server, data) as client:
         assert exchange(client, data.replace(b"localhost", b"elsewhere"))[0] == 403
         assert exchange(client, data.replace(b"repeated", b"repeater"))[0] == 404
         assert exchange(client, data.replace(b"(6, 24)", b"(24, 6)"))[0] == 422
         client.sendall(data + data.replace(b"Host:", b"Connection: close\r\nHost:"))
         assert b"".join(iter(lambda: client.recv(4096), b"")).count(npy(x @ WEIGHTS)) == 2
-    with express_socket(server, http, data) as client:
+    with warm_socket(server, data) as client:
         assert exchange(client, request(x, key="\0\0", more=local))[0] == 400
 
 
@@ -135,12 +119,12 @@ def test_a_request_with_an_id_of_its_own_keeps_it(server, http):
 def test_a_repeat_follows_its_name_and_the_cache_and_notices_damage(server, http):
     x, data = whole_numbers(24), request(whole_numbers(24), "b=moving")
     put(http, "moving", WEIGHTS + 10)
-    with express_socket(server, http, data) as client:
+    with warm_socket(server, data) as client:
         id = put(http, "moving", WEIGHTS + 20)
         assert exchange(client, data)[2] == npy(x @ (WEIGHTS + 20))
         http.delete("/v1/cache")
         assert exchange(client, data)[2] == npy(x @ (WEIGHTS + 20))
-    with express_socket(server, http, data) as client:
+    with warm_socket(server, data) as client:
         [path] = server.data_dir.rglob(f"{id.replace(':', '-')}.*")
         with path.open("r+b") as file:
             file.seek(-4, os.SEEK_END)
@@ -153,7 +137,7 @@ def test_a_repeat_follows_its_name_and_the_cache_and_notices_damage(server, http
 def test_an_overflow_in_a_repeat_is_reported(server, http):
     put(http, "brimming", np.full((4, 4), 127, np.int8))
     query = f"b=brimming&bias={2**31 - 1000}"
-    with express_socket(server, http, request(np.ones(4, np.uint8), query)) as client:
+    with warm_socket(server, request(np.ones(4, np.uint8), query)) as client:
         status, _, body = exchange(client, request(np.full(4, 2, np.uint8), query))
     assert (status, json.loads(body)["type"]) == (
         tilemul.ResultOverflowError.status,
@@ -171,11 +155,11 @@ def test_a_bias_that_is_stored_or_sent_is_read_each_time(tm, http):
     stored.delete()
 
 
-def test_express_requests_that_come_together_still_merge(server, http):
+def test_requests_that_come_together_merge(server, http):
     put(http, "crowded", whole_numbers(2048, 1024))
     data = request(whole_numbers(2048), "b=crowded")
     with contextlib.ExitStack() as stack:
-        clients = [stack.enter_context(express_socket(server, http, data)) for _ in range(8)]
+        clients = [stack.enter_context(warm_socket(server, data)) for _ in range(8)]
         before, pool = metric(http, "merges_total"), stack.enter_context(ThreadPoolExecutor(8))
 
         def has_merged():
@@ -186,21 +170,19 @@ def test_express_requests_that_come_together_still_merge(server, http):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}], ids=str)
-def test_a_repeat_on_the_workers_is_not_planned_again(tm, http, options):
+def test_a_repeat_on_the_workers_gives_the_same_results(tm, http, options):
     xs = [whole_numbers(1, 24, seed=seed) for seed in range(5)]
     expected = [tm.matmul(x, "repeated", **options) for x in xs]
-    with counting(http, "replays") as risen:
-        results = [tm.matmul(x, "repeated", placement="workers", **options) for x in xs]
+    results = [tm.matmul(x, "repeated", placement="workers", **options) for x in xs]
     np.testing.assert_array_equal(results, expected)
-    assert risen[0] >= 3  # more only if a worker was late
 
 
-def test_a_repeat_waits_for_a_late_worker_in_the_usual_way(server, http):
+def test_a_repeat_waits_for_a_late_worker(server, http):
     x = whole_numbers(8, 24)
     data = request(x, "b=repeated&placement=workers")
     with raw_socket(server) as client, ThreadPoolExecutor(1) as pool:
-        before = metric(http, "express_requests_total")
-        wait_until(lambda: exchange(client, data) and metric(http, "express_requests_total") > before)
+        for _ in range(4):
+            exchange(client, data)
         assert exchange(client, request(-x, "b=repeated&placement=workers"))[2] == npy(-x @ WEIGHTS + 0)
         with workers_suspended(http):
             reply = pool.submit(exchange, client, data)
@@ -229,29 +211,8 @@ def test_a_worker_binds_a_short_tile_once_and_lets_go_of_it_with_its_shard(monke
     assert watched() is None
 
 
-@pytest.mark.parametrize(
-    ("arrays", "wanted", "found"),
-    [
-        ({"a": WEIGHTS, "b": WEIGHTS[0].astype(np.int8)}, "ab", True),
-        ({"a": WEIGHTS, "b": WEIGHTS[0]}, "a", False),
-        ({"a": WEIGHTS > 0}, "a", False),
-    ],
-)
-def test_places_are_found_only_where_nothing_else_could_change(arrays, wanted, found):
-    body = bytes(tensors.encode(arrays))
-    decoded = messages.decode_reply(body)
-    places = find_places({name: decoded[name] for name in wanted}, body, short_header(body))
-    assert bool(places) == found
-    if found:
-        np.testing.assert_equal(arrays_at(places, body), arrays)
-
-
-def test_the_sdk_encodes_and_decodes_a_repeat_only_once(tm, http, monkeypatch):
+def test_a_short_reply_is_writable_and_aligned(tm, http):
     x = whole_numbers(9, 24)
-    tm.topk(x, "repeated", 2)
-    for name in ("encode_request", "decode_reply"):
-        monkeypatch.delattr(messages, name)
-    monkeypatch.delattr(Incoming, "read_into")  # a short reply comes with its head
     values, _ = tm.topk(-x, "repeated", 2)
     assert values.tolist() == np.sort(-x @ WEIGHTS)[:, :-3:-1].tolist()
     assert (values.flags.writeable, values.flags.aligned) == (True, True)
