@@ -23,7 +23,7 @@ from tilemul_workers._cuda.start import open_gpu
 from tilemul_workers._engine.forms import ShardLayout, pack_shard
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 
 _SEARCH_GOALS = {1: 2.2, 256: 11, 4096: 15}  # by queries, at depth 384. Deeper ones are held to two thirds
 _PEER_QUERIES = 256  # at once: all the scores of more would not fit

@@ -23,13 +23,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tilemul_workers._engine.layouts import pack, unpack
 from tilemul_workers._engine.native import FEATURES, families
 from tilemul_workers._generator.build import KERNELS
 from tilemul_workers._generator.layouts.gathers import strided_kernels
 from tilemul_workers._generator.layouts.ir.passes import index_vectors, optimize
 from tilemul_workers._generator.layouts.table import table_source
 from tilemul_workers._generator.layouts.vectors import vectors_of
-from tilemul_workers._layouts import pack, unpack
 
 TILES = [(8, 8), (16, 16), (32, 32), (16, 1)]
 FLAGS = {"plain": (False, False), "inner": (True, False), "outer": (False, True), "both": (True, True)}

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import scipy.sparse
 
-from tilemul_workers._product.epilogue import Epilogue, finish
+from tilemul_workers._ops.epilogue import Epilogue, finish
 
 
 def skewed(random, lines, depth, terms, dtype, values="normal", vocabulary=60):

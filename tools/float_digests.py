@@ -13,7 +13,7 @@ from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, pane
 from tilemul_workers._engine.kernel_table import KERNELS
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 
 ROWS, DEPTH, COLUMNS = 29, 1100, 131
 

@@ -13,7 +13,7 @@ from tests.library.test_selection import requests
 from tests.workers.test_scan import KINDS, axes_of, tight_lines, vectors
 from tilemul._contract.options import Options
 from tilemul_workers._cuda import searches
-from tilemul_workers._product.request import Operand, Segments
+from tilemul_workers._operands.operand import Operand, Segments
 
 PIECE_BYTES = st.sampled_from([1 << 14, 1 << 18, 1 << 23])
 STORED = st.sampled_from(["b", "a", "ab", ""])

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.planner import make_plan
 from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._running.backend import Node
 
 GIB = 1 << 30
 

@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tilemul._contract.options import Options
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.keys import PER_ROW_OPTIONS, merge_key, replay_key
 

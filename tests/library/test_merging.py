@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tilemul._contract.options import parse_options
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running import merging
 from tilemul_workers._running.keys import merge_key

@@ -9,8 +9,8 @@ import scipy.sparse
 from tests.library.plans import GIB, plan_for
 from tilemul._contract.errors import TooLargeError
 from tilemul._contract.options import parse_options
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._planning.planner import LONG_SECONDS
-from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
 
 FEATURES = frozenset({"avx2", "portable", "numpy"})

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import tilemul
+from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._planning import norms
 from tilemul_workers._product.product import Side
-from tilemul_workers._product.top_k import TopK
 
 
 @given(arrays(np.float32, st.tuples(st.integers(1, 3), st.integers(0, 40)), elements=st.floats(width=32)))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort
 from tilemul._contract.dtypes import BFLOAT16
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.top_k import TopK
 
 
 @pytest.mark.parametrize("placement", ["auto", "workers"])

@@ -11,7 +11,7 @@ from tests.library.plans import plan_for
 from tilemul._contract.options import parse_options
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.backend import Shard
 from tilemul_workers._running.keys import merge_key, replay_key

@@ -11,8 +11,8 @@ import pytest
 import tilemul
 from tests.servers import wait_until
 from tilemul._contract.options import parse_options
+from tilemul_workers._operands.operand import Operand, Segments
 from tilemul_workers._planning import planner
-from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running import merging
 from tilemul_workers._running.backend import WorkerLost

@@ -9,11 +9,11 @@ import pytest
 from tests.library.plans import GIB
 from tilemul._contract.options import parse_options
 from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._operands.operand import Operand, Segments
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.planner import make_plan
 from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate import validate
-from tilemul_workers._running.backend import Node
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.scheduler import Scheduler
 

@@ -11,8 +11,8 @@ from tests.sparse_pairs import exact_scores, skewed
 from tilemul._contract.options import Options
 from tilemul._contract.sparse import csr_from_parts
 from tilemul_workers._engine.native import FEATURES, families
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._planning import planner, sparse_pairs
-from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running import executor
 

@@ -21,7 +21,7 @@ from tilemul._contract.options import Options
 from tilemul_service._ray import actor
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 
 WEIGHTS = whole_numbers(24, 24, seed=1)

@@ -9,7 +9,7 @@ from tilemul_workers._engine.bands import band_lines, pieces
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, unpack_shard
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 
 
 def scattered(lines, depth, entries):

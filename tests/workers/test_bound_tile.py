@@ -8,7 +8,7 @@ from tests.workers.test_dense import laid_out
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard, panel_layout
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 
 WIDE = np.random.default_rng(0).integers(-9, 9, (70, 33))
 

@@ -12,7 +12,7 @@ from tests.workers.tiles import bits, kernels, name_of, run
 from tilemul_workers._engine.kernel_table import KERNELS
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.schemes import SCHEMES
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 
 FLOAT_SCHEMES = [name for name in SCHEMES if name.startswith(("f32", "f64"))]
 

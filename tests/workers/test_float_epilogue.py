@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
-from tilemul_workers._product.epilogue import Epilogue, finish
+from tilemul_workers._ops.epilogue import Epilogue, finish
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import kernels, name_of, run
-from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
+from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
 
 BYTE_KERNELS = kernels("u8_s8")
 

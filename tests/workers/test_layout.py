@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tilemul_workers._engine.layouts import pack, packed_shape, unpack
 from tilemul_workers._engine.native import FEATURE_BITS, address, families, ffi, lib
-from tilemul_workers._layouts import pack, packed_shape, unpack
 
 AXES = {
     (False, False): (0, 2, 1, 3),

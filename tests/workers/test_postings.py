@@ -10,10 +10,10 @@ from tilemul._contract.csr import Csr
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, unpack_shard
 from tilemul_workers._engine.tile import Tile, TileTooFull
-from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 
 PLAIN = kernels("postings_f32", "postings_f64", "postings_i64", compiled=True)
 PRUNED = kernels("pruned_f32", "pruned_f64")

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tests.workers.tiles import assert_is_stable_sort, bits, kernels, name_of, run
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import PASSES
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 
 
 def is_on_cpu(kernel):

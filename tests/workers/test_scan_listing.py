@@ -8,10 +8,10 @@ from tests.workers.test_scan import SCANS, axes_of, frame_for, is_on_cpu, plain,
 from tests.workers.tiles import bits, name_of, run
 from tilemul._contract.sparse import canonical
 from tilemul_workers._engine.tile import PASSES
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 
 COLUMNS = 5003
 

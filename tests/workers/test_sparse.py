@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
 from tilemul_workers._engine.forms import CsrRows
-from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
+from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
 
 
 def csr(dense, stored):

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort, kernels, name_of, run
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.top_k import TopK
 
 
 @pytest.mark.parametrize("kernel", kernels("f32", "f64", "u8_s8", "i64"), ids=name_of)

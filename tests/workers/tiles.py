@@ -11,8 +11,8 @@ from tilemul_workers._engine.kernel_table import GPU, GPU_FEATURES, KERNELS
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import DENSE
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.outputs import DENSE
 
 
 def kernels(*schemes, compiled=False):

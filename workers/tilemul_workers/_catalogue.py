@@ -15,7 +15,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.names import check_name, check_storable, not_stored, still_named
 from tilemul._contract.records import MatrixRecord
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 
 @dataclass(eq=False)

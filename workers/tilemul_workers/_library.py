@@ -22,9 +22,9 @@ from tilemul_workers._catalogue import Catalogue, Entry
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
 from tilemul_workers._machine.heap import hint_at_reuse
-from tilemul_workers._product.outputs import Arrays, Result
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
-from tilemul_workers._product.request import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.backend import Shard
 from tilemul_workers._running.keys import merge_key, replay_key

@@ -28,7 +28,7 @@ from tilemul._sdk.result_file import result_file
 if TYPE_CHECKING:
     from tilemul_workers._catalogue import Entry
     from tilemul_workers._library import Library
-    from tilemul_workers._product.request import Operand
+    from tilemul_workers._operands.operand import Operand
 
 _NEEDS_SERVER = ("submit", "job", "jobs", "cluster", "url", "create_collection", "collection", "collections")
 _MOST_GPUS = 64

@@ -21,7 +21,8 @@ from tilemul_service._http.exchange import service_of
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._process.service import Service
 from tilemul_workers._files import convert, from_json, read_matrix, with_option_arrays
-from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._product.request import ProductRequest
 
 _DEFAULTS = parse_options({})
 

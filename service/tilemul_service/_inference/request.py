@@ -16,7 +16,8 @@ from tilemul_service._inference.models import MATMUL
 from tilemul_service._inference.sections import Sections
 from tilemul_service._process.settings import Settings
 from tilemul_workers._files import Scratch, from_json, with_option_arrays
-from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._product.request import ProductRequest
 from tilemul_workers._store.disk import Disk
 from tilemul_workers._store.scratch import DiskScratch
 

@@ -15,8 +15,9 @@ from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query, tensors
 from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers._product.outputs import Result
-from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._ops.outputs import Result
+from tilemul_workers._product.request import ProductRequest
 from tilemul_workers._store.disk import Draft
 from tilemul_workers._store.folder import Folder
 from tilemul_workers._store.verified import VerifiedFile

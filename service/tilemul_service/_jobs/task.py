@@ -15,7 +15,7 @@ from tilemul_service._process.logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import AcceptedProduct, Products
 from tilemul_service._requests.stages import chrome_trace
-from tilemul_workers._product.outputs import Result
+from tilemul_workers._ops.outputs import Result
 from tilemul_workers._running.run import Run, Span
 
 # A job that brings the server down must not do so for ever.

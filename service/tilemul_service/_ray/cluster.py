@@ -21,7 +21,8 @@ from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_ro
 from tilemul_workers._engine.forms import aligned_bytes
 from tilemul_workers._engine.native import families
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._running.backend import Node, Shard, TileDone, WorkerLost, view_of
+from tilemul_workers._planning.node import Node
+from tilemul_workers._running.backend import Shard, TileDone, WorkerLost, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call

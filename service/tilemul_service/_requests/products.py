@@ -27,9 +27,10 @@ from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.result_file import map_results
 from tilemul_service._requests.stages import seconds_by_stage
 from tilemul_workers._files import typed_operands
-from tilemul_workers._product.outputs import Result
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._ops.outputs import Result
 from tilemul_workers._product.product import Product
-from tilemul_workers._product.request import Operand, ProductRequest
+from tilemul_workers._product.request import ProductRequest
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.run import Run
 from tilemul_workers._running.scheduler import Scheduler

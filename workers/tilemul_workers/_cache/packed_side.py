@@ -15,7 +15,7 @@ from tilemul._contract.sparse import transposed
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
 from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout
-from tilemul_workers._product.request import Segments
+from tilemul_workers._operands.operand import Segments
 
 
 class Conversion(NamedTuple):

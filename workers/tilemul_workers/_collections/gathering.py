@@ -6,8 +6,8 @@ import numpy as np
 
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._ops.mask import Mask
 from tilemul_workers._planning.kernel_choice import suits_scan
-from tilemul_workers._product.mask import Mask
 from tilemul_workers._product.validate_selection import gather_cost, scan_cost
 
 # In the unit of `gather_cost`.

@@ -20,9 +20,9 @@ from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.snapshot import Snapshot
-from tilemul_workers._product.mask import Mask, stacked
+from tilemul_workers._operands.operand import Operand, Segments
+from tilemul_workers._ops.mask import Mask, stacked
 from tilemul_workers._product.product import Product
-from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate import validate
 from tilemul_workers._product.validate_selection import with_less_work
 from tilemul_workers._running.keys import merge_key, replay_key

@@ -17,7 +17,7 @@ from tilemul._contract.wire.raw import check_size
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
-from tilemul_workers._product.request import Segments
+from tilemul_workers._operands.operand import Segments
 
 _MOST_METADATA_BYTES = 1 << 30  # in one reply
 _CENTRE_SAMPLE = 255  # odd, so that a median is one of the values

@@ -13,9 +13,9 @@ from tilemul_workers._cuda.scores import Piece, Scores
 from tilemul_workers._engine.gpu_shapes import THREADS
 from tilemul_workers._engine.rounding import ceil_div
 from tilemul_workers._engine.tile import TileTooFull
-from tilemul_workers._product.outputs import Arrays
-from tilemul_workers._product.threshold import Threshold, compressed
-from tilemul_workers._product.top_k import BLANK, TopK
+from tilemul_workers._ops.outputs import Arrays
+from tilemul_workers._ops.threshold import Threshold, compressed
+from tilemul_workers._ops.top_k import BLANK, TopK
 
 MOST_ROWS = 32768
 """In one launch, as a grid has under 2**16 rows of blocks."""

@@ -17,7 +17,7 @@ from tilemul_workers._cuda.workspace import KEPT_PIECES, Workspace
 from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._ops.outputs import Arrays
 
 if TYPE_CHECKING:
     from tilemul_workers._cuda.driver import Driver

@@ -13,8 +13,8 @@ from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.gpu_shapes import BLOCK_LINES
 from tilemul_workers._engine.rounding import ceil_div
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.mask import Mask
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
 
 Fields = dict[str, Any]
 """Of a struct in `arguments.cuh`."""

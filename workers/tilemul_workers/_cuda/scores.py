@@ -15,7 +15,7 @@ from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import RUN_DEPTH, SCHEMES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._generator.cuda import sums_name
-from tilemul_workers._product.epilogue import SumOverflowError
+from tilemul_workers._ops.epilogue import SumOverflowError
 
 _MOST_FEW_ROWS = 16  # four passes over the wide lines cost less than spreading them and a panel's arithmetic
 _MOST_RUNS_AT_ONCE = 8

@@ -15,10 +15,10 @@ from tilemul_workers._engine.forms import FORMS, Framed, ShardLayout, pack_shard
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.outputs import DENSE, Arrays, OutputKind
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.outputs import DENSE, Arrays, OutputKind
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 
 _log = logging.getLogger("tilemul")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers import _layouts
+from tilemul_workers._engine import layouts
 from tilemul_workers._engine.binding import NativeJob
 
 
@@ -25,5 +25,5 @@ class BandsJob(NativeJob):
     def _set_narrow(self, lines: Array) -> None:
         vectors, lanes = lines.T, 1 << (len(lines) - 1).bit_length()
         if lanes != len(lines) or not (vectors.flags.c_contiguous and vectors.flags.aligned):
-            vectors = _layouts.pack(vectors, (1, lanes))
+            vectors = layouts.pack(vectors, (1, lanes))
         self.struct.narrow, self.struct.depth_stride = self.point(vectors), lanes * lines.itemsize

@@ -16,9 +16,9 @@ from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURE_BITS, FEATURES, address, ffi, lib
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import Epilogue, SumOverflowError
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays, OutputKind
+from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, OutputKind
 
 _INT64 = np.iinfo(np.int64)
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows", "copies", "head_panels", "head_sums", "head_bounds")

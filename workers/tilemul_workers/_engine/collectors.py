@@ -8,9 +8,9 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.native import address, lib
 from tilemul_workers._engine.tile import TileTooFull
-from tilemul_workers._product.outputs import Arrays, Dense, OutputKind
-from tilemul_workers._product.threshold import Threshold, compressed
-from tilemul_workers._product.top_k import TopK
+from tilemul_workers._ops.outputs import Arrays, Dense, OutputKind
+from tilemul_workers._ops.threshold import Threshold, compressed
+from tilemul_workers._ops.top_k import TopK
 
 if TYPE_CHECKING:
     from tilemul_workers._engine.binding import NativeJob

@@ -14,7 +14,7 @@ from tilemul_workers._engine.postings_reference import PostingsReferenceJob
 from tilemul_workers._engine.reference import ReferenceJob
 from tilemul_workers._engine.scan_job import ScanJob
 from tilemul_workers._engine.tile import BoundTile, Tile
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._ops.outputs import Arrays
 
 # By device and kind of scheme.
 _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], BoundTile]] = {

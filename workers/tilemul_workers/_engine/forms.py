@@ -23,8 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul_workers import _layouts
-from tilemul_workers._engine import bands, gpu_forms, postings
+from tilemul_workers._engine import bands, gpu_forms, layouts, postings
 from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize, quantize_heads
 from tilemul_workers._engine.rounding import ceil_div, round_up
@@ -121,7 +120,7 @@ def aligned_bytes(size: int) -> Array:
 def copy_rows(source: Array, target: Array) -> Array:
     """A copy between equal shapes, by the native transpose where the two differ in order."""
     if source.size and source.dtype == target.dtype and abs(source.strides[0]) < abs(source.strides[1]):
-        _layouts.pack(source, source.shape, out=target[None, None])
+        layouts.pack(source, source.shape, out=target[None, None])
     else:
         target[...] = source
     return target
@@ -206,7 +205,7 @@ def _slabs(layout: ShardLayout, shard: Array) -> list[tuple[slice, Array]]:
 
 
 def _fill_panels(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
-    each(lambda slab: _layouts.pack(lines[:, slab[0]], slab[1].shape[2:], out=slab[1]), _slabs(layout, shard))
+    each(lambda slab: layouts.pack(lines[:, slab[0]], slab[1].shape[2:], out=slab[1]), _slabs(layout, shard))
     if "sums" in layout.parts:
         lines.sum(axis=1, dtype=np.int32, out=layout.view(shard, "sums"))
 
@@ -214,7 +213,7 @@ def _fill_panels(layout: ShardLayout, shard: Array, lines: Array, each: ForEach)
 def _read_panels(layout: ShardLayout, shard: Array) -> Array:
     lines = np.empty((layout.lines, layout.depth), layout.dtype)
     for depth, tiles in _slabs(layout, shard):
-        _layouts.unpack(tiles, lines[:, depth].shape, out=lines[:, depth])
+        layouts.unpack(tiles, lines[:, depth].shape, out=lines[:, depth])
     return lines
 
 
@@ -268,13 +267,13 @@ def _columns_parts(layout: ShardLayout) -> PartTypes:
 def _fill_columns(layout: ShardLayout, shard: Array, lines: Array, each: ForEach) -> None:
     panels, tile = layout.view(shard, "panels"), (1, layout.panel_lines)
     each(
-        lambda part: _layouts.pack(lines.T[part], tile, transpose_outer=True, out=panels[:, part]),
+        lambda part: layouts.pack(lines.T[part], tile, transpose_outer=True, out=panels[:, part]),
         _chunks(layout.depth, layout.nbytes),
     )
 
 
 def _read_columns(layout: ShardLayout, shard: Array) -> Array:
-    return _layouts.unpack(layout.view(shard, "panels"), (layout.depth, layout.lines), transpose_outer=True).T
+    return layouts.unpack(layout.view(shard, "panels"), (layout.depth, layout.lines), transpose_outer=True).T
 
 
 def _vector_bytes(layout: ShardLayout, lines: Array) -> Array | None:

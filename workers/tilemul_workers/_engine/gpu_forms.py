@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers import _layouts
+from tilemul_workers._engine import layouts
 from tilemul_workers._engine.gpu_shapes import BYTE_STAGE_DEPTH, FRAGMENT_LINES, STAGE_DEPTH
 from tilemul_workers._engine.rounding import round_up
 
@@ -64,7 +64,7 @@ def _runs_of_lines(target: Array) -> list[slice]:
 
 def _padded(lines: Array, target: Array) -> Array:
     if lines.size:
-        _layouts.pack(lines, target.shape, out=target[None, None])
+        layouts.pack(lines, target.shape, out=target[None, None])
     else:
         target[...] = 0
     return target

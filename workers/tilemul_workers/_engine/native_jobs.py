@@ -9,7 +9,7 @@ from tilemul_workers._engine.blocks import dense_blocks, sparse_blocks, turned_l
 from tilemul_workers._engine.forms import CsrRows, copy_rows
 from tilemul_workers._engine.native import address
 from tilemul_workers._engine.schemes import PANELS
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._ops.outputs import Arrays
 
 _MIN_ENTRIES_PER_RUN = 12  # a row's chain pauses once a run, which so many entries must pay for
 

@@ -15,8 +15,8 @@ from tilemul_workers._engine.forms import CsrRows, ShardLayout
 from tilemul_workers._engine.native import address, ffi, lib
 from tilemul_workers._engine.postings import term_shift
 from tilemul_workers._engine.tile import Tile, TileTooFull
-from tilemul_workers._product.outputs import Arrays, OutputKind
-from tilemul_workers._product.threshold import Threshold
+from tilemul_workers._ops.outputs import Arrays, OutputKind
+from tilemul_workers._ops.threshold import Threshold
 
 _SECONDS_A_THREAD = 50e-6  # less work does not pay for waking one
 

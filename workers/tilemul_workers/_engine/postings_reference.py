@@ -12,11 +12,11 @@ from tilemul_workers._engine.forms import CsrRows, unpack_shard
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.postings_jobs import as_result
 from tilemul_workers._engine.tile import Tile, TileTooFull
-from tilemul_workers._product.epilogue import finish
-from tilemul_workers._product.outputs import Arrays
-from tilemul_workers._product.ranking import passing
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import BLANK, TopK
+from tilemul_workers._ops.epilogue import finish
+from tilemul_workers._ops.outputs import Arrays
+from tilemul_workers._ops.ranking import passing
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import BLANK, TopK
 
 
 class PostingsReferenceJob:

@@ -12,8 +12,8 @@ from tilemul_workers._engine.forms import CsrRows, unpack_shard
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._product.epilogue import finish
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._ops.epilogue import finish
+from tilemul_workers._ops.outputs import Arrays
 
 # float64 holds a group's 8-bit sums exactly, and BLAS is far faster than NumPy's integer loop.
 _COMPUTES_IN = {"float32": np.float32, "float64": np.float64, "int32": np.float64, "int128": object}

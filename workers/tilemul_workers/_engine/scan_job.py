@@ -12,7 +12,7 @@ from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURES, address, ffi
 from tilemul_workers._engine.native_jobs import RowsJob
 from tilemul_workers._engine.tile import PASSES
-from tilemul_workers._product.outputs import Arrays
+from tilemul_workers._ops.outputs import Arrays
 
 
 def _float_kernel(scan: Kernel, sums: str, wide: str, *, differences: bool = False) -> Kernel:

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, unpack_shard
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import DENSE, Arrays, OutputKind
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import DENSE, Arrays, OutputKind
 
 PASSES = "passes"
 """A scan's output has this array too: how many scores it took by their heads, in 8 bits, and in full."""

@@ -9,7 +9,7 @@ from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_d
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.wire.raw import check_size
 from tilemul_workers._files.scratch import MEMORY, Scratch
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 
 def convert(

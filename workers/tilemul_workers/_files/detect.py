@@ -17,7 +17,7 @@ from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._files.stream import open_buffer
 from tilemul_workers._files.text import HEAD_BYTES, Text
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 _Reader = Callable[[Buffer, Reading], Operand]
 

@@ -10,7 +10,7 @@ from tilemul._contract.wire.raw import Buffer
 from tilemul_workers._files.json_values import from_json
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Line, Skipped, Text, content
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 _COMMENT = re.compile("//|#")
 _OPENING = re.compile(r'\s*(\{|\[\s*([-\d\[\]{"]|NaN|Infinity|true|false|null|$))')  # not "[m],[kg]"

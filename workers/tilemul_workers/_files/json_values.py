@@ -17,7 +17,7 @@ from tilemul._contract.wire.json_arrays import EXACT_BELOW, NON_FINITE, LargeNum
 from tilemul._contract.wire.long_json import LongList, LongObject
 from tilemul._contract.wire.raw import check_size, checked_shape
 from tilemul_workers._files.scratch import MEMORY, Scratch
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 _LISTS, _OBJECTS = (list, LongList), (dict, LongObject)
 _NUMBER_TYPES = frozenset({int, float, bool, LargeNumber})

@@ -20,7 +20,7 @@ from tilemul._contract.wire.raw import Buffer, blocks, checked_shape
 from tilemul_workers._files.dialect import SPACES, Dialect
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Block, Line, Skipped, Text, content
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 _BANNER = re.compile(r"%\s?Matrix\s?Market", re.IGNORECASE)
 _COMMENT = re.compile("%|#")

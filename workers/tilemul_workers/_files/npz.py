@@ -16,7 +16,7 @@ from tilemul._contract.wire import npy
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.stream import open_buffer
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # an archive with members, and one without
 

@@ -20,7 +20,7 @@ from tilemul._contract.errors import BadFileError, Error, InvalidRequestError
 from tilemul._contract.wire.json_arrays import EXACT_BELOW
 from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 INDEX_NAME = re.compile(r"__index_level_\d+__")  # pandas' name for it, which outlives pandas' metadata
 _STRAY_INDEX_NAME = re.compile(r"(Unnamed: 0(\.\d+)?)?")  # an index that has been through a CSV file

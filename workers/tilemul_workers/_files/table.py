@@ -15,7 +15,7 @@ from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter
 from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, TEXT, WORD, Heading, find_heading, kind
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Line, Skipped, Text
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 _NO_ROW = re.compile(
     r'(?P<no_values>(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+$)|(?P<blank>\s*+$)|(?P<a_code_fence>\s*+```)'

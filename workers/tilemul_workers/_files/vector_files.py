@@ -14,7 +14,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.raw import Buffer, view
 from tilemul_workers._files.reading import Reading
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 
 # A count this small has two zero bytes, which no text holds unless it is UTF-32.
 _MAX_COLUMNS = 65_535

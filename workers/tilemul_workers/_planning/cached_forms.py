@@ -8,11 +8,11 @@ from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._cache.sharding import dense_sharding, with_heads
 from tilemul_workers._engine.kernel_table import CPU
 from tilemul_workers._planning.axes import DEPTHS
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.searches import Searches
 from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.product import Side
-from tilemul_workers._running.backend import Node
 
 SCAN_FORMS = ("scan", "centred")
 

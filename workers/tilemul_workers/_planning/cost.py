@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH, PANELS
+from tilemul_workers._ops.outputs import OutputKind
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.sparse_pairs import RowWork
-from tilemul_workers._product.outputs import OutputKind
 
 PACK_BYTES_PER_SECOND = 1.5e9  # packing, and the copy into the object store
 NETWORK_BYTES_PER_SECOND = 0.5e9

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from tilemul_workers._engine.dispatch import kernel_for
 from tilemul_workers._engine.gpu_shapes import MOST_KEPT
+from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._planning.cost import PACK_BYTES_PER_SECOND, cost_of
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._product.product import Product
-from tilemul_workers._product.top_k import TopK
-from tilemul_workers._running.backend import Node
 
 # None of these was measured on a card.
 _LAUNCH_SECONDS = 0.2e-3  # the launches, and a copy each way, of one tile

@@ -7,8 +7,8 @@ import numpy as np
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._cache.sharding import Sharding
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import TileBounds
-from tilemul_workers._running.backend import Node
 
 Homes = dict[tuple[int, int], str]
 """A node's id for each shard, by its group and index."""

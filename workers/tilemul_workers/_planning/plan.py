@@ -11,12 +11,12 @@ from tilemul_workers._engine.dispatch import Needs
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import DENSE, Extent, OutputKind
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.searches import Searches
 from tilemul_workers._planning.sparse_pairs import RowWork
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import DENSE, Extent, OutputKind
-from tilemul_workers._running.backend import Node
 
 Placement = Literal["small", "long", "workers"]
 """The first two run in the scheduler's own process: among the small products, or on its one long turn."""

@@ -14,12 +14,12 @@ from tilemul_workers._planning.cached_forms import as_cached
 from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
 from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_kernel
 from tilemul_workers._planning.kernel_choice import choose_kernel
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.placement import Homes, find_homes, tile_nodes
 from tilemul_workers._planning.plan import Placement, Plan, TileBounds
 from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._planning.tiling import MAX_TILE_SECONDS, Limits, cut
 from tilemul_workers._product.product import Product
-from tilemul_workers._running.backend import Node
 
 LONG_SECONDS = MAX_TILE_SECONDS
 """A product expected to end sooner may run in the scheduler's process. It is no longer than a tile, and the

@@ -11,10 +11,10 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.kernel_table import Kernel
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._planning.statistics import Statistics
 from tilemul_workers._product.product import Product, Side
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
 
 _SMALLEST, _LARGEST = 2.0**-40, 2.0**40  # between these, no product or float32 bound vanishes or overflows
 _MOST_PRUNED_TERMS = 64  # a signature's bits. Longer lines fill it

@@ -11,10 +11,10 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul_workers._operands.operand import Segments
 from tilemul_workers._planning.norms import centre, inverse_norms
 from tilemul_workers._planning.searches import SearchHistory
 from tilemul_workers._product.product import Side
-from tilemul_workers._product.request import Segments
 
 _Fact = TypeVar("_Fact")
 _REMEMBERED_BYTES = 256 << 20

@@ -1,1 +1,1 @@
-"""A request, the checks that turn it into a product, and the kinds of output that it can ask for."""
+"""A request, and the checks that turn it into a product."""

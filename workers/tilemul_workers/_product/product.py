@@ -10,10 +10,10 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.options import CachePolicy, Options
-from tilemul_workers._product.epilogue import Epilogue
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
-from tilemul_workers._product.request import Segments
+from tilemul_workers._operands.operand import Segments
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, ArrayType, OutputKind, Result
 
 Sums = Literal["float32", "float64", "integer"]
 

@@ -13,7 +13,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import GROUP_DEPTH
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._product.product import Product, Side
 
 _TILE_BYTES = 4 << 20

@@ -11,7 +11,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.wire.json_arrays import NON_FINITE
 from tilemul._contract.wire.raw import Allocate, checked_shape
-from tilemul_workers import _layouts
+from tilemul_workers._engine import layouts
 
 
 def _pad(value: Any) -> Any:
@@ -55,15 +55,15 @@ def move(x: Array | Csr, how: Pack | Unpack, max_result_bytes: int, allocate: Al
         raise InvalidRequestError(f"x must be a dense {dimensions}-D array, and it is {found}")
     flags: dict[str, Any] = {"transpose_inner": how.transpose_inner, "transpose_outer": how.transpose_outer}
     try:
-        shape = _layouts.packed_shape(x.shape, how.tile, **flags) if isinstance(how, Pack) else how.shape
+        shape = layouts.packed_shape(x.shape, how.tile, **flags) if isinstance(how, Pack) else how.shape
         nbytes = math.prod(shape) * x.itemsize
         if nbytes > max_result_bytes:
             raise TooLargeError(f"the result would take {nbytes:,} bytes; the limit is {max_result_bytes:,}")
         shape = checked_shape(shape, "the result")
         if isinstance(how, Pack):
-            return _layouts.pack(x, how.tile, pad=how.pad, out=allocate(shape, x.dtype), **flags)
+            return layouts.pack(x, how.tile, pad=how.pad, out=allocate(shape, x.dtype), **flags)
         # No matrix is larger than its tiles. Without `out`, unpack says so before it takes any memory.
         out = allocate(shape, x.dtype) if nbytes <= x.nbytes else None
-        return _layouts.unpack(x, shape, out=out, **flags)
+        return layouts.unpack(x, shape, out=out, **flags)
     except ValueError as error:
         raise InvalidRequestError(str(error)) from None

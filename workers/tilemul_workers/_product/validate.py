@@ -10,10 +10,10 @@ from tilemul._contract.dtypes import DTYPES, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.names import check_name
 from tilemul._contract.options import Options
+from tilemul_workers._operands.operand import Operand, Segments
+from tilemul_workers._ops.outputs import ArrayType
 from tilemul_workers._product.number_types import product_types
-from tilemul_workers._product.outputs import ArrayType
 from tilemul_workers._product.product import Product, Side, Sums
-from tilemul_workers._product.request import Operand, Segments
 from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, unrounded
 from tilemul_workers._product.validate_selection import checked_selection, selects, with_less_work
 

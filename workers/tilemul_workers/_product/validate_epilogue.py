@@ -8,7 +8,7 @@ import numpy as np
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.options import Options
-from tilemul_workers._product.epilogue import Epilogue
+from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._product.product import Sums
 
 _INT64 = (-(2**63), 2**63 - 1)

@@ -8,11 +8,11 @@ import numpy as np
 from tilemul._contract.dtypes import DType, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.options import Options
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import DENSE, OutputKind
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import DENSE, OutputKind
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._product.product import Product
-from tilemul_workers._product.threshold import Threshold
-from tilemul_workers._product.top_k import TopK
 
 _MOST_SPARSE_LINES = 2**31 - 1
 _MIN_MIRRORED_LINES = 1024

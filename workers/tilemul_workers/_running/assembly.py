@@ -5,9 +5,9 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
+from tilemul_workers._ops.epilogue import finish
+from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, ResultSpace
 from tilemul_workers._planning.plan import Plan, TileBounds
-from tilemul_workers._product.epilogue import finish
-from tilemul_workers._product.outputs import Arrays, ArrayType, Extent, ResultSpace
 from tilemul_workers._product.product import Product
 
 

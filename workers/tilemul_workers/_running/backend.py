@@ -7,14 +7,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers._engine.card import Card
 from tilemul_workers._engine.tile import Tile
-
-if TYPE_CHECKING:
-    from tilemul_workers._cuda.engine import GpuEngine
+from tilemul_workers._planning.node import Node
 
 _keys = itertools.count()
 
@@ -25,25 +22,6 @@ class WorkerLost(Exception):
 
 class ShardLost(Exception):
     """A shard is gone, and its `lost` is set. The caller packs it again."""
-
-
-@dataclass(frozen=True)
-class Node:
-    """One machine's workers, or one GPU, and its budgets of memory."""
-
-    id: str
-    is_local: bool  # the scheduler's process runs on it, and so can read its shards
-    cache_bytes: int
-    flight_bytes: int  # room for work in flight, beside the cache
-    workers: int
-    threads: int  # in each worker
-    features: frozenset[str]  # what its kernels may use
-    card: Card | None = None  # if it is a GPU
-    engine: "GpuEngine | None" = None  # if that is in the scheduler's process
-
-    @property
-    def cores(self) -> int:
-        return self.workers * self.threads
 
 
 @dataclass(eq=False)

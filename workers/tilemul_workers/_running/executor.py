@@ -13,12 +13,12 @@ from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._planning.explain import report
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.planner import LONG_SECONDS, SMALL_SECONDS, make_plan
 from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import Steps
 from tilemul_workers._running.admission import Admission

@@ -10,10 +10,11 @@ from tilemul._contract.errors import ServerError, UnavailableError
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._engine.dispatch import runs_alike
 from tilemul_workers._engine.tile import TileTooFull
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._planning.planner import TILES_PER_WORKER
 from tilemul_workers._running.assembly import Assembly
-from tilemul_workers._running.backend import Backend, Node, ShardLost, TileDone, WorkerLost
+from tilemul_workers._running.backend import Backend, ShardLost, TileDone, WorkerLost
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from tilemul._contract.errors import ServerError, UnavailableError
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
+from tilemul_workers._ops.outputs import Result
 from tilemul_workers._planning.plan import Plan
-from tilemul_workers._product.outputs import Result
 from tilemul_workers._running.backend import Shard
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.run import Run

@@ -10,7 +10,8 @@ from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.kernel_table import GPU_FEATURES
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._running.backend import Node, Shard, TileDone, view_of
+from tilemul_workers._planning.node import Node
+from tilemul_workers._running.backend import Shard, TileDone, view_of
 
 if TYPE_CHECKING:
     from tilemul_workers._cuda.engine import GpuEngine

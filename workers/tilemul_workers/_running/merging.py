@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilemul_workers._product.mask import stacked
-from tilemul_workers._product.outputs import Result
+from tilemul_workers._ops.mask import stacked
+from tilemul_workers._ops.outputs import Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.keys import inline_side
 from tilemul_workers._running.run import Run

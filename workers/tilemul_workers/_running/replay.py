@@ -14,13 +14,14 @@ from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._cache.packed_side import Conversion, PackedSide
 from tilemul_workers._engine.forms import FORMS, pack_shard
 from tilemul_workers._engine.tile import PASSES, BoundTile
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, ArrayType, OutputKind, Result
+from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.norms import write_inverse_norms
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.searches import Searches
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays, ArrayType, OutputKind, Result
 from tilemul_workers._product.product import Product
-from tilemul_workers._running.backend import Node, Shard
+from tilemul_workers._running.backend import Shard
 
 Matrices = Mapping[str, Any]
 """A request's two operands, as "a" and "b". A replay reads only the inline ones."""

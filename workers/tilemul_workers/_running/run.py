@@ -12,8 +12,8 @@ import numpy as np
 
 from tilemul._contract.errors import DeadlineError, JobCancelledError, ResultOverflowError, TooLargeError
 from tilemul._contract.wire.raw import Allocate
-from tilemul_workers._product.epilogue import SumOverflowError
-from tilemul_workers._product.outputs import Arrays, Extent, Result
+from tilemul_workers._ops.epilogue import SumOverflowError
+from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 
 Stage = Literal["queue", "plan", "pack", "tile", "unpack"]

@@ -14,11 +14,11 @@ from tilemul._contract.reports import CacheInfo
 from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.tile import TileTooFull
+from tilemul_workers._ops.epilogue import SumOverflowError
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.plan import Plan
 from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.epilogue import SumOverflowError
-from tilemul_workers._product.mask import Mask
-from tilemul_workers._product.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.executor import Executor

@@ -16,7 +16,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import DamagedDataError
 from tilemul._contract.wire import tensors
-from tilemul_workers._product.request import Operand
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.disk import Disk, Draft
 from tilemul_workers._store.verified import VerifiedFile
 

@@ -1,4 +1,4 @@
-/* From sums to scores, step for step as `finish` in `_product/epilogue.py`. */
+/* From sums to scores, step for step as `finish` in `_ops/epilogue.py`. */
 
 /* The steps that follow the metric, with their values for one score. */
 template <class Real> struct LastSteps {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
-from tilemul_workers._product.epilogue import round_once
-from tilemul_workers._product.outputs import (
+from tilemul_workers._ops.epilogue import round_once
+from tilemul_workers._ops.outputs import (
     Arrays,
     ArrayType,
     Extent,
@@ -17,8 +17,8 @@ from tilemul_workers._product.outputs import (
     Result,
     ResultSpace,
 )
-from tilemul_workers._product.ranking import best_positions, in_order, passing, ranks
-from tilemul_workers._product.threshold import SparseJoiner, compressed, sparse_arrays
+from tilemul_workers._ops.ranking import best_positions, in_order, passing, ranks
+from tilemul_workers._ops.threshold import SparseJoiner, compressed, sparse_arrays
 
 BLANK = np.iinfo(np.int64).max
 """The index of an empty place in a row. With the worst value beside it, every candidate beats it."""

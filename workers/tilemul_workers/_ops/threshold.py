@@ -10,8 +10,8 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import TooLargeError
-from tilemul_workers._product.epilogue import round_once
-from tilemul_workers._product.outputs import (
+from tilemul_workers._ops.epilogue import round_once
+from tilemul_workers._ops.outputs import (
     Arrays,
     ArrayType,
     Extent,
@@ -20,7 +20,7 @@ from tilemul_workers._product.outputs import (
     Result,
     ResultSpace,
 )
-from tilemul_workers._product.ranking import passing
+from tilemul_workers._ops.ranking import passing
 
 _WAITING_BYTES = 48 << 20  # then the parts move to the result's own space, which a server keeps on disk
 

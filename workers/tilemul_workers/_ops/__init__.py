@@ -1,0 +1,1 @@
+"""What happens to a product's sums: the epilogue, masks, and the kinds of output."""

@@ -1,0 +1,28 @@
+"""What the planner knows of a place where tiles can run."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilemul_workers._engine.card import Card
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.engine import GpuEngine
+
+
+@dataclass(frozen=True)
+class Node:
+    """One machine's workers, or one GPU, and its budgets of memory."""
+
+    id: str
+    is_local: bool  # the scheduler's process runs on it, and so can read its shards
+    cache_bytes: int
+    flight_bytes: int  # room for work in flight, beside the cache
+    workers: int
+    threads: int  # in each worker
+    features: frozenset[str]  # what its kernels may use
+    card: Card | None = None  # if it is a GPU
+    engine: "GpuEngine | None" = None  # if that is in the scheduler's process
+
+    @property
+    def cores(self) -> int:
+        return self.workers * self.threads
