@@ -91,5 +91,5 @@ def test_the_client_alone_says_what_to_install(monkeypatch):
 def test_importing_the_sdk_loads_nothing_heavy():
     script = "import sys, tilemul; tilemul.Client(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
-    heavy = {"ray", "fastapi", "scipy", "cffi", "torch", "pandas", "httpx", "rich"}
+    heavy = {"ray", "fastapi", "scipy", "cffi", "torch", "pandas", "anyio", "rich"}
     assert not (heavy | {"tilemul_service", "tilemul_workers"}) & set(loaded.split())

@@ -1,6 +1,7 @@
 """Broken connections, busy servers, proxies and TLS."""
 
 import asyncio
+import contextlib
 import email.utils
 import json
 import shutil
@@ -8,16 +9,18 @@ import socket
 import ssl
 import subprocess
 import sys
-import threading
 import time
+import traceback
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 import tilemul
 from tests.client.relay import Fault, Relay
-from tests.servers import wait_until
+from tests.servers import PATIENCE_SECONDS, wait_until
+from tilemul._http import blocking
 from tilemul._http.endpoint import find_endpoint
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
@@ -268,10 +271,48 @@ def test_cancelling_a_task_ends_its_upload_and_the_thread_that_sends_it():
                 wait_until(lambda: not uploads())
 
     def uploads():
-        return [thread for thread in threading.enumerate() if thread.name.startswith("tilemul-upload")]
+        stacks = map(traceback.extract_stack, sys._current_frames().values())
+        return [frame for stack in stacks for frame in stack if frame.filename == blocking.__file__]
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(give_up(listener))
+
+
+def test_cancelled_calls_leak_no_connection(server, whole_numbers):
+    a, port = whole_numbers(3, 3), int(server.url.rpartition(":")[2])
+
+    def connections():
+        return {each.laddr for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
+
+    async def cancel_at_every_step():
+        async with tilemul.AsyncClient(server.url) as tm:
+            for steps in range(700):
+                task = asyncio.create_task(tm.matmul(a, a))
+                for _ in range(steps % 7):
+                    await asyncio.sleep(0)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(task, steps % 20 * 2e-4)
+            for result in await asyncio.gather(*(tm.matmul(a, a) for _ in range(150))):
+                assert_array_equal(result, a @ a)
+            [slots] = tm._channel.transport._slots.values()
+            for _ in range(100):
+                await slots.acquire()  # one that had leaked would never come
+
+    before = connections()
+    asyncio.run(asyncio.wait_for(cancel_at_every_step(), PATIENCE_SECONDS))
+    assert connections() <= before
+
+
+def test_an_async_client_works_after_the_main_thread_has_returned(server):
+    program = """
+import asyncio, sys, threading, tilemul
+def later(tm):
+    threading.main_thread().join()
+    print(asyncio.run(tm.matmul([[2.0]], [[3.0]])))
+threading.Thread(target=later, args=[tilemul.AsyncClient(sys.argv[1])]).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program, server.url], capture_output=True, text=True)
+    assert done.stdout == "[[6.]]\n", done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux drops the SYNs that a full backlog cannot hold")

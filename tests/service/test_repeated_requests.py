@@ -48,7 +48,7 @@ def exchange(client, data):
 
 
 @contextlib.contextmanager
-def warm_socket(server, http, data):
+def warm_socket(server, data):
     """A connection that has just had this request answered several times."""
     with raw_socket(server) as client:
         for _ in range(4):

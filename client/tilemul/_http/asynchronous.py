@@ -1,121 +1,105 @@
-"""The asyncio transport: httpx, and a thread for each large upload."""
+"""The asyncio transport: the blocking one, run in threads.
+
+A server that refuses an upload, with 401 or 413, may answer and hang up before the body has left. asyncio
+closes a socket at its first failed write, and the answer is lost with it; a blocking socket can still be
+read. Threads also keep a body's copies and disk reads off the event loop.
+"""
 
 import asyncio
 import contextlib
-import os
-import ssl
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+import socket
+import threading
+from collections.abc import Callable
+from http.client import HTTPConnection
 
-import httpx
+import anyio.to_thread
 
-from tilemul._http.blocking import BlockingTransport
+from tilemul._http.blocking import BlockingTransport, Exchange
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.threaded_upload import ThreadedUpload
-from tilemul._http.transport import Request, Response, T, connect_seconds, connection_failure, silence
+from tilemul._http.transport import Request, Response, T, silence
 
-_MOST_LOOP_BYTES = 32 << 10  # a body that fits a socket's buffer leaves whole, whatever the server does
-_MOST_UPLOADS = 100  # as many as httpx has connections
+_MOST_CONNECTIONS = 100  # for each event loop
 
 
-@contextlib.contextmanager
-def _translated(endpoint: Endpoint, timeout: float | None) -> Iterator[None]:
-    try:
-        yield
-    except httpx.ConnectTimeout as error:
-        raise silence(endpoint, connect_seconds(timeout), connecting=True) from error
-    except (httpx.TimeoutException, TimeoutError) as error:
-        raise silence(endpoint, timeout) from error
-    except (httpx.TransportError, ssl.SSLError) as error:
-        raise connection_failure(endpoint, error) from error
-
-
-@dataclass(frozen=True)
-class _Pool:
-    """What one event loop sends with."""
-
-    connections: httpx.AsyncHTTPTransport
-    uploads: asyncio.Semaphore
-
-
-def _new_pool(endpoint: Endpoint) -> _Pool:
-    proxy = None
-    if via := endpoint.proxy:
-        proxy = httpx.Proxy(httpx.URL(scheme="http", host=via.host, port=via.port), headers=via.headers)
-    # Loading certificates is slow, and a plain connection has no use for them.
-    tls = ssl.create_default_context() if endpoint.secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return _Pool(httpx.AsyncHTTPTransport(verify=tls, proxy=proxy), asyncio.Semaphore(_MOST_UPLOADS))
-
-
-class AsyncTransport:
+class AsyncTransport(BlockingTransport):
     """The `Transport` of an `AsyncClient`. It may be used from several event loops."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
-        self.endpoint, self.timeout = endpoint, timeout
-        self._blocking = BlockingTransport(endpoint, timeout)
-        # A connection works only in the process and on the event loop that opened it.
-        self._pools: dict[tuple[int, asyncio.AbstractEventLoop], _Pool] = {}
-
-    def _pool(self) -> _Pool:
-        key = (os.getpid(), asyncio.get_running_loop())
-        if key not in self._pools:
-            for stale in list(self._pools):
-                if stale[1].is_closed():
-                    self._pools.pop(stale, None)
-            self._pools[key] = _new_pool(self.endpoint)
-        return self._pools[key]
+        super().__init__(endpoint, timeout)
+        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def send(self, request: Request) -> Response:
-        if request.body.nbytes > _MOST_LOOP_BYTES:
-            return await ThreadedUpload(self._blocking, self._pool().uploads).send(request)
-        timeout = request.timeout or self.timeout
-        timeouts = httpx.Timeout(timeout, connect=connect_seconds(timeout), pool=request.timeout)
-        outgoing = httpx.Request(
-            request.method,
-            self.endpoint.url + request.target,
-            headers={**self.endpoint.headers, **request.headers},
-            content=b"".join(request.body.chunks()),
-            extensions={"timeout": timeouts.as_dict()},
-        )
-        with _translated(self.endpoint, timeout):
-            reply = await self._pool().connections.handle_async_request(outgoing)
-        return _Response(self.endpoint, reply, timeout)
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots:
+            for closed in [each for each in list(self._slots) if each.is_closed()]:
+                self._slots.pop(closed, None)
+            self._slots[loop] = asyncio.Semaphore(_MOST_CONNECTIONS)
+        slots = self._slots[loop]
+        try:
+            async with asyncio.timeout(request.timeout):
+                await slots.acquire()
+        except TimeoutError:
+            raise silence(self.endpoint, request.timeout) from None
+        return await _ThreadedExchange(self, slots).start(request)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def compute(self, work: Callable[[], T]) -> T:
-        return await asyncio.to_thread(work)
+        # Unlike asyncio's threads, anyio's have no fixed number, and work after the main thread has returned.
+        return await anyio.to_thread.run_sync(
+            work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+        )
+
+
+class _ThreadedExchange(Exchange):
+    """An exchange that a cancelled task may close while a thread waits on its socket.
+
+    The socket is then shut down, which ends the wait, and that thread frees the connection and the slot.
+    """
+
+    def __init__(self, transport: AsyncTransport, slots: asyncio.Semaphore) -> None:
+        super().__init__(transport)
+        self._slots, self._loop = slots, asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._is_busy = self._is_closed = False
 
     async def close(self) -> None:
-        await self._blocking.close()
-        if pool := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):
-            await pool.connections.aclose()
+        with self._lock:
+            self._is_closed = True
+            if self._is_busy:
+                self._shut_down()
+            else:
+                self._release()
+                self._slots.release()
 
+    async def _run(self, work: Callable[[], T]) -> T:
+        def in_thread() -> T:
+            with self._lock:
+                if self._is_closed:
+                    raise ConnectionAbortedError
+                self._is_busy = True
+            try:
+                return work()
+            finally:
+                with self._lock:
+                    self._is_busy = False
+                    if self._is_closed:
+                        self._is_reusable = False
+                        self._release()
+                        with contextlib.suppress(RuntimeError):  # the loop has closed
+                            self._loop.call_soon_threadsafe(self._slots.release)
 
-class _Response(Response):
-    def __init__(self, endpoint: Endpoint, reply: httpx.Response, timeout: float | None) -> None:
-        self.status = reply.status_code
-        self.headers: Mapping[str, str] = reply.headers
-        self._endpoint, self._reply, self._timeout = endpoint, reply, timeout
-        self._chunks = reply.aiter_raw()
-        self._left_over = memoryview(b"")
+        return await super()._run(in_thread)
 
-    async def read_into(self, window: memoryview) -> int:
-        arrived = self._left_over or memoryview(await self.read_some(None))
-        count = min(len(window), len(arrived))
-        window[:count], self._left_over = arrived[:count], arrived[count:]
-        return count
+    def _connect(self, timeout: float | None) -> HTTPConnection:
+        connection = super()._connect(timeout)
+        with self._lock:
+            if self._is_closed:
+                raise ConnectionAbortedError
+        return connection
 
-    async def read_some(self, timeout: float | None) -> bytes:
-        with _translated(self._endpoint, timeout or self._timeout):
-            async with asyncio.timeout(timeout):
-                return await anext(self._chunks, b"")
-
-    async def close(self) -> None:
-        reply = self._reply
-        try:
-            if reply.headers.get("content-length") == str(reply.num_bytes_downloaded):
-                await self.read_some(None)  # httpx keeps a connection only once it has seen the body end
-        finally:
-            await reply.aclose()
+    def _shut_down(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # it has no socket yet, or that has failed
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # beneath TLS, which is in use

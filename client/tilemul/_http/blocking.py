@@ -1,13 +1,11 @@
-"""The blocking transport: kept-alive sockets, which http.client opens.
+"""The blocking transport: a pool of `http.client` connections.
 
-A small product takes the server about a millisecond, so a general HTTP client's cost per request
-would be a large part of the whole. Here a small request leaves in one system call, straight from
-the caller's arrays, and the reply lands in the memory that becomes the result.
+Bodies leave straight from the caller's arrays, and a reply lands in the memory that becomes the result.
+urllib3 and httpx copy each reply once more, and take about twice the CPU time for a small request.
 """
 
 import contextlib
 import functools
-import http.client
 import os
 import select
 import socket
@@ -16,28 +14,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Mapping
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from typing import Any
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.incoming import Incoming
-from tilemul._http.transport import (
-    PIECE_BYTES,
-    Body,
-    Request,
-    T,
-    connect_seconds,
-    connection_failure,
-    silence,
-)
+from tilemul._http.transport import Body, Request, Response, T, connect_seconds, connection_failure, silence
 
 _EVENT_BYTES = 4096
-_MOST_IDLE_SOCKETS = 64
-_CAN_GATHER = hasattr(socket.socket, "sendmsg")
+_JOINED_BYTES = 64 << 10  # copying a body up to this size is cheaper than sending its parts one by one
+_READ_BYTES = 256 << 10  # a read that fails loses what it had, so a download resumes at most this far back
+_MOST_IDLE_CONNECTIONS = 100
 
 
 def finish(operation: Coroutine[Any, Any, T]) -> T:
-    """The value of a coroutine that runs on a `BlockingTransport`."""
+    """Runs a coroutine that uses a `BlockingTransport`, and returns its value."""
     try:
         operation.send(None)
     except StopIteration as stop:
@@ -46,68 +37,20 @@ def finish(operation: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking operation suspended")
 
 
-def _lines(headers: Mapping[str, str]) -> str:
-    return "".join(map("%s: %s\r\n".__mod__, headers.items()))
-
-
-def _is_readable(sock: socket.socket) -> bool:
-    if not hasattr(select, "poll"):
-        return bool(select.select([sock], [], [], 0)[0])
-    poller = select.poll()
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(0))
-
-
-def _early_reply(sock: socket.socket) -> bytes:
-    """The start of a reply that has come already, if any. Under TLS, a readable socket may hold no data."""
-    timeout = sock.gettimeout()
-    sock.setblocking(False)
-    try:
-        return sock.recv(_EVENT_BYTES)
-    except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-        return b""
-    finally:
-        sock.settimeout(timeout)
-
-
-def _close_all(sockets: deque[socket.socket]) -> None:
-    with contextlib.suppress(IndexError):
-        while True:
-            sockets.pop().close()
-
-
 class BlockingTransport:
-    """A pool of sockets, safe across threads and `fork` with no lock: each belongs to whoever popped it."""
+    """A pool of connections, safe across threads and `fork` with no lock: each belongs to whoever took it."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoint, self.timeout = endpoint, timeout
-        self._idle: deque[socket.socket] = deque()
+        self._idle: deque[HTTPConnection] = deque()
         self._pid = os.getpid()
         weakref.finalize(self, _close_all, self._idle)
-        forwarded = endpoint.proxy if not endpoint.secure else None
-        self._base = endpoint.url if forwarded else endpoint.prefix
-        self._common_lines = _lines(endpoint.headers | (forwarded.headers if forwarded else {}))
+        forwarder = None if endpoint.secure else endpoint.proxy
+        self.base = endpoint.url if forwarder else endpoint.prefix
+        self.headers = endpoint.headers | (forwarder.headers if forwarder else {})
 
-    async def send(self, request: Request) -> "_Response":
-        return self.exchange(self.take(request), request)
-
-    def exchange(self, sock: socket.socket, request: Request) -> "_Response":
-        """Send the request on a socket from `take`, and read the head of its reply."""
-        head = f"{request.method} {self._base}{request.target} HTTP/1.1\r\n{self._common_lines}"
-        head += _lines(request.headers)
-        if request.method in ("POST", "PUT"):
-            head += f"Content-Length: {request.body.nbytes}\r\n"
-        try:
-            if request.timeout:
-                sock.settimeout(request.timeout)
-            early = self._write(sock, f"{head}\r\n".encode(), request.body)
-            reply = Incoming(sock, early or b"")
-        except BaseException as error:
-            sock.close()
-            if isinstance(error, OSError):
-                raise self.translate(error, sock) from error
-            raise
-        return _Response(self, sock, reply, reusable=early is None and not request.timeout)
+    async def send(self, request: Request) -> Response:
+        return await Exchange(self).start(request)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -118,99 +61,185 @@ class BlockingTransport:
     async def close(self) -> None:
         _close_all(self._idle)
 
-    def translate(self, error: OSError, sock: socket.socket) -> ConnectionFailedError:
-        if isinstance(error, TimeoutError):
-            return silence(self.endpoint, sock.gettimeout())
-        return connection_failure(self.endpoint, error)
-
-    def keep(self, sock: socket.socket) -> None:
-        if len(self._idle) < _MOST_IDLE_SOCKETS:
-            self._idle.append(sock)
-        else:
-            sock.close()
-
-    def take(self, request: Request) -> socket.socket:
-        """An idle socket, or a new one."""
+    def take(self, timeout: float | None) -> HTTPConnection:
+        """An idle connection, or a new one."""
         if self._pid != os.getpid():  # these sockets are the parent's, and replies on them would mix
             _close_all(self._idle)
             self._pid = os.getpid()
-        while True:
-            try:
-                sock = self._idle.pop()
-            except IndexError:
-                break
-            if not _is_readable(sock):  # an idle socket has news only if it was closed
-                return sock
-            sock.close()
-        return self._connect(connect_seconds(request.timeout or self.timeout))
+        with contextlib.suppress(IndexError):
+            while _is_readable((connection := self._idle.pop()).sock):  # the other side has closed it
+                connection.close()
+            return connection
+        return self._connect(connect_seconds(timeout))
+
+    def keep(self, connection: HTTPConnection) -> None:
+        if len(self._idle) < _MOST_IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    def _connect(self, seconds: float) -> socket.socket:
+    def _connect(self, seconds: float) -> HTTPConnection:
         endpoint, proxy = self.endpoint, self.endpoint.proxy
         hop = proxy or endpoint
-        connection: http.client.HTTPConnection
+        connection: HTTPConnection
         if endpoint.secure:
-            connection = http.client.HTTPSConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
+            connection = HTTPSConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
             if proxy:
                 connection.set_tunnel(endpoint.host, endpoint.port, proxy.headers)
         else:
-            connection = http.client.HTTPConnection(hop.host, hop.port, timeout=seconds)
+            connection = HTTPConnection(hop.host, hop.port, timeout=seconds)
         try:
-            connection.connect()  # sets TCP_NODELAY
-        except (OSError, http.client.HTTPException) as error:
+            connection.connect()
+        except (OSError, HTTPException) as error:
             connection.close()
             if isinstance(error, TimeoutError):
                 raise silence(endpoint, seconds, connecting=True) from error
             raise connection_failure(endpoint, error) from error
-        sock: socket.socket = connection.sock
-        sock.settimeout(self.timeout)
-        return sock
+        return connection
 
-    def _write(self, sock: socket.socket, head: bytes, body: Body) -> bytes | None:
-        """Send a request. If the server cuts it short, give what was read of the reply that says why."""
+
+class Exchange:
+    """One request on a connection from the pool, and then its `Response`."""
+
+    status: int
+    headers: Mapping[str, str]
+    _socket: socket.socket
+
+    def __init__(self, transport: BlockingTransport) -> None:
+        self._transport = transport
+        self._connection: HTTPConnection | None = None
+        self._reply: HTTPResponse | None = None
+        self._is_reusable = False
+
+    async def start(self, request: Request) -> Response:
+        """Sends the request, and reads the head of its reply."""
         try:
-            if body.nbytes <= PIECE_BYTES:
-                buffers = [head, *body.chunks()]
-                sent = sock.sendmsg(buffers) if _CAN_GATHER and not self.endpoint.secure else 0
-                if sent < len(head) + body.nbytes:
-                    sock.sendall(memoryview(b"".join(buffers))[sent:])
-                return None
-            sock.sendall(head)
-            for piece in body.pieces():
-                if _is_readable(sock) and (early := _early_reply(sock)):
-                    return early
-                sock.sendall(piece)
-        except (ConnectionError, ssl.SSLError):
-            return b""
-        return None
-
-
-class _Response:
-    def __init__(
-        self, owner: BlockingTransport, sock: socket.socket, reply: Incoming, reusable: bool
-    ) -> None:
-        self.status = reply.status
-        self.headers: Mapping[str, str] = reply.headers
-        self.take_whole = reply.take_whole
-        self._owner, self._socket, self._reply, self._reusable = owner, sock, reply, reusable
+            await self._run(lambda: self._start(request))
+        except BaseException:
+            await self.close()
+            raise
+        return self
 
     async def read_into(self, window: memoryview) -> int:
-        try:
-            return self._reply.read_into(window)
-        except OSError as error:
-            raise self._owner.translate(error, self._socket) from error
+        reply = self._reply
+        assert reply is not None
+        count = await self._run(lambda: reply.readinto(window[:_READ_BYTES]))
+        if not count and reply.length:
+            raise self._failure(IncompleteRead(b""))
+        return count
 
     async def read_some(self, timeout: float | None) -> bytes:
-        self._reusable = False  # it no longer has the client's timeout
+        reply = self._reply
+        assert reply is not None
+        if reply.isclosed():
+            return b""
         self._socket.settimeout(timeout)
-        window = memoryview(bytearray(_EVENT_BYTES))
-        return bytes(window[: await self.read_into(window)])
+        return await self._run(lambda: reply.read1(_EVENT_BYTES))
 
     async def close(self) -> None:
-        if self._reusable and self._reply.frees_socket:
-            self._owner.keep(self._socket)
-        else:
-            self._socket.close()
+        self._release()
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        """Does work that blocks on the socket."""
+        try:
+            return await self._transport.compute(work)
+        except BaseException as error:
+            self._is_reusable = False
+            if isinstance(error, OSError | HTTPException) and not isinstance(error, ConnectionFailedError):
+                raise self._failure(error) from error
+            raise
+
+    def _failure(self, error: Exception) -> ConnectionFailedError:
+        endpoint = self._transport.endpoint
+        if isinstance(error, TimeoutError):
+            return silence(endpoint, self._socket.gettimeout())
+        if isinstance(error, OSError):
+            return connection_failure(endpoint, error)
+        reason = "the reply broke off" if isinstance(error, IncompleteRead) else "the reply is not HTTP"
+        return connection_failure(endpoint, reason)
+
+    def _start(self, request: Request) -> None:
+        transport, body = self._transport, request.body
+        timeout = request.timeout or transport.timeout
+        connection = self._connect(timeout)
+        if self._socket.gettimeout() != timeout:
+            self._socket.settimeout(timeout)
+        target = transport.base + request.target
+        connection.putrequest(request.method, target, skip_host=True, skip_accept_encoding=True)
+        for name, value in (*transport.headers.items(), *request.headers.items()):
+            connection.putheader(name, value)
+        if request.method in ("POST", "PUT"):
+            connection.putheader("Content-Length", str(body.nbytes))
+        is_sent = False
+        with contextlib.suppress(ConnectionError, ssl.SSLError):  # it may have said why before it hung up
+            self._reply = _send(connection, body)
+            is_sent = self._reply is None
+        self._reply = reply = self._reply or connection.getresponse()
+        # http.client takes a head that was cut short for a whole one, with no length and an empty body.
+        if reply.status < 300 and reply.length is None and not reply.chunked and not reply.peek(1):
+            raise IncompleteRead(b"")
+        self._is_reusable = is_sent and reply.status >= 200 and not reply.will_close
+        self.status = reply.status
+        self.headers = {name.lower(): value.strip() for name, value in reply.headers.raw_items()}
+
+    def _connect(self, timeout: float | None) -> HTTPConnection:
+        self._connection = connection = self._transport.take(timeout)
+        self._socket = connection.sock
+        return connection
+
+    def _release(self) -> None:
+        """Returns the connection to the pool if its reply was read to the end, and otherwise closes it."""
+        connection, self._connection, reply = self._connection, None, self._reply
+        is_read = reply is not None and (reply.length == 0 or (reply.chunked and reply.isclosed()))
+        if reply is not None:
+            reply.close()
+        if connection and is_read and self._is_reusable:
+            self._transport.keep(connection)
+        elif connection:
+            connection.close()
+
+
+def _send(connection: HTTPConnection, body: Body) -> HTTPResponse | None:
+    """Sends the head and the body. If the server refuses an upload midway, stops and returns that reply."""
+    if body.nbytes <= _JOINED_BYTES:
+        connection.endheaders(b"".join(body.chunks()))
+        return None
+    connection.endheaders()
+    for piece in body.pieces():
+        if _is_readable(connection.sock) and (refusal := _early_reply(connection.sock)):
+            return refusal
+        connection.send(piece)
+    return None
+
+
+def _early_reply(sock: socket.socket) -> HTTPResponse | None:
+    """The reply that has begun to arrive, if any. Under TLS, a readable socket may hold no data."""
+    timeout, reply = sock.gettimeout(), HTTPResponse(sock)
+    sock.setblocking(False)
+    try:
+        reply.fp.peek(1)
+    except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        reply.close()
+        return None
+    finally:
+        sock.settimeout(timeout)
+    reply.begin()
+    return reply
+
+
+def _is_readable(sock: socket.socket) -> bool:
+    if not hasattr(select, "poll"):  # Windows
+        return bool(select.select([sock], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def _close_all(connections: deque[HTTPConnection]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            connections.pop().close()

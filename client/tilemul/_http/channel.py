@@ -106,9 +106,6 @@ class Channel:
                     request._replace(headers={**request.headers, **resume}) if resume else request
                 )
                 headers = response.headers
-                if response.status == 200 and not (sink or meter) and (body := response.take_whole()):
-                    await response.close()
-                    return Reply(self._url, 200, headers, body)
                 if response.status in (200, 206):
                     await self._receive(response, wanted, meter)
                 else:

@@ -51,10 +51,6 @@ class Response(Protocol):
     status: int
     headers: Mapping[str, str]  # names in lower case
 
-    def take_whole(self) -> memoryview | None:
-        """The body, writable and aligned, if it is at hand already. Otherwise it must be read."""
-        return None
-
     async def read_into(self, window: memoryview) -> int:
         """Fill some of `window`, and say how much: 0 at the end of the body. One that is cut short raises."""
 

@@ -28,7 +28,7 @@ class AsyncClient(BaseClient):
 
     @staticmethod
     def _transport(endpoint: Endpoint, timeout: float | None) -> Transport:
-        from tilemul._http.asynchronous import AsyncTransport  # only its users pay for httpx and asyncio
+        from tilemul._http.asynchronous import AsyncTransport  # only its users pay for anyio and asyncio
 
         return AsyncTransport(endpoint, timeout)
 
