@@ -111,7 +111,7 @@ def one_row(server: Server) -> None:
 
     def bare(vector: np.ndarray) -> None:
         database.execute("INSERT INTO rows VALUES (?)", [vector])
-        finish(tm._channel.fetch(Request("GET", "/healthz")))
+        finish(tm._backend.fetch(Request("GET", "/healthz")))
 
     def medians(docs: tilemul.Collection, turn: int) -> np.ndarray:
         times = []

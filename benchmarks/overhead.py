@@ -18,7 +18,7 @@ def _small_products(tm: tilemul.Client) -> None:
     stored = tm.put(weights)
 
     def health() -> None:
-        finish(tm._channel.fetch(Request("GET", "/healthz")))
+        finish(tm._backend.fetch(Request("GET", "/healthz")))
 
     def on_workers() -> object:
         return tm.matmul(x, stored, placement="workers")

@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[1]
 SOURCES = ("client/tilemul", "service/tilemul_service", "workers/tilemul_workers")
 ONLY_IMPORTED_BY = {
     "tilemul": ("client/", "workers/", "service/"),
-    "tilemul_workers": ("workers/", "service/", "client/tilemul/_sdk/embedded.py"),
+    "tilemul_workers": (
+        "workers/",
+        "service/",
+        "client/tilemul/_sdk/in_process.py",
+        "client/tilemul/_sdk/embedded.py",
+    ),
     "tilemul_service": ("service/",),
     "ray": ("service/tilemul_service/_ray/",),
     "uvicorn": ("service/tilemul_service/_process/", "service/tilemul_service/_http/"),

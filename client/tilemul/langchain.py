@@ -22,8 +22,8 @@ except ImportError as error:
 
 from tilemul._contract.collections import Id, check_lengths, listed
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._sdk.calls.collections import Where
 from tilemul._sdk.collection import Collection
+from tilemul._sdk.operands import Where
 
 __all__ = ["TilemulVectorStore"]
 

@@ -37,14 +37,14 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     mode: str
     metric: str
-    client: Client | Embedded | None
+    client: Client | None
     _FLOATS: ClassVar = [np.float64, np.float32]
 
     def fit(self, X: Any, y: object = None) -> Self:
         """Store the samples, and delete those of an earlier fit."""
         _check_choice("mode", self.mode, "distance", "connectivity")
         _check_choice("metric", self.metric, "euclidean", "cosine")
-        if not isinstance(self.client, Client | Embedded | None):
+        if not isinstance(self.client, Client | None):
             raise InvalidRequestError(
                 f"client must be a tilemul.Client or tilemul.embedded(), not {type(self.client).__name__}"
             )
@@ -113,7 +113,7 @@ class KNeighborsTransformer(_Transformer):
         mode: str = "distance",
         n_neighbors: int = 5,
         metric: str = "euclidean",
-        client: Client | Embedded | None = None,
+        client: Client | None = None,
     ) -> None:
         self.mode, self.n_neighbors, self.metric, self.client = mode, n_neighbors, metric, client
 
@@ -161,7 +161,7 @@ class RadiusNeighborsTransformer(_Transformer):
         mode: str = "distance",
         radius: float = 1.0,
         metric: str = "euclidean",
-        client: Client | Embedded | None = None,
+        client: Client | None = None,
     ) -> None:
         self.mode, self.radius, self.metric, self.client = mode, radius, metric, client
 

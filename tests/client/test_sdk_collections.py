@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import tilemul
 from tests.client.relay import Fault
+from tilemul._sdk import collection_calls
 from tilemul._sdk.calls import collections
 
 VECTORS = np.array([[1, 0], [3, 4], [0, 2], [-1, 0]], np.float32)
@@ -118,8 +119,8 @@ def test_any_amount_goes_in_batches(docs, monkeypatch):
         return encode(ids, *rest)
 
     monkeypatch.setattr(collections.requests, "encode_upsert", counted)
-    monkeypatch.setattr(collections, "BATCH_BYTES", 50)
-    monkeypatch.setattr(collections, "MAX_CALL_ROWS", 4)
+    monkeypatch.setattr(collection_calls, "BATCH_BYTES", 50)
+    monkeypatch.setattr(collection_calls, "MAX_CALL_ROWS", 4)
     ids, vectors = list(range(10, 20)), np.arange(20, dtype=np.float32).reshape(10, 2)
     docs.upsert(ids, vectors, [{"text": "x" * 30}] + [None] * 9, batch_rows=4)
     assert sizes == [1, 4, 4, 1]
@@ -165,9 +166,3 @@ def test_the_async_client_mirrors_it(server):
             await docs.drop()
 
     asyncio.run(use())
-
-
-@pytest.mark.parametrize("name", ["create_collection", "collection", "collections"])
-def test_the_library_says_that_collections_need_a_server(name):
-    with tilemul.embedded() as tm, pytest.raises(tilemul.Error, match="needs a server"):
-        getattr(tm, name)("docs")

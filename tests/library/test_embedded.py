@@ -1,7 +1,6 @@
 """A program moves between the library and a server by changing one line."""
 
 import gc
-import inspect
 import json
 import multiprocessing
 import pickle
@@ -25,8 +24,6 @@ from tests.servers import wait_until
 from tests.slow_product import SLOW_OPTIONS, slow_operand
 from tilemul._sdk import result_file
 
-METHODS = "put matrix matrices delete prune matmul topk explain pack unpack cache clear_cache close"
-
 
 def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
@@ -40,13 +37,6 @@ def run_python(code, *arguments):
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize("name", METHODS.split())
-def test_its_methods_have_the_clients_signatures(name):
-    assert inspect.signature(getattr(tilemul.Embedded, name)) == inspect.signature(
-        getattr(tilemul.Client, name)
-    )
 
 
 def outcome(call):
@@ -237,8 +227,8 @@ def test_closing_or_dropping_it_ends_its_threads_and_frees_its_memory():
     normal(900) @ lib.put(normal(900, 900))
     watched = weakref.ref(lib._library.scheduler.cache)
     del lib
-    gc.collect()
-    assert watched() is None
+    wait_until(lambda: gc.collect() >= 0 and watched() is None)  # it closes on another thread
+    wait_until(lambda: not set(threading.enumerate()) - before)
 
 
 def test_a_repeated_request_is_replayed_without_being_checked(lib, monkeypatch):
@@ -262,10 +252,10 @@ def test_threads_keep_their_own_results(lib):
         assert all(pool.map(ask, range(300)))
 
 
-def in_child(stored):
+def in_child(lib, stored):
     x = normal(3, 700)
     results = [(x @ stored).tobytes() for _ in range(3)], (np.tile(x, (9000, 1)) @ stored)[:3].tobytes()
-    return results, stored._tm.cache().misses
+    return results, lib.cache().misses
 
 
 def test_forked_children_share_what_was_packed_even_while_other_threads_multiply(lib):
@@ -281,7 +271,7 @@ def test_forked_children_share_what_was_packed_even_while_other_threads_multiply
             busy.submit(keep_busy)
         try:
             with multiprocessing.get_context("fork").Pool(3) as pool:
-                answers = pool.map_async(in_child, [stored] * 3).get(120)
+                answers = pool.starmap_async(in_child, [(lib, stored)] * 3).get(120)
         finally:
             stop.set()
     assert answers == [(([expected] * 3, expected), 0)] * 3

@@ -230,7 +230,7 @@ def test_a_tile_that_finds_too_much_is_cut_up_and_the_parts_join_in_order(reques
 
 
 def test_passing_the_limit_stops_a_sparse_product_early(lib, monkeypatch):
-    monkeypatch.setattr("tilemul_workers._library.MAX_RESULT_BYTES", 1 << 20)
+    monkeypatch.setattr(lib._library, "max_result_bytes", 1 << 20)
     line = np.ones((100_000, 1), np.float32)
     with pytest.raises(
         tilemul.TooLargeError, match=r"passed the limit of 1,048,576 bytes.*stricter threshold"

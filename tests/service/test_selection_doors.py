@@ -192,7 +192,7 @@ def test_a_sparse_result_whose_tiles_were_cut_up_is_freed_without_the_collector(
         with tilemul.embedded() as lib:
             line = np.ones((3000, 1), np.float32)
             kept = lib.matmul(line, line.T.copy(), threshold=0, store_as="kept", progress=True)
-            values = weakref.ref(lib._library.catalogue.operand(kept.id).data.data)
+            values = weakref.ref(lib._library.matrices.operand(kept.id).data.data)
             kept.delete()
             wait_until(lambda: values() is None, 10)
     finally:

@@ -21,6 +21,7 @@ from tilemul._contract.errors import (
     StorageFullError,
 )
 from tilemul._contract.sparse import canonical
+from tilemul_workers._store.content_files import FileContents
 from tilemul_workers._store.folder import open_folder, stored_names
 from tilemul_workers._store.lock import serving_url
 from tilemul_workers._store.matrices import Matrices
@@ -29,10 +30,16 @@ X = np.arange(12, dtype=np.float32).reshape(3, 4)
 Y = X + 1
 
 
+def matrices_of(folder, forget=lambda id: None):
+    matrices = Matrices(folder.database, FileContents(folder.matrices, folder.disk, forget))
+    folder.disk.prunable_bytes = matrices.prunable_bytes
+    return matrices
+
+
 @contextlib.contextmanager
 def opened(root, quota_bytes=None, forget=lambda id: None):
     with open_folder(root, quota_bytes) as folder:
-        matrices = Matrices(folder, forget)
+        matrices = matrices_of(folder, forget)
         matrices.contents.remove_strays()
         yield matrices
 
@@ -140,7 +147,7 @@ def test_puts_and_deletes_of_one_content_may_race(tmp_path):
             matrices.delete(name)
 
     with open_folder(tmp_path) as folder, ThreadPoolExecutor(3) as pool:
-        matrices = Matrices(folder, lambda id: None)
+        matrices = matrices_of(folder)
         list(pool.map(churn, "abc"))
     assert (files(tmp_path), folder.disk.used_bytes) == ([], 0)
 
@@ -266,7 +273,7 @@ def test_a_disk_that_another_program_filled_opens_serves_and_deletes(small_disk)
 @pytest.mark.parametrize("damage", ["removed", "truncated"])
 def test_a_damaged_file_stops_counting_when_it_is_deleted(tmp_path, damage, stored_again):
     with open_folder(tmp_path) as folder:
-        matrices = Matrices(folder, lambda id: None)
+        matrices = matrices_of(folder)
         matrices.put(X, "w")
         counted = folder.disk.used_bytes
         DAMAGE[damage](*files(tmp_path))

@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from tests.service.collections import stores
 from tilemul_service._jobs.ledger import Ledger
+from tilemul_workers._store.content_files import FileContents
 from tilemul_workers._store.folder import open_folder
 from tilemul_workers._store.matrices import Matrices
 
@@ -167,7 +168,8 @@ def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):
 def test_a_folder_of_each_format_opens(tmp_path, files, sql):
     write_folder(tmp_path, files, sql)
     with open_folder(tmp_path) as folder:
-        matrices, ledger = Matrices(folder, lambda id: None), Ledger(folder)
+        contents = FileContents(folder.matrices, folder.disk, lambda id: None)
+        matrices, ledger = Matrices(folder.database, contents), Ledger(folder)
         dense, sparse = (matrices.hold(ref).load().data for ref in ("w", f"b3:{SPARSE}"))
         assert dense.tolist() == [[1, 2], [3, 4]]
         assert (sparse.shape, sparse.indices.tolist(), sparse.data.tolist()) == ((1, 3), [2], [7])

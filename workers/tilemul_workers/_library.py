@@ -1,48 +1,38 @@
-"""The library put together: a catalogue and a scheduler on the local backend. See `tilemul.embedded`."""
+"""The library put together: a store, its collections and a scheduler, over any backend."""
 
 import dataclasses
-import logging
-import os
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DTYPES, Array
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.options import ARRAY_OPTIONS, Options, stored_references, with_values
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import FileBytes, WireOperand
-from tilemul_workers._cache.directory import ShardCache
-from tilemul_workers._catalogue import Catalogue, Entry
-from tilemul_workers._engine.native import LOAD_FAILURE
-from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
-from tilemul_workers._machine.heap import hint_at_reuse
+from tilemul_workers._collections.catalogue import Collections
+from tilemul_workers._collections.context import Context
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.validate import validate
-from tilemul_workers._running.backend import Shard
+from tilemul_workers._running.backend import Backend
 from tilemul_workers._running.keys import merge_key, replay_key
-from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.run import POLL_SECONDS
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.content_files import FileContents
+from tilemul_workers._store.contents import Contents
+from tilemul_workers._store.database import Database
+from tilemul_workers._store.folder import Folder
+from tilemul_workers._store.matrices import Matrices
+from tilemul_workers._store.matrices_in_memory import MatricesInMemory
+from tilemul_workers._store.space import Space
 
-if TYPE_CHECKING:
-    from tilemul_workers._cuda.engine import GpuEngine
-
-_log = logging.getLogger("tilemul")
-
-MAX_RESULT_BYTES = 64 << 30
-_FLIGHT_BYTES = 1 << 30
-_CACHE_SHARE_OF_MEMORY = 0.4
 _MOST_SIGNATURES = 256
-
-_open: "weakref.WeakSet[Library]" = weakref.WeakSet()
 
 
 def _plain_bools(values: Array) -> Array:
@@ -59,64 +49,45 @@ def _form(operand: Operand) -> Hashable:
     return operand.stored_id or (operand.data.shape, operand.data.dtype)
 
 
-def _own_copy(values: Array) -> Array:
-    copy = np.array(_plain_bools(values), DTYPES[values.dtype.name], order="C")
-    copy.flags.writeable = False
-    return copy
-
-
 class Library:
-    """Everything that a server does for a product, in the caller's process."""
+    """Stored matrices, collections, and the scheduler that multiplies them. A server has one too."""
 
     def __init__(
-        self, threads: int | None, cache_bytes: int | None, gpus: int = 0, gpu_cache_bytes: int | None = None
+        self,
+        backend: Backend,
+        threads: int,
+        folder: Folder | None,
+        max_result_bytes: int,
+        deadline_seconds: float | None = None,
     ) -> None:
-        if LOAD_FAILURE:
-            _log.warning("%s", LOAD_FAILURE)
-        hint_at_reuse()
-        self._threads = threads or usable_cores()
-        default_bytes = int(usable_memory_bytes() * _CACHE_SHARE_OF_MEMORY)
-        self._cache_bytes = default_bytes if cache_bytes is None else cache_bytes
-        self.catalogue = Catalogue()
+        """Without a folder, everything lives in memory. The caller closes the backend and the folder."""
+        self.scheduler, self.max_result_bytes = Scheduler(backend, threads), max_result_bytes
         self._replay_keys: dict[Hashable, tuple[Hashable | None, Options]] = {}
-        opened: Sequence[GpuEngine] = ()
-        if gpus:
-            from tilemul_workers._cuda.start import open_gpus
-
-            opened = open_gpus(gpus, gpu_cache_bytes)
-        self._start(None, opened)
-        _open.add(self)
-
-    def _start(self, cache: ShardCache[Shard] | None, gpus: Sequence["GpuEngine"] = ()) -> None:
-        self._backend = LocalBackend(self._threads, self._cache_bytes, _FLIGHT_BYTES, gpus)
-        self.scheduler = Scheduler(self._backend, self._threads, cache)
-
-    def restart_in_child(self) -> None:
-        """A forked child has none of the threads, and inherits their locks. It keeps what was packed.
-
-        CUDA does not work in such a child, so the CPU serves there.
-        """
-        self.catalogue.lock = threading.Lock()
-        parent = self.scheduler
-        self._start(parent.cache.after_fork())
-        self.scheduler.searches.inherit(parent.searches)
+        self.matrices: Matrices
+        if folder is None:
+            self.database, contents = Database(None), Contents(Space(), self.scheduler.forget)
+            self.matrices = MatricesInMemory(self.database, contents)
+        else:
+            contents = FileContents(folder.matrices, folder.disk, self.scheduler.forget)
+            self.database, self.matrices = folder.database, Matrices(folder.database, contents)
+            folder.disk.prunable_bytes = self.matrices.prunable_bytes
+        limits = max_result_bytes, deadline_seconds
+        self.collections = Collections(
+            Context(self.database, contents.space, contents, self.scheduler, *limits)
+        )
 
     def close(self) -> None:
-        _open.discard(self)
+        self.collections.close()
+        self.matrices.contents.space.settle()  # a removal tells the scheduler, so it comes before that closes
         self.scheduler.close()
-        self._backend.close()
         self.scheduler.clear_cache()
-        self.catalogue.clear()
-
-    def tidy(self) -> None:
-        """Drops the shards of matrices that are gone."""
-        for id in self.catalogue.take_gone():
-            self.scheduler.forget(id)
+        self.matrices.close()
+        self.database.close()
 
     def operand(self, given: WireOperand, file_options: FileOptions) -> Operand:
         """Looks up a name or id, or reads a file."""
         if isinstance(given, str):
-            return self.catalogue.operand(given)
+            return self.matrices.operand(given)
         if isinstance(given, FileBytes):
             from tilemul_workers._files import read_matrix  # few products need the readers
 
@@ -125,13 +96,13 @@ class Library:
             return Operand(dataclasses.replace(given, data=_plain_bools(given.data)))
         return Operand(_plain_bools(given))
 
-    def put(self, data: Array | Csr, name: str | None) -> Entry:
+    def put(self, data: Array | Csr, name: str | None) -> MatrixRecord:
         """Stores a copy."""
+        owned = self.matrices.contents.owned
         if isinstance(data, Csr):
-            return self.catalogue.put(
-                Csr(_own_copy(data.data), data.indices.copy(), data.indptr.copy(), data.shape), name
-            )
-        return self.catalogue.put(_own_copy(data), name)
+            values, indices, indptr = map(owned, (_plain_bools(data.data), data.indices, data.indptr))
+            return self.matrices.put(Csr(values, indices, indptr, data.shape), name)
+        return self.matrices.put(owned(_plain_bools(data)), name)
 
     def check(self, a: Operand, b: Operand, options: Options) -> Product:
         if options.placement == "workers":
@@ -143,9 +114,9 @@ class Library:
             a, b = Operand(typed[0], a.stored_id), Operand(typed[1], b.stored_id)
         if references := stored_references(options):
             options = with_values(
-                options, {name: self.catalogue.operand(ref).data for name, ref in references.items()}
+                options, {name: self.matrices.operand(ref).data for name, ref in references.items()}
             )
-        return validate(a, b, options, MAX_RESULT_BYTES)
+        return validate(a, b, options, self.max_result_bytes)
 
     def multiply(self, a: Operand, b: Operand, options: Options) -> Result:
         """A request that comes again with only new inline values is replayed without a second check."""
@@ -173,11 +144,3 @@ class Library:
                 report(run.progress)
             report(run.progress)
         return run.future.result()
-
-
-def _restart_all_in_child() -> None:
-    for library in _open:
-        library.restart_in_child()
-
-
-os.register_at_fork(after_in_child=_restart_all_in_child)

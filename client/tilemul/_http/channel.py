@@ -75,7 +75,7 @@ class Channel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         transport = self.transport
-        return _reopen, (type(transport), transport.endpoint, transport.timeout, self._retries)
+        return _reopen, (type(self), type(transport), transport.endpoint, transport.timeout, self._retries)
 
     def backoff(self, *, patient: bool) -> Backoff:
         return Backoff(self._retries, self.transport.timeout, patient=patient)
@@ -195,5 +195,11 @@ class Channel:
             await response.close()
 
 
-def _reopen(kind: Callable[..., Transport], endpoint: object, timeout: float | None, retries: int) -> Channel:
-    return Channel(kind(endpoint, timeout), retries)
+def _reopen(
+    kind: type[Channel],
+    transport: Callable[..., Transport],
+    endpoint: object,
+    timeout: float | None,
+    retries: int,
+) -> Channel:
+    return kind(transport(endpoint, timeout), retries)

@@ -9,13 +9,15 @@ from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
-from tilemul._sdk import arguments
+from tilemul._sdk import arguments, collection_calls
 from tilemul._sdk.base_client import BaseClient
-from tilemul._sdk.calls import collections, jobs, layouts, matrices, products
+from tilemul._sdk.calls import jobs, products
 from tilemul._sdk.collection import AsyncCollection
 from tilemul._sdk.job import AsyncJob
 from tilemul._sdk.matrix import AsyncMatrix
 from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.remote import Remote
+from tilemul._sdk.signatures import with_options
 
 
 class AsyncClient(BaseClient):
@@ -25,6 +27,8 @@ class AsyncClient(BaseClient):
         w = await tm.matrix("weights")
         y = await (x @ w)
     """
+
+    _backend: Remote
 
     @staticmethod
     def _transport(endpoint: Endpoint, timeout: float | None) -> Transport:
@@ -48,34 +52,33 @@ class AsyncClient(BaseClient):
         options = parse_file_options(
             tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
         )
-        return AsyncMatrix(
-            self._channel, await matrices.put(self._channel, x, name, dtype, options, progress)
-        )
+        return AsyncMatrix(self._backend, await self._backend.put(x, name, dtype, options, progress))
 
     async def matrix(self, id_or_name: str) -> AsyncMatrix:
-        return AsyncMatrix(self._channel, await matrices.find(self._channel, id_or_name))
+        return AsyncMatrix(self._backend, await self._backend.find_matrix(id_or_name))
 
     async def matrices(self) -> list[AsyncMatrix]:
-        return [AsyncMatrix(self._channel, record) for record in await matrices.find_all(self._channel)]
+        return [AsyncMatrix(self._backend, record) for record in await self._backend.find_matrices()]
 
     async def delete(self, id_or_name: str) -> None:
-        await matrices.delete(self._channel, id_or_name)
+        await self._backend.delete_matrix(id_or_name)
 
     async def prune(self) -> Pruned:
-        return await self._channel.fetch_json("POST", "/v1/prune", Pruned)
+        return await self._backend.prune()
 
     async def create_collection(
         self, name: str, dim: int, metric: str = "cosine", dtype: Any = "float32", exist_ok: bool = False
     ) -> AsyncCollection:
-        record = await collections.create(self._channel, name, dim, metric, dtype, exist_ok)
-        return AsyncCollection(self._channel, record)
+        record = await collection_calls.create(self._backend, name, dim, metric, dtype, exist_ok)
+        return AsyncCollection(self._backend, record)
 
     async def collection(self, name: str) -> AsyncCollection:
-        return AsyncCollection(self._channel, await collections.find(self._channel, name))
+        return AsyncCollection(self._backend, await collection_calls.find(self._backend, name))
 
     async def collections(self) -> list[AsyncCollection]:
-        return [AsyncCollection(self._channel, each) for each in await collections.find_all(self._channel)]
+        return [AsyncCollection(self._backend, each) for each in await self._backend.find_collections()]
 
+    @with_options
     async def matmul(
         self,
         a: OperandLike,
@@ -86,14 +89,16 @@ class AsyncClient(BaseClient):
         **options: Any,
     ) -> Any:
         """Cancelling the task cancels the product."""
-        result = await products.matmul(self._channel, a, b, options, out, progress)
-        return AsyncMatrix._if_stored(self._channel, result)
+        result = await products.matmul(self._backend, a, b, options, out, progress)
+        return AsyncMatrix._if_stored(self._backend, result)
 
+    @with_options
     async def topk(
         self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
     ) -> Any:
         return await self.matmul(a, b, **arguments.top_k_options(k, largest, options))
 
+    @with_options
     async def submit(
         self,
         a: OperandLike,
@@ -103,17 +108,21 @@ class AsyncClient(BaseClient):
         progress: bool = False,
         **options: Any,
     ) -> AsyncJob:
-        record = await products.submit(self._channel, a, b, options, idempotency_key, progress)
-        return AsyncJob(self._channel, record)
+        server = self._backend.server("submit")
+        record = await products.submit(server, a, b, options, idempotency_key, progress)
+        return AsyncJob(server, record)
 
     async def job(self, id: str) -> AsyncJob:
-        return AsyncJob(self._channel, await jobs.find(self._channel, id))
+        server = self._backend.server("job")
+        return AsyncJob(server, await jobs.find(server, id))
 
     async def jobs(self) -> list[AsyncJob]:
-        return [AsyncJob(self._channel, record) for record in await jobs.find_all(self._channel)]
+        server = self._backend.server("jobs")
+        return [AsyncJob(server, record) for record in await jobs.find_all(server)]
 
+    @with_options
     async def explain(self, a: OperandLike, b: OperandLike, **options: Any) -> Plan:
-        return await products.explain(self._channel, a, b, options)
+        return await self._backend.explain(a, b, options)
 
     async def pack(
         self,
@@ -124,7 +133,7 @@ class AsyncClient(BaseClient):
         transpose_outer: bool = False,
         pad: float = 0,
     ) -> Array:
-        return await layouts.pack(self._channel, x, tile, transpose_inner, transpose_outer, pad)
+        return await self._backend.pack(x, tile, transpose_inner, transpose_outer, pad)
 
     async def unpack(
         self,
@@ -134,19 +143,19 @@ class AsyncClient(BaseClient):
         transpose_inner: bool = False,
         transpose_outer: bool = False,
     ) -> Array:
-        return await layouts.unpack(self._channel, x4, shape, transpose_inner, transpose_outer)
+        return await self._backend.unpack(x4, shape, transpose_inner, transpose_outer)
 
     async def cache(self) -> CacheInfo:
-        return await self._channel.fetch_json("GET", "/v1/cache", CacheInfo)
+        return await self._backend.cache_info()
 
     async def clear_cache(self) -> None:
-        await self._channel.delete("/v1/cache")
+        await self._backend.clear_cache()
 
     async def cluster(self) -> ClusterInfo:
-        return await self._channel.fetch_json("GET", "/v1/cluster", ClusterInfo)
+        return await self._backend.server("cluster").fetch_json("GET", "/v1/cluster", ClusterInfo)
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._backend.close()
 
     aclose = close
 

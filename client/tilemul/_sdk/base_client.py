@@ -4,9 +4,10 @@ import math
 from abc import ABC, abstractmethod
 
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._http.channel import Channel
 from tilemul._http.endpoint import Endpoint, find_endpoint
 from tilemul._http.transport import Transport
+from tilemul._sdk.backend import Backend
+from tilemul._sdk.remote import Remote
 
 
 class BaseClient(ABC):
@@ -26,7 +27,7 @@ class BaseClient(ABC):
         """
         if timeout is not None and not 0 < timeout < math.inf:
             raise InvalidRequestError("timeout must be a number of seconds above 0, or None for no limit")
-        self._channel = Channel(self._transport(find_endpoint(url, api_key), timeout), retries)
+        self._backend: Backend = Remote(self._transport(find_endpoint(url, api_key), timeout), retries)
 
     @staticmethod
     @abstractmethod
@@ -34,7 +35,7 @@ class BaseClient(ABC):
 
     @property
     def url(self) -> str:
-        return self._channel.transport.endpoint.url
+        return self._backend.server("url").transport.endpoint.url
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.url}>"

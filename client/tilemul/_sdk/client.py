@@ -1,22 +1,24 @@
-"""The blocking client."""
+"""The blocking client, of a server or of the library in this process."""
 
 from collections.abc import Sequence
 from typing import Any, Self
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import parse_file_options
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Transport
-from tilemul._sdk import arguments
+from tilemul._sdk import arguments, collection_calls
 from tilemul._sdk.base_client import BaseClient
-from tilemul._sdk.calls import collections, jobs, layouts, matrices, products
+from tilemul._sdk.calls import jobs, products
 from tilemul._sdk.collection import Collection
 from tilemul._sdk.job import Job
 from tilemul._sdk.matrix import Matrix
 from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.signatures import with_options
 
 
 class Client(BaseClient):
@@ -44,7 +46,7 @@ class Client(BaseClient):
         decimal: str | None = None,
         progress: bool = False,
     ) -> Matrix:
-        """Store an array, a sparse matrix or a file. Content that the server has is not sent again.
+        """Store an array, a sparse matrix or a file. Content that a server has is not sent again.
 
         w = tm.put(weights, name="weights", dtype="float16")
         table = tm.put("model.safetensors", tensor="wte.weight")
@@ -53,23 +55,23 @@ class Client(BaseClient):
         options = parse_file_options(
             tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
         )
-        return Matrix(self._channel, finish(matrices.put(self._channel, x, name, dtype, options, progress)))
+        return Matrix(self._backend, finish(self._backend.put(x, name, dtype, options, progress)))
 
     def matrix(self, id_or_name: str) -> Matrix:
         """The stored matrix that this means now."""
-        return Matrix(self._channel, finish(matrices.find(self._channel, id_or_name)))
+        return Matrix(self._backend, finish(self._backend.find_matrix(id_or_name)))
 
     def matrices(self) -> list[Matrix]:
         """One for each name, then one for each matrix that has none."""
-        return [Matrix(self._channel, record) for record in finish(matrices.find_all(self._channel))]
+        return [Matrix(self._backend, record) for record in finish(self._backend.find_matrices())]
 
     def delete(self, id_or_name: str) -> None:
         """Delete a name, and the content with its last name; or by id, content that has no name."""
-        finish(matrices.delete(self._channel, id_or_name))
+        finish(self._backend.delete_matrix(id_or_name))
 
     def prune(self) -> Pruned:
         """Remove the old content of names that have moved, without waiting for its grace period to end."""
-        return finish(self._channel.fetch_json("POST", "/v1/prune", Pruned))
+        return finish(self._backend.prune())
 
     def create_collection(
         self, name: str, dim: int, metric: str = "cosine", dtype: Any = "float32", exist_ok: bool = False
@@ -78,17 +80,18 @@ class Client(BaseClient):
 
         docs = tm.create_collection("docs", dim=384)
         """
-        record = finish(collections.create(self._channel, name, dim, metric, dtype, exist_ok))
-        return Collection(self._channel, record)
+        record = finish(collection_calls.create(self._backend, name, dim, metric, dtype, exist_ok))
+        return Collection(self._backend, record)
 
     def collection(self, name: str) -> Collection:
         """The collection of this name."""
-        return Collection(self._channel, finish(collections.find(self._channel, name)))
+        return Collection(self._backend, finish(collection_calls.find(self._backend, name)))
 
     def collections(self) -> list[Collection]:
         """Every collection, by name."""
-        return [Collection(self._channel, record) for record in finish(collections.find_all(self._channel))]
+        return [Collection(self._backend, record) for record in finish(self._backend.find_collections())]
 
+    @with_options
     def matmul(
         self,
         a: OperandLike,
@@ -104,9 +107,10 @@ class Client(BaseClient):
 
         With `store_as` it gives a `Matrix`, with `top_k` two arrays, and with `out` that file's path.
         """
-        result = finish(products.matmul(self._channel, a, b, options, out, progress))
-        return Matrix._if_stored(self._channel, result)
+        result = self._backend.multiply(a, b, options, out, progress)
+        return Matrix(self._backend, result) if type(result) is MatrixRecord else result
 
+    @with_options
     def topk(
         self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
     ) -> Any:
@@ -116,6 +120,7 @@ class Client(BaseClient):
         """
         return self.matmul(a, b, **arguments.top_k_options(k, largest, options))
 
+    @with_options
     def submit(
         self,
         a: OperandLike,
@@ -126,22 +131,26 @@ class Client(BaseClient):
         **options: Any,
     ) -> Job:
         """Start `a @ b` as a job. The same `idempotency_key` with the same product gives the same job."""
-        record = finish(products.submit(self._channel, a, b, options, idempotency_key, progress))
-        return Job(self._channel, record)
+        server = self._backend.server("submit")
+        record = finish(products.submit(server, a, b, options, idempotency_key, progress))
+        return Job(server, record)
 
     def job(self, id: str) -> Job:
-        return Job(self._channel, finish(jobs.find(self._channel, id)))
+        server = self._backend.server("job")
+        return Job(server, finish(jobs.find(server, id)))
 
     def jobs(self) -> list[Job]:
         """Every job that the server remembers, newest first."""
-        return [Job(self._channel, record) for record in finish(jobs.find_all(self._channel))]
+        server = self._backend.server("jobs")
+        return [Job(server, record) for record in finish(jobs.find_all(server))]
 
+    @with_options
     def explain(self, a: OperandLike, b: OperandLike, **options: Any) -> Plan:
         """How `a @ b` would run, with nothing computed.
 
         print(tm.explain(x, w))
         """
-        return finish(products.explain(self._channel, a, b, options))
+        return finish(self._backend.explain(a, b, options))
 
     def pack(
         self,
@@ -153,7 +162,7 @@ class Client(BaseClient):
         pad: float = 0,
     ) -> Array:
         """A matrix as a 4-D array of tiles, padded at the bottom and right."""
-        return finish(layouts.pack(self._channel, x, tile, transpose_inner, transpose_outer, pad))
+        return finish(self._backend.pack(x, tile, transpose_inner, transpose_outer, pad))
 
     def unpack(
         self,
@@ -164,23 +173,23 @@ class Client(BaseClient):
         transpose_outer: bool = False,
     ) -> Array:
         """The matrix of this shape that `pack` made these tiles from."""
-        return finish(layouts.unpack(self._channel, x4, shape, transpose_inner, transpose_outer))
+        return finish(self._backend.unpack(x4, shape, transpose_inner, transpose_outer))
 
     def cache(self) -> CacheInfo:
         """How the cache of prepacked operands is doing."""
-        return finish(self._channel.fetch_json("GET", "/v1/cache", CacheInfo))
+        return finish(self._backend.cache_info())
 
     def clear_cache(self) -> None:
         """Drop the prepacked operands. Stored matrices stay."""
-        finish(self._channel.delete("/v1/cache"))
+        finish(self._backend.clear_cache())
 
     def cluster(self) -> ClusterInfo:
         """The workers that are alive now."""
-        return finish(self._channel.fetch_json("GET", "/v1/cluster", ClusterInfo))
+        return finish(self._backend.server("cluster").fetch_json("GET", "/v1/cluster", ClusterInfo))
 
     def close(self) -> None:
-        """Close the connections, and for `tilemul.local()` end the server."""
-        finish(self._channel.close())
+        """Close the connections, end the server of `tilemul.local()`, or free an embedded library."""
+        finish(self._backend.close())
 
     def __enter__(self) -> Self:
         return self

@@ -7,20 +7,20 @@ from tilemul._contract.collections import DEFAULT_PAGE_ROWS, MAX_CALL_ROWS, Coll
 from tilemul._contract.dtypes import DType, supported_dtype
 from tilemul._contract.wire.collection_replies import Rows
 from tilemul._http.blocking import finish
-from tilemul._http.channel import Channel
-from tilemul._sdk.calls import collections
-from tilemul._sdk.calls.collections import Where
+from tilemul._sdk import collection_calls
+from tilemul._sdk.backend import Backend
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
+from tilemul._sdk.operands import Where
 
 CollectionInfo: TypeAlias = CollectionRecord
 _Metadata: TypeAlias = Iterable[Mapping[str, Any] | None] | None
 
 
 class _BaseCollection:
-    """A collection's name and settings, and the channel to its server."""
+    """A collection's name and settings, and the backend that holds it."""
 
-    def __init__(self, channel: Channel, record: CollectionRecord) -> None:
-        self._channel, self._record = channel, record
+    def __init__(self, backend: Backend, record: CollectionRecord) -> None:
+        self._backend, self._record = backend, record
 
     @property
     def name(self) -> str:
@@ -62,25 +62,27 @@ class Collection(_BaseCollection):
 
         Up to `batch_rows` rows and 64 MiB are one atomic write. More go as several, in order.
         """
-        finish(collections.upsert(self._channel, self._record, ids, vectors, metadata, batch_rows, progress))
+        finish(
+            collection_calls.upsert(self._backend, self._record, ids, vectors, metadata, batch_rows, progress)
+        )
 
     def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
         """Delete the rows with these ids, those that match, or those that do both. Says how many went."""
-        return finish(collections.delete(self._channel, self.name, ids, where))
+        return finish(collection_calls.delete(self._backend, self.name, ids, where))
 
     def get(self, ids: Iterable[Id]) -> Rows:
         """The rows with these ids, in the order asked, without the missing ones."""
-        return finish(collections.get(self._channel, self.name, ids))
+        return finish(collection_calls.get(self._backend, self.name, ids))
 
     def count(self, where: Where = None) -> int:
         """How many rows match."""
-        return finish(collections.count(self._channel, self.name, where))
+        return finish(self._backend.count_rows(self.name, where))
 
     def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> Iterator[Rows]:
         """The rows that match, in batches, in the order in which they were last written."""
         after = None
         while True:
-            rows, after = finish(collections.page(self._channel, self.name, where, after, batch_rows))
+            rows, after = finish(self._backend.page(self.name, where, after, batch_rows))
             if rows:
                 yield rows
             if after is None:
@@ -101,20 +103,20 @@ class Collection(_BaseCollection):
         `threshold` keeps only scores at least that good. `exclude` lists ids, for each query of a matrix.
         """
         options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return finish(collections.search(self._channel, self._record, queries, k=k, **options))
+        return finish(collection_calls.search(self._backend, self._record, queries, k=k, **options))
 
     def to_matrix(self, name: str | None = None, *, where: Where = None) -> tuple[Matrix, list[Id]]:
         """The rows that match as an ordinary stored matrix, and the id of each of its rows."""
-        exported = finish(collections.to_matrix(self._channel, self.name, name, where))
-        return Matrix(self._channel, exported.matrix), exported.ids
+        record, ids = finish(self._backend.to_matrix(self.name, name, where))
+        return Matrix(self._backend, record), ids
 
     def info(self) -> CollectionInfo:
         """Its `rows`, `bytes` and `segments` now."""
-        return finish(collections.find(self._channel, self.name))
+        return finish(self._backend.find_collection(self.name))
 
     def drop(self) -> None:
         """Delete the collection, with all its rows."""
-        finish(collections.drop(self._channel, self.name))
+        finish(self._backend.drop_collection(self.name))
 
 
 class AsyncCollection(_BaseCollection):
@@ -129,21 +131,23 @@ class AsyncCollection(_BaseCollection):
         batch_rows: int = MAX_CALL_ROWS,
         progress: bool = False,
     ) -> None:
-        await collections.upsert(self._channel, self._record, ids, vectors, metadata, batch_rows, progress)
+        await collection_calls.upsert(
+            self._backend, self._record, ids, vectors, metadata, batch_rows, progress
+        )
 
     async def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
-        return await collections.delete(self._channel, self.name, ids, where)
+        return await collection_calls.delete(self._backend, self.name, ids, where)
 
     async def get(self, ids: Iterable[Id]) -> Rows:
-        return await collections.get(self._channel, self.name, ids)
+        return await collection_calls.get(self._backend, self.name, ids)
 
     async def count(self, where: Where = None) -> int:
-        return await collections.count(self._channel, self.name, where)
+        return await self._backend.count_rows(self.name, where)
 
     async def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> AsyncIterator[Rows]:
         after = None
         while True:
-            rows, after = await collections.page(self._channel, self.name, where, after, batch_rows)
+            rows, after = await self._backend.page(self.name, where, after, batch_rows)
             if rows:
                 yield rows
             if after is None:
@@ -160,16 +164,16 @@ class AsyncCollection(_BaseCollection):
         with_metadata: bool = True,
     ) -> Any:
         options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return await collections.search(self._channel, self._record, queries, k=k, **options)
+        return await collection_calls.search(self._backend, self._record, queries, k=k, **options)
 
     async def to_matrix(
         self, name: str | None = None, *, where: Where = None
     ) -> tuple[AsyncMatrix, list[Id]]:
-        exported = await collections.to_matrix(self._channel, self.name, name, where)
-        return AsyncMatrix(self._channel, exported.matrix), exported.ids
+        record, ids = await self._backend.to_matrix(self.name, name, where)
+        return AsyncMatrix(self._backend, record), ids
 
     async def info(self) -> CollectionInfo:
-        return await collections.find(self._channel, self.name)
+        return await self._backend.find_collection(self.name)
 
     async def drop(self) -> None:
-        await collections.drop(self._channel, self.name)
+        await self._backend.drop_collection(self.name)

@@ -5,14 +5,14 @@ from typing import Any, Self
 from tilemul._contract.errors import Error
 from tilemul._contract.records import JobRecord, JobState
 from tilemul._http.blocking import finish
-from tilemul._http.channel import Channel
 from tilemul._sdk.calls import jobs
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import FilePath
+from tilemul._sdk.remote import Remote
 
 
 class _BaseJob:
-    def __init__(self, channel: Channel, record: JobRecord) -> None:
+    def __init__(self, channel: Remote, record: JobRecord) -> None:
         self._channel, self._record = channel, record
 
     def _update(self, record: JobRecord) -> Self:

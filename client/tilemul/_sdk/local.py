@@ -54,8 +54,8 @@ def local(**flags: Any) -> Client:
 class _LocalClient(Client):
     def __init__(self, child: "_Child", url: str, api_key: str) -> None:
         super().__init__(url, api_key=api_key)
-        # Matrices and jobs hold the channel, so the server stays for as long as anything can reach it.
-        self._stop = weakref.finalize(self._channel, child.stop)
+        # Matrices and jobs hold the backend, so the server stays for as long as anything can reach it.
+        self._stop = weakref.finalize(self._backend, child.stop)
 
     def close(self) -> None:
         super().close()
@@ -63,7 +63,7 @@ class _LocalClient(Client):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a plain client: the server is not its to end."""
-        return object.__new__, (Client,), {"_channel": self._channel}
+        return object.__new__, (Client,), {"_backend": self._backend}
 
 
 def _arguments(flags: Mapping[str, Any]) -> list[str]:

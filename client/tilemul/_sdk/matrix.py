@@ -1,6 +1,7 @@
 """Handles on stored matrices."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,28 +10,37 @@ from tilemul._contract.dtypes import Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import MatrixRecord
 from tilemul._http.blocking import finish
-from tilemul._http.channel import Channel
-from tilemul._sdk.calls import matrices, products
+from tilemul._sdk.backend import Backend
+from tilemul._sdk.calls import products
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
 from tilemul._sdk.pandas_operator import take_matmul_from_pandas
+from tilemul._sdk.remote import Remote
+
+_NO_OPTIONS: Mapping[str, Any] = {}
 
 
 class _BaseMatrix(Stored):
     # NumPy leaves `array @ matrix` to a right operand that says this.
     __array_ufunc__ = None
 
-    def __init__(self, channel: Channel, record: MatrixRecord, transposed: bool = False) -> None:
-        self._channel = channel
-        self._describe(record, transposed)
+    def __init__(self, backend: Backend, record: MatrixRecord, transposed: bool = False) -> None:
+        self._backend, self._record, self._transposed = backend, record, transposed
+        take_matmul_from_pandas(Stored)
 
-    def _describe(self, record: MatrixRecord, transposed: bool) -> None:
-        self._record, self._transposed = record, transposed
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._backend.keep_for(self._record)
         take_matmul_from_pandas(Stored)
 
     @classmethod
-    def _if_stored(cls, channel: Channel, result: Any) -> Any:
+    def _if_stored(cls, backend: Backend, result: Any) -> Any:
         """A product's result as the caller gets it."""
-        return cls(channel, result) if isinstance(result, MatrixRecord) else result
+        return cls(backend, result) if isinstance(result, MatrixRecord) else result
+
+    async def _delete(self) -> None:
+        """Deletes by name only while the name still means this content."""
+        name, now = self._record.name, await self._backend.find_matrix(self.id)
+        await self._backend.delete_matrix(name if name and name in now.names else self.id)
 
     @property
     def id(self) -> str:
@@ -101,37 +111,26 @@ class Matrix(_BaseMatrix):
     """
 
     def __matmul__(self, other: OperandLike) -> Array:
-        return self._product(self, other)
-
-    def __rmatmul__(self, other: OperandLike) -> Array:
-        return self._product(other, self)
-
-    def _product(self, a: OperandLike, b: OperandLike) -> Array:
-        result: Array = self._multiply(a, b)
+        result: Array = self._backend.multiply(self, other, _NO_OPTIONS)
         return result
 
-    def _multiply(
-        self,
-        a: OperandLike,
-        b: OperandLike,
-        *,
-        out: FilePath | None = None,
-        progress: bool = False,
-        **options: Any,
-    ) -> Any:
-        """`matmul`, wherever this matrix is."""
-        result = finish(products.matmul(self._channel, a, b, options, out, progress))
-        return Matrix._if_stored(self._channel, result)
+    def __rmatmul__(self, other: OperandLike) -> Array:
+        result: Array = self._backend.multiply(other, self, _NO_OPTIONS)
+        return result
+
+    def dot(self, other: OperandLike) -> Array:
+        """`self @ other`."""
+        return self.__matmul__(other)
 
     # With `shape` and `dtype`, these make SciPy's solvers take it for a LinearOperator.
 
     def matvec(self, x: OperandLike) -> Array:
         """`self @ x`."""
-        return self._product(self, x)
+        return self.dot(x)
 
     def rmatvec(self, x: OperandLike) -> Array:
         """`self.T @ x`."""
-        return self._product(self.T, x)
+        return self.T.dot(x)
 
     matmat, rmatmat = matvec, rmatvec
 
@@ -154,11 +153,11 @@ class Matrix(_BaseMatrix):
 
     def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
         """The array, or a SciPy sparse array. With `out` it streams to that file, and gives its path."""
-        return finish(matrices.download(self._channel, self._record, self._transposed, out, progress))
+        return finish(self._backend.download(self._record, self._transposed, out, progress))
 
     def delete(self) -> None:
         """Delete this name, and the content with its last name. A name that has moved on is left alone."""
-        finish(matrices.delete_pinned(self._channel, self._record))
+        finish(self._delete())
 
 
 class AsyncMatrix(_BaseMatrix):
@@ -167,6 +166,8 @@ class AsyncMatrix(_BaseMatrix):
     y = await (x @ w)
     """
 
+    _backend: Remote
+
     async def __matmul__(self, other: OperandLike) -> Array:
         return await self._product(self, other)
 
@@ -174,13 +175,13 @@ class AsyncMatrix(_BaseMatrix):
         return await self._product(other, self)
 
     async def _product(self, a: OperandLike, b: OperandLike) -> Array:
-        result: Array = await products.matmul(self._channel, a, b, {}, None, False)
+        result: Array = await products.matmul(self._backend, a, b, {}, None, False)
         return result
 
     async def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
         """As `Matrix.download`."""
-        return await matrices.download(self._channel, self._record, self._transposed, out, progress)
+        return await self._backend.download(self._record, self._transposed, out, progress)
 
     async def delete(self) -> None:
         """As `Matrix.delete`."""
-        await matrices.delete_pinned(self._channel, self._record)
+        await self._delete()

@@ -39,7 +39,7 @@ class Index:
     A pickle holds the samples, and stores them again on first use. Queries of None mean the samples.
     """
 
-    def __init__(self, samples: Any, metric: str, client: Client | Embedded | None) -> None:
+    def __init__(self, samples: Any, metric: str, client: Client | None) -> None:
         self._samples, self._metric, self._client = samples, metric, client
         self._stored: Matrix | None = self._store()
 
@@ -114,7 +114,7 @@ class Index:
         return stored
 
 
-def _release(client: Client | Embedded, name: str, owner_pid: int) -> None:
+def _release(client: Client, name: str, owner_pid: int) -> None:
     """Deletes in a thread: the collector may have interrupted code that holds a lock which deleting needs."""
     if os.getpid() != owner_pid:
         return
@@ -127,14 +127,14 @@ def _release(client: Client | Embedded, name: str, owner_pid: int) -> None:
         thread.join(_DELETE_WAIT_SECONDS)
 
 
-def _delete(client: Client | Embedded, name: str) -> None:
+def _delete(client: Client, name: str) -> None:
     if isinstance(client, Embedded):
         with contextlib.suppress(Error):  # closing it has freed everything
             client.delete(name)
         return
     if isinstance(client, _LocalClient) and not client._stop.alive:
         return  # its server has ended
-    key = client._channel.transport.endpoint.api_key or ""
+    key = client._backend.server("url").transport.endpoint.api_key or ""
     try:  # with a client of its own, as the caller's may be closed
         with Client(client.url, api_key=key, timeout=_DELETE_WAIT_SECONDS, retries=0) as own:
             own.delete(name)

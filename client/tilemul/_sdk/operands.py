@@ -19,10 +19,11 @@ OperandLike: TypeAlias = Any
 """An array-like, a SciPy sparse matrix, a `Matrix`, a stored name or id, or a `PathLike`."""
 
 FilePath: TypeAlias = str | os.PathLike[str]
+Where: TypeAlias = Mapping[str, Any] | None
 
 
 class Stored:
-    """An operand that is on the server already."""
+    """An operand that is stored already."""
 
     _record: MatrixRecord
     _transposed: bool

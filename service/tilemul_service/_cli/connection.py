@@ -51,7 +51,7 @@ class Connection:
     def open(self) -> tilemul.Client:
         return self.running() or _private(data_dir=self.data_dir)
 
-    def open_for_files(self, *, on_workers: bool) -> tilemul.Client | tilemul.Embedded:
+    def open_for_files(self, *, on_workers: bool) -> tilemul.Client:
         """For work that stores nothing and needs nothing stored, so the data folder is left alone.
 
         It runs in this process, unless it asks for workers or the environment sets a server's limits.

@@ -135,7 +135,7 @@ def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
 @contextlib.contextmanager
 def _operands(
     connection: Connection, a: str, b: str, options: Mapping[str, Any], *, stores: bool
-) -> Iterator[tuple[tilemul.Client | tilemul.Embedded, Path | str, Path | str]]:
+) -> Iterator[tuple[tilemul.Client, Path | str, Path | str]]:
     """What will multiply, and each argument as it takes it: a path for a file, text for a stored matrix."""
     doubtful = {argument for argument in (a, b) if connection.may_hold(argument)}
     for argument in (a, b):
@@ -156,13 +156,13 @@ def _check_references(references: Mapping[str, str], is_known: Callable[[str], b
             raise click.UsageError(f"{flag_name(name)}: cannot read it: {_unknown(reference).message}")
 
 
-def _is_stored(tm: tilemul.Client | tilemul.Embedded, argument: str) -> bool:
+def _is_stored(tm: tilemul.Client, argument: str) -> bool:
     with contextlib.suppress(tilemul.NotFoundError, tilemul.InvalidRequestError):
         return bool(tm.matrix(argument))
     return False
 
 
-def _file_or_name(tm: tilemul.Client | tilemul.Embedded, argument: str) -> Path | str:
+def _file_or_name(tm: tilemul.Client, argument: str) -> Path | str:
     is_file, is_stored = _is_file(argument), _is_stored(tm, argument)
     if is_file and is_stored:
         raise click.ClickException(

@@ -29,13 +29,14 @@ def log(level: int, message: str, **fields: Any) -> None:
 
 
 class _Relay(logging.Handler):
-    """Puts what goes through `logging` in the same queue. The library gives its lines' `fields`."""
+    """Puts what goes through `logging` in the same queue. The library's lines keep their fields."""
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {"logger": record.name})
+        message = getattr(record, "event", None) or record.getMessage()
         if record.exc_info:
             fields["traceback"] = logging.Formatter().formatException(record.exc_info)
-        _pending.append((record.created, record.levelno, record.getMessage(), fields))
+        _pending.append((record.created, record.levelno, message, fields))
 
 
 def _as_json(when: float, level: int, message: str, fields: dict[str, Any]) -> str:
@@ -78,7 +79,7 @@ def logging_to_stderr(level: str, secrets: Iterable[str]) -> Iterator[None]:
     blanked = sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
     writer = threading.Thread(target=_write_batches, args=(closing, blanked), name="logs", daemon=True)
     _threshold.setLevel(level.upper())
-    logging.getLogger("tilemul_workers").setLevel(level.upper())
+    logging.getLogger("tilemul").setLevel(level.upper())
     logging.root.addHandler(relay)
     logging.captureWarnings(True)
     writer.start()

@@ -91,13 +91,12 @@ def _run(
 
         from tilemul_service._process.server import answer
         from tilemul_service._process.service import Service
-        from tilemul_workers._running.scheduler import Scheduler
+        from tilemul_workers._library import Library
 
         threads = min([usable_cores(), *(node.cores for node in cluster.nodes() if node.is_local)])
-        scheduler = stack.enter_context(contextlib.closing(Scheduler(cluster, threads)))
-        stack.callback(folder.disk.settle)  # a removal tells the scheduler, so it comes before that closes
-        service = Service(settings, folder, cluster, scheduler)
-        stack.callback(service.collections.close)
+        library = Library(cluster, threads, folder, settings.max_result_bytes, settings.deadline_seconds)
+        stack.callback(library.close)
+        service = Service(settings, folder, cluster, library)
         uvloop.run(answer(service, listener, signals, on_ready))
         return int(cluster.failed.is_set())
 

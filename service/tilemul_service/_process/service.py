@@ -16,12 +16,10 @@ from tilemul_service._process.settings import Settings
 from tilemul_service._ray.cluster import Cluster
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.products import Products
-from tilemul_workers._collections.catalogue import Collections
-from tilemul_workers._collections.context import COUNTS, Context
+from tilemul_workers._collections.context import COUNTS
+from tilemul_workers._library import Library
 from tilemul_workers._running.counters import MEANINGS
-from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.folder import Folder
-from tilemul_workers._store.matrices import Matrices
 from tilemul_workers._store.scratch import DiskScratch
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
@@ -37,22 +35,24 @@ _COLLECTION_SUMS = {
 class Service:
     """One server's store, scheduler, products, jobs and collections."""
 
-    def __init__(self, settings: Settings, folder: Folder, cluster: Cluster, scheduler: Scheduler) -> None:
-        self.settings, self.disk, self.cluster, self.scheduler = settings, folder.disk, cluster, scheduler
+    def __init__(self, settings: Settings, folder: Folder, cluster: Cluster, library: Library) -> None:
+        self.settings, self.disk, self.cluster = settings, folder.disk, cluster
+        self.scheduler, self.matrices, self.collections = (
+            library.scheduler,
+            library.matrices,
+            library.collections,
+        )
         self.draining = False
         self.requests_in_progress = 0
         self.event_streams = 0  # the requests among them that only watch
         self.metrics = Metrics()
         self.memory = MemoryBudget()
         self.scratch = DiskScratch(folder.disk)
-        self.matrices = Matrices(folder, scheduler.forget)
-        self.products = Products(settings, scheduler, self.matrices, self.disk, self.memory, self.metrics)
+        self.products = Products(
+            settings, self.scheduler, self.matrices, self.disk, self.memory, self.metrics
+        )
         self._ledger = Ledger(folder)
         self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)
-        limits = settings.max_result_bytes, settings.deadline_seconds
-        self.collections = Collections(
-            Context(folder.database, folder.disk, self.matrices.contents, scheduler, *limits)
-        )
         self.matrices.contents.remove_strays()
         self._add_readings()
 

@@ -34,7 +34,8 @@ from tilemul_workers._product.request import ProductRequest
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.run import Run
 from tilemul_workers._running.scheduler import Scheduler
-from tilemul_workers._store.contents import TENSOR, Content
+from tilemul_workers._store.content_files import TENSOR
+from tilemul_workers._store.contents import Content
 from tilemul_workers._store.disk import Disk, Draft
 from tilemul_workers._store.matrices import Matrices
 from tilemul_workers._store.scratch import DiskScratch

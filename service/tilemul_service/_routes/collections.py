@@ -7,7 +7,6 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tilemul._contract.collections import CollectionRecord
-from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.wire import collection_replies as replies
 from tilemul._contract.wire import collection_requests as requests
@@ -21,7 +20,7 @@ from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import collection_schema as schema
 from tilemul_workers._collections import products, reading, searches
 from tilemul_workers._collections.collection import Collection
-from tilemul_workers._collections.filters import parse_filter
+from tilemul_workers._collections.filters import parse_filter, parse_filter_to_delete
 
 router = APIRouter(tags=["collections"])
 
@@ -105,11 +104,7 @@ async def delete_rows(request: Request, name: _Name) -> Response:
 
     def delete() -> int:
         ids, where = requests.decode_delete(body)
-        if (parsed := parse_filter(where)).is_empty and where is not None:
-            raise InvalidRequestError(
-                "an empty object in `where` makes it match every row; leave that out, or drop the collection"
-            )
-        return collection.delete(ids, parsed)
+        return collection.delete(ids, parse_filter_to_delete(where))
 
     return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
 

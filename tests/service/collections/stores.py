@@ -7,29 +7,22 @@ import numpy as np
 from tilemul._contract.collections import CollectionSettings, metadata_texts
 from tilemul._contract.wire.collection_requests import Search
 from tilemul_workers._collections import reading, searches
-from tilemul_workers._collections.catalogue import Collections
-from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import EVERY_ROW, parse_filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.products import Query
+from tilemul_workers._library import Library
 from tilemul_workers._running.local_backend import LocalBackend
-from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.folder import open_folder
-from tilemul_workers._store.matrices import Matrices
 
 
 @contextlib.contextmanager
 def opened(root, quota_bytes=None):
     """Nothing runs in the background until `upkeep.start()`."""
-    with (
-        open_folder(root, quota_bytes) as folder,
-        contextlib.closing(Scheduler(LocalBackend(2, 1 << 30, 1 << 30), 2)) as scheduler,
-    ):
-        contents = Matrices(folder, scheduler.forget).contents
-        context = Context(folder.database, folder.disk, contents, scheduler, 1 << 30)
-        with contextlib.closing(Collections(context)) as collections:
-            contents.remove_strays()
-            yield collections
+    with open_folder(root, quota_bytes) as folder:
+        library = Library(LocalBackend(2, 1 << 30, 1 << 30), 2, folder, 1 << 30)
+        with contextlib.closing(library):
+            library.matrices.contents.remove_strays()
+            yield library.collections
 
 
 def create(collections, dim=32, **settings):

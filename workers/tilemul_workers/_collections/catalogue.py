@@ -1,5 +1,6 @@
-"""The server's collections by name. Lookups never block, and changes do."""
+"""The collections by name. Lookups never block, and changes do."""
 
+import contextlib
 import threading
 import time
 
@@ -10,6 +11,7 @@ from tilemul_workers._collections.collection import Collection, no_such_collecti
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.upkeep import Upkeep
+from tilemul_workers._running.scheduler import Scheduler
 
 
 class Collections:
@@ -70,7 +72,24 @@ class Collections:
         self.context.reap()
         self.context.disk.settle()
 
-    def close(self) -> None:
+    def pause(self, locks: contextlib.ExitStack) -> None:
+        """Holds off every change, for a fork, until `locks` is closed."""
+        locks.enter_context(self._changing)
+        for collection in self.all():
+            collection.pause(locks)
+
+    def restart_in_child(self, scheduler: Scheduler) -> None:
+        """Replaces the threads and locks that a forked child cannot use."""
+        self.context.restart_in_child(scheduler)
+        self.searches, self.upkeep = Searches(self.context), Upkeep(self.context, self.all)
+        for collection in self.all():
+            collection.restart_in_child()
+
+    def stop_upkeep(self) -> None:
         self.context.stopped.set()
         self.upkeep.close()
+
+    def close(self) -> None:
+        self.stop_upkeep()
         self.searches.close()
+        self._named = {}

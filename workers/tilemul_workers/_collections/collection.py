@@ -26,8 +26,7 @@ from tilemul_workers._collections.labels import Labels
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
-
-_log = logging.getLogger(__name__)
+from tilemul_workers._log import log
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
 _PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
@@ -76,9 +75,7 @@ class Collection:
     def describe(self) -> CollectionRecord:
         """It reads no file, so it serves a damaged collection too."""
         snapshot, files = self._snapshot, self._files
-        file_bytes = sum(
-            self.context.disk.bytes_of(content.path) for own in files.values() for content in own
-        )
+        file_bytes = sum(content.nbytes for own in files.values() for content in own)
         return CollectionRecord(
             name=self.name,
             **self.settings.model_dump(),
@@ -114,7 +111,7 @@ class Collection:
             snapshot = self._tables.read(DTYPES[self.settings.dtype], self._files)
         except DamagedDataError:
             raise DamagedDataError(
-                f"a file of the collection {self.name!r} is damaged, and the server's log names it; "
+                f"a file of the collection {self.name!r} is damaged, and the log names it; "
                 "restore that file, or drop the collection and load it again"
             ) from None
         self._next_serial = max([self._next_serial, *(part.segment.last + 1 for part in snapshot.parts)])
@@ -151,7 +148,8 @@ class Collection:
             if vectors.nbytes + labels.nbytes > merge_policy.MOST_UNSEALED_BYTES:
                 self.context.reap()
                 self.context.disk.settle()
-                segment, self.is_searched = sealing.sealed(self.context, 0, vectors, labels, index), False
+                segment = sealing.sealed(self.context, 0, self.context.contents.owned(vectors), labels, index)
+                self.is_searched = False
                 for content in segment.files:
                     undo.callback(content.release)
             else:
@@ -324,8 +322,21 @@ class Collection:
             try:
                 products.pack(self.context, snapshot, self.settings.metric)
             except Error as error:  # the first search will do it instead
-                fields = {"collection": self.name, "error": str(error)}
-                _log.debug("could not pack a collection", extra={"fields": fields})
+                log(logging.DEBUG, "could not pack a collection", collection=self.name, error=str(error))
+
+    def pause(self, locks: contextlib.ExitStack) -> None:
+        """Holds off writes and merges for a fork, and reads the rows, which a child could not."""
+        locks.enter_context(self._merging)
+        locks.enter_context(self._writing)
+        if self._snapshot is None:
+            with contextlib.suppress(Error):
+                self.snapshot()
+
+    def restart_in_child(self) -> None:
+        """Forgets what the parent's other threads were doing at a fork."""
+        self._waiting.clear()
+        for segment, *_ in self._snapshot.parts if self._snapshot else ():
+            segment.parsing = threading.Lock()
 
     def drop(self) -> None:
         """Searches that have begun finish."""

@@ -11,7 +11,7 @@ from tilemul_workers._collections.segment import Segment
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.database import Database
-from tilemul_workers._store.disk import Disk
+from tilemul_workers._store.space import Space
 
 COUNTS = {
     "writes": "Upserts and deletes in collections.",
@@ -25,10 +25,10 @@ COUNTS = {
 
 @dataclass(eq=False)
 class Context:
-    """The server's parts that collections use."""
+    """The parts of the library that collections use."""
 
     database: Database
-    disk: Disk
+    disk: Space
     contents: Contents
     scheduler: Scheduler
     max_result_bytes: int
@@ -37,6 +37,9 @@ class Context:
     stopped: threading.Event = field(default_factory=threading.Event)
     _counting: threading.Lock = field(default_factory=threading.Lock)
     _unused: queue.SimpleQueue[tuple[str, tuple[Content, ...]]] = field(default_factory=queue.SimpleQueue)
+
+    def restart_in_child(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.stopped, self._counting = scheduler, threading.Event(), threading.Lock()
 
     def count(self, **counts: int) -> None:
         with self._counting:

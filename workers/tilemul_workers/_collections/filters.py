@@ -81,6 +81,15 @@ def parse_filter(where: Any) -> Filter:
     return EVERY_ROW if where is None else _Parser().filter(where, "where")
 
 
+def parse_filter_to_delete(where: Any) -> Filter:
+    """As `parse_filter`, but a filter that matches every row only because it is empty is refused."""
+    if (parsed := parse_filter(where)).is_empty and where is not None:
+        raise InvalidRequestError(
+            "an empty object in `where` makes it match every row; leave that out, or drop the collection"
+        )
+    return parsed
+
+
 def _combined(kind: Literal["and", "or"], parts: list[Filter]) -> Filter:
     return parts[0] if len(parts) == 1 else Filter(kind, tuple(parts))
 

@@ -9,7 +9,7 @@ import numpy as np
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.records import Matrix
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.raw import check_size
 from tilemul_workers._collections.collection import Collection
 from tilemul_workers._collections.filters import Filter
@@ -58,9 +58,9 @@ def page(collection: Collection, where: Filter, after: str | None, limit: int) -
 
 def to_matrix(
     collection: Collection, matrices: Matrices, name: str | None, where: Filter
-) -> tuple[Matrix, list[Id]]:
+) -> tuple[MatrixRecord, list[Id]]:
     snapshot = collection.snapshot()
     if not len(positions := snapshot.matching(where)):
         return matrices.put(_rows(collection, snapshot, positions, None).vectors, name), []
-    with drafted_vectors(collection.context.disk, snapshot, positions) as (vectors, draft):
+    with drafted_vectors(matrices.contents, snapshot, positions) as (vectors, draft):
         return matrices.put(vectors, name, draft), snapshot.ids(positions.tolist())

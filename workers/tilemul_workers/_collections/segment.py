@@ -64,7 +64,7 @@ class Segment:
     index: IdIndex
     files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
     known_columns: Columns | None = None
-    _parsing: threading.Lock = field(default_factory=threading.Lock)
+    parsing: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
         self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"
@@ -109,7 +109,7 @@ class Segment:
 
     def columns(self) -> Columns:
         if self.known_columns is None:
-            with self._parsing:
+            with self.parsing:
                 if self.known_columns is None:
                     lines, runs = self.labels.metadata, range(0, self.rows, PARSED_AT_ONCE)
                     parts = [Columns(lines.between(at, at + PARSED_AT_ONCE)) for at in runs]

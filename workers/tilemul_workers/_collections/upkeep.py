@@ -10,9 +10,8 @@ from tilemul._contract.errors import Error, NotFoundError
 from tilemul_workers._collections.collection import Collection
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
+from tilemul_workers._log import log
 from tilemul_workers._machine import heap
-
-_log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _QUIET_SECONDS = 0.5  # packing waits for such a pause in the writes, so that it does not slow a load
@@ -25,18 +24,24 @@ class Upkeep:
     def __init__(self, context: Context, collections: Callable[[], list[Collection]]) -> None:
         self._context, self._collections = context, collections
         self._has_caught_up = False
-        self._thread = threading.Thread(target=self._run, name="tilemul-upkeep", daemon=True)
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, *, warm: bool = True) -> None:
+        """Starts the thread, unless it runs already. With `warm`, it first reads every collection."""
+        with self._starting:
+            if self._thread is None and not self._context.stopped.is_set():
+                self._thread = threading.Thread(None, self._run, "tilemul-upkeep", [warm], daemon=True)
+                self._thread.start()
 
     def close(self) -> None:
         """Waits for the merge in hand. The context must be stopped."""
-        if self._thread.is_alive():
-            self._thread.join()
+        with self._starting:
+            if self._thread is not None:
+                self._thread.join()
 
-    def _run(self) -> None:
-        for collection in self._collections():
+    def _run(self, warm: bool) -> None:
+        for collection in self._collections() if warm else ():
             self._attempt(collection, self._warm)
         is_busy = False
         while not self._context.stopped.wait(0 if is_busy else _TICK_SECONDS):
@@ -75,6 +80,5 @@ class Upkeep:
             collection.changed = time.monotonic() + _RETRY_SECONDS
             cause = str(error) if isinstance(error, Error | OSError) else traceback.format_exc()
             if not self._context.stopped.is_set():
-                fields = {"collection": collection.name, "error": cause}
-                _log.warning("could not merge or pack", extra={"fields": fields})
+                log(logging.WARNING, "could not merge or pack", collection=collection.name, error=cause)
         return False

@@ -1,1 +1,1 @@
-"""The data folder: immutable files, and the SQLite database that names them."""
+"""Stored data: immutable contents, and the SQLite database that names them, in a data folder or in memory."""

@@ -1,16 +1,18 @@
-"""The data folder's database, whose `user_version` is the format of the whole folder."""
+"""The store's database. In a data folder, its `user_version` is the format of the whole folder."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import shutil
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilemul._contract.errors import ConflictError, DamagedDataError, ServerError, StorageFullError
+from tilemul._contract.errors import ConflictError, DamagedDataError, Error, ServerError, StorageFullError
 
 # Script i takes a folder from format i to format i + 1. Append to the list; never edit a released script.
 _MIGRATIONS = [
@@ -84,14 +86,22 @@ _LOG_PAGES, _LOG_BYTES = 250, 1 << 20
 _RESERVE_BYTES = 1 << 20
 _RESERVE_STEP_BYTES = 128 << 10
 
+_in_folders: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
 
 class Database:
     """One connection for all threads. Every call blocks, and a commit returns once it is on the disk."""
 
-    def __init__(self, path: Path) -> None:
-        self._lock = threading.Lock()
-        self._connection = sqlite3.connect(path, check_same_thread=False)
-        self._reserve = path.with_suffix(".reserve")
+    def __init__(self, path: Path | None) -> None:
+        """Without a path it lives in memory."""
+        self.lock = threading.Lock()
+        self._is_closed = self._is_inherited = False
+        self._connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        self._reserve = None if path is None else path.with_suffix(".reserve")
+        if path is None:
+            self._connection.executescript(f"PRAGMA temp_store = MEMORY; {' '.join(_MIGRATIONS)}")
+            return
+        _in_folders.add(self)
         try:
             self._upgrade(path)
         except BaseException:
@@ -108,7 +118,7 @@ class Database:
             if found > FORMAT:
                 raise ConflictError(
                     f"{path.parent} has format {found}, and this release reads up to format {FORMAT}; "
-                    "upgrade Tilemul, or choose another --data-dir"
+                    "upgrade Tilemul, or choose another folder"
                 )
             self._connection.executescript(
                 "PRAGMA journal_mode = WAL; "
@@ -120,22 +130,32 @@ class Database:
         except sqlite3.DatabaseError as error:
             raise DamagedDataError(f"cannot open {path}: {error}") from error
 
+    def check_usable(self) -> None:
+        if self._is_closed:
+            raise Error("this client is closed")
+        if self._is_inherited:
+            raise ConflictError(
+                "a forked process can only read what the data folder held at the fork; "
+                "to write from several processes, use a server"
+            )
+
     def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
-        with self._lock:
+        with self.lock:
+            self.check_usable()
             return self._connection.execute(sql, parameters).fetchall()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._lock, self._connection:
+            with self.lock:
+                self.check_usable()
                 self._fill_reserve()
-                yield self._connection
+                with self._connection:
+                    yield self._connection
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise ServerError(f"the server could not write to its database: {error}") from error
-            raise StorageFullError(
-                "the server's disk is full, so nothing was changed; free some space"
-            ) from None
+                raise ServerError(f"could not write to the database: {error}") from error
+            raise StorageFullError("the disk is full, so nothing was changed; free some space") from None
 
     def write_removal(self, *statements: tuple[str, tuple[Any, ...]]) -> None:
         """One transaction that lets files go, and so must succeed even on a full disk."""
@@ -152,20 +172,42 @@ class Database:
                 self.query("PRAGMA wal_checkpoint(RESTART)")  # the log then reuses the blocks that it has
 
     def _reserve_bytes(self) -> int:
-        return self._reserve.stat().st_size if self._reserve.exists() else 0
+        return self._reserve.stat().st_size if self._reserve and self._reserve.exists() else 0
 
     def _fill_reserve(self) -> None:
         with contextlib.suppress(OSError):
             is_spent = self._reserve_bytes() < _RESERVE_BYTES
-            if is_spent and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE_BYTES:
+            if (
+                self._reserve
+                and is_spent
+                and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE_BYTES
+            ):
                 self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed away
 
     def _spend_reserve(self) -> bool:
-        with self._lock:
-            if held_bytes := self._reserve_bytes():
+        with self.lock:
+            if (held_bytes := self._reserve_bytes()) and self._reserve:
                 os.truncate(self._reserve, max(0, held_bytes - _RESERVE_STEP_BYTES))
         return held_bytes > 0
 
     def close(self) -> None:
-        with self._lock:
-            self._connection.close()
+        with self.lock:
+            self._is_closed = True
+            if not self._is_inherited:
+                self._connection.close()
+
+    def abandon(self) -> None:
+        """Keeps a forked child from using its parent's connection, and from ever closing it.
+
+        SQLite would then remove the log that the parent is writing to. So the object is leaked.
+        """
+        self._is_inherited, self.lock = True, threading.Lock()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
+
+
+def _abandon_inherited() -> None:
+    for database in _in_folders:
+        database.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_inherited)

@@ -11,17 +11,17 @@ import os
 import secrets
 import shutil
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 from tilemul._contract.errors import StorageFullError
 from tilemul._contract.wire.raw import Body, Buffer
+from tilemul_workers._store.janitor import Janitor
+from tilemul_workers._store.space import Space
 
-_ADVICE = "delete matrices, rows or results, or give the server more room"
+_ADVICE = "delete matrices, rows or results, or make more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete
 
 
@@ -47,25 +47,24 @@ def full_disk_explained() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise StorageFullError(f"the server's disk is full ({error.strerror}); {_ADVICE}") from None
+        raise StorageFullError(f"the disk is full ({error.strerror}); {_ADVICE}") from None
 
 
-class Disk:
+class Disk(Space):
     """Counts the bytes that the data folder's files and drafts take, and refuses what would not fit."""
 
     def __init__(self, scratch: Path, files: Iterable[Path], quota_bytes: int | None) -> None:
+        super().__init__()
         self.scratch = scratch
         # What each was counted as. Its size now is no guide: another program may have cut or removed it.
         self._file_bytes = {path: path.stat().st_size for path in files}
         self.used_bytes = sum(self._file_bytes.values())
         self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
-        self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
-        self.janitor = ThreadPoolExecutor(1, "janitor")  # freeing a large file takes too long for a request
+        self.janitor = Janitor()
 
     def settle(self) -> None:
-        """Waits for the removals that were asked for so far."""
-        self.janitor.submit(lambda: None).result()
+        self.janitor.wait()
 
     def check_room(self, nbytes: int, *, overdraw: bool = False) -> None:
         """With `overdraw` only the disk's own size counts, and not the quota."""
@@ -78,15 +77,14 @@ class Disk:
     def _check_room_now(self, nbytes: int, overdraw: bool) -> None:
         if self._quota_bytes is not None and not overdraw and self.used_bytes + nbytes > self._quota_bytes:
             raise StorageFullError(
-                f"this needs {nbytes:,} bytes of disk, and {self.used_bytes:,} of the server's quota of "
+                f"this needs {nbytes:,} bytes of disk, and {self.used_bytes:,} of the quota of "
                 f"{self._quota_bytes:,} are in use; {self._advice()}"
             )
         usage = shutil.disk_usage(self.scratch)
         room = max(0, usage.free - min(_HEADROOM_BYTES, usage.total // 16))
         if nbytes > room:
             raise StorageFullError(
-                f"the server's disk is full: this needs {nbytes:,} bytes, and {room:,} are free; "
-                + self._advice()
+                f"the disk is full: this needs {nbytes:,} bytes, and {room:,} are free; " + self._advice()
             )
 
     def _advice(self) -> str:
@@ -101,14 +99,6 @@ class Disk:
         with self._lock:
             self._check_room_now(nbytes, overdraw)
             self.used_bytes += nbytes
-
-    def count_existing(self, nbytes: int) -> None:
-        """Counts bytes that are on the disk already, in something other than a file of their own."""
-        self.give_back(-nbytes)
-
-    def give_back(self, nbytes: int) -> None:
-        with self._lock:
-            self.used_bytes -= nbytes
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
@@ -133,11 +123,15 @@ class Disk:
             raise
         return draft
 
-    def draft_of(self, body: Body) -> "Draft":
-        return self.draft(body.nbytes, body)
+    def draft_of(self, body: Body, *, overdraw: bool = False) -> "Draft":
+        return self.draft(body.nbytes, body, overdraw=overdraw)
+
+    def restart_in_child(self) -> None:
+        super().restart_in_child()
+        self.janitor.abandon()
 
     def close(self) -> None:
-        self.janitor.shutdown()
+        self.janitor.close()
 
 
 class Draft:

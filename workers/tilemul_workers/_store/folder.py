@@ -1,4 +1,4 @@
-"""Opens a data folder, for one server at a time."""
+"""Opens a data folder, for one process at a time."""
 
 import contextlib
 import sqlite3
@@ -24,6 +24,12 @@ class Folder:
     jobs: Path
     post_url: Callable[[str], None]
 
+    def job_operands(self) -> list[str]:
+        """The ids of the stored matrices that a server's unfinished jobs will read."""
+        columns = "json_extract(record, '$.job.a_id'), json_extract(record, '$.job.b_id')"
+        rows = self.database.query(f"SELECT {columns} FROM jobs WHERE finished IS NULL")
+        return [id for row in rows for id in row if id is not None]
+
 
 @contextlib.contextmanager
 def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
@@ -35,7 +41,7 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
         is_new = not database_path.exists() or database_path.stat().st_size == 0
         if is_new and any(part.is_dir() and any(part.iterdir()) for part in parts):
             raise ConflictError(
-                f"{root} holds files but no {_DATABASE}; restore that, or choose another --data-dir"
+                f"{root} holds files but no {_DATABASE}; restore that, or choose another folder"
             )
         with contextlib.closing(Database(database_path)) as database:
             for part in parts:
@@ -50,7 +56,7 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
 
 
 def stored_names(root: Path) -> set[str]:
-    """The names in a folder that no server is using. Empty if there is none to read."""
+    """The names in a folder that no process is using. Empty if there is none to read."""
     uri = f"{(root / _DATABASE).absolute().as_uri()}?mode=rw"  # creates nothing; reading may replay the log
     try:
         with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=0)) as database:

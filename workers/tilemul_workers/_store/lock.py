@@ -1,8 +1,10 @@
-"""Keeps a data folder to one server, and tells other processes where that server answers."""
+"""Keeps a data folder to one process, and tells the others where its server answers."""
 
 import contextlib
 import fcntl
+import os
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
@@ -10,7 +12,9 @@ from typing import IO
 from tilemul._contract.errors import ConflictError
 
 _NAME = "tilemul.lock"
-_PATIENCE_SECONDS = 0.5  # `serving_url` holds the lock for a moment
+_PATIENCE_SECONDS = 0.5  # `serving_url` holds the lock for a moment, and so does a client that is closing
+
+_lock_files: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
 def _try_lock(file: IO[bytes], kind: int) -> bool:
@@ -21,14 +25,26 @@ def _try_lock(file: IO[bytes], kind: int) -> bool:
     return True
 
 
+def _in_use(root: Path) -> ConflictError:
+    if url := serving_url(root):
+        return ConflictError(
+            f"another server is using {root}; connect to it at {url}, stop it, or choose another folder"
+        )
+    return ConflictError(
+        f"another client or server is using {root}; close it, or choose another folder. "
+        "To share a folder among processes, use a server: `tilemul serve --data-dir FOLDER`"
+    )
+
+
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[Callable[[str], None]]:
     """Gives the function that posts the URL. The kernel drops the lock however the process ends."""
     with (root / _NAME).open("ab", buffering=0) as file:
+        _lock_files.add(file)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not _try_lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                raise ConflictError(f"another server is using {root}; stop it, or choose another --data-dir")
+                raise _in_use(root)
             time.sleep(0.02)
         file.truncate(0)
 
@@ -46,3 +62,12 @@ def serving_url(root: Path) -> str | None:
             return None if _try_lock(file, fcntl.LOCK_SH) else file.read().decode(errors="replace") or None
     except OSError:
         return None
+
+
+def _close_inherited() -> None:
+    """Keeps a forked child from holding the lock once its parent has let go."""
+    for file in _lock_files:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

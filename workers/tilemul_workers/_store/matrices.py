@@ -16,17 +16,18 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import NotFoundError
 from tilemul._contract.names import check_name, check_storable, not_stored, still_named
-from tilemul._contract.records import Matrix
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content, Contents
+from tilemul_workers._store.database import Database
 from tilemul_workers._store.disk import Draft
-from tilemul_workers._store.folder import Folder
 
 _AFTER_ALL_NAMES = "~"
 
 
 @dataclass
-class _Entry:
+class Entry:
     """One content in the catalogue."""
 
     content: Content
@@ -37,43 +38,37 @@ class _Entry:
     created: float
     kept: bool = False  # stored without a name, so it stays until its id is deleted
     names: set[str] = field(default_factory=set)
+    records: set[int] = field(default_factory=set)  # in memory, the identities of its live records
 
-    def describe(self, ref: str | None) -> Matrix:
-        return Matrix(
-            id=self.content.id,
-            name=ref if ref in self.names else min(self.names, default=None),
-            names=sorted(self.names),
-            shape=self.shape,
-            dtype=self.dtype,
-            sparse=self.sparse,
-            nbytes=self.nbytes,
-            created=datetime.fromtimestamp(self.created, UTC),
-        )
+    @property
+    def is_unused(self) -> bool:
+        """Whether only the catalogue holds it."""
+        return self.content.holders == 1 and not self.records
 
 
 class Matrices:
     """Which contents are stored, and under which names."""
 
-    def __init__(self, folder: Folder, forget: Callable[[str], None]) -> None:
-        self.contents = Contents(folder.matrices, folder.disk, forget)
-        self._database, self._disk = folder.database, folder.disk
-        self._changing = threading.Lock()  # held for a whole change
+    def __init__(self, database: Database, contents: Contents) -> None:
+        self.contents, self._database = contents, database
+        self.changing = threading.Lock()  # held for a whole change
         self._lock = threading.Lock()  # held only while the copy is read or written
-        self._entries: dict[str, _Entry] = {}  # by id
-        self._named: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}  # by id
+        self._named: dict[str, Entry] = {}
         rows = self._database.query(
             "SELECT id, shape, dtype, sparse, nbytes, created, kept, used FROM matrices"
         )
         for id, shape, dtype, sparse, nbytes, created, kept, used in rows:
             content = self.contents.hold(id)
             content.used = used
-            self._entries[id] = _Entry(
+            self._entries[id] = Entry(
                 content, tuple(json.loads(shape)), dtype, bool(sparse), nbytes, created, bool(kept)
             )
         for name, id in self._database.query("SELECT name, id FROM names"):
             self._named[name] = self._entries[id]
             self._entries[id].names.add(name)
-        self._disk.prunable_bytes = lambda: self._file_bytes(self._prunable())
+        # The entries whose last name has moved away, by id.
+        self._in_grace = {id: x for id, x in self._entries.items() if not (x.names or x.kept)}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -83,16 +78,28 @@ class Matrices:
         with self._lock:
             return self.contents.hold(self._find(ref).content.id)
 
-    def is_warm(self, ref: str, id: str) -> bool:
-        """Whether a name or id stands for this content, which is mapped and sound. It counts as a use."""
-        with self._lock:
-            content = self._find(ref).content
+    def operand(self, ref: str) -> Operand:
+        """The matrix that a name or id stands for now. It stays readable if it is deleted."""
+        content = self._find(ref).content
         content.used = time.time()
-        return content.id == id and content.warm() is not None
+        if operand := content.warm():
+            return operand
+        content = self.hold(ref)
+        try:
+            return content.load()
+        finally:
+            content.release()
 
-    def describe(self, ref: str) -> Matrix:
+    def describe(self, ref: str) -> MatrixRecord:
         with self._lock:
-            return self._find(ref).describe(ref)
+            entry = self._find(ref)
+            return self._describe(entry, ref if ref in entry.names else min(entry.names, default=None))
+
+    def keep_for(self, record: MatrixRecord) -> None:
+        """Keeps the content for as long as this record is alive, in a store that has no grace period."""
+
+    def tidy(self) -> None:
+        """Removes the content that only records kept, once they are gone."""
 
     def name_of(self, ref: str | None, preferred: str) -> str | None:
         """A name as it is. For an id, `preferred` if that names its content, or else its only name."""
@@ -108,7 +115,7 @@ class Matrices:
             entries = self._entries.values()
             return sum(len(entry.names) or 1 for entry in entries), sum(entry.nbytes for entry in entries)
 
-    def page(self, limit: int, after: str | None, search: str = "") -> tuple[list[Matrix], str | None]:
+    def page(self, limit: int, after: str | None, search: str = "") -> tuple[list[MatrixRecord], str | None]:
         """One item for each name, then one for each content without any; and where the next page starts.
 
         `search` keeps the items whose name, or id for those without one, contains it in any case.
@@ -120,23 +127,25 @@ class Matrices:
             }
             wanted = (key for key in entries if key > (after or "") and search in key.lower())
             keys = heapq.nsmallest(limit + 1, wanted)
-            items = [entries[key].describe(key) for key in keys[:limit]]
+            items = [
+                self._describe(entries[key], key if key in self._named else None) for key in keys[:limit]
+            ]
         return items, keys[limit - 1] if len(keys) > limit else None
 
-    def put(self, data: Array | Csr, name: str | None, draft: Draft | None = None) -> Matrix:
-        """Stores a matrix, or repairs its file. `draft` spares the copy, where `data` is mapped from one."""
+    def put(self, data: Array | Csr, name: str | None, draft: Draft | None = None) -> MatrixRecord:
+        """Takes a matrix over, or repairs its file. `draft` spares the copy, if `data` lies in one."""
         if name is not None:
             check_name(name)
         check_storable(data.shape)
         content, sparse = self.contents.store(data, draft), isinstance(data, Csr)
         try:
             return self._list(
-                _Entry(content, data.shape, data.dtype.name, sparse, data.nbytes, time.time()), name
+                Entry(content, data.shape, data.dtype.name, sparse, data.nbytes, time.time()), name
             )
         finally:
             content.release()
 
-    def put_known(self, ref: str, name: str | None) -> Matrix:
+    def put_known(self, ref: str, name: str | None) -> MatrixRecord:
         """As `put`, for content that is stored already."""
         if name is not None:
             check_name(name)
@@ -145,17 +154,15 @@ class Matrices:
             content = self.contents.hold(known.content.id)
         try:
             if not content.is_sound():
-                raise NotFoundError(
-                    f"the file of {content.id} is damaged on the server's disk; upload it again"
-                )
+                raise NotFoundError(f"the file of {content.id} is damaged on the disk; store it again")
             return self._list(
-                _Entry(content, known.shape, known.dtype, known.sparse, known.nbytes, time.time()), name
+                Entry(content, known.shape, known.dtype, known.sparse, known.nbytes, time.time()), name
             )
         finally:
             content.release()
 
     def delete(self, ref: str) -> None:
-        with self._changing:
+        with self.changing:
             entry = self._find(ref)
             if ref not in entry.names and entry.names:
                 raise still_named(ref, entry.names)
@@ -165,13 +172,13 @@ class Matrices:
                     self._named.pop(ref).names.remove(ref)
             else:
                 self._unlist(entry)
-        self._disk.settle()
+        self.contents.space.settle()
 
     def expire(self, unused_since: float) -> None:
         """Ends the grace period of content whose last name moved away."""
-        with self._changing:
-            for entry in [entry for entry in self._entries.values() if not (entry.names or entry.kept)]:
-                if entry.content.used <= unused_since and entry.content.holders == 1:
+        with self.changing:
+            for entry in list(self._in_grace.values()):
+                if entry.content.used <= unused_since and entry.is_unused:
                     self._unlist(entry)
                 else:
                     with self._database.transaction() as sql:
@@ -182,31 +189,53 @@ class Matrices:
 
     def prune(self) -> Pruned:
         """Ends every grace period now, except for content that is in use."""
-        with self._changing:
+        with self.changing:
             entries = self._prunable()
-            pruned = Pruned(matrices=len(entries), bytes=self._file_bytes(entries))
+            pruned = Pruned(matrices=len(entries), bytes=self.prunable_bytes())
             for entry in entries:
                 self._unlist(entry)
-        self._disk.settle()
+        self.contents.space.settle()
         return pruned
 
-    def _prunable(self) -> list[_Entry]:
+    def prunable_bytes(self) -> int:
+        return sum(entry.content.nbytes for entry in self._prunable())
+
+    def restart_in_child(self, forget: Callable[[str], None]) -> None:
+        """Replaces the locks that the parent's other threads may have held at a fork."""
+        self._lock = threading.Lock()
+        self.contents.restart_in_child(forget)
+
+    def close(self) -> None:
+        """Frees the memory of every matrix."""
+        with self.changing, self._lock:
+            self._in_grace.clear()
+        self.contents.close()
+
+    def _prunable(self) -> list[Entry]:
         with self._lock:
-            in_grace = (entry for entry in self._entries.values() if not (entry.names or entry.kept))
-            return [entry for entry in in_grace if entry.content.holders == 1]
+            return [entry for entry in self._in_grace.values() if entry.is_unused]
 
-    def _file_bytes(self, entries: list[_Entry]) -> int:
-        return sum(self._disk.bytes_of(entry.content.path) for entry in entries)
+    def _describe(self, entry: Entry, name: str | None) -> MatrixRecord:
+        return MatrixRecord(
+            id=entry.content.id,
+            name=name,
+            names=sorted(entry.names),
+            shape=entry.shape,
+            dtype=entry.dtype,
+            sparse=entry.sparse,
+            nbytes=entry.nbytes,
+            created=datetime.fromtimestamp(entry.created, UTC),
+        )
 
-    def _find(self, ref: str) -> _Entry:
+    def _find(self, ref: str) -> Entry:
         entry = self._named.get(ref) or self._entries.get(ref)
         if entry is None:
             raise not_stored(ref)
         return entry
 
-    def _list(self, new: _Entry, name: str | None) -> Matrix:
+    def _list(self, new: Entry, name: str | None) -> MatrixRecord:
         id, now = new.content.id, time.time()
-        with self._changing:
+        with self.changing:
             entry = self._entries.get(id, new)
             previous = self._named.get(name or "")
             with self._database.transaction() as sql:
@@ -234,21 +263,28 @@ class Matrices:
                     self._entries[id] = new
                 if name is None:
                     entry.kept = True
-                    return entry.describe(None).model_copy(update={"name": None})
-                if previous:
-                    previous.names.remove(name)
-                    previous.content.used = now
-                self._named[name] = entry
-                entry.names.add(name)
-                return entry.describe(name)
+                else:
+                    self._move_name(name, entry, now)
+                self._in_grace.pop(id, None)
+                return self._describe(entry, name)
 
-    def _unlist(self, entry: _Entry) -> None:
+    def _move_name(self, name: str, entry: Entry, now: float) -> None:
+        if previous := self._named.get(name):
+            previous.names.remove(name)
+            previous.content.used = now
+            if not (previous.names or previous.kept):
+                self._in_grace[previous.content.id] = previous
+        self._named[name] = entry
+        entry.names.add(name)
+
+    def _unlist(self, entry: Entry) -> None:
         self._database.write_removal(
             ("DELETE FROM names WHERE id = ?", (entry.content.id,)),
             ("DELETE FROM matrices WHERE id = ?", (entry.content.id,)),
         )
         with self._lock:
             del self._entries[entry.content.id]
+            self._in_grace.pop(entry.content.id, None)
             for name in entry.names:
                 del self._named[name]
         entry.content.release()

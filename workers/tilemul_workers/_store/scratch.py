@@ -1,4 +1,4 @@
-"""The server's room for what it reads and converts: large data lies in drafts, which the quota counts."""
+"""Room for what a server reads and converts: large data lies in drafts, which the quota counts."""
 
 import math
 from collections.abc import Iterable

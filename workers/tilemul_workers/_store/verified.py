@@ -9,9 +9,8 @@ from pathlib import Path
 
 from tilemul._contract.errors import DamagedDataError, Error
 from tilemul._contract.wire import tensors
+from tilemul_workers._log import log
 from tilemul_workers._store.disk import Draft, map_file
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,8 +39,8 @@ class VerifiedFile:
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
                 return file
-        _log.error("a stored file is damaged", extra={"fields": {"path": str(self.path)}})
-        raise DamagedDataError(f"{what} is damaged on the server's disk; {advice}")
+        log(logging.ERROR, "a stored file is damaged", path=str(self.path))
+        raise DamagedDataError(f"{what} is damaged on the disk; {advice}")
 
     def _stamp(self) -> tuple[int, ...]:
         try:

@@ -151,11 +151,17 @@ def decode_hits(body: Buffer) -> Hits | list[Hits]:
     file = tensors.decode(body)
     ids, scores = _values(file, "ids"), file.array("scores")
     metadata = _values(file, "metadata") if "metadata" in file.entries else None
-    if "counts" not in file.entries:
+    return hits_of(ids, scores, metadata, file.array("counts").tolist() if "counts" in file.entries else None)
+
+
+def hits_of(
+    ids: list[Id], scores: Array, metadata: list[dict[str, Any]] | None, counts: Sequence[int] | None
+) -> Hits | list[Hits]:
+    """Splits hits that lie end to end among their queries. `counts` is None for one vector."""
+    if counts is None:
         return Hits(ids, scores, metadata)
     return [
-        Hits(ids[part], scores[part], None if metadata is None else metadata[part])
-        for part in _parts(file.array("counts").tolist())
+        Hits(ids[part], scores[part], None if metadata is None else metadata[part]) for part in _parts(counts)
     ]
 
 

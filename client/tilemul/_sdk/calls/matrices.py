@@ -96,9 +96,3 @@ async def download(
 
 async def delete(channel: Channel, id_or_name: str) -> None:
     await channel.delete(target("matrices", arguments.reference(id_or_name)))
-
-
-async def delete_pinned(channel: Channel, record: MatrixRecord) -> None:
-    """Delete by name only while the name still means this content."""
-    now = await channel.fetch_json("GET", target("matrices", record.id), MatrixRecord)
-    await delete(channel, record.name if record.name and record.name in now.names else record.id)

@@ -1,0 +1,283 @@
+"""The backend of an embedded client. No other module of the SDK imports the library."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from tilemul._contract.collections import CollectionRecord, Id, checked_vectors
+from tilemul._contract.convert import convert
+from tilemul._contract.dtypes import Array, supported_dtype
+from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
+from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
+from tilemul._contract.files import report_notes
+from tilemul._contract.options import Options
+from tilemul._contract.records import MatrixRecord
+from tilemul._contract.reports import CacheInfo, Pruned
+from tilemul._contract.wire import collection_requests as requests
+from tilemul._contract.wire.collection_replies import Hits, Rows, hits_of
+from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._display.plan import Plan
+from tilemul._display.progress import progress_bars
+from tilemul._sdk import arguments
+from tilemul._sdk.operands import FilePath, OperandLike, Where, as_result
+from tilemul._sdk.result_file import result_file
+from tilemul_workers._collections import reading, searches
+from tilemul_workers._collections.filters import parse_filter, parse_filter_to_delete
+from tilemul_workers._collections.labels import parsed
+from tilemul_workers._collections.products import Query
+from tilemul_workers._embedded import EmbeddedLibrary
+from tilemul_workers._operands.operand import Operand
+
+_T = TypeVar("_T")
+_EVERY = 2**62  # as a page's limit
+_CLOSED = "this client is closed"
+_instances: "weakref.WeakValueDictionary[str, InProcess]" = weakref.WeakValueDictionary()
+
+
+class _NeedsServerError(InvalidRequestError, AttributeError):
+    """Says what only a server can do. As an `AttributeError`, it makes `hasattr(tm, "url")` False."""
+
+
+def _find_instance(token: str) -> "InProcess":
+    if token not in _instances:
+        raise Error("an embedded client lives in its own process and those forked from it; use a server")
+    return _instances[token]
+
+
+def _body(members: Mapping[str, Any], **arrays: Array) -> bytes:
+    """A collection's request as a server receives it, so that the server's checks apply here too."""
+    return b"".join(requests.encode(members, **arrays))
+
+
+def _rows(stored: reading.StoredRows) -> Rows:
+    return Rows(stored.ids, stored.vectors, parsed(stored.metadata))
+
+
+class InProcess:
+    """Owns a library, and closes it when the last client or handle goes. See `Backend`."""
+
+    def __init__(
+        self,
+        threads: int | None,
+        cache_bytes: int | None,
+        gpus: int,
+        gpu_bytes: int | None,
+        data_dir: Path | None,
+    ) -> None:
+        library = EmbeddedLibrary(threads, cache_bytes, gpus, gpu_bytes, data_dir)
+        self.open_library: EmbeddedLibrary | None = library
+        self._finalizer = weakref.finalize(self, library.close_soon)
+        self._finalizer.atexit = False
+        self._token = os.urandom(16).hex()
+        _instances[self._token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A forked child finds its own copy."""
+        return _find_instance, (self._token,)
+
+    @property
+    def library(self) -> EmbeddedLibrary:
+        if self.open_library is None:
+            raise Error(_CLOSED)
+        return self.open_library
+
+    def server(self, wanted: str) -> NoReturn:
+        raise _NeedsServerError(f"{wanted} needs a server; start one with tilemul.local()")
+
+    async def compute(self, work: Callable[[], _T]) -> _T:
+        return work()
+
+    async def close(self) -> None:
+        library, self.open_library = self.open_library, None
+        if library is not None:
+            library.close()
+            self._finalizer.detach()
+
+    # Products
+
+    def multiply(
+        self,
+        a: OperandLike,
+        b: OperandLike,
+        options: Mapping[str, Any],
+        out: FilePath | None = None,
+        progress: bool = False,
+    ) -> Any:
+        """The result, which with `store_as` is a `MatrixRecord`."""
+        library = self.library
+        try:
+            request = self._request(a, b, options)
+            name = request[2].store_as
+            if out is None and not progress:
+                arrays = library.multiply(*request)
+            else:
+                arguments.expect_one_destination(name, out)
+                product = library.check(*request)
+                with result_file(out, product.outputs) as file, progress_bars(progress) as meter:
+                    report = functools.partial(meter or (lambda *_: None), "multiply")
+                    arrays = library.multiply_reporting(product, file.mapped, lambda done: report(done, 1))
+                    if file.write(arrays):
+                        return file.path
+        except (Error, RuntimeError):  # once it is closed, its threads take no more work
+            if self.open_library is None:
+                raise Error(_CLOSED) from None
+            raise
+        if name is None:
+            return as_result(arrays)
+        return library.store(functools.partial(library.matrices.put, arrays["result"], name))
+
+    def _request(
+        self, a: OperandLike, b: OperandLike, given: Mapping[str, Any]
+    ) -> tuple[Operand, Operand, Options]:
+        library = self.library
+        first, second, options, file_options = arguments.to_multiply(a, b, given)
+        try:
+            left = library.operand(first, file_options)
+            right = left if second is first else library.operand(second, file_options)
+        except NotFoundError as error:
+            raise arguments.path_explained(error, a, b) from None
+        if file_options is not BY_CONTENT and not (
+            isinstance(first, FileBytes) or isinstance(second, FileBytes)
+        ):
+            expect_no_file_options(file_options)
+        if left.notes or right.notes:
+            report_notes([*(f"a: {note}" for note in left.notes), *(f"b: {note}" for note in right.notes)])
+        return left, right, options
+
+    async def explain(self, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> Plan:
+        plan = self.library.scheduler.explain(self.library.check(*self._request(a, b, options)))
+        return Plan.model_validate(dict(plan) | {"placement": "embedded"})
+
+    async def pack(self, x: OperandLike, tile: Sequence[int], inner: bool, outer: bool, pad: float) -> Array:
+        return self._move("pack", *arguments.to_pack(x, tile, inner, outer, pad))
+
+    async def unpack(self, x4: OperandLike, shape: Sequence[int], inner: bool, outer: bool) -> Array:
+        return self._move("unpack", *arguments.to_unpack(x4, shape, inner, outer))
+
+    def _move(self, direction: str, content: WireOperand, parameters: dict[str, Any]) -> Array:
+        from tilemul_workers._product.tiled_layouts import Pack, Unpack, move, parse_tiling
+
+        operand = self.library.operand(content, BY_CONTENT)
+        report_notes(operand.notes)
+        how = parse_tiling(Pack if direction == "pack" else Unpack, parameters)
+        return move(convert(operand.data, None), how, self.library.max_result_bytes, np.empty)
+
+    async def cache_info(self) -> CacheInfo:
+        self.library.tidy()
+        return self.library.scheduler.cache_info()
+
+    async def clear_cache(self) -> None:
+        self.library.scheduler.clear_cache()
+
+    # Matrices
+
+    async def put(
+        self, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
+    ) -> MatrixRecord:
+        library, dtype = self.library, None if dtype is None else supported_dtype(dtype).name
+        content = arguments.to_store(x, name, dtype, options)
+        if isinstance(content, str):
+            return library.store(functools.partial(library.matrices.put_known, content, name))
+        operand = library.operand(content, options)
+        record = library.store(functools.partial(library.put, convert(operand.data, dtype), name))
+        record.notes.extend(operand.notes)
+        report_notes(record.notes)
+        return record
+
+    def keep_for(self, record: MatrixRecord) -> None:
+        """Keeps a matrix in memory for a copy of its handle."""
+        if self.open_library is not None:
+            self.open_library.matrices.keep_for(record)
+
+    async def find_matrix(self, id_or_name: str) -> MatrixRecord:
+        if ":" in arguments.reference(id_or_name):
+            self.library.tidy()
+        return self.library.matrices.describe(id_or_name)
+
+    async def find_matrices(self) -> list[MatrixRecord]:
+        self.library.tidy()
+        return self.library.matrices.page(_EVERY, None)[0]
+
+    async def delete_matrix(self, id_or_name: str) -> None:
+        self.library.write(functools.partial(self.library.matrices.delete, arguments.reference(id_or_name)))
+
+    async def prune(self) -> Pruned:
+        self.library.tidy()
+        return self.library.write(self.library.matrices.prune)
+
+    async def download(
+        self, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
+    ) -> Any:
+        arguments.expect_as_stored(transposed, out)
+        data = self.library.matrices.operand(record.id).data
+        with result_file(out, {}) as file:
+            if file.write({"matrix": data}):
+                return file.path
+        return arguments.oriented(as_result({"matrix": data}).copy(), transposed)
+
+    # Collections
+
+    async def create_collection(
+        self, name: str, settings: Mapping[str, Any]
+    ) -> tuple[CollectionRecord, bool]:
+        checked = requests.decode_settings(_body(settings))
+        collection, is_new = self.library.write(lambda: self.library.collections.create(name, checked))
+        return collection.describe(), is_new
+
+    async def find_collection(self, name: str) -> CollectionRecord:
+        return self.library.collections[name].describe()
+
+    async def find_collections(self) -> list[CollectionRecord]:
+        return self.library.collections.page(_EVERY, None)[0]
+
+    async def drop_collection(self, name: str) -> None:
+        self.library.write(lambda: self.library.collections.drop(name))
+
+    async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
+        collection = self.library.collections[name]
+        # The handle may be that of an earlier collection with this name, and other settings.
+        vectors = checked_vectors(vectors, collection.settings.dim, collection.settings.dtype)
+        self.library.write(lambda: collection.upsert(ids, vectors, texts or [b"{}"] * len(ids)))
+
+    async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
+        body, collection = _body({"ids": ids, "where": where}), self.library.collections[name]
+        ids, where = requests.decode_delete(body)
+        return self.library.write(functools.partial(collection.delete, ids, parse_filter_to_delete(where)))
+
+    async def get_rows(self, name: str, ids: list[Id]) -> Rows:
+        return _rows(reading.get(self.library.collections[name], ids))
+
+    async def count_rows(self, name: str, where: Where) -> int:
+        body, collection = _body({"where": where}), self.library.collections[name]
+        return collection.snapshot().count(parse_filter(requests.decode_count(body)))
+
+    async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
+        where, after, limit = requests.decode_rows(_body({"where": where, "after": after, "limit": limit}))
+        stored = reading.page(self.library.collections[name], parse_filter(where), after, limit)
+        return _rows(stored), stored.next
+
+    async def search(self, name: str, queries: Array, members: Mapping[str, Any]) -> Hits | list[Hits]:
+        body, collection = _body(members, queries=queries), self.library.collections[name]
+        search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
+        try:
+            [found] = searches.search(collection, [Query(search, parse_filter(search.where))], lambda: None)
+        except (Error, RuntimeError):
+            if self.open_library is None:
+                raise Error(_CLOSED) from None
+            raise
+        metadata = None if found.metadata is None else parsed(found.metadata)
+        return hits_of(found.ids, found.scores, metadata, None if search.single else found.counts)
+
+    async def to_matrix(
+        self, name: str, matrix_name: str | None, where: Where
+    ) -> tuple[MatrixRecord, list[Id]]:
+        matrix_name, where = requests.decode_matrix(_body({"name": matrix_name, "where": where}))
+        collection, matrices = self.library.collections[name], self.library.matrices
+        return self.library.store(
+            lambda: reading.to_matrix(collection, matrices, matrix_name, parse_filter(where))
+        )

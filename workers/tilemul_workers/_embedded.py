@@ -1,0 +1,177 @@
+"""The library in a user's process: on the local backend, and safe across Ctrl-C, `fork` and exit."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tilemul._contract.errors import Error, InvalidRequestError
+from tilemul_workers._engine.native import LOAD_FAILURE
+from tilemul_workers._library import Library
+from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
+from tilemul_workers._machine.heap import hint_at_reuse
+from tilemul_workers._machine.interrupts import in_background, uninterrupted
+from tilemul_workers._running.local_backend import LocalBackend
+from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.disk import full_disk_explained
+from tilemul_workers._store.folder import Folder, open_folder
+
+if TYPE_CHECKING:
+    from tilemul_workers._cuda.engine import GpuEngine
+
+_T = TypeVar("_T")
+
+MAX_RESULT_BYTES = 64 << 30
+_FLIGHT_BYTES = 1 << 30
+_CACHE_SHARE_OF_MEMORY = 0.4
+_GRACE_SECONDS = 24 * 3600  # as a server's default
+
+_open: "weakref.WeakSet[EmbeddedLibrary]" = weakref.WeakSet()
+_forking = threading.Lock()
+_paused = threading.local()
+
+
+class EmbeddedLibrary(Library):
+    """A `Library` that owns its backend and its data folder. Every change goes through `write`."""
+
+    def __init__(
+        self,
+        threads: int | None,
+        cache_bytes: int | None,
+        gpus: int,
+        gpu_cache_bytes: int | None,
+        data_dir: Path | None,
+    ) -> None:
+        if LOAD_FAILURE:
+            logging.getLogger("tilemul").warning("%s", LOAD_FAILURE)
+        hint_at_reuse()
+        self._threads = threads or usable_cores()
+        default_bytes = int(usable_memory_bytes() * _CACHE_SHARE_OF_MEMORY)
+        self._cache_bytes = default_bytes if cache_bytes is None else cache_bytes
+        with contextlib.ExitStack() as stack:
+            folder = None if data_dir is None else _enter_folder(stack, data_dir)
+            self._backend = self._new_backend(_open_gpus(gpus, gpu_cache_bytes) if gpus else ())
+            super().__init__(self._backend, self._threads, folder, MAX_RESULT_BYTES)
+            if folder is not None:
+                for id in folder.job_operands():  # the next server will finish those jobs
+                    self.matrices.contents.hold(id)
+                self.matrices.contents.remove_strays()
+            self._close_folder = stack.pop_all().close
+        _open.add(self)
+
+    def write(self, change: Callable[[], _T]) -> _T:
+        """Makes a change to the store, which Ctrl-C cannot cut in half."""
+
+        def run() -> _T:
+            self.database.check_usable()
+            result = change()
+            self.matrices.tidy()
+            if len(self.collections):
+                self.collections.upkeep.start(warm=False)
+            return result
+
+        return uninterrupted(run)
+
+    def store(self, change: Callable[[], _T]) -> _T:
+        """A `write` that may move a name, and so also removes the content whose grace period is over."""
+
+        def run() -> _T:
+            self._expire()
+            return change()
+
+        return self.write(run)
+
+    def tidy(self) -> None:
+        """Removes now what only a handle kept in memory. A finalizer would do so in a moment."""
+        uninterrupted(self.matrices.tidy)
+
+    def close(self) -> None:
+        uninterrupted(self._close)
+
+    def close_soon(self) -> None:
+        """Closes it on another thread, for a finalizer."""
+        in_background(self._close)
+
+    def _close(self) -> None:
+        _open.discard(self)
+        self._expire()
+        try:
+            super().close()
+            self._backend.close()
+        finally:
+            self._close_folder()
+
+    def _expire(self) -> None:
+        with contextlib.suppress(Error):  # a full disk, or a forked child
+            self.matrices.expire(time.time() - _GRACE_SECONDS)
+
+    def _new_backend(self, gpus: Sequence["GpuEngine"] = ()) -> LocalBackend:
+        return LocalBackend(self._threads, self._cache_bytes, _FLIGHT_BYTES, gpus)
+
+    def pause_for_fork(self, locks: contextlib.ExitStack) -> None:
+        """Waits for the changes in hand, and holds off others, so that the child inherits a whole state."""
+        self.collections.pause(locks)
+        locks.enter_context(self.matrices.changing)
+        locks.enter_context(self.database.lock)
+
+    def restart_in_child(self) -> None:
+        """Replaces the threads and locks that a forked child cannot use. It keeps what was packed.
+
+        CUDA does not work in such a child, so the CPU serves there.
+        """
+        parent, self._backend = self.scheduler, self._new_backend()
+        self.scheduler = Scheduler(self._backend, self._threads, parent.cache.after_fork())
+        self.scheduler.searches.inherit(parent.searches)
+        self.matrices.restart_in_child(self.scheduler.forget)
+        self.collections.restart_in_child(self.scheduler)
+
+
+def _enter_folder(stack: contextlib.ExitStack, path: Path) -> Folder:
+    try:
+        with full_disk_explained():
+            return stack.enter_context(open_folder(path))
+    except (OSError, ValueError, sqlite3.Error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequestError(f"cannot use {str(path)!r} as a data folder: {reason}") from None
+
+
+def _open_gpus(count: int, cache_bytes: int | None) -> Sequence["GpuEngine"]:
+    from tilemul_workers._cuda.start import open_gpus
+
+    return open_gpus(count, cache_bytes)
+
+
+def _before_fork() -> None:
+    _paused.locks = locks = contextlib.ExitStack()
+    locks.enter_context(_forking)
+    for library in list(_open):
+        library.pause_for_fork(locks)
+
+
+def _after_fork_in_parent() -> None:
+    _paused.locks.close()
+
+
+def _after_fork_in_child() -> None:
+    _paused.locks.close()
+    for library in _open:
+        library.restart_in_child()
+
+
+def _stop_upkeep() -> None:
+    """Ends the merges before the interpreter does. Later exit handlers can still use their clients."""
+    for library in list(_open):
+        library.collections.stop_upkeep()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
+atexit.register(_stop_upkeep)

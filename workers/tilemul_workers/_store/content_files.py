@@ -1,0 +1,158 @@
+"""Contents in a data folder: a file each, which is checked against its id before use, and then mapped."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tilemul._contract.content_id import content_id
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.errors import DamagedDataError
+from tilemul._contract.wire import tensors
+from tilemul._contract.wire.raw import Shape
+from tilemul_workers._operands.operand import Operand
+from tilemul_workers._store.contents import Content, Contents
+from tilemul_workers._store.disk import Disk, Draft
+from tilemul_workers._store.verified import VerifiedFile
+
+TENSOR = "matrix"
+_TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which would drop the GIL for each
+_MOST_MAPPED = 256  # each mapping takes a file descriptor
+
+
+def _matrix_in(file: tensors.TensorFile) -> Array | Csr:
+    """The matrix as views of the file. Nothing about them is checked: the hash will vouch for it all."""
+    if TENSOR in file.entries:
+        return file.array(TENSOR)
+    data, indices, indptr, shape = (
+        file.array(f"{TENSOR}.{part}") for part in ("data", "indices", "indptr", "shape")
+    )
+    rows, columns = shape.tolist()
+    return Csr(data, indices, indptr, (rows, columns))
+
+
+class FileContent(Content):
+    """A content and its file. It has an `operand` while that is mapped."""
+
+    _contents: "FileContents"
+
+    def __init__(self, contents: "FileContents", id: str) -> None:
+        super().__init__(contents, id)
+        self.path = contents.folder / f"{id.replace(':', '-')}.safetensors"
+        self._file = VerifiedFile(self.path, id, lambda file: content_id(_matrix_in(file)))
+        self._trusted_until = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return self._contents.space.bytes_of(self.path)
+
+    def warm(self) -> Operand | None:
+        return self.operand if time.monotonic() < self._trusted_until else self._if_unchanged()
+
+    def load(self) -> Operand:
+        """The matrix, hashed first unless this file has passed before."""
+        with self.lock:
+            operand = self._if_unchanged() or self._map()
+        self._contents.unmap_stalest()
+        return operand
+
+    def is_unchanged(self) -> bool:
+        # A forked child keeps reading its mapping when the parent removes the file.
+        return self._contents.is_inherited or self._file.is_unchanged()
+
+    def is_sound(self) -> bool:
+        try:
+            self.load()
+        except DamagedDataError:
+            return False
+        return True
+
+    def write(self, draft: Draft) -> None:
+        """Makes the draft, which must hold this very content, its file."""
+        draft.flush()
+        with self.lock:
+            self.operand = None
+            self._file.publish(draft)
+
+    def _if_unchanged(self) -> Operand | None:
+        operand = self.operand
+        if operand is None or not self.is_unchanged():
+            return None
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+        return operand
+
+    def _map(self) -> Operand:
+        self.operand = None
+        try:
+            file = self._file.open(f"the file of {self.id}", "store it again")
+        except DamagedDataError:
+            self._contents.forget(self.id)  # shards may have been packed while the damage happened
+            raise
+        self.operand = operand = Operand(_matrix_in(file), self.id)
+        return operand
+
+
+class FileContents(Contents):
+    """Every file that is held, by id."""
+
+    space: Disk
+
+    def __init__(self, folder: Path, disk: Disk, forget: Callable[[str], None]) -> None:
+        super().__init__(disk, forget)
+        self.folder = folder
+        self.is_inherited = False  # by a forked child, which only reads
+
+    def owned(self, values: Array) -> Array:
+        """The array itself, since its file will be the copy."""
+        return values
+
+    @contextlib.contextmanager
+    def drafted(self, shape: Shape, dtype: DType, *, overdraw: bool) -> Iterator[tuple[Array, Draft | None]]:
+        header, _ = tensors.header({TENSOR: (shape, dtype)})
+        nbytes = len(header) + math.prod(shape) * dtype.itemsize
+        with self.space.draft(nbytes, [header], overdraw=overdraw) as draft:
+            yield np.frombuffer(draft.mapping(), dtype, offset=len(header)).reshape(shape), draft
+
+    def unmap_stalest(self) -> None:
+        with self._lock:
+            mapped = [content for content in self._by_id.values() if content.operand is not None]
+        for content in sorted(mapped, key=lambda content: -content.used)[_MOST_MAPPED:]:
+            content.operand = None
+
+    def remove_strays(self) -> None:
+        held = {each.path.name for each in self._by_id.values() if isinstance(each, FileContent)}
+        for name in set(os.listdir(self.folder)) - held:
+            self.space.remove(self.folder / name)
+
+    def restart_in_child(self, forget: Callable[[str], None]) -> None:
+        super().restart_in_child(forget)
+        self.is_inherited = True
+
+    def _new(self, id: str) -> Content:
+        return FileContent(self, id)
+
+    def _fill(self, content: Content, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
+        """Writes its file, unless a sound one is there."""
+        assert isinstance(content, FileContent)
+        with content.lock:  # waits for a removal that is under way
+            exists = content.path.exists()
+        if exists and content.is_sound():
+            return None
+        if draft is not None:
+            return content.write(draft)
+        with self.space.draft_of(tensors.encode({TENSOR: data}), overdraw=overdraw) as draft:
+            return content.write(draft)
+
+    def _erase(self, content: Content) -> None:
+        assert isinstance(content, FileContent)
+        content.operand = None
+        self.space.remove(content.path)
+
+    def _remove(self, content: Content) -> None:
+        self.space.janitor.submit(functools.partial(super()._remove, content))

@@ -1,0 +1,29 @@
+"""Counts the bytes that a store holds."""
+
+import threading
+
+
+class Space:
+    """The room of a store in memory, which has no quota. A data folder's is `Disk`."""
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
+
+    def take(self, nbytes: int) -> None:
+        """Counts bytes that are about to be stored. Raises `StorageFullError` if they do not fit."""
+        self.count_existing(nbytes)
+
+    def count_existing(self, nbytes: int) -> None:
+        """Counts bytes that are stored already, in something other than a file of their own."""
+        self.give_back(-nbytes)
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self.used_bytes -= nbytes
+
+    def settle(self) -> None:
+        """Waits for the removals that were asked for so far. Memory is freed at once."""
+
+    def restart_in_child(self) -> None:
+        self._lock = threading.RLock()
