@@ -7,22 +7,26 @@ KERNEL_SOURCES := $(wildcard workers/tilemul_workers/_c/*/*) $(shell find worker
 SOAK_SECONDS ?= 300
 # Many tests wait for a server, so three processes keep two cores busy. With 0, they run in pytest's own.
 TEST_PROCESSES ?= 3
+SYSTEM_TESTS := tests/system tests/gpu
+# tests/conftest.py makes the groups. BLAS's idle threads would spin on the cores that the other processes need.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: run test lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install check-lowest \
-	check-compose check-cuda dist soak bench clean
+.PHONY: run test test-system lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install \
+	check-lowest check-compose check-cuda dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
 
-# PyTorch's tests skip without it. It is large, so `make test` leaves it out, and CI makes this first.
+# PyTorch's tests skip without it. It is large, so the test targets leave it out, and CI makes this first.
 .venv/torch: .venv/installed
 	$(INSTALL) torch
 	touch $@
 
-# A file stays in one process, with its fixtures. In their own order, the slowest files come early.
-# BLAS's idle threads would spin on the cores that the other processes need.
 test: .venv/installed
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) $(SYSTEM_TESTS:%=--ignore=%)
+
+test-system: .venv/cuda
+	$(PYTEST) $(SYSTEM_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -6,10 +6,24 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tilemul
+from tests.servers import local_server, running_server
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the marks
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, one process runs each file, and one runs all that use `ray_server`."""
+    if config.getoption("loadgroup", False):
+        for item in items:
+            group = (
+                "ray" if "ray_server" in item.fixturenames else f"{item.path.parent.name}/{item.path.stem}"
+            )
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
@@ -24,17 +38,27 @@ def published():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    from tests.servers import running_server
+    """A real HTTP server over the library's backend. It starts no Ray."""
+    with local_server(data_dir=tmp_path_factory.mktemp("data")) as running:
+        yield running
 
+
+@pytest.fixture(scope="session")
+def ray_server(tmp_path_factory):
+    """`tilemul serve` as it ships, for tests of Ray's workers and store."""
     with running_server(data_dir=tmp_path_factory.mktemp("data")) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def tm(server):
-    import tilemul
-
     with tilemul.Client(server.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def ray_tm(ray_server):
+    with tilemul.Client(ray_server.url) as client:
         yield client
 
 

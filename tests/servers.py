@@ -11,7 +11,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 PATIENCE_SECONDS = 180
+TILEMUL = (sys.executable, "-m", "tilemul_service")
+TILEMUL_WITHOUT_RAY = (sys.executable, "-P", str(Path(__file__).with_name("local_server.py")))
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,22 @@ class Server:
     data_dir: Path
 
 
-def serve_command(*flags, python=(sys.executable,)):
-    return [*python, "-m", "tilemul_service", "serve", "--port", "0", *map(str, flags)]
+class Clock:
+    """Moves the time of a `local_server` that was started with `environment`.
+
+    Its event loop and `datetime.now` keep the real time.
+    """
+
+    def __init__(self, path):
+        self._ahead = np.memmap(path, np.float64, "w+", shape=1)
+        self.environment = {"TEST_CLOCK": str(path)}
+
+    def skip(self, seconds):
+        self._ahead[0] += seconds
+
+
+def serve_command(*flags, program=TILEMUL):
+    return [*program, "serve", "--port", "0", *map(str, flags)]
 
 
 def clean_environment(extra=None):
@@ -33,7 +51,7 @@ def clean_environment(extra=None):
 
 
 @contextlib.contextmanager
-def running_server(*flags, data_dir=None, env=None, python=(sys.executable,)):
+def running_server(*flags, data_dir=None, env=None, program=TILEMUL):
     """Starts `tilemul serve` on a free port and waits until it answers. It ends when the test run does."""
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -46,7 +64,7 @@ def running_server(*flags, data_dir=None, env=None, python=(sys.executable,)):
         pipes = ("--ready-fd", ready_for_child, "--lifeline-fd", lifeline_for_child)
         with log.open("wb") as output:
             process = subprocess.Popen(
-                serve_command("--data-dir", data_dir, *pipes, *flags, python=python),
+                serve_command("--data-dir", data_dir, *pipes, *flags, program=program),
                 env=clean_environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -61,6 +79,11 @@ def running_server(*flags, data_dir=None, env=None, python=(sys.executable,)):
         if not line.startswith("http"):
             raise RuntimeError(f"the server did not start: {line}\n{log.read_text()}")
         yield Server(line, process, log, data_dir)
+
+
+def local_server(*flags, **options):
+    """The same server over the library's backend, for tests that are not about Ray."""
+    return running_server(*flags, **options, program=TILEMUL_WITHOUT_RAY)
 
 
 def _stop(process):

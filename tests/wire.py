@@ -81,7 +81,9 @@ def raw_socket(server):
 @contextlib.contextmanager
 def workers_suspended(http):
     """Holds every product with `placement="workers"` where it is."""
-    pids = [worker["pid"] for worker in http.get("/v1/cluster").json()["workers"]]
+    workers = http.get("/v1/cluster").json()["workers"]
+    assert all(worker["node"] != "local" for worker in workers), "only Ray's workers are processes"
+    pids = [worker["pid"] for worker in workers]
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
     try:

@@ -17,9 +17,11 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "lowest"
 TEST_PACKAGES = ["hypothesis", "pandas", "pytest", "pytest-timeout", "safetensors"]
 # The tests that are left out need clients that ask for newer versions themselves.
+NEED_MORE_PACKAGES = ["client/test_langchain", "service/test_inference", "service/test_openapi"]
 TESTS = [
-    *("tests/client", "tests/library", "tests/service", "tests/workers", "tests/end_to_end/test_limits.py"),
-    *("--ignore=tests/service/test_inference.py", "-k", "not onnx"),
+    *("tests/client", "tests/library", "tests/service", "tests/workers", "tests/system/test_local.py"),
+    *(f"--ignore=tests/{path}.py" for path in NEED_MORE_PACKAGES),
+    *("-k", "not onnx"),
 ]
 
 

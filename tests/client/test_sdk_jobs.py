@@ -100,15 +100,35 @@ def test_ctrl_c_cancels_the_job(tm, relay, call):
     wait_until(lambda: job.refresh().state == "cancelled")
 
 
-def test_cancelling_a_task_cancels_its_product_which_outlasted_the_timeout(tm):
+class StillLoop(asyncio.SelectorEventLoop):
+    """An event loop whose time passes only when a test sets `now`."""
+
+    now = 0.0
+
+    def time(self):
+        return self.now
+
+
+def test_cancelling_a_task_cancels_its_product_which_outlasted_the_timeout(tm, relay):
     known, x = {job.id for job in tm.jobs()}, slow_operand(tm)
+    relay.faults += [Fault("/v1/matmul", headers=AT_ONCE), Fault("/events", stall=True)]
+
+    def streams():
+        return sum(seen.target.endswith("/events") for seen in relay.seen)
 
     async def give_up():
-        async with tilemul.AsyncClient(tm.url, timeout=4) as client:
-            await asyncio.wait_for(client.matmul(x, x, **SLOW_OPTIONS), 5)
+        loop = asyncio.get_running_loop()
+        async with tilemul.AsyncClient(relay.url, timeout=1.5) as client:
+            waiting = asyncio.create_task(asyncio.wait_for(client.matmul(x, x, **SLOW_OPTIONS), 2.5))
+            await asyncio.to_thread(wait_until, lambda: streams() == 1)
+            loop.now = 2  # past the client's timeout, so it asks again
+            await asyncio.to_thread(wait_until, lambda: streams() == 2)
+            assert not waiting.done()
+            loop.now = 3
+            await waiting
 
-    with pytest.raises(TimeoutError):
-        asyncio.run(give_up())
+    with asyncio.Runner(loop_factory=StillLoop) as runner, pytest.raises(TimeoutError):
+        runner.run(give_up())
     [job] = [job for job in tm.jobs() if job.id not in known]
     wait_until(lambda: job.refresh().state == "cancelled")
 

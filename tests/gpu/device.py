@@ -1,7 +1,7 @@
 """Which GPU the tests use, by the variable GPU_TESTS. `tools/check_cuda.py` sets it.
 
-unset       a quick part, on the emulator
-emulated    all of them, on the emulator under the sanitizers. The engine's own tests then run on it too
+unset       the emulator
+emulated    the emulator under the sanitizers, with more random examples. The engine's tests run on it too
 card        the same, on a real GPU
 """
 
@@ -16,12 +16,6 @@ MODE = os.environ.get("GPU_TESTS")
 IS_THOROUGH, IS_REAL = MODE is not None, MODE == "card"
 
 emulated = pytest.mark.skipif(IS_REAL, reason="it steers the emulator")
-
-
-def thorough(test):
-    """Leaves a test out of the quick part."""
-    test.__test__ = IS_THOROUGH
-    return test
 
 
 @functools.cache

@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.gpu.device import emulated, thorough
+from tests.gpu.device import emulated
 
 
-@thorough
 @emulated
 def test_every_row_is_checked_and_printed(capsys):
     pytest.importorskip("torch")

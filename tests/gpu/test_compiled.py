@@ -8,11 +8,10 @@ import sys
 import pytest
 
 from tests.gpu import emulator
-from tests.gpu.device import emulated, thorough
+from tests.gpu.device import emulated
 from tilemul_workers._generator.cuda import ENTRIES
 
 
-@thorough
 @emulated
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_keeps_to_its_registers(capability):
@@ -24,7 +23,6 @@ def test_every_kernel_compiles_and_keeps_to_its_registers(capability):
     assert (code[:4], "warning" in log) == (b"\x7fELF", False)
 
 
-@thorough
 @emulated
 def test_a_gpu_starts_with_nothing_replaced_but_the_drivers_library():
     variables = emulator.variables()

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import tilemul
-from tests.gpu.device import emulated, release_scratch, thorough
+from tests.gpu.device import emulated, release_scratch
 from tests.gpu.products import assert_same_bits, counters, gpu_of, normal, outcome
 from tilemul_workers._cuda.driver import Driver
 from tilemul_workers._engine.device_errors import DeviceFull
@@ -118,7 +118,6 @@ def test_when_another_program_takes_the_memory_it_evicts_and_then_the_cpu_serves
     assert_same_bits(lib, x, third)
 
 
-@thorough
 @pytest.mark.parametrize("call", ["allocate", "pin"])
 def test_whichever_allocation_fails_the_answer_is_the_same(shared_lib, monkeypatch, call):
     a, b, options = normal(20, 32), normal(32, 1100), {"top_k": 2, "metric": "cosine"}
@@ -152,7 +151,6 @@ def test_after_a_fault_even_a_replay_goes_to_the_cpu(lib, monkeypatch):
     assert counters(lib)["gpu_fallbacks"] == 1
 
 
-@thorough
 @emulated
 def test_a_matrix_too_large_for_one_gpu_spreads_over_two(monkeypatch):
     monkeypatch.setenv("EMULATED_DEVICES", "2")
@@ -165,7 +163,6 @@ def test_a_matrix_too_large_for_one_gpu_spreads_over_two(monkeypatch):
         assert (plan.kernel, plan.b.shards_ready, plan.tiles) == ("cuda_scan", plan.b.shards, 2)
 
 
-@thorough
 def test_a_threshold_that_passes_more_than_a_tile_has_room_for(shared_lib):
     a, b = normal(1500, 2), normal(2, 1500)
     found, expected = shared_lib.matmul(a, b, threshold=-9, kernel="cuda"), tilemul.matmul(a, b, threshold=-9)
@@ -173,7 +170,6 @@ def test_a_threshold_that_passes_more_than_a_tile_has_room_for(shared_lib):
     assert all(np.array_equal(getattr(found, x), getattr(expected, x)) for x in ("data", "indices", "indptr"))
 
 
-@thorough
 def test_threads_share_a_gpu(shared_lib):
     corpora = [normal(32, 1100 + extra) for extra in range(2)]
     stored, queries = [shared_lib.put(corpus) for corpus in corpora], normal(24, 1, 32)
@@ -186,7 +182,6 @@ def test_threads_share_a_gpu(shared_lib):
         assert all(pool.map(agrees, range(24)))
 
 
-@thorough
 def test_in_a_forked_child_the_cpu_serves(shared_lib):
     x, weights = normal(300, 300), normal(300, 301)
     stored, context = shared_lib.put(weights), multiprocessing.get_context("fork")

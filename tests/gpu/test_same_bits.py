@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tilemul
-from tests.gpu.device import IS_THOROUGH, thorough
+from tests.gpu.device import IS_THOROUGH
 from tests.gpu.products import assert_same_bits, normal, pieces_of
 from tests.library.test_selection import requests
 from tests.workers.test_scan import KINDS, axes_of, tight_lines, vectors
@@ -125,7 +125,7 @@ def test_selections(shared_lib, request, piece_bytes):
         assert_same_bits(shared_lib, a, b, stored, **options)
 
 
-@examples(3, 120)
+@examples(6, 120)
 @given(
     seed=st.integers(0, 999),
     rows=st.sampled_from([1, 3, 20, 35]),
@@ -186,7 +186,7 @@ def test_no_score_beats_its_bound(shared_lib, seed, dtype, has_exact_copy, kind,
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "euclidean"])
-@pytest.mark.parametrize("rows", [2, 140] if IS_THOROUGH else [2])
+@pytest.mark.parametrize("rows", [2, 140])
 def test_the_scan_rescores_few_columns_and_masks_act_inside_it(
     shared_lib, monkeypatch, searched_again, metric, rows
 ):
@@ -209,7 +209,7 @@ def test_a_list_that_overflows_loses_no_candidate(shared_lib, searched_again, op
     assert searched_again == [1, 2, 3, 29]
 
 
-@pytest.mark.parametrize("k", [5, 300, 1024] if IS_THOROUGH else [5])
+@pytest.mark.parametrize("k", [5, 300, 1024])
 def test_ties_go_to_the_lower_index_across_the_blocks_that_share_a_row(shared_lib, k):
     b = np.random.default_rng(k).integers(-3, 4, (2, 13_000)).astype(np.float32)
     b[0, ::7] = np.nan
@@ -217,13 +217,11 @@ def test_ties_go_to_the_lower_index_across_the_blocks_that_share_a_row(shared_li
     assert_same_bits(shared_lib, np.float32([[1]]), np.arange(5000, dtype=np.float32)[None], "", top_k=k)
 
 
-@thorough
 def test_a_scan_keeps_many(shared_lib, searched_again):
     assert_same_bits(shared_lib, normal(2, 32), normal(32, 160_000), top_k=300)
     assert searched_again == []
 
 
-@thorough
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("options", [{}, {"top_k": 2}], ids=str)
 def test_a_depth_that_is_split(shared_lib, dtype, options):

@@ -11,11 +11,11 @@ from playwright.sync_api import expect
 
 import tilemul
 from tests.clusters import running_cluster
-from tests.end_to_end.test_dashboard import browser, page  # noqa: F401
 from tests.gpu import emulator
-from tests.gpu.device import IS_THOROUGH, emulated, thorough
+from tests.gpu.device import emulated
 from tests.gpu.products import normal, outcome
 from tests.servers import clean_environment, running_server, wait_until
+from tests.system.test_dashboard import browser, page  # noqa: F401
 
 pytestmark = emulated
 SMALL = ("--workers", 1, "--threads", 1)
@@ -23,7 +23,8 @@ SMALL = ("--workers", 1, "--threads", 1)
 
 def environment(**more):
     """Ray does not start under the sanitizers."""
-    return emulator.variables() | {"PYTHONPATH": str(emulator.HERE / "site"), "LD_PRELOAD": "", **more}
+    path = os.pathsep.join(filter(None, [str(emulator.HERE / "site"), os.getenv("PYTHONPATH")]))
+    return emulator.variables() | {"PYTHONPATH": path, "LD_PRELOAD": "", **more}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def fault(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(fault):
-    flags = "--gpus", 2 if IS_THOROUGH else 1, "--gpu-cache-bytes", "5MiB"  # a second one is refused
+    flags = "--gpus", 2, "--gpu-cache-bytes", "5MiB"  # a second one is refused
     with running_server(*SMALL, *flags, env=environment(EMULATED_FAULT=str(fault))) as running:
         yield running
 
@@ -60,8 +61,9 @@ def assert_gpu_computes(tm, a, b, **options):
 
 
 def test_a_worker_keeps_shards_on_its_gpu_and_gives_the_cpus_bits(tm):
-    [worker] = gpu_workers(tm)
+    [worker], [refusal] = gpu_workers(tm), tm.cluster().unused_gpus
     assert (worker.device, worker.kernels) == ("GPU 0: Emulated GPU", ["cuda"])
+    assert (refusal.startswith("GPU 1 of node"), refusal.endswith("lists only 1")) == (True, True)
     for rows in (1, 20):
         assert_gpu_computes(tm, normal(rows, 40), normal(40, 1100), top_k=2)
     assert (tm.cache().misses, tm.cache().hits) == (1, 1)
@@ -70,14 +72,13 @@ def test_a_worker_keeps_shards_on_its_gpu_and_gives_the_cpus_bits(tm):
     assert tm.cache().evictions == 2
 
 
-@thorough
 def test_status_names_the_device(tm):
     command = [sys.executable, "-m", "tilemul_service", "status", "--url", tm.url]
     text = subprocess.check_output(command, env=clean_environment(), text=True)
-    assert ("cuda" in text, "GPU 0: Emulated GPU" in text, "GPU 1 of node" in text) == (True, True, True)
+    for words in ("cuda", "GPU 0: Emulated GPU", "GPU 1 of node", "is not used"):
+        assert words in text
 
 
-@thorough
 def test_so_does_the_dashboard(tm, page):  # noqa: F811
     page.goto(tm.url)
     expect(page.locator("#workers")).to_contain_text("GPU 0: Emulated GPU")
@@ -85,7 +86,6 @@ def test_so_does_the_dashboard(tm, page):  # noqa: F811
     expect(page.locator("#worker-count")).to_contain_text("1 thread and 1 GPU on 1 node")
 
 
-@thorough
 def test_a_collection_is_searched_on_the_gpu_once_that_is_quicker(tm):
     rows, queries, before = normal(9000, 64), normal(400, 64), count(tm, "gpu_products")
     collection = tm.create_collection("rows", dim=64, metric="dot")
@@ -96,7 +96,6 @@ def test_a_collection_is_searched_on_the_gpu_once_that_is_quicker(tm):
     assert count(tm, "gpu_products") > before
 
 
-@thorough
 def test_a_killed_worker_is_replaced_and_its_shards_are_packed_again(tm):
     assert_gpu_computes(tm, normal(2, 30), normal(30, 70))
     [worker] = gpu_workers(tm)
@@ -105,7 +104,6 @@ def test_a_killed_worker_is_replaced_and_its_shards_are_packed_again(tm):
     assert_gpu_computes(tm, normal(2, 30), normal(30, 70))
 
 
-@thorough
 @pytest.mark.parametrize("how", ["fault", "death"])
 def test_the_cpu_takes_over_a_product_whose_gpu_fails(fault, how):
     with (
@@ -127,7 +125,6 @@ def test_the_cpu_takes_over_a_product_whose_gpu_fails(fault, how):
         wait_until(lambda: [x for x in gpu_workers(tm) if x.pid != worker.pid])
 
 
-@thorough
 def test_a_worker_node_adds_its_gpu():
     with running_cluster(2, *SMALL, "--gpus", 1, service_flags=("--gpus", 0), env=environment()) as cluster:
         [worker] = wait_until(lambda: gpu_workers(cluster.tm))

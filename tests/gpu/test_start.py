@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilemul
-from tests.gpu.device import emulated, thorough
+from tests.gpu.device import emulated
 
 
 @emulated
@@ -31,7 +31,6 @@ def test_an_unfit_gpu_leaves_the_work_to_the_cpu(monkeypatch, caplog, variable, 
             lib.matmul([[1.0]], [[1.0]], kernel="cuda")
 
 
-@thorough
 @pytest.mark.parametrize(
     ("before", "reason"),
     [
@@ -53,7 +52,6 @@ def test_without_the_extra_or_a_driver(before, reason):
     assert (done.stdout, reason in done.stderr) == ("[[6]]\n", True)
 
 
-@thorough
 def test_unless_a_gpu_is_asked_for_nothing_of_it_is_loaded():
     code = "import sys, tilemul; tilemul.matmul([[2]], [[3]]); print([x for x in sys.modules if 'cuda' in x])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -7,3 +7,9 @@ import tilemul
 def lib():
     with tilemul.embedded(threads=2) as embedded:
         yield embedded
+
+
+@pytest.fixture
+def placed(lib, ray_tm):
+    """The client for each value of `placement`: the library, or a server with Ray's workers."""
+    return {"auto": lib, "workers": ray_tm}

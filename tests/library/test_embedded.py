@@ -68,7 +68,7 @@ def outcome(call):
         },
     ),
 )
-def test_the_library_the_service_and_the_workers_give_equal_bits(tm, shape, types, form, stored, options):
+def test_the_library_the_service_and_the_workers_give_equal_bits(ray_tm, shape, types, form, stored, options):
     a, b = (9 * normal(*shape[:2])).astype(types[0]), (9 * normal(*shape[1:])).astype(types[1])
     a = {
         "plain": lambda: a,
@@ -82,20 +82,20 @@ def test_the_library_the_service_and_the_workers_give_equal_bits(tm, shape, type
         left, right = (client.put(x) if name in stored else x for name, x in zip("ab", (a, b), strict=True))
         return outcome(lambda: client.matmul(left, right, **options, **more))
 
-    expected = ask(tm)
-    assert ask(tm, placement="workers") == expected
+    expected = ask(ray_tm)
+    assert ask(ray_tm, placement="workers") == expected
     with tilemul.embedded() as lib:
         assert [ask(lib) for _ in range(4)] == [expected] * 4
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 0])
-def test_a_long_product_has_the_services_bits(tm, cache_bytes):
+def test_a_long_product_has_the_services_bits(ray_tm, cache_bytes):
     a, b = normal(5000, 70), normal(70, 4000)
     with tilemul.embedded(cache_bytes=cache_bytes) as lib:
         stored = lib.put(b)
         plan = lib.explain(a, stored)
         assert (plan.placement, plan.tiles > 1, plan.b.cached) == ("embedded", True, cache_bytes is None)
-        assert (a @ stored).tobytes() == tm.matmul(a, b).tobytes()
+        assert (a @ stored).tobytes() == ray_tm.matmul(a, b).tobytes()
 
 
 def test_names_follow_the_servers_rules(tm, lib):

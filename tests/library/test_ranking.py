@@ -12,7 +12,8 @@ from tilemul_workers._ops.top_k import TopK
 @pytest.mark.parametrize(("dtype", "small"), [("bfloat16", 2.0**-10), ("float16", 2.0**-13)])
 @pytest.mark.parametrize("kernel", [None, "numpy"])
 @pytest.mark.parametrize("depth", [2, 70_000])
-def test_scores_are_ranked_before_they_are_rounded(tm, placement, dtype, small, kernel, depth):
+def test_scores_are_ranked_before_they_are_rounded(placed, placement, dtype, small, kernel, depth):
+    tm = placed[placement]
     query, corpus = np.zeros((1, depth), dtype), np.zeros((2, depth), dtype)
     query[:, [0, -1]], corpus[:, [0, -1]] = 1, [[1, small], [1, 2 * small]]
     stored = tm.put(corpus).T

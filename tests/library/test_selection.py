@@ -90,8 +90,8 @@ def test_a_selection_is_a_mask_and_a_stable_sort_of_the_product(request):
 
 @settings(max_examples=120)
 @given(request=requests([None]), placement=st.sampled_from(["auto", "workers"]))
-def test_so_it_is_through_http_and_on_the_workers(tm, request, placement):
-    check(tm, request, placement=placement)
+def test_so_it_is_through_http_and_on_the_workers(ray_tm, request, placement):
+    check(ray_tm, request, placement=placement)
 
 
 @settings(max_examples=40)
@@ -100,11 +100,11 @@ def test_so_it_is_through_http_and_on_the_workers(tm, request, placement):
     dtype=st.sampled_from(["float32", "float64", "float16", "int8", "int64"]),
     depth=st.sampled_from([1, 300, 66_000]),
 )
-def test_metrics_have_the_same_bits_everywhere_and_scipys_values(tm, metric, dtype, depth):
+def test_metrics_have_the_same_bits_everywhere_and_scipys_values(ray_tm, metric, dtype, depth):
     a, b = (3 * normal(5, depth)).astype(dtype), (3 * normal(19, depth)).astype(dtype)
     b[0], b[1] = a[0], 0
     out = {"metric": metric, "out_dtype": "float32" if dtype == "float16" else None}
-    found = tm.matmul(a, b.T, placement="workers", **out)
+    found = ray_tm.matmul(a, b.T, placement="workers", **out)
     for kernel in families()[:-1]:
         assert bits(tilemul.matmul(a, b.T, kernel=kernel, **out)) == bits(found)
     assert bits(tilemul.matmul(b, a.T, cache_a="always", **out).T) == bits(found)
@@ -119,9 +119,9 @@ def test_metrics_have_the_same_bits_everywhere_and_scipys_values(tm, metric, dty
             found[0, 0] == 0 if metric == "euclidean" else (found[:, 1] == 0).all() and abs(found).max() <= 1
         )
         options = {"top_k": 3, "metric": metric, "allow": np.arange(19) % 3 > 0}
-        scores, final = unrounded(tm, a, b.T, options)
+        scores, final = unrounded(ray_tm, a, b.T, options)
         assert_selects(
-            tm.matmul(a, tm.put(b).T, **options), scores, final, candidates(scores, options), options
+            ray_tm.matmul(a, ray_tm.put(b).T, **options), scores, final, candidates(scores, options), options
         )
 
 
@@ -195,15 +195,15 @@ def test_requests_with_different_masks_merge(lib):
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "euclidean"])
 @pytest.mark.parametrize("pairs", ["all", "off_diagonal", "upper"])
-def test_a_matrix_against_itself_computes_each_pair_once(tm, metric, pairs):
+def test_a_matrix_against_itself_computes_each_pair_once(ray_tm, metric, pairs):
     x = normal(2500, 32)
-    stored, scores = tm.put(x), tm.matmul(x, x.T, metric=metric)
+    stored, scores = ray_tm.put(x), ray_tm.matmul(x, x.T, metric=metric)
     options = {
         "metric": metric,
         "pairs": pairs,
         "threshold": {"dot": 18, "cosine": 0.5, "euclidean": 5}[metric],
     }
-    for client, left in [(tm, stored), (tm, x), (tilemul, x)]:
+    for client, left in [(ray_tm, stored), (ray_tm, x), (tilemul, x)]:
         found = client.matmul(left, left.T, **options, **{"placement": "workers"} if left is stored else {})
         assert_selects(found, scores, scores, candidates(scores, options), options)
 

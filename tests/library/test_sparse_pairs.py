@@ -88,9 +88,9 @@ def test_every_combination_on_every_family(lib, monkeypatch, prunes):
     assert sum("pruned" in kernel for kernel in kernels) in (range(40, len(kernels)) if prunes else [0])
 
 
-def test_through_http_and_on_workers(tm):
+def test_through_http_and_on_workers(ray_tm):
     ways = [{}, {"placement": "workers"}]
-    kernels = [kernel for seed in range(16) for kernel in check(tm, seed, ways, columns=(70, 900, 900))]
+    kernels = [kernel for seed in range(16) for kernel in check(ray_tm, seed, ways, columns=(70, 900, 900))]
     assert {kernel.split("_")[-2] for kernel in kernels} == {"postings", "pruned"}
 
 

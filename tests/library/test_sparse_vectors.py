@@ -94,9 +94,9 @@ def test_crowded_lines_are_shared_among_threads(lib):
 
 
 @pytest.mark.parametrize("columns", [1, 3])
-def test_the_workers_share_the_bands_and_give_the_same_bits(tm, columns):
+def test_the_workers_share_the_bands_and_give_the_same_bits(ray_tm, columns):
     matrix = scipy.sparse.vstack([stencil(150), scattered(7001, 22_500, 90_000)], format="csr")
-    stored, x = tm.put(matrix), vectors(22_500, columns)
-    plan = tm.explain(stored, x, placement="workers")
-    assert (plan.a.layout, plan.tiles >= len(tm.cluster().workers)) == ("float64 bands", True)
-    same_bits(tm.matmul(stored, x, placement="workers"), tm.matmul(matrix, x))
+    stored, x = ray_tm.put(matrix), vectors(22_500, columns)
+    plan = ray_tm.explain(stored, x, placement="workers")
+    assert (plan.a.layout, plan.tiles >= len(ray_tm.cluster().workers)) == ("float64 bands", True)
+    same_bits(ray_tm.matmul(stored, x, placement="workers"), ray_tm.matmul(matrix, x))

@@ -37,6 +37,13 @@ def http(server):
         yield client
 
 
+@pytest.fixture(scope="module")
+def ray_http(ray_server):
+    with connect(ray_server) as client:
+        put(client, "jobs-w", W)
+        yield client
+
+
 def test_a_job_gives_its_result_in_parts_until_that_is_freed(http):
     location = submit(http, **ON_WORKERS)
     job = ended(http, location)
@@ -92,11 +99,11 @@ def test_a_failed_job_keeps_its_error(http):
     assert problem(http.get(f"{location}/result"), 422, "result-overflow") == job["error"]["detail"]
 
 
-def test_the_trace_shows_each_tile_on_its_worker(http):
-    location = submit(http, **ON_WORKERS)
-    ended(http, location)
-    spans = [event for event in http.get(f"{location}/trace").json()["traceEvents"] if event["ph"] == "X"]
-    workers = {worker["name"] for worker in http.get("/v1/cluster").json()["workers"]}
+def test_the_trace_shows_each_tile_on_its_worker(ray_http):
+    location = submit(ray_http, **ON_WORKERS)
+    ended(ray_http, location)
+    spans = [event for event in ray_http.get(f"{location}/trace").json()["traceEvents"] if event["ph"] == "X"]
+    workers = {worker["name"] for worker in ray_http.get("/v1/cluster").json()["workers"]}
     assert {"queue", "tile"} <= {span["name"] for span in spans}
     assert all(span["args"]["lane"] in workers for span in spans if span["name"] == "tile")
 
@@ -113,17 +120,17 @@ def test_events_follow_a_job_to_its_end(http):
     problem(http.get(f"{location}/result"), 409, "job-cancelled")
 
 
-def test_a_delete_does_not_break_queued_jobs_and_one_of_them_can_be_cancelled(http):
+def test_a_delete_does_not_break_queued_jobs_and_one_of_them_can_be_cancelled(ray_http):
     w = whole_numbers(5, 7, seed=203)
-    put(http, "jobs-doomed", w)
-    with workers_suspended(http):
-        running = [submit(http, **ON_WORKERS) for _ in range(8)]
-        queued, unwanted = (submit(http, params={"b": "jobs-doomed"}, content=npy(X)) for _ in range(2))
-        assert http.delete("/v1/matrices/jobs-doomed").status_code == 204
-        assert http.delete(unwanted).json()["state"] == "cancelled"
-        assert http.get(queued).json()["state"] == "queued"
-    assert {ended(http, location)["state"] for location in [*running, queued]} == {"succeeded"}
-    np.testing.assert_array_equal(array_of(http.get(f"{queued}/result")), X @ w)
+    put(ray_http, "jobs-doomed", w)
+    with workers_suspended(ray_http):
+        running = [submit(ray_http, **ON_WORKERS) for _ in range(8)]
+        queued, unwanted = (submit(ray_http, params={"b": "jobs-doomed"}, content=npy(X)) for _ in range(2))
+        assert ray_http.delete("/v1/matrices/jobs-doomed").status_code == 204
+        assert ray_http.delete(unwanted).json()["state"] == "cancelled"
+        assert ray_http.get(queued).json()["state"] == "queued"
+    assert {ended(ray_http, location)["state"] for location in [*running, queued]} == {"succeeded"}
+    np.testing.assert_array_equal(array_of(ray_http.get(f"{queued}/result")), X @ w)
 
 
 def test_an_idempotency_key_makes_one_job(http):
@@ -137,16 +144,16 @@ def test_an_idempotency_key_makes_one_job(http):
     assert "Idempotency-Key" in problem(other, 422, "invalid-request")
 
 
-def test_a_waiting_product_becomes_a_job_only_when_it_runs_long(http):
-    quick = http.post("/v1/matmul", **ON_WORKERS, headers={"Prefer": "respond-async, wait=100"})
+def test_a_waiting_product_becomes_a_job_only_when_it_runs_long(ray_http):
+    quick = ray_http.post("/v1/matmul", **ON_WORKERS, headers={"Prefer": "respond-async, wait=100"})
     np.testing.assert_array_equal(array_of(quick), X @ W)
     headers = {"Prefer": "respond-async, wait=0.1", "Idempotency-Key": "jobs-adopted"}
-    with workers_suspended(http):
-        first, retry = (http.post("/v1/matmul", **ON_WORKERS, headers=headers) for _ in range(2))
+    with workers_suspended(ray_http):
+        first, retry = (ray_http.post("/v1/matmul", **ON_WORKERS, headers=headers) for _ in range(2))
     location = first.headers["location"]
     assert (first.status_code, retry.headers["location"]) == (202, location)
-    job_in(http, location, "succeeded")
-    np.testing.assert_array_equal(array_of(http.get(f"{location}/result")), X @ W)
+    job_in(ray_http, location, "succeeded")
+    np.testing.assert_array_equal(array_of(ray_http.get(f"{location}/result")), X @ W)
 
 
 def test_a_product_that_is_sure_to_run_long_is_a_job_at_once(http):

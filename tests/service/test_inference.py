@@ -10,7 +10,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.servers import running_server
+from tests.servers import local_server
 from tests.wire import connect, put, whole_numbers
 
 LENGTH = "Inference-Header-Content-Length"
@@ -39,7 +39,7 @@ def client(server, http):
 @pytest.fixture(scope="module")
 def guarded():
     limits = "--max-json-bytes", 4096, "--max-body-bytes", 1_000_000
-    with running_server("--workers", 1, "--api-key", KEY, *limits) as server, connect(server, KEY) as http:
+    with local_server("--api-key", KEY, *limits) as server, connect(server, KEY) as http:
         put(http, "oip-weights", WEIGHTS)
         yield server, http
 

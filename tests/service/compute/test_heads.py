@@ -13,25 +13,25 @@ CORPUS, QUERIES = embeddings(LINES), embeddings(6, seed=1)
 
 
 @pytest.mark.parametrize("placement", ["auto", "workers"])
-def test_searches_bring_heads_wherever_they_run(tm, placement):
+def test_searches_bring_heads_wherever_they_run(ray_tm, placement):
     corpus, options = CORPUS + (placement == "auto"), {"top_k": 5, "placement": placement}
-    stored = tm.put(corpus)
-    search_until(tm, QUERIES, stored.T, lambda plan: head_share(plan) > 50, **options)
-    found, expected = tm.matmul(QUERIES, stored.T, **options), tilemul.topk(QUERIES, corpus.T, 5)
+    stored = ray_tm.put(corpus)
+    search_until(ray_tm, QUERIES, stored.T, lambda plan: head_share(plan) > 50, **options)
+    found, expected = ray_tm.matmul(QUERIES, stored.T, **options), tilemul.topk(QUERIES, corpus.T, 5)
     assert [x.tobytes() for x in found] == [x.tobytes() for x in expected]
     assert (
-        tm.matmul(QUERIES, stored.T, placement=placement).tobytes()
+        ray_tm.matmul(QUERIES, stored.T, placement=placement).tobytes()
         == tilemul.matmul(QUERIES, corpus.T).tobytes()
     )
-    assert "heads" in tm.explain(QUERIES, stored.T, placement=placement).b.layout
+    assert "heads" in ray_tm.explain(QUERIES, stored.T, placement=placement).b.layout
     stored.delete()
 
 
-def test_a_collection_gets_heads_and_stays_exact_through_writes(tm, server):
-    docs, corpus = tm.create_collection("headed", dim=DEPTH), CORPUS.copy()
+def test_a_collection_gets_heads_and_stays_exact_through_writes(ray_tm, ray_server):
+    docs, corpus = ray_tm.create_collection("headed", dim=DEPTH), CORPUS.copy()
     docs.upsert(range(LINES), corpus, metadata=[{"odd": row % 2} for row in range(LINES)])
-    before, stop = metric(server.url, "tilemul_headed_shards_total"), time.monotonic() + 60
-    while metric(server.url, "tilemul_headed_shards_total") == before:
+    before, stop = metric(ray_server.url, "tilemul_headed_shards_total"), time.monotonic() + 60
+    while metric(ray_server.url, "tilemul_headed_shards_total") == before:
         docs.search(QUERIES[0], k=5)
         assert time.monotonic() < stop
     corpus[:6] = QUERIES + 0.01 * corpus[:6]

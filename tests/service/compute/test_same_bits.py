@@ -43,12 +43,12 @@ def cramped(tmp_path_factory):
         }
     ),
 )
-def test_kernels_workers_traversals_caches_and_batches_agree(tm, cramped, shape, dtype, options):
+def test_kernels_workers_traversals_caches_and_batches_agree(ray_tm, cramped, shape, dtype, options):
     a, b, bias = normal(*shape[:2], dtype=dtype), normal(*shape[1:], dtype=dtype), normal(shape[2])
-    expected = tm.matmul(a, b, bias=bias)
-    for client in (tm, cramped, cramped):
+    expected = ray_tm.matmul(a, b, bias=bias)
+    for client in (ray_tm, cramped, cramped):
         assert client.matmul(a, b, bias=bias, **options).tobytes() == expected.tobytes()
-    assert tm.matmul(a[-1], b, bias=bias, **options).tobytes() == expected[-1].tobytes()
+    assert ray_tm.matmul(a[-1], b, bias=bias, **options).tobytes() == expected[-1].tobytes()
 
 
 def test_operands_larger_than_the_cache_stream_without_emptying_it(tm, cramped):
@@ -86,16 +86,18 @@ def test_deep_bytes_are_exact(tm):
 
 
 @pytest.mark.parametrize("side", ["a", "b"])
-def test_concurrent_requests_keep_their_own_bits_and_errors(tm, side):
+def test_concurrent_requests_keep_their_own_bits_and_errors(ray_tm, side):
     weights = np.random.default_rng(0).integers(-128, 128, (4096, 4096), np.int8)
-    stored, rows = tm.put(weights), np.random.default_rng(1).integers(0, 3, (96, 4096), np.uint8)
+    stored, rows = ray_tm.put(weights), np.random.default_rng(1).integers(0, 3, (96, 4096), np.uint8)
     rows[::16] = 255
     bias = 2**31 - 1 - 100_000  # only the large rows overflow
 
     def ask(row):
         try:
             return (
-                tm.matmul(row, stored, bias=bias) if side == "a" else tm.matmul(stored.T, row, bias=bias)
+                ray_tm.matmul(row, stored, bias=bias)
+                if side == "a"
+                else ray_tm.matmul(stored.T, row, bias=bias)
             ).tolist()
         except tilemul.ResultOverflowError:
             return None

@@ -23,12 +23,17 @@ def test_keywords_are_flags_variables_are_ignored_and_close_ends_every_process(t
     monkeypatch.chdir(tmp_path)
     Path("click.py").write_text("raise SystemExit('the folder of the caller was imported from')")
     others = set(psutil.Process().children(recursive=True))
-    with tilemul.local(workers=1, threads=1, data_dir=tmp_path / "data", api_key="open sesame") as tm:
+    keys = {"api_key": "open sesame", "read_key": 'read "sesame"'}
+    with tilemul.local(workers=1, threads=1, data_dir=tmp_path / "data", **keys) as tm:
         assert tm.matmul([[2.0]], tm.put([[3.0]], "kept")).tolist() == [[6.0]]
         [worker] = tm.cluster().workers
         processes = set(psutil.Process().children(recursive=True)) - others
         assert worker.pid in {process.pid for process in processes}
         assert not any("sesame" in " ".join(process.cmdline()) for process in alive(processes))
+        of_ray = [process for process in alive(processes) if process.parent() in processes]
+        assert not any("sesame" in str(process.environ()) for process in of_ray)
+        with tilemul.Client(tm.url, api_key=keys["read_key"]) as reader:
+            assert reader.submit([[2]], [[3]]).result().tolist() == [[6]]
         with tilemul.Client(tm.url) as stranger, pytest.raises(tilemul.UnauthorizedError):
             stranger.matrices()
     assert not alive(processes)

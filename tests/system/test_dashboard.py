@@ -7,12 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from datetime import datetime
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import clean_environment, running_server, wait_until
+from tests.servers import clean_environment, local_server, wait_until
 from tests.wire import (
     connect,
     ended,
@@ -221,21 +222,22 @@ def test_running_jobs_stay_listed_and_the_counts_match_the_rows(page, server, ht
 def test_slowness_and_failures_are_told_apart_and_stay_in_sight(page, server, http):
     location = submit(http, json={"a": [[1]], "b": [[2]]})
     ended(http, location)
-    page.clock.install()
+    page.clock.install(time=0)
+    page.clock.pause_at(datetime.now())  # the page's time now passes only in `run_for`
     page.route("**/trace", lambda route: route.abort())
     page.set_viewport_size({"width": 390, "height": 300})
     page.goto(server.url)
     status = page.locator("#status")
     expect(page.locator("#job .notice")).to_contain_text("Cannot load this job's trace")
     expect(status).to_contain_text("Ready")
+    held = []
+    page.route("**/overview?*", lambda route: held.append(route))
     page.unroute("**/trace")
+    page.clock.run_for(1000)
     expect(page.locator("#tiles")).to_be_visible()
     expect(page.locator("#job .notice")).to_have_count(0)
 
-    held = []
-    page.clock.pause_at(page.evaluate("Date.now()") / 1e3 + 6)  # too soon to time a request out
-    page.route("**/overview?*", lambda route: held.append(route))
-    wait_until(lambda: held or page.clock.run_for(100))
+    wait_until(lambda: page.evaluate("0") or held)
     page.clock.run_for(10_000)  # one reply takes ten seconds
     expect(status).to_have_text("Slow")
     held.pop().continue_()
@@ -322,7 +324,7 @@ def run_hint(page, panel, folder):
 
 def test_from_a_locked_empty_server_to_one_that_is_gone(page, tmp_path):
     with (
-        running_server("--workers", 1, "--api-key", KEY, "--read-key", READ_KEY) as server,
+        local_server("--api-key", KEY, "--read-key", READ_KEY) as server,
         connect(server) as http,
     ):
         assert http.get("/dashboard/overview").status_code == 401

@@ -24,7 +24,8 @@ def sparse_whole(shape, dtype, density=0.2):
     flags=st.fixed_dictionaries(dict.fromkeys(["left", "stored", "transposed", "top_k"], st.booleans())),
     placement=st.sampled_from(["auto", "workers"]),
 )
-def test_sparse_on_either_side(tm, shape, width, form, types, flags, placement):
+def test_sparse_on_either_side(placed, shape, width, form, types, flags, placement):
+    tm = placed[placement]
     full, dense = sparse_whole(shape, types[0]), sparse_whole((shape[1], width), types[1], 1)
     expected = full.astype(int) @ dense.astype(int) + np.arange(width)
     sparse = getattr(scipy.sparse, form)(full.T if flags["transposed"] == flags["left"] else full)
@@ -44,50 +45,51 @@ def test_sparse_on_either_side(tm, shape, width, form, types, flags, placement):
         assert tm.matmul(*operands, **options).tolist() == expected.tolist()
 
 
-def test_a_huge_sparse_matrix_is_never_densified_and_its_form_is_cached(tm):
+def test_a_huge_sparse_matrix_is_never_densified_and_its_form_is_cached(lib):
     size = 300_000
-    shift = tm.put(scipy.sparse.eye_array(size, k=1, dtype=np.float32))
+    shift = lib.put(scipy.sparse.eye_array(size, k=1, dtype=np.float32))
     x = np.arange(size, dtype=np.float32)
     assert np.array_equal(shift @ x, np.append(x[1:], 0))
     assert np.array_equal(x @ shift, np.append(0, x[:-1]))
-    assert tm.explain(x, shift).b.shards_ready == tm.explain(shift, x).a.shards_ready == 1
+    assert lib.explain(x, shift).b.shards_ready == lib.explain(shift, x).a.shards_ready == 1
 
 
-def test_tiles_balance_by_entries(tm):
+def test_tiles_balance_by_entries(ray_tm):
     counts = [2000] * 200 + [1] * 20_000
     indices = np.concatenate([np.arange(count) for count in counts])
     skewed = scipy.sparse.csr_array(
         (np.ones(len(indices), np.float32), indices, np.append(0, np.cumsum(counts)))
     )
     dense = np.ones((2000, 9), np.float32)
-    extents = tm.explain(skewed, dense, placement="workers").tile_extents
+    extents = ray_tm.explain(skewed, dense, placement="workers").tile_extents
     entries = [sum(counts[top:bottom]) for top, bottom, _, _ in extents]
-    assert len(entries) >= len(tm.cluster().workers)
+    assert len(entries) >= len(ray_tm.cluster().workers)
     assert max(entries) < 1.3 * sum(counts) / len(entries)
-    assert tm.matmul(skewed, dense, placement="workers")[:, 7].tolist() == counts
+    assert ray_tm.matmul(skewed, dense, placement="workers")[:, 7].tolist() == counts
 
 
-def test_duplicates_are_summed_without_wrapping(tm):
+def test_duplicates_are_summed_without_wrapping(lib):
     twice = scipy.sparse.coo_array((np.uint8([200, 100]), ([0, 0], [0, 0])), shape=(1, 1))
-    assert tm.matmul(twice, np.uint8([[2]])).tolist() == [[600]]
+    assert lib.matmul(twice, np.uint8([[2]])).tolist() == [[600]]
 
 
-def test_a_sparse_matrix_meets_each_item_of_a_stack(tm):
+def test_a_sparse_matrix_meets_each_item_of_a_stack(lib):
     full, stack = sparse_whole((5, 6), "float64"), sparse_whole((3, 6, 5), "float64", 1)
-    assert np.array_equal(tm.matmul(scipy.sparse.csr_array(full), stack), full @ stack)
-    assert np.array_equal(tm.matmul(stack, scipy.sparse.csr_array(full)), stack @ full)
+    assert np.array_equal(lib.matmul(scipy.sparse.csr_array(full), stack), full @ stack)
+    assert np.array_equal(lib.matmul(stack, scipy.sparse.csr_array(full)), stack @ full)
 
 
-def test_what_sparse_products_refuse(tm):
+def test_what_sparse_products_refuse(lib):
     eye = scipy.sparse.eye_array(2, dtype=np.int8)
     with pytest.raises(tilemul.InvalidRequestError, match="no zero points"):
-        tm.matmul(eye, np.ones((2, 2), np.int8), b_zero_point=1)
+        lib.matmul(eye, np.ones((2, 2), np.int8), b_zero_point=1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("placement", ["auto", "workers"])
 @pytest.mark.parametrize("largest", [True, False])
-def test_a_stored_corpus_is_scanned_in_8_bits_with_the_plain_scans_answer(tm, dtype, placement, largest):
+def test_a_stored_corpus_is_scanned_in_8_bits_with_the_plain_scans_answer(placed, dtype, placement, largest):
+    tm = placed[placement]
     random = np.random.default_rng(0)
     corpus, queries = (
         random.standard_normal((9000, 48)).astype(dtype),
@@ -104,26 +106,26 @@ def test_a_stored_corpus_is_scanned_in_8_bits_with_the_plain_scans_answer(tm, dt
     assert values.tobytes() == np.take_along_axis(full, order, axis=1).tobytes()
 
 
-def test_a_negative_scale_takes_the_plain_scan(tm):
+def test_a_negative_scale_takes_the_plain_scan(lib):
     stored, query = (
-        tm.put(np.arange(32 * 600, dtype=np.float32).reshape(32, 600)),
+        lib.put(np.arange(32 * 600, dtype=np.float32).reshape(32, 600)),
         np.ones((1, 32), np.float32),
     )
-    plan = tm.explain(query, stored, top_k=1, scale=-1)
+    plan = lib.explain(query, stored, top_k=1, scale=-1)
     assert plan.rejected["portable_scan"] == "a scale is not positive and finite"
-    assert tm.topk(query, stored, 1, scale=-1)[1].tolist() == [[0]]
+    assert lib.topk(query, stored, 1, scale=-1)[1].tolist() == [[0]]
 
 
-def test_top_k_of_a_matrix_times_a_vector_ranks_its_rows(tm):
-    values, indices = tm.topk(tm.put(np.float32([[1], [5], [3]])), np.float32([2]), 9)
+def test_top_k_of_a_matrix_times_a_vector_ranks_its_rows(lib):
+    values, indices = lib.topk(lib.put(np.float32([[1], [5], [3]])), np.float32([2]), 9)
     assert (values.tolist(), indices.tolist()) == ([10, 6, 2], [1, 2, 0])
 
 
-def test_top_k_memory_does_not_grow_with_the_product(tm):
+def test_top_k_memory_does_not_grow_with_the_product(lib):
     line = np.arange(300_000, dtype=np.float32)[:, None]
-    assert tm.explain(line, line.T, top_k=2).memory_bytes < 64 << 20  # the product would take 335 GiB
+    assert lib.explain(line, line.T, top_k=2).memory_bytes < 64 << 20  # the product would take 335 GiB
 
 
-def test_the_numpy_kernel_gets_top_k_in_small_tiles_since_it_sorts_them_whole(tm):
-    plan = tm.explain(np.ones((1000, 4)), np.ones((4, 100_000)), top_k=5, kernel="numpy")
+def test_the_numpy_kernel_gets_top_k_in_small_tiles_since_it_sorts_them_whole(lib):
+    plan = lib.explain(np.ones((1000, 4)), np.ones((4, 100_000)), top_k=5, kernel="numpy")
     assert max((bottom - top) * (right - left) for top, bottom, left, right in plan.tile_extents) < 2e6

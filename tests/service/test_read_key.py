@@ -5,12 +5,11 @@ import json
 import re
 
 import numpy as np
-import psutil
 import pydantic
 import pytest
 
 import tilemul
-from tests.servers import running_server, wait_until
+from tests.servers import local_server, wait_until
 from tests.wire import connect, ended, endless_product, npy, problem, put, submit, whole_numbers
 from tilemul._contract.errors import ForbiddenError
 from tilemul_service._http.access import Access
@@ -46,23 +45,21 @@ OPEN = {
 
 @pytest.fixture(scope="module")
 def earlier_jobs(tmp_path_factory):
-    """A data folder with a job of each key, from a private server that has ended."""
+    """A data folder with a job of each key, from a server that has ended."""
     folder = tmp_path_factory.mktemp("data")
-    others = set(psutil.Process().children(recursive=True))
-    with tilemul.local(workers=1, data_dir=folder, api_key=API_KEY, read_key=READ_KEY) as tm:
-        with tilemul.Client(tm.url, api_key=READ_KEY) as reader:
-            jobs = [client.submit([[2]], [[3]]) for client in (tm, reader)]
-            assert [job.result().tolist() for job in jobs] == [[[6]], [[6]]]
-        processes = set(psutil.Process().children(recursive=True)) - others
-        shown = [" ".join(process.cmdline()) for process in processes]
-        shown += [str(process.environ()) for process in processes if process.parent() in processes]
-        assert [text for text in shown if API_KEY in text] == []  # which the read key contains too
+    with (
+        local_server(data_dir=folder, env=KEYS) as server,
+        tilemul.Client(server.url, api_key=API_KEY) as owner,
+        tilemul.Client(server.url, api_key=READ_KEY) as reader,
+    ):
+        jobs = [client.submit([[2]], [[3]]) for client in (owner, reader)]
+        assert [job.result().tolist() for job in jobs] == [[[6]], [[6]]]
     return folder, [f"/v1/jobs/{job.id}" for job in jobs]
 
 
 @pytest.fixture(scope="module")
 def keyed(earlier_jobs):
-    with running_server("--workers", 1, data_dir=earlier_jobs[0], env=KEYS) as server:
+    with local_server(data_dir=earlier_jobs[0], env=KEYS) as server:
         yield server
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.end_to_end.test_dashboard import PATIENCE_MS, browser  # noqa: F401 - a fixture
+from tests.system.test_dashboard import PATIENCE_MS, browser  # noqa: F401 - a fixture
 from tests.wire import connect
 
 TINY = {"a": [[2]], "b": [[3]]}

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.servers import clean_environment, running_server
+from tests.servers import clean_environment, local_server
 from tests.wire import connect, put, raw_socket
 
 SABOTAGED = """
@@ -37,7 +37,7 @@ def test_a_fault_of_its_own(tmp_path, fault, code, words):
 
 
 def test_a_stored_file_that_is_cut_short_while_it_is_read():
-    with running_server("--workers", 1) as server, connect(server) as http, raw_socket(server) as client:
+    with local_server() as server, connect(server) as http, raw_socket(server) as client:
         put(http, "w", np.random.default_rng(0).random((4000, 1000)))  # as JSON, more than sockets can hold
         client.sendall(b"GET /v1/matrices/w/data HTTP/1.1\r\nAccept: application/json\r\n\r\n")
         assert client.recv(12) == b"HTTP/1.1 200"

@@ -95,7 +95,7 @@ def test_a_lost_shard_is_packed_again():
         ("always", [1, 9, 300]),
     ],
 )
-def test_policies_go_by_the_other_sides_width(tm, side, policy, cached_at_widths):
+def test_policies_go_by_the_other_sides_width(lib, side, policy, cached_at_widths):
     for width in (1, 9, 300):
         own = (
             np.random.default_rng([width, *policy.encode(), ord(side)])
@@ -104,31 +104,31 @@ def test_policies_go_by_the_other_sides_width(tm, side, policy, cached_at_widths
         )
         other = np.ones((width, 50), np.float32)
         a, b = (own, other.T) if side == "a" else (other, own)
-        before = tm.cache()
+        before = lib.cache()
         for _ in range(2):
-            assert np.array_equal(tm.matmul(a, b, **{f"cache_{side}": policy}), a @ b)
-        after, cached = tm.cache(), width in cached_at_widths
+            assert np.array_equal(lib.matmul(a, b, **{f"cache_{side}": policy}), a @ b)
+        after, cached = lib.cache(), width in cached_at_widths
         assert (after.misses - before.misses, after.hits - before.hits) == (cached, cached)
 
 
-def test_a_square_matrix_and_its_transpose_are_cached_apart(tm):
+def test_a_square_matrix_and_its_transpose_are_cached_apart(lib):
     square, x = np.arange(1600.0).reshape(40, 40), np.eye(40)
-    stored = tm.put(square)
+    stored = lib.put(square)
     for _ in range(2):
         assert np.array_equal(x @ stored, square)
         assert np.array_equal(x @ stored.T, square.T)
         assert np.array_equal(stored @ stored.T, square @ square.T)
 
 
-def test_zero_points_that_shape_the_packed_bytes_are_in_the_key(tm):
-    stored, x = tm.put(np.full((3, 20), 1000, np.int16)), np.ones((1, 3), np.float32)
-    assert [tm.matmul(x, stored, b_zero_point=zero)[0, 0] for zero in (0, 1, 999)] == [3000, 2997, 3]
+def test_zero_points_that_shape_the_packed_bytes_are_in_the_key(lib):
+    stored, x = lib.put(np.full((3, 20), 1000, np.int16)), np.ones((1, 3), np.float32)
+    assert [lib.matmul(x, stored, b_zero_point=zero)[0, 0] for zero in (0, 1, 999)] == [3000, 2997, 3]
 
 
-def test_explain_computes_and_caches_nothing(tm):
-    stored, x = tm.put(np.full((70, 90), 3.0)), np.ones((2, 70))
-    before = tm.cache()
-    assert tm.explain(x, stored).b.shards_ready == 0
-    assert tm.cache() == before
+def test_explain_computes_and_caches_nothing(lib):
+    stored, x = lib.put(np.full((70, 90), 3.0)), np.ones((2, 70))
+    before = lib.cache()
+    assert lib.explain(x, stored).b.shards_ready == 0
+    assert lib.cache() == before
     x @ stored
-    assert tm.explain(x, stored).b.shards_ready == 1
+    assert lib.explain(x, stored).b.shards_ready == 1

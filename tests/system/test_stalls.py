@@ -52,10 +52,11 @@ def site(tmp_path_factory):
     path = os.pathsep.join(filter(None, [str(hooks), os.getenv("PYTHONPATH")]))
     # -P, as the `tilemul` command has no current folder on its own path either.
     start = ["unshare", "--mount", "sh", "-c", _SURROUNDINGS, folder, sys.executable, "-P"]
+    program = [*start, "-m", "tilemul_service"]
     with (
         network(1) as (host,),
         host.entered(),
-        running_server("--deadline-seconds", 3, env={"PYTHONPATH": path}, python=start) as server,
+        running_server("--deadline-seconds", 3, env={"PYTHONPATH": path}, program=program) as server,
         tilemul.Client(server.url, retries=0) as tm,
     ):
         yield SimpleNamespace(server=server, tm=tm, folder=folder, hooks=hooks)

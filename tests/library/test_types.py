@@ -19,12 +19,12 @@ def exact(a, b):
 
 
 @pytest.mark.parametrize("stored", ["a", "b"])
-def test_every_pair_of_types_multiplies(tm, stored):
+def test_every_pair_of_types_multiplies(lib, stored):
     random = np.random.default_rng(0)
     a, b = random.integers(0, 4, (5, 9)), random.integers(0, 4, (9, 18))
     for left, right in itertools.product(DTYPES, DTYPES):
         x, y = a.astype(left), b.astype(right)
-        result = tm.matmul(x, y, **{f"cache_{stored}": "always"})
+        result = lib.matmul(x, y, **{f"cache_{stored}": "always"})
         assert result.astype(int).tolist() == (x.astype(int) @ y.astype(int)).tolist(), (left, right)
 
 
@@ -42,9 +42,9 @@ def test_every_pair_of_types_multiplies(tm, stored):
         ("float32", "int32", "float64"),
     ],
 )
-def test_default_result_types(tm, a, b, expected):
-    assert tm.matmul(np.ones((1, 1), a), np.ones((1, 1), b)).dtype == expected
-    assert tm.matmul(np.ones((1, 1), b), np.ones((1, 1), a)).dtype == expected
+def test_default_result_types(lib, a, b, expected):
+    assert lib.matmul(np.ones((1, 1), a), np.ones((1, 1), b)).dtype == expected
+    assert lib.matmul(np.ones((1, 1), b), np.ones((1, 1), a)).dtype == expected
 
 
 @pytest.mark.parametrize("kernel", families())
@@ -55,7 +55,7 @@ def test_default_result_types(tm, a, b, expected):
     zero_points=st.tuples(st.booleans(), st.booleans()),
     wide=st.sampled_from("ab"),
 )
-def test_integers_are_exact_or_refused(tm, kernel, types, bits, zero_points, wide):
+def test_integers_are_exact_or_refused(lib, kernel, types, bits, zero_points, wide):
     random = np.random.default_rng(bits)
 
     def extremes(side, shape):
@@ -74,15 +74,16 @@ def test_integers_are_exact_or_refused(tm, kernel, types, bits, zero_points, wid
         "b_zero_point": b_zero if zero_points[1] else None,
     }
     if expected.min() >= -(2**63) and expected.max() < 2**63:
-        assert tm.matmul(a, b, **options).tolist() == expected.tolist()
+        assert lib.matmul(a, b, **options).tolist() == expected.tolist()
     else:
         with pytest.raises(tilemul.ResultOverflowError, match="overflows int64"):
-            tm.matmul(a, b, **options)
+            lib.matmul(a, b, **options)
 
 
 @pytest.mark.parametrize("kernel", families())
 @pytest.mark.parametrize("placement", ["auto", "workers"])
-def test_an_int32_overflow_names_the_way_out(tm, kernel, placement):
+def test_an_int32_overflow_names_the_way_out(placed, kernel, placement):
+    tm = placed[placement]
     a, b, options = (
         np.full((2, 33026), 255, np.uint8),
         np.full((33026, 17), 255, np.uint8),
@@ -94,15 +95,15 @@ def test_an_int32_overflow_names_the_way_out(tm, kernel, placement):
 
 
 @pytest.mark.parametrize("kernel", families())
-def test_row_zero_points(tm, kernel):
+def test_row_zero_points(lib, kernel):
     a, b = np.tile(np.uint8([[5, 6], [9, 12]]), (5, 1)), np.tile(np.uint8([[1, 2], [3, 4]]), 17)
-    result = tm.matmul(a, b, a_zero_point=[5, 10] * 5, kernel=kernel)
+    result = lib.matmul(a, b, a_zero_point=[5, 10] * 5, kernel=kernel)
     assert result.tolist() == np.tile([[3, 4], [5, 6]], (5, 17)).tolist()
 
 
 @pytest.mark.parametrize("left", ["int8", "uint8"])
 @pytest.mark.parametrize("right", ["int8", "uint8"])
-def test_results_equal_onnxs_reference(tm, left, right):
+def test_results_equal_onnxs_reference(lib, left, right):
     from onnx import helper
     from onnx.reference import ReferenceEvaluator
 
@@ -116,13 +117,13 @@ def test_results_equal_onnxs_reference(tm, left, right):
     )
     a, b, a_zero, b_zero = given_values.values()
     for kernel in families():
-        result = tm.matmul(a, tm.put(b), a_zero_point=a_zero, b_zero_point=b_zero, kernel=kernel)
+        result = lib.matmul(a, lib.put(b), a_zero_point=a_zero, b_zero_point=b_zero, kernel=kernel)
         assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
 
 
 @pytest.mark.parametrize("wide", "ab")
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_quantized_layer(tm, wide, axis):
+def test_a_quantized_layer(lib, wide, axis):
     random = np.random.default_rng(0)
     a, b = random.integers(0, 256, (40, 70), np.uint8), random.integers(-128, 128, (70, 40), np.int8)
     bias, scale = random.integers(-9999, 9999, 40), random.random(40) / 300
@@ -135,36 +136,36 @@ def test_a_quantized_layer(tm, wide, axis):
     }
     bias, scale = (np.expand_dims(values, 1 - axis) for values in (bias, scale))
     sums = (a.astype(int) - 131) @ b
-    relu = tm.matmul(a, b, out_dtype="uint8", out_zero_point=9, clamp=(9, None), **options)
+    relu = lib.matmul(a, b, out_dtype="uint8", out_zero_point=9, clamp=(9, None), **options)
     assert relu.tolist() == np.clip(np.rint((sums + bias) * scale) + 9, 9, 255).tolist()
-    assert np.array_equal(tm.matmul(a, b, out_dtype="float32", **options), np.float32(sums * scale + bias))
+    assert np.array_equal(lib.matmul(a, b, out_dtype="float32", **options), np.float32(sums * scale + bias))
 
 
 @pytest.mark.parametrize(
     ("dtype", "activations"),
     [*itertools.product(["int8", "uint8", "float16", "bfloat16"], ["float32"]), ("float32", "float64")],
 )
-def test_a_narrower_stored_matrix_stays_narrow(tm, dtype, activations):
+def test_a_narrower_stored_matrix_stays_narrow(lib, dtype, activations):
     random = np.random.default_rng(0)
     weights, x = (
         random.integers(0, 256, (256, 64)).astype(dtype),
         random.integers(-9, 9, (3, 256)).astype(activations),
     )
     zero = random.integers(0, 99, 64) if "int" in dtype else None
-    stored = tm.put(weights)
-    assert tm.explain(x, stored).b.packed_bytes < 1.1 * weights.nbytes
+    stored = lib.put(weights)
+    assert lib.explain(x, stored).b.packed_bytes < 1.1 * weights.nbytes
     expected = x @ (weights.astype(activations) - (0 if zero is None else zero))
-    assert np.array_equal(tm.matmul(x, stored, b_zero_point=zero), expected)
-    assert np.array_equal(tm.matmul(stored.T, x.T, a_zero_point=zero), expected.T)
+    assert np.array_equal(lib.matmul(x, stored, b_zero_point=zero), expected)
+    assert np.array_equal(lib.matmul(stored.T, x.T, a_zero_point=zero), expected.T)
 
 
 @pytest.mark.parametrize(
     ("largest", "scheme"), [(100, "u8_s8"), (1000, "f32"), (10**7, "f64"), (10**9, "i64")]
 )
-def test_wide_integers_take_the_fastest_kernel_that_is_exact(tm, largest, scheme):
+def test_wide_integers_take_the_fastest_kernel_that_is_exact(lib, largest, scheme):
     a = np.full((3, 4), largest)
-    assert tm.explain(a, a.T).kernel.endswith(f"_{scheme}")
-    assert (tm.matmul(a, a.T) == 4 * largest**2).all()
+    assert lib.explain(a, a.T).kernel.endswith(f"_{scheme}")
+    assert (lib.matmul(a, a.T) == 4 * largest**2).all()
 
 
 @pytest.mark.parametrize(
@@ -196,28 +197,28 @@ def test_wide_integers_take_the_fastest_kernel_that_is_exact(tm, largest, scheme
         ("complex64", {}, "complex"),
     ],
 )
-def test_options_that_make_no_sense_are_refused(tm, dtype, options, text):
+def test_options_that_make_no_sense_are_refused(lib, dtype, options, text):
     with pytest.raises(tilemul.InvalidRequestError, match=text):
-        tm.matmul(np.ones((4, 2), dtype), np.ones((2, 3), dtype), **options)
+        lib.matmul(np.ones((4, 2), dtype), np.ones((2, 3), dtype), **options)
 
 
-def test_values_past_int64_are_refused(tm):
+def test_values_past_int64_are_refused(lib):
     with pytest.raises(tilemul.InvalidRequestError, match="outside int64"):
-        tm.matmul(np.uint64([[2**63]]), np.uint64([[1]]))
+        lib.matmul(np.uint64([[2**63]]), np.uint64([[1]]))
 
 
-def test_a_family_that_the_cpu_lacks_is_refused_with_the_reason(tm):
+def test_a_family_that_the_cpu_lacks_is_refused_with_the_reason(lib):
     foreign = "avx2" if "neon" in families() else "neon"
     with pytest.raises(tilemul.InvalidRequestError, match=f"the CPU lacks {foreign}"):
-        tm.matmul(np.ones((1, 1)), np.ones((1, 1)), kernel=foreign)
+        lib.matmul(np.ones((1, 1)), np.ones((1, 1)), kernel=foreign)
 
 
-def test_a_large_bias_stays_exact_beside_one_spelt_as_a_float(tm):
-    assert tm.matmul([[1]], [[1, 1]], bias=[2**53 + 1, 1.0]).tolist() == [[2**53 + 2, 2]]
+def test_a_large_bias_stays_exact_beside_one_spelt_as_a_float(lib):
+    assert lib.matmul([[1]], [[1, 1]], bias=[2**53 + 1, 1.0]).tolist() == [[2**53 + 2, 2]]
 
 
 @pytest.mark.parametrize(("value", "splits"), [(2**22, 3), (2**30, 1)])
-def test_checked_sums_split_only_where_no_part_can_overflow(tm, value, splits):
+def test_checked_sums_split_only_where_no_part_can_overflow(lib, value, splits):
     row, column = np.full(140_001, value), np.repeat([value, -value], [70_001, 70_000])
-    assert tm.explain(row, column).depth_splits == splits
-    assert tm.matmul(row, column) == value**2
+    assert lib.explain(row, column).depth_splits == splits
+    assert lib.matmul(row, column) == value**2

@@ -1,4 +1,4 @@
-"""Shapes follow numpy.matmul, through HTTP and on both placements."""
+"""Shapes follow numpy.matmul, in the library and on a server's workers."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,8 @@ def whole(shape, dtype="float32", seed=0):
     transposed=st.tuples(st.booleans(), st.booleans()),
     placement=PLACEMENTS,
 )
-def test_vectors_stacks_and_empty_dimensions(tm, shapes, dtype, stored, transposed, placement):
+def test_vectors_stacks_and_empty_dimensions(placed, shapes, dtype, stored, transposed, placement):
+    tm = placed[placement]
     a, b = (whole(shape, dtype, seed) for seed, shape in enumerate(shapes.input_shapes))
     sent = [x.mT if flip and x.ndim > 1 else x for x, flip in zip((a, b), transposed, strict=True)]
     operands = [tm.put(x) if keep else x for x, keep in zip(sent, stored, strict=True)]
@@ -37,7 +38,7 @@ def test_vectors_stacks_and_empty_dimensions(tm, shapes, dtype, stored, transpos
 @pytest.mark.parametrize("kernel", [None, "numpy"])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("b_batch", [(), (3,), (2, 1)])
-def test_a_stack_shares_its_epilogue_and_zero_points(tm, kernel, axis, b_batch):
+def test_a_stack_shares_its_epilogue_and_zero_points(lib, kernel, axis, b_batch):
     a, b = whole((2, 3, 5, 7), "int8"), whole((*b_batch, 7, 19), "int16")
     a_zero, b_zero, bias = whole((5,), int), whole((19,), int), whole(((5, 19)[axis],), int, 1)
     options = {
@@ -48,31 +49,31 @@ def test_a_stack_shares_its_epilogue_and_zero_points(tm, kernel, axis, b_batch):
         "kernel": kernel,
     }
     expected = (a - a_zero[:, None]) @ (b - b_zero) + (bias if axis else bias[:, None])
-    assert tm.matmul(a, b, **options).tolist() == expected.tolist()
-    assert tm.matmul(a, b.astype(np.int8), **options).tolist() == expected.tolist()
-    assert tm.topk(a, b, 4, **options)[1].tolist() == np.argsort(-expected, kind="stable")[..., :4].tolist()
+    assert lib.matmul(a, b, **options).tolist() == expected.tolist()
+    assert lib.matmul(a, b.astype(np.int8), **options).tolist() == expected.tolist()
+    assert lib.topk(a, b, 4, **options)[1].tolist() == np.argsort(-expected, kind="stable")[..., :4].tolist()
 
 
-def test_many_small_products_share_a_tile(tm):
+def test_many_small_products_share_a_tile(ray_tm):
     a, b = whole((5000, 4, 4)), whole((5000, 4, 4), seed=1)
-    assert tm.explain(a, b).tiles <= 2
-    assert np.array_equal(tm.matmul(a, b, placement="workers"), a @ b)
+    assert ray_tm.explain(a, b).tiles <= 2
+    assert np.array_equal(ray_tm.matmul(a, b, placement="workers"), a @ b)
 
 
-def test_large_items_of_a_stored_stack_are_cached_apart(tm):
+def test_large_items_of_a_stored_stack_are_cached_apart(lib):
     a, b = whole((3, 2, 900)), whole((3, 900, 700))
-    stored = tm.put(b)
-    assert np.array_equal(tm.matmul(a, stored), a @ b)
-    before = tm.cache()
-    assert np.array_equal(tm.matmul(a, stored), a @ b)
-    assert (tm.cache().hits, tm.cache().misses) == (before.hits + 3, before.misses)
+    stored = lib.put(b)
+    assert np.array_equal(lib.matmul(a, stored), a @ b)
+    before = lib.cache()
+    assert np.array_equal(lib.matmul(a, stored), a @ b)
+    assert (lib.cache().hits, lib.cache().misses) == (before.hits + 3, before.misses)
 
 
-def test_a_stored_stack_and_its_transpose_are_cached_apart(tm):
+def test_a_stored_stack_and_its_transpose_are_cached_apart(lib):
     a, b = whole((3, 40, 40)), whole((40, 5))
-    stored = tm.put(a)
-    assert np.array_equal(tm.matmul(stored, b), a @ b)
-    assert np.array_equal(tm.matmul(stored, b, transpose_a=True), a.mT @ b)
+    stored = lib.put(a)
+    assert np.array_equal(lib.matmul(stored, b), a @ b)
+    assert np.array_equal(lib.matmul(stored, b, transpose_a=True), a.mT @ b)
 
 
 @pytest.mark.parametrize(
@@ -84,15 +85,15 @@ def test_a_stored_stack_and_its_transpose_are_cached_apart(tm):
         ((), (1, 1), "single number"),
     ],
 )
-def test_mismatched_shapes_are_named(tm, a, b, text):
+def test_mismatched_shapes_are_named(lib, a, b, text):
     with pytest.raises(tilemul.InvalidRequestError, match=text):
-        tm.matmul(np.ones(a), np.ones(b))
+        lib.matmul(np.ones(a), np.ones(b))
 
 
-def test_a_huge_result_is_refused_with_its_size(tm):
+def test_a_huge_result_is_refused_with_its_size(lib):
     column = np.ones((2_000_000, 1), np.float32)
     with pytest.raises(tilemul.TooLargeError, match=r"2000000 x 2000000 float32, 16,000,000,000,000 bytes"):
-        tm.matmul(column, column.T)
+        lib.matmul(column, column.T)
 
 
 @pytest.mark.parametrize(
@@ -103,18 +104,18 @@ def test_a_huge_result_is_refused_with_its_size(tm):
         (np.ones((1, 1)), scipy.sparse.csr_array(([1.0], [5], [0, 1]), shape=(1, 10**8)), {"top_k": 1}),
     ],
 )
-def test_huge_dimensions_with_no_data_behind_them_are_refused(tm, a, b, options):
+def test_huge_dimensions_with_no_data_behind_them_are_refused(lib, a, b, options):
     with pytest.raises(tilemul.TooLargeError, match="empty"):
-        tm.matmul(a, b, **options)
+        lib.matmul(a, b, **options)
 
 
 @pytest.mark.parametrize("a", [(0, 2, 3), (0, 1, 2, 3)])
 @pytest.mark.parametrize("b", [(3, 4), (1, 3, 4)])
-def test_an_empty_stack_takes_its_options_too(tm, a, b):
+def test_an_empty_stack_takes_its_options_too(lib, a, b):
     options = {"a_zero_point": [1, 2], "b_zero_point": [1, 2, 3, 4], "bias": [1, 2, 3, 4]}
-    assert tm.matmul(np.ones(a, np.int16), np.ones(b, np.int16), **options).shape == (*a[:-1], 4)
+    assert lib.matmul(np.ones(a, np.int16), np.ones(b, np.int16), **options).shape == (*a[:-1], 4)
 
 
-def test_millions_of_steps_are_counted_without_being_made(tm):
+def test_millions_of_steps_are_counted_without_being_made(lib):
     stack = np.ones((3_000_000, 1, 1), np.int8)
-    assert tm.explain(scipy.sparse.eye_array(1, dtype=np.int8), stack).tiles >= 3_000_000
+    assert lib.explain(scipy.sparse.eye_array(1, dtype=np.int8), stack).tiles >= 3_000_000

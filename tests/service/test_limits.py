@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import re
 import resource
 import signal
 import subprocess
@@ -11,12 +11,13 @@ import sys
 import numpy as np
 import pytest
 
-from tests.servers import clean_environment, running_server, serve_command, wait_until
+from tests.servers import Clock, clean_environment, local_server, serve_command, wait_until
 from tests.wire import (
     array_of,
     connect,
     ended,
     endless_product,
+    job_in,
     metric,
     npy,
     problem,
@@ -27,6 +28,7 @@ from tests.wire import (
 )
 
 KEY = "a-key-for-these-tests"
+HOUR = 3600  # it passes only when a test skips it
 LIMITS = {
     "max-body-bytes": "20MB",
     "max-json-bytes": "10KB",
@@ -36,18 +38,23 @@ LIMITS = {
     "max-jobs": 2,
     "disk-quota-bytes": "60MB",
     "client-timeout-seconds": 2,
-    "deadline-seconds": 4,
-    "result-ttl-seconds": 1,
-    "job-ttl-seconds": 4,
+    "deadline-seconds": HOUR,
+    "result-ttl-seconds": 2 * HOUR,
+    "job-ttl-seconds": 4 * HOUR,
     "grace-seconds": 1,
 }
 TINY = {"a": [[2]], "b": [[3]]}
 
 
 @pytest.fixture(scope="module")
-def strict():
+def clock(tmp_path_factory):
+    return Clock(tmp_path_factory.mktemp("clock") / "ahead")
+
+
+@pytest.fixture(scope="module")
+def strict(clock):
     flags = [part for name, value in LIMITS.items() for part in (f"--{name}", value)]
-    with running_server("--workers", 1, *flags, env={"TILEMUL_API_KEY": KEY}) as running:
+    with local_server(*flags, env={"TILEMUL_API_KEY": KEY} | clock.environment) as running:
         yield running
 
 
@@ -124,13 +131,27 @@ def test_sizes_are_limited(http):
     problem(http.post("/v1/matmul?a=row&b=row&transpose_a=true"), 413, "too-large")
 
 
-def test_the_queue_is_bounded_and_jobs_have_a_deadline(http):
+def test_a_sparse_result_stops_at_the_limit_and_leaves_nothing(http, strict):
+    put(http, "line", np.ones((300_000, 1), np.float32))
+    before = stored_files(strict)
+    request = {"a": "line", "b": "line", "transpose_b": True, "threshold": 0}  # 720 GB, if it ran to its end
+    detail = problem(http.post("/v1/matmul", json=request), 413, "too-large")
+    found = re.search(r"limit of 50,000,000 bytes, with ([\d,]+) entries so far", detail)
+    assert int(found[1].replace(",", "")) < 20_000_000
+    assert ended(http, submit(http, json=request))["error"]["type"] == "urn:tilemul:too-large"
+    wait_until(lambda: set(stored_files(strict)) <= set(before))
+    http.delete("/v1/matrices/line")
+
+
+def test_the_queue_is_bounded_and_jobs_have_a_deadline(http, clock):
     endless = endless_product(http)
     cancelled, overdue = submit(http, json=endless), submit(http, json=endless)
     refused = http.post("/v1/jobs", json=TINY)
     problem(refused, 429, "busy")
     assert refused.headers["retry-after"] == "1"
     http.delete(cancelled)
+    job_in(http, overdue, "running")
+    clock.skip(HOUR)
     assert ended(http, overdue)["error"]["type"] == "urn:tilemul:deadline"
     http.delete("/v1/matrices/endless")
 
@@ -178,8 +199,8 @@ def test_a_broken_upload_leaves_nothing(http, strict):
 
 def test_a_trickling_upload_holds_little_more_than_it_has_sent():
     """One body is too large for memory, and the other would take all of it."""
-    limits = "--workers", 1, "--disk-quota-bytes", "400MB"
-    with running_server(*limits, env={"TILEMUL_API_KEY": KEY}) as server, connect(server, KEY) as http:
+    limits = "--disk-quota-bytes", "400MB"
+    with local_server(*limits, env={"TILEMUL_API_KEY": KEY}) as server, connect(server, KEY) as http:
         with raw_socket(server) as to_file, raw_socket(server) as to_memory:
             to_file.sendall(upload_head(399_000_000) + bytes(20_000_000))
             to_memory.sendall(upload_head(256 << 20) + bytes(20_000_000))
@@ -236,27 +257,19 @@ def test_a_request_that_finds_no_descriptor_is_told_to_come_back(http, strict):
     put(http, "later", whole_numbers(3, 3, seed=77))
 
 
-def test_results_jobs_and_abandoned_content_expire(http, strict):
+def test_results_jobs_and_abandoned_content_expire(http, strict, clock):
+    """Any later job of this server would expire at once, so no test below makes one."""
     old = put(http, "moving", whole_numbers(2, 3))
     put(http, "moving", whole_numbers(3, 2))
     location = submit(http, json=TINY)
+    ended(http, location)
+    assert http.get(f"{location}/result").status_code == 200
+    clock.skip(2 * HOUR)
     wait_until(lambda: http.get(f"{location}/result").status_code == 410)
+    clock.skip(2 * HOUR)
     wait_until(lambda: http.get(location).status_code == 404)
     wait_until(lambda: http.get(f"/v1/matrices/{old}").status_code == 404)
     assert not any((strict.data_dir / "jobs").iterdir())
-
-
-def test_a_job_waits_while_the_only_worker_is_replaced(http):
-    for _ in range(8):  # on a busy machine, a worker may take longer to start than this server's deadline
-        wait_until(lambda: http.get("/readyz").status_code == 200)
-        [worker] = http.get("/v1/cluster").json()["workers"]
-        os.kill(worker["pid"], signal.SIGKILL)
-        wait_until(lambda: http.get("/readyz").status_code == 503)
-        job = ended(http, submit(http, json=TINY | {"placement": "workers"}))
-        if job["state"] == "succeeded" or job["error"]["type"] != "urn:tilemul:deadline":
-            break
-    assert job["state"] == "succeeded", job["error"]
-    assert http.get("/readyz").status_code == 200
 
 
 def test_nothing_unexpected_was_logged(strict):

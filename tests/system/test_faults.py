@@ -16,6 +16,7 @@ import tilemul
 from tests.clusters import SMALL_CACHE, Faults, metric, running_cluster, spread_product
 from tests.hosts import is_gone
 from tests.servers import PATIENCE_SECONDS, running_server, wait_until
+from tests.wire import connect, ended
 
 _IMPATIENT = ("--hung-worker-seconds", 3)
 
@@ -142,3 +143,15 @@ def test_a_deadline_ends_a_job_whose_tiles_are_stuck(tmp_path):
         with faults.gate(), pytest.raises(tilemul.DeadlineError):
             tm.submit(x, x.T, placement="workers").result(10)
         assert tm.matmul(x, x.T).tolist() == [[Faults.GATED_DEPTH] * 4] * 4
+
+
+def test_a_job_waits_while_the_only_worker_is_replaced():
+    with running_server("--workers", 1) as server, connect(server) as http:
+        [worker] = http.get("/v1/cluster").json()["workers"]
+        psutil.Process(worker["pid"]).kill()
+        wait_until(lambda: http.get("/readyz").status_code == 503)
+        reply = http.post("/v1/jobs", json={"a": [[2]], "b": [[3]], "placement": "workers"})
+        job = ended(http, reply.headers["location"])
+        assert job["state"] == "succeeded", job["error"]
+        assert http.get("/readyz").status_code == 200
+        assert "error" not in {json.loads(line)["level"] for line in server.log.read_text().splitlines()}
