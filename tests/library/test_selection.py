@@ -17,8 +17,8 @@ from tests.library.test_embedded import counters, normal
 from tests.workers.test_scan import KINDS, vectors
 from tests.workers.tiles import bits
 from tilemul_workers._engine.native import families
+from tilemul_workers._ops import threshold
 from tilemul_workers._planning import statistics
-from tilemul_workers._product import threshold
 
 METRICS = st.sampled_from(["dot", "cosine", "euclidean"])
 

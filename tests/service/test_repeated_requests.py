@@ -170,17 +170,19 @@ def test_requests_that_come_together_merge(server, http):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}], ids=str)
-def test_a_repeat_on_the_workers_gives_the_same_results(tm, http, options):
+def test_a_repeat_on_the_workers_gives_the_same_results(ray_tm, options):
+    ray_tm.put(WEIGHTS, "repeated")
     xs = [whole_numbers(1, 24, seed=seed) for seed in range(5)]
-    expected = [tm.matmul(x, "repeated", **options) for x in xs]
-    results = [tm.matmul(x, "repeated", placement="workers", **options) for x in xs]
+    expected = [ray_tm.matmul(x, "repeated", **options) for x in xs]
+    results = [ray_tm.matmul(x, "repeated", placement="workers", **options) for x in xs]
     np.testing.assert_array_equal(results, expected)
 
 
-def test_a_repeat_waits_for_a_late_worker(server, http):
+def test_a_repeat_waits_for_a_late_worker(ray_server):
     x = whole_numbers(8, 24)
     data = request(x, "b=repeated&placement=workers")
-    with raw_socket(server) as client, ThreadPoolExecutor(1) as pool:
+    with connect(ray_server) as http, raw_socket(ray_server) as client, ThreadPoolExecutor(1) as pool:
+        put(http, "repeated", WEIGHTS)
         for _ in range(4):
             exchange(client, data)
         assert exchange(client, request(-x, "b=repeated&placement=workers"))[2] == npy(-x @ WEIGHTS + 0)
