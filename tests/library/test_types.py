@@ -222,3 +222,10 @@ def test_checked_sums_split_only_where_no_part_can_overflow(lib, value, splits):
     row, column = np.full(140_001, value), np.repeat([value, -value], [70_001, 70_000])
     assert lib.explain(row, column).depth_splits == splits
     assert lib.matmul(row, column) == value**2
+
+
+def test_deep_bytes_are_exact(lib):
+    a, b = np.full((2, 140_000), 255, np.uint8), np.full((140_000, 3), -128, np.int8)
+    assert (lib.matmul(a, b, b_zero_point=127, out_dtype="int64") == -255 * 255 * 140_000).all()
+    with pytest.raises(tilemul.ResultOverflowError):
+        lib.matmul(a, b)

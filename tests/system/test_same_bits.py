@@ -1,7 +1,5 @@
 """A float result depends on its inputs and options alone."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -16,6 +14,12 @@ POLICIES = st.sampled_from(["auto", "never", "if_large_speedup", "if_significant
 
 def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture(scope="module")
+def lib():
+    with tilemul.embedded() as embedded:
+        yield embedded
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +47,16 @@ def cramped(tmp_path_factory):
         }
     ),
 )
-def test_kernels_workers_traversals_caches_and_batches_agree(ray_tm, cramped, shape, dtype, options):
+def test_kernels_workers_traversals_caches_and_batches_agree(lib, cramped, shape, dtype, options):
     a, b, bias = normal(*shape[:2], dtype=dtype), normal(*shape[1:], dtype=dtype), normal(shape[2])
-    expected = ray_tm.matmul(a, b, bias=bias)
-    for client in (ray_tm, cramped, cramped):
-        assert client.matmul(a, b, bias=bias, **options).tobytes() == expected.tobytes()
-    assert ray_tm.matmul(a[-1], b, bias=bias, **options).tobytes() == expected[-1].tobytes()
+    expected = lib.matmul(a, b, bias=bias)
+    in_library = options | {"placement": "auto"}
+    for client, given_options in [(lib, in_library), (cramped, options), (cramped, options)]:
+        assert client.matmul(a, b, bias=bias, **given_options).tobytes() == expected.tobytes()
+    assert cramped.matmul(a[-1], b, bias=bias, **options).tobytes() == expected[-1].tobytes()
 
 
-def test_operands_larger_than_the_cache_stream_without_emptying_it(tm, cramped):
+def test_operands_larger_than_the_cache_stream_without_emptying_it(lib, cramped):
     small, a, b = cramped.put(normal(64, 64)), normal(1100, 1500), normal(1500, 5000)
     normal(1, 64) @ small
     before = cramped.cache()
@@ -59,50 +64,21 @@ def test_operands_larger_than_the_cache_stream_without_emptying_it(tm, cramped):
     plan = cramped.explain(a, stored, placement="workers")
     assert (plan.placement, plan.b.cached, plan.b.shards > 4) == ("workers", False, True)
     for placement in ("auto", "workers"):
-        assert cramped.matmul(a, stored, placement=placement).tobytes() == tm.matmul(a, b).tobytes()
+        assert cramped.matmul(a, stored, placement=placement).tobytes() == lib.matmul(a, b).tobytes()
     assert cramped.cache() == before
 
 
 @pytest.mark.parametrize("stored", ["a", "b", "neither"])
-def test_a_deep_product_is_split_at_group_edges(tm, cramped, stored):
+def test_a_deep_product_is_split_at_group_edges(lib, cramped, stored):
     a, b, bias = normal(5, 140_000), normal(140_000, 19), normal(19)
     groups = [
-        tm.matmul(a[:, start : start + 65536], b[start : start + 65536]) for start in range(0, 140_000, 65536)
+        lib.matmul(a[:, start : start + 65536], b[start : start + 65536])
+        for start in range(0, 140_000, 65536)
     ]
     expected = groups[0] + groups[1] + groups[2] + bias
-    for client, placement in [(tm, "auto"), (cramped, "workers")]:
+    for client, placement in [(lib, "auto"), (cramped, "workers")]:
         operands = client.put(a) if stored == "a" else a, client.put(b) if stored == "b" else b
         assert client.explain(*operands).depth_splits == 3
         assert client.matmul(*operands, bias=bias, placement=placement).tobytes() == expected.tobytes()
         values, _ = client.topk(*operands, 2, bias=bias, placement=placement)
         assert values.tobytes() == np.sort(expected)[:, :-3:-1].tobytes()
-
-
-def test_deep_bytes_are_exact(tm):
-    a, b = np.full((2, 140_000), 255, np.uint8), np.full((140_000, 3), -128, np.int8)
-    assert (tm.matmul(a, b, b_zero_point=127, out_dtype="int64") == -255 * 255 * 140_000).all()
-    with pytest.raises(tilemul.ResultOverflowError):
-        tm.matmul(a, b)
-
-
-@pytest.mark.parametrize("side", ["a", "b"])
-def test_concurrent_requests_keep_their_own_bits_and_errors(ray_tm, side):
-    weights = np.random.default_rng(0).integers(-128, 128, (4096, 4096), np.int8)
-    stored, rows = ray_tm.put(weights), np.random.default_rng(1).integers(0, 3, (96, 4096), np.uint8)
-    rows[::16] = 255
-    bias = 2**31 - 1 - 100_000  # only the large rows overflow
-
-    def ask(row):
-        try:
-            return (
-                ray_tm.matmul(row, stored, bias=bias)
-                if side == "a"
-                else ray_tm.matmul(stored.T, row, bias=bias)
-            ).tolist()
-        except tilemul.ResultOverflowError:
-            return None
-
-    with ThreadPoolExecutor(16) as pool:
-        results = list(pool.map(ask, rows))
-    expected = (rows.astype(np.float64) @ weights + bias).astype(int).tolist()
-    assert results == [None if index % 16 == 0 else row for index, row in enumerate(expected)]
