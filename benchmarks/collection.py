@@ -22,8 +22,7 @@ from benchmarks.harness import Outcome, heading, race, row, shown
 from benchmarks.vector_stores import K
 from tilemul._contract.wire import collection_requests, messages
 from tilemul._contract.wire.raw import Body
-from tilemul._http.blocking import finish
-from tilemul._http.transport import Request
+from tilemul._http.transport import Request, finish
 
 _QUERIES = 256
 _CONNECTIONS = 32

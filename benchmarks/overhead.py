@@ -5,8 +5,7 @@ import itertools
 
 import tilemul
 from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
-from tilemul._http.blocking import finish
-from tilemul._http.transport import Request
+from tilemul._http.transport import Request, finish
 from tilemul_service._process.settings import Settings
 from tilemul_service._ray.cluster import Cluster
 

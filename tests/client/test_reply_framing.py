@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilemul
-from tilemul._http.blocking import BlockingTransport, finish
+from tilemul._http.blocking import BlockingTransport
 from tilemul._http.channel import Channel
 from tilemul._http.endpoint import find_endpoint
-from tilemul._http.transport import Request
+from tilemul._http.transport import Request, finish
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

@@ -28,6 +28,7 @@ OPEN = {
         f"GET /v1/{name}"
         for name in ("matrices", "matrices/{ref}", "matrices/{ref}/data", "cache", "cluster")
     ),
+    *("GET /v1/matrices/{ref}/diagonal", "POST /v1/matrices/{ref}/rows"),
     *("GET /v1/collections", "GET /v1/collections/{name}"),
     *(f"POST /v1/collections/{{name}}/{name}" for name in ("search", "get", "count", "rows")),
     *(f"{method} /v1/jobs/{{id}}{ending}" for method, ending in OF_A_JOB),

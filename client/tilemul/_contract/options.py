@@ -4,13 +4,14 @@ This file checks each option alone. Whether they suit the operands is for the li
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
 
+from tilemul._contract import exclusions
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
@@ -105,8 +106,8 @@ def _bools(value: Any) -> Array | str:
     return np.ascontiguousarray(array, bool)
 
 
-def _pattern(value: Any) -> Csr | str:
-    """A matrix whose non-zero entries count: sparse, as JSON spells a sparse one, dense, or a vector."""
+def _pattern(value: Any) -> Csr | Array | str:
+    """A sparse matrix, as JSON spells one too; a dense matrix or vector; or lists of column numbers."""
     if isinstance(value, str | Csr):
         return value if isinstance(value, Csr) else _reference(value)
     if is_sparse(value):
@@ -116,12 +117,20 @@ def _pattern(value: Any) -> Csr | str:
             raise ValueError(f"a sparse matrix needs the member {min(missing)!r}")
         data, indices, indptr = (_numeric(value[part]) for part in ("data", "indices", "indptr"))
         return csr_from_parts(data, indices, indptr, value["shape"], "exclude")
+    if isinstance(value, set | frozenset):
+        return exclusions.from_lists([value])
+    is_list = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    )
+    if is_list and len(value) and isinstance(value[0], Sized):
+        lengths = {len(row) if isinstance(row, Sized) else -1 for row in value}
+        if len(lengths) > 1 or any(isinstance(row, set | frozenset) for row in value):
+            return exclusions.from_lists(value)
+        value = list(value)
     dense = np.atleast_2d(_numeric(value))
     if dense.ndim > 2:
         raise ValueError(f"expected a matrix, got shape {dense.shape}")
-    rows, columns = np.nonzero(dense)
-    indptr = np.searchsorted(rows, np.arange(len(dense) + 1))
-    return csr_from_parts(np.ones(len(rows), bool), columns, indptr, dense.shape, "exclude")
+    return exclusions.from_array(dense)
 
 
 def _dtype_name(value: Any) -> str:
@@ -163,7 +172,7 @@ _Bools = Annotated[
     WithJsonSchema({"anyOf": [_vector_schema({"enum": [False, True, 0, 1]}), _STORED_SCHEMA]}),
 ]
 _Pattern = Annotated[
-    Csr | str,
+    Csr | Array | str,
     PlainValidator(_pattern),
     WithJsonSchema(
         {"anyOf": [_SPARSE_SCHEMA, _vector_schema({"type": ["number", "boolean"]}), _STORED_SCHEMA]}
@@ -210,7 +219,9 @@ class Options(BaseModel):
     threshold: _Number | None = Field(None, description="Keep only scores at least this good.")
     allow: _Bools | None = Field(None, description="A bool for each column: only these may be returned.")
     exclude: _Pattern | None = Field(
-        None, description="A sparse matrix of the product's shape: its non-zero entries are never returned."
+        None,
+        description="Never returned: the non-zero entries of a matrix of the product's shape, "
+        "or for each row a list of column numbers.",
     )
     pairs: Literal["all", "off_diagonal", "upper"] = Field(
         "all", description="For a matrix against itself: which pairs may be returned."

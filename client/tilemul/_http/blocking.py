@@ -13,9 +13,8 @@ import ssl
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
-from typing import Any
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
@@ -25,16 +24,6 @@ _EVENT_BYTES = 4096
 _JOINED_BYTES = 64 << 10  # copying a body up to this size is cheaper than sending its parts one by one
 _READ_BYTES = 256 << 10  # a read that fails loses what it had, so a download resumes at most this far back
 _MOST_IDLE_CONNECTIONS = 100
-
-
-def finish(operation: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that uses a `BlockingTransport`, and returns its value."""
-    try:
-        operation.send(None)
-    except StopIteration as stop:
-        value: T = stop.value
-        return value
-    raise AssertionError("a blocking operation suspended")
 
 
 class BlockingTransport:

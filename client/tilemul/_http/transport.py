@@ -4,9 +4,9 @@ All else is written once, as coroutines over this interface. The blocking transp
 never suspend, so `Client` runs them to the end with no event loop.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
@@ -80,6 +80,16 @@ class SilenceError(ConnectionFailedError):
     """The server said nothing, or took no connection, for `seconds`."""
 
     seconds = 0.0
+
+
+def finish(operation: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends, and returns its value."""
+    try:
+        operation.send(None)
+    except StopIteration as stop:
+        value: T = stop.value
+        return value
+    raise AssertionError("a blocking operation suspended")
 
 
 def connect_seconds(timeout: float | None) -> float:

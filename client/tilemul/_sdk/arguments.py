@@ -6,6 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
 from tilemul._contract.files import map_file
@@ -104,6 +107,32 @@ def expect_as_stored(transposed: bool, out: FilePath | None) -> None:
 def oriented(matrix: Any, transposed: bool) -> Any:
     """A downloaded array or SciPy matrix, as its handle shows it."""
     return (matrix.mT if hasattr(matrix, "mT") else matrix.T) if transposed else matrix
+
+
+class _NoSuchRowError(InvalidRequestError, IndexError):
+    """A row's number is out of range, or an index picks no rows. NumPy raises an `IndexError` for these."""
+
+
+def row_numbers(index: Any, count: int) -> Array:
+    """The rows that `index` picks among `count`, as numbers from 0 in the shape that NumPy would give."""
+    if isinstance(index, tuple) and index and all(type(x) is slice and x == slice(None) for x in index[1:]):
+        index = index[0]
+    try:
+        if isinstance(index, slice):
+            return np.arange(*index.indices(count))
+        rows = np.asarray(None if isinstance(index, tuple) else index)
+    except (TypeError, ValueError):
+        rows = np.asarray(None)
+    if rows.dtype == bool and rows.shape == (count,):
+        return np.flatnonzero(rows)
+    if rows.dtype.kind not in "iu" and rows.size:
+        raise _NoSuchRowError(
+            f"{repr(index)[:40]} picks no rows: give a number, a slice, a list of numbers, or {count:,} "
+            "bools. For columns, use .T"
+        )
+    if (outside := rows[(rows < -count) | (rows >= count)]).size:
+        raise _NoSuchRowError(f"there is no row {outside[0]} in a matrix of {count:,} rows")
+    return np.asarray(rows.astype(np.int64) % max(count, 1))
 
 
 def to_pack(

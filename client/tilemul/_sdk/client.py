@@ -8,9 +8,8 @@ from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
-from tilemul._http.blocking import BlockingTransport, finish
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Transport
+from tilemul._http.transport import Transport, finish
 from tilemul._sdk import arguments, collection_calls
 from tilemul._sdk.base_client import BaseClient
 from tilemul._sdk.calls import jobs, products
@@ -31,6 +30,8 @@ class Client(BaseClient):
 
     @staticmethod
     def _transport(endpoint: Endpoint, timeout: float | None) -> Transport:
+        from tilemul._http.blocking import BlockingTransport  # an embedded client needs no ssl
+
         return BlockingTransport(endpoint, timeout)
 
     def put(

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from tilemul._contract.collections import DEFAULT_PAGE_ROWS, MAX_CALL_ROWS, CollectionRecord, Id
 from tilemul._contract.dtypes import DType, supported_dtype
 from tilemul._contract.wire.collection_replies import Rows
-from tilemul._http.blocking import finish
+from tilemul._http.transport import finish
 from tilemul._sdk import collection_calls
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.matrix import AsyncMatrix, Matrix

@@ -32,6 +32,7 @@ from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.products import Query
 from tilemul_workers._embedded import EmbeddedLibrary
 from tilemul_workers._operands.operand import Operand
+from tilemul_workers._operands.parts import take_diagonal, take_rows
 
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
@@ -219,6 +220,13 @@ class InProcess:
             if file.write({"matrix": data}):
                 return file.path
         return arguments.oriented(as_result({"matrix": data}).copy(), transposed)
+
+    async def take_rows(self, id: str, rows: Array, transposed: bool) -> Any:
+        data, max_bytes = self.library.matrices.operand(id).data, self.library.max_result_bytes
+        return as_result({"result": take_rows(data, rows, transposed=transposed, max_bytes=max_bytes)})
+
+    async def take_diagonal(self, id: str, offset: int) -> Array:
+        return take_diagonal(self.library.matrices.operand(id).data, offset)
 
     # Collections
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from tilemul._contract.errors import Error
 from tilemul._contract.records import JobRecord, JobState
-from tilemul._http.blocking import finish
+from tilemul._http.transport import finish
 from tilemul._sdk.calls import jobs
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import FilePath

@@ -1,5 +1,6 @@
 """Handles on stored matrices."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,7 +10,8 @@ import numpy as np
 from tilemul._contract.dtypes import Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import MatrixRecord
-from tilemul._http.blocking import finish
+from tilemul._http.transport import finish
+from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.calls import products
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
@@ -20,8 +22,7 @@ _NO_OPTIONS: Mapping[str, Any] = {}
 
 
 class _BaseMatrix(Stored):
-    # NumPy leaves `array @ matrix` to a right operand that says this.
-    __array_ufunc__ = None
+    __iter__ = None  # or Python would fetch the rows one by one, for any library that takes it for a list
 
     def __init__(self, backend: Backend, record: MatrixRecord, transposed: bool = False) -> None:
         self._backend, self._record, self._transposed = backend, record, transposed
@@ -41,6 +42,20 @@ class _BaseMatrix(Stored):
         """Deletes by name only while the name still means this content."""
         name, now = self._record.name, await self._backend.find_matrix(self.id)
         await self._backend.delete_matrix(name if name and name in now.names else self.id)
+
+    async def _rows(self, index: Any) -> Any:
+        numbers = arguments.row_numbers(index, len(self))
+        if self.sparse and numbers.ndim > 1:
+            raise InvalidRequestError(f"a sparse matrix takes a flat list of rows, not shape {numbers.shape}")
+        rows = await self._backend.take_rows(self.id, numbers.ravel(), self._transposed)
+        if numbers.ndim > 1:
+            return rows.reshape(numbers.shape + rows.shape[1:])
+        return rows if numbers.ndim else rows[0]
+
+    async def _diagonal(self, offset: int) -> Array:
+        if not isinstance(offset, int | np.integer):
+            raise InvalidRequestError(f"offset must be a whole number, not {repr(offset)[:40]}")
+        return await self._backend.take_diagonal(self.id, -int(offset) if self._transposed else int(offset))
 
     @property
     def id(self) -> str:
@@ -73,6 +88,14 @@ class _BaseMatrix(Stored):
         return self._record.nbytes
 
     @property
+    def nnz(self) -> int:
+        """The number of stored entries, as in SciPy: zeros count if they are stored, as dense ones are."""
+        if not self.sparse:
+            return math.prod(self.shape)
+        indptr_bytes, index_bytes = 8 * (self._record.shape[0] + 1), 4  # see `Csr`
+        return (self.nbytes - indptr_bytes) // (self.dtype.itemsize + index_bytes)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What the reader skipped in the file that this came from, such as a header row."""
         return tuple(self._record.notes)
@@ -83,6 +106,13 @@ class _BaseMatrix(Stored):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _transposed=self.ndim >= 2 and not self._transposed)
         return twin
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """True, even without rows."""
+        return True
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         # SciPy's `sparse @ x` gives way to `x` only if NumPy sees it as one opaque object.
@@ -117,6 +147,28 @@ class Matrix(_BaseMatrix):
     def __rmatmul__(self, other: OperandLike) -> Array:
         result: Array = self._backend.multiply(other, self, _NO_OPTIONS)
         return result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """Serves `np.matmul`, and through it `array @ matrix`."""
+        if ufunc is not np.matmul or method != "__call__":
+            return NotImplemented
+        if not keywords:
+            return self._backend.multiply(inputs[0], inputs[1], _NO_OPTIONS)
+        if keywords.keys() != {"out"} or not isinstance(out := keywords["out"][0], np.ndarray):
+            raise TypeError("with a stored matrix, np.matmul takes only an array as out=; use tilemul.matmul")
+        result = self._backend.multiply(inputs[0], inputs[1], _NO_OPTIONS)
+        if out.shape != result.shape:
+            raise InvalidRequestError(f"out has shape {out.shape}, and the product has {result.shape}")
+        np.copyto(out, result)
+        return out
+
+    def __getitem__(self, rows: Any) -> Any:
+        """Fetch some rows, by a number, a slice, numbers or bools. `w.T[columns]` fetches columns."""
+        return finish(self._rows(rows))
+
+    def diagonal(self, offset: int = 0) -> Array:
+        """Fetch the entries `[i, i + offset]`, as a dense vector."""
+        return finish(self._diagonal(offset))
 
     def dot(self, other: OperandLike) -> Array:
         """`self @ other`."""
@@ -167,12 +219,25 @@ class AsyncMatrix(_BaseMatrix):
     """
 
     _backend: Remote
+    __array_ufunc__ = None  # NumPy leaves `array @ matrix` to a right operand that says this
 
     async def __matmul__(self, other: OperandLike) -> Array:
         return await self._product(self, other)
 
     async def __rmatmul__(self, other: OperandLike) -> Array:
         return await self._product(other, self)
+
+    async def dot(self, other: OperandLike) -> Array:
+        """As `Matrix.dot`."""
+        return await self._product(self, other)
+
+    async def __getitem__(self, rows: Any) -> Any:
+        """As `Matrix.__getitem__`: `await w[rows]`."""
+        return await self._rows(rows)
+
+    async def diagonal(self, offset: int = 0) -> Array:
+        """As `Matrix.diagonal`."""
+        return await self._diagonal(offset)
 
     async def _product(self, a: OperandLike, b: OperandLike) -> Array:
         result: Array = await products.matmul(self._backend, a, b, {}, None, False)

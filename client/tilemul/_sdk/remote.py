@@ -5,8 +5,8 @@ from typing import Any, Self, TypeVar
 
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
-from tilemul._http.blocking import finish
 from tilemul._http.channel import Channel
+from tilemul._http.transport import finish
 from tilemul._sdk.calls import collections, layouts, matrices, products
 from tilemul._sdk.operands import FilePath, OperandLike
 
@@ -21,6 +21,8 @@ class Remote(Channel):
     find_matrices = matrices.find_all
     delete_matrix = matrices.delete
     download = matrices.download
+    take_rows = matrices.take_rows
+    take_diagonal = matrices.take_diagonal
 
     explain = products.explain
     pack = layouts.pack

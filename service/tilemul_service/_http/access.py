@@ -23,7 +23,8 @@ _LOOPBACK_HOST = re.compile(rb"(localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d+)?",
 # A product's route also refuses `store_as` to the read key, and a job's route the jobs that others started.
 _READ_ROUTES = (
     "POST /v1/(matmul|explain|jobs|pack|unpack)",
-    "GET /v1/matrices(/{ref}(/data)?)?",
+    "GET /v1/matrices(/{ref}(/data|/diagonal)?)?",
+    "POST /v1/matrices/{ref}/rows",
     "GET /v1/collections(/{name})?",
     "POST /v1/collections/{name}/(search|get|count|rows)",
     "GET /v1/jobs/{id}(/result|/events|/trace)?",

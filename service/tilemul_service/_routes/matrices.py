@@ -8,9 +8,9 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import Field
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import supported_dtype
+from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.file_options import FileOptions
+from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import Pruned
@@ -19,13 +19,15 @@ from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
-from tilemul_service._http.replies import download_response, model_response
+from tilemul_service._http.replies import array_response, download_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import schema
+from tilemul_workers._operands.parts import take_diagonal, take_rows
 from tilemul_workers._store.content_files import TENSOR
 
 router = APIRouter(tags=["matrices"])
 
+_MOST_ROW_BYTES = 1 << 30  # in one reply, which is made in memory
 _Ref = Annotated[str, Path(description="A name or an id.", examples=["weights"])]
 
 
@@ -98,11 +100,55 @@ async def delete_matrix(request: Request, ref: _Ref) -> None:
 async def download_matrix(request: Request, ref: _Ref) -> Response:
     """The matrix as .npy, or as safetensors where .npy cannot hold it. `Accept` and `Range` apply."""
     exchange = exchange_of(request)
+    id, data = await _load(exchange, ref)
+    return await download_response(exchange, {TENSOR: data}, _form(exchange, data, in_json=False), id)
+
+
+@router.post("/v1/matrices/{ref}/rows", responses={200: schema.ARRAYS}, openapi_extra=schema.ROWS_REQUEST)
+async def take_matrix_rows(
+    request: Request,
+    ref: _Ref,
+    transpose: Annotated[bool, Query(description="Take rows of the transpose.")] = False,
+) -> Response:
+    """Some rows of the matrix. The body is a vector of their numbers."""
+    exchange, body = exchange_of(request), await receive_body(request)
+    reading, (_, data) = await read_file(request, body, BY_CONTENT), await _load(exchange, ref)
+
+    def take() -> Array | Csr:
+        rows, max_bytes = (
+            typed(exchange.service, reading, "int64"),
+            exchange.service.settings.max_result_bytes,
+        )
+        return take_rows(data, rows, transposed=transpose, max_bytes=min(max_bytes, _MOST_ROW_BYTES))
+
+    form = _form(exchange, data, in_json=is_json(body))
+    return await array_response({"result": await asyncio.to_thread(take)}, form, {})
+
+
+@router.get("/v1/matrices/{ref}/diagonal", responses={200: schema.ARRAYS})
+async def take_matrix_diagonal(
+    request: Request,
+    ref: _Ref,
+    offset: Annotated[int, Query(description="Above 0, a diagonal to the right of the main one.")] = 0,
+) -> Response:
+    """A diagonal of the matrix, as a dense vector."""
+    exchange = exchange_of(request)
+    _, data = await _load(exchange, ref)
+    diagonal = await asyncio.to_thread(take_diagonal, data, offset)
+    return await array_response({"result": diagonal}, _form(exchange, diagonal, in_json=False), {})
+
+
+async def _load(exchange: Exchange, ref: str) -> tuple[str, Array | Csr]:
+    """A stored matrix's id and values, which are held until the reply has been sent."""
     content = exchange.service.matrices.hold(ref)
     exchange.cleanups.append(content.release)
-    data = (await asyncio.to_thread(content.load)).data
-    form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=False, sparse=isinstance(data, Csr))
-    return await download_response(exchange, {TENSOR: data}, form, content.id)
+    return content.id, (await asyncio.to_thread(content.load)).data
+
+
+def _form(exchange: Exchange, data: Array | Csr, *, in_json: bool) -> str:
+    return choose_form(
+        exchange.header(b"accept"), [data.dtype], in_json=in_json, sparse=isinstance(data, Csr)
+    )
 
 
 @router.put("/v1/names/{name}", openapi_extra=schema.NAME_REQUEST)

@@ -101,6 +101,15 @@ FILE_REQUEST: _Schema = {
         }
     }
 }
+ROWS_REQUEST: _Schema = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            JSON: {"schema": list_of({"type": "integer", "minimum": 0}), "example": [0, 1]},
+            "application/octet-stream": BINARY,
+        },
+    }
+}
 NAME_REQUEST: _Schema = {
     "requestBody": {
         "required": True,

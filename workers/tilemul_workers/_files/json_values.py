@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._contract import exclusions
+from tilemul._contract.collections import items
 from tilemul._contract.convert import EXACT, convert, excess
 from tilemul._contract.dtypes import DTYPES, Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
@@ -54,12 +56,21 @@ def with_option_arrays(members: Mapping[str, Any], scratch: Scratch, max_bytes: 
     """A request's members, with its masks and long vectors read. A mask is spelt as any matrix is."""
     read = dict(members)
     for name, value in members.items():
-        if name in MASK_OPTIONS and isinstance(value, _LISTS + _OBJECTS):
+        if name == "exclude" and isinstance(value, _LISTS) and _is_ragged(value):
+            rows = (from_json(row, name, scratch=scratch, max_bytes=max_bytes).data for row in items(value))
+            read[name] = exclusions.from_lists(convert(row, None, what=name) for row in rows)
+        elif name in MASK_OPTIONS and isinstance(value, _LISTS + _OBJECTS):
             mask = from_json(value, name, scratch=scratch, max_bytes=max_bytes).data
             read[name] = convert(mask, None, what=name, allocate=scratch.empty)
         elif name in ARRAY_OPTIONS and isinstance(value, LongList):
             read[name] = getattr(parse_options({name: value}), name)
     return read
+
+
+def _is_ragged(value: Any) -> bool:
+    """Whether it is a list of lists whose lengths differ."""
+    lists = itertools.takewhile(lambda row: isinstance(row, _LISTS), items(value))
+    return len(set(map(len, lists))) > 1
 
 
 def _array(value: Any, what: str, dtype: DType | None, scratch: Scratch, max_bytes: int) -> Array:

@@ -19,8 +19,7 @@ def in_background(work: Callable[[], object]) -> None:
 
 def uninterrupted(work: Callable[[], _T]) -> _T:
     """Does all of the work or none of it. Ctrl-C is raised after it, and a second Ctrl-C at once."""
-    main = threading.main_thread()
-    if threading.get_ident() != main.ident or not main.is_alive():
+    if threading.get_ident() != threading.main_thread().ident:
         return work()
     results: list[_T] = []
     errors: list[BaseException] = []
@@ -45,7 +44,10 @@ def uninterrupted(work: Callable[[], _T]) -> _T:
     thread = threading.Thread(target=run, name="tilemul-write", daemon=True)
     finished.acquire()
     try:
-        _thread.start_new_thread(start, ())
+        try:
+            _thread.start_new_thread(start, ())
+        except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+            return work()
         finished.acquire()
     finally:
         is_wanted = False

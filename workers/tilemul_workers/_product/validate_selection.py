@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from tilemul._contract import exclusions
 from tilemul._contract.dtypes import DType, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.options import Options
@@ -54,10 +55,8 @@ def _mask(options: Options, rows: int, columns: int, *, is_stack: bool) -> Mask 
         raise InvalidRequestError(
             f"option 'allow' has {len(allow):,} values; give {columns:,}, one for each column of the product"
         )
-    if exclude is not None and exclude.shape != (rows, columns):
-        raise InvalidRequestError(
-            f"option 'exclude' has shape {exclude.shape}, and the product has {(rows, columns)}"
-        )
+    if exclude is not None:
+        exclude = exclusions.for_product(exclude, rows, columns)
     if pairs != "all" and rows != columns:
         raise InvalidRequestError(
             f"option 'pairs' is for a matrix against itself, and the product is {rows} x {columns}"

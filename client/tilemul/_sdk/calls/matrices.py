@@ -17,7 +17,7 @@ from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, target
 from tilemul._http.transport import Request
 from tilemul._sdk import arguments
-from tilemul._sdk.calls.bodies import destination, file_of, post, result_of
+from tilemul._sdk.calls.bodies import IN_MEMORY, destination, file_of, post, result_of
 from tilemul._sdk.operands import FilePath, OperandLike
 
 
@@ -92,6 +92,17 @@ async def download(
         request = Request("GET", target("matrices", record.id, "data"), {"Accept": to.accept})
         matrix = result_of(await channel.fetch(request, sink=to.sink, meter=meter), to)
     return arguments.oriented(matrix, transposed)
+
+
+async def take_rows(channel: Channel, id: str, rows: Array, transposed: bool) -> Any:
+    path = target("matrices", id, "rows", transpose="true" if transposed else None)
+    return result_of(await channel.fetch(post(path, file_of(rows))), IN_MEMORY)
+
+
+async def take_diagonal(channel: Channel, id: str, offset: int) -> Array:
+    reply = await channel.fetch(Request("GET", target("matrices", id, "diagonal", offset=offset)))
+    diagonal: Array = result_of(reply, IN_MEMORY)
+    return diagonal
 
 
 async def delete(channel: Channel, id_or_name: str) -> None:
