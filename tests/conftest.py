@@ -56,6 +56,16 @@ def tm(server):
         yield client
 
 
+@pytest.fixture(params=["server", "memory", "folder"])
+def any_tm(request, tmp_path):
+    """A client of each backend in turn."""
+    if request.param == "server":
+        yield request.getfixturevalue("tm")
+    else:
+        with tilemul.embedded(data_dir=tmp_path / "data" if request.param == "folder" else None) as embedded:
+            yield embedded
+
+
 @pytest.fixture(scope="session")
 def ray_tm(ray_server):
     with tilemul.Client(ray_server.url) as client:

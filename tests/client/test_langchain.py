@@ -24,9 +24,9 @@ def anyio_backend():
 
 
 @pytest.fixture
-def new_collection(tm):
-    yield lambda dim, metric="cosine": tm.create_collection("langchain", dim, metric)
-    tm.collection("langchain").drop()
+def new_collection(any_tm):
+    yield lambda dim, metric="cosine": any_tm.create_collection("langchain", dim, metric)
+    any_tm.collection("langchain").drop()
 
 
 @pytest.mark.anyio

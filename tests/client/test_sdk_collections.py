@@ -1,4 +1,4 @@
-"""Collections through both clients."""
+"""Collections through both clients, on a server and embedded."""
 
 import asyncio
 import datetime
@@ -13,7 +13,6 @@ from numpy.testing import assert_array_equal
 import tilemul
 from tests.client.relay import Fault
 from tilemul._sdk import collection_calls
-from tilemul._sdk.calls import collections
 
 VECTORS = np.array([[1, 0], [3, 4], [0, 2], [-1, 0]], np.float32)
 IDS = ["a", 1, "1", -(2**63)]
@@ -21,14 +20,15 @@ METADATA = [{"n": 0, "tags": ["x", "y"]}, {"n": 1.0}, {"n": 2**63 + 1}, {}]
 
 
 @pytest.fixture
-def docs(tm):
-    docs = tm.create_collection("sdk-docs", 2)
+def docs(any_tm):
+    docs = any_tm.create_collection("sdk-docs", 2)
     docs.upsert(IDS, VECTORS, METADATA)
     yield docs
     docs.drop()
 
 
-def test_a_collection_is_created_found_and_dropped(tm):
+def test_a_collection_is_created_found_and_dropped(any_tm):
+    tm = any_tm
     docs = tm.create_collection("sdk-life", np.int64(3), metric="dot", dtype=np.int8)
     for found in (docs, tm.collection("sdk-life"), tm.create_collection("sdk-life", 3, "dot", "int8", True)):
         assert (found.name, found.dim, found.metric, found.dtype) == ("sdk-life", 3, "dot", np.int8)
@@ -112,13 +112,13 @@ def test_a_bad_row_in_a_later_batch_changes_nothing(docs, change):
 
 
 def test_any_amount_goes_in_batches(docs, monkeypatch):
-    sizes, encode = [], collections.requests.encode_upsert
+    sizes, upsert = [], docs._backend.upsert
 
-    def counted(ids, *rest):
+    def counted(name, ids, *rest):
         sizes.append(len(ids))
-        return encode(ids, *rest)
+        return upsert(name, ids, *rest)
 
-    monkeypatch.setattr(collections.requests, "encode_upsert", counted)
+    monkeypatch.setattr(docs._backend, "upsert", counted)
     monkeypatch.setattr(collection_calls, "BATCH_BYTES", 50)
     monkeypatch.setattr(collection_calls, "MAX_CALL_ROWS", 4)
     ids, vectors = list(range(10, 20)), np.arange(20, dtype=np.float32).reshape(10, 2)
@@ -129,10 +129,47 @@ def test_any_amount_goes_in_batches(docs, monkeypatch):
 
 
 def test_a_failure_between_batches_says_how_many_rows_were_written(docs, monkeypatch):
-    bodies = [collections.requests.encode({}), collections.requests.encode_upsert([5], VECTORS[:1], None)]
-    monkeypatch.setattr(collections.requests, "encode_upsert", lambda *_: bodies.pop())
+    widths, upsert = [1, 2], docs._backend.upsert
+    monkeypatch.setattr(
+        docs._backend, "upsert", lambda name, ids, x, _: upsert(name, ids, x[:, : widths.pop()], None)
+    )
     with pytest.raises(tilemul.InvalidRequestError, match="The first 1 rows were written"):
         docs.upsert([5, 6], VECTORS[:2], batch_rows=1)
+
+
+BAD_CALLS = [
+    lambda tm, docs: tm.create_collection("sdk-bad", 0),
+    lambda tm, docs: tm.create_collection("sdk-bad", 2, "manhattan"),
+    lambda tm, docs: tm.create_collection("sdk-same", 3, exist_ok=True),
+    lambda tm, docs: tm.collection("sdk-missing"),
+    lambda tm, docs: docs.delete(),
+    lambda tm, docs: docs.delete(where={"$and": [{}]}),
+    lambda tm, docs: docs.count({"n": {"$near": 1}}),
+    lambda tm, docs: docs.count({"n": object()}),
+    lambda tm, docs: docs.get([1.5]),
+    lambda tm, docs: list(docs.rows(batch_rows=0)),
+    lambda tm, docs: docs.search(np.ones(3)),
+    lambda tm, docs: docs.search(np.array([1, np.nan])),
+    lambda tm, docs: docs.search([1, 2], k=0),
+    lambda tm, docs: docs.search([1, 2], threshold="high"),
+    lambda tm, docs: docs.search(VECTORS, exclude=["a"]),
+    lambda tm, docs: docs.to_matrix("no good"),
+    lambda tm, docs: (docs.drop(), docs.count()),
+    lambda tm, docs: (tm.create_collection("sdk-same", 3), docs.upsert([1], VECTORS[:1])),
+]
+
+
+def test_a_server_and_the_library_refuse_the_same_calls_in_the_same_words(tm):
+    def refusals(client):
+        docs = client.create_collection("sdk-same", 2)
+        for call in BAD_CALLS:
+            with pytest.raises(tilemul.Error) as caught:
+                call(client, docs)
+            yield type(caught.value), str(caught.value)
+        docs.drop()
+
+    with tilemul.embedded() as embedded:
+        assert list(refusals(embedded)) == list(refusals(tm))
 
 
 @pytest.mark.parametrize("depth", [40, 200, 5000])

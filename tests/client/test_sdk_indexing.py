@@ -18,18 +18,9 @@ DENSE = np.float32([[1, 0, 2, 0], [0, 0, 0, 0], [3, 4, 0, 5], [0, 6, 7, 0], [8, 
 INDEXES = [2, -1, np.uint8(1), slice(1, 3), slice(None, None, -2), slice(9, 99), [3, 0, 3, -2], [], range(2)]
 
 
-@pytest.fixture(params=["embedded", "server"])
-def client(request):
-    if request.param == "server":
-        yield request.getfixturevalue("tm")
-    else:
-        with tilemul.embedded() as embedded:
-            yield embedded
-
-
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
-def test_rows_diagonals_and_sizes_are_numpys(client, form):
-    stored = client.put(form(DENSE))
+def test_rows_diagonals_and_sizes_are_numpys(any_tm, form):
+    stored = any_tm.put(form(DENSE))
     for matrix, expected in ((stored, DENSE), (stored.T, DENSE.T)):
         assert (len(matrix), matrix.nnz) == (len(expected), 9 if stored.sparse else 20)
         for index in [*INDEXES, expected[:, 0] > 1, ([1, 0], slice(None))]:
@@ -41,16 +32,16 @@ def test_rows_diagonals_and_sizes_are_numpys(client, form):
         assert_array_equal(matrix.dot(expected.T), expected @ expected.T)
 
 
-def test_rows_of_a_table_a_stack_and_a_vector(client):
-    table, stack, ids = client.put(DENSE), DENSE.reshape(2, 5, 2), [[4, 0], [2, 2]]
+def test_rows_of_a_table_a_stack_and_a_vector(any_tm):
+    table, stack, ids = any_tm.put(DENSE), DENSE.reshape(2, 5, 2), [[4, 0], [2, 2]]
     assert_array_equal(table[ids], DENSE[ids], strict=True)
-    assert_array_equal(client.put(stack).T[[1]], stack.mT[[1]], strict=True)
-    assert client.put(DENSE[2])[1] == 4
+    assert_array_equal(any_tm.put(stack).T[[1]], stack.mT[[1]], strict=True)
+    assert any_tm.put(DENSE[2])[1] == 4
     table[0][:] = -1
     assert_array_equal(table[0], DENSE[0])
-    assert client.put(DENSE[:0])
+    assert any_tm.put(DENSE[:0])
     with pytest.raises(tilemul.InvalidRequestError, match="two dimensions"):
-        client.put(stack).diagonal()
+        any_tm.put(stack).diagonal()
 
 
 @pytest.mark.parametrize("index", [5, -6, [0, 2**40], 2**70, 1.0, "a", None, (0, 1), [True], [[0], [1, 2]]])
@@ -70,8 +61,8 @@ def test_the_routes_take_json_and_check_the_rows(server, tm):
     ] == [0]
 
 
-def test_numpys_matmul_multiplies_where_the_matrix_is_and_nothing_else_downloads_it(client):
-    stored, x, out = client.put(DENSE), np.ones((2, 5), np.float32), np.empty((2, 4))
+def test_numpys_matmul_multiplies_where_the_matrix_is_and_nothing_else_downloads_it(any_tm):
+    stored, x, out = any_tm.put(DENSE), np.ones((2, 5), np.float32), np.empty((2, 4))
     assert_array_equal(np.matmul(x, stored), x @ DENSE, strict=True)
     assert_array_equal(np.matmul(stored.T, stored), DENSE.T @ DENSE)
     assert np.matmul(x, stored, out=out) is out
@@ -120,8 +111,8 @@ EXCLUSIONS = [
         (np.array([[0, 1], [0]], object), [2, 1]),
     ],
 )
-def test_exclude_takes_column_numbers_beside_a_dense_mask(client, exclude, best):
-    assert client.topk(QUERIES, ITEMS, 1, exclude=exclude)[1].ravel().tolist() == best
+def test_exclude_takes_column_numbers_beside_a_dense_mask(any_tm, exclude, best):
+    assert any_tm.topk(QUERIES, ITEMS, 1, exclude=exclude)[1].ravel().tolist() == best
 
 
 @pytest.mark.parametrize(("exclude", "best"), EXCLUSIONS)
@@ -133,9 +124,9 @@ def test_json_and_jobs_take_column_numbers_too(server, tm, exclude, best):
     assert tm.submit(QUERIES, ITEMS, top_k=1, exclude=exclude).result()[1].ravel().tolist() == best
 
 
-def test_one_query_takes_a_flat_list_and_bad_lists_are_explained(client):
+def test_one_query_takes_a_flat_list_and_bad_lists_are_explained(any_tm):
     for exclude in ([0, 1], {0, 1}, [True, True, False, False], [1, 1, 0, 0]):
-        assert client.topk(QUERIES[0], ITEMS, 1, exclude=exclude)[1].tolist() == [2]
+        assert any_tm.topk(QUERIES[0], ITEMS, 1, exclude=exclude)[1].tolist() == [2]
     for exclude, text in [
         ([0, 1], "for 1 rows, and the product has 2"),
         ([[4], []], "column 4, and the product has 4"),
@@ -147,7 +138,7 @@ def test_one_query_takes_a_flat_list_and_bad_lists_are_explained(client):
         ([[True], [False]], r"shape \(2, 1\)"),
     ]:
         with pytest.raises(tilemul.InvalidRequestError, match=text):
-            client.topk(QUERIES, ITEMS, 1, exclude=exclude)
+            any_tm.topk(QUERIES, ITEMS, 1, exclude=exclude)
 
 
 @pytest.mark.parametrize("owner", [tilemul, tilemul.Client, tilemul.AsyncClient, tilemul.Embedded])

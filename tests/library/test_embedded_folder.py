@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 
 import tilemul
-from tests.servers import wait_until
+from tests.servers import local_server, wait_until
 from tests.slow_product import SLOW_OPTIONS, slow_operand
 
 VECTORS = np.random.default_rng(0).standard_normal((8000, 32), np.float32)
@@ -77,7 +77,7 @@ def test_old_content_has_a_servers_grace_period(tmp_path, monkeypatch):
 def test_a_server_and_the_library_open_each_others_folder_and_a_job_keeps_its_operand(tmp_path):
     with tilemul.embedded(data_dir=tmp_path) as tm:
         tm.create_collection("docs", 32).upsert(range(8000), VECTORS)
-    with tilemul.local(data_dir=tmp_path, workers=1, drain_seconds=0) as server:
+    with local_server(data_dir=tmp_path) as running, tilemul.Client(running.url) as server:
         assert server.collection("docs").search(VECTORS[7], 1).ids == [7]
         server.collection("docs").upsert(["served"], -VECTORS[:1])
         with pytest.raises(tilemul.ConflictError, match=f"connect to it at {server.url}"):
@@ -158,7 +158,7 @@ tm.put(VECTORS, "w")
 for closes in (True, False):
     if not (child := os.fork()):
         assert docs.search(VECTORS[5], 1).ids == [5] and tm.matmul("w", VECTORS[0]).shape == (8000,)
-        for write in (lambda: docs.delete([5]), lambda: tm.put(VECTORS + 1), lambda: tm.delete("w"), docs.drop):
+        for write in (lambda: docs.delete([5]), lambda: tm.put([1]), lambda: tm.delete("w"), docs.drop):
             try:
                 write()
             except tilemul.ConflictError as error:

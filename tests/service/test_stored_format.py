@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from tests.service.collections import stores
+from tests.library.collections import stores
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_workers._store.content_files import FileContents
 from tilemul_workers._store.folder import open_folder

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilemul
-from tests.service.collections.stores import Model
+from tests.library.collections.stores import Model
 from tests.wire import connect, metric, problem
 
 PATH = "/v1/collections/routes"

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import tilemul
+from tests.library.collections import stores
 from tests.servers import wait_until
-from tests.service.collections import stores
 from tilemul_workers._collections import gathering, merge_policy, searches
 from tilemul_workers._collections.labels import parsed
 

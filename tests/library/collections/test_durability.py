@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import tilemul
-from tests.service.collections import stores
-from tests.service.collections.crashing import SCRIPT
+from tests.library.collections import stores
+from tests.library.collections.crashing import SCRIPT
 
 VECTORS = np.random.default_rng(0).standard_normal((8000, 32), np.float32)
 
 
 def test_sigkill_at_every_step_of_writes_seals_and_merges(tmp_path):
-    command = [sys.executable, "-m", "tests.service.collections.crashing", tmp_path]
+    command = [sys.executable, "-m", "tests.library.collections.crashing", tmp_path]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
     model, states, seen = stores.Model(), [[]], set()
     for name, *arguments in SCRIPT:

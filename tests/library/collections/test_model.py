@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilemul
-from tests.service.collections import stores
+from tests.library.collections import stores
 from tilemul._contract.dtypes import DTYPES
 from tilemul_workers._collections import merge_policy, reading, sealing, searches
 from tilemul_workers._collections.filters import parse_filter

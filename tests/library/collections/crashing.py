@@ -1,6 +1,6 @@
 """Runs a script of writes, seals and merges again and again, and kills it one step later each time.
 
-    python -m tests.service.collections.crashing FOLDER
+    python -m tests.library.collections.crashing FOLDER
 
 Run n leaves the data folder FOLDER/n, and in FOLDER/n.acknowledged a byte for each call that returned.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.service.collections import stores
+from tests.library.collections import stores
 from tilemul_workers._collections import merge_policy
 
 _VECTORS = np.random.default_rng(0).standard_normal((60, 8), np.float32)
