@@ -6,8 +6,8 @@ import itertools
 import tilemul
 from benchmarks.harness import Outcome, check, compare, dense_limit, heading, normal, race, row
 from tilemul._http.transport import Request, finish
-from tilemul_service._process.settings import Settings
 from tilemul_service._ray.cluster import Cluster
+from tilemul_service._settings import Settings
 
 _QUICK = {"rounds": 7, "burst": 0.12}
 

@@ -1,9 +1,14 @@
 """Imports go one way."""
 
 import ast
+import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import tilemul_workers
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("client/tilemul", "service/tilemul_service", "workers/tilemul_workers")
@@ -48,3 +53,41 @@ def test_a_package_is_imported_only_where_it_belongs(imports, package, folders):
 def test_of_the_sdks_private_modules_only_the_contract_is_shared(imports, folder):
     used = {name for path, names in imports.items() if path.startswith(folder) for name in names}
     assert {name.split(".")[1] for name in used if name.startswith("tilemul._")} == {"_contract"}
+
+
+def test_the_service_and_the_sdk_import_only_the_librarys_public_names_and_all_of_them(imports):
+    used = {name for path, names in imports.items() if not path.startswith("workers/") for name in names}
+    public = " ".join(tilemul_workers._MODULES.values()).split()
+    assert {name for name in used if name.startswith("tilemul_workers")} == {
+        f"tilemul_workers.{name}" for name in public
+    }
+
+
+def test_the_type_checker_sees_the_public_names_that_python_does(imports):
+    lazy = {
+        f"tilemul_workers.{module}.{name}"
+        for module, names in tilemul_workers._MODULES.items()
+        for name in names.split()
+    }
+    assert {name for name in imports["workers/tilemul_workers/__init__.py"] if "._" in name} == lazy
+
+
+def test_a_worker_that_imports_the_engine_loads_no_planner_store_or_reader():
+    code = "import sys; from tilemul_workers import Engine, Tile; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    folders = {name.split(".")[1] for name in loaded if name.startswith("tilemul_workers.")}
+    assert "_engine" in folders
+    assert folders.isdisjoint({"_collections", "_store", "_files", "_planning", "_running", "_cuda"})
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_folders_of_a_package_import_each_other_even_by_way_of_others(imports, source):
+    """A module beside the folders counts as one, and a folder within a folder as part of it."""
+    package, graph = Path(source).name, {}
+    for path, names in imports.items():
+        if path.startswith(source + "/") and path != source + "/__init__.py":
+            own = Path(Path(path).relative_to(source).parts[0]).stem
+            others = {name.split(".")[1] for name in names if name.startswith(package + ".")}
+            graph.setdefault(own, set()).update(others - {own})
+    assert len(graph) > 4
+    graphlib.TopologicalSorter(graph).prepare()  # raises, and names the cycle

@@ -15,7 +15,7 @@ from tests.slow_product import SLOW_OPTIONS, slow_operand
 from tilemul._contract.options import Options
 from tilemul_service._cli import main
 from tilemul_service._cli.flags import flag_name
-from tilemul_service._process.settings import Settings
+from tilemul_service._settings import Settings
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = np.arange(12, dtype=np.float32).reshape(3, 4) - 5

@@ -6,10 +6,10 @@ import socket
 import psutil
 import pytest
 
-from tilemul_service._process.settings import NodeSettings
 from tilemul_service._ray import capacity, environment, network
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.network import Place
+from tilemul_service._settings import NodeSettings
 from tilemul_workers._machine import cores
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -13,7 +13,7 @@ from tests.servers import local_server, wait_until
 from tests.wire import connect, ended, endless_product, npy, problem, put, submit, whole_numbers
 from tilemul._contract.errors import ForbiddenError
 from tilemul_service._http.access import Access
-from tilemul_service._process.settings import Settings
+from tilemul_service._settings import Settings
 
 API_KEY, READ_KEY = "the-full-key", 'the-full-key-"reading"'
 KEYS = {"TILEMUL_API_KEY": API_KEY, "TILEMUL_READ_KEY": READ_KEY}

@@ -50,7 +50,7 @@ class CollectionSettings(BaseModel):
     )
 
 
-class Collection(BaseModel):
+class CollectionRecord(BaseModel):
     """Rows that change, with ids and metadata."""
 
     model_config = ConfigDict(frozen=True)
@@ -62,9 +62,6 @@ class Collection(BaseModel):
     rows: int = Field(description="Live rows.")
     bytes: int = Field(description="On the disk, with replaced and deleted rows that are not yet dropped.")
     segments: int
-
-
-CollectionRecord: TypeAlias = Collection  # the SDK's handle has the plain name too
 
 
 def plain(value: Any) -> Any:

@@ -19,7 +19,7 @@ class SidePlan(_Report):
     packed_bytes: int
 
 
-class Plan(_Report):
+class PlanRecord(_Report):
     """How a product would run."""
 
     shape: tuple[int, ...]

@@ -2,14 +2,13 @@
 
 import html
 
-from tilemul._contract import reports as _diagnostics
-from tilemul._contract.reports import SidePlan, shape_text, size_text
+from tilemul._contract.reports import PlanRecord, SidePlan, shape_text, size_text
 from tilemul._display.block_map_drawing import draw_svg, draw_text
 
 _PLACES = {"service": "service (its own process, which spares a small product the hop to a worker)"}
 
 
-class Plan(_diagnostics.Plan):
+class Plan(PlanRecord):
     """How a product would run. Print it, or let a notebook show it."""
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ from tilemul._sdk.signatures import with_options
 
 if TYPE_CHECKING:
     from tilemul._sdk.in_process import InProcess
-    from tilemul_workers._embedded import EmbeddedLibrary
+    from tilemul_workers import EmbeddedLibrary
 
 _MOST_GPUS = 64
 

@@ -26,13 +26,21 @@ from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments
 from tilemul._sdk.operands import FilePath, OperandLike, Where, as_result
 from tilemul._sdk.result_file import result_file
-from tilemul_workers._collections import reading, searches
-from tilemul_workers._collections.filters import parse_filter, parse_filter_to_delete
-from tilemul_workers._collections.labels import parsed
-from tilemul_workers._collections.products import Query
-from tilemul_workers._embedded import EmbeddedLibrary
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._operands.parts import take_diagonal, take_rows
+from tilemul_workers import (
+    EmbeddedLibrary,
+    Operand,
+    Query,
+    StoredRows,
+    parse_filter,
+    parse_filter_to_delete,
+    parsed,
+    read_page,
+    read_rows,
+    take_diagonal,
+    take_rows,
+    to_matrix,
+)
+from tilemul_workers import search as search_collection
 
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
@@ -55,7 +63,7 @@ def _body(members: Mapping[str, Any], **arrays: Array) -> bytes:
     return b"".join(requests.encode(members, **arrays))
 
 
-def _rows(stored: reading.StoredRows) -> Rows:
+def _rows(stored: StoredRows) -> Rows:
     return Rows(stored.ids, stored.vectors, parsed(stored.metadata))
 
 
@@ -161,7 +169,7 @@ class InProcess:
         return self._move("unpack", *arguments.to_unpack(x4, shape, inner, outer))
 
     def _move(self, direction: str, content: WireOperand, parameters: dict[str, Any]) -> Array:
-        from tilemul_workers._product.tiled_layouts import Pack, Unpack, move, parse_tiling
+        from tilemul_workers import Pack, Unpack, move, parse_tiling
 
         operand = self.library.operand(content, BY_CONTENT)
         report_notes(operand.notes)
@@ -258,7 +266,7 @@ class InProcess:
         return self.library.write(functools.partial(collection.delete, ids, parse_filter_to_delete(where)))
 
     async def get_rows(self, name: str, ids: list[Id]) -> Rows:
-        return _rows(reading.get(self.library.collections[name], ids))
+        return _rows(read_rows(self.library.collections[name], ids))
 
     async def count_rows(self, name: str, where: Where) -> int:
         body, collection = _body({"where": where}), self.library.collections[name]
@@ -266,14 +274,14 @@ class InProcess:
 
     async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
         where, after, limit = requests.decode_rows(_body({"where": where, "after": after, "limit": limit}))
-        stored = reading.page(self.library.collections[name], parse_filter(where), after, limit)
+        stored = read_page(self.library.collections[name], parse_filter(where), after, limit)
         return _rows(stored), stored.next
 
     async def search(self, name: str, queries: Array, members: Mapping[str, Any]) -> Hits | list[Hits]:
         body, collection = _body(members, queries=queries), self.library.collections[name]
         search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
         try:
-            [found] = searches.search(collection, [Query(search, parse_filter(search.where))], lambda: None)
+            [found] = search_collection(collection, [Query(search, parse_filter(search.where))], lambda: None)
         except (Error, RuntimeError):
             if self.open_library is None:
                 raise Error(_CLOSED) from None
@@ -286,6 +294,4 @@ class InProcess:
     ) -> tuple[MatrixRecord, list[Id]]:
         matrix_name, where = requests.decode_matrix(_body({"name": matrix_name, "where": where}))
         collection, matrices = self.library.collections[name], self.library.matrices
-        return self.library.store(
-            lambda: reading.to_matrix(collection, matrices, matrix_name, parse_filter(where))
-        )
+        return self.library.store(lambda: to_matrix(collection, matrices, matrix_name, parse_filter(where)))

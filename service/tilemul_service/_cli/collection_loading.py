@@ -22,7 +22,7 @@ from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines
 
 if TYPE_CHECKING:
-    from tilemul_workers._files.parquet_rows import Batch
+    from tilemul_workers import Batch
 
 METRIC, DTYPE = (
     click.Choice(get_args(CollectionSettings.model_fields[name].annotation)) for name in ("metric", "dtype")
@@ -37,7 +37,7 @@ Examples:
 
 def dense_matrix(file: Path | Buffer, flags: Mapping[str, Any]) -> tuple[Array, bool]:
     """The vectors in any matrix file, and whether the file gave them a type."""
-    from tilemul_workers._files import convert, read_matrix
+    from tilemul_workers import convert, read_matrix
 
     buffer = map_file(file).data.data if isinstance(file, Path) else file
     operand = read_matrix(buffer, parse_file_options(**flags))
@@ -55,19 +55,17 @@ def _is_parquet(buffer: Buffer) -> bool:
 def _reader(
     buffer: Buffer, columns: Mapping[str, Any], flags: dict[str, Any]
 ) -> Callable[[], Iterator["Batch"]]:
-    from tilemul_workers._files import parquet_rows
+    from tilemul_workers import Batch, batches
 
     if _is_parquet(buffer):
         if given := parse_file_options(**flags).given():
             raise click.UsageError(f"--{min(given).replace('_', '-')} does not apply to Parquet here")
-        return lambda: parquet_rows.batches(buffer, **columns)
+        return lambda: batches(buffer, **columns)
     if any(columns.values()):
         raise click.UsageError("only a Parquet file has columns to name, and this is not one")
     matrix = np.atleast_2d(dense_matrix(buffer, flags)[0])
     step = max(1, _BATCH_BYTES // (matrix[:1].nbytes or 1))
-    return lambda: (
-        parquet_rows.Batch(None, matrix[at : at + step], None) for at in range(0, len(matrix), step)
-    )
+    return lambda: (Batch(None, matrix[at : at + step], None) for at in range(0, len(matrix), step))
 
 
 def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:

@@ -20,8 +20,8 @@ import click
 
 import tilemul
 from tilemul_service._cli.terminal import fail, harmless
-from tilemul_service._process.settings import Settings
-from tilemul_workers._store.lock import serving_url
+from tilemul_service._settings import Settings
+from tilemul_workers import serving_url
 
 # A private server heeds every other setting's variable.
 _NOT_FOR_PRIVATE_SERVERS = {
@@ -62,7 +62,7 @@ class Connection:
 
     def may_hold(self, argument: str) -> bool:
         """False where it is plain, with no server started, that this is no stored name or id."""
-        from tilemul_workers._store.folder import stored_names
+        from tilemul_workers import stored_names
 
         if os.sep in argument or self.is_empty:
             return False

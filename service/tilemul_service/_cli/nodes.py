@@ -10,7 +10,7 @@ import click
 import pydantic
 
 from tilemul_service._cli.flags import flag_name, flags_of
-from tilemul_service._process.settings import NodeSettings, Settings
+from tilemul_service._settings import NodeSettings, Settings
 
 _S = TypeVar("_S", bound=NodeSettings)
 

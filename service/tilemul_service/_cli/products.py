@@ -117,7 +117,7 @@ def _is_number(text: str) -> bool:
 
 
 def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
-    from tilemul_workers._files import convert, read_matrix
+    from tilemul_workers import convert, read_matrix
 
     try:
         reading = read_matrix(map_file(path).data.data, options, max_bytes=_LARGEST_VECTOR_BYTES)

@@ -37,7 +37,7 @@ output_flag = click.option(
 
 def check_output(output: Path, *, several: bool, sparse: bool) -> None:
     """Refuse a file that could not be written, before anything is computed."""
-    from tilemul_workers._files import check_extension
+    from tilemul_workers import check_extension
 
     check_extension(output, several=several, sparse=sparse)
     if not os.access(output.resolve().parent, os.W_OK):
@@ -54,7 +54,7 @@ def deliver(fetch: Callable[[Path | None], Any], output: Path | None, as_json: b
     elif output is None:
         _print_arrays(_by_name(result), as_json)
     else:
-        from tilemul_workers._files import write_matrix
+        from tilemul_workers import write_matrix
 
         arrays = _by_name(result)
         report_notes(write_matrix(output, arrays))

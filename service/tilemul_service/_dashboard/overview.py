@@ -9,7 +9,7 @@ from tilemul._contract.collections import CollectionRecord
 from tilemul._contract.records import Job, Matrix
 from tilemul._contract.reports import CacheInfo, WorkerInfo
 from tilemul._contract.version import VERSION
-from tilemul_service._process.service import Service
+from tilemul_service._service import Service
 
 _NEWEST = 2**63 - 1
 

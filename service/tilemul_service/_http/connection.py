@@ -16,7 +16,7 @@ from uvicorn.server import ServerState
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.records import Problem
 from tilemul_service._http.filler import Filler
-from tilemul_service._process.service import Service
+from tilemul_service._service import Service
 
 _STEP_BYTES = 16 << 10
 _MAX_HEAD_BYTES = 128 << 10

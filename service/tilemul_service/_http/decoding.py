@@ -19,10 +19,8 @@ from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
 from tilemul_service._http.exchange import service_of
 from tilemul_service._http.waiting import in_thread_while_wanted
-from tilemul_service._process.service import Service
-from tilemul_workers._files import convert, from_json, read_matrix, with_option_arrays
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._product.request import ProductRequest
+from tilemul_service._service import Service
+from tilemul_workers import Operand, ProductRequest, convert, from_json, read_matrix, with_option_arrays
 
 _DEFAULTS = parse_options({})
 

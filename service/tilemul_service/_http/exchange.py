@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from tilemul_service._http.access import read_only_error
-from tilemul_service._process.service import Service
-from tilemul_service._process.settings import PATH_PREFIX
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers._product.request import ProductRequest
+from tilemul_service._service import Service
+from tilemul_service._settings import PATH_PREFIX
+from tilemul_workers import ProductRequest
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 _PROCESS_TAG = secrets.token_hex(4)

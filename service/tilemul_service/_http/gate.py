@@ -14,10 +14,10 @@ from tilemul._contract.errors import BusyError
 from tilemul_service._http.access import HEALTH_PATHS, Access
 from tilemul_service._http.exchange import Exchange
 from tilemul_service._http.problems import problem_response
-from tilemul_service._process.logs import log
-from tilemul_service._process.service import Service
+from tilemul_service._logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import stopping_error
+from tilemul_service._service import Service
 
 _HUNG_UP = 499  # nginx's number for it
 _PROBE_PATHS = HEALTH_PATHS | {"/metrics", "/dashboard/overview"}

@@ -13,7 +13,7 @@ import socket
 from collections.abc import Callable, Sized
 
 from tilemul_service._http.connection import Connection
-from tilemul_service._process.logs import log
+from tilemul_service._logs import log
 
 _RETRY_SECONDS = 0.01
 _WARNING_SECONDS = 60

@@ -6,8 +6,7 @@ from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.errors import NotFoundError
 from tilemul._contract.names import RESERVED_NAME
 from tilemul_service._inference.datatypes import DATATYPES
-from tilemul_workers._product.number_types import product_types
-from tilemul_workers._store.matrices import Matrices
+from tilemul_workers import Matrices, product_types
 
 MATMUL = RESERVED_NAME
 """The model that takes both operands."""

@@ -13,7 +13,7 @@ from tilemul._contract.wire.raw import Body
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._inference.messages import InferenceRequest, WantedOutput
 from tilemul_service._inference.request import BINARY_OUTPUT
-from tilemul_workers._product.product import Product
+from tilemul_workers import Product
 
 BINARY_MEDIA_TYPE = "application/octet-stream"
 _JSON_BYTES_A_NUMBER = 16  # about what a float takes

@@ -14,12 +14,8 @@ from tilemul_service._inference.datatypes import DTYPE_OF
 from tilemul_service._inference.messages import InferenceInput, InferenceRequest, parse_request
 from tilemul_service._inference.models import MATMUL
 from tilemul_service._inference.sections import Sections
-from tilemul_service._process.settings import Settings
-from tilemul_workers._files import Scratch, from_json, with_option_arrays
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._product.request import ProductRequest
-from tilemul_workers._store.disk import Disk
-from tilemul_workers._store.scratch import DiskScratch
+from tilemul_service._settings import Settings
+from tilemul_workers import Disk, DiskScratch, Operand, ProductRequest, Scratch, from_json, with_option_arrays
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 BINARY_ADVICE = f"send binary tensors, with the header {JSON_LENGTH} to say where the JSON ends"

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.wire.raw import Buffer
-from tilemul_workers._files import Scratch
+from tilemul_workers import Scratch
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 << 10

@@ -15,7 +15,7 @@ from tilemul._contract.records import Job, Output, SparseOutput
 from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers._ops.outputs import Result
+from tilemul_workers import Result
 
 ID_LENGTH = 24
 

@@ -15,12 +15,7 @@ from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query, tensors
 from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._ops.outputs import Result
-from tilemul_workers._product.request import ProductRequest
-from tilemul_workers._store.disk import Draft
-from tilemul_workers._store.folder import Folder
-from tilemul_workers._store.verified import VerifiedFile
+from tilemul_workers import Draft, Folder, Operand, ProductRequest, Result, VerifiedFile
 
 _SHORT_ID_LENGTH = 8  # as the dashboard shows it
 _IF_DAMAGED = "submit the job again"

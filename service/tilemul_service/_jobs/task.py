@@ -11,12 +11,11 @@ from tilemul._contract.errors import Error, JobCancelledError, ServerError, Unav
 from tilemul._contract.records import Job, Problem
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.row import JobRow
-from tilemul_service._process.logs import log
+from tilemul_service._logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import AcceptedProduct, Products
 from tilemul_service._requests.stages import chrome_trace
-from tilemul_workers._ops.outputs import Result
-from tilemul_workers._running.run import Run, Span
+from tilemul_workers import Result, Run, Span
 
 # A job that brings the server down must not do so for ever.
 _MAX_ATTEMPTS = 10

@@ -1,1 +1,1 @@
-"""The server's process: its settings, start, signals, logs and metrics."""
+"""The server's process: its start, its signals and its stop."""

@@ -15,15 +15,18 @@ import traceback
 from collections.abc import Callable
 
 from tilemul._contract.errors import Error
-from tilemul_service._process.logs import log, logging_to_stderr
-from tilemul_service._process.settings import Settings
+from tilemul_service._logs import log, logging_to_stderr
 from tilemul_service._process.signals import Interrupted, Signals, stop_at_end_of
 from tilemul_service._ray.errors import StartError
-from tilemul_workers._engine.native import LOAD_FAILURE
-from tilemul_workers._machine.cores import usable_cores
-from tilemul_workers._machine.heap import reuse_freed_memory
-from tilemul_workers._machine.open_files import raise_open_file_limit
-from tilemul_workers._store.folder import Folder, open_folder
+from tilemul_service._settings import Settings
+from tilemul_workers import (
+    LOAD_FAILURE,
+    Folder,
+    open_folder,
+    raise_open_file_limit,
+    reuse_freed_memory,
+    usable_cores,
+)
 
 
 def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int | None = None) -> int:
@@ -90,8 +93,8 @@ def _run(
         import uvloop
 
         from tilemul_service._process.server import answer
-        from tilemul_service._process.service import Service
-        from tilemul_workers._library import Library
+        from tilemul_service._service import Service
+        from tilemul_workers import Library
 
         threads = min([usable_cores(), *(node.cores for node in cluster.nodes() if node.is_local)])
         library = Library(cluster, threads, folder, settings.max_result_bytes, settings.deadline_seconds)

@@ -18,10 +18,10 @@ import uvicorn
 
 from tilemul_service._http.connection import Connection
 from tilemul_service._http.listener import Listener
-from tilemul_service._process.logs import log
-from tilemul_service._process.service import Service
+from tilemul_service._logs import log
 from tilemul_service._process.signals import Signals
 from tilemul_service._routes.app import create_app
+from tilemul_service._service import Service
 
 _POLL_SECONDS = 0.05
 _QUIET_SECONDS = 0.5  # a drain waits this long after a job's end, for its client to ask for the result

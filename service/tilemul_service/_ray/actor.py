@@ -17,14 +17,10 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.shared_memory import require_room
-from tilemul_workers._engine.engine import Engine
-from tilemul_workers._engine.native import FEATURES
-from tilemul_workers._engine.tile import BoundTile
-from tilemul_workers._machine.heap import reuse_freed_memory
-from tilemul_workers._machine.huge_pages import HugePages
+from tilemul_workers import FEATURES, BoundTile, Engine, HugePages, reuse_freed_memory
 
 if TYPE_CHECKING:
-    from tilemul_workers._cuda.engine import GpuEngine
+    from tilemul_workers import GpuEngine
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""

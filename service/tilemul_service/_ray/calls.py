@@ -15,8 +15,7 @@ from tilemul._contract.errors import UnavailableError
 from tilemul_service._ray.actor import Attached, Place
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.shared_memory import SharedMemoryFullError
-from tilemul_workers._engine.tile import Tile
-from tilemul_workers._running.backend import Shard, ShardLost, TileDone, WorkerLost
+from tilemul_workers import Shard, ShardLost, Tile, TileDone, WorkerLost
 
 _log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from tilemul_service._ray.errors import StartError
-from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
+from tilemul_workers import usable_cores, usable_memory_bytes
 
 if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
-    from tilemul_service._process.settings import NodeSettings
+    from tilemul_service._settings import NodeSettings
 
 _MIB = 1 << 20
 _PROMISED_SHARE = 0.68

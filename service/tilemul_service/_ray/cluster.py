@@ -13,16 +13,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.reports import ClusterInfo, WorkerInfo
-from tilemul_service._process.settings import Settings
 from tilemul_service._ray import capacity, environment, network
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeProcess
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
-from tilemul_workers._engine.forms import aligned_bytes
-from tilemul_workers._engine.native import families
-from tilemul_workers._engine.tile import Tile
-from tilemul_workers._planning.node import Node
-from tilemul_workers._running.backend import Shard, TileDone, WorkerLost, view_of
+from tilemul_service._settings import Settings
+from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, aligned_bytes, families, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call

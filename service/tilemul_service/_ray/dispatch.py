@@ -18,7 +18,7 @@ from typing import Any
 from ray.exceptions import RayActorError
 
 from tilemul_service._ray.calls import Call, Forget, Worker
-from tilemul_workers._running.backend import Shard, WorkerLost
+from tilemul_workers import Shard, WorkerLost
 
 _CALLS_IN_FLIGHT = 2
 _TICK_SECONDS = 0.5

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.actor import TileWorker
-from tilemul_workers._engine.card import Card
-from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
+from tilemul_workers import Card, DeviceError, DeviceFull
 
 
 class OpenedGpu(NamedTuple):
@@ -23,7 +22,7 @@ class GpuWorker(TileWorker):
 
     def open(self, index: int, cache_bytes: int | None) -> OpenedGpu | str:
         """The first call. Text says why the GPU cannot be used."""
-        from tilemul_workers._cuda.start import open_gpu
+        from tilemul_workers import open_gpu
 
         try:
             self._engine = self._gpu = gpu = open_gpu(index, cache_bytes)

@@ -19,8 +19,7 @@ from tilemul_service._ray.calls import Worker
 from tilemul_service._ray.capacity import Capacity
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.gpu_actor import GpuWorker, OpenedGpu
-from tilemul_workers._engine.kernel_table import GPU_FEATURES
-from tilemul_workers._planning.node import Node
+from tilemul_workers import GPU_FEATURES, Node
 
 _log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import signal
 import time
 from contextlib import suppress
 
-from tilemul_service._process.logs import logging_to_stderr
-from tilemul_service._process.settings import NodeSettings
+from tilemul_service._logs import logging_to_stderr
 from tilemul_service._ray import capacity, environment, network
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeFailedError, NodeProcess
-from tilemul_workers._machine.open_files import raise_open_file_limit
+from tilemul_service._settings import NodeSettings
+from tilemul_workers import raise_open_file_limit
 
 _log = logging.getLogger(__name__)
 

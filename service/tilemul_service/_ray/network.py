@@ -13,7 +13,7 @@ import psutil
 from tilemul_service._ray.errors import StartError
 
 if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
-    from tilemul_service._process.settings import NodeSettings
+    from tilemul_service._settings import NodeSettings
 
 _LOOPBACK = "127.0.0.1"
 PORT_COUNT = 100

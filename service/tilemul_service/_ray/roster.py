@@ -23,7 +23,7 @@ from tilemul_service._ray.dispatch import Dispatcher
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.gpu_roster import GpuRoster
-from tilemul_workers._planning.node import Node
+from tilemul_workers import Node
 
 _log = logging.getLogger(__name__)
 

@@ -19,8 +19,7 @@ from ray.exceptions import RayError
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
-from tilemul_workers._machine.huge_pages import HugePages
-from tilemul_workers._running.backend import Shard, WorkerLost
+from tilemul_workers import HugePages, Shard, WorkerLost
 
 _Result = TypeVar("_Result")
 _Chores = queue.SimpleQueue[Callable[[], object]]  # This kind of queue is safe in a finalizer.

@@ -5,7 +5,7 @@ import logging
 import traceback
 
 from tilemul._contract.errors import Error, ServerError, UnavailableError
-from tilemul_service._process.logs import log
+from tilemul_service._logs import log
 
 
 def explained(error: Exception, subject: str, subject_id: str) -> Error:

@@ -19,26 +19,29 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
 from tilemul._contract.options import stored_references, with_values
 from tilemul._contract.records import Matrix
-from tilemul._contract.reports import Plan
+from tilemul._contract.reports import PlanRecord
 from tilemul._contract.wire import tensors
-from tilemul_service._process.metrics import Metrics
-from tilemul_service._process.settings import Settings
+from tilemul_service._metrics import Metrics
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.result_file import map_results
 from tilemul_service._requests.stages import seconds_by_stage
-from tilemul_workers._files import typed_operands
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._ops.outputs import Result
-from tilemul_workers._product.product import Product
-from tilemul_workers._product.request import ProductRequest
-from tilemul_workers._product.validate import validate
-from tilemul_workers._running.run import Run
-from tilemul_workers._running.scheduler import Scheduler
-from tilemul_workers._store.content_files import TENSOR
-from tilemul_workers._store.contents import Content
-from tilemul_workers._store.disk import Disk, Draft
-from tilemul_workers._store.matrices import Matrices
-from tilemul_workers._store.scratch import DiskScratch
+from tilemul_service._settings import Settings
+from tilemul_workers import (
+    TENSOR,
+    Content,
+    Disk,
+    DiskScratch,
+    Draft,
+    Matrices,
+    Operand,
+    Product,
+    ProductRequest,
+    Result,
+    Run,
+    Scheduler,
+    typed_operands,
+    validate,
+)
 
 _CONVERT_ON_LOOP_BYTES = 256 << 10
 
@@ -126,7 +129,7 @@ class AcceptedProduct:
         self._draft: Draft | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def explain(self) -> Plan:
+    async def explain(self) -> PlanRecord:
         return await asyncio.to_thread(self._products.scheduler.explain, self.product)
 
     async def start(self) -> None:

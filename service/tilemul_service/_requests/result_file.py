@@ -8,7 +8,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.wire import tensors
 from tilemul._contract.wire.raw import Shape
-from tilemul_workers._store.disk import Disk, Draft
+from tilemul_workers import Disk, Draft
 
 
 def map_results(disk: Disk, layout: Mapping[str, tuple[Shape, DType]]) -> tuple[Draft, dict[str, Array]]:

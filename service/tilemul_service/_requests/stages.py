@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from tilemul_workers._running.run import Span
+from tilemul_workers import Span
 
 _START = operator.attrgetter("start")
 

@@ -1,5 +1,7 @@
 """Puts the routes together as one application."""
 
+import json
+import re
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,7 +12,6 @@ from starlette.exceptions import HTTPException
 from tilemul._contract.version import VERSION
 from tilemul_service._http import problems
 from tilemul_service._http.gate import Gate
-from tilemul_service._process.service import Service
 from tilemul_service._routes import (
     collections,
     dashboard,
@@ -23,6 +24,7 @@ from tilemul_service._routes import (
     products,
     schema,
 )
+from tilemul_service._service import Service
 
 
 def create_app(service: Service) -> Gate:
@@ -64,7 +66,9 @@ def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:
     inferred = app.openapi
 
     def openapi() -> dict[str, Any]:
-        document = inferred()
+        # A schema is named after its class. In Python, the SDK's handles have the plain names.
+        text = re.sub(r"(Collection|Plan)Record", r"\1", json.dumps(inferred()))
+        document: dict[str, Any] = json.loads(text)
         document["components"]["schemas"] |= schema.COMPONENTS
         if has_key:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -18,9 +18,18 @@ from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import body_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import collection_schema as schema
-from tilemul_workers._collections import products, reading, searches
-from tilemul_workers._collections.collection import Collection
-from tilemul_workers._collections.filters import parse_filter, parse_filter_to_delete
+from tilemul_workers import Query as SearchQuery
+from tilemul_workers import (
+    StoredCollection,
+    StoredRows,
+    is_small,
+    parse_filter,
+    parse_filter_to_delete,
+    read_page,
+    read_rows,
+    to_matrix,
+)
+from tilemul_workers import search as search_collection
 
 router = APIRouter(tags=["collections"])
 
@@ -30,7 +39,7 @@ _ON_LOOP_HITS = 1024
 _Name = Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, examples=["docs"])]
 
 
-async def _receive(request: Request, name: str) -> tuple[Collection, Buffer]:
+async def _receive(request: Request, name: str) -> tuple[StoredCollection, Buffer]:
     body = await receive_body(request, json_advice="send safetensors, or fewer rows at a time")
     return service_of(request).collections[name], body
 
@@ -115,16 +124,16 @@ async def search_rows(request: Request, name: _Name) -> Response:
     collection, body = await _receive(request, name)
     binary = _is_binary(request, body)
 
-    def decode() -> products.Query:
+    def decode() -> SearchQuery:
         search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
-        return products.Query(search, parse_filter(search.where))
+        return SearchQuery(search, parse_filter(search.where))
 
     query = await _computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
-    if len(body) <= 16 * _ON_LOOP_BYTES and searches.is_small(query.search):
+    if len(body) <= 16 * _ON_LOOP_BYTES and is_small(query.search):
         found = await asyncio.wrap_future(service_of(request).collections.searches.submit(collection, query))
     else:
         [found] = await in_thread_while_wanted(
-            request, lambda check: searches.search(collection, [query], check)
+            request, lambda check: search_collection(collection, [query], check)
         )
 
     def encode() -> Body:
@@ -136,7 +145,7 @@ async def search_rows(request: Request, name: _Name) -> Response:
     return body_response(await _computed(encode, on_loop=is_short), {})
 
 
-async def _rows_response(request: Request, body: Buffer, read: Callable[[], reading.StoredRows]) -> Response:
+async def _rows_response(request: Request, body: Buffer, read: Callable[[], StoredRows]) -> Response:
     binary = _is_binary(request, body)
     return body_response(await asyncio.to_thread(lambda: replies.encode_rows(*read(), binary=binary)), {})
 
@@ -145,7 +154,7 @@ async def _rows_response(request: Request, body: Buffer, read: Callable[[], read
 async def get_rows(request: Request, name: _Name) -> Response:
     """The rows with these ids, in the order asked, without the missing ones."""
     collection, body = await _receive(request, name)
-    return await _rows_response(request, body, lambda: reading.get(collection, requests.decode_get(body)))
+    return await _rows_response(request, body, lambda: read_rows(collection, requests.decode_get(body)))
 
 
 @router.post("/v1/collections/{name}/rows", responses=schema.ROWS, openapi_extra=schema.PAGE)
@@ -153,9 +162,9 @@ async def list_rows(request: Request, name: _Name) -> Response:
     """A page of the rows that match, in the order in which they were last written."""
     collection, body = await _receive(request, name)
 
-    def read() -> reading.StoredRows:
+    def read() -> StoredRows:
         where, after, limit = requests.decode_rows(body)
-        return reading.page(collection, parse_filter(where), after, limit)
+        return read_page(collection, parse_filter(where), after, limit)
 
     return await _rows_response(request, body, read)
 
@@ -184,9 +193,7 @@ async def export_matrix(request: Request, name: _Name) -> Response:
 
     def export() -> Response:
         matrix_name, where = requests.decode_matrix(body)
-        matrix, ids = reading.to_matrix(
-            collection, exchange.service.matrices, matrix_name, parse_filter(where)
-        )
+        matrix, ids = to_matrix(collection, exchange.service.matrices, matrix_name, parse_filter(where))
         location = exchange.location(f"/v1/matrices/{matrix.id}")
         return model_response(replies.Exported.model_construct(matrix=matrix, ids=ids), 201, location)
 

@@ -10,8 +10,7 @@ from tilemul_service._http.exchange import exchange_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.replies import array_response, notes_header
 from tilemul_service._routes import schema
-from tilemul_workers._operands.operand import Operand
-from tilemul_workers._product.tiled_layouts import Pack, Unpack, move, parse_tiling
+from tilemul_workers import Operand, Pack, Unpack, move, parse_tiling
 
 router = APIRouter(tags=["layouts"])
 

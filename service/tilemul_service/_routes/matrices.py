@@ -22,8 +22,7 @@ from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import array_response, download_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import schema
-from tilemul_workers._operands.parts import take_diagonal, take_rows
-from tilemul_workers._store.content_files import TENSOR
+from tilemul_workers import TENSOR, take_diagonal, take_rows
 
 router = APIRouter(tags=["matrices"])
 

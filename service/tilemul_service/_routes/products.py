@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 
 from tilemul._contract.errors import BusyError, InvalidRequestError, StorageFullError
 from tilemul._contract.records import Job, Matrix
-from tilemul._contract.reports import Plan
+from tilemul._contract.reports import PlanRecord
 from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.decoding import decode_product, parameters_of
@@ -23,7 +23,7 @@ from tilemul_service._jobs.row import Submission
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._routes import schema
 from tilemul_service._routes.matrices import created_response
-from tilemul_workers._product.request import ProductRequest
+from tilemul_workers import ProductRequest
 
 router = APIRouter(tags=["products"])
 
@@ -96,7 +96,7 @@ async def submit(request: Request) -> Response:
         return _job_response(request, await jobs.submit(accepted, submission, names), headers)
 
 
-@router.post("/v1/explain", response_model=Plan, openapi_extra=schema.product_request())
+@router.post("/v1/explain", response_model=PlanRecord, openapi_extra=schema.product_request())
 async def explain(request: Request) -> Response:
     """Shows how a product would run, and computes nothing."""
     accepted, headers = await _accept(request, await decode_product(request, await receive_body(request)))

@@ -48,7 +48,7 @@ def search(collection, *arguments, **options):
 
 def everything(collection):
     """Each row as (id, its vector's bytes, metadata), in order."""
-    page = reading.page(collection, EVERY_ROW, None, 100_000)
+    page = reading.read_page(collection, EVERY_ROW, None, 100_000)
     return list(zip(page.ids, map(np.ndarray.tobytes, page.vectors), parsed(page.metadata), strict=True))
 
 

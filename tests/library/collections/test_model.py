@@ -112,9 +112,9 @@ class Walk:
     def read(self):
         assert stores.everything(self.collection) == self.model.everything()
         ids = self.ids(10)
-        assert reading.get(self.collection, ids).ids == [id for id in ids if id in self.model]
+        assert reading.read_rows(self.collection, ids).ids == [id for id in ids if id in self.model]
         (where, holds), listed, after = self.pick(FILTERS), [], None
-        while (page := reading.page(self.collection, parse_filter(where), after, 400)).next:
+        while (page := reading.read_page(self.collection, parse_filter(where), after, 400)).next:
             listed, after = listed + page.ids, page.next
             self.collection.merge()
         assert listed + page.ids == self.matching(holds)

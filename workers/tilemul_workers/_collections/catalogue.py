@@ -7,7 +7,7 @@ import time
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
 from tilemul._contract.errors import ConflictError
 from tilemul._contract.names import check_name
-from tilemul_workers._collections.collection import Collection, no_such_collection
+from tilemul_workers._collections.collection import StoredCollection, no_such_collection
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.upkeep import Upkeep
@@ -20,22 +20,22 @@ class Collections:
     def __init__(self, context: Context) -> None:
         self.context, self.searches = context, Searches(context)
         self._changing = threading.Lock()
-        self._named: dict[str, Collection] = {}
+        self._named: dict[str, StoredCollection] = {}
         rows = context.database.query("SELECT number, name, dim, metric, dtype FROM collections")
         for number, name, dim, metric, dtype in rows:
             settings = CollectionSettings(dim=dim, metric=metric, dtype=dtype)
-            self._named[name] = Collection(context, number, name, settings)
+            self._named[name] = StoredCollection(context, number, name, settings)
         self.upkeep = Upkeep(context, self.all)
 
     def __len__(self) -> int:
         return len(self._named)
 
-    def __getitem__(self, name: str) -> Collection:
+    def __getitem__(self, name: str) -> StoredCollection:
         if (collection := self._named.get(name)) is None:
             raise no_such_collection(name)
         return collection
 
-    def all(self) -> list[Collection]:
+    def all(self) -> list[StoredCollection]:
         return list(self._named.values())
 
     def page(self, limit: int, after: str | None) -> tuple[list[CollectionRecord], str | None]:
@@ -43,7 +43,7 @@ class Collections:
         later = sorted((each for each in self.all() if each.name > (after or "")), key=lambda each: each.name)
         return [each.describe() for each in later[:limit]], later[limit - 1].name if later[limit:] else None
 
-    def create(self, name: str, settings: CollectionSettings, key: str = "") -> tuple[Collection, bool]:
+    def create(self, name: str, settings: CollectionSettings, key: str = "") -> tuple[StoredCollection, bool]:
         """The collection, and whether it is new, or was made by an earlier try with the same key.
 
         One that exists must have these settings.
@@ -61,7 +61,7 @@ class Collections:
                 values = name, settings.dim, settings.metric, settings.dtype, time.time()
                 number = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
             assert number is not None
-            self._named[name] = collection = Collection(self.context, number, name, settings)
+            self._named[name] = collection = StoredCollection(self.context, number, name, settings)
             collection.creation_key = key or None
             return collection, True
 

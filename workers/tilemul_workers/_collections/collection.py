@@ -49,7 +49,7 @@ def no_such_collection(name: str) -> NotFoundError:
     return NotFoundError(f"no collection is named {name[:140]!r}; create it first, or list the collections")
 
 
-class Collection:
+class StoredCollection:
     """It holds its files from the start, and reads them on first use."""
 
     def __init__(self, context: Context, number: int, name: str, settings: CollectionSettings) -> None:

@@ -11,7 +11,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.raw import check_size
-from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.sealing import drafted_vectors
 from tilemul_workers._collections.snapshot import Snapshot
@@ -30,20 +30,20 @@ class StoredRows(NamedTuple):
     next: str | None
 
 
-def _rows(collection: Collection, snapshot: Snapshot, positions: Array, next: str | None) -> StoredRows:
+def _rows(collection: StoredCollection, snapshot: Snapshot, positions: Array, next: str | None) -> StoredRows:
     shape, dtype = (len(positions), collection.settings.dim), DTYPES[collection.settings.dtype]
     check_size(shape[0] * shape[1] * dtype.itemsize, _MOST_VECTOR_BYTES, "the vectors of so many rows")
     listed, vectors = positions.tolist(), snapshot.copy_vectors(positions, np.empty(shape, dtype))
     return StoredRows(snapshot.ids(listed), vectors, snapshot.metadata(listed), next)
 
 
-def get(collection: Collection, ids: Sequence[Id]) -> StoredRows:
+def read_rows(collection: StoredCollection, ids: Sequence[Id]) -> StoredRows:
     snapshot = collection.snapshot()
     positions = snapshot.find(ids)
     return _rows(collection, snapshot, positions[positions >= 0], None)
 
 
-def page(collection: Collection, where: Filter, after: str | None, limit: int) -> StoredRows:
+def read_page(collection: StoredCollection, where: Filter, after: str | None, limit: int) -> StoredRows:
     """The rows that match, in the order of their last write. `after` is a serial, which merges keep."""
     if after is not None and not re.fullmatch("[0-9]{1,18}", after):
         raise InvalidRequestError("after must be the `next` of the page before")
@@ -57,7 +57,7 @@ def page(collection: Collection, where: Filter, after: str | None, limit: int) -
 
 
 def to_matrix(
-    collection: Collection, matrices: Matrices, name: str | None, where: Filter
+    collection: StoredCollection, matrices: Matrices, name: str | None, where: Filter
 ) -> tuple[MatrixRecord, list[Id]]:
     snapshot = collection.snapshot()
     if not len(positions := snapshot.matching(where)):

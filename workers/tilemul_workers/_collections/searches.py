@@ -13,7 +13,7 @@ import numpy as np
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.wire.collection_requests import Search
 from tilemul_workers._collections import products
-from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.products import Found, Query
 
@@ -30,7 +30,9 @@ def is_small(search: Search) -> bool:
     return len(search.queries) <= _SMALL_QUERIES and search.k <= _SMALL_K
 
 
-def search(collection: Collection, queries: Sequence[Query], check_wanted: Callable[[], None]) -> list[Found]:
+def search(
+    collection: StoredCollection, queries: Sequence[Query], check_wanted: Callable[[], None]
+) -> list[Found]:
     """Runs searches that can share a pass over one snapshot, on the calling thread."""
     context, settings, snapshot = collection.context, collection.settings, collection.snapshot(trusting=True)
     collection.is_searched = True
@@ -45,7 +47,7 @@ def search(collection: Collection, queries: Sequence[Query], check_wanted: Calla
     return found
 
 
-def at_once(collection: Collection, query: Query, max_seconds: float) -> Found | None:
+def at_once(collection: StoredCollection, query: Query, max_seconds: float) -> Found | None:
     """The hits of a small search that needs no planning, and no longer than this. It never blocks."""
     snapshot, search = collection.warm_snapshot(trusting=True), query.search
     if snapshot is None:
@@ -68,10 +70,10 @@ class Searches:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._lock = threading.Lock()
-        self._waiting: dict[Collection, list[_Waiting]] = {}
+        self._waiting: dict[StoredCollection, list[_Waiting]] = {}
         self._threads = ThreadPoolExecutor(_MOST_BUSY_COLLECTIONS, "tilemul-search")
 
-    def submit(self, collection: Collection, query: Query) -> Future[Found]:
+    def submit(self, collection: StoredCollection, query: Query) -> Future[Found]:
         """Never blocks."""
         outcome: Future[Found] = Future()
         with self._lock:
@@ -84,12 +86,12 @@ class Searches:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _serve(self, collection: Collection) -> None:
+    def _serve(self, collection: StoredCollection) -> None:
         while groups := self._take(collection):
             for group in groups:
                 self._serve_together(collection, group)
 
-    def _take(self, collection: Collection) -> list[list[_Waiting]]:
+    def _take(self, collection: StoredCollection) -> list[list[_Waiting]]:
         groups: defaultdict[Hashable, list[_Waiting]] = defaultdict(list)
         with self._lock:
             waiting, queries = self._waiting[collection], 0
@@ -102,7 +104,7 @@ class Searches:
                 del self._waiting[collection]
         return list(groups.values())
 
-    def _serve_together(self, collection: Collection, group: list[_Waiting]) -> None:
+    def _serve_together(self, collection: StoredCollection, group: list[_Waiting]) -> None:
         try:
             self._context.check_running()
             found = search(collection, [query for query, _ in group], self._context.check_running)

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 
 from tilemul._contract.errors import Error, NotFoundError
-from tilemul_workers._collections.collection import Collection
+from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
 from tilemul_workers._log import log
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 10
 class Upkeep:
     """It gives each collection that has changed one merge at a time, in turn."""
 
-    def __init__(self, context: Context, collections: Callable[[], list[Collection]]) -> None:
+    def __init__(self, context: Context, collections: Callable[[], list[StoredCollection]]) -> None:
         self._context, self._collections = context, collections
         self._has_caught_up = False
         self._starting = threading.Lock()
@@ -54,11 +54,11 @@ class Upkeep:
                     is_busy |= self._attempt(collection, self._step)
             self._context.reap()
 
-    def _warm(self, collection: Collection) -> bool:
+    def _warm(self, collection: StoredCollection) -> bool:
         collection.prepare(may_evict=False)
         return False
 
-    def _step(self, collection: Collection) -> bool:
+    def _step(self, collection: StoredCollection) -> bool:
         """Whether it merged."""
         changed = collection.changed or 0
         if collection.merge():
@@ -70,7 +70,7 @@ class Upkeep:
             self._has_caught_up = True
         return False
 
-    def _attempt(self, collection: Collection, work: Callable[[Collection], bool]) -> bool:
+    def _attempt(self, collection: StoredCollection, work: Callable[[StoredCollection], bool]) -> bool:
         try:
             self._context.check_running()
             return work(collection)

@@ -7,6 +7,7 @@ read-only. Wherever a step is refused, the store is simply read as Ray mapped it
 
 import ctypes
 import errno
+import math
 import mmap
 import sys
 import weakref
@@ -15,7 +16,6 @@ from pathlib import Path
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers._engine.rounding import ceil_div
 
 _PAGE_BYTES = 2 << 20
 _PROT_NONE, _MREMAP_TO_ADDRESS, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0, 3, 22, 25
@@ -52,7 +52,7 @@ class _Store:
     def enlarge(self, offset: int, nbytes: int) -> None:
         """Asks once for each page in this range. It costs a copy of what the page already holds."""
         for page in range(
-            offset // _PAGE_BYTES, min(ceil_div(offset + nbytes, _PAGE_BYTES), len(self._asked))
+            offset // _PAGE_BYTES, min(math.ceil((offset + nbytes) / _PAGE_BYTES), len(self._asked))
         ):
             if not self._asked[page]:
                 self._asked[page], at = True, self.twin + page * _PAGE_BYTES

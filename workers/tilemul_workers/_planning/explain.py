@@ -26,7 +26,7 @@ def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     )
 
 
-def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]) -> reports.Plan:
+def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]) -> reports.PlanRecord:
     """For a stack in several steps, `plan` is that of the first. `ready` are its shards in the cache."""
     sides = {side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
     features = frozenset[str]().union(*(node.features for node in plan.nodes))
@@ -39,7 +39,7 @@ def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]
         rejected = {
             name: "a GPU should be quicker" if why == forced else why for name, why in rejected.items()
         }
-    return reports.Plan(
+    return reports.PlanRecord(
         shape=next(iter(product.outputs.values())).shape,
         dtype=product.dtype.name,
         kernel=plan.kernel.name,

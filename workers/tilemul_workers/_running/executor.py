@@ -57,7 +57,7 @@ class Executor:
         self._heads.close()
         self._packers.shutdown()
 
-    def explain(self, product: Product) -> reports.Plan:
+    def explain(self, product: Product) -> reports.PlanRecord:
         steps = Steps(product)
         plan = self._plan(steps.step(0).product, SMALL_SECONDS / steps.count, may_be_long=steps.count == 1)
         return report(product, plan, steps.count, set(filter(self._cache.is_ready, plan.claims)))

@@ -10,17 +10,13 @@ from tilemul._contract.errors import Error
 from tilemul_service._jobs.jobs import Jobs
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.task import JobContext
-from tilemul_service._process.logs import log
-from tilemul_service._process.metrics import Metrics
-from tilemul_service._process.settings import Settings
+from tilemul_service._logs import log
+from tilemul_service._metrics import Metrics
 from tilemul_service._ray.cluster import Cluster
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.products import Products
-from tilemul_workers._collections.context import COUNTS
-from tilemul_workers._library import Library
-from tilemul_workers._running.counters import MEANINGS
-from tilemul_workers._store.folder import Folder
-from tilemul_workers._store.scratch import DiskScratch
+from tilemul_service._settings import Settings
+from tilemul_workers import COUNTS, MEANINGS, DiskScratch, Folder, Library
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
 _OPERATIONS_A_THREAD_SECOND = 50e9
