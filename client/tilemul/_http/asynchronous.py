@@ -11,11 +11,10 @@ import math
 import socket
 import threading
 from collections.abc import Callable
-from http.client import HTTPConnection
 
 import anyio.to_thread
 
-from tilemul._http.blocking import BlockingTransport, Exchange
+from tilemul._http.blocking import BlockingTransport, Connection, Exchange
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Request, Response, T, silence
 
@@ -93,7 +92,7 @@ class _ThreadedExchange(Exchange):
 
         return await super()._run(in_thread)
 
-    def _connect(self, timeout: float | None) -> HTTPConnection:
+    def _connect(self, timeout: float | None) -> Connection:
         connection = super()._connect(timeout)
         with self._lock:
             if self._is_closed:

@@ -26,12 +26,26 @@ _READ_BYTES = 256 << 10  # a read that fails loses what it had, so a download re
 _MOST_IDLE_CONNECTIONS = 100
 
 
+class Connection(HTTPConnection):
+    """A connection that sends a small body in one write with its head, so that the server wakes only once."""
+
+    small_body = b""
+
+    def send(self, data: Any) -> None:
+        body, self.small_body = self.small_body, b""
+        super().send(data + body if body else data)
+
+
+class _SecureConnection(Connection, HTTPSConnection):
+    """The same over TLS."""
+
+
 class BlockingTransport:
     """A pool of connections, safe across threads and `fork` with no lock: each belongs to whoever took it."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoint, self.timeout = endpoint, timeout
-        self._idle: deque[HTTPConnection] = deque()
+        self._idle: deque[Connection] = deque()
         self._pid = os.getpid()
         weakref.finalize(self, _close_all, self._idle)
         forwarder = None if endpoint.secure else endpoint.proxy
@@ -50,7 +64,7 @@ class BlockingTransport:
     async def close(self) -> None:
         _close_all(self._idle)
 
-    def take(self, timeout: float | None) -> HTTPConnection:
+    def take(self, timeout: float | None) -> Connection:
         """An idle connection, or a new one."""
         if self._pid != os.getpid():  # these sockets are the parent's, and replies on them would mix
             _close_all(self._idle)
@@ -61,7 +75,7 @@ class BlockingTransport:
             return connection
         return self._connect(connect_seconds(timeout))
 
-    def keep(self, connection: HTTPConnection) -> None:
+    def keep(self, connection: Connection) -> None:
         if len(self._idle) < _MOST_IDLE_CONNECTIONS:
             self._idle.append(connection)
         else:
@@ -71,16 +85,16 @@ class BlockingTransport:
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    def _connect(self, seconds: float) -> HTTPConnection:
+    def _connect(self, seconds: float) -> Connection:
         endpoint, proxy = self.endpoint, self.endpoint.proxy
         hop = proxy or endpoint
-        connection: HTTPConnection
+        connection: Connection
         if endpoint.secure:
-            connection = HTTPSConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
+            connection = _SecureConnection(hop.host, hop.port, timeout=seconds, context=self._tls)
             if proxy:
                 connection.set_tunnel(endpoint.host, endpoint.port, proxy.headers)
         else:
-            connection = HTTPConnection(hop.host, hop.port, timeout=seconds)
+            connection = Connection(hop.host, hop.port, timeout=seconds)
         try:
             connection.connect()
         except (OSError, HTTPException) as error:
@@ -100,7 +114,7 @@ class Exchange:
 
     def __init__(self, transport: BlockingTransport) -> None:
         self._transport = transport
-        self._connection: HTTPConnection | None = None
+        self._connection: Connection | None = None
         self._reply: HTTPResponse | None = None
         self._is_reusable = False
 
@@ -175,7 +189,7 @@ class Exchange:
         self.status = reply.status
         self.headers = {name.lower(): value.strip() for name, value in reply.headers.raw_items()}
 
-    def _connect(self, timeout: float | None) -> HTTPConnection:
+    def _connect(self, timeout: float | None) -> Connection:
         self._connection = connection = self._transport.take(timeout)
         self._socket = connection.sock
         return connection
@@ -192,10 +206,11 @@ class Exchange:
             connection.close()
 
 
-def _send(connection: HTTPConnection, body: Body) -> HTTPResponse | None:
+def _send(connection: Connection, body: Body) -> HTTPResponse | None:
     """Sends the head and the body. If the server refuses an upload midway, stops and returns that reply."""
     if body.nbytes <= _JOINED_BYTES:
-        connection.endheaders(b"".join(body.chunks()))
+        connection.small_body = b"".join(body.chunks())
+        connection.endheaders()
         return None
     connection.endheaders()
     for piece in body.pieces():
@@ -228,7 +243,7 @@ def _is_readable(sock: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
-def _close_all(connections: deque[HTTPConnection]) -> None:
+def _close_all(connections: deque[Connection]) -> None:
     with contextlib.suppress(IndexError):
         while True:
             connections.pop().close()

@@ -25,6 +25,22 @@ _MAX_URL_BYTES = (64 << 10) - 1  # the most that httptools can split
 _LINGER_SECONDS = 5
 
 
+class _ReplyWriter:
+    """The transport as one reply uses it. Head and body leave in one write, so the client wakes only once."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+        self._pending: list[bytes] = []
+        self._has_started = False
+
+    def write(self, data: bytes) -> None:
+        self._pending.append(data)
+        if self._has_started or b"\r\ncontent-length: " not in data:  # without one, the body may come late
+            self._transport.writelines(self._pending)
+            self._pending = []
+        self._has_started = True
+
+
 class Connection(HttpToolsProtocol):
     """uvicorn's connection, with our limits, and with problem documents for its refusals."""
 
@@ -143,6 +159,7 @@ class Connection(HttpToolsProtocol):
             if self._running is None and self._is_answering():
                 self._running = self.cycle
             super().on_headers_complete()
+            self.cycle.transport = _ReplyWriter(self.transport)  # type: ignore[assignment]
             if not self.reusable:
                 self.cycle.keep_alive = False
         elif self.parser.get_method() == b"CONNECT":

@@ -25,14 +25,10 @@ from tilemul_workers import Operand, ProductRequest, convert, from_json, read_ma
 _DEFAULTS = parse_options({})
 
 
-@functools.lru_cache(maxsize=256)
-def _parse_query(raw: bytes) -> dict[str, Any]:
-    pairs = parse_qsl(raw.decode(errors="replace"), keep_blank_values=True)
-    return query.decode(pairs)
-
-
 def parameters_of(request: Request) -> Mapping[str, Any]:
-    return _parse_query(request.scope["query_string"])
+    """The operands' names and the options that the query string gives."""
+    text = request.scope["query_string"].decode(errors="replace")
+    return query.decode(parse_qsl(text, keep_blank_values=True)) if text else {}
 
 
 @dataclass(frozen=True)

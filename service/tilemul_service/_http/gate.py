@@ -21,24 +21,19 @@ from tilemul_service._service import Service
 
 _HUNG_UP = 499  # nginx's number for it
 _PROBE_PATHS = HEALTH_PATHS | {"/metrics", "/dashboard/overview"}
-_Shortcut = Callable[..., Awaitable[Response]]
+_Endpoint = Callable[..., Awaitable[Response]]
 
 
 class Gate:
     """The ASGI application that uvicorn calls, around FastAPI's."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        service: Service,
-        shortcuts: Mapping[str, _Shortcut],
-    ) -> None:
-        """A POST to one of the `shortcuts` skips FastAPI's layers, which cost as much as a small product.
+    def __init__(self, app: ASGIApp, service: Service, direct: Mapping[str, _Endpoint]) -> None:
+        """`direct` maps POST routes to endpoints that the gate calls itself, with the path's parameters.
 
-        Each is called with the request, and then the parameters in its path.
+        They read their own bodies, so FastAPI's layers would do nothing but cost as much as a small product.
         """
         self._app, self._service = app, service
-        self._shortcuts = [(compile_path(route)[0], route, serve) for route, serve in shortcuts.items()]
+        self._direct = [(compile_path(route)[0], route, endpoint) for route, endpoint in direct.items()]
         self._access = Access(service.settings.api_key, service.settings.read_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,7 +41,7 @@ class Gate:
         method, path = scope["method"], scope["path"]
         if method == "HEAD":  # every GET route takes it
             scope, send = {**scope, "method": "GET"}, _without_body(send)
-        route, shortcut, parameters = self._shortcut(method, path)
+        route, endpoint, parameters = self._direct_route(method, path)
         outcome: dict[str, str] = {}
 
         async def send_with_id(message: Message) -> None:
@@ -58,10 +53,10 @@ class Gate:
         self._service.requests_in_progress += 1
         try:
             self._admit(scope["method"], path, exchange)
-            if shortcut is None:
+            if endpoint is None:
                 await self._app(scope, receive, send_with_id)
             else:
-                await (await shortcut(Request(scope, receive), *parameters))(scope, receive, send_with_id)
+                await (await endpoint(Request(scope, receive), *parameters))(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as failure:  # only a stopping server cancels requests
@@ -77,14 +72,12 @@ class Gate:
             self._service.requests_in_progress -= 1
             for cleanup in exchange.cleanups:
                 cleanup()
-            status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
-            route = route or _route_of(scope)
-            record_request(self._service, exchange.id, method, path, route, status, seconds, outcome)
+            self._record(exchange, method, path, route or _route_of(scope), outcome)
 
-    def _shortcut(self, method: str, path: str) -> tuple[str, _Shortcut | None, tuple[str, ...]]:
-        for pattern, route, serve in self._shortcuts if method == "POST" else ():
+    def _direct_route(self, method: str, path: str) -> tuple[str, _Endpoint | None, tuple[str, ...]]:
+        for pattern, route, endpoint in self._direct if method == "POST" else ():
             if match := pattern.fullmatch(path):
-                return route, serve, match.groups()
+                return route, endpoint, match.groups()
         return "", None, ()
 
     def _admit(self, method: str, path: str, exchange: Exchange) -> None:
@@ -95,22 +88,15 @@ class Gate:
         if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:
             raise BusyError(f"{service.settings.max_requests:,} requests are in progress; try again later")
 
-
-def record_request(
-    service: Service,
-    id: str,
-    method: str,
-    path: str,
-    route: str,
-    status: int,
-    seconds: float,
-    outcome: dict[str, str],
-) -> None:
-    service.metrics.count_request(method, route, status, seconds)
-    level = logging.DEBUG if path in _PROBE_PATHS else logging.WARNING if status >= 500 else logging.INFO
-    # Neither the query nor a header is logged: either may hold users' data, or a secret.
-    ms = round(seconds * 1e3, 2)
-    log(level, "request", request_id=id, method=method, path=path[:200], status=status, ms=ms, **outcome)
+    def _record(
+        self, exchange: Exchange, method: str, path: str, route: str, outcome: dict[str, str]
+    ) -> None:
+        """Counts and logs a request. Its query and headers are left out: they may hold data, or a secret."""
+        status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
+        self._service.metrics.count_request(method, route, status, seconds)
+        level = logging.DEBUG if path in _PROBE_PATHS else logging.WARNING if status >= 500 else logging.INFO
+        id, ms = exchange.id, round(seconds * 1e3, 2)
+        log(level, "request", request_id=id, method=method, path=path[:200], status=status, ms=ms, **outcome)
 
 
 def _without_body(send: Send) -> Send:

@@ -1,7 +1,6 @@
 """Waits for a product, or for work in a thread, on behalf of a client that may hang up."""
 
 import asyncio
-import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,13 +13,14 @@ from tilemul_service._requests.products import AcceptedProduct, stopping_error
 
 _T = TypeVar("_T")
 
-_TO_MILLISECONDS = (1e3).__mul__
-UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
+_UNWATCHED_SECONDS = 0.05  # watching takes a task, which most products finish without
 
 
 async def finishes(request: Request, accepted: AcceptedProduct, seconds: float | None = None) -> bool:
-    """Whether the run ends in that time. A hang-up cancels it. The body must have been read."""
-    unwatched = UNWATCHED_SECONDS if seconds is None else min(seconds, UNWATCHED_SECONDS)
+    """Waits for the product, and returns whether it ended in that time.
+
+    A hang-up cancels it. The body must have been read."""
+    unwatched = _UNWATCHED_SECONDS if seconds is None else min(seconds, _UNWATCHED_SECONDS)
     if await accepted.finished_within(unwatched):
         return True
 
@@ -67,18 +67,7 @@ async def _hang_up(request: Request) -> None:
 def timing_header(
     exchange: Exchange, stage_seconds: Mapping[str, float], decode_seconds: float
 ) -> dict[str, str]:
-    """Where the wait went. It also counts the decoding, the one stage that the product does not see."""
+    """The `Server-Timing` header. Also counts the decoding, the one stage that the product does not see."""
     exchange.service.metrics.count_stages({"decode": decode_seconds})
-    stages = {"decode": decode_seconds, **stage_seconds}
-    return {"server-timing": server_timing(stages, time.perf_counter() - exchange.began)}
-
-
-def server_timing(stage_seconds: Mapping[str, float], total_seconds: float) -> str:
-    return _timing_format(*stage_seconds) % tuple(
-        map(_TO_MILLISECONDS, (*stage_seconds.values(), total_seconds))
-    )
-
-
-@functools.cache
-def _timing_format(*stages: str) -> str:
-    return ", ".join(f"{stage};dur=%.3f" for stage in (*stages, "total"))
+    stages = {"decode": decode_seconds, **stage_seconds, "total": time.perf_counter() - exchange.began}
+    return {"server-timing": ", ".join([f"{name};dur={1e3 * took:.3f}" for name, took in stages.items()])}

@@ -59,7 +59,7 @@ def create_app(service: Service) -> Gate:
     ):
         app.include_router(routes.router)
     _complete_openapi(app, has_key=service.settings.api_key is not None)
-    return Gate(app, service, shortcuts={"/v1/matmul": products.matmul, **collections.SHORTCUTS})
+    return Gate(app, service, direct={"/v1/matmul": products.matmul, **collections.DIRECT_ROUTES})
 
 
 def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:

@@ -1,4 +1,4 @@
-"""`/v1/collections`."""
+"""The routes under `/v1/collections`."""
 
 import asyncio
 from collections.abc import Callable
@@ -45,7 +45,7 @@ async def _receive(request: Request, name: str) -> tuple[StoredCollection, Buffe
 
 
 def _is_binary(request: Request, body: Buffer) -> bool:
-    """Whether the reply is safetensors."""
+    """True if the reply is to be safetensors, and not JSON."""
     return wants_binary(exchange_of(request).header(b"accept"), in_json=not len(body) or is_json(body))
 
 
@@ -200,4 +200,4 @@ async def export_matrix(request: Request, name: _Name) -> Response:
     return await asyncio.to_thread(export)
 
 
-SHORTCUTS = {"/v1/collections/{name}/search": search_rows, "/v1/collections/{name}/upsert": upsert_rows}
+DIRECT_ROUTES = {"/v1/collections/{name}/search": search_rows, "/v1/collections/{name}/upsert": upsert_rows}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import re
 import time
 
@@ -121,7 +120,6 @@ def _in_json(request: Request, body: Buffer) -> bool:
     return ("a" in parameters) == ("b" in parameters) or JSON in exchange_of(request).header(b"content-type")
 
 
-@functools.lru_cache(maxsize=16)
 def _patience_seconds(prefer: bytes) -> float | None:
     """How long the client will wait before it would rather have a job (RFC 7240). None is for ever."""
     if b"respond-async" not in prefer.lower():

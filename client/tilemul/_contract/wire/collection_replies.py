@@ -15,7 +15,6 @@ tensor `counts` says how many each query has.
 The server gives metadata as the JSON text that it stored, so it parses none.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ import pydantic_core
 from pydantic import BaseModel, Field
 
 from tilemul._contract.collections import Id
-from tilemul._contract.dtypes import DTYPES, Array, DType
+from tilemul._contract.dtypes import Array
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import json_arrays, tensors
 from tilemul._contract.wire.collection_requests import id_tensor, lines
@@ -110,18 +109,12 @@ def encode_hits(
 ) -> Body:
     """The hits of all queries end to end, with ids as JSON text too. `counts` is None for one vector."""
     if binary:
-        parts = (
-            b"" if counts is None else np.array(counts, np.int64).tobytes(),
-            scores.tobytes(),
-            _padded_lines(ids),
-            b"" if texts is None else _padded_lines(texts),
-        )
-        queries, text_bytes = (
-            None if counts is None else len(counts),
-            None if texts is None else len(parts[3]),
-        )
-        header = _hits_header(scores.dtype, queries, len(scores), len(parts[2]), text_bytes)
-        return Body(tensors.MEDIA_TYPE, b"".join((header, *parts)))
+        arrays = {"scores": scores, "ids": lines(ids)}
+        if counts is not None:
+            arrays["counts"] = np.array(counts, np.int64)
+        if texts is not None:
+            arrays["metadata"] = lines(texts)
+        return tensors.encode(arrays)
     spans = _parts([len(ids)] if counts is None else counts)
     members = (
         [_list(ids[span]) for span in spans],
@@ -130,20 +123,6 @@ def encode_hits(
     )
     joined = (b"null" if each is None else each[0] if counts is None else _list(each) for each in members)
     return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"scores":%s,"metadata":%s}' % tuple(joined))
-
-
-def _padded_lines(texts: Sequence[bytes]) -> bytes:
-    """They end in spaces, so that replies have few lengths, and both ends know their headers already."""
-    text = b"\n".join(texts)
-    return text + b" " * (-len(text) % max(64, 1 << len(text).bit_length() >> 3))
-
-
-@functools.lru_cache(maxsize=256)
-def _hits_header(dtype: DType, *lengths: int | None) -> bytes:
-    """The tensors follow it in this order, since none is wider than the one before."""
-    kinds = {"counts": DTYPES["int64"], "scores": dtype, "ids": DTYPES["uint8"], "metadata": DTYPES["uint8"]}
-    listed = zip(kinds.items(), lengths, strict=True)
-    return tensors.header({name: ((count,), kind) for (name, kind), count in listed if count is not None})[0]
 
 
 def decode_hits(body: Buffer) -> Hits | list[Hits]:

@@ -80,7 +80,9 @@ def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
         except ValueError as error:
             raise InvalidRequestError(f"{name} cannot be sent as JSON: {str(error)[:200]}") from None
     text = b"{%s}" % b",".join(texts)
-    return tensors.encode_again(arrays, text.decode()) if arrays else Body(json_arrays.MEDIA_TYPE, text)
+    return (
+        tensors.encode(arrays, {"options": text.decode()}) if arrays else Body(json_arrays.MEDIA_TYPE, text)
+    )
 
 
 def encode_upsert(ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | None) -> Body:

@@ -14,7 +14,7 @@ A whole file stands in for an operand as the U8 tensor `a.file` or `b.file`.
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -39,8 +39,7 @@ class FileBytes:
 WireOperand: TypeAlias = Array | Csr | FileBytes | str
 
 
-@dataclass(frozen=True, eq=False)
-class RequestBody:
+class RequestBody(NamedTuple):
     """What a body says. An operand that it leaves out may yet be named in the query."""
 
     a: WireOperand | None
@@ -66,7 +65,7 @@ def encode_request(a: WireOperand, b: WireOperand, options: Mapping[str, Any]) -
         if transposed or name != side + suffix:
             members[side] = {"tensor": name, "transposed": transposed}
     for name in ARRAY_OPTIONS:
-        if isinstance(members.get(name), np.ndarray | Csr) and members[name].ndim:
+        if name in members and isinstance(members[name], (np.ndarray, Csr)) and members[name].ndim:
             matrices[name] = members.pop(name)
     return tensors.encode(matrices, {"options": json_arrays.dumps(members).decode()})
 
@@ -86,9 +85,8 @@ def decode_request(
     )
     if not isinstance(options, dict):
         raise BadFileError("__metadata__.options must be a JSON object")
-    (a, a_tensor), (b, b_tensor) = (
-        _operand(file, side, options.pop(side, None), names, allocate) for side in "ab"
-    )
+    a, a_tensor = _operand(file, "a", options.pop("a", None), names, allocate)
+    b, b_tensor = _operand(file, "b", options.pop("b", None), names, allocate)
     for name in sorted(names - {a_tensor, b_tensor}):
         if name in options or name in _OPERAND_TENSORS:
             raise InvalidRequestError(f"{name[:60]!r} is given twice: as this tensor, and in another way")

@@ -79,11 +79,11 @@ def chunks(array: Array) -> Iterator[memoryview]:
 
 def checked_shape(shape: object, what: str) -> Shape:
     """A shape that a file claims, if NumPy can make an array of it in every type."""
-    if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
+    if not isinstance(shape, (list, tuple)) or set(map(type, shape)) - {int} or min(shape, default=0) < 0:
         raise BadFileError(f"{what}: a shape is a list of whole numbers, none negative")
     if len(shape) > MAX_DIMENSIONS:
         raise BadFileError(f"{what} has {len(shape)} dimensions; the most is {MAX_DIMENSIONS}")
-    if math.prod(size or 1 for size in shape) >= 2**60:
+    if math.prod(filter(None, shape)) >= 2**60:
         raise BadFileError(f"{what} claims the shape {str(tuple(shape))[:80]}, which no array can have")
     return tuple(shape)
 

@@ -4,13 +4,11 @@ The safetensors library copies whatever it reads from memory or writes, so it se
 A sparse matrix `x` is the four tensors `x.data`, `x.indices`, `x.indptr` and `x.shape`.
 """
 
-import functools
 import math
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,19 +29,18 @@ _CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
 _SPARSE_PARTS = ("data", "indices", "indptr", "shape")
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _OPENING = re.compile(rb'.{4}\0{4}[ \t\r\n]{0,4096}\{[ \t\r\n]{0,4096}(?:["}]|\Z)', re.DOTALL)
-_MAX_REMEMBERED_HEADER_BYTES = 2048
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
+    """Where a tensor lies in the file."""
+
     code: str
     shape: Shape
     start: int  # from the beginning of the file
     stop: int
 
 
-@dataclass(frozen=True, eq=False)
-class TensorFile:
+class TensorFile(NamedTuple):
     """A file whose header is checked. Only the tensors that are asked for are touched."""
 
     buffer: Buffer
@@ -54,9 +51,9 @@ class TensorFile:
     @property
     def names(self) -> list[str]:
         """The matrices in the file. The parts of a sparse one count as one."""
-        stems = (name.removesuffix(".indptr") for name in self.entries if name.endswith(".indptr"))
+        stems = [name.removesuffix(".indptr") for name in self.entries if name.endswith(".indptr")]
         stem_of = {f"{stem}.{part}": stem for stem in stems for part in _SPARSE_PARTS}
-        return list(dict.fromkeys(stem_of.get(name, name) for name in self.entries))
+        return list({stem_of.get(name, name): None for name in self.entries})
 
     def matrix(self, name: str, allocate: Allocate = np.empty) -> Array | Csr:
         """The dense or sparse matrix of that name."""
@@ -120,20 +117,6 @@ def encode(matrices: Mapping[str, Array | Csr], metadata: Mapping[str, str] | No
     return Body(MEDIA_TYPE, lead, tuple(arrays[name] for name in offsets))
 
 
-def encode_again(arrays: Mapping[str, Array], options: str | None = None) -> Body:
-    """`encode`, for dense arrays whose shapes and short `options` come again and again."""
-    if options and len(options) > _MAX_REMEMBERED_HEADER_BYTES:
-        return encode(arrays, {"options": options})
-    lead, offsets = _known_header(options, *[(name, x.shape, x.dtype) for name, x in arrays.items()])
-    return Body(MEDIA_TYPE, lead, tuple([arrays[name] for name in offsets]))
-
-
-@functools.lru_cache(maxsize=256)
-def _known_header(options: str | None, *tensors: tuple[str, Shape, DType]) -> tuple[bytes, dict[str, int]]:
-    metadata = {"options": options} if options else None
-    return header({name: (shape, dtype) for name, shape, dtype in tensors}, metadata)
-
-
 def decode(buffer: Buffer, max_bytes: int = sys.maxsize) -> TensorFile:
     """Check a file's header against its length."""
     if not recognises(buffer):
@@ -145,10 +128,7 @@ def decode(buffer: Buffer, max_bytes: int = sys.maxsize) -> TensorFile:
         )
     if 8 + length > len(buffer):
         raise BadFileError("the safetensors data is truncated within its header")
-    text = memoryview(buffer)[8 : 8 + length]
-    entries, metadata, end = (
-        _remembered_header(bytes(text)) if length <= _MAX_REMEMBERED_HEADER_BYTES else _parse_header(text)
-    )
+    entries, metadata, end = _parse_header(memoryview(buffer)[8 : 8 + length])
     if end != len(buffer):
         fault = "is truncated" if len(buffer) < end else "goes on after its last tensor"
         raise BadFileError(
@@ -160,25 +140,19 @@ def decode(buffer: Buffer, max_bytes: int = sys.maxsize) -> TensorFile:
 def _parse_header(text: Buffer) -> tuple[dict[str, _Entry], Mapping[str, str], int]:
     members = long_json.loads(text, "the safetensors header")
     metadata = members.get("__metadata__") or {}
-    if not isinstance(metadata, Mapping) or not all(isinstance(value, str) for value in metadata.values()):
+    if not isinstance(metadata, Mapping) or set(map(type, metadata.values())) - {str}:
         raise BadFileError("the safetensors __metadata__ must map names to strings")
     end = 8 + len(text)
-    entries = {
-        name: _entry(f"tensor {name[:60]!r}", member, end)
-        for name, member in members.items()
-        if name != "__metadata__"
-    }
-    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
-        if entry.start != end:
+    entries = {name: _entry(name, member, end) for name, member in members.items() if name != "__metadata__"}
+    for start, stop, name in sorted([(entry.start, entry.stop, name) for name, entry in entries.items()]):
+        if start != end:
             raise BadFileError(f"tensor {name[:60]!r}: its data_offsets overlap another's, or leave a gap")
-        end = entry.stop
+        end = stop
     return entries, metadata, end
 
 
-_remembered_header = functools.lru_cache(maxsize=256)(_parse_header)
-
-
-def _entry(what: str, member: object, base: int) -> _Entry:
+def _entry(name: str, member: object, base: int) -> _Entry:
+    what = f"tensor {name[:60]!r}"
     match member:
         case {"dtype": str(code), "shape": sizes, "data_offsets": [int(start), int(stop)]} if (
             0 <= start <= stop < 2**63
