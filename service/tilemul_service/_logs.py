@@ -72,7 +72,7 @@ def _write_batches(closing: threading.Event, secrets: list[str]) -> None:
 
 @contextlib.contextmanager
 def logging_to_stderr(level: str, secrets: Iterable[str]) -> Iterator[None]:
-    """Nothing logs a secret on purpose; `secrets` are blanked in case a client or a library quotes one."""
+    """Writes logs while the block runs. `secrets` are blanked, in case a client or library quotes one."""
     relay, closing = _Relay(), threading.Event()
     spellings = {text for secret in secrets for text in (secret, json.dumps(secret)[1:-1])}
     # The longest go first, since one secret may contain another.

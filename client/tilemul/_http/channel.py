@@ -127,7 +127,7 @@ class Channel:
                 await self.pause(backoff, error, deadline)
 
     async def fetch_once(self, request: Request) -> Reply:
-        """One try, for a caller that chooses its own pauses."""
+        """Sends a request once, for a caller that does its own retries."""
         response, memory = await self.open(request), MemorySink()
         await self._receive(response, memory, None)
         return Reply(self._url, response.status, response.headers, memory.body)
@@ -151,7 +151,7 @@ class Channel:
             raise reply.foreign()
 
     async def open(self, request: Request) -> Response:
-        """One try. The response is a success, and the caller closes it."""
+        """Sends a request once. Raises a refusal, or returns a response that the caller must close."""
         if self._closed:
             raise Error("this client is closed")
         response = await self.transport.send(request)

@@ -45,7 +45,7 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
-        """Those that every request carries."""
+        """The headers that every request carries."""
         headers = {"Host": self.authority, "User-Agent": f"tilemul/{VERSION}", "Accept-Encoding": "identity"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"

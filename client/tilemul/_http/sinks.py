@@ -31,7 +31,7 @@ class MemorySink:
 
     @property
     def body(self) -> memoryview:
-        """Writable and aligned, so an array within it can be handed to the caller as it lies."""
+        """The bytes so far. They are writable and aligned, so an array in them needs no copy."""
         return self._memory[: self.position]
 
     def restart(self, nbytes: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Who may ask.
+"""Checks who may make a request.
 
 The API key opens every route, and the read key only those in `_READ_ROUTES`.
 
@@ -43,7 +43,7 @@ def read_only_error(refused: str) -> ForbiddenError:
 
 
 def _digest(key: bytes) -> bytes:
-    """Comparing digests hides the key's length too."""
+    """The key's hash. Comparing hashes in constant time hides the key's length too."""
     return hashlib.sha256(key).digest()
 
 

@@ -30,13 +30,13 @@ def is_json(body: Buffer) -> bool:
 
 
 def may_have_lost_line_breaks(exchange: Exchange, body: Buffer) -> bool:
-    """`curl -d @FILE` strips them, and sends the same headers as `--data-binary`, so this is only a sign."""
+    """True if `curl -d @FILE` may have stripped them. It cannot be told for sure from `--data-binary`."""
     is_form = exchange.headers.get(b"content-type") == b"application/x-www-form-urlencoded"
     return is_form and _LINE_BREAK.search(body, 0, _LEAD_BYTES) is None
 
 
 def _check_size(exchange: Exchange, nbytes: int, json_advice: str | None = None) -> None:
-    """With `json_advice`, the limit for JSON applies too."""
+    """Refuses a body over the limit. With `json_advice`, the limit for JSON applies too."""
     settings = exchange.service.settings
     if nbytes > settings.max_body_bytes:
         raise TooLargeError(f"the body is over this server's limit of {settings.max_body_bytes:,} bytes")
@@ -56,7 +56,7 @@ async def _next_chunk(request: Request) -> tuple[bytes, bool]:
 async def receive_body(
     request: Request, *, may_be_json: bool = True, json_advice: str = "send .npy or safetensors"
 ) -> Buffer:
-    """The body, which is valid until the reply is over."""
+    """Reads the whole body. Its memory is valid until the reply is over."""
     exchange = exchange_of(request)
     if exchange.headers.get(b"content-type", b"").startswith(b"multipart/"):
         raise BadFileError("send the file itself as the body, as `curl --data-binary @FILE` does", status=415)
@@ -91,7 +91,7 @@ async def receive_body(
 
 
 async def _into_memory(request: Request, chunks: AsyncIterator[bytes], nbytes: int) -> Buffer:
-    """Takes from the shared memory as the body arrives, and moves to a file if that runs out."""
+    """Reads a body into memory, charging the budget as it arrives, or into a file if that runs out."""
     exchange = exchange_of(request)
     memory = exchange.service.memory
     if not memory.take(nbytes):
@@ -119,7 +119,7 @@ async def _into_memory(request: Request, chunks: AsyncIterator[bytes], nbytes: i
 async def _into_file(
     chunks: AsyncIterator[bytes], promised_bytes: int, exchange: Exchange, start: Buffer = b""
 ) -> Buffer:
-    """A body that cannot fit is refused at once, but the file takes its room only as the body arrives."""
+    """Reads a body into a mapped file, which grows as it arrives. One that cannot fit is refused at once."""
     disk = exchange.service.disk
     await asyncio.to_thread(disk.check_room, promised_bytes)
     draft = await asyncio.to_thread(disk.draft, 0)

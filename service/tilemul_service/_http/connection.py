@@ -1,4 +1,4 @@
-"""What happens below ASGI: a client that is slow, asks for another protocol, or does not speak HTTP.
+"""The HTTP connection. It handles a client that is slow, asks for another protocol, or does not speak HTTP.
 
 One rule covers headers, bodies, replies and idle connections. Whenever the server is waiting for the client,
 the client has `timeout_keep_alive` seconds to finish that step or to move another 16 KiB.
@@ -115,7 +115,7 @@ class Connection(HttpToolsProtocol):
         self.on_message_complete()
 
     def _parse(self, data: bytes) -> None:
-        """Declines any `Upgrade`. The parser drops such a request's body, so it gets the rest again."""
+        """Feeds the parser. It drops the body of an `Upgrade`, so that request is fed again without one."""
         if self._unparsed_bytes:
             body, data = data[: self._unparsed_bytes], data[self._unparsed_bytes :]
             self._unparsed_bytes -= len(body)
@@ -180,7 +180,7 @@ class Connection(HttpToolsProtocol):
         self._restart_clock()
 
     def timeout_keep_alive_handler(self) -> None:
-        """uvicorn's own timeout would cut off a reply that is still being read. `_check` does its work."""
+        """Disables uvicorn's timeout, which would cut off a reply that is still being read. See `_check`."""
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete

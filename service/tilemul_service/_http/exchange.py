@@ -1,4 +1,4 @@
-"""What the gate knows of a request, and hands to its route."""
+"""The state of one request, which the gate makes and hands to the route."""
 
 import itertools
 import re

@@ -15,7 +15,7 @@ class Filler(asyncio.BufferedProtocol):
         self._over = asyncio.Event()
 
     async def fill(self) -> bool:
-        """False if the connection was lost first."""
+        """Waits until the window is full. Returns False if the connection was lost first."""
         self._hand_to(self)
         self._owner.flow.resume_reading()
         try:

@@ -17,7 +17,7 @@ def choose_form(accept: str, dtypes: Collection[DType], *, in_json: bool, sparse
 
 
 def wants_binary(accept: str, *, in_json: bool) -> bool:
-    """For a reply that comes as JSON or as safetensors: whether it is the latter."""
+    """True if a reply that can be JSON or safetensors is to be safetensors."""
     return _choose(accept[:1024], False, in_json) != JSON
 
 

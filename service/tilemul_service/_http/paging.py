@@ -1,4 +1,4 @@
-"""The shape of every list."""
+"""The parameters and the reply that every paged list shares."""
 
 from typing import Annotated, Generic, TypeVar
 

@@ -1,4 +1,4 @@
-"""Every error leaves as a problem document, whoever raised it."""
+"""Turns errors, ours and the framework's, into problem documents."""
 
 import math
 

@@ -64,7 +64,7 @@ def binary_body(outputs: Mapping[str, Array | Csr], form: str) -> Body:
 
 
 async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
-    """None for JSON that is too large to hold."""
+    """Encodes the outputs in that form. Returns None for JSON so large that it must stream."""
     if form != JSON:
         return binary_body(outputs, form)
     items, pieces = count_items(outputs), json_pieces(outputs)
@@ -90,7 +90,7 @@ def body_response(body: Body, headers: dict[str, str]) -> Response:
 async def download_response(
     exchange: Exchange, outputs: Mapping[str, Array | Csr], form: str, identity: str
 ) -> Response:
-    """For arrays that never change while `identity` stays the same, so that a broken download can resume."""
+    """A download that can resume by `Range`. The arrays must not change while `identity` is the same."""
     headers = {"etag": f'"{identity}-{form.rpartition("/")[2]}"', "vary": "Accept"}
     body = await _encode(outputs, form)
     if body is None:
@@ -110,7 +110,7 @@ async def download_response(
 
 
 def _wanted_part(header: str, nbytes: int) -> tuple[int, int] | None:
-    """None for anything but one well-formed range: a server may answer those with the whole."""
+    """The start and stop that a `Range` header asks for, or None unless it is one well-formed range."""
     first, last = match.groups() if (match := _RANGE.fullmatch(header)) else ("", "")
     if not first:
         return (max(0, nbytes - int(last)), nbytes) if last else None
@@ -139,7 +139,7 @@ async def _in_turn(body: Body) -> AsyncIterator[memoryview]:
 
 
 def _paged_in(body: Body, start: int, stop: int) -> Iterator[memoryview]:
-    """Runs in a thread, and touches each page there, so that the event loop never waits for the disk."""
+    """The bytes in a range, each page touched first. It runs in a thread, so the loop never waits."""
     offset = 0
     for chunk in body:
         part = chunk[max(0, start - offset) : stop - offset]

@@ -69,7 +69,7 @@ def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:
         # A schema is named after its class. In Python, the SDK's handles have the plain names.
         text = re.sub(r"(Collection|Plan)Record", r"\1", json.dumps(inferred()))
         document: dict[str, Any] = json.loads(text)
-        document["components"]["schemas"] |= schema.COMPONENTS
+        document["components"]["schemas"] = schema.COMPONENTS | document["components"]["schemas"]
         if has_key:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]

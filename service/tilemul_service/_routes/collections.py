@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tilemul._contract.collections import CollectionRecord
+from tilemul._contract.collections import CollectionRecord, CollectionSettings
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.wire import collection_replies as replies
 from tilemul._contract.wire import collection_requests as requests
@@ -17,7 +17,7 @@ from tilemul_service._http.negotiation import wants_binary
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import body_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
-from tilemul_service._routes import collection_schema as schema
+from tilemul_service._routes import schema
 from tilemul_workers import Query as SearchQuery
 from tilemul_workers import (
     StoredCollection,
@@ -36,6 +36,7 @@ router = APIRouter(tags=["collections"])
 _T = TypeVar("_T")
 _ON_LOOP_BYTES = 64 << 10  # of a search's body, or its hits' metadata
 _ON_LOOP_HITS = 1024
+_WHERE = {"tenant": "x", "year": {"$gte": 2020}}
 _Name = Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, examples=["docs"])]
 
 
@@ -67,7 +68,8 @@ async def list_collections(
     status_code=201,
     response_model=CollectionRecord,
     responses={200: {"model": CollectionRecord, "description": "It exists already, with these settings."}},
-    openapi_extra=schema.CREATE,
+    openapi_extra=schema.collection_request(CollectionSettings, dim=2, metric="cosine")
+    | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key is a 201 too."}]},
 )
 async def create_collection(request: Request, name: _Name) -> Response:
     """Creates an empty collection. If one of that name has other settings, it is a 409."""
@@ -93,7 +95,16 @@ async def drop_collection(request: Request, name: _Name) -> None:
     await asyncio.to_thread(service_of(request).collections.drop, name)
 
 
-@router.post("/v1/collections/{name}/upsert", response_model=replies.Upserted, openapi_extra=schema.UPSERT)
+@router.post(
+    "/v1/collections/{name}/upsert",
+    response_model=replies.Upserted,
+    openapi_extra=schema.collection_request(
+        requests.UpsertBody,
+        ids=["a", "b"],
+        vectors=[[1, 0], [0, 1]],
+        metadata=[{"tenant": "x", "year": 2024}, {}],
+    ),
+)
 async def upsert_rows(request: Request, name: _Name) -> Response:
     """Adds rows, and replaces those with the same ids. It is atomic, and on the disk before its reply."""
     collection, body = await _receive(request, name)
@@ -106,7 +117,11 @@ async def upsert_rows(request: Request, name: _Name) -> Response:
     return model_response(replies.Upserted(upserted=await asyncio.to_thread(upsert)), 200, {})
 
 
-@router.post("/v1/collections/{name}/delete", response_model=replies.Deleted, openapi_extra=schema.DELETE)
+@router.post(
+    "/v1/collections/{name}/delete",
+    response_model=replies.Deleted,
+    openapi_extra=schema.collection_request(requests.DeleteBody, ids=["b"]),
+)
 async def delete_rows(request: Request, name: _Name) -> Response:
     """Deletes rows by id, by filter, or by both. A missing id is no error."""
     collection, body = await _receive(request, name)
@@ -118,7 +133,11 @@ async def delete_rows(request: Request, name: _Name) -> Response:
     return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
 
 
-@router.post("/v1/collections/{name}/search", responses=schema.HITS, openapi_extra=schema.SEARCH)
+@router.post(
+    "/v1/collections/{name}/search",
+    responses=schema.collection_reply(schema.Hits),
+    openapi_extra=schema.collection_request(requests.SearchBody, queries=[1, 0], k=5, where=_WHERE),
+)
 async def search_rows(request: Request, name: _Name) -> Response:
     """Finds each query's best rows among those that match, exactly, and best first."""
     collection, body = await _receive(request, name)
@@ -150,14 +169,22 @@ async def _rows_response(request: Request, body: Buffer, read: Callable[[], Stor
     return body_response(await asyncio.to_thread(lambda: replies.encode_rows(*read(), binary=binary)), {})
 
 
-@router.post("/v1/collections/{name}/get", responses=schema.ROWS, openapi_extra=schema.GET)
+@router.post(
+    "/v1/collections/{name}/get",
+    responses=schema.collection_reply(schema.Rows),
+    openapi_extra=schema.collection_request(requests.GetBody, ids=["a"]),
+)
 async def get_rows(request: Request, name: _Name) -> Response:
     """The rows with these ids, in the order asked, without the missing ones."""
     collection, body = await _receive(request, name)
     return await _rows_response(request, body, lambda: read_rows(collection, requests.decode_get(body)))
 
 
-@router.post("/v1/collections/{name}/rows", responses=schema.ROWS, openapi_extra=schema.PAGE)
+@router.post(
+    "/v1/collections/{name}/rows",
+    responses=schema.collection_reply(schema.Rows),
+    openapi_extra=schema.collection_request(requests.PageBody, limit=100),
+)
 async def list_rows(request: Request, name: _Name) -> Response:
     """A page of the rows that match, in the order in which they were last written."""
     collection, body = await _receive(request, name)
@@ -169,7 +196,9 @@ async def list_rows(request: Request, name: _Name) -> Response:
     return await _rows_response(request, body, read)
 
 
-@router.post("/v1/collections/{name}/count", openapi_extra=schema.COUNT)
+@router.post(
+    "/v1/collections/{name}/count", openapi_extra=schema.collection_request(requests.CountBody, where=_WHERE)
+)
 async def count_rows(request: Request, name: _Name) -> replies.Counted:
     """Counts the rows that match."""
     collection, body = await _receive(request, name)
@@ -185,7 +214,7 @@ async def count_rows(request: Request, name: _Name) -> replies.Counted:
     "/v1/collections/{name}/matrix",
     status_code=201,
     response_model=replies.Exported,
-    openapi_extra=schema.MATRIX,
+    openapi_extra=schema.collection_request(requests.MatrixBody, name="corpus"),
 )
 async def export_matrix(request: Request, name: _Name) -> Response:
     """Stores the vectors of the rows that match as an ordinary matrix, and gives each row's id."""

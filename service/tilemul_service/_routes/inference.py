@@ -13,7 +13,6 @@ from tilemul._contract.version import VERSION
 from tilemul._contract.wire.json_writer import PIECE_ITEMS
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
-from tilemul_service._http.negotiation import JSON
 from tilemul_service._http.replies import body_response
 from tilemul_service._http.waiting import finishes, in_thread_while_wanted, timing_header
 from tilemul_service._inference import models
@@ -38,30 +37,18 @@ class ServerMetadata(BaseModel):
     extensions: list[str]
 
 
-def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
-    """The schema without references, which in an OpenAPI document would have to be among its components."""
-    if isinstance(part, list):
-        return [_inlined(item, definitions) for item in part]
-    if not isinstance(part, dict):
-        return part
-    if "$ref" in part:
-        return _inlined(definitions[part["$ref"].rpartition("/")[2]], definitions)
-    return {key: _inlined(value, definitions) for key, value in part.items() if key != "$defs"}
-
-
 def _request_schema() -> dict[str, Any]:
-    described = InferenceRequest.model_json_schema()
     example = {
         "inputs": [
             {"name": "A", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]},
             {"name": "B", "datatype": "FP32", "shape": [2, 1], "data": [3, 4]},
         ]
     }
-    json_form = {"schema": _inlined(described, described["$defs"]), "example": example}
+    forms = schema.json_form(InferenceRequest, example=example) | {BINARY_MEDIA_TYPE: schema.BINARY}
     length = {"name": JSON_LENGTH, "in": "header", "schema": {"type": "integer", "minimum": 0}}
     return {
         "parameters": [length | {"description": "With binary tensors, the JSON's bytes before compression."}],
-        "requestBody": {"required": True, "content": {JSON: json_form, BINARY_MEDIA_TYPE: schema.BINARY}},
+        "requestBody": {"required": True, "content": forms},
     }
 
 

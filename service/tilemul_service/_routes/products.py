@@ -103,7 +103,7 @@ async def explain(request: Request) -> Response:
 
 
 async def _accept(request: Request, asked: ProductRequest) -> tuple[AcceptedProduct, dict[str, str]]:
-    """The product, which is held until the reply is over, and the headers that describe its operands."""
+    """Checks a product and holds it until the reply is over. Also returns headers about its operands."""
     accepted = await exchange_of(request).accept(asked)
     return accepted, notes_header(asked.notes) | _id_headers(accepted.a.stored_id, accepted.b.stored_id)
 

@@ -1,89 +1,104 @@
 """The parts of the OpenAPI document that FastAPI cannot infer, because those routes read their own bodies.
 
-Options come from the same models that check them.
+They are derived from the models that name those bodies' members.
 """
 
-from typing import Any
+from typing import Any, Literal, Union
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, NonNegativeInt, RootModel, TypeAdapter
 
+from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.options import Options
-from tilemul._contract.records import Problem
-from tilemul._contract.wire.json_arrays import NON_FINITE
+from tilemul._contract.records import Matrix, Problem
 from tilemul_service._http import problems
 from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS
 
 _Schema = dict[str, Any]
 
 
-def _ref(name: str) -> _Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
-
-def list_of(items: _Schema) -> _Schema:
-    return {"type": "array", "items": items}
-
-
-def closed_object(properties: _Schema, required: list[str], description: str) -> _Schema:
-    closed = {"type": "object", "additionalProperties": False}
-    return closed | {"description": description, "properties": properties, "required": required}
-
-
-_SIZES = list_of({"type": "integer", "minimum": 0})
-NUMBER = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": list(NON_FINITE)}]}
+_Number = float | bool | Literal["NaN", "Infinity", "-Infinity"]
 _STORED = {"type": "string", "description": "The name or id of a stored matrix."}
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
-COMPONENTS: _Schema = {
-    "Numbers": {
-        "description": "A number, or nested lists of them.",
-        "anyOf": [NUMBER, list_of(_ref("Numbers"))],
-    },
-    "Array": closed_object(
-        {
-            "shape": _SIZES,
-            "dtype": {"enum": list(DTYPES)},
-            "data": _ref("Numbers"),
-            "indices": _SIZES,
-            "indptr": _SIZES,
-        },
-        ["data"],
-        "An array. With `indices` and `indptr` it is sparse, in compressed rows.",
-    ),
-    "TopK": closed_object(
-        {"values": _ref("Array"), "indices": _ref("Array")}, ["values", "indices"], "The best of each row."
-    ),
-    "Operand": {"anyOf": [_STORED, list_of(_ref("Numbers")), _ref("Array")]},
-    "Problem": Problem.model_json_schema(),
-}
+COMPONENTS: _Schema = {}
+"""The schemas that the fragments below refer to, by name."""
 
+
+class Numbers(RootModel[Union[_Number, "list[Numbers]"]]):
+    """A number, or nested lists of them."""
+
+
+class Array(BaseModel, extra="forbid"):
+    """An array. With `indices` and `indptr` it is sparse, in compressed rows."""
+
+    shape: list[NonNegativeInt] | None = None
+    dtype: str | None = Field(None, json_schema_extra={"enum": [*DTYPES, None]})
+    data: Numbers
+    indices: list[NonNegativeInt] = []
+    indptr: list[NonNegativeInt] = []
+
+
+class TopK(BaseModel, extra="forbid"):
+    """The best of each row."""
+
+    values: Array
+    indices: Array
+
+
+class Hits(BaseModel, extra="forbid"):
+    """Best first: a list for one vector, and a list of those for a list of vectors."""
+
+    ids: list[Id] | list[list[Id]]
+    scores: list[_Number] | list[list[_Number]]
+    metadata: list[dict[str, Any]] | list[list[dict[str, Any]]] | None
+
+
+class Rows(BaseModel, extra="forbid"):
+    """Some rows of a collection."""
+
+    ids: list[Id]
+    vectors: list[list[float]]
+    metadata: list[dict[str, Any]]
+    next: str | None = Field(description="Pass it as `after`; null on the last page.")
+
+
+class NameBody(BaseModel, extra="forbid"):
+    id: str = Field(description="The content to name.")
+
+
+def json_form(kind: Any, **details: Any) -> _Schema:
+    """The JSON entry of a `content` object, for a value of this type. Its models join `COMPONENTS`."""
+    return {JSON: {"schema": _schema(kind), **details}}
+
+
+def _schema(kind: Any) -> _Schema:
+    schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
+    COMPONENTS.update(schema.pop("$defs", {}))
+    return schema
+
+
+COMPONENTS["Problem"] = _schema(Problem)
+_PROBLEM = {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
 PROBLEMS: dict[int | str, _Schema] = {
-    status: {"description": description, "content": {problems.MEDIA_TYPE: {"schema": _ref("Problem")}}}
+    status: {"description": description, "content": _PROBLEM}
     for status, description in (("4XX", "The request cannot be served."), ("5XX", "The server cannot serve."))
 }
 PUBLIC: _Schema = {"security": []}
 
 
-def _arrays(description: str, *json_forms: str) -> _Schema:
-    forms = {JSON: {"schema": {"anyOf": list(map(_ref, json_forms))}}, NPY: BINARY, SAFETENSORS: BINARY}
-    return {"description": description, "content": forms}
+def _arrays(description: str, kind: Any) -> _Schema:
+    return {"description": description, "content": json_form(kind) | {NPY: BINARY, SAFETENSORS: BINARY}}
 
 
-ARRAYS = _arrays("JSON for a JSON request, and otherwise binary. `Accept` overrides.", "Array", "TopK")
+ARRAYS = _arrays("JSON for a JSON request, and otherwise binary. `Accept` overrides.", Array | TopK)
 DOWNLOAD: dict[int | str, _Schema] = {
-    200: _arrays("The whole, in the form that `Accept` asks for.", "Array", "TopK", "Matrix"),
+    200: _arrays("The whole, in the form that `Accept` asks for.", Array | TopK | Matrix),
     206: {"description": "The part that `Range` asks for.", "content": {"*/*": BINARY}},
 }
-_EVENT = closed_object(
-    {
-        "event": {"const": "job"},
-        "data": {"type": "string", "contentMediaType": JSON, "contentSchema": _ref("Job")},
-    },
-    [],
-    "One event.",
-)
+_JOB = {"type": "string", "contentMediaType": JSON, "contentSchema": {"$ref": "#/components/schemas/Job"}}
+_EVENT = {"type": "object", "properties": {"event": {"const": "job"}, "data": _JOB}}
 EVENTS: dict[int | str, _Schema] = {200: {"content": {"text/event-stream": {"schema": _EVENT}}}}
 TRACE: dict[int | str, _Schema] = {
     200: {"content": {JSON: {"schema": {"type": "object", "properties": {"traceEvents": {"type": "array"}}}}}}
@@ -94,30 +109,32 @@ FILE_REQUEST: _Schema = {
         "content": {
             "application/octet-stream": BINARY,
             "text/csv": {"schema": {"type": "string"}, "example": "1,2\n3,4\n"},
-            JSON: {
-                "schema": {"anyOf": [list_of(_ref("Numbers")), _ref("Array")]},
-                "example": [[1, 2], [3, 4]],
-            },
+            **json_form(list[Numbers] | Array, example=[[1, 2], [3, 4]]),
         }
     }
 }
 ROWS_REQUEST: _Schema = {
     "requestBody": {
         "required": True,
-        "content": {
-            JSON: {"schema": list_of({"type": "integer", "minimum": 0}), "example": [0, 1]},
-            "application/octet-stream": BINARY,
-        },
+        "content": json_form(list[NonNegativeInt], example=[0, 1]) | {"application/octet-stream": BINARY},
     }
 }
-NAME_REQUEST: _Schema = {
-    "requestBody": {
-        "required": True,
-        "content": {
-            JSON: {"schema": closed_object({"id": {"type": "string"}}, ["id"], "The content to name.")}
-        },
+NAME_REQUEST: _Schema = {"requestBody": {"required": True, "content": json_form(NameBody)}}
+
+
+def collection_request(model: type[BaseModel], **example: Any) -> _Schema:
+    body = {
+        "required": any(field.is_required() for field in model.model_fields.values()),
+        "description": "A JSON object, or safetensors with the object in `__metadata__.options`, and any of "
+        "`ids`, `vectors`, `metadata` and `queries` as tensors. Null stands for a member's default.",
+        "content": json_form(model, example=example) | {SAFETENSORS: BINARY},
     }
-}
+    return {"requestBody": body}
+
+
+def collection_reply(model: type[BaseModel]) -> dict[int | str, _Schema]:
+    forms = json_form(model) | {SAFETENSORS: BINARY}
+    return {200: {"description": "In the request's form. `Accept` overrides.", "content": forms}}
 
 
 def _header(name: str, description: str) -> _Schema:
@@ -129,7 +146,7 @@ IDEMPOTENCY_KEY = _header("Idempotency-Key", "A repeat of a request with this ke
 
 
 def _in_query(name: str, member: _Schema) -> _Schema:
-    """A query has neither null nor defaults to send, and its lists are JSON."""
+    """Describes a body's member as a query parameter, which has no null or default, and lists as JSON."""
     choices = [choice for choice in member.get("anyOf", [member]) if choice.get("type") != "null"]
     plain = {
         key: value for key, value in choices[0].items() if key not in ("default", "title", "description")
@@ -144,9 +161,9 @@ def _request(
 ) -> _Schema:
     members = options.model_json_schema()["properties"]
     in_query = dict.fromkeys(operands, _STORED) | FileOptions.model_json_schema()["properties"] | members
-    body = closed_object(
-        dict.fromkeys(operands, _ref("Operand")) | members, [], "What the query does not give."
-    )
+    operand = {"anyOf": [_STORED, *_schema(list[Numbers] | Array)["anyOf"]]}
+    in_body = dict.fromkeys(operands, operand) | members
+    body = {"type": "object", "additionalProperties": False, "properties": in_body}
     return {
         "parameters": [*(_in_query(name, member) for name, member in in_query.items()), *headers],
         "requestBody": {

@@ -1,4 +1,4 @@
-"""NumPy's BLAS, for threads that the user did not start.
+"""A lock that makes it safe for our background threads to call NumPy's BLAS.
 
 OpenBLAS ends its threads before a fork, and a call that is under way would wait for them for ever. So a fork
 waits for whoever holds this lock.

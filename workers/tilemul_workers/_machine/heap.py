@@ -13,6 +13,7 @@ _LARGEST_REUSED_BYTES = 32 << 20
 
 
 def reuse_freed_memory() -> None:
+    """Sets glibc to keep freed buffers. Only for a process of our own."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
@@ -21,11 +22,11 @@ def reuse_freed_memory() -> None:
 
 
 def hint_at_reuse() -> None:
-    """The same for a program that is not ours: one block is freed untouched, so its own settings stand."""
+    """Makes glibc keep freed buffers, without changing its settings, by freeing one large untouched block."""
     np.empty(_LARGEST_REUSED_BYTES // 2, np.uint8)
 
 
 def trim() -> None:
-    """Hands freed memory back after all, once a burst of work is over."""
+    """Returns freed memory to the system, once a burst of work is over."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

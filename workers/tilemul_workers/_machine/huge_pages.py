@@ -23,7 +23,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: int) -> int:
-    """A function of the C library whose arguments are all of a pointer's size or less. -1 is a failure."""
+    """Calls a function of the C library with arguments of at most a pointer's size. -1 is a failure."""
     function = getattr(_LIBC, name)
     function.restype = ctypes.c_ssize_t if name in ("mmap", "mremap") else ctypes.c_int
     return int(function(*map(ctypes.c_ssize_t, arguments)))
@@ -50,7 +50,7 @@ class _Store:
             _call("mprotect", self.twin, nbytes, mmap.PROT_READ)
 
     def enlarge(self, offset: int, nbytes: int) -> None:
-        """Asks once for each page in this range. It costs a copy of what the page already holds."""
+        """Asks for a huge page, once, for each page in this range. That copies what the page holds."""
         for page in range(
             offset // _PAGE_BYTES, min(math.ceil((offset + nbytes) / _PAGE_BYTES), len(self._asked))
         ):
@@ -61,7 +61,7 @@ class _Store:
 
 
 class _View:
-    """What NumPy makes an array of. It keeps the object in the store, and the twin mapped."""
+    """An array interface to the aligned mapping. It keeps that mapping and the stored object alive."""
 
     def __init__(self, array: Array, store: _Store) -> None:
         self._owners = array, store
@@ -77,7 +77,7 @@ class HugePages:
         self._used_bytes = 0  # the store fills from its start
 
     def view(self, shard: Array) -> Array:
-        """The same bytes, without a copy."""
+        """A view of the shard through huge pages if possible, and otherwise the shard. Never a copy."""
         if shard.dtype != np.uint8 or shard.ndim != 1 or not shard.flags.c_contiguous:
             return shard
         store = self._store = self._store or _store_around(_address(shard))
@@ -107,7 +107,7 @@ class HugePages:
 
 
 def _store_around(address: int) -> _Store | None:
-    """None outside shared memory: a store on disk has no huge pages, and its overflow files come and go."""
+    """The shared-memory mapping that holds this address, or None. A store on disk has no huge pages."""
     if sys.platform != "linux":
         return None
     for line in Path("/proc/self/maps").read_bytes().splitlines():

@@ -107,7 +107,7 @@ def encode_hits(
     *,
     binary: bool,
 ) -> Body:
-    """The hits of all queries end to end, with ids as JSON text too. `counts` is None for one vector."""
+    """Encodes all queries' hits, given end to end with ids as JSON. `counts` is None for one vector."""
     if binary:
         arrays = {"scores": scores, "ids": lines(ids)}
         if counts is not None:

@@ -1,29 +1,21 @@
 """The bodies of requests to `/v1/collections/{name}`. The SDK encodes; the server decodes and checks.
 
-    PUT        {"dim", "metric", "dtype"}
-    /upsert    {"ids", "vectors", "metadata"}
-    /search    {"queries", "k", "where", "threshold", "exclude", "with_metadata"}
-    /delete    {"ids", "where"}: with both, the rows among `ids` that match
-    /get       {"ids"}
-    /count     {"where"}
-    /rows      {"where", "after", "limit"}: `after` is the `next` of the page before
-    /matrix    {"name", "where"}
-
-A body is that JSON object, or safetensors with the object in `__metadata__.options`. There `vectors` and
+A body is a JSON object, or safetensors with the object in `__metadata__.options`. There `vectors` and
 `queries` are tensors, and `ids` and `metadata` may be: U8 text with one JSON value on each line, which is
 read without holding the GIL for long. `ids` may also be a vector of integers. Null means the default.
 
-A `where` comes out as plain JSON, which the service's `parse_filter` checks.
+A `where` comes out as plain JSON, which `parse_filter` checks.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
 import pydantic_core
+from pydantic import BaseModel, Field
 
 from tilemul._contract import collections as checks
 from tilemul._contract.collections import CollectionSettings, Id
@@ -35,6 +27,57 @@ from tilemul._contract.wire.raw import Body, Buffer
 
 _MAX_NESTING = 120  # room for a filter that is too deep, so that its error can name the operator
 _MAX_LINE_BYTES = 6 * checks.MAX_METADATA_BYTES  # another writer may escape every character
+
+
+_Ids = Annotated[list[Id], Field(max_length=checks.MAX_CALL_ROWS)]
+_Where = Annotated[
+    dict[str, Any] | None,
+    Field(
+        description="Maps fields to values, or to `$eq $ne $gt $gte $lt $lte $in $nin $exists`. "
+        "`$and` and `$or` take lists of filters, and `$not` takes one."
+    ),
+]
+
+
+class _Body(BaseModel, extra="forbid", defer_build=True):
+    """Names a body's members, for `_members` and for OpenAPI. The `decode_` functions check their values."""
+
+
+class UpsertBody(_Body):
+    ids: _Ids
+    vectors: list[list[float | bool]]
+    metadata: list[dict[str, Any] | None] | None = None
+
+
+class SearchBody(_Body):
+    queries: list[float | bool] | list[list[float | bool]] = Field(description="A vector, or a list of them.")
+    k: int | None = Field(10, ge=1)
+    where: _Where = None
+    threshold: float | None = Field(None, description="Keep only scores at least this good.")
+    exclude: _Ids | list[_Ids] | None = Field(None, description="Ids to leave out: a list for each query.")
+    with_metadata: bool | None = True
+
+
+class DeleteBody(_Body):
+    ids: _Ids | None = Field(None, description="With `where` too, the rows among these that match.")
+    where: _Where = None
+
+
+class GetBody(_Body):
+    ids: _Ids
+
+
+class CountBody(_Body):
+    where: _Where = None
+
+
+class PageBody(CountBody):
+    after: str | None = Field(None, description="The `next` of the page before.")
+    limit: int | None = Field(checks.DEFAULT_PAGE_ROWS, ge=1, le=checks.MAX_CALL_ROWS)
+
+
+class MatrixBody(CountBody):
+    name: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +123,9 @@ def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
         except ValueError as error:
             raise InvalidRequestError(f"{name} cannot be sent as JSON: {str(error)[:200]}") from None
     text = b"{%s}" % b",".join(texts)
-    return (
-        tensors.encode(arrays, {"options": text.decode()}) if arrays else Body(json_arrays.MEDIA_TYPE, text)
-    )
+    if not arrays:
+        return Body(json_arrays.MEDIA_TYPE, text)
+    return tensors.encode(arrays, {"options": text.decode()})
 
 
 def encode_upsert(ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | None) -> Body:
@@ -91,7 +134,7 @@ def encode_upsert(ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | No
 
 
 def decode_settings(body: Buffer) -> CollectionSettings:
-    members = _members(body, "dim", optional=("metric", "dtype"))
+    members = _members(body, CollectionSettings)
     try:
         return CollectionSettings.model_validate(members)
     except pydantic.ValidationError as error:
@@ -100,7 +143,7 @@ def decode_settings(body: Buffer) -> CollectionSettings:
 
 
 def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
-    members = _members(body, "ids", "vectors", optional=("metadata",))
+    members = _members(body, UpsertBody)
     ids = _ids(members["ids"])
     checks.check_distinct(ids)
     vectors = checks.checked_vectors(members["vectors"], dim, dtype)
@@ -113,7 +156,7 @@ def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
 
 
 def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
-    members = _members(body, "queries", optional=("k", "where", "threshold", "exclude", "with_metadata"))
+    members = _members(body, SearchBody)
     queries = checks.checked_queries(members["queries"], dim, dtype)
     single = queries.ndim == 1
     queries = queries.reshape(-1, dim)
@@ -130,7 +173,7 @@ def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
 
 def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
     """The ids and the filter. At least one is not None."""
-    members = _members(body, optional=("ids", "where"))
+    members = _members(body, DeleteBody)
     if not members or members.get("where") == {}:
         raise InvalidRequestError(
             "say which rows to delete, with `ids` or a `where` that is not empty; or drop the collection"
@@ -139,17 +182,17 @@ def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
 
 
 def decode_get(body: Buffer) -> list[Id]:
-    return _ids(_members(body, "ids")["ids"])
+    return _ids(_members(body, GetBody)["ids"])
 
 
 def decode_count(body: Buffer) -> Any:
     """The filter, or None."""
-    return _where(_members(body, optional=("where",)))
+    return _where(_members(body, CountBody))
 
 
 def decode_rows(body: Buffer) -> tuple[Any, str | None, int]:
     """The filter, where the page starts, and the most rows that it may have."""
-    members = _members(body, optional=("where", "after", "limit"))
+    members = _members(body, PageBody)
     if not isinstance(members.get("after", ""), str):
         raise InvalidRequestError("after must be the `next` of the page before")
     limit = _whole(members.get("limit", checks.DEFAULT_PAGE_ROWS), "limit", checks.MAX_CALL_ROWS)
@@ -158,7 +201,7 @@ def decode_rows(body: Buffer) -> tuple[Any, str | None, int]:
 
 def decode_matrix(body: Buffer) -> tuple[str | None, Any]:
     """The matrix's name, and the filter."""
-    members = _members(body, optional=("name", "where"))
+    members = _members(body, MatrixBody)
     if not isinstance(name := members.get("name"), str | None):
         raise InvalidRequestError("name must be a string")
     if name is not None:
@@ -166,8 +209,9 @@ def decode_matrix(body: Buffer) -> tuple[str | None, Any]:
     return name, _where(members)
 
 
-def _members(body: Buffer, *required: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+def _members(body: Buffer, model: type[BaseModel]) -> dict[str, Any]:
     """The members that are not null, whichever form the body has. An empty body has none."""
+    fields = model.model_fields
     arrays: dict[str, Any] = {}
     if tensors.recognises(body):
         file = tensors.decode(body)
@@ -177,15 +221,15 @@ def _members(body: Buffer, *required: str, optional: tuple[str, ...] = ()) -> di
     if not isinstance(members, Mapping):
         raise InvalidRequestError("the body must be a JSON object, or safetensors")
     for name in (*members, *arrays):
-        if name not in required + optional:
-            raise InvalidRequestError(f"unknown member {name[:60]!r}; use {', '.join(required + optional)}")
+        if name not in fields:
+            raise InvalidRequestError(f"unknown member {name[:60]!r}; use {', '.join(fields)}")
         if name in arrays and name not in ("ids", "vectors", "metadata", "queries"):
             raise InvalidRequestError(f"{name!r} cannot be a tensor; put it in __metadata__.options")
         if name in arrays and members.get(name) is not None:
             raise InvalidRequestError(f"{name!r} is given twice: as a tensor, and in the options")
     given = {name: value for name, value in members.items() if value is not None} | arrays
-    for name in required:
-        if name not in given:
+    for name, field in fields.items():
+        if name not in given and field.is_required():
             raise InvalidRequestError(f"the body lacks the member {name!r}")
     for name in ("vectors", "queries"):
         if isinstance(given.get(name), long_json.LongList):

@@ -4,6 +4,9 @@ Parsed at once, `[[1],[1],...]` takes thirty times its size, in one call that no
 So a long list or object is cut at its own commas into spans of a few kilobytes. Each span is checked by an
 ordinary parser and then dropped. What comes back, a `LongList` or a `LongObject`, remembers where its spans
 lie, and parses them again one at a time when they are used. Values and errors are those of `json_arrays`.
+
+ijson is no substitute: it refuses a bare NaN, gives no line or column, and overflows at 2**63 unless it makes
+a Decimal of every number, which takes three times as long.
 """
 
 import codecs

@@ -40,7 +40,7 @@ WireOperand: TypeAlias = Array | Csr | FileBytes | str
 
 
 class RequestBody(NamedTuple):
-    """What a body says. An operand that it leaves out may yet be named in the query."""
+    """A decoded request body. An operand that it leaves out may yet be named in the query."""
 
     a: WireOperand | None
     b: WireOperand | None
@@ -97,7 +97,7 @@ def decode_request(
 
 
 def encode_reply(outputs: Mapping[str, Array | Csr]) -> Body:
-    """.npy where it can hold the outputs, and otherwise safetensors."""
+    """Encodes the outputs as .npy where that can hold them, and otherwise as safetensors."""
     first, *others = outputs.values()
     if others or isinstance(first, Csr) or not npy.holds(first.dtype):
         return tensors.encode(outputs)

@@ -36,7 +36,7 @@ def holds(dtype: DType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def header(shape: Shape, dtype: DType, fortran_order: bool = False) -> bytes:
-    """What stands before the data. Its length is a multiple of 64."""
+    """The file's header. Its length is a multiple of 64."""
     if not holds(dtype):
         raise InvalidRequestError("an .npy file cannot hold bfloat16; use safetensors, or ask for float32")
     descr, sizes = dtype.newbyteorder("<").str, tuple(map(int, shape))

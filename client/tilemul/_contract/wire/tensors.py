@@ -87,7 +87,7 @@ def recognises(buffer: Buffer) -> bool:
 def header(
     tensors: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str] | None = None
 ) -> tuple[bytes, dict[str, int]]:
-    """What stands before tensors of these shapes and types, and the offset of each in the file.
+    """The header for tensors of these shapes and types, and the offset of each in the file.
 
     The header's length is a multiple of 64 and the widest types come first, so every tensor is aligned.
     """

@@ -1,4 +1,4 @@
-"""Arrays into requests, and replies into arrays or files."""
+"""Turns arrays into requests, and replies into arrays or files."""
 
 import contextlib
 import json
@@ -45,7 +45,7 @@ IN_MEMORY = Destination()
 
 
 def destination(out: FilePath | None) -> contextlib.AbstractContextManager[Destination]:
-    """Enter this before the work begins, so that a path that cannot be written fails first."""
+    """Opens the result's destination. Enter it before the work, so that a bad path fails first."""
     if out is None:
         return contextlib.nullcontext(IN_MEMORY)
     if not isinstance(out, str | os.PathLike):
