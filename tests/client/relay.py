@@ -66,15 +66,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             relay.faults.remove(fault)
         fault = fault or Fault("")
         self.close_connection = True
-        if fault.stall:
-            relay.closing.wait()
-        elif fault.answer:
+        if fault.answer:
             status, headers, body = fault.answer
             self._head(status, {"Content-Length": len(body), "Connection": "close", **headers})
             self.wfile.write(body)
             self.rfile.read(nbytes if fault.drain else 0)
-        else:
+        elif not fault.stall:
             self._forward(self.rfile.read(nbytes), fault)
+        if fault.stall:
+            relay.closing.wait()
 
     do_GET = do_POST = do_PUT = do_DELETE = relay
 

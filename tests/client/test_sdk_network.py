@@ -21,9 +21,11 @@ import tilemul
 from tests.client.relay import Fault, Relay
 from tests.servers import PATIENCE_SECONDS, wait_until
 from tilemul._http import blocking
+from tilemul._http.channel import Channel
 from tilemul._http.endpoint import find_endpoint
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
+from tilemul._http.transport import Body, Request, finish
 
 
 def refusal(kind, **headers):
@@ -258,6 +260,23 @@ def test_a_refusal_is_heard_though_the_server_hangs_up_on_the_upload(connect, re
             tm.matmul(np.zeros((rows, 1024), np.float32), "weights")
 
 
+@pytest.mark.parametrize("front", ["relay", "tls_relay"])
+def test_a_refusal_ends_an_upload_before_the_server_hangs_up(request, front):
+    relay, pieces = request.getfixturevalue(front), []
+    relay.faults.append(Fault("/v1/", answer=refusal(tilemul.TooLargeError), drain=False, stall=True))
+
+    def chunks():
+        for _ in range(1 << 20):
+            pieces.append(None)
+            yield b"x"
+            time.sleep(0.001)  # so that the socket's buffer never fills
+
+    transport = blocking.BlockingTransport(find_endpoint(relay.url, None), PATIENCE_SECONDS)
+    with pytest.raises(tilemul.TooLargeError, match="the relay says no"):
+        finish(Channel(transport, 0).fetch(Request("POST", "/v1/", body=Body(1 << 20, chunks))))
+    assert len(pieces) < 1 << 20
+
+
 def test_cancelling_a_task_ends_its_upload_and_the_thread_that_sends_it():
     async def give_up(listener):
         async with tilemul.AsyncClient(f"127.0.0.1:{listener.getsockname()[1]}", timeout=None) as tm:
@@ -294,7 +313,7 @@ def test_cancelled_calls_leak_no_connection(server, whole_numbers):
                     await asyncio.wait_for(task, steps % 20 * 2e-4)
             for result in await asyncio.gather(*(tm.matmul(a, a) for _ in range(150))):
                 assert_array_equal(result, a @ a)
-            [slots] = tm._channel.transport._slots.values()
+            [slots] = tm._backend.transport._slots.values()
             for _ in range(100):
                 await slots.acquire()  # one that had leaked would never come
 

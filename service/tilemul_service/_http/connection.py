@@ -159,7 +159,8 @@ class Connection(HttpToolsProtocol):
             if self._running is None and self._is_answering():
                 self._running = self.cycle
             super().on_headers_complete()
-            self.cycle.transport = _ReplyWriter(self.transport)  # type: ignore[assignment]
+            if self.scope["method"] != "HEAD":  # no body would follow its head
+                self.cycle.transport = _ReplyWriter(self.transport)  # type: ignore[assignment]
             if not self.reusable:
                 self.cycle.keep_alive = False
         elif self.parser.get_method() == b"CONNECT":
