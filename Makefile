@@ -9,7 +9,9 @@ SOAK_SECONDS ?= 300
 TEST_PROCESSES ?= 3
 SYSTEM_TESTS := tests/system tests/gpu
 # tests/conftest.py makes the groups. BLAS's idle threads would spin on the cores that the other processes need.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
+# Many images turn the bytecode cache off, and each process that a test starts would compile the source again.
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run test test-system lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install \
 	check-lowest check-compose check-cuda dist soak bench clean

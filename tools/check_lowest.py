@@ -16,17 +16,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "lowest"
 TEST_PACKAGES = ["hypothesis", "pandas", "pytest", "pytest-timeout", "safetensors"]
-# The tests that are left out need clients that ask for newer versions themselves.
-NEED_MORE_PACKAGES = ["client/test_langchain", "service/test_inference"]
 TESTS = [
-    *(
-        "tests/client",
-        "tests/library",
-        "tests/service",
-        "tests/workers",
-        *(f"tests/system/test_{name}.py" for name in ("cli", "local", "same_bits")),
-    ),
-    *(f"--ignore=tests/{path}.py" for path in NEED_MORE_PACKAGES),
+    *("tests/client", "tests/library", "tests/service", "tests/workers"),
+    *(f"tests/system/test_{name}.py" for name in ("cli", "local", "same_bits")),
+    # These need clients that ask for newer versions themselves.
+    *("--ignore=tests/client/test_langchain.py", "--ignore=tests/service/test_inference.py"),
     *("-k", "not onnx"),
 ]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import clean_environment, running_server
+from tests.servers import clean_environment
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,10 +20,9 @@ def blocks(page, *languages):
 
 
 @pytest.fixture(scope="module")
-def environment():
-    with running_server() as server:
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        yield clean_environment({"TILEMUL_URL": server.url, "PATH": path})
+def environment(server):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return clean_environment({"TILEMUL_URL": server.url, "PATH": path})
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_deadline_ends_a_job_whose_tiles_are_stuck(tmp_path):
     faults = Faults(tmp_path)
     x = np.ones((4, Faults.GATED_DEPTH), np.float32)
     with (
-        running_server("--deadline-seconds", 2, env=faults.environment) as server,
+        running_server("--workers", 1, "--deadline-seconds", 2, env=faults.environment) as server,
         tilemul.Client(server.url) as tm,
     ):
         with faults.gate(), pytest.raises(tilemul.DeadlineError):

@@ -74,6 +74,7 @@ def test_workers_are_processes_at_normal_priority_within_the_cores(server, tm):
     assert sum(worker.threads for worker in workers) <= cores
     assert len({worker.pid for worker in workers} - {server.process.pid}) == len(workers)
     for worker in workers:
+        assert worker.kernels
         process = psutil.Process(worker.pid)
         assert process.nice() == psutil.Process(server.process.pid).nice()
 
@@ -100,7 +101,7 @@ def test_no_signal_leaves_a_process_a_folder_or_shared_memory(number):
 
 @pytest.mark.parametrize("victim", ["raylet", "gcs_server", "keeper"])
 def test_the_server_exits_when_ray_dies(victim):
-    with running_server() as server:
+    with running_server("--workers", 1) as server:
         processes, folder = family(server.process), ray_folder(server)
         keeper = named(server.process, "raylet").parent()
         (keeper if victim == "keeper" else named(server.process, victim)).kill()
