@@ -184,7 +184,8 @@ def test_requests_with_different_masks_merge(lib):
     library = lib._library
     with library.scheduler._small_turn:
         runs = [
-            library.scheduler.submit(library.check(*lib._request(x, stored, options))) for x, options in asked
+            library.scheduler.submit(library.check(*lib._backend._request(x, stored, options)))
+            for x, options in asked
         ]
     results = [tilemul._sdk.operands.as_result(run.future.result()) for run in runs]
     assert (counters(lib)["merges"], counters(lib)["merged_products"]) == (2, 12)
