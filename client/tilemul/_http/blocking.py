@@ -15,6 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import Any
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
