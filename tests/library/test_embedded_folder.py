@@ -108,6 +108,14 @@ def test_a_second_opener_is_told_to_use_a_server_until_the_first_is_closed_or_dr
     assert run("print(docs.count())", tmp_path) == "1\n"
 
 
+def test_scikit_learns_fitted_samples_do_not_stay_in_the_folder(tmp_path):
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        fitted = tilemul.sklearn.KNeighborsTransformer(n_neighbors=1, client=tm).fit(VECTORS)
+        assert fitted.kneighbors(VECTORS[5:7])[1].tolist() == [[5], [6]]
+        assert len(tm.matrices()) == 1
+    assert os.listdir(tmp_path / "matrices") == []
+
+
 def test_a_bad_data_dir_is_named(tmp_path):
     (tmp_path / "file").touch()
     for bad in ("", 3, b"x", "s3://bucket/index", "a\0b", tmp_path / "file", tmp_path / "file" / "below"):

@@ -169,6 +169,7 @@ def _stop_upkeep() -> None:
     """Ends the merges before the interpreter does. Later exit handlers can still use their clients."""
     for library in list(_open):
         library.collections.stop_upkeep()
+        library.collections.context.stopped.clear()
 
 
 os.register_at_fork(

@@ -1,5 +1,6 @@
 """The backend of an embedded client. No other module of the SDK imports the library."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -82,6 +83,7 @@ class InProcess:
         self.open_library: EmbeddedLibrary | None = library
         self._finalizer = weakref.finalize(self, library.close_soon)
         self._finalizer.atexit = False
+        self.temporary_names: set[str] = set()  # of matrices that must not outlast it in a data folder
         self._token = os.urandom(16).hex()
         _instances[self._token] = self
 
@@ -102,6 +104,9 @@ class InProcess:
         return work()
 
     async def close(self) -> None:
+        for name in list(self.temporary_names):
+            with contextlib.suppress(Error):
+                await self.delete_matrix(name)
         library, self.open_library = self.open_library, None
         if library is not None:
             library.close()

@@ -110,6 +110,8 @@ class Index:
     def _store(self) -> Matrix:
         client, name = self._client or _shared(), f"sklearn-{os.urandom(12).hex()}"
         stored = client.put(self._samples, name)
+        if isinstance(client, Embedded):
+            client._backend.temporary_names.add(name)
         weakref.finalize(self, _release, client, name, os.getpid())
         return stored
 
@@ -129,8 +131,9 @@ def _release(client: Client, name: str, owner_pid: int) -> None:
 
 def _delete(client: Client, name: str) -> None:
     if isinstance(client, Embedded):
-        with contextlib.suppress(Error):  # closing it has freed everything
+        with contextlib.suppress(Error):  # closing it has deleted them already
             client.delete(name)
+        client._backend.temporary_names.discard(name)
         return
     if isinstance(client, _LocalClient) and not client._stop.alive:
         return  # its server has ended
