@@ -137,6 +137,15 @@ def test_old_content_stays_with_its_handle_and_no_longer(lib):
     assert ([matrix.name for matrix in lib.matrices()], lib.cache().entries) == (["w"], 0)
 
 
+def test_old_content_is_freed_after_its_last_handle_with_no_further_call(lib):
+    stored = lib.put(normal(9, 9), "w")
+    values = weakref.ref(lib._library.matrices.operand("w").data)
+    lib.put(normal(9, 8), "w")
+    assert values() is not None
+    del stored
+    wait_until(lambda: values() is None)
+
+
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
 def test_changing_an_array_after_put_or_download_does_not_change_the_matrix(lib, form):
     x = form(np.ones((4, 4)))

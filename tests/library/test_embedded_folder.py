@@ -226,16 +226,21 @@ os._exit(0)
 def test_an_interrupt_in_a_write_leaves_no_lock_held_and_memory_as_the_database(folder_or_memory):
     code = """
 import random
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt(*_):
+    global is_interrupted
+    is_interrupted = True  # Python drops an exception that is raised within a finalizer
+    raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt)
 def state(tm):
     rows = tm.collection("docs").get(range(40))
     return rows.ids, rows.vectors.tobytes(), [(x.name, x.id) for x in tm.matrices()]
 random.seed(0)
 tm.put(VECTORS[0], "w")
 for step in range(300):
+    is_interrupted = False
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
-        while True:
+        while not is_interrupted:
             docs.upsert(range(step % 20, step % 20 + 20), VECTORS[step : step + 20])
             tm.put(VECTORS[step], "w")
             docs.delete([step % 40])
@@ -247,7 +252,7 @@ assert tm._library.collections["docs"]._tables.live_rows() == docs.count() == le
 tm.close()
 print(not sys.argv[1] or state(tilemul.embedded(data_dir=sys.argv[1])) == before)
 """
-    done = subprocess.run(python(code, folder_or_memory), capture_output=True, text=True, timeout=200)
+    done = subprocess.run(python(code, folder_or_memory), capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
 
 

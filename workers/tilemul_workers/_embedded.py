@@ -17,7 +17,7 @@ from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
 from tilemul_workers._machine.heap import hint_at_reuse
-from tilemul_workers._machine.interrupts import in_background, uninterrupted
+from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.disk import full_disk_explained
@@ -64,6 +64,7 @@ class EmbeddedLibrary(Library):
                     self.matrices.contents.hold(id)
                 self.matrices.contents.remove_strays()
             self._close_folder = stack.pop_all().close
+        self._writer = TaskThread("tilemul-writer")
         _open.add(self)
 
     def write(self, change: Callable[[], _T]) -> _T:
@@ -72,12 +73,12 @@ class EmbeddedLibrary(Library):
         def run() -> _T:
             self.database.check_usable()
             result = change()
-            self.matrices.tidy()
+            self._tidy()
             if len(self.collections):
                 self.collections.upkeep.start(warm=False)
             return result
 
-        return uninterrupted(run)
+        return self._uninterrupted(run)
 
     def store(self, change: Callable[[], _T]) -> _T:
         """A `write` that may move a name, and so also removes the content whose grace period is over."""
@@ -89,15 +90,26 @@ class EmbeddedLibrary(Library):
         return self.write(run)
 
     def tidy(self) -> None:
-        """Removes now what only a handle kept in memory. A finalizer would do so in a moment."""
-        uninterrupted(self.matrices.tidy)
+        """Removes now what only a handle kept in memory. The writer would do so in a moment."""
+        self._uninterrupted(self._tidy)
 
     def close(self) -> None:
-        uninterrupted(self._close)
+        try:
+            self._uninterrupted(self._close)
+        finally:
+            self._writer.close()
 
     def close_soon(self) -> None:
-        """Closes it on another thread, for a finalizer."""
-        in_background(self._close)
+        """Closes it on the writer's thread, for a finalizer."""
+        self._writer.submit(self.close)
+
+    def _uninterrupted(self, work: Callable[[], _T]) -> _T:
+        """Hands the main thread's work to the writer. Other threads do their own, and share commits."""
+        is_main = threading.get_ident() == threading.main_thread().ident
+        return self._writer.call(work) if is_main else work()
+
+    def _tidy(self) -> None:
+        self.matrices.tidy(self._writer.callback(self._tidy))
 
     def _close(self) -> None:
         _open.discard(self)
@@ -126,6 +138,7 @@ class EmbeddedLibrary(Library):
 
         CUDA does not work in such a child, so the CPU serves there.
         """
+        self._writer = TaskThread("tilemul-writer")
         parent, self._backend = self.scheduler, self._new_backend()
         self.scheduler = Scheduler(self._backend, self._threads, parent.cache.after_fork())
         self.scheduler.searches.inherit(parent.searches)

@@ -18,7 +18,7 @@ from typing import Self
 
 from tilemul._contract.errors import StorageFullError
 from tilemul._contract.wire.raw import Body, Buffer
-from tilemul_workers._store.janitor import Janitor
+from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._store.space import Space
 
 _ADVICE = "delete matrices, rows or results, or make more room"
@@ -61,10 +61,10 @@ class Disk(Space):
         self.used_bytes = sum(self._file_bytes.values())
         self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
-        self.janitor = Janitor()
+        self.janitor = TaskThread("tilemul-janitor")  # freeing a large file takes too long for a request
 
     def settle(self) -> None:
-        self.janitor.wait()
+        self.janitor.call(lambda: None)
 
     def check_room(self, nbytes: int, *, overdraw: bool = False) -> None:
         """With `overdraw` only the disk's own size counts, and not the quota."""

@@ -8,6 +8,7 @@ import heapq
 import json
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -38,7 +39,7 @@ class Entry:
     created: float
     kept: bool = False  # stored without a name, so it stays until its id is deleted
     names: set[str] = field(default_factory=set)
-    records: set[int] = field(default_factory=set)  # in memory, the identities of its live records
+    records: dict[int, weakref.ref[MatrixRecord]] = field(default_factory=dict)  # the live ones, in memory
 
     @property
     def is_unused(self) -> bool:
@@ -98,8 +99,8 @@ class Matrices:
     def keep_for(self, record: MatrixRecord) -> None:
         """Keeps the content for as long as this record is alive, in a store that has no grace period."""
 
-    def tidy(self) -> None:
-        """Removes the content that only records kept, once they are gone."""
+    def tidy(self, on_dropped: Callable[[object], None]) -> None:
+        """Removes the content that only records kept. `on_dropped` hears when there may be more."""
 
     def name_of(self, ref: str | None, preferred: str) -> str | None:
         """A name as it is. For an id, `preferred` if that names its content, or else its only name."""
