@@ -91,3 +91,12 @@ def test_no_folders_of_a_package_import_each_other_even_by_way_of_others(imports
             graph.setdefault(own, set()).update(others - {own})
     assert len(graph) > 4
     graphlib.TopologicalSorter(graph).prepare()  # raises, and names the cycle
+
+
+def test_the_library_does_without_pythons_cached_property_whose_lock_can_hang_a_forked_child(imports):
+    users = [
+        path
+        for path, names in imports.items()
+        if "functools.cached_property" in names or "functools.cached_property" in (ROOT / path).read_text()
+    ]
+    assert [path for path in users if path.startswith("workers/")] == []

@@ -1,6 +1,5 @@
 """One side as its kernel wants it: its packed form and type, its shards, and their names in the cache."""
 
-import functools
 import mmap
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tilemul._contract.sparse import transposed
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
 from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout
+from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._operands.operand import Segments
 
 
@@ -72,7 +72,7 @@ class PackedSide:
     centre: Array | None = None  # for the form that is packed about one
     axes: Axes | None = None  # for the shards whose layouts have a head
 
-    @functools.cached_property
+    @cached_property
     def _variant(self) -> tuple[Hashable, ...]:
         """All that shapes its packed bytes, beside the content and a shard's own layout."""
         _, flips_sign_bit, shift = self.conversion
@@ -99,7 +99,7 @@ class PackedSide:
             and detail.layout[:2] == (form, self.conversion.dtype)
         )
 
-    @functools.cached_property
+    @cached_property
     def _csr(self) -> Csr:
         [matrix] = self.segments
         assert isinstance(matrix, Csr)

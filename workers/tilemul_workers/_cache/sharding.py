@@ -12,6 +12,7 @@ from tilemul_workers._engine.bands import band_lines, least_shards
 from tilemul_workers._engine.block_map import balanced_edges
 from tilemul_workers._engine.forms import FORMS, ShardLayout
 from tilemul_workers._engine.rounding import ceil_div, round_up
+from tilemul_workers._machine.cached import cached_property
 
 LINE_UNIT = 64
 """In a segment, shards and tiles begin at multiples of this many lines, which every panel width divides."""
@@ -33,7 +34,7 @@ class Sharding:
     def lines(self, index: int) -> slice:
         return slice(self.edges[index], self.edges[index + 1])
 
-    @functools.cached_property
+    @cached_property
     def sizes(self) -> dict[tuple[int, int], int]:
         """Each shard's bytes by group and index, with neighbours along the lines in order."""
         return {
@@ -42,7 +43,7 @@ class Sharding:
             for group in range(len(self.groups))
         }
 
-    @functools.cached_property
+    @cached_property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 

@@ -4,7 +4,6 @@ As stored, labels are one run of bytes: an int64 for each row, its serial less t
 line of JSON for each id; then a line for each row's metadata. Only the lines that are asked for are parsed.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import pydantic_core
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._machine.cached import cached_property
 
 _LINE_FEED = ord("\n")
 
@@ -44,7 +44,7 @@ class Lines:
         lengths = np.diff(self.edges)
         return Lines(self.text[live.repeat(lengths)], np.append(0, lengths[live].cumsum()))
 
-    @functools.cached_property
+    @cached_property
     def views(self) -> tuple[memoryview, memoryview]:
         """Its two arrays, as Python indexes them quickest."""
         return self.text.data, self.edges.data

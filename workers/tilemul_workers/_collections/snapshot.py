@@ -3,7 +3,6 @@
 A row's position counts every row of the segments in turn, dead ones too. It holds only within one snapshot.
 """
 
-import functools
 import itertools
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,6 +16,7 @@ from tilemul._contract.wire.raw import check_size
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
+from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._operands.operand import Segments
 
 _MOST_METADATA_BYTES = 1 << 30  # in one reply
@@ -58,26 +58,26 @@ class Snapshot:
     last_replay: list[Any] = field(default_factory=list)  # what a search asked, and its key and mask
     _last_allowed: list[tuple[Filter, Array] | None] = field(default_factory=lambda: [None])
 
-    @functools.cached_property
+    @cached_property
     def matrix(self) -> Segments:
         """Every position's vector. It must have a part."""
         return Segments([(segment.cache_id, segment.vectors) for segment, *_ in self.parts], self.centre)
 
-    @functools.cached_property
+    @cached_property
     def edges(self) -> list[int]:
         """Each part's first position, and then the number of positions."""
         return list(itertools.accumulate([part.segment.rows for part in self.parts], initial=0))
 
-    @functools.cached_property
+    @cached_property
     def live_rows(self) -> int:
         return self.edges[-1] - sum([part.dead_rows for part in self.parts])
 
-    @functools.cached_property
+    @cached_property
     def label_bytes(self) -> int:
         """Those of an average row, in the segment where they are longest."""
         return max([segment.labels.nbytes // segment.rows for segment, *_ in self.parts], default=0)
 
-    @functools.cached_property
+    @cached_property
     def _live(self) -> Array | None:
         has_dead = self.live_rows < self.edges[-1]
         return np.concatenate([part.mask() for part in self.parts]) if has_dead else None
@@ -166,7 +166,7 @@ class Snapshot:
             texts.append(text[starts[row] : starts[row + 1] - 1])
         return texts
 
-    @functools.cached_property
+    @cached_property
     def _views(self) -> dict[str, list[tuple[memoryview, memoryview]]]:
         labels = [part.segment.labels for part in self.parts]
         return {"ids": [x.ids.views for x in labels], "metadata": [x.metadata.views for x in labels]}

@@ -1,6 +1,5 @@
 """A tile's sides, epilogue and mask as the GPU finds them. What is still on the host is sent first."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.gpu_shapes import BLOCK_LINES
 from tilemul_workers._engine.rounding import ceil_div
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.mask import Mask
 
@@ -68,7 +68,7 @@ class WideLines:
                 self.runs.append(WideRun(layout, shard, columns.start - first, columns))
             first += layout.lines
 
-    @functools.cached_property
+    @cached_property
     def scanned(self) -> tuple[Array, int]:
         """A `ScannedShard` for each run, and how many blocks they have in all."""
         table, blocks = [], 0

@@ -1,6 +1,5 @@
 """The plain product: all of a tile's scores, a piece at a time, in the GPU's memory."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import RUN_DEPTH, SCHEMES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._generator.cuda import sums_name
+from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._ops.epilogue import SumOverflowError
 
 _MOST_FEW_ROWS = 16  # four passes over the wide lines cost less than spreading them and a panel's arithmetic
@@ -133,7 +133,7 @@ class Scores:
         self.space.launch(kernel, arguments, lines // _WARPS)
         return fragments, by_line
 
-    @functools.cached_property
+    @cached_property
     def _changes_nothing(self) -> bool:
         """Whether the kernel's sums are the scores."""
         epilogue, steps = self.tile.epilogue, self.tile.epilogue.channels()
