@@ -42,6 +42,7 @@ _MODULES = {
     "tilemul._sdk.job": ("AsyncJob", "Job"),
     "tilemul._sdk.local": ("local",),
     "tilemul._sdk.matrix": ("AsyncMatrix", "Matrix"),
+    "tilemul._sdk.prepared": ("AsyncPreparedProduct", "PreparedProduct"),
     "tilemul._sdk.embedded": ("Embedded", "embedded", "matmul", "topk"),
 }
 _EXTRAS = ("langchain", "sklearn")  # public modules that need another package
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from tilemul._sdk.job import AsyncJob, Job
     from tilemul._sdk.local import local
     from tilemul._sdk.matrix import AsyncMatrix, Matrix
+    from tilemul._sdk.prepared import AsyncPreparedProduct, PreparedProduct
 else:
 
     def __getattr__(name: str) -> object:
@@ -78,6 +80,7 @@ __all__ = [
     "AsyncCollection",
     "AsyncJob",
     "AsyncMatrix",
+    "AsyncPreparedProduct",
     "BadFileError",
     "BusyError",
     "CacheInfo",
@@ -100,6 +103,7 @@ __all__ = [
     "Matrix",
     "NotFoundError",
     "Plan",
+    "PreparedProduct",
     "Pruned",
     "ResultOverflowError",
     "Rows",

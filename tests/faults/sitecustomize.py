@@ -16,7 +16,6 @@ if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     _folder, _bind = Path(os.environ["FAULTS_FOLDER"]), Engine.bind
 
     def _bind_with_faults(self, tile, shards):
-        """A worker may run a bound tile many times, so the faults belong to each run."""
         bound = _bind(self, tile, shards)
 
         def run(*arguments):
@@ -28,6 +27,6 @@ if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
                     time.sleep(0.01)
             return bound.run(*arguments)
 
-        return SimpleNamespace(run=run, own_bytes=bound.own_bytes)
+        return SimpleNamespace(run=run)
 
     Engine.bind = _bind_with_faults

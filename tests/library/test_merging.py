@@ -1,17 +1,16 @@
 import numpy as np
 import pytest
+from tilemul_workers._running.keys import merge_key
 
-from tilemul._contract.options import parse_options
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running import merging
-from tilemul_workers._running.keys import merge_key
 
 WEIGHTS = Operand(np.ones((4, 4), np.float32), "b3:weights")
 
 
 def product(rows=2, stored=WEIGHTS, dtype="float32", **options):
-    return validate(Operand(np.full((rows, 4), rows, dtype)), stored, parse_options(options), 1 << 20)
+    return validate(Operand(np.full((rows, 4), rows, dtype)), stored, options, 1 << 20)
 
 
 def test_requests_that_differ_only_in_their_rows_merge_and_split_again():

@@ -8,7 +8,6 @@ import scipy.sparse
 
 from tests.library.plans import GIB, plan_for
 from tilemul._contract.errors import TooLargeError
-from tilemul._contract.options import parse_options
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._planning.planner import LONG_SECONDS
 from tilemul_workers._product.validate import validate
@@ -18,7 +17,7 @@ FEATURES = frozenset({"avx2", "portable", "numpy"})
 
 def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=0, **options):
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in [(m, k), (k, n)])
-    product = validate(Operand(a), Operand(b, "b3:b"), parse_options(options), 64 * GIB)
+    product = validate(Operand(a), Operand(b, "b3:b"), options, 64 * GIB)
     return plan_for(product, nodes, ready, cache, FEATURES, long_seconds=seconds)
 
 

@@ -5,17 +5,16 @@ import weakref
 
 import numpy as np
 import pytest
+from tilemul_workers._running.keys import merge_key, replay_key
+from tilemul_workers._running.replay import Replays, can_replay
 
 import tilemul
 from tests.library.plans import plan_for
-from tilemul._contract.options import parse_options
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
 from tilemul_workers._running.backend import Shard
-from tilemul_workers._running.keys import merge_key, replay_key
-from tilemul_workers._running.replay import Replays, can_replay
 
 RANDOM = np.random.default_rng(0)
 BYTES = RANDOM.integers(-99, 99, (40, 40), np.int8)
@@ -92,7 +91,7 @@ def test_only_so_many_replays_are_kept():
 @pytest.mark.parametrize(("columns", "kept"), [(1000, True), (200_000, False)])
 def test_a_zero_point_spread_over_many_columns_is_too_large_to_keep(columns, kept):
     a, b = np.ones((1, 8), np.uint8), np.ones((8, columns), np.uint8)
-    plan = plan_for(validate(Operand(a), Operand(b, "b3:b"), parse_options({}), 1 << 30), ready=True)
+    plan = plan_for(validate(Operand(a), Operand(b, "b3:b"), {}, 1 << 30), ready=True)
     tile = plan.tile(plan.tiles[0], None, 1)
     bound = Engine(1).bind(tile, [pack_shard(tile.wide[0], b.T.view(np.int8))])
     assert can_replay(plan, bound) == kept
@@ -100,7 +99,7 @@ def test_a_zero_point_spread_over_many_columns_is_too_large_to_keep(columns, kep
 
 def test_new_values_keep_the_key():
     def key(x):
-        product = validate(Operand(x), Operand(BYTES, "b3:b"), parse_options({}), 1 << 20)
+        product = validate(Operand(x), Operand(BYTES, "b3:b"), {}, 1 << 20)
         return replay_key(product, merge_key(product))
 
     assert key(np.ones((2, 40))) == key(np.zeros((2, 40))) is not None

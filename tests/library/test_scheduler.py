@@ -10,7 +10,6 @@ import pytest
 
 import tilemul
 from tests.servers import wait_until
-from tilemul._contract.options import parse_options
 from tilemul_workers._operands.operand import Operand, Segments
 from tilemul_workers._planning import planner
 from tilemul_workers._product.validate import validate
@@ -60,7 +59,7 @@ def scheduler(backend):
 
 def product(x, stored=BYTES, **options):
     stored = stored if isinstance(stored, Segments) else Operand(stored, f"b3:{stored.shape}")
-    return validate(Operand(x), stored, parse_options(options), 1 << 32)
+    return validate(Operand(x), stored, options, 1 << 32)
 
 
 def rows(count=1, most=256):

@@ -38,7 +38,7 @@ def run(kernel, a, b, kind, *, shard_lines=10**6, cosine=False, **fields):
     ranges = range(a.shape[0]), range(b.shape[0])
     tile = Tile(scheme.name, narrow, wide, *ranges, epilogue, output_kind=kind, expected_seconds=1, **fields)
     job = Engine(2, frozenset({kernel.feature})).bind(tile, shards)
-    return job.run(rows), int(job.scored[0])
+    return job.run(tile, [rows, *shards]), int(job.scored[0])
 
 
 def check(kernel, a, b, kinds, *, cosine=False, mask=None, **fields):

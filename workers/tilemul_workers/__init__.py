@@ -17,17 +17,16 @@ _MODULES = {
     "_collections.labels": "parsed",
     "_collections.products": "Query",
     "_collections.reading": "StoredRows read_page read_rows to_matrix",
-    "_collections.searches": "is_small search",
+    "_collections.searches": "is_small",
     "_cuda.engine": "GpuEngine",
     "_cuda.start": "open_gpu",
     "_embedded": "EmbeddedLibrary",
     "_engine.card": "Card",
     "_engine.device_errors": "DeviceError DeviceFull",
     "_engine.engine": "Engine",
-    "_engine.forms": "aligned_bytes",
     "_engine.kernel_table": "GPU_FEATURES",
     "_engine.native": "FEATURES LOAD_FAILURE families",
-    "_engine.tile": "BoundTile Tile",
+    "_engine.tile": "Tile",
     "_files": "Scratch check_extension convert from_json read_matrix "
     "typed_operands with_option_arrays write_matrix",
     "_files.parquet_rows": "Batch batches",
@@ -40,9 +39,9 @@ _MODULES = {
     "_operands.parts": "take_diagonal take_rows",
     "_ops.outputs": "Result",
     "_planning.node": "Node",
-    "_product.number_types": "product_types",
     "_product.product": "Product",
     "_product.request": "ProductRequest",
+    "_product.signature": "product_types",
     "_product.tiled_layouts": "Pack Unpack move parse_tiling",
     "_product.validate": "validate",
     "_running.backend": "Shard ShardLost TileDone WorkerLost view_of",
@@ -66,17 +65,16 @@ if TYPE_CHECKING:
     from tilemul_workers._collections.labels import parsed
     from tilemul_workers._collections.products import Query
     from tilemul_workers._collections.reading import StoredRows, read_page, read_rows, to_matrix
-    from tilemul_workers._collections.searches import is_small, search
+    from tilemul_workers._collections.searches import is_small
     from tilemul_workers._cuda.engine import GpuEngine
     from tilemul_workers._cuda.start import open_gpu
     from tilemul_workers._embedded import EmbeddedLibrary
     from tilemul_workers._engine.card import Card
     from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
     from tilemul_workers._engine.engine import Engine
-    from tilemul_workers._engine.forms import aligned_bytes
     from tilemul_workers._engine.kernel_table import GPU_FEATURES
     from tilemul_workers._engine.native import FEATURES, LOAD_FAILURE, families
-    from tilemul_workers._engine.tile import BoundTile, Tile
+    from tilemul_workers._engine.tile import Tile
     from tilemul_workers._files import (
         Scratch,
         check_extension,
@@ -97,9 +95,9 @@ if TYPE_CHECKING:
     from tilemul_workers._operands.parts import take_diagonal, take_rows
     from tilemul_workers._ops.outputs import Result
     from tilemul_workers._planning.node import Node
-    from tilemul_workers._product.number_types import product_types
     from tilemul_workers._product.product import Product
     from tilemul_workers._product.request import ProductRequest
+    from tilemul_workers._product.signature import product_types
     from tilemul_workers._product.tiled_layouts import Pack, Unpack, move, parse_tiling
     from tilemul_workers._product.validate import validate
     from tilemul_workers._running.backend import Shard, ShardLost, TileDone, WorkerLost, view_of

@@ -4,7 +4,7 @@ This file checks each option alone. Whether they suit the operands is for the li
 """
 
 import difflib
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -19,8 +19,12 @@ from tilemul._contract.sparse import canonical, csr_from_parts, is_sparse
 from tilemul._contract.wire.json_arrays import NON_FINITE
 from tilemul._contract.wire.long_json import LongList
 
+_NUMBER_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
+
 
 def _number(value: Any) -> int | float:
+    if type(value) is float:
+        return value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, str) and value in NON_FINITE:
@@ -46,7 +50,9 @@ def _vector(array: Array) -> Array:
 
 
 def _numbers(value: Any) -> Array | str:
-    """One number or a vector of them, as int64 or float64; or a stored matrix's name or id."""
+    """One number or a vector of them, as int64, float32 or float64; or a stored matrix's name or id."""
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype in _NUMBER_TYPES:
+        return value
     if isinstance(value, str) and value not in NON_FINITE:
         return _reference(value)
     if isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value[:1]):
@@ -133,6 +139,14 @@ def _pattern(value: Any) -> Csr | Array | str:
     return exclusions.from_array(dense)
 
 
+def _bounds(value: Any) -> tuple[float | None, float | None]:
+    is_sequence = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    if not is_sequence or len(value) != 2:
+        raise ValueError("give a pair (low, high); either may be None or null")
+    low, high = value
+    return None if low is None else _number(low), None if high is None else _number(high)
+
+
 def _dtype_name(value: Any) -> str:
     return supported_dtype(value, "the type").name
 
@@ -188,6 +202,15 @@ ARRAY_OPTIONS = ("bias", "a_zero_point", "b_zero_point", "scale", "multiplier", 
 """The options that may be arrays. Each may name a stored matrix, or travel as a tensor of its own name."""
 
 
+VALUE_CHECKS: dict[str, Callable[[Any], Any]] = dict.fromkeys(ARRAY_OPTIONS, _numbers) | {
+    "allow": _bools,
+    "exclude": _pattern,
+    "clamp": _bounds,
+    "threshold": _number,
+}
+"""The options that are values of one call, and no part of a product's structure, each with its check."""
+
+
 class Options(BaseModel):
     """Rows, columns and channels are those after transposition."""
 
@@ -200,7 +223,7 @@ class Options(BaseModel):
     out_dtype: _TypeName | None = Field(None, description="The result's type: a NumPy name, or bfloat16.")
     bias: _Numbers | None = Field(None, description="Added to the product: one value a channel.")
     channel_axis: _Whole = Field(1, ge=0, le=1, description="Channels are columns (1) or rows (0).")
-    clamp: tuple[_Number | None, _Number | None] | None = Field(
+    clamp: Annotated[tuple[_Number | None, _Number | None], BeforeValidator(_bounds)] | None = Field(
         None, description="[low, high] in the result's units; either may be null."
     )
     a_zero_point: _Numbers | None = Field(None, description="One value, or one for each row of `a`.")
@@ -267,6 +290,4 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
-        if first["loc"][0] == "clamp" and first["type"] != "value_error":
-            reason = "give a pair (low, high); either may be None or null"
         raise InvalidRequestError(f"option {first['loc'][0]!r}: {reason}") from None

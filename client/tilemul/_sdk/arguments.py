@@ -1,6 +1,5 @@
 """What a call's arguments mean, the same for a server and for the embedded library."""
 
-import functools
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -10,41 +9,44 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
-from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
+from tilemul._contract.file_options import (
+    BY_CONTENT,
+    FILE_OPTIONS,
+    FileOptions,
+    expect_no_file_options,
+    split_file_options,
+)
 from tilemul._contract.files import map_file
-from tilemul._contract.options import Options, parse_options
+from tilemul._contract.options import parse_options
 from tilemul._contract.wire.messages import FileBytes, WireOperand
 from tilemul._sdk.foreign import adapted
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 
-PLAIN_TYPES = frozenset({bool, int, str, type(None)})
+_OWN_TYPES = frozenset({bool, int, float, str, tuple, type(None), np.ndarray})  # which need no adapting
 
 
 def to_multiply(
     a: OperandLike, b: OperandLike, given: Mapping[str, Any]
-) -> tuple[WireOperand, WireOperand, Options, FileOptions]:
-    """A product's operands, and its options with the transposition of any handle among them."""
-    options, file_options = _parsed(given)
-    (first, transpose_a), (second, transpose_b) = resolve_pair(a, b, options.a_dtype, options.b_dtype)
-    if transpose_a or transpose_b:
-        asked = {"transpose_a": transpose_a, "transpose_b": transpose_b}
-        flags = {name: not getattr(options, name) for name, transposed in asked.items() if transposed}
-        options = _parsed({**given, **flags})[0] if _is_plain(given) else options.model_copy(update=flags)
+) -> tuple[WireOperand, WireOperand, dict[str, Any], FileOptions]:
+    """A product's operands and options, yet to be checked. A handle's `.T` goes into the options."""
+    file_options, options = BY_CONTENT, {**given}
+    for name, value in given.items():
+        if type(value) not in _OWN_TYPES:
+            options[name] = _value(value, name)
+    if not options.keys().isdisjoint(FILE_OPTIONS):
+        file_options, options = split_file_options(options)
+    (first, transpose_a), (second, transpose_b) = resolve_pair(
+        a, b, given.get("a_dtype"), given.get("b_dtype")
+    )
+    if transpose_a:
+        _flip(options, "transpose_a")
+    if transpose_b:
+        _flip(options, "transpose_b")
     return first, second, options, file_options
 
 
-def _is_plain(given: Mapping[str, Any]) -> bool:
-    return PLAIN_TYPES.issuperset(map(type, given.values()))
-
-
-def _parsed(given: Mapping[str, Any]) -> tuple[Options, FileOptions]:
-    """Checking options takes longer than a small product, so those with no array or float are remembered."""
-    return (_remembered if _is_plain(given) else _parse)(**given)
-
-
-def _parse(**given: Any) -> tuple[Options, FileOptions]:
-    file_options, others = split_file_options(given)
-    return parse_options({name: _value(value, name) for name, value in others.items()}), file_options
+def _flip(options: dict[str, Any], name: str) -> None:
+    options[name] = name not in options or not getattr(parse_options({name: options[name]}), name)
 
 
 def _value(value: Any, name: str) -> Any:
@@ -55,16 +57,13 @@ def _value(value: Any, name: str) -> Any:
     return value._record.id
 
 
-_remembered = functools.lru_cache(maxsize=256, typed=True)(_parse)
-
-
 def top_k_options(k: int, largest: bool | None, options: Mapping[str, Any]) -> dict[str, Any]:
     if k is None or "top_k" in options:
         raise InvalidRequestError("topk() takes the number of values as k, its third argument")
     return {**options, "top_k": k, "largest": largest}
 
 
-def expect_one_destination(store_as: str | None, out: FilePath | None) -> None:
+def expect_one_destination(store_as: str | None, out: object) -> None:
     if store_as is not None and out is not None:
         raise InvalidRequestError("give store_as or out, not both")
 

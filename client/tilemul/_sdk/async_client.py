@@ -15,7 +15,8 @@ from tilemul._sdk.calls import jobs, products
 from tilemul._sdk.collection import AsyncCollection
 from tilemul._sdk.job import AsyncJob
 from tilemul._sdk.matrix import AsyncMatrix
-from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.operands import OperandLike, Out
+from tilemul._sdk.prepared import AsyncPreparedProduct, fixed
 from tilemul._sdk.remote import Remote
 from tilemul._sdk.signatures import with_options
 
@@ -84,7 +85,7 @@ class AsyncClient(BaseClient):
         a: OperandLike,
         b: OperandLike,
         *,
-        out: FilePath | None = None,
+        out: Out | None = None,
         progress: bool = False,
         **options: Any,
     ) -> Any:
@@ -97,6 +98,10 @@ class AsyncClient(BaseClient):
         self, a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any
     ) -> Any:
         return await self.matmul(a, b, **arguments.top_k_options(k, largest, options))
+
+    @with_options
+    async def prepare(self, b: OperandLike, **options: Any) -> AsyncPreparedProduct:
+        return AsyncPreparedProduct(self._backend, *await fixed(self._backend, b, options))
 
     @with_options
     async def submit(

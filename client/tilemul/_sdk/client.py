@@ -16,7 +16,8 @@ from tilemul._sdk.calls import jobs, products
 from tilemul._sdk.collection import Collection
 from tilemul._sdk.job import Job
 from tilemul._sdk.matrix import Matrix
-from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.operands import OperandLike, Out
+from tilemul._sdk.prepared import PreparedProduct, fixed
 from tilemul._sdk.signatures import with_options
 
 
@@ -98,7 +99,7 @@ class Client(BaseClient):
         a: OperandLike,
         b: OperandLike,
         *,
-        out: FilePath | None = None,
+        out: Out | None = None,
         progress: bool = False,
         **options: Any,
     ) -> Any:
@@ -106,7 +107,8 @@ class Client(BaseClient):
 
             y = tm.matmul(x, "weights", bias=b, clamp=(0, None))
 
-        With `store_as` it gives a `Matrix`, with `top_k` two arrays, and with `out` that file's path.
+        With `store_as` it gives a `Matrix`, with `top_k` two arrays. With `out` it fills that array,
+        memory map or file, and gives it.
         """
         result = self._backend.multiply(a, b, options, out, progress)
         return Matrix(self._backend, result) if type(result) is MatrixRecord else result
@@ -120,6 +122,15 @@ class Client(BaseClient):
         scores, ids = tm.topk(queries, corpus.T, 10)
         """
         return self.matmul(a, b, **arguments.top_k_options(k, largest, options))
+
+    @with_options
+    def prepare(self, b: OperandLike, **options: Any) -> PreparedProduct:
+        """`matmul` with its right operand and options fixed. They are checked now, and arrays are copied.
+
+        layer = tm.prepare(w.T, bias=b, clamp=(0, None))
+        y = layer(x)
+        """
+        return PreparedProduct(self._backend, *finish(fixed(self._backend, b, options)))
 
     @with_options
     def submit(

@@ -14,7 +14,7 @@ from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.client import Client
 from tilemul._sdk.matrix import Matrix
-from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.operands import FilePath, OperandLike, Out
 from tilemul._sdk.signatures import with_options
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def embedded(
 
 @with_options
 def matmul(
-    a: OperandLike, b: OperandLike, *, out: FilePath | None = None, progress: bool = False, **options: Any
+    a: OperandLike, b: OperandLike, *, out: Out | None = None, progress: bool = False, **options: Any
 ) -> Any:
     """`a @ b` in this process, with the options of `Client.matmul`. A `Matrix` is multiplied where it is.
 

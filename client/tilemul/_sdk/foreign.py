@@ -15,12 +15,12 @@ from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.sparse import canonical, csr_from_entries, is_sparse
 
-_NATIVE_DTYPES = frozenset(DTYPES.values())
+NATIVE_DTYPES = frozenset(DTYPES.values())
 
 
 def as_matrix(value: Any, name: str) -> Array | Csr:
     """The value's numbers, not copied unless they must be. `name` is what an error calls it."""
-    if type(value) is np.ndarray and value.dtype in _NATIVE_DTYPES:
+    if type(value) is np.ndarray and value.dtype in NATIVE_DTYPES:
         return value
     if is_sparse(value):
         return _sparse_vector(value, name) if value.ndim == 1 else canonical(value, name)

@@ -11,12 +11,12 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilemul._contract.collections import CollectionRecord, Id, checked_vectors
+from tilemul._contract.content_id import content_id
 from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
 from tilemul._contract.files import report_notes
-from tilemul._contract.options import Options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
@@ -25,11 +25,13 @@ from tilemul._contract.wire.messages import FileBytes, WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments
-from tilemul._sdk.operands import FilePath, OperandLike, Where, as_result
+from tilemul._sdk.operands import FilePath, OperandLike, Out, Stored, Where, as_result, resolve
+from tilemul._sdk.result_arrays import ARRAYS, can_write_directly, checked_targets, copy_into
 from tilemul._sdk.result_file import result_file
 from tilemul_workers import (
     EmbeddedLibrary,
     Operand,
+    Product,
     Query,
     StoredRows,
     parse_filter,
@@ -41,7 +43,6 @@ from tilemul_workers import (
     take_rows,
     to_matrix,
 )
-from tilemul_workers import search as search_collection
 
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
@@ -119,35 +120,33 @@ class InProcess:
         a: OperandLike,
         b: OperandLike,
         options: Mapping[str, Any],
-        out: FilePath | None = None,
+        out: Out | None = None,
         progress: bool = False,
     ) -> Any:
         """The result, which with `store_as` is a `MatrixRecord`."""
-        library = self.library
-        try:
-            request = self._request(a, b, options)
-            name = request[2].store_as
-            if out is None and not progress:
-                arrays = library.multiply(*request)
-            else:
-                arguments.expect_one_destination(name, out)
-                product = library.check(*request)
-                with result_file(out, product.outputs) as file, progress_bars(progress) as meter:
-                    report = functools.partial(meter or (lambda *_: None), "multiply")
-                    arrays = library.multiply_reporting(product, file.mapped, lambda done: report(done, 1))
-                    if file.write(arrays):
-                        return file.path
-        except (Error, RuntimeError):  # once it is closed, its threads take no more work
-            if self.open_library is None:
-                raise Error(_CLOSED) from None
-            raise
-        if name is None:
-            return as_result(arrays)
-        return library.store(functools.partial(library.matrices.put, arrays["result"], name))
+        return self._run(self._check(a, b, options), out, progress)
 
-    def _request(
-        self, a: OperandLike, b: OperandLike, given: Mapping[str, Any]
-    ) -> tuple[Operand, Operand, Options]:
+    def bind(self, b: OperandLike, options: Mapping[str, Any]) -> Callable[[OperandLike, Out | None], Any]:
+        """`multiply` for a right operand and options that never change, so that they are checked once."""
+        _, right, given, file_options = arguments.to_multiply(np.empty(0), b, options)
+        checked: dict[Any, Any] = {}
+        own = None
+        if not isinstance(right, str):  # with an id, it is cached as a stored matrix is
+            data = convert(self.library.operand(right, file_options).data, given.get("b_dtype"))
+            own = Operand(data, content_id(data))
+
+        def multiply(x: OperandLike, out: Out | None) -> Any:
+            if isinstance(x, Stored):  # its `.T` changes the options
+                return self.multiply(x, b, options, out)
+            library = self.library
+            a = library.operand(resolve(x, "a", given.get("a_dtype"))[0], file_options)
+            return self._run(
+                library.check(a, own or library.operand(right, file_options), given, checked), out, False
+            )
+
+        return multiply
+
+    def _check(self, a: OperandLike, b: OperandLike, given: Mapping[str, Any]) -> Product:
         library = self.library
         first, second, options, file_options = arguments.to_multiply(a, b, given)
         try:
@@ -161,10 +160,47 @@ class InProcess:
             expect_no_file_options(file_options)
         if left.notes or right.notes:
             report_notes([*(f"a: {note}" for note in left.notes), *(f"b: {note}" for note in right.notes)])
-        return left, right, options
+        return library.check(left, right, options)
+
+    def _run(self, product: Product, out: Out | None, progress: bool) -> Any:
+        library, name = self.library, product.options.store_as
+        try:
+            if out is not None:
+                arguments.expect_one_destination(name, out)
+                return self._write(product, out, progress)
+            arrays = (
+                self._multiply_with_bar(product, None) if progress else library.scheduler.multiply(product)
+            )
+        except Error:
+            if self.open_library is None:
+                raise Error(_CLOSED) from None
+            raise
+        if name is None:
+            return as_result(arrays)
+        return library.store(functools.partial(library.matrices.put, arrays["result"], name))
+
+    def _write(self, product: Product, out: Out, progress: bool) -> Any:
+        multiply = self._multiply_with_bar if progress else self.library.scheduler.multiply
+        if not isinstance(out, ARRAYS):
+            with result_file(out, product.outputs) as file:
+                file.write(multiply(product, file.mapped))
+                return file.path
+        targets, epilogue = checked_targets(out, product.outputs), product.epilogue
+        inputs = product.a.matrix, product.b.matrix, epilogue.bias, epilogue.scale
+        if not can_write_directly(targets.values(), inputs):
+            return copy_into(out, as_result(multiply(product, None)))
+        multiply(product, {name: np.asarray(target) for name, target in targets.items()})
+        return out
+
+    def _multiply_with_bar(self, product: Product, out: dict[str, Array] | None) -> Any:
+        with progress_bars(True) as meter:
+            report = functools.partial(meter or (lambda *_: None), "multiply")
+            arrays = self.library.scheduler.multiply(product, out, lambda done: report(done, 1))
+            report(1, 1)
+        return arrays
 
     async def explain(self, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> Plan:
-        plan = self.library.scheduler.explain(self.library.check(*self._request(a, b, options)))
+        plan = self.library.scheduler.explain(self._check(a, b, options))
         return Plan.model_validate(dict(plan) | {"placement": "embedded"})
 
     async def pack(self, x: OperandLike, tile: Sequence[int], inner: bool, outer: bool, pad: float) -> Array:
@@ -286,8 +322,8 @@ class InProcess:
         body, collection = _body(members, queries=queries), self.library.collections[name]
         search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
         try:
-            [found] = search_collection(collection, [Query(search, parse_filter(search.where))], lambda: None)
-        except (Error, RuntimeError):
+            found = collection.searches.search(Query(search, parse_filter(search.where)))
+        except Error:
             if self.open_library is None:
                 raise Error(_CLOSED) from None
             raise

@@ -12,14 +12,18 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.files import map_file
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.sparse import is_sparse, to_scipy
-from tilemul._contract.wire.messages import WireOperand
-from tilemul._sdk.foreign import as_matrix
+from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._sdk.foreign import NATIVE_DTYPES, as_matrix
 
 OperandLike: TypeAlias = Any
 """An array-like, a SciPy sparse matrix, a `Matrix`, a stored name or id, or a `PathLike`."""
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Where: TypeAlias = Mapping[str, Any] | None
+
+
+Out: TypeAlias = FilePath | Array | tuple[Array, Array]
+"""Where a result goes: a file, an array or memory map, or for top-k an array of values and one of indices."""
 
 
 class Stored:
@@ -34,6 +38,8 @@ def resolve(operand: OperandLike, name: str, dtype: Any = None) -> tuple[WireOpe
 
     `dtype` is the type of numbers that have none of their own, as in a list.
     """
+    if type(operand) is np.ndarray and operand.dtype in NATIVE_DTYPES:
+        return operand, False
     if isinstance(operand, Stored):
         return operand._record.id, operand._transposed
     if isinstance(operand, str):
@@ -55,10 +61,10 @@ def resolve_pair(
     """`resolve` for both sides of a product. What stands on both is the same object, so it travels once."""
     first = resolve(a, "a", a_dtype)
     if (a is b and a_dtype == b_dtype) or (
-        isinstance(a, os.PathLike) and isinstance(b, os.PathLike) and a == b
+        type(first[0]) is FileBytes and isinstance(b, os.PathLike) and a == b
     ):
         return first, first
-    if _are_sparse_transposes(a, b):
+    if type(first[0]) is Csr and _are_sparse_transposes(a, b):
         return first, (first[0], True)
     return first, resolve(b, "b", b_dtype)
 

@@ -8,7 +8,7 @@ from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._http.channel import Channel
 from tilemul._http.transport import finish
 from tilemul._sdk.calls import collections, layouts, matrices, products
-from tilemul._sdk.operands import FilePath, OperandLike
+from tilemul._sdk.operands import OperandLike, Out
 
 _T = TypeVar("_T")
 
@@ -45,10 +45,14 @@ class Remote(Channel):
         a: OperandLike,
         b: OperandLike,
         options: Mapping[str, Any],
-        out: FilePath | None = None,
+        out: Out | None = None,
         progress: bool = False,
     ) -> Any:
         return finish(products.matmul(self, a, b, options, out, progress))
+
+    def bind(self, b: OperandLike, options: Mapping[str, Any]) -> Callable[[OperandLike, Out | None], Any]:
+        """`multiply` for a right operand and options that never change."""
+        return lambda x, out: self.multiply(x, b, options, out)
 
     def server(self, wanted: str) -> Self:
         """The channel, for something that only a server can do."""

@@ -2,8 +2,7 @@
 
 Two things make a short call cheap. Small values travel as pickled bytes, which Ray passes on untouched, at
 less than the price of its own serializer. And resolving an object reference costs about as much as the call
-itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key. A short
-tile over such shards stays bound, for the next call that is the same but for its narrow buffer.
+itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key.
 """
 
 import os
@@ -17,16 +16,13 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.shared_memory import require_room
-from tilemul_workers import FEATURES, BoundTile, Engine, HugePages, reuse_freed_memory
+from tilemul_workers import FEATURES, Engine, HugePages, reuse_freed_memory
 
 if TYPE_CHECKING:
     from tilemul_workers import GpuEngine
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
-
-_MOST_BOUND_TILES = 32
-_MOST_BOUND_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +45,6 @@ class TileWorker:
         self._inline_bytes = inline_bytes
         self._pages = HugePages()
         self._kept: dict[int, Array] = {}
-        self._bound: dict[tuple[bytes, tuple[Place, ...]], BoundTile] = {}
 
     def describe(self) -> tuple[int, frozenset[str]]:
         return os.getpid(), FEATURES
@@ -63,16 +58,8 @@ class TileWorker:
         cargo, places = pickle.loads(message)
         pickled_tile, loose = cargo or next(arrivals)
         shards = iter(places)
-        narrow, *wide = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
-        may_stay = not attached and all(array is None for array in loose[1:])
-        tile = self._bound.get((pickled_tile, places)) if may_stay else None
-        if tile is None:
-            tile = self._engine.bind(pickle.loads(pickled_tile), wide)
-            if may_stay and len(pickled_tile) + tile.own_bytes <= _MOST_BOUND_BYTES:
-                if len(self._bound) >= _MOST_BOUND_TILES:
-                    self._bound.clear()
-                self._bound[pickled_tile, places] = tile
-        arrays = tile.run(narrow)
+        buffers = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
+        arrays = self._engine.run(pickle.loads(pickled_tile), buffers)
         reply = arrays, start, time.time()
         nbytes = sum(array.nbytes for array in arrays.values())
         if nbytes > self._inline_bytes // 2:  # with its wrapping, it may well go through the store
@@ -97,5 +84,4 @@ class TileWorker:
 
     def forget(self, keys: list[int]) -> None:
         for key in keys:
-            if self._kept.pop(key, None) is not None:
-                self._bound.clear()
+            self._kept.pop(key, None)

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -25,8 +24,6 @@ Result = TypeVar("Result")
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
 _WRAPPING_BYTES = 64 << 10  # more than a message adds to its cargo
-
-_pickled_tiles: "weakref.WeakKeyDictionary[Tile, bytes]" = weakref.WeakKeyDictionary()  # for replays
 
 
 @dataclass(eq=False)
@@ -114,8 +111,7 @@ class RunTile(Call[TileDone]):
     ) -> None:
         super().__init__(node_id, owner)
         self.shards = [buffer for buffer in buffers if isinstance(buffer, Shard)]
-        if (pickled_tile := _pickled_tiles.get(tile)) is None:
-            pickled_tile = _pickled_tiles[tile] = pickle.dumps(tile, pickle.HIGHEST_PROTOCOL)
+        pickled_tile = pickle.dumps(tile, pickle.HIGHEST_PROTOCOL)
         loose = [None if isinstance(buffer, Shard) else buffer for buffer in buffers]
         self.cargo = pickled_tile, loose
         self.cargo_bytes = len(pickled_tile) + sum(array.nbytes for array in loose if array is not None)

@@ -18,7 +18,7 @@ from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeProcess
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
 from tilemul_service._settings import Settings
-from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, aligned_bytes, families, view_of
+from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, families, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call
@@ -142,14 +142,6 @@ class Cluster:
             raise refusal(full, node_id) from None
         finally:
             future.cancel()
-
-    def hold_briefly(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
-        """A small one stays in this process: storing and freeing it would cost more than packing it."""
-        if node_id != self._roster.local_id or array.nbytes >= environment.INLINE_BYTES:
-            return self.hold(array, node_id, check)
-        own = aligned_bytes(array.nbytes)
-        own[:] = array
-        return Shard(node_id, own.nbytes, own)
 
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None

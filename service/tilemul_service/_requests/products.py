@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
-from tilemul._contract.options import stored_references, with_values
+from tilemul._contract.options import Options, stored_references, with_values
 from tilemul._contract.records import Matrix
 from tilemul._contract.reports import PlanRecord
-from tilemul._contract.wire import tensors
+from tilemul._contract.wire import query, tensors
 from tilemul_service._metrics import Metrics
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.result_file import map_results
@@ -73,12 +73,12 @@ class Products:
                 options = await asyncio.to_thread(
                     with_values, options, {name: stored[name].data for name in references}
                 )
-            product = validate(a, b, options, self.settings.max_result_bytes)
+            product = validate(a, b, query.given(options), self.settings.max_result_bytes)
         except BaseException:
             for content in held.values():
                 content.release()
             raise
-        return AcceptedProduct(self, asked, a, b, product, list(held.values()))
+        return AcceptedProduct(self, asked, a, b, options, product, list(held.values()))
 
     def stop(self) -> None:
         """Ends every run, and refuses new ones."""
@@ -112,10 +112,11 @@ class AcceptedProduct:
         asked: ProductRequest,
         a: Operand,
         b: Operand,
+        options: Options,
         product: Product,
         held: list[Content],
     ) -> None:
-        self.a, self.b, self.options, self.product = a, b, product.options, product
+        self.a, self.b, self.options, self.product = a, b, options, product
         # The name or id that each stored operand was given by.
         self.a_ref = asked.a if isinstance(asked.a, str) else None
         self.b_ref = asked.b if isinstance(asked.b, str) else None

@@ -29,7 +29,6 @@ from tilemul_workers import (
     read_rows,
     to_matrix,
 )
-from tilemul_workers import search as search_collection
 
 router = APIRouter(tags=["collections"])
 
@@ -149,11 +148,9 @@ async def search_rows(request: Request, name: _Name) -> Response:
 
     query = await _computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
     if len(body) <= 16 * _ON_LOOP_BYTES and is_small(query.search):
-        found = await asyncio.wrap_future(service_of(request).collections.searches.submit(collection, query))
+        found = await asyncio.wrap_future(collection.searches.submit(query))
     else:
-        [found] = await in_thread_while_wanted(
-            request, lambda check: search_collection(collection, [query], check)
-        )
+        found = await in_thread_while_wanted(request, lambda check: collection.searches.search(query, check))
 
     def encode() -> Body:
         counts = None if query.search.single else found.counts

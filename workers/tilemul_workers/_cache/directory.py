@@ -2,11 +2,13 @@
 
 A product pins all that it will read in one step, which also makes room for what is missing. The first to
 need a missing shard packs it, and others wait for that. Unpinned shards leave least recently used first.
+
+Ctrl-C may end any call here. No call stands between the two halves of a change, and `unpin` may be repeated.
 """
 
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -32,9 +34,13 @@ class ShardKey(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Entry(Generic[_Shard]):
+class Entry(Generic[_Shard]):
+    """The room for one shard, and the shard once it is packed."""
+
     nbytes: int
-    pins: int = 0
+    last_used: int = 0
+    pins: set[object] = field(default_factory=set)  # their owners
+    dependents: set[Hashable] = field(default_factory=set)  # for `on_removal`
     shard: _Shard | None = None
     unwanted: bool = False  # it leaves with its last pin
     packing: threading.Lock = field(default_factory=threading.Lock)
@@ -49,9 +55,11 @@ class ShardCache(Generic[_Shard]):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[ShardKey, _Entry[_Shard]] = OrderedDict()
-        self._used: Counter[str] = Counter()
-        self._hits = self._misses = self._evictions = 0
+        self._entries: dict[ShardKey, Entry[_Shard]] = {}
+        self._pinned: dict[object, list[ShardKey]] = {}  # by owner
+        self._used: defaultdict[str, int] = defaultdict(int)
+        self._clock = self._hits = self._misses = self._evictions = 0
+        self.on_removal: Callable[[Entry[_Shard]], None] = lambda _: None
 
     def _victims(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> list[ShardKey] | None:
         excess: dict[str, int] = {}
@@ -62,14 +70,16 @@ class ShardCache(Generic[_Shard]):
                 )
         victims = []
         if any(nbytes > 0 for nbytes in excess.values()):
-            for key, entry in self._entries.items():
+            for key, entry in sorted(self._entries.items(), key=lambda item: item[1].last_used):
                 if excess.get(key.node_id, 0) > 0 and not entry.pins and key not in claims:
                     excess[key.node_id] -= entry.nbytes
                     victims.append(key)
         return None if any(nbytes > 0 for nbytes in excess.values()) else victims
 
     def _remove(self, key: ShardKey) -> None:
-        self._used[key.node_id] -= self._entries.pop(key).nbytes
+        self.on_removal(entry := self._entries[key])
+        del self._entries[key]
+        self._used[key.node_id] -= entry.nbytes
 
     def has_room(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool:
         with self._lock:
@@ -79,12 +89,12 @@ class ShardCache(Generic[_Shard]):
         entry = self._entries.get(key)
         return entry is not None and entry.ready
 
-    def holds(self, content_id: str) -> bool:
-        """Whether any shard of this content is ready. It is quickest for one that was just used."""
+    def holds(self, content_id: str | None) -> bool:
+        """Whether any shard of this content is ready."""
         with self._lock:
             return any(key.content_id == content_id and x.ready for key, x in reversed(self._entries.items()))
 
-    def pin(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int]) -> bool:
+    def pin(self, claims: Mapping[ShardKey, int], budgets: Mapping[str, int], owner: object) -> bool:
         """All or nothing: where the shards do not fit, nothing is evicted for them."""
         with self._lock:
             victims = self._victims(claims, budgets)
@@ -93,37 +103,35 @@ class ShardCache(Generic[_Shard]):
             for key in victims:
                 self._remove(key)
             self._evictions += len(victims)
+            self._pinned[owner] = list(claims)
             for key, nbytes in claims.items():
-                entry = self._entries.get(key)
-                if entry is None:
-                    entry = self._entries[key] = _Entry(nbytes)
+                if key not in self._entries:
+                    self._entries[key] = Entry(nbytes)
                     self._used[key.node_id] += nbytes
-                entry.pins += 1
-                self._entries.move_to_end(key)
+                self._clock = self._entries[key].last_used = self._clock + 1
+                self._entries[key].pins.add(owner)
             return True
 
-    def pin_hits(self, keys: Collection[ShardKey]) -> list[_Shard] | None:
-        """`pin` and `get` in one, if every shard is ready. Otherwise it does nothing."""
+    def unpin(self, owner: object) -> None:
+        """Releases what the owner has pinned, if anything."""
         with self._lock:
-            entries, shards = [], []
-            for entry in map(self._entries.get, keys):
-                if entry is None or entry.shard is None or entry.shard.lost:
-                    return None
-                entries.append(entry)
-                shards.append(entry.shard)
-            for key, entry in zip(keys, entries, strict=True):
-                entry.pins += 1
-                self._entries.move_to_end(key)
-            self._hits += len(shards)
-            return shards
+            for key in self._pinned.get(owner, ()):
+                if entry := self._entries.get(key):
+                    entry.pins.discard(owner)
+                    if not entry.pins and (entry.unwanted or not entry.ready):
+                        self._remove(key)
+            self._pinned.pop(owner, None)
 
-    def unpin(self, keys: Iterable[ShardKey]) -> None:
-        with self._lock:
-            for key in keys:
-                entry = self._entries[key]
-                entry.pins -= 1
-                if not entry.pins and (entry.unwanted or not entry.ready):
-                    self._remove(key)
+    def entries(self, keys: Iterable[ShardKey]) -> list[Entry[_Shard]]:
+        """The entries of shards that the caller has pinned."""
+        return [self._entries[key] for key in keys]
+
+    def count_hits(self, entries: Sequence[Entry[_Shard]]) -> None:
+        """Notes a use of shards that the caller had at hand."""
+        self._hits += len(entries)
+        self._clock += 1
+        for entry in entries:
+            entry.last_used = self._clock
 
     def get(self, key: ShardKey, pack: Callable[[], _Shard]) -> _Shard:
         """A shard that the caller has pinned. It is packed now if it is missing or lost."""
@@ -145,14 +153,14 @@ class ShardCache(Generic[_Shard]):
         claims, budgets = {new: nbytes}, {new.node_id: budget_bytes}
         with self._lock:
             is_full = self._victims(claims, budgets) != []
-        if is_full or not self.pin(claims, budgets):
+        if is_full or not self.pin(claims, budgets, pack):
             return False
         try:
             self.get(new, pack)
             was_dropped = not self.is_ready(old)
             self.drop(lambda key: key == (new if was_dropped else old))
         finally:
-            self.unpin(claims)
+            self.unpin(pack)
         return True
 
     def drop(self, unwanted: Callable[[ShardKey], bool]) -> None:
@@ -168,7 +176,7 @@ class ShardCache(Generic[_Shard]):
         fresh: ShardCache[_Shard] = ShardCache()
         for key, entry in list(self._entries.items()):
             if entry.ready and not entry.unwanted:
-                fresh._entries[key] = _Entry(entry.nbytes, shard=entry.shard)
+                fresh._entries[key] = Entry(entry.nbytes, shard=entry.shard)
                 fresh._used[key.node_id] += entry.nbytes
         return fresh
 

@@ -74,6 +74,11 @@ def dense_sharding(
     return Sharding(tuple(edges), groups, layouts, tuple(origins))
 
 
+def in_one_piece(form: str, dtype: str, lines: int, depth: int) -> Sharding:
+    """The sharding of a dense side that is read where it lies, so that no size limits it."""
+    return dense_sharding(form, dtype, (lines,), depth, max(depth, 1), 1 << 60)
+
+
 @functools.lru_cache(maxsize=256)
 def with_heads(sharding: Sharding, head: int, shards: frozenset[int]) -> Sharding:
     """The same cut, with heads of this length in these shards, and none in the others."""

@@ -9,7 +9,6 @@ from tilemul._contract.errors import ConflictError
 from tilemul._contract.names import check_name
 from tilemul_workers._collections.collection import StoredCollection, no_such_collection
 from tilemul_workers._collections.context import Context
-from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.upkeep import Upkeep
 from tilemul_workers._running.scheduler import Scheduler
 
@@ -18,7 +17,7 @@ class Collections:
     """Every collection, with the threads that search and merge them."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.searches = context, Searches(context)
+        self.context = context
         self._changing = threading.Lock()
         self._named: dict[str, StoredCollection] = {}
         rows = context.database.query("SELECT number, name, dim, metric, dtype FROM collections")
@@ -81,7 +80,7 @@ class Collections:
     def restart_in_child(self, scheduler: Scheduler) -> None:
         """Replaces the threads and locks that a forked child cannot use."""
         self.context.restart_in_child(scheduler)
-        self.searches, self.upkeep = Searches(self.context), Upkeep(self.context, self.all)
+        self.upkeep = Upkeep(self.context, self.all)
         for collection in self.all():
             collection.restart_in_child()
 
@@ -91,5 +90,7 @@ class Collections:
 
     def close(self) -> None:
         self.stop_upkeep()
-        self.searches.close()
+        for collection in self.all():
+            with collection.searches.batcher.turn:  # the search in hand ends, and later ones are refused
+                pass
         self._named = {}

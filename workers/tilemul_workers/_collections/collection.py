@@ -23,6 +23,7 @@ from tilemul_workers._collections import merge_policy, products, sealing
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Labels
+from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
@@ -71,6 +72,7 @@ class StoredCollection:
         self._writing = threading.RLock()  # held for a whole change
         self._merging = threading.Lock()  # held for a whole merge, and taken first
         self._in_merge: Sequence[Segment] = ()
+        self.searches = Searches(self)
 
     def describe(self) -> CollectionRecord:
         """It reads no file, so it serves a damaged collection too."""
@@ -320,7 +322,11 @@ class StoredCollection:
         room_bytes = cache.budget_bytes - (0 if may_evict else cache.bytes)
         if snapshot.parts and snapshot.matrix.nbytes * _PACKED_BYTES_A_BYTE <= room_bytes:
             try:
-                products.pack(self.context, snapshot, self.settings.metric)
+                query, options = (
+                    snapshot.parts[0].segment.vectors[:1].copy(),
+                    {"metric": self.settings.metric, "top_k": 10},
+                )
+                products.best(self.context, snapshot, query, options, None, self.context.check_running)
             except Error as error:  # the first search will do it instead
                 log(logging.DEBUG, "could not pack a collection", collection=self.name, error=str(error))
 
@@ -335,6 +341,7 @@ class StoredCollection:
     def restart_in_child(self) -> None:
         """Forgets what the parent's other threads were doing at a fork."""
         self._waiting.clear()
+        self.searches = Searches(self)
         for segment, *_ in self._snapshot.parts if self._snapshot else ():
             segment.parsing = threading.Lock()
 

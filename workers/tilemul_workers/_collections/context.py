@@ -17,7 +17,6 @@ COUNTS = {
     "writes": "Upserts and deletes in collections.",
     "commits": "The transactions that those shared.",
     "searches": "Searches of collections.",
-    "lone_searches": "Those that came alone and needed no planning, so no thread either.",
     "passes": "The products that searches shared.",
     "merges": "Times that segments were sealed, merged or cleared of dead rows.",
 }

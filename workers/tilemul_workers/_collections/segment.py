@@ -15,6 +15,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.columns import Columns
 from tilemul_workers._collections.labels import Labels, parsed
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
 
 PARSED_AT_ONCE = 8192  # rows; this bounds both the Python objects alive and the time that the GIL is held
@@ -68,6 +69,7 @@ class Segment:
 
     def __post_init__(self) -> None:
         self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"
+        self.operand = Operand(self.vectors, self.cache_id)
         self.rows = len(self.vectors)
         self.nbytes = self.vectors.nbytes + self.labels.nbytes
         self.last = self.first + int(self.labels.offsets[-1])

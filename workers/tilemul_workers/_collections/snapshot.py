@@ -5,8 +5,8 @@ A row's position counts every row of the segments in turn, dead ones too. It hol
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
 from tilemul_workers._machine.cached import cached_property
-from tilemul_workers._operands.operand import Segments
+from tilemul_workers._operands.operand import Operand, Segments
 
 _MOST_METADATA_BYTES = 1 << 30  # in one reply
 _CENTRE_SAMPLE = 255  # odd, so that a median is one of the values
@@ -50,18 +50,27 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Its parts are in the order of their serials."""
+    """An immutable view of a collection's segments, in the order of their serials, and of its live rows."""
 
     parts: tuple[Part, ...] = ()
     centre: Array | None = None  # the point that a Euclidean collection is packed about
-    replay_keys: dict[Hashable, Hashable] = field(default_factory=dict)  # of its searches, by their form
-    last_replay: list[Any] = field(default_factory=list)  # what a search asked, and its key and mask
-    _last_allowed: list[tuple[Filter, Array] | None] = field(default_factory=lambda: [None])
 
     @cached_property
     def matrix(self) -> Segments:
         """Every position's vector. It must have a part."""
-        return Segments([(segment.cache_id, segment.vectors) for segment, *_ in self.parts], self.centre)
+        return Segments([segment.operand for segment, *_ in self.parts], self.centre)
+
+    @cached_property
+    def operands(self) -> list[tuple[int, Operand | Segments, str]]:
+        """What a search multiplies: the settled rows, and then the tail that writes replace.
+
+        Each comes with its first position and its cache policy.
+        """
+        *settled, last = [segment for segment, *_ in self.parts]
+        if last.files:
+            return [(0, self.matrix, "auto")]
+        tail = self.edges[-2], last.operand, "never"
+        return [(0, Segments([x.operand for x in settled], self.centre), "auto"), tail] if settled else [tail]
 
     @cached_property
     def edges(self) -> list[int]:
@@ -73,11 +82,6 @@ class Snapshot:
         return self.edges[-1] - sum([part.dead_rows for part in self.parts])
 
     @cached_property
-    def label_bytes(self) -> int:
-        """Those of an average row, in the segment where they are longest."""
-        return max([segment.labels.nbytes // segment.rows for segment, *_ in self.parts], default=0)
-
-    @cached_property
     def _live(self) -> Array | None:
         has_dead = self.live_rows < self.edges[-1]
         return np.concatenate([part.mask() for part in self.parts]) if has_dead else None
@@ -86,17 +90,10 @@ class Snapshot:
         """For each position, whether its row is live and matches. None stands for all. Do not change it."""
         if where == EVERY_ROW or not self.parts:
             return self._live
-        if (last := self._last_allowed[0]) and last[0] == where:
-            return last[1]
         matches: Array = np.concatenate([part.segment.columns().matches(where) for part in self.parts])
         if self._live is not None:
             matches &= self._live
-        self._last_allowed[0] = where, matches
         return matches
-
-    def has_columns(self) -> bool:
-        """Whether `allowed` need not parse any metadata."""
-        return all(part.segment.known_columns is not None for part in self.parts)
 
     def count(self, where: Filter) -> int:
         allowed = None if where == EVERY_ROW else self.allowed(where)
@@ -188,7 +185,7 @@ class Snapshot:
         """The snapshot with a centre among its rows. Moving it costs a new packing, so a near one stays."""
         if not len(positions := self.matching(EVERY_ROW)):
             return self
-        sample = self.matrix[positions[np.arange(_CENTRE_SAMPLE) * len(positions) // _CENTRE_SAMPLE], :]
+        sample = self.matrix.take(positions[np.arange(_CENTRE_SAMPLE) * len(positions) // _CENTRE_SAMPLE])
         with np.errstate(all="ignore"):
             centre = np.median(sample := sample.astype(np.float64), axis=0)
             radius = np.median(np.linalg.norm(sample - centre, axis=1))

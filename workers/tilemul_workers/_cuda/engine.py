@@ -71,7 +71,7 @@ class GpuEngine:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         """As `Engine.run`. Each buffer may be on the host, or come from `hold`."""
-        return self.bind(tile, buffers[1:]).run(buffers[0], out)
+        return self.bind(tile, buffers[1:]).run(tile, buffers, out)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[Workspace]:
@@ -121,12 +121,11 @@ class GpuJob:
     """A tile bound on a GPU. What does not lie there is sent with each use."""
 
     def __init__(self, engine: GpuEngine, tile: Tile, shards: Sequence[Array]) -> None:
-        self._engine, self.tile, self._shards = engine, tile, shards
+        self._engine = engine
         self._wide: WideLines | None = None
-        self.own_bytes = sum(values.nbytes for values in tile.epilogue.channels().values())
 
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
+    def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         with self._engine.working() as space:
             if self._wide is None or not self._wide.are_resident:
-                self._wide = WideLines(space, self.tile, self._shards)
-            return _outputs(Scores(space, self.tile, narrow, self._wide), out)
+                self._wide = WideLines(space, tile, buffers[1:])
+            return _outputs(Scores(space, tile, buffers[0], self._wide), out)

@@ -1,17 +1,21 @@
 """The native job of a few vectors against a sparse side in bands."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from tilemul._contract.dtypes import Array
 from tilemul_workers._engine import layouts
 from tilemul_workers._engine.binding import NativeJob
+from tilemul_workers._engine.native import address
+from tilemul_workers._engine.tile import Tile
 
 
 class BandsJob(NativeJob):
     """Each band is one block. One, two, four or eight columns of a plain array are read where they lie."""
 
-    def _set_up(self) -> None:
-        tile, blocks, edge = self.tile, [], -self.tile.columns.start
+    def _set_up(self, tile: Tile) -> None:
+        blocks, edge = [], -tile.columns.start
         for index, layout in enumerate(tile.wide):
             for line in range(0, layout.lines, layout.panel_lines):
                 if 0 <= edge + line < len(tile.columns):
@@ -22,8 +26,10 @@ class BandsJob(NativeJob):
         blocks.sort(key=lambda block: -block[3] * tile.wide[block[4]].nonzeros / tile.wide[block[4]].lines)
         self._set_blocks(np.array(blocks, np.int64))
 
-    def _set_narrow(self, lines: Array) -> None:
+    def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
+        lines = tile.narrow_lines(buffers[0])
         vectors, lanes = lines.T, 1 << (len(lines) - 1).bit_length()
         if lanes != len(lines) or not (vectors.flags.c_contiguous and vectors.flags.aligned):
             vectors = layouts.pack(vectors, (1, lanes))
-        self.struct.narrow, self.struct.depth_stride = self.point(vectors), lanes * lines.itemsize
+        self.struct.narrow, self.struct.depth_stride = address(vectors), lanes * lines.itemsize
+        return vectors

@@ -2,8 +2,6 @@
 
 import functools
 import os
-import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +16,11 @@ from tilemul_workers._engine.native import FEATURE_BITS, FEATURES, address, ffi,
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
 from tilemul_workers._ops.mask import Mask
-from tilemul_workers._ops.outputs import Arrays, OutputKind
+from tilemul_workers._ops.outputs import Arrays
 
 _INT64 = np.iinfo(np.int64)
+_SHORT_SECONDS = 0.03  # a shorter job does not wait for another to leave the pool
+_CHANNELS = ("bias", "scale", "multiplier", "exponent", "row_norm", "column_norm")
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows", "copies", "head_panels", "head_sums", "head_bounds")
 
 
@@ -30,20 +30,13 @@ def _free_pool(pool: Any, owner_pid: int) -> None:
 
 
 class Pool:
-    """The native threads. They start with the first job, and take one job at a time."""
+    """The native threads, which start with the first job."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._lock, self._native = threading.Lock(), None
-
-    def multiply(self, job: Any) -> None:
-        with self._lock:
-            if self._native is None:
-                self._native = lib.tm_pool_new(self.threads)
-                weakref.finalize(self, _free_pool, self._native, os.getpid()).atexit = False
-            status = lib.tm_multiply(self._native, job)
-        if status:
-            raise SumOverflowError if status == lib.TM_OVERFLOW else MemoryError
+        self.native = lib and ffi.gc(
+            lib.tm_pool_new(threads), functools.partial(_free_pool, owner_pid=os.getpid())
+        )
 
 
 @functools.cache
@@ -74,86 +67,100 @@ def _native_shard(layout: ShardLayout, shard: Array) -> list[Any]:
 
 
 class NativeJob(ABC):
-    """A tile bound on the CPU. What follows from the tile and its wide side is filled in once."""
+    """A tile bound on the CPU. What follows from its kernel and its wide side is filled in once.
+
+    Every run starts from that state. Whoever points the struct at an array keeps it alive until the run ends.
+    """
 
     has_all_scores = True
     """If not, it computes only the scores that may be kept."""
 
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: Pool) -> None:
-        self._kernel, self.tile, self._shards, self._pool = kernel, tile, shards, pool
+        self._kernel, self._pool = kernel, pool
         self.struct = job = ffi.new("tm_job *")
-        self._borrowed: list[Array] = []
+        self._steps = job.epilogue
         job.kernel, job.features = native_kernel(kernel)
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
-        job.shards = self._native_shards = ffi.new("tm_shard[]", list(map(_native_shard, tile.wide, shards)))
-        self._set_epilogue(tile.epilogue)
-        self._set_up()
-        self.own_bytes = sum(array.nbytes for array in self._borrowed)
-        self._kept, self._borrowed = self._borrowed, []
+        job.rows = job.cut_rows = len(tile.rows)
+        job.columns = job.cut_columns = len(tile.columns)
+        job.items, job.most_threads, job.may_run_alone = (
+            1,
+            pool.threads,
+            tile.expected_seconds < _SHORT_SECONDS,
+        )
+        steps, epilogue = self._steps, tile.epilogue
+        steps.out_type, steps.takes_root = type_code(epilogue.out_dtype), epilogue.takes_root
+        steps.integer_sums, steps.fits_int32 = epilogue.integer_sums, epilogue.fits_int32
+        steps.low, steps.high, steps.int_low, steps.int_high = -np.inf, np.inf, _INT64.min, _INT64.max
+        steps.out_zero_point, steps.unbounded = epilogue.out_zero_point, True
+        self._gives_floats = is_float(epilogue.out_dtype)
+        self._shards = () if tile.wide[0].form == "unpacked" else shards
+        job.shards = self._native_shards = ffi.new(
+            "tm_shard[]", list(map(_native_shard, tile.wide, self._shards))
+        )
+        self._set_up(tile)
+        self._saved = ffi.new("tm_job *", job[0])
+        self._bound = self._saved[0]
 
-    def _set_up(self) -> None:  # noqa: B027 - not every kind has more to set
-        """Fills in what else is the same for every use."""
+    def _set_up(self, tile: Tile) -> None:  # noqa: B027 - not every kind has more to set
+        """Fills in what else is the same for every run."""
 
     @abstractmethod
-    def _set_narrow(self, lines: Any) -> None:
-        """Begins a use with these lines of the narrow side."""
+    def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
+        """Points the job at this run's narrow lines, and gives the temporary arrays that it made."""
 
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        try:
-            if self.tile.mask is not None:
-                self._set_mask(self.tile.mask)
-            self._set_narrow(self.tile.narrow_lines(narrow))
-            return self._collect(self.tile.output_kind, out)
-        finally:
-            self._borrowed.clear()
+    def run(self, tile: Tile, buffers: Sequence[Any], out: Array | None = None) -> Arrays:
+        job = self.struct
+        job[0] = self._bound
+        job.rows = len(tile.rows)
+        _in_use = (
+            self._set_epilogue(tile.epilogue),
+            self._set_operands(tile, buffers),
+            tile.mask and self._set_mask(tile.mask, tile.result_shape[0]),
+        )
+        return self._collect(tile, out)
 
-    def _collect(self, kind: OutputKind, out: Array | None) -> Arrays:
-        return COLLECTORS[type(kind)](self, kind, out)
+    def _collect(self, tile: Tile, out: Array | None) -> Arrays:
+        return COLLECTORS[type(tile.output_kind)](self, tile, tile.output_kind, out)
 
     def multiply(self) -> None:
-        self._pool.multiply(self.struct)
-
-    def point(self, array: Array) -> Any:
-        """The array's address. It is kept alive until this use ends, or for good during set-up."""
-        self._borrowed.append(array)
-        return address(array)
+        if status := lib.tm_multiply(self._pool.native, self.struct):
+            raise SumOverflowError if status == lib.TM_OVERFLOW else MemoryError
 
     def _set_blocks(self, blocks: Array) -> None:
-        self.struct.blocks, self.struct.block_count = self.point(blocks), len(blocks)
+        self._blocks = blocks
+        self.struct.blocks, self.struct.block_count = address(blocks), len(blocks)
 
-    def _set_epilogue(self, epilogue: Epilogue) -> None:
-        native = self.struct.epilogue
-        native.out_type = type_code(epilogue.out_dtype)
-        native.integer_sums, native.fits_int32 = epilogue.integer_sums, epilogue.fits_int32
-        for name in ("bias", "scale", "multiplier", "exponent", "row_norm", "column_norm"):
+    def _set_epilogue(self, epilogue: Epilogue) -> object:
+        native, copies = self._steps, []
+        for name in _CHANNELS:
             if (values := getattr(epilogue, name)) is not None:
-                pointer = self.point(np.require(values, requirements=("C", "A")))
-                setattr(native, name, (pointer, values.shape[0] > 1, values.shape[1] > 1))
-        native.takes_root = epilogue.takes_root
-        low, high = epilogue.low, epilogue.high
-        native.clamps = low is not None or high is not None
-        if not is_float(epilogue.out_dtype):
-            native.out_zero_point, native.unbounded = epilogue.out_zero_point, high is None
-            native.int_low = _INT64.min if low is None else low
-            native.int_high = _INT64.max if high is None else high
-        elif native.clamps:
-            native.low, native.high = -np.inf if low is None else low, np.inf if high is None else high
+                flags, shape = values.flags, values.shape
+                if not (flags.c_contiguous and flags.aligned):
+                    copies.append(values := values.copy())
+                item_stride = values.strides[0] if len(shape) > 2 else 0
+                setattr(native, name, (address(values), shape[-2] > 1, shape[-1] > 1, item_stride))
+        if epilogue.low is not None:
+            native.clamps = True
+            setattr(native, "low" if self._gives_floats else "int_low", epilogue.low)
+        if epilogue.high is not None:
+            native.clamps, native.unbounded = True, False
+            setattr(native, "high" if self._gives_floats else "int_high", epilogue.high)
+        return copies
 
-    def _set_mask(self, mask: Mask) -> None:
-        native, rows = self.struct.mask, self.tile.result_shape[0]
-        native.is_set, native.allow, native.exclude_indptr, native.exclude = True, *[ffi.NULL] * 3
+    def _set_mask(self, mask: Mask, rows: int) -> object:
+        native, pointers = self.struct.mask, None
+        native.is_set = True
         if any(allow is not None for allow in mask.allow):
             pointers = np.array(
-                [0 if x is None else int(ffi.cast("uintptr_t", self.point(x))) for x in mask.allow]
+                [0 if x is None else int(ffi.cast("uintptr_t", address(x))) for x in mask.allow]
             )
-            native.allow = self.point(
-                pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
-            )
+            pointers = pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
+            native.allow = address(pointers)
         if mask.exclude is not None:
             native.exclude_indptr, native.exclude = (
-                self.point(mask.exclude.indptr),
-                self.point(mask.exclude.indices),
+                address(mask.exclude.indptr),
+                address(mask.exclude.indices),
             )
-        native.start, native.skip = (
-            ffi.NULL if x is None else self.point(x) for x in (mask.start, mask.skip)
-        )
+        native.start, native.skip = (ffi.NULL if x is None else address(x) for x in (mask.start, mask.skip))
+        return pointers

@@ -62,13 +62,14 @@ def _item_blocks(
     items: int,
     traversal: str,
     threads: int,
-) -> Array:
+) -> tuple[Array, int]:
     caches, depth, scheme = cache_sizes(), wide[0].depth, kernel.scheme
     line_bytes, sum_bytes = depth * PANELS[scheme.wide].element_bytes, _SUM_BYTES[scheme.sums]
     seconds = len(columns) * max(
         2 * rows * depth / kernel.operations_per_second, line_bytes / _BYTES_PER_SECOND
     )
-    wanted = ceil_div(_wanted_blocks(seconds * items, threads), items)
+    in_all = _wanted_blocks(seconds * items, threads)
+    wanted = ceil_div(in_all, items)
     if rows <= 2 * kernel.rows:  # bound by memory, where the start of each block breaks the stream
         wanted = min(wanted, 2 * threads)
     # One run of the narrow side is read again for every strip of columns, so it must stay in the private
@@ -76,27 +77,26 @@ def _item_blocks(
     max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
     max_sums = caches.private_bytes * (4 if depth > 2 * RUN_DEPTH else 1) / sum_bytes
 
+    # An unpacked side's lines are packed into the private cache, a slab of depth at a time.
+    slab_bytes = max(min(depth, PANELS[scheme.wide].slab_depth), 1) * PANELS[scheme.wide].element_bytes
+    max_columns = caches.private_bytes // 4 // slab_bytes if wide[0].form == "unpacked" else len(columns)
+
     def suits(candidate: BlockMap) -> bool:
         height, width = candidate.largest
-        return candidate.blocks >= wanted and height <= max_rows and max(height, 16) * width <= max_sums
+        fits = height <= max_rows and width <= max_columns and max(height, 16) * width <= max_sums
+        return fits and candidate.blocks >= wanted
 
     # Wide blocks suit best: each block copies its rows afresh, while its panels arrive by prefetch for free.
     unit_columns = round_up(_MIN_BLOCK_COLUMNS, math.lcm(kernel.columns(rows), wide[0].panel_lines))
     chosen = block_map((rows, len(columns)), (kernel.rows, unit_columns), suits)
     if traversal == "auto":
         traversal = chosen.traversal(depth * np.dtype(scheme.narrow).itemsize, line_bytes, caches)
-    return _table(chosen.extents(traversal), wide, columns.start)
+    return _table(chosen.extents(traversal), wide, columns.start), min(threads, in_all)
 
 
-def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> Array:
-    """Blocks whose rows and sums fit the private cache, in the order of the tile's traversal."""
-    rows, items = len(tile.rows), tile.items
-    table = _item_blocks(kernel, tile.wide, rows, tile.columns, items, tile.traversal, threads)
-    if items == 1:
-        return table
-    step = np.array([rows, 0, 0, 0, 0, tile.wide[0].lines // items])
-    stacked: Array = table + np.arange(items)[:, None, None] * step
-    return stacked.reshape(-1, len(step))
+def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
+    """One item's blocks, whose rows and sums fit the private cache, and how many threads they are worth."""
+    return _item_blocks(kernel, tile.wide, len(tile.rows), tile.columns, tile.items, tile.traversal, threads)
 
 
 def turned_lines(kernel: Kernel, depth: int) -> int:

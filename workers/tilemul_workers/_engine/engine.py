@@ -31,7 +31,7 @@ _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], Bou
 
 
 class Engine:
-    """One set of native threads, which runs one tile at a time with the GIL released."""
+    """One set of native threads, at which tiles take turns with the GIL released."""
 
     def __init__(self, threads: int, features: frozenset[str] = FEATURES) -> None:
         self.threads = threads
@@ -39,7 +39,7 @@ class Engine:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         """Computes a tile that is not empty. `out`, contiguous along its rows, saves a copy of the result."""
-        return self.bind(tile, buffers[1:]).run(buffers[0], out)
+        return self.bind(tile, buffers[1:]).run(tile, buffers, out)
 
     def bind(self, tile: Tile, shards: Sequence[Array]) -> BoundTile:
         kernel = kernel_for(tile.scheme, tile.family, self._features)

@@ -3,6 +3,7 @@
     rows     the narrow side of a dense product: row-major
     csr      the sparse side
     panels   the wide side of a dense product (see `Panel`); 8-bit lines carry their sums, for zero points
+    unpacked the same side where it lies, as an array of any strides. The kernel packs it on the way
     scan     int8 panels with error bounds, and the row-major originals for exact scores. With a `head`, the
              panels hold coordinates along so many principal axes, and the whole copies are row-major
     centred  the same, with copies of the lines less one centre, since distances ignore it
@@ -34,6 +35,7 @@ PartTypes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 16 << 20
+_SHARED_BYTES = 2 << 20  # a smaller shard is packed before other threads could help
 
 
 class CsrRows(NamedTuple):
@@ -139,8 +141,14 @@ def pack_shard(
     `each` may spread the parts over threads: they write apart, and release the GIL.
     """
     shard = aligned_bytes(layout.nbytes) if shard is None else shard[: layout.nbytes]
-    FORMS[layout.form].fill(layout, shard, lines, each)
+    FORMS[layout.form].fill(layout, shard, lines, each if layout.nbytes > _SHARED_BYTES else in_turn)
     return shard
+
+
+def pack_loose(layout: ShardLayout, lines: Array | CsrRows | Framed, each: ForEach) -> Array:
+    """As `pack_shard`, for a shard that serves one product. It may be the lines' own memory."""
+    own = FORMS[layout.form].as_packed(layout, lines)
+    return pack_shard(layout, lines, None, each) if own is None else own
 
 
 def unpack_shard(layout: ShardLayout, shard: Array) -> Any:
@@ -296,6 +304,14 @@ FORMS = {
     "rows": PackedForm(_rows_parts, _fill_rows, _read_rows, optional=True),
     "csr": PackedForm(_csr_parts, _fill_csr, _read_csr),
     "panels": PackedForm(_panels_parts, _fill_panels, _read_panels, lambda dtype, *_: PANELS[dtype].lines),
+    "unpacked": PackedForm(
+        _rows_parts,
+        _fill_rows,
+        lambda _, lines: lines,
+        lambda dtype, *_: PANELS[dtype].lines,
+        optional=True,
+        as_packed=lambda _, lines: lines,
+    ),
     "scan": _SCAN,
     "centred": _SCAN,
     "columns": PackedForm(

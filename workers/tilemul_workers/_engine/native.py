@@ -40,6 +40,6 @@ _POINTER = ffi and ffi.typeof("void *")
 def address(array: Any) -> Any:
     """A C pointer to a NumPy array's first element. The caller keeps the array alive."""
     try:
-        return ffi.cast(_POINTER, ffi.from_buffer(array))  # several times quicker, where it is allowed
+        return ffi.from_buffer(_POINTER, array)  # several times faster, where it is allowed
     except ValueError:  # strided, or bfloat16
         return ffi.cast(_POINTER, array.__array_interface__["data"][0])

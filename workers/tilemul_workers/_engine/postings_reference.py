@@ -22,16 +22,15 @@ from tilemul_workers._ops.top_k import BLANK, TopK
 class PostingsReferenceJob:
     """A tile of two sparse sides, bound on the NumPy device."""
 
-    own_bytes = 0
-
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
-        self.tile, self._lists = tile, [unpack_shard(*each) for each in zip(tile.wide, shards, strict=True)]
+        self._wide = tile.wide
+        self._lists = [unpack_shard(*each) for each in zip(tile.wide, shards, strict=True)]
         self._dtype = object if kernel.scheme.sums == "int128" else kernel.scheme.sums
 
     def _sums(self, terms: Array, weights: Array) -> tuple[Array, Array]:
         """The columns that share a term with a row, and their sums."""
         columns, products, first = [], [], 0
-        for layout, (listed, lines, values) in zip(self.tile.wide, self._lists, strict=True):
+        for layout, (listed, lines, values) in zip(self._wide, self._lists, strict=True):
             starts = np.searchsorted(listed, terms)
             counts = np.searchsorted(listed, terms, "right") - starts
             postings = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -45,9 +44,9 @@ class PostingsReferenceJob:
         np.add.at(sums, places, np.concatenate(products))
         return candidates, sums
 
-    def _kept(self, narrow: CsrRows, row: int, kind: TopK | Threshold) -> tuple[Array, Array]:
+    def _kept(self, tile: Tile, narrow: CsrRows, row: int, kind: TopK | Threshold) -> tuple[Array, Array]:
         """A row's candidates that pass the mask and the threshold, and their scores."""
-        tile, entries, own = self.tile, slice(*narrow.indptr[row : row + 2]), slice(row, row + 1)
+        entries, own = slice(*narrow.indptr[row : row + 2]), slice(row, row + 1)
         with np.errstate(all="ignore"):
             columns, sums = self._sums(narrow.indices[entries], narrow.data[entries])
         scores, width = finish(sums[None], tile.epilogue.part(own, columns)), len(tile.columns)
@@ -55,11 +54,11 @@ class PostingsReferenceJob:
         kept = passing(scores, allowed, kind.threshold, largest=kind.largest)
         return (columns, scores[0]) if kept is None else (columns[kept[0]], scores[kept])
 
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        tile, kind, lines = self.tile, self.tile.output_kind, self.tile.narrow_lines(narrow)
+    def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
+        kind, lines = tile.output_kind, tile.narrow_lines(buffers[0])
         assert isinstance(lines, CsrRows)
         assert isinstance(kind, TopK | Threshold)
-        rows = (self._kept(lines, row, kind) for row in range(len(tile.rows)))
+        rows = (self._kept(tile, lines, row, kind) for row in range(len(tile.rows)))
         if isinstance(kind, TopK):
             k = kind.kept(len(tile.columns))
             blanks, zeros = np.full(k, BLANK), np.zeros(k, tile.epilogue.out_dtype)

@@ -34,35 +34,32 @@ def _sparse_sums(narrow: CsrRows, wide: Array) -> Array:
 
 
 def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
+    """Narrow lines by wide lines. A stack has a first axis for its items."""
     dtype, epilogue = _COMPUTES_IN[SCHEMES[tile.scheme].sums], tile.epilogue
     lines = np.concatenate([unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)])
-    wide = lines.reshape(tile.items, len(lines) // tile.items, tile.depth)
     column_zero = None if epilogue.column_zero is None else epilogue.column_zero.T
-    wide = _without(wide[:, tile.columns.start : tile.columns.stop], column_zero, dtype)
+    wide = _without(lines[..., tile.columns.start : tile.columns.stop, :], column_zero, dtype)
     narrow = tile.narrow_lines(buffers[0])
     if isinstance(narrow, CsrRows):
-        return _sparse_sums(narrow, wide[0])
-    stack = _without(narrow, epilogue.row_zero, dtype).reshape(tile.items, len(tile.rows), tile.depth)
-    if SCHEMES[tile.scheme].differences:
-        sums = np.stack([np.square(row[:, None] - wide).sum(axis=2) for row in stack.swapaxes(0, 1)], axis=1)
-    else:
-        sums = stack @ wide.swapaxes(1, 2)
-    return sums.reshape(len(narrow), len(tile.columns))
+        return _sparse_sums(narrow, wide)
+    narrow = _without(narrow, epilogue.row_zero, dtype)
+    if not SCHEMES[tile.scheme].differences:
+        return np.matmul(narrow, wide.mT)  # type: ignore[no-any-return]
+    return np.stack(
+        [np.square(narrow[..., [row], :] - wide).sum(axis=-1) for row in range(len(tile.rows))], -2
+    )
 
 
 class ReferenceJob:
-    """A tile bound on the NumPy device."""
-
-    own_bytes = 0
+    """A tile bound on the NumPy device, which has nothing to prepare."""
 
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
-        self.tile, self._shards = tile, shards
+        pass
 
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        tile = self.tile
+    def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         with np.errstate(all="ignore"):
-            scores = finish(_sums(tile, [narrow, *self._shards]), tile.epilogue)
-        scores = scores.T if tile.transposed else scores
+            scores = finish(_sums(tile, buffers), tile.epilogue)
+        scores = np.ascontiguousarray(scores.T if tile.transposed else scores).reshape(tile.result_shape)
         if out is not None:
             out[...] = scores
         return tile.select(scores if out is None else out)

@@ -1,22 +1,25 @@
 """The native job of a search that skips most float sums under a bound (`_c/multiply/scan.c`)."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul_workers._engine.binding import native_kernel
 from tilemul_workers._engine.blocks import scan_blocks, turned_lines
 from tilemul_workers._engine.dispatch import Needs, choose
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURES, address, ffi
 from tilemul_workers._engine.native_jobs import RowsJob
-from tilemul_workers._engine.tile import PASSES
+from tilemul_workers._engine.tile import PASSES, Tile
 from tilemul_workers._ops.outputs import Arrays
 
 
-def _float_kernel(scan: Kernel, sums: str, wide: str, *, differences: bool = False) -> Kernel:
-    needs = Needs(cast(Any, sums), sums, wide, family=scan.target.family, differences=differences)
+@functools.cache
+def _float_kernel(scan: Kernel, sums: DType, wide: str, *, differences: bool = False) -> Kernel:
+    needs = Needs(cast(Any, sums.name), sums.name, wide, family=scan.target.family, differences=differences)
     kernel = choose(needs, FEATURES)
     assert kernel is not None
     assert kernel.scheme.wide == wide
@@ -28,12 +31,11 @@ class ScanJob(RowsJob):
 
     has_all_scores = False
 
-    def _set_up(self) -> None:
-        tile, kernel, job = self.tile, self._kernel, self.struct
+    def _set_up(self, tile: Tile) -> None:
+        kernel, job = self._kernel, self.struct
         job.scan = self._scan = scan = ffi.new("tm_scan *")
         blocks, scan.chunk_columns = scan_blocks(kernel, tile, self._pool.threads)
         self._set_blocks(blocks)
-        self._sums: DType | None = None
         scan.kernel, scan.columns = job.kernel, len(tile.columns)
         scan.windowed = kernel.instruction == "byte_windows"
         scan.row_zero = 0 if kernel.instruction in ("byte_windows", "s8_quads") else 128
@@ -42,15 +44,18 @@ class ScanJob(RowsJob):
         for layout, shard in zip(tile.wide, self._shards, strict=True):
             if layout.head and not scan.head_depth:  # all that have heads have the same axes
                 scan.axes, scan.head_depth = address(layout.view(shard, "axes")), layout.head
-                scan.axes_kernel = native_kernel(_float_kernel(kernel, "float32", "float16"))[0]
+                scan.axes_kernel = native_kernel(_float_kernel(kernel, DTYPES["float32"], "float16"))[0]
 
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        return {**super().run(narrow, out), PASSES: np.array(list(self._scan.scores))}
+    def _collect(self, tile: Tile, out: Array | None) -> Arrays:
+        return {**super()._collect(tile, out), PASSES: np.array(list(self._scan.scores))}
 
-    def _set_narrow(self, lines: Array) -> None:
-        if lines.dtype is not self._sums:
-            self._sums, wide, scan = lines.dtype, self.tile.wide[0], self._kernel
-            kernel = _float_kernel(scan, lines.dtype.name, wide.dtype, differences=scan.scheme.differences)
-            self.struct.kernel = native_kernel(kernel)[0]
-            self.struct.turned_lines = turned_lines(kernel, wide.depth)
-        self._set_rows(np.require(lines, requirements=("C", "A")))
+    def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
+        lines, wide = tile.narrow_lines(buffers[0]), tile.wide[0]
+        kernel = _float_kernel(
+            self._kernel, lines.dtype, wide.dtype, differences=self._kernel.scheme.differences
+        )
+        self.struct.kernel, self.struct.turned_lines = (
+            native_kernel(kernel)[0],
+            turned_lines(kernel, wide.depth),
+        )
+        return self._set_rows(lines if lines.flags.c_contiguous and lines.flags.aligned else lines.copy())

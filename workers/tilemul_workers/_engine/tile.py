@@ -1,13 +1,17 @@
 """One call's worth of work for an engine: a rectangle of the result, over at most one group of depth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, unpack_shard
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.outputs import DENSE, Arrays, OutputKind
+
+MOST_ENTRIES = 1 << 21
+"""The room in a tile's sparse output, by default."""
 
 PASSES = "passes"
 """A scan's output has this array too: how many scores it took by their heads, in 8 bits, and in full."""
@@ -17,7 +21,7 @@ class TileTooFull(Exception):
     """More of a tile's scores pass than it has room for. The caller cuts it up."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Tile:
     """It travels with its buffers: first the narrow side, then the wide side's shards, which are neighbours.
 
@@ -25,19 +29,19 @@ class Tile:
     """
 
     scheme: str
-    narrow: ShardLayout | None  # None: the buffer is a plain 2-D array
+    narrow: ShardLayout | None  # None: the buffer is just the tile's rows, unpacked
     wide: tuple[ShardLayout, ...]
     rows: range  # within the narrow buffer
     columns: range  # counted from the first shard's first line, and starting on a panel's edge
     epilogue: Epilogue
     transposed: bool = False  # the result is columns by rows
     output_kind: OutputKind = DENSE
-    items: int = 1  # a stack: item i pairs the i-th run of `rows` with the i-th run of whole panels
+    items: int = 1  # a stack: both buffers are then unpacked, with a first axis of this length
     family: str | None = None
     traversal: str = "auto"
     expected_seconds: float = 0.0
     mask: Mask | None = None  # of the result, so it does not turn with `transposed`
-    most_entries: int = 1 << 21  # in a sparse output
+    most_entries: int = MOST_ENTRIES
 
     @property
     def depth(self) -> int:
@@ -53,33 +57,25 @@ class Tile:
         """How many entries its sparse output may have. One line of the narrow side always fits."""
         return min(max(self.most_entries, len(self.columns)), len(self.rows) * len(self.columns))
 
-    def with_mask(self, mask: Mask | None) -> "Tile":
-        """As `dataclasses.replace`, in a tenth of its time."""
-        twin = object.__new__(Tile)
-        vars(twin).update(vars(self), mask=mask)
-        return twin
-
     def select(self, scores: Array) -> Arrays:
         """Its output, from all its scores."""
         return self.output_kind.select(scores, self.mask.allowed(*scores.shape) if self.mask else None)
 
-    def narrow_lines(self, buffer: Array) -> Array | CsrRows:
-        """Its own rows of the narrow buffer."""
-        start, stop = self.rows.start, self.rows.start + self.items * len(self.rows)
-        lines: Array | CsrRows = buffer if self.narrow is None else unpack_shard(self.narrow, buffer)
+    def narrow_lines(self, buffer: Any) -> Any:
+        """Its own rows of the narrow buffer: an array, or `CsrRows`."""
+        if self.narrow is None:
+            return buffer
+        lines: Array | CsrRows = unpack_shard(self.narrow, buffer)
         if isinstance(lines, CsrRows):
-            return lines._replace(indptr=lines.indptr[start : stop + 1])
-        return lines[start:stop]
+            return lines._replace(indptr=lines.indptr[self.rows.start : self.rows.stop + 1])
+        return lines[self.rows.start : self.rows.stop]
 
 
 class BoundTile(Protocol):
-    """A tile with its wide side on a device, ready for one narrow buffer after another."""
+    """A tile's kernel and wide shards on a device. It keeps none of the tile's values."""
 
-    tile: Tile
-    """Between uses, one with a mask may give way to the same tile with another mask."""
+    def run(self, tile: Tile, buffers: Sequence[Any], out: Array | None = None) -> Arrays:
+        """Runs the tile that was bound, or one that differs in its rows and values. One thread at a time.
 
-    own_bytes: int
-    """What it keeps alive beside the shards."""
-
-    def run(self, narrow: Array, out: Array | None = None) -> Arrays:
-        """One thread at a time. `out`, contiguous along its rows, saves a copy of a dense result."""
+        An unpacked wide side may differ too. `out`, contiguous along its rows, takes a dense result.
+        """

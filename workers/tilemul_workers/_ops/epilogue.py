@@ -1,6 +1,8 @@
 """What turns sums into results. `finish` is the specification; the C versions give the same bits."""
 
 import dataclasses
+import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +16,12 @@ class SumOverflowError(ArithmeticError):
     """An exact integer does not fit the result's type, or its sum does not fit int64."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Epilogue:
     """The steps between a sum and its score.
 
-    Each array has shape (1, 1), (rows, 1) or (1, columns), in the type that its step computes in.
+    Each array has shape (1, 1), (rows, 1) or (1, columns), in the type that its step computes in. In a
+    stack, the norms have one such for each item. Once it is handed on, nobody changes it.
     """
 
     out_dtype: DType
@@ -54,18 +57,34 @@ class Epilogue:
         cut = {
             name: values[rows] if values.shape[0] > 1 else values[:, columns]
             for name, values in self.channels().items()
-            if values.size > 1
+            if values.size > 1 and values.ndim == 2
         }
         return dataclasses.replace(self, **cut) if cut else self  # type: ignore[arg-type]
 
     def transposed(self) -> "Epilogue":
         """The epilogue of the transposed product."""
-        channels = {name: values.T for name, values in self.channels().items()}
-        return dataclasses.replace(self, **channels) if channels else self  # type: ignore[arg-type]
+        twin = self
+        for name in _CHANNELS:
+            if (values := getattr(self, name)) is not None:
+                twin = self.copy() if twin is self else twin
+                setattr(twin, name, values.T)
+        return twin
+
+    def copy(self) -> "Epilogue":
+        """A twin that the caller may change."""
+        return Epilogue(*_all_fields(self))
+
+    def key(self) -> Hashable:
+        """Equal for two epilogues that do the same. The two zeros are equal, but clamp to different bits."""
+        channels = [(name, values.shape, values.tobytes()) for name, values in self.channels().items()]
+        return repr(self.low), repr(self.high), *channels
 
     def sums_only(self, dtype: DType) -> "Epilogue":
         """The steps that are linear in depth, so that each part of a split sum can take them itself."""
         return Epilogue(dtype, self.integer_sums, self.fits_int32, self.row_zero, self.column_zero)
+
+
+_all_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Epilogue)))
 
 
 def round_once(values: Array, dtype: DType) -> Array:

@@ -31,6 +31,10 @@ class Mask:
             None if self.skip is None else self.skip[rows] - columns.start,
         )
 
+    def whole(self, rows: int, columns: int) -> "Mask":
+        """The mask of a tile that covers all of a product of this size."""
+        return self if self.exclude is None else self.part(slice(0, rows), slice(0, columns))
+
     def _excluded(self, exclude: Csr, rows: slice, columns: slice) -> Csr:
         indptr = exclude.indptr[rows.start : rows.stop + 1]
         entries = slice(indptr[0], indptr[-1])

@@ -65,6 +65,9 @@ class Joiner(ABC):
 
 
 class OutputKind(ABC):
+    sparse: bool
+    """Its result is a sparse matrix."""
+
     selects: ClassVar[bool]
     """It compares scores along rows. So they stay unrounded until then, and a row is best left uncut."""
 
@@ -91,9 +94,9 @@ class OutputKind(ABC):
         """One core's time to select from so many scores."""
         return 0
 
-    def finished(self, arrays: Arrays, dtype: DType) -> Arrays:
-        """A dense result in the type asked for, from a tile that covers whole rows."""
-        return arrays
+    def whole(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Arrays:
+        """A dense result in the shape and type asked for, from a tile that covers all its scores."""
+        return arrays if arrays["result"].shape == shape else {"result": arrays["result"].reshape(shape)}
 
     def part(self, result: Result, lines: slice, axis: int) -> Result:
         """One request's rows or columns of a merged result."""
@@ -115,6 +118,7 @@ class Dense(OutputKind):
     """Every score."""
 
     selects = False
+    sparse = False
 
     def arrays(self, shape: tuple[int, ...], dtype: DType) -> dict[str, ArrayType]:
         return {"result": ArrayType(shape, dtype)}

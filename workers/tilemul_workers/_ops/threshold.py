@@ -33,6 +33,7 @@ class Threshold(OutputKind):
     largest: bool = True
     mirrored: bool = False  # the scores are symmetric, and tiles give only those from the diagonal up
     selects = True
+    sparse = True
 
     def arrays(self, shape: tuple[int, ...], dtype: DType) -> dict[str, ArrayType]:
         return sparse_arrays(shape, dtype)

@@ -90,7 +90,7 @@ class TopK(OutputKind):
         k = self.kept(columns)  # of n scores in random order, about k (1 + ln(n / k)) enter the heap
         return k and rows * k * (1 + math.log(columns / k)) * math.log2(k + 1) * _HEAP_LEVEL_SECONDS
 
-    def finished(self, arrays: Arrays, dtype: DType) -> Arrays:
+    def whole(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Arrays:
         values, indices = arrays["values"], arrays["indices"]
         if BLANK in indices[:, -1].tolist():
             blanks = indices == BLANK
@@ -98,7 +98,8 @@ class TopK(OutputKind):
         if values.dtype != dtype:
             with np.errstate(over="ignore"):
                 values = round_once(values, dtype)
-        return {"values": values, "indices": indices}
+        shape = (*shape[:-1], values.shape[1])
+        return {"values": values.reshape(shape), "indices": indices.reshape(shape)}
 
 
 class _TopKJoiner(Joiner):
@@ -133,7 +134,7 @@ class _TopKJoiner(Joiner):
                 )
                 sparse.add((top, top + len(values), 0, self._scores.shape[1]), entries)
                 continue
-            final = self._kind.finished({"values": values, "indices": indices}, space.first.dtype)
+            final = self._kind.whole({"values": values, "indices": indices}, values.shape, space.first.dtype)
             space.out["values"][top : top + step] = final["values"]
             if space.picked is not None:
                 indices[...] = np.append(space.picked, -1)[indices]

@@ -10,9 +10,7 @@ from tilemul_workers._engine.kernel_table import CPU
 from tilemul_workers._planning.axes import DEPTHS
 from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import Plan
-from tilemul_workers._planning.searches import Searches
-from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.product import Side
+from tilemul_workers._planning.search_stats import SearchHistory, SearchStats
 
 SCAN_FORMS = ("scan", "centred")
 
@@ -25,7 +23,7 @@ def is_shared(side: PackedSide) -> bool:
 
     A small matrix keeps both: it fits a processor's caches, where packing it on the way would show.
     """
-    return sum(segment.nbytes for segment in side.segments) >= _LEAST_SHARED_BYTES
+    return bool(side.side.matrix.nbytes >= _LEAST_SHARED_BYTES)
 
 
 def may_have_heads(side: PackedSide) -> frozenset[int]:
@@ -37,7 +35,7 @@ def may_have_heads(side: PackedSide) -> frozenset[int]:
     return frozenset(index for index, layout in enumerate(layouts) if layout.lines >= 2 * depth)
 
 
-def headed(side: PackedSide, searches: Searches, shards: frozenset[int]) -> PackedSide:
+def headed(side: PackedSide, searches: SearchStats, shards: frozenset[int]) -> PackedSide:
     """The side with heads in these shards, and in no others."""
     if searches.axes is None:
         return side
@@ -46,7 +44,7 @@ def headed(side: PackedSide, searches: Searches, shards: frozenset[int]) -> Pack
 
 
 def _with_ready_heads(
-    side: PackedSide, searches: Searches, is_ready: Callable[[PackedSide, int], bool]
+    side: PackedSide, searches: SearchStats, is_ready: Callable[[PackedSide, int], bool]
 ) -> PackedSide:
     wanted, ready = may_have_heads(side), frozenset[int]()
     if searches.axes is not None:
@@ -59,32 +57,31 @@ def _with_ready_heads(
 
 def as_cached(
     plan: Plan,
-    wide: Side,
     nodes: Sequence[Node],
     is_cached: Callable[[ShardKey], bool],
-    statistics: Statistics,
+    history: SearchHistory,
     shard_bytes: int,
 ) -> Plan:
     """A plan without tiles, changed to read what the cache holds of its wide side."""
-    side = plan.wide
-    if not side.cached or plan.kernel.target.device is not CPU or plan.groups > 1 or plan.items > 1:
+    side, wide = plan.wide, plan.wide.side
+    if not side.cached or plan.kernel.target.device is not CPU or plan.groups > 1 or plan.product.items > 1:
         return plan
 
     def is_ready(side: PackedSide, index: int) -> bool:
         return any(is_cached(side.key(0, index, node.id)) for node in nodes)
 
     if side.form in SCAN_FORMS:
-        own = statistics.searches.of(side)
+        own = history.of(side)
         return dataclasses.replace(plan, wide=_with_ready_heads(side, own, is_ready), searches=own)
     if side.form != "panels" or wide.policy == "always" or not is_shared(side):
         return plan
     dtype, lines = side.conversion.dtype, tuple(segment.lines for segment in wide.segments)
-    for searches in filter(None, (statistics.searches.find(side, form) for form in SCAN_FORMS)):
+    for searches in filter(None, (history.find(side, form) for form in SCAN_FORMS)):
         scanned = dataclasses.replace(
             side,
             form=searches.form,
             sharding=dense_sharding(searches.form, dtype, lines, wide.depth, wide.depth, shard_bytes),
-            centre=statistics.centre(wide) if searches.form == "centred" else None,
+            centre=wide.centre() if searches.form == "centred" else None,
             reason="it is searched too, and one form serves both",
         )
         scanned = _with_ready_heads(scanned, searches, is_ready)

@@ -21,6 +21,7 @@ class Cost(NamedTuple):
     scores_per_second: float
     output_kind: OutputKind
     transposed: bool
+    items: int
     row_work: RowWork | None = None  # for two sparse sides, whose time goes by row, and not by score
 
     def core_seconds(self, rows: int, columns: int) -> float:
@@ -31,19 +32,35 @@ class Cost(NamedTuple):
         reading = columns * self.line_bytes / self.kernel.target.device.read_bytes_per_second
         selecting = self.output_kind.seconds(*((columns, rows) if self.transposed else (rows, columns)))
         selecting *= self.kernel.target.device.selecting_share
-        return max(arithmetic, reading) + rows * columns / self.scores_per_second + selecting
+        return self.items * (max(arithmetic, reading) + rows * columns / self.scores_per_second + selecting)
 
 
 def cost_of(plan: Plan, terms: float) -> Cost:
     """`terms` are the multiplications in each score, over the whole depth."""
     device, terms = plan.kernel.target.device, min(terms, GROUP_DEPTH) if plan.groups > 1 else terms
-    is_exact = plan.output_kind.selects or plan.needs.sums == "integer"
+    is_exact = plan.product.output_kind.selects or plan.needs.sums == "integer"
     return Cost(
         plan.kernel,
         terms,
         terms * PANELS[plan.kernel.scheme.wide].element_bytes,
         device.exact_scores_per_second if is_exact else device.scores_per_second,
-        plan.output_kind,
+        plan.product.output_kind,
         plan.transposed,
+        plan.product.items,
         plan.row_work,
     )
+
+
+def gather_cost(rows: int) -> float:
+    """The cost of copying a column, packing it and multiplying these rows by it. One row costs 1."""
+    return 125 + rows
+
+
+def scan_cost(rows: int) -> float:
+    """The cost of scanning a cached column for these rows, in the same unit."""
+    return 3 + 0.4 * rows
+
+
+def listing_cost(rows: int, allowed: int, columns: int) -> float:
+    """The cost of a whole scan that reads only the allowed columns, in the same unit."""
+    return 10 * allowed * (1 + rows) + 0.1 * columns * rows

@@ -28,7 +28,7 @@ def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
 
 def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]) -> reports.PlanRecord:
     """For a stack in several steps, `plan` is that of the first. `ready` are its shards in the cache."""
-    sides = {side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
+    sides = {side.side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
     features = frozenset[str]().union(*(node.features for node in plan.nodes))
     rejected = rejections(plan.kernel, plan.needs, features)
     if plan.gpu_refusal:
@@ -44,7 +44,7 @@ def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]
         dtype=product.dtype.name,
         kernel=plan.kernel.name,
         rejected=rejected,
-        placement="service" if plan.in_process else "workers",
+        placement="service" if plan.inline else "workers",
         tiles=len(plan.tiles) * steps,
         traversal=plan.traversal,
         depth_splits=plan.groups,

@@ -83,6 +83,6 @@ def why_slower(product: Product, plan: Plan, hosts: Sequence[Node]) -> str | Non
     if on_gpu < on_cpu:
         return None
     streams = (
-        "" if plan.wide.cached else f", as {plan.wide.name} would be copied there for this product alone"
+        "" if plan.wide.cached else f", as {plan.wide.side.name} would be copied there for this product alone"
     )
     return f"the CPU should take {1e3 * on_cpu:.3g} ms, and a GPU {1e3 * on_gpu:.3g} ms{streams}"

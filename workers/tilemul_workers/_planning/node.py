@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tilemul_workers._engine.card import Card
+from tilemul_workers._engine.engine import Engine
 
 if TYPE_CHECKING:
     from tilemul_workers._cuda.engine import GpuEngine
@@ -21,7 +22,7 @@ class Node:
     threads: int  # in each worker
     features: frozenset[str]  # what its kernels may use
     card: Card | None = None  # if it is a GPU
-    engine: "GpuEngine | None" = None  # if that is in the scheduler's process
+    engine: "Engine | GpuEngine | None" = None  # if it lies in the scheduler's process
 
     @property
     def cores(self) -> int:

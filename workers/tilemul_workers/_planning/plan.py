@@ -2,24 +2,61 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from tilemul._contract.dtypes import DTYPES
+import numpy as np
+
+from tilemul._contract.dtypes import DTYPES, Array
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import Needs
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._engine.kernel_table import Kernel
-from tilemul_workers._engine.tile import Tile
+from tilemul_workers._engine.tile import MOST_ENTRIES, Tile
+from tilemul_workers._machine.cached import cached_property
+from tilemul_workers._operands.side import Conversion, Side
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.mask import Mask
-from tilemul_workers._ops.outputs import DENSE, Extent, OutputKind
+from tilemul_workers._ops.outputs import DENSE, Extent
 from tilemul_workers._planning.node import Node
-from tilemul_workers._planning.searches import Searches
+from tilemul_workers._planning.search_stats import SearchStats
 from tilemul_workers._planning.sparse_pairs import RowWork
+from tilemul_workers._product.product import Product
 
-Placement = Literal["small", "long", "workers"]
-"""The first two run in the scheduler's own process: among the small products, or on its one long turn."""
+
+class Reading(NamedTuple):
+    """How a kernel reads a product: which side is wide, and how the values of each are converted."""
+
+    transposed: bool  # `a` is the wide side
+    narrow: Conversion
+    wide: Conversion
+    fits_int32: bool
+
+    def epilogue(self, product: Product) -> Epilogue:
+        """The product's epilogue as narrow lines by wide lines, with its zero points and norms."""
+        epilogue, signature = product.epilogue, product.signature
+        if self.transposed:
+            epilogue = epilogue.transposed()
+        is_cosine = signature.options.metric == "cosine"
+        if not (signature.has_integers or is_cosine):
+            return epilogue
+        narrow, wide = (product.b, product.a) if self.transposed else (product.a, product.b)
+        epilogue = epilogue.copy()
+        epilogue.fits_int32 = self.fits_int32
+        epilogue.row_zero = _zero_left(narrow, self.narrow, (-1, 1))
+        epilogue.column_zero = _zero_left(wide, self.wide, (1, -1))
+        if is_cosine:
+            epilogue.row_norm = narrow.inverse_norms(signature.real_type)[..., None]
+            epilogue.column_norm = wide.inverse_norms(signature.real_type)[..., None, :]
+        return epilogue
+
+
+def _zero_left(side: Side[Any], conversion: Conversion, shape: tuple[int, int]) -> Array | None:
+    """The zero point of a side's converted values, unless it is 0."""
+    if conversion.subtracts_zero_point or side.zero_point is None:
+        return np.array([[conversion.moved]]) if conversion.moved else None
+    zero: Array = side.zero_point + conversion.moved
+    return zero.reshape(shape) if zero.any() else None
 
 
 class TileBounds(NamedTuple):
@@ -43,21 +80,18 @@ class TileBounds(NamedTuple):
 class Plan:
     """`choose_kernel` fills in the first part, and `make_plan` the rest."""
 
+    product: Product
     kernel: Kernel
     needs: Needs
+    reading: Reading
     narrow: PackedSide
     wide: PackedSide
-    transposed: bool  # `a` is the wide side
-    epilogue: Epilogue  # narrow lines by wide lines, with the zero points that the kernel takes
-    output_kind: OutputKind
-    mask: Mask | None
-    items: int
-    item_columns: int
-    block_traversal: str  # within a tile, as it was asked for
     row_work: RowWork | None = None  # for two sparse sides
-    searches: Searches | None = None  # for a scan of cached shards: how earlier ones went
+    searches: SearchStats | None = None  # for a scan of cached shards: how earlier ones went
 
-    placement: Placement = "workers"
+    inline: bool = False  # it runs in this process, and not on the backend
+    seconds: float = 0  # how long it should take on one node, without packing
+    streams: bool = False  # a side should be cached, but there is no room
     tiles: tuple[TileBounds, ...] = ()
     tile_nodes: tuple[str, ...] = ()
     traversal: str = "linear"
@@ -65,12 +99,16 @@ class Plan:
     claims: dict[ShardKey, int] = field(default_factory=dict)  # the cached shards that it reads
     stream_bytes: int = 0  # the room on each node for shards that are not cached
     flight_bytes: int = 0  # that, and the room for results on their way
-    tile_entries: int = Tile.most_entries
+    tile_entries: int = MOST_ENTRIES
     gpu_refusal: str | None = None  # why the CPU has it, where there are GPUs
 
     @property
-    def in_process(self) -> bool:
-        return self.placement != "workers"
+    def transposed(self) -> bool:
+        return self.reading.transposed
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return self.reading.epilogue(self.product)
 
     @property
     def groups(self) -> int:
@@ -79,16 +117,16 @@ class Plan:
 
     def extent(self, bounds: TileBounds) -> Extent:
         """A tile's place in the user's result."""
-        rows, columns = bounds.rows, range(self.item_columns) if self.items > 1 else bounds.columns
+        rows, columns = bounds.rows, bounds.columns
         if self.transposed:
             rows, columns = columns, rows
-        return rows.start, rows.stop, columns.start, columns.stop
+        return rows.start, rows.stop * self.product.items, columns.start, columns.stop
 
     def mask_of(self, bounds: TileBounds) -> Mask | None:
-        if self.mask is None:
+        if (mask := self.product.mask) is None:
             return None
         top, bottom, left, right = self.extent(bounds)
-        return self.mask.part(slice(top, bottom), slice(left, right))
+        return mask.part(slice(top, bottom), slice(left, right))
 
     def tile(self, bounds: TileBounds, narrow: ShardLayout | None, threads: int) -> Tile:
         """What an engine is to do. Without a layout, the narrow buffer holds just the tile's rows."""
@@ -101,16 +139,16 @@ class Plan:
             scheme=self.kernel.scheme.name,
             narrow=narrow,
             wide=self.wide.sharding.layouts[bounds.group][bounds.wide.start : bounds.wide.stop],
-            rows=range(top, top + len(rows) // self.items),
-            columns=range(left, left + (self.item_columns or len(columns))),
+            rows=range(top, top + len(rows)),
+            columns=range(left, left + len(columns)),
             epilogue=epilogue
             if whole
             else epilogue.sums_only(DTYPES["int64" if sums == "integer" else sums]),
             transposed=self.transposed,
-            output_kind=self.output_kind if whole else DENSE,
-            items=self.items,
+            output_kind=self.product.output_kind if whole else DENSE,
+            items=self.product.items,
             family=self.needs.family,
-            traversal=self.block_traversal,
+            traversal=self.product.options.traversal,
             expected_seconds=bounds.core_seconds / threads,
             mask=self.mask_of(bounds) if whole else None,
             most_entries=self.tile_entries,

@@ -8,6 +8,7 @@ from typing import Protocol
 from tilemul._contract.errors import InvalidRequestError, TooLargeError, UnavailableError
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
+from tilemul_workers._cache.sharding import in_one_piece
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._planning.cached_forms import as_cached
@@ -16,17 +17,17 @@ from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_k
 from tilemul_workers._planning.kernel_choice import choose_kernel
 from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.placement import Homes, find_homes, tile_nodes
-from tilemul_workers._planning.plan import Placement, Plan, TileBounds
-from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.search_stats import SearchHistory
 from tilemul_workers._planning.tiling import MAX_TILE_SECONDS, Limits, cut
 from tilemul_workers._product.product import Product
 
-LONG_SECONDS = MAX_TILE_SECONDS
+INLINE_SECONDS = MAX_TILE_SECONDS
 """A product expected to end sooner may run in the scheduler's process. It is no longer than a tile, and the
 same cores would run it as workers, after a hop that adds a tenth or more."""
 
 SMALL_SECONDS = 0.03
-"""A product expected to end sooner needs no turn to run in that process, and others may wait behind it."""
+"""A product expected to end sooner is small: it is kept prepared, and others may wait behind it."""
 
 TILES_PER_WORKER = 3
 """A product keeps this many tiles submitted for each worker: two in flight, and one ready to follow."""
@@ -51,29 +52,28 @@ def make_plan(
     product: Product,
     nodes: Sequence[Node],
     cache: CacheView,
-    statistics: Statistics,
+    history: SearchHistory,
     *,
-    small_seconds: float = SMALL_SECONDS,
-    long_seconds: float = 0,
+    inline_seconds: float = SMALL_SECONDS,
     gpu_failure: str | None = None,
 ) -> Plan:
-    """The best plan, for the CPUs or for the GPUs. The two times are the limits of its placements.
+    """The best plan, for the CPUs or for the GPUs. It is inline if it should take under `inline_seconds`.
 
     After a `gpu_failure` the CPUs serve, even if a GPU was asked for.
     """
     hosts, gpus = [node for node in nodes if not node.card], [node for node in nodes if node.card]
     if not hosts:
         raise UnavailableError("no worker is running; try again shortly", retry_after=1)
-    limits = (0, 0) if product.options.placement == "workers" else (small_seconds, long_seconds)
+    inline_seconds *= product.options.placement != "workers"
     is_forced = product.options.kernel == "cuda"
     if not (gpus or is_forced):
-        return _fitting_plan(product, hosts, cache, statistics, *limits)
+        return _fitting_plan(product, hosts, cache, history, inline_seconds)
     refusal = gpu_refusal(product) or gpu_failure or (None if gpus else NO_GPU)
     if is_forced and refusal not in (None, gpu_failure):
         raise InvalidRequestError(f"kernel='cuda' cannot serve: {refusal}")
     if refusal is None:
         try:
-            plan = _fitting_plan(with_kernel(product, "cuda"), gpus, cache, statistics, *limits)
+            plan = _fitting_plan(with_kernel(product, "cuda"), gpus, cache, history, inline_seconds)
             if is_forced or not (refusal := why_slower(product, plan, hosts)):
                 return plan
         except (InvalidRequestError, TooLargeError) as error:
@@ -81,7 +81,7 @@ def make_plan(
                 raise
             refusal = str(error).removeprefix("kernel='cuda' cannot serve: ")
     plan = _fitting_plan(
-        with_kernel(product, None) if is_forced else product, hosts, cache, statistics, *limits
+        with_kernel(product, None) if is_forced else product, hosts, cache, history, inline_seconds
     )
     return dataclasses.replace(plan, gpu_refusal=refusal)
 
@@ -90,42 +90,42 @@ def _fitting_plan(
     product: Product,
     nodes: Sequence[Node],
     cache: CacheView,
-    statistics: Statistics,
-    small_seconds: float,
-    long_seconds: float,
+    history: SearchHistory,
+    inline_seconds: float,
 ) -> Plan:
     """The best plan on one kind of device whose cached shards fit the cache."""
     budgets = {node.id: node.cache_bytes for node in nodes}
-    for choice in _choices(product, nodes, cache, statistics):
+    for choice in _choices(product, nodes, cache, history):
         able = [node for node in nodes if runs_alike(choice.kernel, choice.needs.family, node.features)]
         cached = [side for side in (choice.narrow, choice.wide) if side.cached]
         if len(able) == 1:  # the claims do not depend on the tiles
             shards = [(side, *shard) for side in cached for shard in side.sharding.sizes.items()]
             claims = {side.key(*where, able[0].id): nbytes for side, where, nbytes in shards}
             if cache.has_room(claims, budgets):
-                return _placed(choice, product, able, cache, small_seconds, long_seconds, claims)
+                return _placed(choice, product, able, cache, inline_seconds, claims)
         elif sum(side.sharding.nbytes for side in cached) <= sum(budgets.values()):
-            plan = _placed(choice, product, able, cache, small_seconds, long_seconds, None)
+            plan = _placed(choice, product, able, cache, inline_seconds, None)
             if cache.has_room(plan.claims, budgets):
                 return plan
     raise AssertionError("a plan that caches nothing always fits")
 
 
 def _choices(
-    product: Product, nodes: Sequence[Node], cache: CacheView, statistics: Statistics
+    product: Product, nodes: Sequence[Node], cache: CacheView, history: SearchHistory
 ) -> Iterator[Plan]:
     """Plans without tiles. Each gives up more of the cache: a costly form, one side, the other, both."""
     family = product.options.kernel
     features = next((node.features for node in nodes if family in node.features), nodes[0].features)
     eighth = max(min(node.flight_bytes for node in nodes) // 8, 1)
     shard_bytes = min(_GPU_SHARD_BYTES if nodes[0].card else _SHARD_BYTES, 1 << eighth.bit_length() - 1)
-    plan = choose_kernel(product, features, statistics, shard_bytes, may_scan=True)
-    wide_side = product.a if plan.transposed else product.b
-    yield (first := as_cached(plan, wide_side, nodes, cache.is_ready, statistics, shard_bytes))
+    plan = choose_kernel(product, features, shard_bytes, may_scan=True)
+    yield (first := as_cached(plan, nodes, cache.is_ready, history, shard_bytes))
+    plan = dataclasses.replace(plan, streams=True)
     if first.wide.form != plan.wide.form:
         yield plan
     if None in (plan.needs.scan_refusal, plan.needs.bands_refusal):
-        yield (plan := choose_kernel(product, features, statistics, shard_bytes, may_scan=False))
+        plan = choose_kernel(product, features, shard_bytes, may_scan=False)
+        yield (plan := dataclasses.replace(plan, streams=True))
     narrow, wide = (
         dataclasses.replace(side, cached=False, reason="the cache has no room for it, so it streams")
         if side.cached
@@ -137,37 +137,58 @@ def _choices(
     yield dataclasses.replace(plan, narrow=narrow, wide=wide)
 
 
+def _in_place(plan: Plan) -> Plan:
+    """The plan as it runs in this process, where a dense side that is not cached is read where it lies."""
+
+    def whole(side: PackedSide) -> PackedSide:
+        form = "unpacked" if side.form == "panels" else side.form
+        if side.cached or not FORMS[form].optional or len(side.segments) > 1:
+            return side
+        sharding = in_one_piece(form, side.conversion.dtype, side.side.lines, side.side.depth)
+        return dataclasses.replace(side, form=form, sharding=sharding)
+
+    return (
+        plan
+        if plan.groups > 1
+        else dataclasses.replace(plan, narrow=whole(plan.narrow), wide=whole(plan.wide))
+    )
+
+
 def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
-    """How much of a side would have to be packed for this node."""
+    """How much of a side would have to be packed, or copied, for this node."""
     if not side.cached:
-        return 0 if FORMS[side.form].optional else side.sharding.nbytes
+        own, (dtype, moved, _) = side.side, side.conversion
+        is_copied = (
+            own.picked is not None or own.matrix.dtype != dtype or moved or side.subtracted is not None
+        )
+        return side.sharding.nbytes if is_copied or not FORMS[side.form].optional else 0
     sizes = side.sharding.sizes.items()
     return sum(size for where, size in sizes if not cache.is_ready(side.key(*where, node.id)))
 
 
-def _placement(
-    plan: Plan,
-    seconds: float,
-    nodes: Sequence[Node],
-    cache: CacheView,
-    small_seconds: float,
-    long_seconds: float,
-) -> Placement:
-    first, sides = nodes[0], (plan.narrow, plan.wide)
-    if not first.is_local or seconds >= max(small_seconds, long_seconds):
-        return "workers"
+def _runs_inline(
+    plan: Plan, seconds: float, nodes: Sequence[Node], cache: CacheView, most_seconds: float
+) -> bool:
+    product, first, sides = plan.product, nodes[0], (plan.narrow, plan.wide)
+    if not first.is_local or seconds >= most_seconds:
+        return False
+    # In this process nothing interrupts it, and a large result's fresh pages may take any time.
+    kind = product.output_kind
+    sorted_scores = product.items * product.a.lines * kind.held(product.b.lines) * kind.selects
+    sorted_scores = sorted_scores if plan.row_work is None else plan.row_work.held[-1]
+    if max(product.result_bytes, sorted_scores * _BYTES_A_SORTED_SCORE) > _IN_PROCESS_BYTES:
+        return False
     cold_bytes = {side: _cold_bytes(side, first, cache) for side in sides}
     pack_seconds = sum(cold_bytes.values()) / PACK_BYTES_PER_SECOND
     # With other nodes about, a large operand is given its homes on the way to the workers.
     cached_bytes = sum(side.sharding.nbytes for side in sides if side.cached)
     if len(nodes) > 1 and (pack_seconds >= SMALL_SECONDS or cached_bytes > first.cache_bytes):
-        return "workers"
+        return False
     # Only time bounds this process's memory: a device's temporaries, and shards that are packed but not kept.
     loose_bytes = sum(nbytes for side, nbytes in cold_bytes.items() if not side.cached)
     if not plan.kernel.target.device.works_in_blocks or loose_bytes > _IN_PROCESS_BYTES:
-        small_seconds, long_seconds = min(small_seconds, SMALL_SECONDS), 0
-    seconds += pack_seconds
-    return "small" if seconds < small_seconds else "long" if seconds < long_seconds else "workers"
+        most_seconds = min(most_seconds, SMALL_SECONDS)
+    return seconds + pack_seconds < most_seconds
 
 
 def _claims(plan: Plan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) -> dict[ShardKey, int]:
@@ -187,12 +208,14 @@ def _claims(plan: Plan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) ->
 def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node], homes: Homes) -> Limits:
     """What bounds the tiles of a plan that runs on the workers of the `used` nodes."""
     flight_bytes, workers = min(node.flight_bytes for node in nodes), sum(node.workers for node in used)
-    score_bytes = max(plan.epilogue.out_dtype.itemsize, 8 * (plan.groups > 1)) + 8 * plan.output_kind.selects
+    score_bytes = (
+        max(plan.epilogue.out_dtype.itemsize, 8 * (plan.groups > 1)) + 8 * plan.product.output_kind.selects
+    )
     result_bytes = min(
         cost.kernel.target.device.tile_result_bytes, flight_bytes // 4 // (TILES_PER_WORKER * workers)
     )
     return Limits(
-        workers=0 if plan.items > 1 else workers,
+        workers=0 if plan.product.items > 1 else workers,
         threads=nodes[0].threads,
         # With other nodes about, a tile may have to move, and then its shards must stream.
         region_bytes=math.inf if plan.wide.cached and len(nodes) == 1 else flight_bytes // 5,
@@ -200,8 +223,10 @@ def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node],
             index for (group, index), node in homes.items() if homes.get((group, index - 1)) != node
         ),
         tile_scores=result_bytes // score_bytes,
-        selects=plan.output_kind.selects and plan.groups == 1 and cost.kernel.target.device.works_in_blocks,
-        traversal=plan.block_traversal,
+        selects=plan.product.output_kind.selects
+        and plan.groups == 1
+        and cost.kernel.target.device.works_in_blocks,
+        traversal=plan.product.options.traversal,
     )
 
 
@@ -210,50 +235,43 @@ def _placed(
     product: Product,
     nodes: Sequence[Node],
     cache: CacheView,
-    small_seconds: float,
-    long_seconds: float,
+    inline_seconds: float,
     claims: dict[ShardKey, int] | None,
 ) -> Plan:
     """The plan with its tiles, and the node of each. `nodes` all can run its kernel."""
-    first, narrow, wide = nodes[0], plan.narrow.sharding, plan.wide.sharding
-    cost = cost_of(plan, product.terms)
+    first, cost = nodes[0], cost_of(plan, product.terms)
     groups = max(1.0, product.terms / max(cost.terms, 1))
-    core_seconds = cost.core_seconds(narrow.edges[-1], plan.item_columns or wide.edges[-1]) * groups
+    core_seconds = cost.core_seconds(plan.narrow.side.lines, plan.wide.side.lines) * groups
     if core_seconds > _MAX_CORE_SECONDS:
         raise TooLargeError(
             f"the product would take about {core_seconds / 3600:,.0f} core hours; use fewer rows"
         )
-    seconds, result_bytes, placement = core_seconds / first.cores, product.result_bytes, plan.placement
-    # In this process nothing interrupts it, and a large result's fresh pages may take any time.
-    sorted_scores = product.a.lines * plan.output_kind.held(product.columns) * plan.output_kind.selects
-    sorted_scores = sorted_scores if plan.row_work is None else plan.row_work.held[-1]
-    if max(result_bytes, sorted_scores * _BYTES_A_SORTED_SCORE) <= _IN_PROCESS_BYTES:
-        placement = _placement(plan, seconds, nodes, cache, small_seconds, long_seconds)
-
+    seconds, result_bytes = core_seconds / first.cores, product.result_bytes
+    if inline := _runs_inline(in_place := _in_place(plan), seconds, nodes, cache, inline_seconds):
+        plan = in_place
+    narrow, wide = plan.narrow.sharding, plan.wide.sharding
     by_wide = wide.nbytes >= narrow.nbytes
     larger = plan.wide if by_wide else plan.narrow
     heavy = seconds > _HEAVY_SECONDS + larger.sharding.nbytes / NETWORK_BYTES_PER_SECOND
-    homes = (
-        find_homes(larger, nodes, cache.is_ready, heavy=heavy)
-        if len(nodes) > 1 and placement == "workers"
-        else {}
-    )
+    homes = find_homes(larger, nodes, cache.is_ready, heavy=heavy) if len(nodes) > 1 and not inline else {}
     used = [node for node in nodes if heavy or node.id in homes.values()] or [first]
-    limits = Limits(traversal=plan.block_traversal)
-    if placement == "workers":
+    limits = Limits(traversal=plan.product.options.traversal)
+    if not inline:
         limits = _limits(plan, cost, used, nodes, homes if by_wide else {})
     tiles, traversal = cut(narrow, wide, cost, limits)
-    if plan.mask is not None and plan.mask.start is not None:
+    if plan.product.mask is not None and plan.product.mask.start is not None:
         extents = zip(tiles, map(plan.extent, tiles), strict=True)
         tiles = tuple(
-            tile for tile, (top, bottom, _, right) in extents if not plan.mask.rules_out(top, bottom, right)
+            tile
+            for tile, (top, bottom, _, right) in extents
+            if not plan.product.mask.rules_out(top, bottom, right)
         )
     node_ids = tile_nodes(tiles, homes, nodes, by_wide=by_wide, heavy=heavy)
 
     flight_bytes = min(node.flight_bytes for node in nodes)
     streamed = [side.sharding for side in (plan.narrow, plan.wide) if not side.cached or len(nodes) > 1]
     least_bytes = sum(max(sharding.sizes.values(), default=0) for sharding in streamed)
-    if least_bytes > flight_bytes * 3 // 4 and placement == "workers":
+    if least_bytes > flight_bytes * 3 // 4 and not inline:
         raise TooLargeError(
             f"one tile needs {least_bytes:,} bytes of operands at once, and the object store has room for "
             f"{flight_bytes * 3 // 4:,}; raise --object-store-bytes"
@@ -264,7 +282,8 @@ def _placed(
     )
     return dataclasses.replace(
         plan,
-        placement=placement,
+        inline=inline,
+        seconds=seconds,
         tiles=tiles,
         tile_nodes=node_ids,
         traversal=traversal,

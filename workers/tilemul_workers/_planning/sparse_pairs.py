@@ -4,17 +4,17 @@ A row's work is the total length of its terms' posting lists. Real terms are ske
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.kernel_table import Kernel
+from tilemul_workers._operands.side import Side
+from tilemul_workers._operands.sparse import SparseSide
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._ops.top_k import TopK
-from tilemul_workers._planning.statistics import Statistics
-from tilemul_workers._product.product import Product, Side
+from tilemul_workers._product.product import Product
 
 _SMALLEST, _LARGEST = 2.0**-40, 2.0**40  # between these, no product or float32 bound vanishes or overflows
 _MOST_PRUNED_TERMS = 64  # a signature's bits. Longer lines fill it
@@ -46,10 +46,14 @@ class RowWork:
     held: Array  # the most scores that it keeps, as far as that can be told beforehand
 
 
-def row_products(narrow: Side, wide: Side, statistics: Statistics) -> Array:
+def _sparse(side: Side[Any]) -> SparseSide:
+    assert isinstance(side, SparseSide)
+    return side
+
+
+def row_products(narrow: Side[Any], wide: Side[Any]) -> Array:
     """How many products each narrow line takes."""
-    matrix, counts = narrow.matrix, statistics.term_counts(wide)
-    assert isinstance(matrix, Csr)
+    matrix, counts = _sparse(narrow).matrix, _sparse(wide).term_counts()
     if narrow.transposed:
         lengths = np.diff(matrix.indptr)
         terms = np.flatnonzero(lengths)
@@ -57,7 +61,8 @@ def row_products(narrow: Side, wide: Side, statistics: Statistics) -> Array:
     return np.diff(np.append(0, counts.of(matrix.indices).cumsum())[matrix.indptr])
 
 
-def row_work(product: Product, kernel: Kernel, products: Array, line_starts: Array, columns: int) -> RowWork:
+def row_work(product: Product, kernel: Kernel, narrow: Side[Any], wide: Side[Any]) -> RowWork:
+    products, line_starts, columns = row_products(narrow, wide), _sparse(narrow).line_starts(), wide.lines
     kind, rates = product.output_kind, _RATES[kernel.target.device.name, kernel.scheme.kind]
     keeps_all = isinstance(kind, Threshold) and kind.threshold is None
     held = np.minimum(products, columns) if keeps_all else np.full(len(products), kind.kept(columns))
@@ -67,16 +72,13 @@ def row_work(product: Product, kernel: Kernel, products: Array, line_starts: Arr
     return RowWork(np.append(0, seconds.cumsum()), np.append(0, held.cumsum()))
 
 
-def pruning_refusal(
-    product: Product, products: Array, largest_sum: int, statistics: Statistics, *, has_room: bool
-) -> str | None:
-    """Why the plain method serves, if it does. `largest_sum` bounds the size of integer sums."""
-    a, b, kind, epilogue = product.a, product.b, product.output_kind, product.epilogue
+def pruning_refusal(product: Product, total: int, largest_sum: int) -> str | None:
+    """Why the plain method serves, if it does. It takes `total` products. `largest_sum` bounds integers."""
+    a, b, kind, epilogue = _sparse(product.a), _sparse(product.b), product.output_kind, product.epilogue
     assert isinstance(kind, TopK | Threshold)
     if isinstance(kind, Threshold) and (kind.threshold is None or kind.threshold <= 0):
         return "neither top_k nor a threshold above zero was asked for"
-    entries = {side: int(statistics.line_starts(side)[-1]) for side in (a, b)}
-    total, dtype = float(products.sum()), epilogue.out_dtype
+    dtype = epilogue.out_dtype
     reasons = {
         "the smallest scores were asked for": not kind.largest,
         "a scale, bias or clamp changes the scores": (
@@ -85,22 +87,20 @@ def pruning_refusal(
         "a sum may overflow, so every one is checked": (
             dtype.kind == "u" or (dtype.kind == "i" and largest_sum > np.iinfo(dtype).max)
         ),
-        "a is the reused side": a_is_listed(product),
-        "the cache has no room for the bounds": not has_room,
         f"the lines average over {_MOST_PRUNED_TERMS} entries, too many for a tight bound": any(
-            count > _MOST_PRUNED_TERMS * side.lines for side, count in entries.items()
+            side.terms > _MOST_PRUNED_TERMS for side in (a, b)
         ),
         "the rows take too few products for skipping them to pay": (
-            total <= _MIN_PRODUCTS_A_KEPT_SCORE * a.lines * kind.kept(b.lines) + 8 * entries[a]
+            total <= _MIN_PRODUCTS_A_KEPT_SCORE * a.lines * kind.kept(b.lines) + 8 * a.entries
         ),
         "b is not always cached, and has too few products to pay for its bounds": (
             not (b.is_reused and b.policy in ("auto", "always"))
-            and total < _PRODUCTS_TO_RANK_AN_ENTRY * entries[b]
+            and total < _PRODUCTS_TO_RANK_AN_ENTRY * b.entries
         ),
     }
     if refusal := next((reason for reason, holds in reasons.items() if holds), None):
         return refusal
-    if all(low >= _SMALLEST and high <= _LARGEST for low, high in map(statistics.size_range, (a, b))):
+    if all(low >= _SMALLEST and high <= _LARGEST for low, high in (a.size_range(), b.size_range())):
         return None
     return "a value is not finite, or its size is outside 2**-40 to 2**40"
 

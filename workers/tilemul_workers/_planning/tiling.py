@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilemul_workers._cache.sharding import LINE_UNIT, Sharding
 from tilemul_workers._engine.block_map import BlockMap, balanced_edges, block_map, cache_sizes
 from tilemul_workers._engine.rounding import round_up
-from tilemul_workers._engine.tile import Tile
+from tilemul_workers._engine.tile import MOST_ENTRIES
 from tilemul_workers._planning.cost import Cost
 from tilemul_workers._planning.plan import TileBounds
 from tilemul_workers._planning.sparse_pairs import RowWork
@@ -129,7 +129,7 @@ def _cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[
 def _cut_by_work(narrow: Sharding, wide: Sharding, work: RowWork, limits: Limits) -> Iterator[TileBounds]:
     """For two sparse sides: a tile takes whole wide shards, and the rows that its time and room allow."""
     assert wide.line_starts is not None
-    most_seconds, most_held = math.inf, limits.tile_scores or Tile.most_entries
+    most_seconds, most_held = math.inf, limits.tile_scores or MOST_ENTRIES
     if limits.workers:
         most_seconds = _tile_core_seconds(work.seconds[-1], limits._replace(selects=False))
     for run in _wide_runs(wide, limits):

@@ -1,155 +1,157 @@
-"""Finds every error of shapes, types and sizes, without a pass over the data."""
+"""Finds every error of shapes, types and sizes, without a pass over the operands.
+
+The checks come in three layers, by how often they must run: a `Signature` once for all alike products, the
+`Values` whenever an option's value may have changed, and the shapes for every call.
+"""
 
 import math
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DTYPES, DType, is_float, supported_dtype
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
-from tilemul._contract.names import check_name
-from tilemul._contract.options import Options
+from tilemul._contract.options import VALUE_CHECKS, parse_options
 from tilemul_workers._operands.operand import Operand, Segments
-from tilemul_workers._ops.outputs import ArrayType
-from tilemul_workers._product.number_types import product_types
-from tilemul_workers._product.product import Product, Side, Sums
-from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, unrounded
-from tilemul_workers._product.validate_selection import checked_selection, selects, with_less_work
+from tilemul_workers._operands.side import Side, count_of
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.outputs import DENSE, OutputKind
+from tilemul_workers._product.product import Product
+from tilemul_workers._product.signature import Role, Signature, signature_of
+from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, length_error
+from tilemul_workers._product.validate_selection import checked_selection
 
-_KNOWN_DTYPES = frozenset(DTYPES.values())
-_MAX_EMPTY_EXTENT = 1 << 31
-_MAX_EMPTY_SPARSE_LINES = 1 << 26
+_MOST_BYTES_A_SCORE = 16  # a value and its index
 
 
-def _side(name: Literal["a", "b"], operand: Operand | Segments, options: Options) -> Side:
-    matrix, stored_id = (
-        (operand, operand.id) if isinstance(operand, Segments) else (operand.data, operand.stored_id)
-    )
-    transpose, policy, zero_point = (
-        (options.transpose_a, options.cache_a, options.a_zero_point)
-        if name == "a"
-        else (options.transpose_b, options.cache_b, options.b_zero_point)
-    )
+@dataclass(slots=True, eq=False)
+class Values:
+    """The options that are values, checked as far as they can be without the operands' shapes."""
+
+    signature: Signature
+    given: dict[str, Any]
+    epilogue: Epilogue
+    lengths: list[tuple[str, int, int]]  # each vector's name, its length, and the axis that it must fit
+    a_zero_point: Array | None = None
+    b_zero_point: Array | None = None
+
+
+def validate(a: Operand, b: Operand | Segments, given: Mapping[str, Any], max_result_bytes: int) -> Product:
+    """The checked product of two typed operands. Raises `InvalidRequestError` or `TooLargeError`.
+
+    `given` has the options by name. None of them may still name a stored matrix.
+    """
+    return checked_product(a, b, checked_values(a, b, given), max_result_bytes)
+
+
+def checked_values(
+    a: Operand,
+    b: Operand | Segments,
+    given: Mapping[str, Any],
+    look_up: Callable[[str], Operand] | None = None,
+) -> Values:
+    """The options, checked against the operands' types. `look_up` finds the stored matrices they name."""
+    structure, values = {}, {}
+    for name, value in given.items():
+        if name not in VALUE_CHECKS:
+            structure[name] = value
+        elif value is not None:
+            try:
+                value = VALUE_CHECKS[name](value)
+                values[name] = (
+                    VALUE_CHECKS[name](look_up(value).data) if look_up and type(value) is str else value
+                )
+            except ValueError as error:
+                raise InvalidRequestError(f"option {name!r}: {error}") from None
+    left: Any = a.data
+    right: Any = b.data
+    has_threshold = "threshold" in values
+    try:
+        signature = signature_of(left.__class__, left.dtype, right.__class__, right.dtype, has_threshold, **structure)
+    except TypeError:  # a value cannot be hashed, so it is wrong, or has a plainer spelling
+        return checked_values(a, b, parse_options(structure).model_dump(exclude_unset=True) | values)
+    lengths: list[tuple[str, int, int]] = []
+    checked = Values(signature, values, checked_epilogue(signature, values, lengths), lengths)
+    if "a_zero_point" in values or "b_zero_point" in values:
+        checked.a_zero_point = checked_zero_point(signature, signature.a, values, lengths)
+        checked.b_zero_point = checked_zero_point(signature, signature.b, values, lengths)
+    return checked
+
+
+def checked_product(a: Operand, b: Operand | Segments, values: Values, max_result_bytes: int) -> Product:
+    """The product of operands that have the kinds and types for which the values were checked."""
+    signature, epilogue = values.signature, values.epilogue
+    left, right = _side(signature.a, a, values.a_zero_point), _side(signature.b, b, values.b_zero_point)
+    a_ndim, b_ndim, lines = a.data.ndim, b.data.ndim, (left.lines, right.lines)
+    if left.depth != right.depth:
+        hint = "; to use b's transpose, set transpose_b" if right.lines == left.depth and b_ndim > 1 else ""
+        why = f"a has {left.depth} columns, and b has {right.depth} rows{hint}"
+        raise _mismatch(left, right, (a_ndim, b_ndim), why)
+    for name, length, axis in values.lengths:
+        if length != lines[axis]:
+            raise length_error(name, length, axis, lines[axis])
+    batch = () if a_ndim < 3 and b_ndim < 3 else _batch(left, right, (a_ndim, b_ndim))
+    shape = batch + lines[a_ndim == 1 : 1 + (b_ndim > 1)]
+    kind: OutputKind = DENSE
+    mask, given = None, values.given
+    if signature.selects or signature.sparse_sides == 2 or _has_mask(signature, given):
+        kind, mask = checked_selection(signature, given, shape, is_stack=bool(batch))
+        if b_ndim == 1 and signature.selects:  # the result's last axis is then a's rows
+            left, right, epilogue = right, left, epilogue.transposed()
+    options = signature.options
+    product = Product(signature, options, left, right, batch, shape, epilogue, kind, mask, max_result_bytes)
+    if not 0 < math.prod(shape) * _MOST_BYTES_A_SCORE <= max_result_bytes:
+        _check_size(product)
+    if not (left.depth and math.prod(shape)) or signature.sparse_sides:
+        _check_extents(left, right)
+    if not shape and options.store_as is not None:
+        raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
+    return product
+
+
+def _has_mask(signature: Signature, given: Mapping[str, Any]) -> bool:
+    return "allow" in given or "exclude" in given or signature.options.pairs != "all"
+
+
+def _side(role: Role, operand: Operand | Segments, zero_point: Array | None) -> Side[Any]:
+    matrix: Any = operand.data if role.is_native else np.asarray(operand.data, role.dtype)
+    if matrix.ndim > 1:
+        return role.kind(role.name, operand, matrix, role.transposed, role.policy, zero_point)
     if matrix.ndim == 0:
-        raise InvalidRequestError(f"{name} is a single number; an operand needs at least one dimension")
-    transposed = transpose == (name == "a")
-    if isinstance(matrix, np.ndarray):
-        known = matrix.dtype in _KNOWN_DTYPES
-        matrix = np.asarray(matrix, None if known else supported_dtype(matrix.dtype, f"the type of {name}"))
-        if matrix.ndim == 1:
-            matrix, transposed = matrix[None], False
-    if isinstance(matrix, Segments) and (name == "a" or transposed):
-        raise InvalidRequestError("a matrix in segments can only stand on the right, transposed")
-    if zero_point is not None:
-        zero_point = checked_zero_point(
-            name, zero_point, matrix.dtype, matrix.shape[-1 if transposed else -2]
-        )
-    return Side(name, matrix, transposed, stored_id, policy, zero_point)
+        raise InvalidRequestError(f"{role.name} is a single number; an operand needs at least one dimension")
+    return role.kind(role.name, operand, matrix[None], False, role.policy, zero_point)
 
 
-def _mismatch(a: Side, b: Side, vectors: tuple[bool, bool], why: str) -> InvalidRequestError:
-    """Names the two shapes, after transposition."""
-    left = (a.depth,) if vectors[0] else (*a.batch, a.lines, a.depth)
-    right = (b.depth,) if vectors[1] else (*b.batch, b.depth, b.lines)
+def _mismatch(a: Side[Any], b: Side[Any], ndims: tuple[int, int], why: str) -> InvalidRequestError:
+    """The error for shapes that do not fit, which it names after transposition."""
+    left = (a.depth,) if ndims[0] == 1 else (*a.batch, a.lines, a.depth)
+    right = (b.depth,) if ndims[1] == 1 else (*b.batch, b.depth, b.lines)
     return InvalidRequestError(f"shapes {left} and {right} do not match: {why}")
 
 
-def _batch(a: Side, b: Side, vectors: tuple[bool, bool]) -> tuple[int, ...]:
-    if a.depth != b.depth:
-        hint = "; to use b's transpose, set transpose_b" if b.lines == a.depth and not vectors[1] else ""
-        raise _mismatch(a, b, vectors, f"a has {a.depth} columns, and b has {b.depth} rows{hint}")
+def _batch(a: Side[Any], b: Side[Any], ndims: tuple[int, int]) -> tuple[int, ...]:
+    left, right = a.batch, b.batch
     try:
-        return np.broadcast_shapes(a.batch, b.batch) if a.batch or b.batch else ()
+        return left if left == right or not right else np.broadcast_shapes(left, right)
     except ValueError:
-        why = f"stacks of {a.batch} and {b.batch} matrices cannot be broadcast together"
-        raise _mismatch(a, b, vectors, why) from None
+        why = f"stacks of {left} and {right} matrices cannot be broadcast together"
+        raise _mismatch(a, b, ndims, why) from None
 
 
-def _check_sparse(a: Side, b: Side) -> None:
-    if (a.is_sparse or b.is_sparse) and (a.zero_point is not None or b.zero_point is not None):
-        raise InvalidRequestError("a product with a sparse operand takes no zero points")
+def _check_extents(*sides: Side[Any]) -> None:
+    for side in sides:
+        if why := side.is_huge_but_empty():
+            raise TooLargeError(f"{side.name} {why}")
 
 
-def _check_extent(side: Side) -> None:
-    """Refuses huge dimensions with no data behind them: planning takes time for each line and group."""
-    matrix = side.matrix
-    if isinstance(matrix, Csr):
-        if side.transposed and side.lines > max(_MAX_EMPTY_SPARSE_LINES, 4 * len(matrix.data)):
-            raise TooLargeError(
-                f"{side.name} has {side.lines:,} columns for {len(matrix.data):,} entries; drop empty ones"
-            )
-    elif not matrix.nbytes and math.prod(filter(None, matrix.shape)) > _MAX_EMPTY_EXTENT:
-        raise TooLargeError(
-            f"{side.name} is empty, with shape {matrix.shape}; "
-            f"its other dimensions may multiply to {_MAX_EMPTY_EXTENT:,} at most"
-        )
-
-
-def _check_size(product: Product, max_result_bytes: int) -> None:
-    shape, dtype, sparse = next(iter(product.outputs.values()))
+def _check_size(product: Product) -> None:
+    (shape, dtype, sparse), nbytes = next(iter(product.outputs.values())), product.result_bytes
     # NumPy cannot even describe an empty array whose other dimensions multiply past this.
-    if product.result_bytes > max_result_bytes or (not sparse and math.prod(filter(None, shape)) >= 2**59):
+    if nbytes > product.max_result_bytes or (not sparse and count_of(shape) >= 2**59):
         raise TooLargeError(
-            f"the result would be {' x '.join(map(str, shape))} {dtype}, {product.result_bytes:,} bytes "
-            f"({product.result_bytes / 2**30:,.1f} GiB), and the limit is {max_result_bytes:,} bytes; "
+            f"the result would be {' x '.join(map(str, shape))} {dtype}, {nbytes:,} bytes "
+            f"({nbytes / 2**30:,.1f} GiB), and the limit is {product.max_result_bytes:,} bytes; "
             "multiply fewer rows at a time, or keep only each row's top_k"
         )
-
-
-def _check_storable(name: str, outputs: dict[str, ArrayType]) -> None:
-    check_name(name)
-    if len(outputs) > 1:
-        raise InvalidRequestError(
-            "store_as keeps one matrix, and top_k gives two; leave one out, or set sparse_result"
-        )
-    if not outputs["result"].shape:
-        raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
-
-
-def _types(a: Side, b: Side, options: Options) -> tuple[Sums, DType]:
-    """The type of the sums, and the result's unless another is asked for."""
-    sums, dtype = product_types(a.matrix.dtype, b.matrix.dtype)
-    metric = options.metric
-    if metric == "dot":
-        return sums, dtype
-    if a.zero_point is not None or b.zero_point is not None:
-        raise InvalidRequestError(f"metric={metric!r} takes no zero points; subtract them first")
-    if options.out_dtype is not None and not is_float(DTYPES[options.out_dtype]):
-        raise InvalidRequestError(f"metric={metric!r} gives floats, and out_dtype is {options.out_dtype}")
-    if metric == "euclidean" and (a.is_sparse or b.is_sparse):
-        raise InvalidRequestError("metric='euclidean' needs two dense operands; for sparse ones, use cosine")
-    if sums != "integer":
-        return sums, dtype
-    floats: Sums = "float32" if dtype == np.int32 else "float64"
-    return floats if metric == "euclidean" else sums, DTYPES[floats]
-
-
-def validate(a: Operand, b: Operand | Segments, options: Options, max_result_bytes: int) -> Product:
-    """The checked product of two typed operands. Raises `InvalidRequestError` or `TooLargeError`."""
-    left, right = _side("a", a, options), _side("b", b, options)
-    vectors = a.data.ndim == 1, isinstance(b, Operand) and b.data.ndim == 1
-    batch = _batch(left, right, vectors)
-    _check_sparse(left, right)
-    sums, default_dtype = _types(left, right, options)
-    rows, columns, both_sparse = left.lines, right.lines, left.is_sparse and right.is_sparse
-    epilogue = checked_epilogue(options, sums, default_dtype, (rows, columns))
-    dtype, shape = (
-        epilogue.out_dtype,
-        batch + (() if vectors[0] else (rows,)) + (() if vectors[1] else (columns,)),
-    )
-    if selects(options):
-        epilogue = unrounded(epilogue, sums)
-        if vectors[1]:  # the result's last axis is then a's rows
-            left, right, epilogue = right, left, epilogue.transposed()
-    kind, mask = checked_selection(
-        options, shape, epilogue.out_dtype, is_stack=bool(batch), both_sparse=both_sparse
-    )
-    outputs = kind.arrays(shape, dtype)
-    product = Product(left, right, batch, sums, epilogue, kind, options, outputs, mask, max_result_bytes)
-    _check_size(product, max_result_bytes)
-    if options.store_as is not None:
-        _check_storable(options.store_as, outputs)
-    _check_extent(left)
-    _check_extent(right)
-    return with_less_work(product) if kind.selects else product

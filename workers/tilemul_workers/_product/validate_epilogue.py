@@ -1,18 +1,22 @@
 """Checks the epilogue's options against the product's types, and gives each the type that it computes in."""
 
-import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.options import Options
 from tilemul_workers._ops.epilogue import Epilogue
-from tilemul_workers._product.product import Sums
+from tilemul_workers._product.signature import Role, Signature
 
 _INT64 = (-(2**63), 2**63 - 1)
-_INTEGER_ONLY = ("multiplier", "exponent", "out_zero_point")
+_CHANNELS = ("bias", "scale", "multiplier", "exponent")
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+Lengths = list[tuple[str, int, int]]
+"""The checks add each vector to such a list: its name, its length, and the axis that it must fit."""
 
 
 def _range_of(dtype: DType) -> tuple[int, int]:
@@ -22,6 +26,8 @@ def _range_of(dtype: DType) -> tuple[int, int]:
 def _whole(name: str, values: Array, limits: tuple[int, int], why: str = "") -> Array:
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.rint(values))).all():
         raise InvalidRequestError(f"option {name!r} must hold whole numbers{why}")
+    if limits == _INT64 and values.dtype == np.int64:
+        return values
     for value in (int(values.min()), int(values.max())) if values.size else ():
         if not max(limits[0], _INT64[0]) <= value <= min(limits[1], _INT64[1]):
             raise InvalidRequestError(
@@ -31,129 +37,131 @@ def _whole(name: str, values: Array, limits: tuple[int, int], why: str = "") -> 
 
 
 def _real(name: str, values: Array, dtype: DType) -> Array:
+    if values.dtype == dtype:
+        return values
     with np.errstate(over="ignore"):
         cast = values.astype(dtype)
-    if (np.isinf(cast) & np.isfinite(values)).any():
+    if np.isinf(cast).any() and (np.isinf(cast) & np.isfinite(values)).any():
         raise InvalidRequestError(f"option {name!r} holds a value too large for {dtype}")
     return cast
 
 
-def _check_length(name: str, values: Array, length: int, of_what: str) -> None:
-    if values.size not in (1, length):
-        raise InvalidRequestError(
-            f"option {name!r} has {values.size} values; give one, or {length}, one for each {of_what}"
-        )
+def length_error(name: str, length: int, axis: int, wanted: int) -> InvalidRequestError:
+    line = ("row", "column")[axis]
+    of_what = f"the result (channel_axis={axis})" if name in _CHANNELS else name[0]
+    return InvalidRequestError(
+        f"option {name!r} has {length} values; give one, or {wanted}, one for each {line} of {of_what}"
+    )
 
 
-def checked_zero_point(side: str, values: Array | str, dtype: DType, lines: int) -> Array:
-    assert not isinstance(values, str)
-    name = f"{side}_zero_point"
-    if is_float(dtype):
-        raise InvalidRequestError(f"option {name!r} is for an integer operand, and {side} is {dtype}")
-    _check_length(name, values, lines, "row of a" if side == "a" else "column of b")
-    return _whole(name, values, _range_of(dtype), f", as {side} is {dtype}").reshape(-1)
-
-
-def _channel(options: Options, name: str, shape: tuple[int, int]) -> Array | None:
-    values: Array | None = getattr(options, name)
-    if values is None:
+def checked_zero_point(
+    signature: Signature, role: Role, given: Mapping[str, Any], lengths: Lengths
+) -> Array | None:
+    name, metric = f"{role.name}_zero_point", signature.options.metric
+    if (values := given.get(name)) is None:
         return None
-    axis = options.channel_axis
-    _check_length(name, values, shape[axis], f"{('row', 'column')[axis]} of the result (channel_axis={axis})")
-    return values.reshape((1, values.size) if axis else (values.size, 1))
+    if is_float(role.dtype):
+        raise InvalidRequestError(
+            f"option {name!r} is for an integer operand, and {role.name} is {role.dtype}"
+        )
+    if signature.sparse_sides:
+        raise InvalidRequestError("a product with a sparse operand takes no zero points")
+    if metric != "dot":
+        raise InvalidRequestError(f"metric={metric!r} takes no zero points; subtract them first")
+    if values.size != 1:
+        lengths.append((name, values.size, "ab".index(role.name)))
+    return _whole(name, values, _range_of(role.dtype), f", as {role.name} is {role.dtype}").reshape(-1)
 
 
-def _clamp(options: Options) -> tuple[float | None, float | None]:
-    low, high = options.clamp or (None, None)
-    if any(bound is not None and math.isnan(bound) for bound in (low, high)):
+def _channel(signature: Signature, name: str, values: Array, lengths: Lengths) -> Array:
+    """The values as a row, or as a column."""
+    axis, size = signature.options.channel_axis, values.size
+    if size != 1:
+        lengths.append((name, size, axis))
+    return values.reshape((1, size) if axis else (size, 1))
+
+
+def _clamp(low: float | None, high: float | None) -> tuple[float | None, float | None]:
+    if low != low or high != high:
         raise InvalidRequestError("option 'clamp' holds NaN; use None or null for no bound")
     if low is not None and high is not None and low > high:
         raise InvalidRequestError(f"option 'clamp' has its low bound {low} above its high bound {high}")
     return None if low == -math.inf else low, None if high == math.inf else high
 
 
-def _float_result(options: Options, sums: Sums, out_dtype: DType, shape: tuple[int, int]) -> Epilogue:
-    for name in _INTEGER_ONLY:
-        if getattr(options, name) is not None:
-            raise InvalidRequestError(
-                f"option {name!r} is for an integer result, and this one is {out_dtype}"
-            )
-    dtype = DTYPES["float64" if sums == "integer" else sums]
-    bias, scale = (
-        None if (values := _channel(options, name, shape)) is None else _real(name, values, dtype)
-        for name in ("bias", "scale")
-    )
-    low = high = None
-    if options.clamp:
-        with np.errstate(over="ignore"):
-            low, high = (None if bound is None else float(dtype.type(bound)) for bound in _clamp(options))
-    takes_root = options.metric == "euclidean"
-    return Epilogue(
-        out_dtype, sums == "integer", bias=bias, scale=scale, low=low, high=high, takes_root=takes_root
-    )
+def rounded(number: float, dtype: DType) -> float:
+    """The nearest value of a float type, which may be infinite."""
+    if abs(number) <= _LARGEST_FLOAT32:
+        return float(dtype.type(number))
+    with np.errstate(over="ignore"):
+        return float(dtype.type(number))
 
 
-def _check_rescaling(options: Options, out_dtype: DType) -> None:
-    if options.scale is not None and options.multiplier is not None:
+def _float_result(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
+    options, dtype = signature.options, DTYPES[signature.real_type]
+    if "multiplier" in given or "exponent" in given or options.out_zero_point is not None:
+        name = next((name for name in ("multiplier", "exponent") if name in given), "out_zero_point")
+        raise InvalidRequestError(
+            f"option {name!r} is for an integer result, and this one is {signature.dtype}"
+        )
+    epilogue = Epilogue(signature.score_dtype, signature.sums == "integer")
+    epilogue.takes_root = options.metric == "euclidean"
+    if "bias" in given:
+        epilogue.bias = _channel(signature, "bias", _real("bias", given["bias"], dtype), lengths)
+    if "scale" in given:
+        epilogue.scale = _channel(signature, "scale", _real("scale", given["scale"], dtype), lengths)
+    if "clamp" in given:
+        low, high = _clamp(*given["clamp"])
+        epilogue.low = None if low is None else rounded(low, dtype)
+        epilogue.high = None if high is None else rounded(high, dtype)
+    return epilogue
+
+
+def _check_rescaling(signature: Signature, given: Mapping[str, Any]) -> None:
+    options, dtype = signature.options, signature.dtype
+    if "scale" in given and "multiplier" in given:
         raise InvalidRequestError("give either 'scale' or 'multiplier', not both")
-    if (options.multiplier is None) != (options.exponent is None):
+    if ("multiplier" in given) != ("exponent" in given):
         raise InvalidRequestError("options 'multiplier' and 'exponent' go together; give both")
-    if options.scale is not None or options.multiplier is not None:
+    if "scale" in given or "multiplier" in given:
         if options.out_dtype is None:
-            name = "multiplier" if options.scale is None else "scale"
+            name = "scale" if "scale" in given else "multiplier"
             raise InvalidRequestError(f"with integer operands, option {name!r} needs out_dtype")
-    elif out_dtype.itemsize < 4:
-        raise InvalidRequestError(f"an {out_dtype} result needs 'scale', or 'multiplier' with 'exponent'")
+    elif dtype.itemsize < 4:
+        raise InvalidRequestError(f"an {dtype} result needs 'scale', or 'multiplier' with 'exponent'")
     elif options.out_zero_point is not None:
         raise InvalidRequestError("option 'out_zero_point' needs 'scale', or 'multiplier' with 'exponent'")
-    if options.scale is not None and not np.isfinite(np.asarray(options.scale)).all():
+    if "scale" in given and not np.isfinite(given["scale"]).all():
         raise InvalidRequestError("option 'scale' must be finite for an integer result")
 
 
-def _integer_result(options: Options, out_dtype: DType, shape: tuple[int, int]) -> Epilogue:
-    _check_rescaling(options, out_dtype)
-    why = f", as the result is {out_dtype}"
-    bias, scale, multiplier, exponent = (
-        _channel(options, name, shape) for name in ("bias", "scale", "multiplier", "exponent")
-    )
-    low, high = (
+def _integer_result(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
+    _check_rescaling(signature, given)
+    epilogue = Epilogue(signature.dtype, integer_sums=True)
+    if not given:
+        return epilogue
+    why = f", as the result is {signature.dtype}"
+    channels = {name: _channel(signature, name, given[name], lengths) for name in _CHANNELS if name in given}
+    epilogue.low, epilogue.high = (
         None if bound is None else int(_whole("clamp", np.array(bound), _INT64, why))
-        for bound in _clamp(options)
+        for bound in _clamp(*given.get("clamp", (None, None)))
     )
-    zero_point, (least, most) = options.out_zero_point or 0, _range_of(out_dtype)
-    if not least <= zero_point <= min(most, _INT64[1]):
-        raise InvalidRequestError(
-            f"option 'out_zero_point' holds {zero_point}, outside {least} to {most}{why}"
-        )
-    return Epilogue(
-        out_dtype,
-        integer_sums=True,
-        bias=None if bias is None else _whole("bias", bias, _INT64, why),
-        scale=None if scale is None else scale.astype(np.float64),
-        multiplier=None
-        if multiplier is None
-        else _whole("multiplier", multiplier, (0, 2**31 - 1)).astype(np.int32),
-        exponent=None if exponent is None else _whole("exponent", exponent, (-31, 30)).astype(np.int32),
-        out_zero_point=zero_point,
-        low=low,
-        high=high,
-    )
+    if zero_point := signature.options.out_zero_point:
+        least, most = _range_of(signature.dtype)
+        if not least <= zero_point <= min(most, _INT64[1]):
+            raise InvalidRequestError(
+                f"option 'out_zero_point' holds {zero_point}, outside {least} to {most}{why}"
+            )
+        epilogue.out_zero_point = zero_point
+    if "bias" in channels:
+        epilogue.bias = _whole("bias", channels["bias"], _INT64, why)
+    if "scale" in channels:
+        epilogue.scale = channels["scale"].astype(np.float64)
+    if "multiplier" in channels:
+        epilogue.multiplier = _whole("multiplier", channels["multiplier"], (0, 2**31 - 1)).astype(np.int32)
+        epilogue.exponent = _whole("exponent", channels["exponent"], (-31, 30)).astype(np.int32)
+    return epilogue
 
 
-def checked_epilogue(options: Options, sums: Sums, default_dtype: DType, shape: tuple[int, int]) -> Epilogue:
-    out_dtype = default_dtype if options.out_dtype is None else DTYPES[options.out_dtype]
-    if is_float(out_dtype):
-        return _float_result(options, sums, out_dtype, shape)
-    if sums != "integer":
-        raise InvalidRequestError(
-            f"out_dtype is {out_dtype}, but a product with a float operand gives floats"
-        )
-    if out_dtype.kind == "b":
-        raise InvalidRequestError("out_dtype cannot be bool: take the counts, and compare them with zero")
-    return _integer_result(options, out_dtype, shape)
-
-
-def unrounded(epilogue: Epilogue, sums: Sums) -> Epilogue:
-    """The epilogue without its last rounding to a narrower float, which would make false ties."""
-    dtype = DTYPES["float64" if sums == "integer" else sums]
-    return dataclasses.replace(epilogue, out_dtype=dtype) if is_float(epilogue.out_dtype) else epilogue
+def checked_epilogue(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
+    return (_float_result if signature.gives_floats else _integer_result)(signature, given, lengths)

@@ -1,46 +1,42 @@
 """Queues products until the object store has room for their work in flight."""
 
-import contextlib
 import threading
-from collections import deque
-from collections.abc import Iterator
+import time
 
-from tilemul_workers._running.run import POLL_SECONDS, Run
+from tilemul_workers._running.run import Run
+
+_POLL_SECONDS = 0.01
 
 
 class Admission:
     """Large products enter in order, and leave a part of the room that only small ones may use."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._used = {True: 0, False: 0}  # by whether the products are large
-        self._line: deque[object] = deque()
+        self._lock = threading.Lock()
+        self._large: dict[object, int] = {}  # bytes by owner, in order of arrival: 0 while it waits
+        self._small: dict[object, int] = {}
 
-    @contextlib.contextmanager
-    def admitted(self, nbytes: int, room_bytes: int, run: Run) -> Iterator[None]:
-        large, ticket = nbytes > room_bytes // 16, object()
+    def enter(self, owner: object, nbytes: int, room_bytes: int, run: Run) -> None:
+        """Waits for room. However it ends, `leave` must follow."""
+        while not self._try(owner, nbytes, room_bytes):
+            run.check()
+            time.sleep(_POLL_SECONDS)
 
-        def fits() -> bool:
-            if not large:
-                return not self._used[False] or sum(self._used.values()) + nbytes <= room_bytes
-            return self._line[0] is ticket and (
-                not self._used[True] or self._used[True] + nbytes <= room_bytes * 3 // 4
-            )
+    def _try(self, owner: object, nbytes: int, room_bytes: int) -> bool:
+        with self._lock:
+            large, small = sum(self._large.values()), sum(self._small.values())
+            if nbytes <= room_bytes // 16:
+                if fits := not small or large + small + nbytes <= room_bytes:
+                    self._small[owner] = nbytes
+                return fits
+            self._large.setdefault(owner, 0)
+            is_next = next(other for other, taken in self._large.items() if not taken) is owner
+            if fits := is_next and (not large or large + nbytes <= room_bytes * 3 // 4):
+                self._large[owner] = nbytes
+            return fits
 
-        with self._changed:
-            if large:
-                self._line.append(ticket)
-            try:
-                while not self._changed.wait_for(fits, POLL_SECONDS):
-                    run.check()
-            finally:
-                if large:
-                    self._line.remove(ticket)
-                    self._changed.notify_all()
-            self._used[large] += nbytes
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._used[large] -= nbytes
-                self._changed.notify_all()
+    def leave(self, owner: object) -> None:
+        """It may be repeated."""
+        with self._lock:
+            self._large.pop(owner, None)
+            self._small.pop(owner, None)

@@ -6,7 +6,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
 from tilemul_workers._ops.epilogue import finish
-from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, ResultSpace
+from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, Result, ResultSpace
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._product.product import Product
 
@@ -27,18 +27,38 @@ class _SplitSum:
                 self.added += 1
 
 
+def _joiner(product: Product, out: Arrays, allocate: Allocate, expected_entries: int = 0) -> Joiner:
+    rows, first = product.items * product.a.lines, next(iter(product.outputs.values()))
+    first = first._replace(shape=(rows, *first.shape[-1:]))
+    space = ResultSpace(
+        product.as_matrices(out),
+        first,
+        allocate,
+        product.max_result_bytes,
+        product.b.picked,
+        expected_entries,
+    )
+    return product.output_kind.joiner(ArrayType((rows, product.b.lines), product.epilogue.out_dtype), space)
+
+
+def from_one_tile(product: Product, arrays: Arrays, out: Arrays | None) -> Result:
+    """A product's result, from a tile that covers all of it."""
+    kind = product.output_kind
+    if out is None and not kind.sparse and product.b.picked is None:
+        return kind.whole(arrays, product.shape, product.signature.dtype)  # type: ignore[return-value]
+    if out is None or kind.selects:  # every score was written to `out` already
+        joiner = _joiner(product, out := out or product.allocate(), np.empty)
+        joiner.add((0, product.items * product.a.lines, 0, product.b.lines), arrays)
+        return {**out, **joiner.finish()}
+    return {**out}
+
+
 class Assembly:
     """Adds up the parts of a split depth, and hands whole tiles to the output kind's joiner."""
 
-    def __init__(self, product: Product, plan: Plan, out: Arrays, allocate: Allocate) -> None:
-        self._plan, rows = plan, product.a.lines
-        first = next(iter(product.outputs.values()))
-        first = first._replace(shape=(rows, *first.shape[-1:]))
+    def __init__(self, plan: Plan, out: Arrays, allocate: Allocate) -> None:
         entries = int(plan.row_work.held[-1]) if plan.row_work else 0
-        space = ResultSpace(out, first, allocate, product.max_result_bytes, product.b.picked, entries)
-        self._joiner = plan.output_kind.joiner(
-            ArrayType((rows, product.columns), plan.epilogue.out_dtype), space
-        )
+        self._plan, self._joiner = plan, _joiner(plan.product, out, allocate, entries)
         self._split: dict[Extent, _SplitSum] = {}
         self.passes: Array | None = None  # of all the tiles of a scan
         self.finish = self._joiner.finish
@@ -62,5 +82,7 @@ class Assembly:
                 epilogue.part(slice(top, bottom), slice(left, right)),
             )
             mask = self._plan.mask_of(bounds)
-            arrays = self._plan.output_kind.select(scores, mask.allowed(*scores.shape) if mask else None)
+            arrays = self._plan.product.output_kind.select(
+                scores, mask.allowed(*scores.shape) if mask else None
+            )
         self._joiner.add(extent, arrays)

@@ -68,9 +68,6 @@ class Backend(Protocol):
         It calls `check` while it waits, which ends the wait by raising.
         """
 
-    def hold_briefly(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
-        """The same, for a shard that this process reads, and that will soon be replaced."""
-
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
     ) -> Future[TileDone]:

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from tilemul._contract.errors import ServerError, UnavailableError
-from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._engine.dispatch import runs_alike
+from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.plan import Plan, TileBounds
@@ -17,6 +17,7 @@ from tilemul_workers._running.assembly import Assembly
 from tilemul_workers._running.backend import Backend, ShardLost, TileDone, WorkerLost
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.loader import ShardLoader
+from tilemul_workers._running.local_backend import run_here
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span
 
 MAX_ATTEMPTS = 4
@@ -26,7 +27,6 @@ MAX_ATTEMPTS = 4
 class _Sent(NamedTuple):
     tile: TileBounds
     node_id: str
-    reserved: list[ShardKey]
 
 
 class Feeder:
@@ -40,7 +40,10 @@ class Feeder:
         backend: Backend,
         run: Run,
         counters: Counters,
+        engine: Engine,
     ) -> None:
+        """An inline plan's tiles run on the calling thread, on `engine` unless their node has its own."""
+        self._engine = engine
         self._plan, self._loader, self._assembly = plan, loader, assembly
         self._backend, self._run, self._counters = backend, run, counters
         self._waiting: dict[str, deque[TileBounds]] = {}
@@ -90,28 +93,32 @@ class Feeder:
             self._waiting, key=lambda node_id: busy[node_id] / max(nodes[node_id].workers, 1)
         ):
             tiles, node = self._waiting[node_id], nodes[node_id]
-            if tiles and busy[node_id] < TILES_PER_WORKER * max(node.workers, 1):
-                reserved = self._loader.reserve(tiles[0], node_id)
-                if reserved is not None:
-                    self._send(_Sent(tiles.popleft(), node_id, reserved), node)
-                    return True
+            has_room = busy[node_id] < TILES_PER_WORKER * max(node.workers, 1)
+            if tiles and has_room and self._loader.reserve(tiles[0], node_id):
+                self._send(_Sent(tiles.popleft(), node_id), node)
+                return True
         return False
 
     def _send(self, sent: _Sent, node: Node) -> None:
         try:
             layout, buffers = self._loader.buffers(sent.tile, node.id)
         except (WorkerLost, ShardLost) as loss:
-            self._loader.release(sent.reserved)
+            self._loader.release(sent.tile)
             self._retry(sent, loss)
             return
-        tile = self._plan.tile(sent.tile, layout, node.threads)
-        future = self._backend.submit(tile, buffers, node.id, self._run, self._assembly.target(sent.tile))
+        tile, target = self._plan.tile(sent.tile, layout, node.threads), self._assembly.target(sent.tile)
+        if self._plan.inline:
+            run_here(
+                node.engine or self._engine, tile, buffers, target, "service", future := Future[TileDone]()
+            )
+        else:
+            future = self._backend.submit(tile, buffers, node.id, self._run, target)
         self._sent[future] = sent
         future.add_done_callback(self._answered.put)
 
     def _receive(self, future: Future[TileDone], share_a_score: float) -> None:
         sent = self._sent.pop(future)
-        self._loader.release(sent.reserved)
+        self._loader.release(sent.tile)
         # Raising these would tie this frame, and through it the result, into a cycle with the future.
         failure = future.exception()
         if isinstance(failure, WorkerLost | ShardLost):
@@ -130,5 +137,5 @@ class Feeder:
         self._losses[sent.tile] += 1
         if self._losses[sent.tile] >= MAX_ATTEMPTS:
             raise ServerError(f"a tile was lost {MAX_ATTEMPTS} times, so the product was given up: {loss}")
-        self._counters.add("retries")
+        self._counters["retries"] += 1
         self._waiting.setdefault(sent.node_id, deque()).appendleft(sent.tile)

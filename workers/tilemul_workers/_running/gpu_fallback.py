@@ -43,13 +43,13 @@ class GpuFallback:
                     raise
                 is_full, reason = isinstance(error, DeviceFull), str(error)
             else:
-                self._counters.add("gpu_products")
+                self._counters["gpu_products"] += 1
                 return result
             if not (is_full and may_evict):
                 break
             self._cache.drop(lambda key: key.node_id in node_ids and key not in plan.claims)
         self._resting = time.monotonic() + _REST_SECONDS, f"a GPU has just failed: {reason}"
         self._cache.drop(lambda key: key.node_id in node_ids)
-        self._counters.add("gpu_fallbacks")
+        self._counters["gpu_fallbacks"] += 1
         _log.warning("a GPU failed, so the CPU serves for the next %d s: %s", _REST_SECONDS, reason)
         return None

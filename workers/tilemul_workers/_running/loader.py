@@ -9,14 +9,13 @@ import time
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardCache, ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
-from tilemul_workers._engine.forms import FORMS, ForEach, ShardLayout, aligned_bytes, in_turn, pack_shard
+from tilemul_workers._engine.forms import FORMS, ForEach, ShardLayout, aligned_bytes, pack_loose, pack_shard
 from tilemul_workers._planning.cached_forms import SCAN_FORMS, is_shared
 from tilemul_workers._planning.plan import Plan, TileBounds
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.run import Run
 
 _TRAVELS_WITH_CALL_BYTES = 1 << 20
-_SHARED_BYTES = 2 << 20  # a smaller shard is packed before other threads could help
 
 
 class ShardLoader:
@@ -35,24 +34,22 @@ class ShardLoader:
 
     def close(self) -> None:
         for side, segment in self._filled:
-            side.release_pages(segment)
+            side.segments[segment].release_pages()
         wide = self._plan.wide
         if self._filled and wide.form in SCAN_FORMS and is_shared(wide):
             self._cache.drop(
                 lambda key: wide.has_lines_of(key, "panels")
             )  # its originals serve in their place
 
-    def found(self) -> list[Shard]:
-        """The cached shards that its tiles have read."""
-        return list(self._found.values())
-
     def _pack(self, side: PackedSide, group: int, index: int, into: Array | None = None) -> Array:
         self._run.check()
         start, layout = time.time(), side.sharding.layouts[group][index]
-        each = self._on_all_cores if layout.nbytes > _SHARED_BYTES else in_turn
-        lines = side.read(group, index)
-        shard = FORMS[side.form].as_packed(layout, lines) if self._stays_loose(side) else None
-        shard = pack_shard(layout, lines, into, each) if shard is None else shard
+        lines, each = side.read(group, index), self._on_all_cores
+        shard = (
+            pack_loose(layout, lines, each)
+            if self._stays_loose(side)
+            else pack_shard(layout, lines, into, each)
+        )
         self._run.record("pack", start)
         return shard
 
@@ -63,21 +60,20 @@ class ShardLoader:
         packed = self._pack(side, group, index, self._scratch)
         if side.cached:
             self._filled.add((side, segment))
-        start, is_growing_end = time.time(), 0 < segment == len(side.segments) - 1
-        hold = self._backend.hold_briefly if is_growing_end and self._plan.in_process else self._backend.hold
-        shard = hold(packed, node_id, self._run.check)
+        start = time.time()
+        shard = self._backend.hold(packed, node_id, self._run.check)
         shard.cached = side.cached
         self._run.record("pack", start)
         return shard
 
     def _stays_loose(self, side: PackedSide) -> bool:
         """Whether it reaches its tiles as plain arrays, which the backend need not hold."""
-        if side.cached:
-            return False
+        if side.cached or self._plan.product.batch:
+            return not side.cached
         shares_memory = FORMS[side.form].optional and not self._backend.copies_shards
-        return self._plan.in_process or shares_memory or side.sharding.nbytes < _TRAVELS_WITH_CALL_BYTES
+        return self._plan.inline or shares_memory or side.sharding.nbytes < _TRAVELS_WITH_CALL_BYTES
 
-    def _shard(self, side: PackedSide, group: int, index: int, node_id: str) -> Shard | Array:
+    def shard(self, side: PackedSide, group: int, index: int, node_id: str) -> Shard | Array:
         key = side.key(group, index, node_id)
         if self._stays_loose(side):
             if key not in self._loose:
@@ -90,8 +86,8 @@ class ShardLoader:
             shard = self._found[key] = self._cache.get(key, lambda: self._hold(side, group, index, node_id))
         return shard
 
-    def reserve(self, tile: TileBounds, node_id: str) -> list[ShardKey] | None:
-        """Makes room for the tile's streamed shards, until `release`. None: other tiles must end first."""
+    def reserve(self, tile: TileBounds, node_id: str) -> bool:
+        """Makes room for the tile's streamed shards, until `release`. False: other tiles must end first."""
         plan = self._plan
         claims = {
             key: side.sharding.sizes[tile.group, index]
@@ -101,18 +97,18 @@ class ShardLoader:
             if (key := side.key(tile.group, index, node_id)) not in plan.claims
         }
         room = max(plan.stream_bytes, sum(claims.values()))
-        return list(claims) if self._streamed.pin(claims, {node_id: room}) else None
+        return self._streamed.pin(claims, {node_id: room}, tile)
 
-    def release(self, keys: list[ShardKey]) -> None:
-        self._streamed.unpin(keys)
+    def release(self, tile: TileBounds) -> None:
+        self._streamed.unpin(tile)
 
     def buffers(self, tile: TileBounds, node_id: str) -> tuple[ShardLayout | None, list[Shard | Array]]:
         """The narrow buffer's layout, and all the buffers."""
         narrow, wide = self._plan.narrow, self._plan.wide
-        shards = [self._shard(wide, tile.group, index, node_id) for index in tile.wide]
+        shards = [self.shard(wide, tile.group, index, node_id) for index in tile.wide]
         if FORMS[narrow.form].optional and self._stays_loose(narrow):
             rows = narrow.read(tile.group, tile.narrow, slice(tile.rows.start, tile.rows.stop))
             assert not isinstance(rows, tuple)
             return None, [rows, *shards]
         layout = narrow.sharding.layouts[tile.group][tile.narrow]
-        return layout, [self._shard(narrow, tile.group, tile.narrow, node_id), *shards]
+        return layout, [self.shard(narrow, tile.group, tile.narrow, node_id), *shards]

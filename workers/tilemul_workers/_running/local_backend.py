@@ -1,15 +1,18 @@
-"""The library's own backend: a node in plain memory, and one for each GPU. Workers are threads."""
+"""The library's own backend: a node in plain memory, and one for each GPU. It has no processes."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import UnavailableError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.kernel_table import GPU_FEATURES
 from tilemul_workers._engine.native import FEATURES
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._planning.node import Node
 from tilemul_workers._running.backend import Shard, TileDone, view_of
 
@@ -17,8 +20,27 @@ if TYPE_CHECKING:
     from tilemul_workers._cuda.engine import GpuEngine
 
 
+def run_here(
+    engine: "Engine | GpuEngine",
+    tile: Tile,
+    buffers: Sequence[Shard | Array],
+    target: Array | None,
+    worker: str,
+    outcome: Future[TileDone],
+) -> None:
+    """Runs a tile on the calling thread, unless its outcome was cancelled."""
+    if outcome.set_running_or_notify_cancel():
+        start = time.time()
+        try:
+            arrays = engine.run(tile, list(map(view_of, buffers)), target)
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(TileDone(arrays, worker, start, time.time()))
+
+
 class LocalBackend:
-    """Its worker has all the threads. A long product's caller only feeds it, and can stop at any tile."""
+    """The CPU's tiles run on the thread that submits them, so a product can stop after any tile."""
 
     copies_shards = False
 
@@ -26,15 +48,14 @@ class LocalBackend:
         self, threads: int, cache_bytes: int, flight_bytes: int, gpus: Sequence["GpuEngine"] = ()
     ) -> None:
         self._gpus = {f"gpu-{index}": gpu for index, gpu in enumerate(gpus)}
+        self._engine, self._is_closed = Engine(threads), False
         self._nodes = (
-            Node("local", True, cache_bytes, flight_bytes, 1, threads, FEATURES),
+            Node("local", True, cache_bytes, flight_bytes, 1, threads, FEATURES, None, self._engine),
             *(
                 Node(id, True, gpu.cache_bytes, gpu.flight_bytes, 1, 1, GPU_FEATURES, gpu.card, gpu)
                 for id, gpu in self._gpus.items()
             ),
         )
-        self._engine = Engine(threads)
-        self._workers = {node.id: ThreadPoolExecutor(1, "tilemul-worker") for node in self._nodes}
 
     def nodes(self) -> Sequence[Node]:
         return self._nodes
@@ -43,22 +64,21 @@ class LocalBackend:
         gpu = self._gpus.get(node_id)
         return Shard(node_id, array.nbytes, gpu.hold(array) if gpu else array)
 
-    hold_briefly = hold
-
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
     ) -> Future[TileDone]:
-        # Each product keeps only a few tiles submitted, so this queue gives them turns.
-        return self._workers[node_id].submit(self._run, node_id, tile, list(map(view_of, buffers)), target)
+        if self._is_closed:
+            raise UnavailableError("the library was closed")
+        outcome: Future[TileDone] = Future()
+        if gpu := self._gpus.get(node_id):  # the next tile is packed meanwhile, and other GPUs are fed
+            start_thread(
+                "tilemul-gpu", functools.partial(run_here, gpu, tile, buffers, target, node_id, outcome)
+            )
+        else:
+            run_here(self._engine, tile, buffers, target, "worker", outcome)
+        return outcome
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.shutdown()
+        self._is_closed = True
         for gpu in self._gpus.values():
             gpu.close()
-
-    def _run(self, node_id: str, tile: Tile, buffers: Sequence[Array], target: Array | None) -> TileDone:
-        start, gpu = time.time(), self._gpus.get(node_id)
-        return TileDone(
-            (gpu or self._engine).run(tile, buffers, target), node_id if gpu else "worker", start, time.time()
-        )

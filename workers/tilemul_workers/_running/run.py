@@ -1,10 +1,9 @@
 """A product on its way: its progress, its trace, and the means to stop it."""
 
-import contextlib
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
 
@@ -20,6 +19,9 @@ Stage = Literal["queue", "plan", "pack", "tile", "unpack"]
 
 POLL_SECONDS = 0.05
 """How often a product that waits looks for its cancellation and its deadline."""
+
+Watch = Callable[[float], object]
+"""Is told a product's progress, from 0 to 1, now and then. It may raise to stop the product."""
 
 _MAX_SPANS = 100_000  # a trace ends there, so that it stays a few MiB however long the product
 
@@ -62,8 +64,9 @@ class Run:
         out: Arrays | None = None,
         deadline_seconds: float | None = None,
         allocate: Allocate = np.empty,
+        watch: Watch | None = None,
     ) -> None:
-        self.product, self.out, self.allocate = product, out, allocate
+        self.product, self.out, self.allocate, self._watch = product, out, allocate, watch
         self.future: Future[Result] = Future()
         """Resolves only once nothing writes to `out` any more."""
         self.future.set_running_or_notify_cancel()  # so that only `cancel` below can end it early
@@ -91,24 +94,16 @@ class Run:
                     f"the product did not finish within its deadline of {self._deadline_seconds:g} s"
                 )
             )
+        if self._watch:
+            self._watch(self.progress)
         if self._stop:
             raise self._stop
 
-    @contextlib.contextmanager
-    def cancelled_on_error(self) -> Iterator[None]:
-        """For a thread that waits for the run, and may be interrupted."""
-        try:
-            yield
-        except BaseException:
-            self.cancel()
-            raise
-
-    def planned(self, start: float, tiles: int) -> None:
-        """Notes that planning began then, and is over. Of a stack's steps, only the first is noted."""
+    def planned(self, start: float, stop: float) -> None:
+        """Notes when planning began and ended. Of a stack's steps, only the first is noted."""
         if not self.spans:
-            self.tiles = tiles
             self.spans.append(Span("queue", "service", self._submitted, start))
-            self.record("plan", start)
+            self.trace(Span("plan", "service", start, stop))
 
     def begin(self) -> None:
         """Notes that its first tile is about to run."""
@@ -117,11 +112,13 @@ class Run:
             if time.time() - (planned := self.spans[-1].stop) > POLL_SECONDS:
                 self.record("queue", planned)
 
-    def replayed(self, start: float, extent: Extent) -> None:
-        """Notes a run that began then as one tile, on a plan that was ready."""
+    def ran_prepared(self, start: float, product: Product) -> None:
+        """Notes that it ran as one tile from then until now, after any planning."""
         self.tiles = 1
-        self.spans += Span("queue", "service", self._submitted, start), Span("plan", "service", start, start)
-        self.record("tile", start, extent)
+        self.planned(start, start)
+        self.record(
+            "tile", max(start, self.spans[-1].stop), (0, product.items * product.a.lines, 0, product.b.lines)
+        )
 
     def record(self, stage: Stage, start: float, extent: Extent | None = None) -> None:
         """Adds a span of the service's own that ends now."""
@@ -131,10 +128,10 @@ class Run:
         if len(self.spans) < _MAX_SPANS:
             self.spans.append(span)
 
-    def adopt(self, merged: "Run") -> None:
-        """Takes the trace of the product that this one was merged into."""
-        self.tiles = merged.tiles
-        self.spans += [span._replace(start=self._submitted) for span in merged.spans[:1]] + merged.spans[1:]
+    def adopt(self, batch: "Run") -> None:
+        """Takes the trace of the batch that this product was in."""
+        self.tiles = batch.tiles
+        self.spans += [span._replace(start=self._submitted) for span in batch.spans[:1]] + batch.spans[1:]
 
     def advance(self, share: float) -> None:
         with self._lock:

@@ -1,11 +1,10 @@
-"""Where products are handed in. Small ones take turns, and merge while they wait; others get a thread."""
+"""Where products are handed in. Small ones go through the batcher, and each other takes a thread."""
 
-import logging
-import math
+import concurrent.futures
+import functools
 import threading
 import time
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,50 +12,23 @@ from tilemul._contract.errors import Error, UnavailableError
 from tilemul._contract.reports import CacheInfo
 from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._cache.directory import ShardCache
-from tilemul_workers._engine.tile import TileTooFull
-from tilemul_workers._ops.epilogue import SumOverflowError
-from tilemul_workers._ops.mask import Mask
+from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._ops.outputs import Arrays, Result
-from tilemul_workers._planning.plan import Plan
-from tilemul_workers._planning.statistics import Statistics
+from tilemul_workers._planning.planner import SMALL_SECONDS
 from tilemul_workers._product.product import Product
+from tilemul_workers._product.stacks import items_in_a_step, step
 from tilemul_workers._running.backend import Backend, Shard
-from tilemul_workers._running.executor import Executor
-from tilemul_workers._running.keys import merge_key, replay_key
-from tilemul_workers._running.merging import SMALL_OPERATIONS, MergeQueue, merge, split
-from tilemul_workers._running.replay import Matrices
-from tilemul_workers._running.run import Run, explained
+from tilemul_workers._running.batcher import MOST_ROWS, Batcher, Place
+from tilemul_workers._running.batches import batch_key, combine, inline_side, split
+from tilemul_workers._running.executor import SMALL_OPERATIONS, Executor
+from tilemul_workers._running.run import Run, Watch, explained
 
-_log = logging.getLogger(__name__)
+_SMALL_INLINE_BYTES = 16 << 20  # planning may have to read such an operand
+_SMALL_LINES = 1 << 22
+_GPU_SPEEDUP = 100
 
-_QUICK_PASS_BYTES = 16 << 20
-_QUICK_NORMS_BYTES = 2 << 20
-_QUICK_LINES = 1 << 22
-_IDLE_SECONDS = 5  # then the queue's thread ends, so a scheduler that was dropped can be freed
-_MAX_RUNNING = 1024  # the limit on accepted requests comes first
-
-
-def _may_be_small(product: Product, statistics: Statistics) -> bool:
-    """Whether planning it is quick, and might find it small."""
-    a, b = product.a, product.b
-    rows, columns = a.lines, b.lines
-    if product.batch or not rows * columns or product.options.placement == "workers":
-        return False
-    if 2 * rows * columns * product.terms > SMALL_OPERATIONS or max(rows, columns, a.depth) > _QUICK_LINES:
-        return False
-    # Planning reads an operand to hash it, or for a wide integer's range, a sparse one's columns, or norms.
-    for side in (a, b):
-        if side.matrix.nbytes > _QUICK_PASS_BYTES and (
-            not side.stored_id
-            or (side.is_sparse and (side.transposed or (a.is_sparse and b.is_sparse)))
-            or (product.sums == "integer" and side.matrix.dtype.itemsize > 1)
-            or (
-                product.options.metric == "cosine"
-                and statistics.bytes_without_norms(side, product.real_type) > _QUICK_NORMS_BYTES
-            )
-        ):
-            return False
-    return True
+_Call = tuple[Product, Arrays | None, Run | None]
+"""A small product as one step, where its result goes, and its run if it was submitted."""
 
 
 class Scheduler:
@@ -65,15 +37,31 @@ class Scheduler:
     def __init__(self, backend: Backend, threads: int, cache: ShardCache[Shard] | None = None) -> None:
         self.cache = cache or ShardCache()
         self._backend, self._executor = backend, Executor(backend, self.cache, threads)
-        self.counters, self.explain = self._executor.counters, self._executor.explain
-        self.send_replay, self.searches = self._executor.send_replay, self._executor.statistics.searches
-        self._threads = ThreadPoolExecutor(_MAX_RUNNING, "tilemul-product")
-        self._live: set[Run] = set()  # those that are not small
-        self._queue = MergeQueue()
-        self._changed = threading.Condition(threading.Lock())
-        self._closed = False
-        self._small_turn = threading.Lock()  # held by whichever thread is running a small product
-        self._lane: threading.Thread | None = None
+        self.counters, self.searches = self._executor.counters, self._executor.searches
+        self.explain, self.prepared = self._executor.explain, self._executor.prepared
+        self.batcher = Batcher[_Call, Result | None](self._run_one, self._run_batch, _place_of, self.counters)
+        has_gpus = any(node.card for node in backend.nodes())
+        self._small_operations = SMALL_OPERATIONS * (_GPU_SPEEDUP if has_gpus else 1)
+        self._lock, self._closed = threading.Lock(), False
+        self._submitted: set[Run] = set()
+
+    def multiply(
+        self,
+        product: Product,
+        out: Arrays | None = None,
+        watch: Watch | None = None,
+        deadline_seconds: float | None = None,
+    ) -> Result:
+        """Runs it on the calling thread, where Ctrl-C stops it. The arrays of `out` are C-contiguous."""
+        try:
+            small = self._if_small(product)
+            if small is not None and (result := self.batcher.call((small, out, None))) is not None:
+                return result
+            return self._executor.execute(Run(product, out, deadline_seconds, watch=watch))
+        except Error:
+            raise
+        except Exception as error:
+            raise explained(error, product) from error.__cause__
 
     def submit(
         self,
@@ -83,67 +71,17 @@ class Scheduler:
         deadline_seconds: float | None = None,
         allocate: Allocate = np.empty,
     ) -> Run:
-        """Never blocks. `out` has a C-contiguous array for each dense output. `allocate` makes others."""
-        run, is_small = (
-            Run(product, out, deadline_seconds, allocate),
-            _may_be_small(product, self._executor.statistics),
-        )
-        key = merge_key(product) if is_small else None
-        with self._changed:
+        """As `multiply`, but it never blocks. `allocate` makes room for outputs whose size is not known."""
+        run = Run(product, out, deadline_seconds, allocate)
+        with self._lock:
+            self._submitted.add(run)
             if self._closed:
-                run.fail(_stopping())
-            elif is_small:
-                self._queue.add(run, key)
-                self._changed.notify()
-                if self._lane is None:
-                    self._lane = threading.Thread(target=self._serve_queue, name="tilemul-small", daemon=True)
-                    self._lane.start()
-            else:
-                self._live.add(run)
-                self._threads.submit(self._serve, run, lambda: self._executor.execute(run))
+                run.stop(_stopping())
+        if (small := self._if_small(product)) is None:
+            self._settle(run, None)
+        else:
+            self.batcher.submit((small, out, run), functools.partial(self._settle, run))
         return run
-
-    def multiply(self, product: Product) -> Result:
-        """Runs it on the calling thread, where Ctrl-C stops it. A small one that must wait may merge."""
-        try:
-            if not _may_be_small(product, self._executor.statistics):
-                return self._executor.execute(Run(product))
-            if not self._small_turn.acquire(blocking=False):
-                with (run := self.submit(product)).cancelled_on_error():
-                    return run.future.result()
-            try:
-                key = replay_key(product, merge_key(product))
-                if replayed := self._executor.replay(key, product.matrices, product.mask):
-                    return replayed[0]
-                outcome = self._plan_and_try(run := Run(product), key, 1)
-            finally:
-                self._small_turn.release()
-            return self._executor.complete(run, outcome) if isinstance(outcome, Plan) else outcome
-        except Error:
-            raise
-        except Exception as error:
-            raise explained(error, product) from error.__cause__
-
-    def replay(
-        self,
-        key: Hashable | None,
-        matrices: Matrices,
-        mask: Mask | None = None,
-        max_seconds: float = math.inf,
-    ) -> Result | None:
-        """The result for new inline values and masks, on the calling thread.
-
-        None if there is no replay, it is expected to take over `max_seconds`, or it would have to wait.
-        """
-        if not self._small_turn.acquire(blocking=False):
-            return None
-        try:
-            replayed = self._executor.replay(key, matrices, mask, max_seconds)
-        except (SumOverflowError, MemoryError):
-            return None
-        finally:
-            self._small_turn.release()
-        return replayed[0] if replayed else None
 
     def cache_info(self) -> CacheInfo:
         nodes = {node.id: node for node in self._backend.nodes()}
@@ -154,107 +92,87 @@ class Scheduler:
         self.cache.drop(lambda key: True)
 
     def forget(self, content_id: str) -> None:
-        """Drops the shards of one content, and what planning remembers of it."""
-        self._executor.statistics.forget(content_id)
+        """Drops the shards of one content, and its search counts."""
+        self.searches.forget(content_id)
         self.cache.drop(lambda key: key.content_id == content_id)
 
     def close(self) -> None:
-        """Stops the products that were submitted, and waits for their threads."""
-        with self._changed:
-            self._closed = True
-            for run in [*self._live, *self._queue.runs()]:
-                run.stop(_stopping())
-            self._changed.notify()
-            lane = self._lane
-        if lane is not None:
-            lane.join()
-        self._threads.shutdown()
+        """Stops the products that were submitted, and waits for them."""
+        with self._lock:
+            self._closed, runs = True, list(self._submitted)
+        for run in runs:
+            run.stop(_stopping())
+        concurrent.futures.wait([run.future for run in runs])
         self._executor.close()
 
-    def _serve(self, run: Run, compute: Callable[[], Result]) -> None:
-        try:
-            arrays = compute()
-        except Exception as error:
-            run.fail(error)
-        else:
-            run.succeed(arrays)
-        with self._changed:
-            self._live.discard(run)
+    def _if_small(self, product: Product) -> Product | None:
+        """The product as one step, if planning it is quick and might find it small."""
+        a, b = product.a, product.b
+        if not (0 < a.lines <= _SMALL_LINES and 0 < b.lines <= _SMALL_LINES and a.depth <= _SMALL_LINES):
+            return None
+        for side in (a, b):
+            if side.matrix.nbytes > _SMALL_INLINE_BYTES and (side.operand.stored_id is None or side.batch):
+                return None
+        if product.operations > self._small_operations or product.options.placement == "workers":
+            return None
+        if not product.batch:
+            return product
+        items = product.items
+        return step(product, range(items)) if 0 < items <= items_in_a_step(product) else None
 
-    def _serve_queue(self) -> None:
-        while self._serve_next():
-            pass
-
-    def _serve_next(self) -> bool:
-        """False once closed or idle. A function of its own, so no operand stays alive while it waits."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
-            if not self._queue:
-                self._lane = None
-                return False
-        with self._small_turn:
-            with self._changed:
-                runs, key = self._queue.take()
-            if len(runs) == 1 or not self._serve_merged(runs, key):
-                for run in runs:
-                    self._serve_alone(run, key)
-        return True
-
-    def _run_if_small(self, run: Run, key: Hashable | None, merged: int) -> Result | Plan:
-        """Its result. For a product that turns out not to be small, its reserved plan."""
+    def _run_one(self, call: _Call) -> Result | None:
+        """None if it turns out not to be small."""
+        product, out, run = call
+        if run is None:
+            return self._executor.run_small(product, out)
         run.check()
-        start, key = time.time(), replay_key(run.product, key, merged=merged > 1) if run.out is None else None
-        if replayed := self._executor.replay(key, run.product.matrices, run.product.mask):
-            run.replayed(start, replayed[1])
-            return replayed[0]
-        return self._plan_and_try(run, key, merged)
+        start = time.time()
+        if (result := self._executor.run_small(product, out, run)) is not None:
+            run.ran_prepared(start, product)
+        return result
 
-    def _plan_and_try(self, run: Run, key: Hashable | None, merged: int) -> Result | Plan:
-        plan = self._executor.reserve(run, run.product, share=merged)
+    def _run_batch(self, calls: Sequence[_Call]) -> list[Result] | None:
+        products, runs = [product for product, *_ in calls], [run for *_, run in calls if run]
+        for run in runs:
+            run.check()
+        together, start = Run(combine(products)), time.time()
         try:
-            return self._executor.attempt(run, plan, key) if plan.placement == "small" else plan
-        except TileTooFull:
-            return self._executor.reserve(run, run.product, on_workers=True)
-
-    def _serve_alone(self, run: Run, key: Hashable | None) -> None:
-        try:
-            outcome = self._run_if_small(run, key, 1)
+            combined = self._executor.run_small(together.product, None, together, SMALL_SECONDS * len(calls))
         except Exception as error:
-            return run.fail(error)
-        if not isinstance(outcome, Plan):
-            return run.succeed(outcome)
-        with self._changed:
-            if self._closed:
-                run.stop(_stopping())
-            self._live.add(run)
-            self._threads.submit(self._serve, run, lambda: self._executor.complete(run, outcome))
-        return None
-
-    def _serve_merged(self, runs: list[Run], key: Hashable | None) -> bool:
-        """False if they must run apart after all: each error then finds its own request."""
-        products = [run.product for run in runs]
-        try:
-            for run in runs:
-                run.check()
-            outcome = self._run_if_small(together := Run(merge(products)), key, len(runs))
-        except Exception as error:
-            expected = isinstance(explained(error, products[0]), Error)
-            _log.warning("%d merged products run apart: %r", len(runs), error, exc_info=not expected)
-            self.counters.add("failed_merges")
-            return False
-        if isinstance(outcome, Plan):
-            self._executor.release(outcome)
-            _log.debug("%d merged products run apart: together they are not small", len(runs))
-            self.counters.add("failed_merges")
-            return False
-        self.counters.add("merges")
-        self.counters.add("merged_products", len(runs))
-        for run, own in zip(runs, split(products, outcome), strict=True):
-            for name, target in (run.out or {}).items():
-                target[...] = own[name]
+            raise explained(error, together.product) from error.__cause__
+        if combined is None:
+            return None
+        together.ran_prepared(start, together.product)
+        for run in runs:
             run.adopt(together)
-            run.succeed({**(run.out or own)})
-        return True
+        results = split(products, combined)
+        for (_, out, _), own in zip(calls, results, strict=True):
+            for name, target in (out or {}).items():
+                target[...], own[name] = own[name], target
+        return results
+
+    def _settle(self, run: Run, outcome: Result | Exception | None) -> None:
+        """Ends a submitted run. Without an outcome, a thread goes on with it."""
+        if outcome is None:
+            return start_thread("tilemul-product", functools.partial(self._execute, run))
+        with self._lock:
+            self._submitted.discard(run)
+        return run.fail(outcome) if isinstance(outcome, Exception) else run.succeed(outcome)
+
+    def _execute(self, run: Run) -> None:
+        try:
+            result = self._executor.execute(run)
+        except Exception as error:
+            self._settle(run, error)
+        else:
+            self._settle(run, result)
+
+
+def _place_of(call: _Call) -> Place:
+    product = call[0]
+    return Place(
+        batch_key(product), max(inline_side(product).lines / MOST_ROWS, product.operations / SMALL_OPERATIONS)
+    )
 
 
 def _stopping() -> UnavailableError:

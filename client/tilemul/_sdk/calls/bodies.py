@@ -14,6 +14,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import replacing, report_notes
+from tilemul._contract.options import parse_options
 from tilemul._contract.wire import json_arrays, npy, query, raw, tensors
 from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply, encode_request
 from tilemul._http.channel import Reply
@@ -81,8 +82,8 @@ def post(
 
 def encode_product(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
     """The body that asks for `a @ b`."""
-    first, second, checked, file_options = arguments.to_multiply(a, b, options)
-    return encode_request(first, second, query.given(checked) | file_options.given())
+    first, second, given, file_options = arguments.to_multiply(a, b, options)
+    return encode_request(first, second, query.given(parse_options(given)) | file_options.given())
 
 
 def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:

@@ -25,7 +25,8 @@ from tilemul._sdk.calls.bodies import (
     report_header_notes,
     result_of,
 )
-from tilemul._sdk.operands import FilePath, OperandLike, Stored
+from tilemul._sdk.operands import OperandLike, Out, Stored
+from tilemul._sdk.result_arrays import ARRAYS, copy_into
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's
 # disk, and in return it reports progress and outlives a broken connection.
@@ -40,12 +41,14 @@ async def matmul(
     a: OperandLike,
     b: OperandLike,
     options: Mapping[str, Any],
-    out: FilePath | None,
+    out: Out | None,
     progress: bool,
 ) -> Any:
     """The result, which with `store_as` is a `MatrixRecord`."""
     store_as = options.get("store_as")
     arguments.expect_one_destination(store_as, out)
+    if isinstance(out, ARRAYS):
+        return copy_into(out, await matmul(channel, a, b, options, None, progress))
     body = await _encoded(channel, a, b, options)
     # A product that replaces its own operand must not run twice, and only a job remembers its key.
     replaces_operand = store_as is not None and any(isinstance(x, str) and x == store_as for x in (a, b))

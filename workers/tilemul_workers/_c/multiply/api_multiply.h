@@ -14,6 +14,7 @@ typedef struct tm_pool tm_pool;
 typedef struct {
     const void *values;
     int32_t by_row, by_column;
+    int64_t item_stride; /* in a stack, the bytes from one item's values to the next's */
 } tm_channel;
 
 typedef struct {
@@ -44,6 +45,12 @@ typedef struct {
     const float *head_bounds;
     int64_t lines, padded_lines;
 } tm_shard;
+
+/* A wide side that is read where it lies. Strides are in bytes. See dense.c. */
+typedef struct {
+    const char *values;
+    int64_t line_stride, depth_stride, item_stride;
+} tm_unpacked;
 
 /* One shard of posting lists. `_engine/postings.py` describes the parts, and each form has only some. */
 typedef struct {
@@ -110,10 +117,13 @@ typedef struct {
 typedef struct {
     const tm_kernel *kernel;
     uint32_t features;
-    int64_t depth;
+    int64_t rows, columns, depth;
+    int64_t items;         /* a stack of so many products of that size, whose results lie one under another */
+    int64_t most_threads;
+    int32_t may_run_alone; /* it is short, so it takes the calling thread rather than wait for a busy pool */
 
     const char *narrow; /* for a sparse side, its values */
-    int64_t narrow_stride;
+    int64_t narrow_stride, narrow_item_stride;
     int64_t depth_stride; /* 0 where it is contiguous, as it must be unless it needs no converting or padding */
     int32_t narrow_type;
     const int32_t *indices;
@@ -122,10 +132,12 @@ typedef struct {
     int64_t sparse_run_depth; /* how much of the dense side to keep in cache at a time; 0: prefetch instead */
 
     const tm_shard *shards;
+    tm_unpacked unpacked; /* in place of shards */
     int64_t panel_lines;
     int64_t turned_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */
     const tm_block *blocks;
     int64_t block_count;
+    int64_t cut_rows, cut_columns; /* the size that the blocks were cut for. They stretch to the job's own */
 
     tm_epilogue epilogue;
     int32_t transposed; /* the result, or each heap, runs along rows */
@@ -147,25 +159,26 @@ typedef struct {
     tm_scan *scan; /* or NULL */
 
     /* Sparse times sparse: `lists` take the place of shards and blocks. Without heaps, what passes the threshold is
-       written to `rows`, and counted as for `found`. */
+       written to `sparse_rows`, and counted as for `found`. */
     const tm_lists *lists;
-    int64_t list_count, most_threads, *scored;
-    tm_rows rows;
+    int64_t list_count, *scored;
+    tm_rows sparse_rows;
 } tm_job;
 
 const tm_kernel *tm_find_kernel(const char *name);
 tm_pool *tm_pool_new(int32_t threads);
 void tm_pool_free(tm_pool *pool);
 
-/* One call at a time for each pool. */
+/* Any thread may call it. Jobs take turns at the pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);
 
 /* Writes a finished job's heaps as rows, best first, and gives how many blanks they have. */
 int64_t tm_order_best(const tm_job *job, char *values, int64_t *indices);
 
-void tm_inverse_norms(const float *lines, int64_t count, int64_t depth, float *inverses);
+/* Both types are TM_FLOAT32 or TM_FLOAT64. */
+void tm_inverse_norms(const void *lines, int32_t type, int64_t count, int64_t depth, void *inverses, int32_t inverse_type);
 
-/* Copies a finished job's `rows`, first to last. */
+/* Copies a finished job's `sparse_rows`, first to last. */
 void tm_order_rows(const tm_job *job, int32_t *indices, char *values);
 
 /* Each entry's rest and signature, with terms ordered by `lengths`. `order` has room for the longest line. */

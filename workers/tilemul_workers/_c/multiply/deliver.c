@@ -35,14 +35,15 @@ static void copy_sums(const tm_thread *thread, const tm_block *block, int64_t by
 
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
-    const int32_t *line_sums = job->shards[block->shard].sums;
+    const int32_t *line_sums = thread->line_sums;
+    if (!job->unpacked.values && job->epilogue.row_zero) line_sums = job->shards[block->shard].sums + block->line;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
     int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), turns_sums = job->transposed && is_plain;
     if (is_plain && job->indptr && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
     char *staged = turns_sums ? thread->sums : thread->staged;
     int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
     for (int64_t row = 0; row < block->rows && !turns_sums; row++) {
-        tm_span span = {block->row + row, block->column, block->columns, line_sums ? line_sums + block->line : NULL};
+        tm_span span = {block->row + row, block->column, block->columns, line_sums};
         char *to = job->transposed ? staged + row * staged_stride
                    : job->heaps    ? staged
                                    : job->out + span.row * job->out_stride + span.column * bytes;

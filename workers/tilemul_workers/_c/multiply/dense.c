@@ -4,7 +4,10 @@
    Memory is read fastest as a few long streams. So the block's panels are cut into equal lanes, and a strip
    takes one panel from each:
 
-       panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6} */
+       panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6}
+
+   A wide side that is not cached arrives unpacked. Each block then packs its own lines into the private cache, a
+   slab of depth at a time. */
 #include "lookahead.h"
 #include "turned.h"
 
@@ -23,14 +26,36 @@ typedef struct {
 } panels;
 
 /* The block's first panel, at this depth. */
-static panels panels_at(const tm_job *job, const tm_block *block, int64_t depth) {
+static panels panels_at(const tm_thread *thread, const tm_block *block, int64_t depth) {
+    const tm_job *job = thread->job;
     const tm_kernel *kernel = job->kernel;
-    const tm_shard *shard = &job->shards[block->shard];
     int64_t slab = depth - depth % kernel->slab_depth;
     int64_t slab_depth = tm_round_up(tm_min(kernel->slab_depth, job->depth - slab), kernel->step_depth);
-    int64_t offset = slab * shard->padded_lines + block->line * slab_depth + (depth - slab) * kernel->panel_lines;
-    return (panels){shard->panels + offset * kernel->element_bytes,
+    const char *first = thread->panels;
+    if (!job->unpacked.values) {
+        const tm_shard *shard = &job->shards[block->shard];
+        first = shard->panels + (slab * shard->padded_lines + block->line * slab_depth) * kernel->element_bytes;
+    }
+    return (panels){first + (depth - slab) * kernel->panel_lines * kernel->element_bytes,
                     kernel->panel_lines * slab_depth * kernel->element_bytes};
+}
+
+/* Packs the slab that begins at this depth, of an unpacked side's lines in the block. */
+static void pack_slab(const tm_thread *thread, const tm_block *block, int64_t depth) {
+    const tm_job *job = thread->job;
+    const tm_unpacked *wide = &job->unpacked;
+    int64_t count = tm_min(job->kernel->slab_depth, job->depth - depth);
+    tm_pack_panels(job, thread->panels, panels_at(thread, block, depth).panel_bytes,
+                   wide->values + block->line * wide->line_stride + depth * wide->depth_stride, block->columns,
+                   wide->line_stride, count, wide->depth_stride);
+    if (!job->epilogue.row_zero) return;
+    const int8_t *step = (const int8_t *)thread->panels; /* 16 lines of 4 bytes */
+    for (int64_t first = 0; first < block->columns; first += 16) {
+        int32_t sums[TM_LINE] = {0}, *to = thread->line_sums + first;
+        for (int64_t at = 0; at < count; at += 4, step += TM_LINE)
+            for (int byte = 0; byte < TM_LINE; byte++) sums[byte] += step[byte];
+        for (int line = 0; line < 16; line++) to[line] += sums[4 * line] + sums[4 * line + 1] + sums[4 * line + 2] + sums[4 * line + 3];
+    }
 }
 
 static void prepare_rows(const tm_thread *thread, const tm_block *block, run run) {
@@ -104,8 +129,8 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     row_split split = {row_tiles, block->rows / row_tiles, block->rows % row_tiles, TM_NARROW_STRIDE(kernel->unit_bytes)};
     int64_t tile_panels = tiles->strip_panels[tm_ceil_div(block->rows, row_tiles) - 1];
 
-    panels packed = panels_at(job, block, run.depth);
-    panels next_run = run.depth + run.count < job->depth ? panels_at(job, block, run.depth + run.count) : packed;
+    panels packed = panels_at(thread, block, run.depth);
+    panels next_run = run.depth + run.count < job->depth ? panels_at(thread, block, run.depth + run.count) : packed;
     int64_t packed_steps = tm_ceil_div(run.count, kernel->step_depth), sum_bytes = tm_type_bytes(kernel->sums_type);
     int64_t run_bytes = packed_steps * kernel->step_depth * kernel->panel_lines * kernel->element_bytes;
     int64_t steps = packed_steps * kernel->step_depth / tiles->step_depth;
@@ -186,8 +211,10 @@ void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_kernel *bytes = job->kernel->unwidened;
     if (!job->depth) memset(thread->sums, 0, block->rows * thread->sums_stride);
+    if (job->unpacked.values && job->epilogue.row_zero) memset(thread->line_sums, 0, tm_round_up(block->columns, 16) * sizeof(int32_t));
     run run;
     for (int64_t depth = 0; depth < job->depth; depth += run.count) {
+        if (job->unpacked.values && depth % job->kernel->slab_depth == 0) pack_slab(thread, block, depth);
         if (bytes && depth % bytes->run_depth == 0 && add_run_of_bytes(thread, block, run = run_at(job, bytes, depth)))
             continue;
         run = run_at(job, job->kernel, depth);

@@ -1,5 +1,6 @@
 /* What the drivers, the per-family loops and the generated kernels share. Python sees none of it. */
 #pragma once
+#include <fenv.h>
 #include <math.h>
 
 #include "tilemul.h"
@@ -156,17 +157,31 @@ typedef struct {
     tm_excess *excess;
     int64_t *cursors;
     char *panels;         /* for lines that are packed as they are read */
+    int32_t *line_sums;   /* of those lines, for zero points */
     const char *upcoming; /* as many bytes as those panels have, to prefetch in their place */
 } tm_thread;
 
 extern const tm_kernel *const tm_kernels[];
 
+/* Another library may have set a thread to flush subnormals, or to round another way. */
+#if defined(__x86_64__)
+typedef unsigned tm_float_mode; /* saving the whole environment, with the x87's, takes as long as a tiny product */
+#else
+typedef fenv_t tm_float_mode;
+#endif
+tm_float_mode tm_enter_default_mode(void);
+void tm_restore_mode(tm_float_mode mode);
+
+/* Takes the pool's turn, until `tm_pool_leave`. Unless it `waits`, it gives 0 if another job has the turn. */
+int tm_pool_enter(tm_pool *pool, int waits);
+void tm_pool_leave(tm_pool *pool);
 void tm_pool_run(tm_pool *pool, int32_t threads, void (*work)(void *context, int32_t thread), void *context);
 int32_t tm_pool_threads(const tm_pool *pool);
 char *tm_pool_scratch(tm_pool *pool, size_t bytes);
 
 /* Takes a thread's buffers, for blocks up to this size, from its scratch. */
 tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t *next);
+tm_block tm_block_at(const tm_job *job, int64_t number);
 void tm_clear_zeros(const tm_thread *thread);
 int tm_is_ruled_out(const tm_job *job, const tm_block *block);
 
@@ -214,6 +229,19 @@ static inline void tm_copy_rows(const tm_job *job, char *to, int64_t to_stride, 
         .matrix = (char *)from, .rows = rows, .columns = columns, .row_stride = row_stride, .column_stride = column_stride,
         .tiles = to, .grid_rows = rows, .grid_columns = 1, .grid_row_stride = to_stride,
         .tile_rows = 1, .tile_columns = columns, .element_bytes = element_bytes, .features = job->features,
+    });
+}
+
+/* Packs lines of any strides into the kernel's panels, `panel_bytes` apart, and pads them with zeros. */
+static inline void tm_pack_panels(const tm_job *job, char *panels, int64_t panel_bytes, const char *lines, int64_t count,
+                                  int64_t line_stride, int64_t depth, int64_t depth_stride) {
+    const tm_kernel *kernel = job->kernel;
+    tm_pack(&(tm_layout){
+        .matrix = (char *)lines, .rows = count, .columns = depth, .row_stride = line_stride, .column_stride = depth_stride,
+        .tiles = panels, .grid_rows = tm_ceil_div(count, kernel->panel_lines), .grid_columns = tm_ceil_div(depth, kernel->step_depth),
+        .grid_row_stride = panel_bytes, .grid_column_stride = kernel->panel_lines * kernel->step_depth * kernel->element_bytes,
+        .tile_rows = kernel->panel_lines, .tile_columns = kernel->step_depth, .element_bytes = kernel->element_bytes,
+        .features = job->features,
     });
 }
 

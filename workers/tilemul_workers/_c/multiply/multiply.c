@@ -3,9 +3,13 @@
 
 #include "engine.h"
 
+#define COLUMN_UNIT 64 /* whole panels of any type */
+#define STEPS_PER_THREAD 8
+
 typedef struct {
     const tm_job *job;
     int64_t rows, columns; /* of the largest block, padded */
+    int64_t count, step;   /* the blocks of all items, and how many a thread takes at a time */
     char *scratch;
     uintptr_t thread_bytes;
     atomic_llong next_block;
@@ -33,7 +37,10 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
         thread.widened = tm_take(next, TM_MAX_STRIP_PANELS * TM_RUN * TM_LINE);
         thread.zeros = tm_take(next, thread.sums_stride);
         thread.excess = tm_take(next, kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
-        thread.panels = tm_take(next, job->turned_lines * tm_round_up(job->depth, kernel->step_depth) * kernel->element_bytes);
+        int64_t depth = tm_round_up(job->depth, kernel->step_depth);
+        int64_t packed = job->unpacked.values ? columns * tm_min(depth, kernel->slab_depth) : job->turned_lines * depth;
+        thread.panels = tm_take(next, packed * kernel->element_bytes);
+        thread.line_sums = tm_take(next, job->unpacked.values ? columns * sizeof(int32_t) : 0);
     }
     thread.sums = tm_take(next, rows * thread.sums_stride);
     thread.spare = tm_take(next, 2 * columns * sizeof(int64_t));
@@ -43,12 +50,34 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
     return thread;
 }
 
+/* Where an edge of a cut of `cut` lines falls among `lines`. */
+static int64_t stretched(int64_t edge, int64_t cut, int64_t lines, int64_t unit) {
+    return edge == cut ? lines : tm_min(lines, (edge * lines / cut + unit / 2) / unit * unit);
+}
+
+/* A block of the job's table, stretched to the job's size. It may have become empty. */
+tm_block tm_block_at(const tm_job *job, int64_t number) {
+    tm_block block = job->blocks[number];
+    if (job->rows != job->cut_rows) {
+        int64_t unit = job->kernel->tiles ? job->kernel->tiles->rows : 1;
+        int64_t stop = stretched(block.row + block.rows, job->cut_rows, job->rows, unit);
+        block.row = stretched(block.row, job->cut_rows, job->rows, unit), block.rows = stop - block.row;
+    }
+    if (job->columns != job->cut_columns) { /* only an unpacked side can differ */
+        int64_t stop = stretched(block.column + block.columns, job->cut_columns, job->columns, COLUMN_UNIT);
+        block.line = block.column = stretched(block.column, job->cut_columns, job->columns, COLUMN_UNIT);
+        block.columns = stop - block.column;
+    }
+    return block;
+}
+
 void tm_clear_zeros(const tm_thread *thread) {
     if (thread->zeros) memset(thread->zeros, 0, thread->sums_stride);
 }
 
-/* Whether every line of the result begins after this block, as below the diagonal. */
+/* Whether the block is empty, or every line of the result begins after it, as below the diagonal. */
 int tm_is_ruled_out(const tm_job *job, const tm_block *block) {
+    if (!block->rows || !block->columns) return 1;
     if (!job->mask.start || !job->heaps) return 0;
     int64_t first = job->transposed ? block->column : block->row, lines = job->transposed ? block->columns : block->rows;
     int64_t stop = job->transposed ? block->row + block->rows : block->column + block->columns;
@@ -63,35 +92,66 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
     return tm_deliver(thread, block);
 }
 
-static void work(void *context, int32_t index) {
-    shared *all = context;
-    const tm_job *job = all->job;
-    uintptr_t scratch = (uintptr_t)(all->scratch + index * all->thread_bytes);
-    tm_thread thread = tm_lay_out(job, all->rows, all->columns, &scratch);
-    tm_clear_zeros(&thread);
-    for (int64_t next; all->status == TM_DONE && !tm_is_too_full(job) && (next = all->next_block++) < job->block_count;) {
-        const tm_block *block = &job->blocks[next];
-        if (tm_is_ruled_out(job, block)) continue;
-        int32_t status = (job->kernel->band ? tm_multiply_band : multiply_block)(&thread, block);
-        if (status != TM_DONE) all->status = status;
-    }
+static void move_channel(tm_channel *channel, tm_channel first, int64_t item) {
+    if (first.values) channel->values = (const char *)first.values + item * first.item_stride;
 }
 
-int32_t tm_multiply(tm_pool *pool, const tm_job *job) {
+/* Makes a copy of a stack's job into the job of one of its items. */
+static void move_to_item(tm_job *own, const tm_job *stack, int64_t item) {
+    int64_t row = item * stack->rows;
+    own->narrow = stack->narrow + item * stack->narrow_item_stride;
+    own->unpacked.values = stack->unpacked.values + item * stack->unpacked.item_stride;
+    if (stack->heaps) own->heaps = stack->heaps + row * stack->k, own->locks = stack->locks + row;
+    else own->out = stack->out + row * stack->out_stride;
+    if (stack->epilogue.row_rest) own->epilogue.row_rest = stack->epilogue.row_rest + row;
+    move_channel(&own->epilogue.row_norm, stack->epilogue.row_norm, item);
+    move_channel(&own->epilogue.column_norm, stack->epilogue.column_norm, item);
+}
+
+static void work(void *context, int32_t index) {
+    shared *all = context;
+    tm_job job = *all->job;
+    uintptr_t scratch = (uintptr_t)(all->scratch + index * all->thread_bytes);
+    tm_thread thread = tm_lay_out(&job, all->rows, all->columns, &scratch);
+    tm_clear_zeros(&thread);
+    for (int64_t first; (first = atomic_fetch_add(&all->next_block, all->step)) < all->count;)
+        for (int64_t next = first; next < tm_min(first + all->step, all->count); next++) {
+            if (all->status != TM_DONE || tm_is_too_full(&job)) return;
+            if (job.items > 1) move_to_item(&job, all->job, next / job.block_count);
+            tm_block block = tm_block_at(&job, next % job.block_count);
+            if (tm_is_ruled_out(&job, &block)) continue;
+            int32_t status = (job.kernel->band ? tm_multiply_band : multiply_block)(&thread, &block);
+            if (status != TM_DONE) all->status = status;
+        }
+}
+
+static int32_t run_job(tm_pool *pool, const tm_job *job) {
     if (job->heaps) tm_start_heaps(job);
     if (job->lists) return tm_match_rows(pool, job);
     if (!job->block_count) return TM_DONE;
     if (job->scan) return tm_run_scan(pool, job);
-    shared all = {.job = job};
-    for (const tm_block *block = job->blocks; block < job->blocks + job->block_count; block++) {
-        if (block->rows > all.rows) all.rows = block->rows;
-        if (block->columns > all.columns) all.columns = block->columns;
+    shared all = {.job = job, .count = job->items * job->block_count};
+    for (int64_t number = 0; number < job->block_count; number++) {
+        tm_block block = tm_block_at(job, number);
+        all.rows = tm_max(all.rows, block.rows), all.columns = tm_max(all.columns, block.columns);
     }
     all.columns = tm_round_up(all.columns, job->panel_lines);
-    int32_t threads = tm_min(tm_pool_threads(pool), job->block_count);
+    int32_t threads = tm_min(tm_min(tm_pool_threads(pool), job->most_threads), all.count);
+    all.step = tm_max(1, job->items / (STEPS_PER_THREAD * threads));
     tm_lay_out(job, all.rows, all.columns, &all.thread_bytes);
     all.scratch = tm_pool_scratch(pool, threads * all.thread_bytes);
     if (!all.scratch) return TM_NO_MEMORY;
     tm_pool_run(pool, threads, work, &all);
     return all.status;
+}
+
+int32_t tm_multiply(tm_pool *pool, const tm_job *job) {
+    if (tm_pool_enter(pool, !job->may_run_alone)) {
+        int32_t status = run_job(pool, job);
+        return tm_pool_leave(pool), status;
+    }
+    tm_pool *alone = tm_pool_new(1);
+    if (!alone) return TM_NO_MEMORY;
+    int32_t status = run_job(alone, job);
+    return tm_pool_free(alone), status;
 }

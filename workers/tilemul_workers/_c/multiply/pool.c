@@ -1,5 +1,4 @@
 /* Native threads that sleep between jobs. The caller works too, and never waits for one that has not woken. */
-#include <fenv.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -14,6 +13,7 @@
 #define HUGE_PAGE_BYTES (2 << 20)
 
 struct tm_pool {
+    pthread_mutex_t turn; /* held for a whole job */
     pthread_mutex_t mutex;
     pthread_cond_t posted, finished;
     void (*work)(void *context, int32_t thread);
@@ -23,7 +23,7 @@ struct tm_pool {
     int closing;
     char *scratch;
     size_t scratch_bytes;
-    int32_t helper_count;
+    int32_t helper_count, wanted_helpers;
     pthread_t helpers[];
 };
 
@@ -37,13 +37,31 @@ static void spin_until(atomic_int *value, int wanted) {
     for (int64_t stop = now() + SPIN_NANOSECONDS; atomic_load(value) != wanted && now() < stop;) {}
 }
 
-/* Another library may have set this thread to flush subnormals or to round another way. */
-static void work_in_default_mode(void (*work)(void *, int32_t), void *context, int32_t thread) {
+#if defined(__x86_64__)
+#define DEFAULT_CONTROL 0x1f80 /* of MXCSR: round to nearest, keep subnormals, and mask every exception */
+
+tm_float_mode tm_enter_default_mode(void) {
+    tm_float_mode before = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(DEFAULT_CONTROL | (before & FE_ALL_EXCEPT));
+    return before;
+}
+
+void tm_restore_mode(tm_float_mode mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+tm_float_mode tm_enter_default_mode(void) {
     fenv_t before;
     fegetenv(&before);
     fesetenv(FE_DFL_ENV);
+    return before;
+}
+
+void tm_restore_mode(tm_float_mode mode) { fesetenv(&mode); }
+#endif
+
+static void work_in_default_mode(void (*work)(void *, int32_t), void *context, int32_t thread) {
+    tm_float_mode before = tm_enter_default_mode();
     work(context, thread);
-    fesetenv(&before);
+    tm_restore_mode(before);
 }
 
 static void *help(void *argument) {
@@ -75,15 +93,29 @@ tm_pool *tm_pool_new(int32_t threads) {
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->posted, NULL);
     pthread_cond_init(&pool->finished, NULL);
-    /* Helpers inherit a full mask, so that signals wake a thread that can act on them. */
+    pthread_mutex_init(&pool->turn, NULL);
+    pool->wanted_helpers = threads - 1;
+    return pool;
+}
+
+/* They inherit a full signal mask, so that signals wake a thread that can act on them. */
+static void start_helpers(tm_pool *pool) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (pool->helper_count < threads - 1 && !pthread_create(&pool->helpers[pool->helper_count], NULL, help, pool))
+    while (pool->helper_count < pool->wanted_helpers && !pthread_create(&pool->helpers[pool->helper_count], NULL, help, pool))
         pool->helper_count++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return pool;
+    pool->wanted_helpers = pool->helper_count;
 }
+
+int tm_pool_enter(tm_pool *pool, int waits) {
+    if ((waits ? pthread_mutex_lock : pthread_mutex_trylock)(&pool->turn)) return 0;
+    if (pool->helper_count < pool->wanted_helpers) start_helpers(pool);
+    return 1;
+}
+
+void tm_pool_leave(tm_pool *pool) { pthread_mutex_unlock(&pool->turn); }
 
 void tm_pool_free(tm_pool *pool) {
     pthread_mutex_lock(&pool->mutex);

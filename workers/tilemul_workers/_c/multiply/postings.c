@@ -145,18 +145,18 @@ static void write_row(tm_matcher *matcher) {
     const tm_job *job = matcher->job;
     int64_t count = matcher->row_count, bytes = tm_type_bytes(job->epilogue.out_type);
     int64_t start = __atomic_fetch_add(job->found_count, count, __ATOMIC_RELAXED);
-    job->rows.starts[matcher->row] = start, job->rows.counts[matcher->row] = count, matcher->row_count = 0;
+    job->sparse_rows.starts[matcher->row] = start, job->sparse_rows.counts[matcher->row] = count, matcher->row_count = 0;
     if (start + count > job->found_room) return;
-    memcpy(job->rows.indices + start, matcher->row_indices, count * sizeof(int32_t));
-    memcpy(job->rows.values + start * bytes, matcher->row_values, count * bytes);
+    memcpy(job->sparse_rows.indices + start, matcher->row_indices, count * sizeof(int32_t));
+    memcpy(job->sparse_rows.values + start * bytes, matcher->row_values, count * bytes);
 }
 
 void tm_order_rows(const tm_job *job, int32_t *indices, char *values) {
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
     for (int64_t row = 0; row < job->result_lines; row++) {
-        int64_t start = job->rows.starts[row], count = job->rows.counts[row];
-        memcpy(indices, job->rows.indices + start, count * sizeof *indices);
-        memcpy(values, job->rows.values + start * bytes, count * bytes);
+        int64_t start = job->sparse_rows.starts[row], count = job->sparse_rows.counts[row];
+        memcpy(indices, job->sparse_rows.indices + start, count * sizeof *indices);
+        memcpy(values, job->sparse_rows.values + start * bytes, count * bytes);
         indices += count, values += count * bytes;
     }
 }
@@ -200,7 +200,7 @@ static void work(void *context, int32_t index) {
         for (matcher.row = first; matcher.row < tm_min(first + all->rows_a_turn, job->result_lines); matcher.row++) {
             for (const tm_lists *lists = job->lists; lists < job->lists + job->list_count; lists++)
                 if (job->kernel->match(&matcher, lists)) return (void)(all->status = TM_OVERFLOW);
-            if (job->rows.starts) write_row(&matcher);
+            if (job->sparse_rows.starts) write_row(&matcher);
         }
     }
     __atomic_fetch_add(job->scored, matcher.scored, __ATOMIC_RELAXED);
@@ -212,7 +212,7 @@ int32_t tm_match_rows(tm_pool *pool, const tm_job *job) {
         all.longest_row = tm_max(all.longest_row, job->indptr[row + 1] - job->indptr[row]);
     for (const tm_lists *lists = job->lists; lists < job->lists + job->list_count; lists++) {
         all.shard_lines = tm_max(all.shard_lines, lists->line_count), all.keys = tm_max(all.keys, lists->key_count);
-        if (job->rows.starts) all.candidates += tm_min(lists->line_count, lists->posting_count);
+        if (job->sparse_rows.starts) all.candidates += tm_min(lists->line_count, lists->posting_count);
     }
     int32_t threads = tm_min(tm_pool_threads(pool), job->most_threads);
     all.rows_a_turn = tm_min(MAX_ROWS_A_TURN, 1 + job->result_lines / (16 * threads));

@@ -205,7 +205,7 @@ static void work(void *context, int32_t index) {
     lay_out(all, &own, &next);
     tm_clear_zeros(&own.bytes), tm_clear_zeros(&own.floats);
     for (int64_t number, row = -1; !tm_is_too_full(job) && (number = all->next_block++) < job->block_count;) {
-        tm_block block = job->blocks[number];
+        tm_block block = tm_block_at(job, number);
         if (tm_is_ruled_out(job, &block)) continue;
         if (block.row != row) {
             tm_finish_waiting(&own.candidates);
@@ -221,7 +221,7 @@ static void work(void *context, int32_t index) {
 
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
     shared all = {job, {.head_depth = job->scan->head_depth}};
-    for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, job->blocks[number].rows);
+    for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, tm_block_at(job, number).rows);
     int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;
     tm_choose_outliers(job, &all.queries);

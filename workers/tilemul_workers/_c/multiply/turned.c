@@ -64,14 +64,8 @@ static void pack_slab(const tm_job *job, slab part, prefetch *ahead, int64_t row
     int64_t step_bytes = kernel->panel_lines * kernel->step_depth * bytes, left = (part.depth - done) * part.count * bytes;
     if (!left) return;
     fetch(ahead, left - tm_tiles_share(left, rows));
-    tm_pack(&(tm_layout){
-        .matrix = (char *)part.lines + done * bytes, .rows = part.count, .columns = part.depth - done,
-        .row_stride = part.line_bytes, .column_stride = bytes,
-        .tiles = part.panels + done / kernel->step_depth * step_bytes,
-        .grid_rows = tm_ceil_div(part.count, kernel->panel_lines), .grid_columns = tm_ceil_div(part.depth - done, kernel->step_depth),
-        .grid_row_stride = part.panel_bytes, .grid_column_stride = step_bytes,
-        .tile_rows = kernel->panel_lines, .tile_columns = kernel->step_depth, .element_bytes = bytes, .features = job->features,
-    });
+    tm_pack_panels(job, part.panels + done / kernel->step_depth * step_bytes, part.panel_bytes, part.lines + done * bytes,
+                   part.count, part.line_bytes, part.depth - done, bytes);
 }
 
 void tm_turned_sums(const tm_thread *thread, const tm_block *block) {

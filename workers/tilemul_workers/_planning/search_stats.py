@@ -16,8 +16,8 @@ _MOST_MATRICES = 4096
 
 
 @dataclass(eq=False)
-class Searches:
-    """Those of one matrix in one form. A count that two threads spoil does no harm."""
+class SearchStats:
+    """Search counts for one packed matrix. A count that two threads spoil does no harm."""
 
     form: str
     count: float = 0
@@ -51,22 +51,22 @@ class SearchHistory:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[tuple[str | None, Hashable], Searches] = {}
+        self._known: dict[tuple[str | None, Hashable], SearchStats] = {}
 
-    def find(self, side: PackedSide, form: str) -> Searches | None:
-        view = form, side.item, side.transposed
+    def find(self, side: PackedSide, form: str) -> SearchStats | None:
+        view = form, side.side.item, side.side.transposed
         return next(filter(None, (self._known.get((id, view)) for id in side.ids)), None)
 
-    def of(self, side: PackedSide) -> Searches:
+    def of(self, side: PackedSide) -> SearchStats:
         """The record of a side that is scanned. It is new if there was none."""
-        searches = self.find(side, side.form) or Searches(side.form)
+        searches = self.find(side, side.form) or SearchStats(side.form)
         self.keep(side, side.ids[:1], searches)
         return searches
 
-    def keep(self, side: PackedSide, ids: Iterable[str | None], searches: Searches) -> None:
+    def keep(self, side: PackedSide, ids: Iterable[str | None], searches: SearchStats) -> None:
         with self._lock:
             for id in ids:
-                self._known[id, (side.form, side.item, side.transposed)] = searches
+                self._known[id, (side.form, side.side.item, side.side.transposed)] = searches
             while len(self._known) > _MOST_MATRICES:
                 del self._known[next(iter(self._known))]
 

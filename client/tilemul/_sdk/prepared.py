@@ -1,0 +1,95 @@
+"""What `prepare` gives: a product whose right operand and options are fixed."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.file_options import split_file_options
+from tilemul._contract.options import ARRAY_OPTIONS, parse_options, stored_references
+from tilemul._contract.records import MatrixRecord
+from tilemul._contract.wire.messages import FileBytes
+from tilemul._sdk import arguments
+from tilemul._sdk.backend import Backend
+from tilemul._sdk.calls import products
+from tilemul._sdk.matrix import AsyncMatrix, Matrix
+from tilemul._sdk.operands import OperandLike, Out, Stored
+
+
+async def fixed(backend: Backend, b: OperandLike, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The operand and options as they are now, and checked. Arrays are copied, and names become handles."""
+    _, content, plain, _ = arguments.to_multiply(np.empty(0), b, given)
+    if isinstance(content, FileBytes):
+        raise InvalidRequestError("prepare() takes a stored matrix or an array; put() the file first")
+    parsed = parse_options(split_file_options(plain)[1])
+    options = {**given, **{name: copy.deepcopy(getattr(parsed, name)) for name in (*ARRAY_OPTIONS, "clamp")}}
+    for name, reference in stored_references(parsed).items():
+        options[name] = Matrix(backend, await backend.find_matrix(reference))
+    if isinstance(b, str):
+        b = Matrix(backend, await backend.find_matrix(b))
+    elif not isinstance(b, Stored):
+        b = copy.deepcopy(content)
+    await _check(backend, b, options)
+    return b, {name: value for name, value in options.items() if value is not None}
+
+
+async def _check(backend: Backend, b: Any, options: Mapping[str, Any]) -> None:
+    """Raises unless the options suit a left operand of some type. Its own errors come with each call."""
+    if not b.shape:
+        raise InvalidRequestError("b is a single number; an operand needs at least one dimension")
+    depth, columns = (
+        (b.shape[0], 1) if len(b.shape) == 1 else b.shape[-2:][:: -1 if options.get("transpose_b") else 1]
+    )
+    by_row = ["a_zero_point", *(ARRAY_OPTIONS[:-2] if options.get("channel_axis") == 0 else ())]
+    rows = max(int(np.prod(np.shape(options[name]))) for name in by_row if name != "b_zero_point")
+    if options["exclude"] is not None:
+        rows = options["exclude"].shape[0]
+    elif options.get("pairs") not in (None, "all"):
+        rows = columns
+    errors = []
+    for dtype in [options["a_dtype"]] if options.get("a_dtype") else [b.dtype, "float32", "uint8"]:
+        probe = np.broadcast_to(np.zeros((), dtype), (rows, depth))
+        try:
+            await backend.explain(probe.T if options.get("transpose_a") else probe, b, options)
+        except InvalidRequestError as error:
+            errors.append(error)
+        else:
+            return
+    raise errors[0]
+
+
+class PreparedProduct:
+    """A product from `Client.prepare`. Call it with the left operand, from any thread.
+
+    layer = tm.prepare(w.T, bias=b, clamp=(0, None))
+    y = layer(x)
+    """
+
+    def __init__(self, backend: Backend, b: OperandLike, options: Mapping[str, Any]) -> None:
+        self._backend, self._b, self._options, self._multiply = backend, b, options, backend.bind(b, options)
+
+    def __call__(self, x: OperandLike, *, out: Out | None = None) -> Any:
+        """What `matmul(x, b, out=out, **options)` gives."""
+        result = self._multiply(x, out)
+        return Matrix(self._backend, result) if type(result) is MatrixRecord else result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._backend, self._b, self._options)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} against {self._b.shape} {self._b.dtype} with {sorted(self._options)}>"
+
+
+class AsyncPreparedProduct(PreparedProduct):
+    """`PreparedProduct` for an `AsyncClient`.
+
+    y = await layer(x)
+    """
+
+    async def __call__(self, x: OperandLike, *, out: Out | None = None) -> Any:
+        server = self._backend.server("AsyncClient")
+        return AsyncMatrix._if_stored(
+            server, await products.matmul(server, x, self._b, self._options, out, False)
+        )

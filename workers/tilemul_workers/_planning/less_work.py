@@ -1,0 +1,69 @@
+"""Rewrites a selection to need fewer scores: only the allowed columns, or each pair of lines once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul_workers._operands.dense import DenseSide
+from tilemul_workers._operands.side import Side
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.threshold import Threshold
+from tilemul_workers._planning.cost import gather_cost, listing_cost, scan_cost
+from tilemul_workers._planning.kernel_choice import suits_scan
+from tilemul_workers._product.product import Product
+
+_MIN_MIRRORED_LINES = 1024
+_MOST_GATHERED_SHARE = 0.5  # of a side that is not cached
+
+
+def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) -> Product:
+    """The same selection from fewer scores, if there is one. `is_cached` takes a content's id."""
+    kind, mask, a, b = product.output_kind, product.mask, product.a, product.b
+    allow = None if mask is None or mask.allow_of_row is not None else mask.allow[0]
+    if (
+        mask
+        and allow is not None
+        and not (b.is_sparse or product.batch)
+        and _should_gather(product, allow, is_cached)
+    ):
+        picked = np.flatnonzero(allow)
+        epilogue = product.epilogue.part(slice(None), picked)
+        return product.with_sides(a, b.narrowed_to(picked), product.shape, epilogue, mask.over(picked))
+    if isinstance(kind, Threshold) and a.lines >= _MIN_MIRRORED_LINES and _is_symmetric(product):
+        upper = Mask(start=np.arange(a.lines) + (mask is not None))
+        return dataclasses.replace(product, output_kind=dataclasses.replace(kind, mirrored=True), mask=upper)
+    return product
+
+
+def _should_gather(product: Product, allow: Array, is_cached: Callable[[str | None], bool]) -> bool:
+    """True if copying the allowed columns is cheaper than reading the cached matrix under the mask."""
+    rows, b, allowed = product.a.lines, product.b, int(np.count_nonzero(allow))
+    if not b.is_reused:
+        return allowed < _MOST_GATHERED_SHARE * b.lines
+    gathering = gather_cost(rows) * allowed
+    if gathering >= scan_cost(rows) * b.lines:
+        return False
+    can_list = suits_scan(b.matrix.dtype, b.lines, b.depth, product.output_kind.kept(b.lines))
+    return gathering < listing_cost(rows, allowed, b.lines) or not (can_list and is_cached(_largest_id(b)))
+
+
+def _largest_id(side: Side[Any]) -> str | None:
+    return max(side.segments, key=lambda segment: segment.lines).operand.stored_id
+
+
+def _is_symmetric(product: Product) -> bool:
+    """Whether swapping a score's row and column leaves its bits as they are, and leaves it allowed."""
+    a, b, mask = product.a, product.b, product.mask
+    if mask and (mask.skip is None or mask.exclude is not None or any(x is not None for x in mask.allow)):
+        return False
+    if not (isinstance(a, DenseSide) and isinstance(b, DenseSide)):
+        return False
+    steps = [*product.epilogue.channels().values(), a.zero_point, b.zero_point]
+    return (
+        a.dense.__array_interface__ == b.dense.__array_interface__
+        and np.array_equal(np.asarray(a.zero_point), np.asarray(b.zero_point))
+        and all(step is None or step.size == 1 for step in steps)
+    )
