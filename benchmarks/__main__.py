@@ -14,20 +14,21 @@ from benchmarks import (
     library,
     narrow,
     overhead,
-    release,
+    prepared,
     searching,
     selecting,
     service,
     sparse_pairs,
+    sweep,
     tables,
-    transport,
 )
 from benchmarks.hardware import description
 
 GROUPS = {
+    "prepared": prepared,
+    "sweep": sweep,
     "library": library,
     "crowds": crowds,
-    "releases": release,
     "engine": engine,
     "narrow": narrow,
     "searching": searching,
@@ -38,7 +39,6 @@ GROUPS = {
     "collections": collection,
     "cliffs": cliffs,
     "text": tables,
-    "sdk": transport,
     "json": large_json,
 }
 _SETTINGS = {"haswell": {"OPENBLAS_CORETYPE": "Haswell"}}  # OpenBLAS picks its kernel as it loads

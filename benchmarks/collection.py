@@ -5,11 +5,9 @@ import contextlib
 import itertools
 import math
 import sqlite3
-import statistics
 import tempfile
 import time
-import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +15,8 @@ import numpy as np
 import psutil
 
 import tilemul
-from benchmarks import real_data, vector_stores
-from benchmarks.harness import Outcome, heading, race, row, shown
+from benchmarks import load, real_data, vector_stores
+from benchmarks.harness import Outcome, heading, outcome_of, race, row, seconds_of, shown
 from benchmarks.vector_stores import K
 from tilemul._contract.wire import collection_requests, messages
 from tilemul._contract.wire.raw import Body
@@ -61,17 +59,18 @@ def _labels(rows: int) -> tuple[list[str], list[dict]]:
 
 
 def _settle(docs: tilemul.Collection) -> None:
-    """Wait until the server has finished what it does in the background."""
-    processes = psutil.Process().children()
+    """Wait until the server, or the library, has finished what it does in the background."""
+    processes = [psutil.Process(), *psutil.Process().children()]
     for _ in range(75):
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(0.8)  # the server waits half a second between some steps
         if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.05:
             return
-    print(f"\nThe server was still busy with {docs.name} after a minute.\n")
+    print(f"\nWork on {docs.name} was still going on after a minute.\n")
 
 
-def _loaded(tm: tilemul.Client, name: str, vectors: np.ndarray) -> tilemul.Collection:
+def loaded(tm: tilemul.Client, name: str, vectors: np.ndarray) -> tilemul.Collection:
+    """A new collection of these vectors, searched until it is warm. Row n has the id `rn`."""
     docs = tm.create_collection(name, vectors.shape[1])
     ids, metadata = _labels(len(vectors))
     docs.upsert(ids, vectors, metadata)
@@ -90,21 +89,10 @@ def _in_turn(search: Callable, queries: np.ndarray, *arguments: object) -> Calla
     return lambda: search(next(turns), *arguments)
 
 
-def _seconds(call: Callable, *arguments: object) -> float:
-    start = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - start
-
-
-def _outcome(ours: list[float], peer: str, theirs: list[float]) -> Outcome:
-    ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
-    return Outcome(statistics.median(ours), peer, statistics.median(theirs), ratios)
-
-
 def one_row(server: Server) -> None:
     heading("Collections: one row written, and the search after it")
     tm, (corpus, queries) = server.tm, _corpus(100_000)
-    sizes = {rows: _loaded(tm, f"rows{rows}", corpus[:rows]) for rows in (10_000, 100_000)}
+    sizes = {rows: loaded(tm, f"rows{rows}", corpus[:rows]) for rows in (10_000, 100_000)}
     database = sqlite3.connect(server.folder / "bare.sqlite", isolation_level=None)
     database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE rows(vector)")
 
@@ -115,18 +103,18 @@ def one_row(server: Server) -> None:
     def medians(docs: tilemul.Collection, turn: int) -> np.ndarray:
         times = []
         for n, query in enumerate(queries[turn::_ROUNDS]):
-            upsert = _seconds(docs.upsert, [f"new{turn}.{n}"], query[None], [{"bucket": 0}])
-            times.append([upsert, *(_seconds(call, query) for call in (docs.search, docs.search, bare))])
+            upsert = seconds_of(docs.upsert, [f"new{turn}.{n}"], query[None], [{"bucket": 0}])
+            times.append([upsert, *(seconds_of(call, query) for call in (docs.search, docs.search, bare))])
         assert docs.search(query).ids[0] == f"new{turn}.{n}"
         return np.median(times, axis=0)
 
     rounds = np.array([[medians(docs, turn) for docs in sizes.values()] for turn in range(_ROUNDS)])
     (small_upsert, small_after, small_again, _), (upsert, after, again, floor) = rounds.transpose(1, 2, 0)
-    row("upsert at 100,000 rows", _outcome(upsert, "at 10,000 rows", small_upsert), round(1 / 1.3, 2))
-    row("upsert at 100,000 rows", _outcome(upsert, "a synced commit and an empty request", floor), 0.33)
-    row("the search after it", _outcome(after, "at 10,000 rows", small_after), round(1 / 1.3, 2))
-    row("the search after it", _outcome(after, "the same search again", again), None)
-    row("that search at 10,000 rows", _outcome(small_after, "the same search again", small_again), None)
+    row("upsert at 100,000 rows", outcome_of(upsert, "at 10,000 rows", small_upsert), round(1 / 1.3, 2))
+    row("upsert at 100,000 rows", outcome_of(upsert, "a synced commit and an empty request", floor), 0.33)
+    row("the search after it", outcome_of(after, "at 10,000 rows", small_after), round(1 / 1.3, 2))
+    row("the search after it", outcome_of(after, "the same search again", again), None)
+    row("that search at 10,000 rows", outcome_of(small_after, "the same search again", small_again), None)
 
 
 def loading(server: Server) -> None:
@@ -136,19 +124,19 @@ def loading(server: Server) -> None:
     for _ in range(3):
         corpus[:, 0] += 1e-3  # content that the server has would not be sent or written
         docs = tm.create_collection("loaded", corpus.shape[1])
-        theirs.append(_seconds(tm.put, corpus, "plain"))
+        theirs.append(seconds_of(tm.put, corpus, "plain"))
         tm.delete("plain")
-        ours.append(_seconds(docs.upsert, ids, corpus, metadata))
+        ours.append(seconds_of(docs.upsert, ids, corpus, metadata))
         assert docs.count() == len(ids)
         docs.drop()
         _settle(docs)
-    row("200,000 x 384 with metadata", _outcome(ours, "`put`", theirs), 0.25)
+    row("200,000 x 384 with metadata", outcome_of(ours, "`put`", theirs), 0.25)
 
 
 def scattered(server: Server) -> None:
     heading("Collections: search after 10,000 scattered writes, a quarter of them deletes")
     tm, (corpus, queries) = server.tm, _corpus()
-    docs, rng = _loaded(tm, "scattered", corpus[:100_000]), np.random.default_rng(2)
+    docs, rng = loaded(tm, "scattered", corpus[:100_000]), np.random.default_rng(2)
     for n, (at, vector) in enumerate(zip(rng.integers(0, 100_000, 10_000), corpus[100_000:], strict=False)):
         if n % 4:
             docs.upsert([f"r{at}"], vector[None], [{"bucket": n % 100}])
@@ -188,7 +176,7 @@ def _against_the_fastest(
         assert set(search(queries[0], bound)) == expected, name
         seconds[name] = time.perf_counter() - start
         if seconds[name] < 0.5:
-            seconds[name] = min(_seconds(search, query, bound) for query in queries[1:3])
+            seconds[name] = min(seconds_of(search, query, bound) for query in queries[1:3])
     near = [name for name in stores if seconds[name] < 2 * min(seconds.values())]
     peers = {name: _in_turn(stores[name], queries, bound) for name in near}
     row(_case(bound), race(_in_turn(ours, queries, bound), peers, _ROUNDS, 0.15), goal)
@@ -198,7 +186,7 @@ def rivals(server: Server) -> None:
     heading("Collections: one query in 100,000 rows, against exact stores in the caller's process")
     corpus, _ = _corpus(100_000)
     ours, given = (
-        _positions(_loaded(server.tm, "rivals", corpus)),
+        _positions(loaded(server.tm, "rivals", corpus)),
         (corpus, _buckets(len(corpus)), server.folder),
     )
     stores = {"FAISS": vector_stores.faiss_bitmap(*given)}
@@ -216,7 +204,7 @@ def rivals(server: Server) -> None:
 def chroma(server: Server) -> None:
     heading("Collections: one query in 100,000 rows, against Chroma, which is approximate")
     corpus, queries = _corpus(100_000)
-    ours = _positions(_loaded(server.tm, "chroma", corpus))
+    ours = _positions(loaded(server.tm, "chroma", corpus))
     theirs = vector_stores.chroma(corpus, _buckets(len(corpus)), server.folder)
     for bound in (1, 10, None):
         recall = np.mean([len({*theirs(query, bound)} & {*ours(query, bound)}) for query in queries[:32]]) / K
@@ -225,39 +213,28 @@ def chroma(server: Server) -> None:
         row(f"{_case(bound)}; its recall is {recall:.3f}", outcome, None)
 
 
-async def _post_for_a_while(url: str, path: str, bodies: list[Body], pace_seconds: float = 0) -> list[float]:
-    """Each request's time, on one connection. The requests are ready, so the client takes little CPU."""
-    address = urllib.parse.urlsplit(url)
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    head = f"POST /v1/{path} HTTP/1.1\r\nHost: localhost\r\nAccept: application/x-safetensors\r\n"
-    ready = [f"{head}Content-Length: {body.nbytes}\r\n\r\n".encode() + bytes(body) for body in bodies]
-    times, began = [], time.perf_counter()
-    while (start := time.perf_counter()) < began + _CROWD_SECONDS:
-        writer.write(ready[len(times) % len(ready)])
-        reply = (await reader.readuntil(b"\r\n\r\n")).lower()
-        assert reply.startswith(b"http/1.1 200"), reply
-        await reader.readexactly(int(reply.partition(b"content-length:")[2].partition(b"\r")[0]))
-        times.append(time.perf_counter() - start)
-        if pace_seconds:
-            await asyncio.sleep(began + len(times) * pace_seconds - time.perf_counter())
-    writer.close()
-    return times
+def race_filtered_crowd(tm: tilemul.Client, corpus: np.ndarray, queries: np.ndarray) -> tuple[Outcome, str]:
+    """Races filtered searches, beside a writer, against unfiltered `topk`, on the first 100,000 rows.
 
-
-def crowd(server: Server) -> None:
-    heading(f"Collections: {_CONNECTIONS} connections, 100,000 rows; the time is for each search")
-    tm, (corpus, queries) = server.tm, _corpus()
-    docs, options = _loaded(tm, "crowd", corpus[:100_000]), {"top_k": K, "metric": "cosine"}
-    stored = tm.put(corpus[:100_000], "plain")
-    for query in queries[:_WARMING_SEARCHES]:
-        tm.topk(query, stored.T, K, metric="cosine")
+    The writer adds the other rows. The text gives its rate, and each side's latencies.
+    """
+    rows, options = corpus[:100_000], {"top_k": K, "metric": "cosine", "transpose_b": True}
+    docs, stored = loaded(tm, "crowd", rows), tm.put(rows, "plain")
+    for number, query in enumerate(queries[:_WARMING_SEARCHES]):
+        bound = 3 * (number % _CONNECTIONS + 1)
+        tm.matmul(query, stored, **options)
+        best = tm.matmul(query, stored, allow=_buckets(len(rows)) < bound, **options)[1]
+        assert _positions(docs)(query, bound) == best.tolist()
     _settle(docs)
-    shares, fresh = np.split(queries, _CONNECTIONS), iter(enumerate(corpus[100_000:]))
+    shares, fresh = np.split(queries, _CONNECTIONS), iter(enumerate(corpus[len(rows) :]))
+
+    def post(path: str, bodies: Iterable[Body], pace_seconds: float = 0) -> Awaitable[list[float]]:
+        requests = [load.request(path, bytes(body)) for body in bodies]
+        return load.post_for(_CROWD_SECONDS, tm.url, requests, pace_seconds)
 
     async def plain() -> list[list[float]]:
-        asked = options | {"transpose_b": True}
-        bodies = ([messages.encode_request(query, "plain", asked) for query in share] for share in shares)
-        return await asyncio.gather(*(_post_for_a_while(tm.url, "matmul", each) for each in bodies))
+        bodies = ([messages.encode_request(query, "plain", options) for query in share] for share in shares)
+        return await asyncio.gather(*(post("matmul", each) for each in bodies))
 
     async def filtered() -> list[list[float]]:
         """Filters match 3% to 96% of the rows. Ten writers add ten rows a second each, one at a time."""
@@ -266,22 +243,30 @@ def crowd(server: Server) -> None:
             bodies = [
                 collection_requests.encode({"where": _below(3 * number)}, queries=each) for each in share
             ]
-            posts.append(_post_for_a_while(tm.url, "collections/crowd/search", bodies))
+            posts.append(post("collections/crowd/search", bodies))
         for _ in range(10):
-            rows = itertools.islice(fresh, 11 * _CROWD_SECONDS)
+            added = itertools.islice(fresh, 11 * _CROWD_SECONDS)
             bodies = [
-                collection_requests.encode_upsert([n], each[None], [b'{"bucket":0}']) for n, each in rows
+                collection_requests.encode_upsert([n], each[None], [b'{"bucket":0}']) for n, each in added
             ]
-            posts.append(_post_for_a_while(tm.url, "collections/crowd/upsert", bodies, pace_seconds=0.1))
+            posts.append(post("collections/crowd/upsert", bodies, pace_seconds=0.1))
         return (await asyncio.gather(*posts))[:_CONNECTIONS]
 
-    rounds = [[np.concatenate(asyncio.run(side())) for side in (filtered, plain)] for _ in range(3)]
-    ours, theirs = ([_CROWD_SECONDS / len(times) for times in side] for side in zip(*rounds, strict=True))
-    row("each with its own filter, and a writer", _outcome(ours, "unfiltered `topk`", theirs), 0.6)
-    print(f"\nThe writer added {(docs.count() - 100_000) / len(rounds) / _CROWD_SECONDS:.0f} rows a second.")
-    for name, side in zip(("Filtered search", "`topk`"), zip(*rounds, strict=True), strict=True):
+    rounds = [[np.concatenate(asyncio.run(side())) for side in (filtered, plain)] for _ in range(_ROUNDS)]
+    sides = list(zip(*rounds, strict=True))
+    ours, theirs = ([times.mean() / _CONNECTIONS for times in side] for side in sides)
+    text = f"{(docs.count() - len(rows)) / _ROUNDS / _CROWD_SECONDS:.0f} rows a second arrived"
+    for name, side in zip(("filtered", "`topk`"), sides, strict=True):
         p50, p99 = np.percentile(np.concatenate(side), [50, 99])
-        print(f"{name}: p50 {shown(p50)}, p99 {shown(p99)}.")
+        text += f"; {name} p50 {shown(p50)}, p99 {shown(p99)}"
+    return outcome_of(ours, "unfiltered `topk`", theirs), text
+
+
+def crowd(server: Server) -> None:
+    heading(f"Collections: {_CONNECTIONS} connections, 100,000 rows; the time is for each search")
+    outcome, text = race_filtered_crowd(server.tm, *_corpus())
+    row("each with its own filter, and a writer", outcome, 0.6)
+    print(f"\n{text}.")
 
 
 def _verdict(value: float, limit: float) -> str:
@@ -307,13 +292,13 @@ def footprint(server: Server) -> None:
         return memory.rss - memory.shared
 
     before = own_bytes()
-    _loaded(tm, "warm", corpus[-20_000:])
+    loaded(tm, "warm", corpus[-20_000:])
     print(
         f"A collection of 20,000 rows costs a new server {(own_bytes() - before) / 2**20:.0f} MiB, with the "
         "scan's buffers and those of BLAS, which all later ones share."
     )
     for name in ("first", "second"):
-        before, docs = own_bytes(), _loaded(tm, name, corpus)
+        before, docs = own_bytes(), loaded(tm, name, corpus)
         for bound, query in enumerate(queries[:100]):
             docs.search(query, where=_below(bound))
         _settle(docs)
@@ -323,7 +308,7 @@ def footprint(server: Server) -> None:
         docs.drop()
 
     rows, rng = 50_000, np.random.default_rng(3)
-    docs, (ids, metadata) = _loaded(tm, "disk", corpus[:rows]), _labels(rows)
+    docs, (ids, metadata) = loaded(tm, "disk", corpus[:rows]), _labels(rows)
     live_bytes, peak_bytes = corpus[:rows].nbytes + len(str(ids) + str(metadata)), 0
     for turn in range(1, 11):
         for part in np.split(rng.permutation(rows), 25):

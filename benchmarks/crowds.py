@@ -1,45 +1,60 @@
 """What a request costs the server in CPU time as the queue grows, and as k grows."""
 
 import asyncio
-import io
+import contextlib
 import time
 
 import numpy as np
 import psutil
 
 import tilemul
-from benchmarks.harness import normal, shown
+from benchmarks import load
+from benchmarks.harness import check, normal, shown
+from tilemul._contract.wire import messages
 
-_REQUESTS = 6000
+_REQUESTS = 4000
+
+
+def cpu_seconds_a_request(tm: tilemul.Client, connections: int) -> float:
+    """The server's CPU time for a 1 x 64 x 64, among connections that each have their own bias and clamp.
+
+    Connecting is left out. Each connection's last reply is checked.
+    """
+    x, weights, biases = normal(1, 64), normal(64, 64), normal(connections, 64, seed=1)
+    tm.put(weights, "crowd")
+    lows = (-1 - np.arange(connections) / connections).tolist()
+    bodies = [
+        messages.encode_request(x, "crowd", {"bias": bias, "clamp": (low, None)})
+        for bias, low in zip(biases, lows, strict=True)
+    ]
+    requests, turns = [load.request("matmul", bytes(body)) for body in bodies], _REQUESTS // connections
+
+    async def ask(connection: load.Connection, request: bytes) -> bytes:
+        return [await connection.post(request) for _ in range(turns)][-1]
+
+    async def crowd() -> tuple[float, list[bytes]]:
+        async with contextlib.AsyncExitStack() as stack:
+            opened = [await stack.enter_async_context(load.connect(tm.url)) for _ in requests]
+            await asyncio.gather(*map(load.Connection.post, opened, requests))
+            before = _server_seconds()
+            replies = await asyncio.gather(*map(ask, opened, requests))
+            return _server_seconds() - before, replies
+
+    seconds, replies = asyncio.run(crowd())
+    for reply, bias, low in zip(replies, biases, lows, strict=True):
+        check(messages.decode_reply(reply)["result"], np.maximum(x @ weights + bias, low))
+    return seconds / (turns * connections)
 
 
 def _server_seconds() -> float:
     return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
-async def _crowd(port: int, connections: int) -> None:
-    np.save(body := io.BytesIO(), normal(1, 64))
-
-    async def ask(bias: int) -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        head = f"POST /v1/matmul?b=crowd&bias={bias} HTTP/1.1\r\nHost: localhost\r\n"
-        for _ in range(_REQUESTS // connections):
-            writer.write(f"{head}Content-Length: {body.tell()}\r\n\r\n".encode() + body.getvalue())
-            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
-            await reader.readexactly(body.tell())
-        writer.close()
-
-    await asyncio.gather(*map(ask, range(connections)))
-
-
 def queue(tm: tilemul.Client) -> None:
-    print("\n## 1 x 64 x 64, each connection with its own bias")
+    print("\n## 1 x 64 x 64, each connection with its own bias and clamp")
     print("\n| connections | server's CPU a request |\n|---|---|")
-    tm.put(normal(64, 64), "crowd")
     for connections in (10, 200, 1000):
-        before = _server_seconds()
-        asyncio.run(_crowd(int(tm.url.rpartition(":")[2]), connections))
-        print(f"| {connections:,} | {shown((_server_seconds() - before) / _REQUESTS)} |", flush=True)
+        print(f"| {connections:,} | {shown(cpu_seconds_a_request(tm, connections))} |", flush=True)
 
 
 def large_k(tm: tilemul.Client) -> None:

@@ -1,20 +1,31 @@
 """Times rivals in turn within one run, since only such ratios mean anything on a noisy machine."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 
-from benchmarks.hardware import limits
+import tilemul
+from benchmarks.hardware import THREADS, limits
 
 Call = Callable[[], object]
 
 ROUNDS = 7
 _BURST_SECONDS = 0.25
+
+
+@contextlib.contextmanager
+def embedded_at_equal_threads() -> Iterator[tilemul.Embedded]:
+    """An embedded client, with NumPy's BLAS on as many threads, whatever the environment says."""
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(THREADS), tilemul.embedded(THREADS) as tm:
+        yield tm
 
 
 def wait_until_idle() -> None:
@@ -24,6 +35,12 @@ def wait_until_idle() -> None:
         time.sleep(0.004)
         runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
         quiet = quiet + 1 if runnable == 1 else 0
+
+
+def seconds_of(call: Callable, *arguments: object) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
 
 
 def _burst(call: Call, seconds: float) -> float:
@@ -47,6 +64,12 @@ class Outcome:
         return statistics.median(self.ratios)
 
 
+def outcome_of(ours: Sequence[float], peer: str, theirs: Sequence[float]) -> Outcome:
+    """An outcome from each side's seconds in each round."""
+    ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+    return Outcome(statistics.median(ours), peer, statistics.median(theirs), ratios)
+
+
 def race(
     ours: Call, peers: Mapping[str, Call], rounds: int = ROUNDS, burst: float = _BURST_SECONDS
 ) -> Outcome:
@@ -56,10 +79,8 @@ def race(
     for _ in range(rounds):
         for name, call in sides.items():
             times[name].append(_burst(call, burst))
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    best = min(peers, key=medians.__getitem__)
-    ratios = [theirs / own for own, theirs in zip(times["ours"], times[best], strict=True)]
-    return Outcome(medians["ours"], best, medians[best], ratios)
+    best = min(peers, key=lambda name: statistics.median(times[name]))
+    return outcome_of(times["ours"], best, times[best])
 
 
 def check(result: object, expected: object, tolerance: float = 1e-4) -> None:
@@ -71,6 +92,8 @@ def check(result: object, expected: object, tolerance: float = 1e-4) -> None:
 
 
 def shown(seconds: float) -> str:
+    if seconds < 1e-4:
+        return f"{seconds * 1e6:.3g} µs"
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 

@@ -1,4 +1,4 @@
-"""Seeded sparse matrices, such as solvers and graph programs have. `release_cases.py` runs this too."""
+"""Seeded sparse matrices, such as solvers and graph programs have."""
 
 import numpy as np
 import scipy.sparse
