@@ -18,8 +18,8 @@ import tilemul
 from benchmarks import load, real_data, vector_stores
 from benchmarks.harness import Outcome, heading, outcome_of, race, row, seconds_of, shown
 from benchmarks.vector_stores import K
+from tilemul._contract.raw import Body
 from tilemul._contract.wire import collection_requests, messages
-from tilemul._contract.wire.raw import Body
 from tilemul._http.transport import Request, finish
 
 _QUERIES = 256

@@ -82,12 +82,19 @@ def test_a_worker_that_imports_the_engine_loads_no_planner_store_or_reader():
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_no_folders_of_a_package_import_each_other_even_by_way_of_others(imports, source):
-    """A module beside the folders counts as one, and a folder within a folder as part of it."""
-    package, graph = Path(source).name, {}
+    """A folder within a folder counts as one of its own, and so does a module beside the top folders."""
+    top, graph = (ROOT / source).parent, {}
+
+    def folder_of(parts):
+        depth = max(depth for depth in range(len(parts) + 1) if top.joinpath(*parts[:depth]).is_dir())
+        return ".".join(parts[: max(depth, 2)])
+
     for path, names in imports.items():
         if path.startswith(source + "/") and path != source + "/__init__.py":
-            own = Path(Path(path).relative_to(source).parts[0]).stem
-            others = {name.split(".")[1] for name in names if name.startswith(package + ".")}
+            own = folder_of(Path(path).with_suffix("").parts[1:])
+            others = {
+                folder_of(name.split(".")) for name in names if name.startswith(Path(source).name + ".")
+            }
             graph.setdefault(own, set()).update(others - {own})
     assert len(graph) > 4
     graphlib.TopologicalSorter(graph).prepare()  # raises, and names the cycle

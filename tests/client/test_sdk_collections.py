@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 
 import tilemul
 from tests.client.relay import Fault
-from tilemul._sdk import collection_calls
 
 VECTORS = np.array([[1, 0], [3, 4], [0, 2], [-1, 0]], np.float32)
 IDS = ["a", 1, "1", -(2**63)]
@@ -119,8 +118,8 @@ def test_any_amount_goes_in_batches(docs, monkeypatch):
         return upsert(name, ids, *rest)
 
     monkeypatch.setattr(docs._backend, "upsert", counted)
-    monkeypatch.setattr(collection_calls, "BATCH_BYTES", 50)
-    monkeypatch.setattr(collection_calls, "MAX_CALL_ROWS", 4)
+    monkeypatch.setattr("tilemul._sdk.collection.BATCH_BYTES", 50)
+    monkeypatch.setattr("tilemul._sdk.collection.MAX_CALL_ROWS", 4)
     ids, vectors = list(range(10, 20)), np.arange(20, dtype=np.float32).reshape(10, 2)
     docs.upsert(ids, vectors, [{"text": "x" * 30}] + [None] * 9, batch_rows=4)
     assert sizes == [1, 4, 4, 1]

@@ -368,7 +368,7 @@ def test_waiting_outlasts_dropped_syns(connect, server, whole_numbers, monkeypat
     ],
 )
 def test_nothing_holds_a_wait_past_its_timeout(relayed, relay, tm, whole_numbers, faults, monkeypatch):
-    monkeypatch.setattr("tilemul._sdk.calls.jobs._LAST_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr("tilemul._sdk.remote_jobs._LAST_LOOK_SECONDS", 0.2)
     a = whole_numbers(3, 3)
     job = relayed.submit(a, a)
     tm.job(job.id).result()

@@ -9,12 +9,14 @@ import safetensors.numpy
 import scipy.sparse
 from blake3 import blake3
 
+from tilemul._contract import json_arrays, raw
 from tilemul._contract.content_id import content_id
 from tilemul._contract.dtypes import BFLOAT16, DTYPES
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import parse_options
 from tilemul._contract.sparse import canonical, to_scipy
-from tilemul._contract.wire import json_arrays, json_writer, messages, npy, query, raw, tensors
+from tilemul._contract.wire import json_writer, messages, npy, query, tensors
 
 SHAPES = [(), (0,), (5,), (3, 4), (2, 0, 3), (2, 3, 4)]
 
@@ -198,7 +200,7 @@ def test_an_array_on_both_sides_travels_once_and_uncopied():
 
 
 def test_a_file_travels_unread():
-    file = messages.FileBytes(np.frombuffer(b"1,2\n3,4\n", np.uint8))
+    file = FileBytes(np.frombuffer(b"1,2\n3,4\n", np.uint8))
     body, request = sent(file, file)
     assert len(body.arrays) == 1
     assert request.a.data.tobytes() == request.b.data.tobytes() == b"1,2\n3,4\n"

@@ -10,9 +10,10 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._contract.wire.messages import WireOperand
 from tilemul_workers._collections.catalogue import Collections
 from tilemul_workers._collections.context import Context
 from tilemul_workers._operands.operand import Operand

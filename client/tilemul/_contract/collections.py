@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, is_float
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.json_arrays import nests_deeper
-from tilemul._contract.wire.long_json import LongList, LongObject
+from tilemul._contract.json_arrays import nests_deeper
+from tilemul._contract.long_json import LongList, LongObject
 
 MAX_DIM = 65_536
 MAX_ID_BYTES = 4096  # as UTF-8

@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire.raw import chunks
+from tilemul._contract.raw import chunks
 
 _VERSION_TAG = "tilemul-1"
 

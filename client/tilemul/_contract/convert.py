@@ -15,8 +15,8 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.json_arrays import EXACT_BELOW, LargeNumber
-from tilemul._contract.wire.raw import Allocate, blocks
+from tilemul._contract.json_arrays import EXACT_BELOW, LargeNumber
+from tilemul._contract.raw import Allocate, blocks
 
 _BLOCK_ELEMENTS = 1 << 17
 _PYTHON_BLOCK_ELEMENTS = 1 << 12  # making Python numbers holds the GIL

@@ -8,13 +8,21 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, BinaryIO
 
 import numpy as np
 
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.wire.messages import FileBytes
+
+
+@dataclass(frozen=True, eq=False)
+class FileBytes:
+    """An operand as its file, in any format that the service reads."""
+
+    data: Array  # a vector of uint8
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from tilemul._contract import exclusions
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.json_arrays import NON_FINITE
+from tilemul._contract.long_json import LongList
 from tilemul._contract.sparse import canonical, csr_from_parts, is_sparse
-from tilemul._contract.wire.json_arrays import NON_FINITE
-from tilemul._contract.wire.long_json import LongList
 
 _NUMBER_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
 

@@ -2,19 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 
 from tilemul._http.channel import Meter
 
 _BYTE_STAGES = ("upload", "download")
 
 
-def progress_bars(wanted: bool) -> AbstractContextManager[Meter | None]:
-    return _bars() if wanted else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
-def _bars() -> Iterator[Meter]:
+def progress_bars(wanted: bool) -> Iterator[Meter | None]:
+    """Shows a bar for each stage that its meter hears of. Unless `wanted`, there is no meter."""
+    if not wanted:
+        yield None
+        return
     from rich import filesize, progress
     from rich.console import Console
 

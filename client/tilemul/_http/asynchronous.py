@@ -16,19 +16,19 @@ import anyio.to_thread
 
 from tilemul._http.blocking import BlockingTransport, Connection, Exchange
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Request, Response, T, silence
+from tilemul._http.transport import Request, T, silence
 
 _MOST_CONNECTIONS = 100  # for each event loop
 
 
 class AsyncTransport(BlockingTransport):
-    """The `Transport` of an `AsyncClient`. It may be used from several event loops."""
+    """The transport of an `AsyncClient`. It may be used from several event loops."""
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         super().__init__(endpoint, timeout)
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
-    async def send(self, request: Request) -> Response:
+    async def send(self, request: Request) -> Exchange:
         loop = asyncio.get_running_loop()
         if loop not in self._slots:
             for closed in [each for each in list(self._slots) if each.is_closed()]:

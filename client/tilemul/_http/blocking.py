@@ -15,11 +15,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
-from typing import Any
+from typing import Any, Self
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
-from tilemul._http.transport import Body, Request, Response, T, connect_seconds, connection_failure, silence
+from tilemul._http.transport import Body, Request, T, connect_seconds, connection_failure, silence
 
 _EVENT_BYTES = 4096
 _JOINED_BYTES = 64 << 10  # copying a body up to this size is cheaper than sending its parts one by one
@@ -38,11 +38,14 @@ class Connection(HTTPConnection):
 
 
 class _SecureConnection(Connection, HTTPSConnection):
-    """The same over TLS."""
+    """A `Connection` over TLS."""
 
 
 class BlockingTransport:
-    """A pool of connections, safe across threads and `fork` with no lock: each belongs to whoever took it."""
+    """A pool of connections, safe across threads and `fork` with no lock: each belongs to whoever took it.
+
+    It fails with `ConnectionFailedError`, or `SilenceError` for a timeout.
+    """
 
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoint, self.timeout = endpoint, timeout
@@ -53,13 +56,17 @@ class BlockingTransport:
         self.base = endpoint.url if forwarder else endpoint.prefix
         self.headers = endpoint.headers | (forwarder.headers if forwarder else {})
 
-    async def send(self, request: Request) -> Response:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.endpoint, self.timeout)
+
+    async def send(self, request: Request) -> "Exchange":
         return await Exchange(self).start(request)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def compute(self, work: Callable[[], T]) -> T:
+        """Does work that may be too long for an event loop."""
         return work()
 
     async def close(self) -> None:
@@ -107,10 +114,10 @@ class BlockingTransport:
 
 
 class Exchange:
-    """One request on a connection from the pool, and then its `Response`."""
+    """One request on a connection from the pool, and then its reply. It must be closed."""
 
     status: int
-    headers: Mapping[str, str]
+    headers: Mapping[str, str]  # names in lower case
     _socket: socket.socket
 
     def __init__(self, transport: BlockingTransport) -> None:
@@ -119,7 +126,7 @@ class Exchange:
         self._reply: HTTPResponse | None = None
         self._is_reusable = False
 
-    async def start(self, request: Request) -> Response:
+    async def start(self, request: Request) -> Self:
         """Sends the request, and reads the head of its reply."""
         try:
             await self._run(lambda: self._start(request))
@@ -129,6 +136,7 @@ class Exchange:
         return self
 
     async def read_into(self, window: memoryview) -> int:
+        """Fills some of `window`, and returns how much: 0 at the body's end. A body cut short raises."""
         reply = self._reply
         assert reply is not None
         count = await self._run(lambda: reply.readinto(window[:_READ_BYTES]))
@@ -137,6 +145,7 @@ class Exchange:
         return count
 
     async def read_some(self, timeout: float | None) -> bytes:
+        """Returns the next bytes that arrive, or none at the body's end."""
         reply = self._reply
         assert reply is not None
         if reply.isclosed():

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ValidationError
@@ -12,8 +12,11 @@ from pydantic import BaseModel, ValidationError
 from tilemul._contract.errors import ConnectionFailedError, Error, NotFoundError, WaitTimeoutError
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
-from tilemul._http.sinks import MemorySink, Sink
-from tilemul._http.transport import Body, Request, Response, Transport
+from tilemul._http.sinks import FileSink, MemorySink
+from tilemul._http.transport import Body, Request
+
+if TYPE_CHECKING:  # an embedded client does without ssl
+    from tilemul._http.blocking import BlockingTransport, Exchange
 
 Meter: TypeAlias = Callable[[str, float, float | None], None]
 """Hears of progress: the stage, how much of it is done, and out of how much."""
@@ -68,14 +71,13 @@ def _metered(body: Body, meter: Meter) -> Body:
 class Channel:
     """Sends requests through a transport, with retries. Every SDK call goes through one."""
 
-    def __init__(self, transport: Transport, retries: int) -> None:
+    def __init__(self, transport: "BlockingTransport", retries: int) -> None:
         self.transport = transport
         self._url, self._retries = transport.endpoint.url, retries
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        transport = self.transport
-        return _reopen, (type(self), type(transport), transport.endpoint, transport.timeout, self._retries)
+        return type(self), (self.transport, self._retries)
 
     def backoff(self, *, patient: bool) -> Backoff:
         return Backoff(self._retries, self.transport.timeout, patient=patient)
@@ -84,7 +86,7 @@ class Channel:
         self,
         request: Request,
         *,
-        sink: Sink | None = None,
+        sink: FileSink | None = None,
         meter: Meter | None = None,
         patient: bool = False,
         deadline: float = math.inf,
@@ -150,7 +152,7 @@ class Channel:
         if reply.status != 204:
             raise reply.foreign()
 
-    async def open(self, request: Request) -> Response:
+    async def open(self, request: Request) -> "Exchange":
         """Sends a request once. Raises a refusal, or returns a response that the caller must close."""
         if self._closed:
             raise Error("this client is closed")
@@ -180,7 +182,7 @@ class Channel:
         self._closed = True
         await self.transport.close()
 
-    async def _receive(self, response: Response, sink: Sink, meter: Meter | None) -> None:
+    async def _receive(self, response: "Exchange", sink: FileSink | MemorySink, meter: Meter | None) -> None:
         try:
             claimed = response.headers.get("content-length", "")
             length = int(claimed) if claimed.isdecimal() else None
@@ -193,13 +195,3 @@ class Channel:
                     meter("download", sink.position, end)
         finally:
             await response.close()
-
-
-def _reopen(
-    kind: type[Channel],
-    transport: Callable[..., Transport],
-    endpoint: object,
-    timeout: float | None,
-    retries: int,
-) -> Channel:
-    return kind(transport(endpoint, timeout), retries)

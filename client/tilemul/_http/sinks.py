@@ -1,25 +1,16 @@
-"""Where a reply's body goes. A sink lends the transport a window to fill, so nothing is copied twice."""
+"""Where a reply's body goes. A sink lends the transport a window to fill, so nothing is copied twice.
+
+`advance` takes bytes from the front of the last window. `restart` drops what came so far.
+"""
 
 import contextlib
 import mmap
 from collections.abc import Iterator
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import numpy as np
 
 from tilemul._http.transport import PIECE_BYTES
-
-
-class Sink(Protocol):
-    position: int
-
-    def restart(self, nbytes: int | None) -> None:
-        """Forget what came so far, and expect this many bytes, if known."""
-
-    def window(self) -> memoryview: ...
-
-    def advance(self, nbytes: int) -> None:
-        """Take this many bytes from the front of the last window."""
 
 
 class MemorySink:

@@ -1,17 +1,19 @@
-"""The I/O that `Client` and `AsyncClient` do not share.
+"""Requests, network failures, and what lets `Client` and `AsyncClient` share their code.
 
-All else is written once, as coroutines over this interface. The blocking transport's coroutines
-never suspend, so `Client` runs them to the end with no event loop.
+All of it is written once, as coroutines over a transport. The blocking transport's coroutines never suspend,
+so `Client` runs them to the end with no event loop.
 """
 
+import functools
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tilemul._contract.errors import ConnectionFailedError
 from tilemul._http.endpoint import Endpoint
 
 T = TypeVar("T")
+_P = ParamSpec("_P")
 
 PIECE_BYTES = 1 << 20
 """The most that is moved between two looks at the clock, the progress bar and the other side."""
@@ -45,37 +47,6 @@ class Request(NamedTuple):
     timeout: float | None = None  # seconds of silence, where that is less than the client allows
 
 
-class Response(Protocol):
-    """A reply whose head has arrived. It must be closed."""
-
-    status: int
-    headers: Mapping[str, str]  # names in lower case
-
-    async def read_into(self, window: memoryview) -> int:
-        """Fill some of `window`, and say how much: 0 at the end of the body. One that is cut short raises."""
-
-    async def read_some(self, timeout: float | None) -> bytes:
-        """Whatever comes next, or nothing at the end of the body."""
-
-    async def close(self) -> None: ...
-
-
-class Transport(Protocol):
-    """Moves requests and replies. It fails with `ConnectionFailedError`, or `SilenceError` for a timeout."""
-
-    endpoint: Endpoint
-    timeout: float | None
-
-    async def send(self, request: Request) -> Response: ...
-
-    async def sleep(self, seconds: float) -> None: ...
-
-    async def compute(self, work: Callable[[], T]) -> T:
-        """Do work that may be too long for an event loop."""
-
-    async def close(self) -> None: ...
-
-
 class SilenceError(ConnectionFailedError):
     """The server said nothing, or took no connection, for `seconds`."""
 
@@ -90,6 +61,18 @@ def finish(operation: Coroutine[Any, Any, T]) -> T:
         value: T = stop.value
         return value
     raise AssertionError("a blocking operation suspended")
+
+
+def blocking(
+    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, _P], T]:
+    """Turns an async method into the blocking class's, with the same signature and docstring."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: _P.args, **keywords: _P.kwargs) -> T:
+        return finish(method(self, *args, **keywords))
+
+    return run
 
 
 def connect_seconds(timeout: float | None) -> float:

@@ -16,9 +16,9 @@ from tilemul._contract.file_options import (
     expect_no_file_options,
     split_file_options,
 )
-from tilemul._contract.files import map_file
+from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.options import parse_options
-from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import adapted
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 

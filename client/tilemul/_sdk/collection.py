@@ -1,19 +1,28 @@
 """Handles on collections."""
 
+import functools
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from tilemul._contract import collections as checks
 from tilemul._contract.collections import DEFAULT_PAGE_ROWS, MAX_CALL_ROWS, CollectionRecord, Id
-from tilemul._contract.dtypes import DType, supported_dtype
+from tilemul._contract.dtypes import Array, DType, supported_dtype
+from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.wire.collection_replies import Rows
-from tilemul._http.transport import finish
-from tilemul._sdk import collection_calls
+from tilemul._display.progress import progress_bars
+from tilemul._http.transport import blocking, finish
 from tilemul._sdk.backend import Backend
+from tilemul._sdk.foreign import adapted, as_matrix, as_records
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import Where
 
 CollectionInfo: TypeAlias = CollectionRecord
 _Metadata: TypeAlias = Iterable[Mapping[str, Any] | None] | None
+
+BATCH_BYTES = 64 << 20
+_ON_LOOP_ROWS = 256  # so few are checked sooner than a thread could start
 
 
 class _BaseCollection:
@@ -42,83 +51,6 @@ class _BaseCollection:
         return f"<{type(self).__name__} {self.name!r} dim={self.dim} {self.metric} {self.dtype.name}>"
 
 
-class Collection(_BaseCollection):
-    """Rows that change, with ids and metadata, from `create_collection` or `collection`.
-
-    docs.upsert(["a", "b"], vectors, metadata=[{"year": 2024}, {"year": 2019}])
-    hits = docs.search(query, k=10, where={"year": {"$gte": 2020}})
-    """
-
-    def upsert(
-        self,
-        ids: Iterable[Id],
-        vectors: Any,
-        metadata: _Metadata = None,
-        *,
-        batch_rows: int = MAX_CALL_ROWS,
-        progress: bool = False,
-    ) -> None:
-        """Add rows, or replace whole rows. A bad row is an error before anything is written.
-
-        Up to `batch_rows` rows and 64 MiB are one atomic write. More go as several, in order.
-        """
-        finish(
-            collection_calls.upsert(self._backend, self._record, ids, vectors, metadata, batch_rows, progress)
-        )
-
-    def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
-        """Delete the rows with these ids, those that match, or those that do both. Says how many went."""
-        return finish(collection_calls.delete(self._backend, self.name, ids, where))
-
-    def get(self, ids: Iterable[Id]) -> Rows:
-        """The rows with these ids, in the order asked, without the missing ones."""
-        return finish(collection_calls.get(self._backend, self.name, ids))
-
-    def count(self, where: Where = None) -> int:
-        """How many rows match."""
-        return finish(self._backend.count_rows(self.name, where))
-
-    def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> Iterator[Rows]:
-        """The rows that match, in batches, in the order in which they were last written."""
-        after = None
-        while True:
-            rows, after = finish(self._backend.page(self.name, where, after, batch_rows))
-            if rows:
-                yield rows
-            if after is None:
-                return
-
-    def search(
-        self,
-        queries: Any,
-        k: int = 10,
-        *,
-        where: Where = None,
-        threshold: float | None = None,
-        exclude: Iterable[Id] | Iterable[Iterable[Id]] | None = None,
-        with_metadata: bool = True,
-    ) -> Any:
-        """The k best rows that match, exactly: `Hits` for one vector, and a list of them for a matrix.
-
-        `threshold` keeps only scores at least that good. `exclude` lists ids, for each query of a matrix.
-        """
-        options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return finish(collection_calls.search(self._backend, self._record, queries, k=k, **options))
-
-    def to_matrix(self, name: str | None = None, *, where: Where = None) -> tuple[Matrix, list[Id]]:
-        """The rows that match as an ordinary stored matrix, and the id of each of its rows."""
-        record, ids = finish(self._backend.to_matrix(self.name, name, where))
-        return Matrix(self._backend, record), ids
-
-    def info(self) -> CollectionInfo:
-        """Its `rows`, `bytes` and `segments` now."""
-        return finish(self._backend.find_collection(self.name))
-
-    def drop(self) -> None:
-        """Delete the collection, with all its rows."""
-        finish(self._backend.drop_collection(self.name))
-
-
 class AsyncCollection(_BaseCollection):
     """`Collection` for asyncio: the same methods, awaited, and `async for` over `rows`."""
 
@@ -131,17 +63,44 @@ class AsyncCollection(_BaseCollection):
         batch_rows: int = MAX_CALL_ROWS,
         progress: bool = False,
     ) -> None:
-        await collection_calls.upsert(
-            self._backend, self._record, ids, vectors, metadata, batch_rows, progress
-        )
+        """Add rows, or replace whole rows. A bad row is an error before anything is written.
+
+        Up to `batch_rows` rows and 64 MiB are one atomic write. More go as several, in order.
+        """
+        if not isinstance(batch_rows, int | np.integer) or not 1 <= batch_rows <= MAX_CALL_ROWS:
+            raise InvalidRequestError(f"batch_rows must be a whole number from 1 to {MAX_CALL_ROWS:,}")
+        check = functools.partial(_checked_rows, self._record, ids, vectors, metadata)
+        is_few = isinstance(ids, list) and len(ids) <= _ON_LOOP_ROWS
+        ids, vectors, texts = check() if is_few else await self._backend.compute(check)
+        with progress_bars(progress) as meter:
+            for batch in _batches(vectors, texts, batch_rows):
+                try:
+                    await self._backend.upsert(self.name, ids[batch], vectors[batch], texts and texts[batch])
+                except BaseException as error:
+                    if batch.start:
+                        error.add_note(f"The first {batch.start:,} rows were written.")
+                    raise
+                if meter:
+                    meter("rows", batch.stop, len(ids))
 
     async def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
-        return await collection_calls.delete(self._backend, self.name, ids, where)
+        """Delete the rows with these ids, those that match, or those that do both. Returns how many."""
+        batches = [None] if ids is None else _id_batches(ids)
+        return sum([await self._backend.delete_rows(self.name, batch, where) for batch in batches])
 
     async def get(self, ids: Iterable[Id]) -> Rows:
-        return await collection_calls.get(self._backend, self.name, ids)
+        """Fetch the rows with these ids, in the order asked, without the missing ones."""
+        parts = [await self._backend.get_rows(self.name, batch) for batch in _id_batches(ids)]
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(
+            [id for part in parts for id in part.ids],
+            np.concatenate([part.vectors for part in parts]),
+            [fields for part in parts for fields in part.metadata],
+        )
 
     async def count(self, where: Where = None) -> int:
+        """Count the rows that match."""
         return await self._backend.count_rows(self.name, where)
 
     async def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> AsyncIterator[Rows]:
@@ -163,8 +122,15 @@ class AsyncCollection(_BaseCollection):
         exclude: Iterable[Id] | Iterable[Iterable[Id]] | None = None,
         with_metadata: bool = True,
     ) -> Any:
+        """Find the k best rows that match, exactly: `Hits` for one vector, and a list of them for a matrix.
+
+        `threshold` keeps only scores at least that good. `exclude` lists ids, for each query of a matrix.
+        """
+        queries = _vectors(queries, "queries")
+        if not isinstance(queries, np.ndarray):
+            queries = checks.checked_queries(queries, self.dim, self._record.dtype)
         options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return await collection_calls.search(self._backend, self._record, queries, k=k, **options)
+        return await self._backend.search(self.name, queries, {"k": k, **options})
 
     async def to_matrix(
         self, name: str | None = None, *, where: Where = None
@@ -173,7 +139,75 @@ class AsyncCollection(_BaseCollection):
         return AsyncMatrix(self._backend, record), ids
 
     async def info(self) -> CollectionInfo:
+        """Report the collection's `rows`, `bytes` and `segments` now."""
         return await self._backend.find_collection(self.name)
 
     async def drop(self) -> None:
+        """Delete the collection, with all its rows."""
         await self._backend.drop_collection(self.name)
+
+
+class Collection(_BaseCollection):
+    """Rows that change, with ids and metadata, from `create_collection` or `collection`.
+
+    docs.upsert(["a", "b"], vectors, metadata=[{"year": 2024}, {"year": 2019}])
+    hits = docs.search(query, k=10, where={"year": {"$gte": 2020}})
+    """
+
+    upsert = blocking(AsyncCollection.upsert)
+    delete = blocking(AsyncCollection.delete)
+    get = blocking(AsyncCollection.get)
+    count = blocking(AsyncCollection.count)
+    search = blocking(AsyncCollection.search)
+    info = blocking(AsyncCollection.info)
+    drop = blocking(AsyncCollection.drop)
+
+    def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> Iterator[Rows]:
+        """Iterate over the rows that match, in batches, in the order in which they were last written."""
+        after = None
+        while True:
+            rows, after = finish(self._backend.page(self.name, where, after, batch_rows))
+            if rows:
+                yield rows
+            if after is None:
+                return
+
+    def to_matrix(self, name: str | None = None, *, where: Where = None) -> tuple[Matrix, list[Id]]:
+        """Store the rows that match as an ordinary matrix. Returns it, and the id of each of its rows."""
+        record, ids = finish(self._backend.to_matrix(self.name, name, where))
+        return Matrix(self._backend, record), ids
+
+
+def _vectors(value: Any, what: str) -> Any:
+    """Converts vectors to an array. Lists stay lists, so that an error can name their row."""
+    if isinstance(value, list | tuple):
+        return [item if type(item) in (list, float) else adapted(item, what) for item in value]
+    return as_matrix(value, what)
+
+
+def _checked_rows(
+    record: CollectionRecord, ids: Any, vectors: Any, metadata: Any
+) -> tuple[list[Id], Array, list[bytes] | None]:
+    ids = checks.checked_ids(ids)
+    checks.check_distinct(ids)
+    vectors = checks.checked_vectors(_vectors(vectors, "vectors"), record.dim, record.dtype)
+    checks.check_lengths(len(ids), vectors=len(vectors))
+    if metadata is None:
+        return ids, vectors, None
+    texts = checks.metadata_texts(checks.listed(as_records(metadata), "metadata"))
+    checks.check_lengths(len(ids), metadata=len(texts))
+    return ids, vectors, texts
+
+
+def _batches(vectors: Array, texts: list[bytes] | None, most_rows: int) -> Iterator[slice]:
+    text_bytes = np.zeros(len(vectors), int) if texts is None else np.fromiter(map(len, texts), int)
+    ends = np.append(0, np.cumsum(text_bytes + vectors.shape[1] * vectors.itemsize))
+    start = 0
+    while start < len(vectors):
+        fitting = int(np.searchsorted(ends, ends[start] + BATCH_BYTES, "right")) - 1
+        yield slice(start, start := min(fitting, start + most_rows))
+
+
+def _id_batches(ids: Any) -> list[list[Id]]:
+    ids = checks.checked_ids(ids)
+    return [ids[start : start + MAX_CALL_ROWS] for start in range(0, len(ids) or 1, MAX_CALL_ROWS)]

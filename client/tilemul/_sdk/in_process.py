@@ -16,12 +16,12 @@ from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
-from tilemul._contract.files import report_notes
+from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
 from tilemul._contract.wire.collection_replies import Hits, Rows, hits_of
-from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments

@@ -2,13 +2,20 @@
 
 from typing import Any, Self
 
+from pydantic import BaseModel
+
 from tilemul._contract.errors import Error
 from tilemul._contract.records import JobRecord, JobState
+from tilemul._http.channel import target
 from tilemul._http.transport import finish
-from tilemul._sdk.calls import jobs
+from tilemul._sdk import remote_jobs
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import FilePath
 from tilemul._sdk.remote import Remote
+
+
+class _Trace(BaseModel, extra="allow", defer_build=True):
+    traceEvents: list[Any]
 
 
 class _BaseJob:
@@ -19,23 +26,29 @@ class _BaseJob:
         self._record = record
         return self
 
+    async def _ask(self, method: str) -> Self:
+        return self._update(await self._channel.fetch_json(method, target("jobs", self.id), JobRecord))
+
+    async def _trace(self) -> dict[str, Any]:
+        return dict(await self._channel.fetch_json("GET", target("jobs", self.id, "trace"), _Trace))
+
     @property
     def id(self) -> str:
         return self._record.id
 
     @property
     def state(self) -> JobState:
-        """As last heard; `refresh` asks again."""
+        """The job's state when the server was last asked. `refresh` asks again."""
         return self._record.state
 
     @property
     def progress(self) -> float:
-        """From 0 to 1, as last heard."""
+        """The share that was done when the server was last asked, from 0 to 1."""
         return self._record.progress
 
     @property
     def error(self) -> Error | None:
-        """Why it failed, if it did."""
+        """The error that the job failed with, or None."""
         return self._record.error.as_error() if self._record.error else None
 
     def __repr__(self) -> str:
@@ -50,7 +63,7 @@ class Job(_BaseJob):
     """
 
     def refresh(self) -> Self:
-        return self._update(finish(jobs.find(self._channel, self.id)))
+        return finish(self._ask("GET"))
 
     def result(
         self, timeout: float | None = None, out: FilePath | None = None, progress: bool = False
@@ -59,35 +72,35 @@ class Job(_BaseJob):
 
         After `timeout` seconds it raises `WaitTimeoutError`, and the job carries on. Ctrl-C cancels the job.
         """
-        result = finish(jobs.result(self._channel, self._record, timeout, out, progress, self._update))
+        result = finish(remote_jobs.result(self._channel, self._record, timeout, out, progress, self._update))
         return Matrix._if_stored(self._channel, result)
 
     def cancel(self) -> Self:
         """Stop the job. One that has ended stays as it is."""
-        return self._update(finish(jobs.cancel(self._channel, self.id)))
+        return finish(self._ask("DELETE"))
 
     def trace(self) -> dict[str, Any]:
-        """Its stages and tiles in Chrome's trace format. Perfetto opens it, once saved as JSON."""
-        return finish(jobs.trace(self._channel, self.id))
+        """Fetch the job's stages and tiles in Chrome's trace format, which Perfetto opens as JSON."""
+        return finish(self._trace())
 
 
 class AsyncJob(_BaseJob):
     """`Job` for an `AsyncClient`."""
 
     async def refresh(self) -> Self:
-        return self._update(await jobs.find(self._channel, self.id))
+        return await self._ask("GET")
 
     async def result(
         self, timeout: float | None = None, out: FilePath | None = None, progress: bool = False
     ) -> Any:
         """As `Job.result`. Cancelling the task that waits leaves the job running."""
-        result = await jobs.result(self._channel, self._record, timeout, out, progress, self._update)
+        result = await remote_jobs.result(self._channel, self._record, timeout, out, progress, self._update)
         return AsyncMatrix._if_stored(self._channel, result)
 
     async def cancel(self) -> Self:
         """As `Job.cancel`."""
-        return self._update(await jobs.cancel(self._channel, self.id))
+        return await self._ask("DELETE")
 
     async def trace(self) -> dict[str, Any]:
         """As `Job.trace`."""
-        return await jobs.trace(self._channel, self.id)
+        return await self._trace()

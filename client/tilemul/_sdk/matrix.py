@@ -13,7 +13,6 @@ from tilemul._contract.records import MatrixRecord
 from tilemul._http.transport import finish
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
-from tilemul._sdk.calls import products
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
 from tilemul._sdk.pandas_operator import take_matmul_from_pandas
 from tilemul._sdk.remote import Remote
@@ -240,7 +239,7 @@ class AsyncMatrix(_BaseMatrix):
         return await self._diagonal(offset)
 
     async def _product(self, a: OperandLike, b: OperandLike) -> Array:
-        result: Array = await products.matmul(self._backend, a, b, {}, None, False)
+        result: Array = await self._backend.matmul(a, b, {}, None, False)
         return result
 
     async def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:

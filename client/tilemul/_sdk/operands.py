@@ -9,10 +9,10 @@ import numpy as np
 from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.files import map_file
+from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.sparse import is_sparse, to_scipy
-from tilemul._contract.wire.messages import FileBytes, WireOperand
+from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import NATIVE_DTYPES, as_matrix
 
 OperandLike: TypeAlias = Any

@@ -8,12 +8,11 @@ import numpy as np
 
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import split_file_options
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options, stored_references
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire.messages import FileBytes
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
-from tilemul._sdk.calls import products
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import OperandLike, Out, Stored
 
@@ -90,6 +89,4 @@ class AsyncPreparedProduct(PreparedProduct):
 
     async def __call__(self, x: OperandLike, *, out: Out | None = None) -> Any:
         server = self._backend.server("AsyncClient")
-        return AsyncMatrix._if_stored(
-            server, await products.matmul(server, x, self._b, self._options, out, False)
-        )
+        return AsyncMatrix._if_stored(server, await server.matmul(x, self._b, self._options, out, False))

@@ -10,13 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilemul._contract import json_arrays
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire import json_arrays, npy, tensors
+from tilemul._contract.raw import Shape
+from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_writer import json_pieces
-from tilemul._contract.wire.raw import Shape
-from tilemul._sdk.calls.bodies import Destination, destination
+from tilemul._sdk.bodies import Destination, destination
 from tilemul._sdk.operands import FilePath
 
 _Types: TypeAlias = Mapping[str, tuple[Shape, DType, bool]]  # by name, and whether each is sparse

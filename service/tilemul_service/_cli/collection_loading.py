@@ -16,7 +16,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.names import check_name
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines

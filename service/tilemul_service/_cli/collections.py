@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from tilemul import CollectionInfo, Hits
+from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.reports import size_text
-from tilemul._contract.wire import json_arrays
 from tilemul_service._cli.collection_loading import DTYPE, METRIC, dense_matrix, load
 from tilemul_service._cli.connection import Connection, connected
 from tilemul_service._cli.flags import file_flags

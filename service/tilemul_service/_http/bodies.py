@@ -8,8 +8,8 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from tilemul._contract.errors import BadFileError, TooLargeError
+from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import npy
-from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.exchange import Exchange, exchange_of
 
 # A body up to these sizes is decoded on the event loop, which spares it the hop to a thread.

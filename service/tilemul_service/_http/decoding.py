@@ -9,13 +9,15 @@ from urllib.parse import parse_qsl
 
 from starlette.requests import Request
 
+from tilemul._contract import long_json
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
-from tilemul._contract.wire import long_json, messages, npy, query
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
+from tilemul._contract.wire import messages, npy, query
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
 from tilemul_service._http.exchange import service_of
 from tilemul_service._http.waiting import in_thread_while_wanted
@@ -99,7 +101,7 @@ def _members(
 
 
 def _side(side: messages.WireOperand | None) -> Operand | _File | str | None:
-    if isinstance(side, messages.FileBytes):
+    if isinstance(side, FileBytes):
         return _File(side.data.data)
     return side if side is None or isinstance(side, str) else Operand(side)
 

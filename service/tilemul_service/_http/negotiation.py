@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Collection
 
+from tilemul._contract import json_arrays
 from tilemul._contract.dtypes import DType
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire import json_arrays, npy, tensors
+from tilemul._contract.wire import npy, tensors
 
 JSON, NPY, SAFETENSORS = json_arrays.MEDIA_TYPE, npy.MEDIA_TYPE, tensors.MEDIA_TYPE
 

@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
+from tilemul._contract.json_arrays import dumps
 from tilemul._contract.records import Problem
-from tilemul._contract.wire.json_arrays import dumps
 
 MEDIA_TYPE = "application/problem+json"
 

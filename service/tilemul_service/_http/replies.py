@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.raw import Body
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.json_writer import PIECE_ITEMS, count_items, json_pieces
-from tilemul._contract.wire.raw import Body
 from tilemul_service._http.exchange import Exchange
 from tilemul_service._http.negotiation import JSON, SAFETENSORS
 from tilemul_service._http.problems import problem_response

@@ -6,7 +6,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.long_json import LongList
+from tilemul._contract.long_json import LongList
 from tilemul_service._inference.datatypes import DTYPE_OF
 
 _UNSUPPORTED = {

@@ -7,9 +7,9 @@ from typing import Any
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
-from tilemul._contract.wire.json_arrays import MEDIA_TYPE, dumps
+from tilemul._contract.json_arrays import MEDIA_TYPE, dumps
+from tilemul._contract.raw import Body
 from tilemul._contract.wire.json_writer import list_pieces
-from tilemul._contract.wire.raw import Body
 from tilemul_service._inference.datatypes import DATATYPES
 from tilemul_service._inference.messages import InferenceRequest, WantedOutput
 from tilemul_service._inference.request import BINARY_OUTPUT

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from tilemul._contract import long_json
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
-from tilemul._contract.wire import long_json, query
-from tilemul._contract.wire.raw import checked_shape, view
+from tilemul._contract.raw import checked_shape, view
+from tilemul._contract.wire import query
 from tilemul_service._inference.datatypes import DTYPE_OF
 from tilemul_service._inference.messages import InferenceInput, InferenceRequest, parse_request
 from tilemul_service._inference.models import MATMUL

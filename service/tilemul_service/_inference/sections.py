@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 from tilemul_workers import Scratch
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32

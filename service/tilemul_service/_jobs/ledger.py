@@ -11,6 +11,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query, tensors
 from tilemul_service._jobs.row import JobRow
@@ -41,7 +42,7 @@ def _side(operand: Operand) -> messages.WireOperand:
 
 def _as_given(side: messages.WireOperand | None) -> Operand | str:
     assert side is not None
-    assert not isinstance(side, messages.FileBytes)
+    assert not isinstance(side, FileBytes)
     return side if isinstance(side, str) else Operand(side)
 
 

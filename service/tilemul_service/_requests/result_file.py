@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.raw import Shape
 from tilemul._contract.wire import tensors
-from tilemul._contract.wire.raw import Shape
 from tilemul_workers import Disk, Draft
 
 

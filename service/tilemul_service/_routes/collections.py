@@ -8,9 +8,9 @@ from fastapi import APIRouter, Path, Query, Request, Response
 
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
 from tilemul._contract.names import NAME_PATTERN
+from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.wire import collection_replies as replies
 from tilemul._contract.wire import collection_requests as requests
-from tilemul._contract.wire.raw import Body, Buffer
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import wants_binary

@@ -9,9 +9,9 @@ from blake3 import blake3
 from fastapi import APIRouter, Request, Response
 
 from tilemul._contract.errors import BusyError, InvalidRequestError, StorageFullError
+from tilemul._contract.raw import Buffer
 from tilemul._contract.records import Job, Matrix
 from tilemul._contract.reports import PlanRecord
-from tilemul._contract.wire.raw import Buffer
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.decoding import decode_product, parameters_of
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of

@@ -10,9 +10,9 @@ import pytest
 from tests.service.formats.samples import dense, read
 from tests.service.formats.test_fuzz import damaged
 from tests.wire import connect
+from tilemul._contract import json_arrays, long_json
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.options import parse_options
-from tilemul._contract.wire import json_arrays, long_json
 from tilemul_workers._files import convert, from_json, read_matrix
 
 TEXTS = [

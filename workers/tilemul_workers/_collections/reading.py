@@ -9,8 +9,8 @@ import numpy as np
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.raw import check_size
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire.raw import check_size
 from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.sealing import drafted_vectors

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire.raw import check_size
+from tilemul._contract.raw import check_size
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of

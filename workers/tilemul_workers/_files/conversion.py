@@ -7,7 +7,7 @@ from tilemul._contract import convert as _convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.raw import check_size
+from tilemul._contract.raw import check_size
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._operands.operand import Operand
 

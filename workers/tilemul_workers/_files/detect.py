@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions
+from tilemul._contract.json_arrays import MAX_NESTING
+from tilemul._contract.raw import CHUNK_BYTES, Buffer
 from tilemul._contract.wire import npy, tensors
-from tilemul._contract.wire.json_arrays import MAX_NESTING
-from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files import json_file, matrix_market, npz, table, vector_files
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.scratch import MEMORY, Scratch

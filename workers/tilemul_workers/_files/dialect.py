@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire.json_arrays import EXACT_BELOW, parse_number
+from tilemul._contract.json_arrays import EXACT_BELOW, parse_number
 from tilemul_workers._files.text import Line
 
 SPACES = " "  # as a delimiter: any run of spaces and tabs

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tilemul._contract import long_json
 from tilemul._contract.errors import BadFileError, TooLargeError
-from tilemul._contract.wire import long_json
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 from tilemul_workers._files.json_values import from_json
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Line, Skipped, Text, content

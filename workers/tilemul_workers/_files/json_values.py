@@ -13,11 +13,11 @@ from tilemul._contract.collections import items
 from tilemul._contract.convert import EXACT, convert, excess
 from tilemul._contract.dtypes import DTYPES, Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.json_arrays import EXACT_BELOW, NON_FINITE, LargeNumber, dumps
+from tilemul._contract.long_json import LongList, LongObject
 from tilemul._contract.options import ARRAY_OPTIONS, MASK_OPTIONS, parse_options
+from tilemul._contract.raw import check_size, checked_shape
 from tilemul._contract.sparse import csr_from_parts
-from tilemul._contract.wire.json_arrays import EXACT_BELOW, NON_FINITE, LargeNumber, dumps
-from tilemul._contract.wire.long_json import LongList, LongObject
-from tilemul._contract.wire.raw import check_size, checked_shape
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._operands.operand import Operand
 

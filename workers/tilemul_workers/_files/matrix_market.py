@@ -15,8 +15,8 @@ from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType, is_float
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.raw import Buffer, blocks, checked_shape
 from tilemul._contract.sparse import csr_from_entries
-from tilemul._contract.wire.raw import Buffer, blocks, checked_shape
 from tilemul_workers._files.dialect import SPACES, Dialect
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Block, Line, Skipped, Text, content

@@ -12,8 +12,8 @@ from tilemul._contract import sparse as _sparse
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
+from tilemul._contract.raw import CHUNK_BYTES, Buffer
 from tilemul._contract.wire import npy
-from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.stream import open_buffer
 from tilemul_workers._operands.operand import Operand

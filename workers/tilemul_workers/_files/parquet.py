@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import BadFileError, Error, InvalidRequestError
-from tilemul._contract.wire.json_arrays import EXACT_BELOW
-from tilemul._contract.wire.raw import CHUNK_BYTES, Buffer
+from tilemul._contract.json_arrays import EXACT_BELOW
+from tilemul._contract.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._operands.operand import Operand
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 from tilemul_workers._files import parquet
 
 _BATCH_ROWS = 8192

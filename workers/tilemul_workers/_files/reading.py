@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.file_options import FileOptions
-from tilemul._contract.wire.raw import Buffer, check_size
+from tilemul._contract.raw import Buffer, check_size
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._machine.cores import usable_memory_bytes
 

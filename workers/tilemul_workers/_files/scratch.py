@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul._contract.wire.raw import Buffer, Shape
+from tilemul._contract.raw import Buffer, Shape
 
 
 class Scratch:

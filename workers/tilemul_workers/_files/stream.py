@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 
 
 class _BufferFile(io.RawIOBase):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.wire.json_arrays import LargeNumber
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.json_arrays import LargeNumber
+from tilemul._contract.raw import Buffer
 from tilemul_workers._files import lookalikes, word2vec
 from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number
 from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, TEXT, WORD, Heading, find_heading, kind

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilemul._contract.errors import BadFileError, TooLargeError
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.raw import Buffer
 from tilemul_workers._files.stream import open_buffer
 
 HEAD_BYTES = 1 << 16

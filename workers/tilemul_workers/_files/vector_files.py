@@ -12,7 +12,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.wire.raw import Buffer, view
+from tilemul._contract.raw import Buffer, view
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._operands.operand import Operand
 

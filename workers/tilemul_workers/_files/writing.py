@@ -13,9 +13,9 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
+from tilemul._contract.raw import blocks
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_writer import json_pieces
-from tilemul._contract.wire.raw import blocks
 from tilemul_workers._files import matrix_market, npz
 from tilemul_workers._files.conversion import convert
 

@@ -7,7 +7,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.wire.raw import check_size
+from tilemul._contract.raw import check_size
 
 
 def take_rows(matrix: Array | Csr, rows: Array | Csr, *, transposed: bool, max_bytes: int) -> Array | Csr:

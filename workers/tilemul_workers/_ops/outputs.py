@@ -14,7 +14,7 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
-from tilemul._contract.wire.raw import Allocate
+from tilemul._contract.raw import Allocate
 
 Arrays: TypeAlias = dict[str, Array]
 Result: TypeAlias = dict[str, Array | Csr]

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
-from tilemul._contract.wire.json_arrays import NON_FINITE
-from tilemul._contract.wire.raw import Allocate, checked_shape
+from tilemul._contract.json_arrays import NON_FINITE
+from tilemul._contract.raw import Allocate, checked_shape
 from tilemul_workers._engine import layouts
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire.raw import Allocate
+from tilemul._contract.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
 from tilemul_workers._ops.epilogue import finish
 from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, Result, ResultSpace

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tilemul._contract.errors import DeadlineError, JobCancelledError, ResultOverflowError, TooLargeError
-from tilemul._contract.wire.raw import Allocate
+from tilemul._contract.raw import Allocate
 from tilemul_workers._ops.epilogue import SumOverflowError
 from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product

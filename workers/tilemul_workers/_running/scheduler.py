@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilemul._contract.errors import Error, UnavailableError
+from tilemul._contract.raw import Allocate
 from tilemul._contract.reports import CacheInfo
-from tilemul._contract.wire.raw import Allocate
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._ops.outputs import Arrays, Result

@@ -14,8 +14,8 @@ from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import DamagedDataError
+from tilemul._contract.raw import Shape
 from tilemul._contract.wire import tensors
-from tilemul._contract.wire.raw import Shape
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.disk import Disk, Draft

@@ -16,7 +16,7 @@ from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.names import not_stored
-from tilemul._contract.wire.raw import Shape
+from tilemul._contract.raw import Shape
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.disk import Draft
 from tilemul_workers._store.space import Space

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Self
 
 from tilemul._contract.errors import StorageFullError
-from tilemul._contract.wire.raw import Body, Buffer
+from tilemul._contract.raw import Body, Buffer
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._store.space import Space
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul._contract.wire.raw import Buffer, Shape
+from tilemul._contract.raw import Buffer, Shape
 from tilemul_workers._files import Scratch
 from tilemul_workers._store.disk import Disk
 

@@ -24,13 +24,14 @@ import numpy as np
 import pydantic_core
 from pydantic import BaseModel, Field
 
+from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import Array
+from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire import json_arrays, tensors
+from tilemul._contract.wire import tensors
 from tilemul._contract.wire.collection_requests import id_tensor, lines
 from tilemul._contract.wire.json_writer import list_pieces
-from tilemul._contract.wire.raw import Body, Buffer
 
 
 class Upserted(BaseModel, defer_build=True):

@@ -18,12 +18,13 @@ import pydantic_core
 from pydantic import BaseModel, Field
 
 from tilemul._contract import collections as checks
+from tilemul._contract import json_arrays, long_json
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.names import check_name
-from tilemul._contract.wire import json_arrays, long_json, tensors
-from tilemul._contract.wire.raw import Body, Buffer
+from tilemul._contract.raw import Body, Buffer
+from tilemul._contract.wire import tensors
 
 _MAX_NESTING = 120  # room for a filter that is too deep, so that its error can name the operator
 _MAX_LINE_BYTES = 6 * checks.MAX_METADATA_BYTES  # another writer may escape every character

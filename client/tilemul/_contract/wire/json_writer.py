@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.wire.json_arrays import dumps
-from tilemul._contract.wire.raw import Shape
+from tilemul._contract.json_arrays import dumps
+from tilemul._contract.raw import Shape
 
 PIECE_ITEMS = 1 << 14
 

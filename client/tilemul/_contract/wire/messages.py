@@ -13,27 +13,21 @@ A whole file stands in for an operand as the U8 tensor `a.file` or `b.file`.
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilemul._contract import json_arrays, long_json
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.files import FileBytes
 from tilemul._contract.options import ARRAY_OPTIONS
-from tilemul._contract.wire import json_arrays, long_json, npy, tensors
-from tilemul._contract.wire.raw import Allocate, Body, Buffer
+from tilemul._contract.raw import Allocate, Body, Buffer
+from tilemul._contract.wire import npy, tensors
 
 _FILE = ".file"
 _OPERAND_TENSORS = ("a", "b", "a.file", "b.file")
-
-
-@dataclass(frozen=True, eq=False)
-class FileBytes:
-    """An operand as its file, in any format that the service reads."""
-
-    data: Array  # a vector of uint8
 
 
 WireOperand: TypeAlias = Array | Csr | FileBytes | str

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import BFLOAT16, Array, DType, supported_dtype
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.wire.raw import Allocate, Body, Buffer, Shape, checked_shape, view
+from tilemul._contract.raw import Allocate, Body, Buffer, Shape, checked_shape, view
 
 MEDIA_TYPE = "application/x-npy"
 MAGIC = b"\x93NUMPY"

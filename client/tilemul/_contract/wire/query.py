@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tilemul._contract import json_arrays
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.options import MASK_OPTIONS, Options
-from tilemul._contract.wire import json_arrays
 
 # A stored matrix may well be called "2024" or "true".
 _NAMES = frozenset({"a", "b", "x", "store_as", "tensor", "delimiter", "decimal"})

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilemul._contract import json_arrays, long_json
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import BadFileError
+from tilemul._contract.raw import Allocate, Body, Buffer, Shape, check_size, checked_shape, view
 from tilemul._contract.sparse import csr_from_parts
-from tilemul._contract.wire import json_arrays, long_json
-from tilemul._contract.wire.raw import Allocate, Body, Buffer, Shape, check_size, checked_shape, view
 
 MEDIA_TYPE = "application/x-safetensors"
 

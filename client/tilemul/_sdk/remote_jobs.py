@@ -1,4 +1,4 @@
-"""Finding, following, cancelling and collecting jobs."""
+"""Follows a job on a server, and collects its result."""
 
 import contextlib
 import math
@@ -6,40 +6,22 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from pydantic import BaseModel
-
 from tilemul._contract.errors import Error, InvalidRequestError, JobCancelledError, WaitTimeoutError
 from tilemul._contract.records import JobRecord
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, Meter, Reply, target
 from tilemul._http.transport import Request, SilenceError, connection_failure, silence
-from tilemul._sdk.calls.bodies import Destination, destination, result_of
+from tilemul._sdk.bodies import Destination, destination, result_of
 from tilemul._sdk.operands import FilePath
 
 _EVENTS = "text/event-stream"
 _LAST_LOOK_SECONDS = 1.0  # when its time is up, a wait still asks once whether the job has ended
 
 
-class _Trace(BaseModel, extra="allow", defer_build=True):
-    traceEvents: list[Any]
-
-
 async def find(channel: Channel, job_id: str) -> JobRecord:
     if not isinstance(job_id, str) or not job_id.strip(".") or "/" in job_id:
         raise InvalidRequestError(f"{repr(job_id)[:80]} is not a job's id")
     return await channel.fetch_json("GET", target("jobs", job_id), JobRecord)
-
-
-async def find_all(channel: Channel) -> list[JobRecord]:
-    return await channel.fetch_list("jobs", JobRecord)
-
-
-async def cancel(channel: Channel, job_id: str) -> JobRecord:
-    return await channel.fetch_json("DELETE", target("jobs", job_id), JobRecord)
-
-
-async def trace(channel: Channel, job_id: str) -> dict[str, Any]:
-    return dict(await channel.fetch_json("GET", target("jobs", job_id, "trace"), _Trace))
 
 
 async def abandon(channel: Channel, job: JobRecord) -> None:
@@ -148,6 +130,15 @@ async def collect(
     if to.path is not None:
         raise InvalidRequestError("a job with store_as gives a Matrix, not a file; use its download(out=)")
     return job.stored
+
+
+async def see_through(channel: Channel, job: JobRecord, to: Destination, meter: Meter | None) -> Any:
+    """Waits for a job that the caller never sees, and collects it. Whatever happens, nothing of it stays."""
+    try:
+        job = await wait(channel, job, None, meter)
+        return await collect(channel, job, to, meter)
+    finally:
+        await abandon(channel, job)
 
 
 async def result(

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic_core
 
+from tilemul._contract import json_arrays
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, TooLargeError
-from tilemul._contract.wire import json_arrays
-from tilemul._contract.wire.json_arrays import EXACT_BELOW, MAX_NESTING
-from tilemul._contract.wire.raw import Buffer
+from tilemul._contract.json_arrays import EXACT_BELOW, MAX_NESTING
+from tilemul._contract.raw import Buffer
 
 _WHOLE_BYTES = 128 << 10  # text up to this size is parsed at once
 _SPAN_BYTES = 32 << 10  # a millisecond or two of parsing

@@ -1,7 +1,6 @@
 """Turns arrays into requests, and replies into arrays or files."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,18 +9,17 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from tilemul._contract import json_arrays, raw
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.files import replacing, report_notes
-from tilemul._contract.options import parse_options
-from tilemul._contract.wire import json_arrays, npy, query, raw, tensors
-from tilemul._contract.wire.messages import FileBytes, decode_reply, encode_reply, encode_request
+from tilemul._contract.files import FileBytes, replacing
+from tilemul._contract.wire import npy, tensors
+from tilemul._contract.wire.messages import decode_reply, encode_reply
 from tilemul._http.channel import Reply
 from tilemul._http.sinks import FileSink
 from tilemul._http.transport import Body, Request
-from tilemul._sdk import arguments
-from tilemul._sdk.operands import FilePath, OperandLike, as_result
+from tilemul._sdk.operands import FilePath, as_result
 
 _MEDIA_TYPE_OF_SUFFIX = {
     ".npy": npy.MEDIA_TYPE,
@@ -45,19 +43,17 @@ class Destination:
 IN_MEMORY = Destination()
 
 
-def destination(out: FilePath | None) -> contextlib.AbstractContextManager[Destination]:
+@contextlib.contextmanager
+def destination(out: FilePath | None) -> Iterator[Destination]:
     """Opens the result's destination. Enter it before the work, so that a bad path fails first."""
     if out is None:
-        return contextlib.nullcontext(IN_MEMORY)
+        yield IN_MEMORY
+        return
     if not isinstance(out, str | os.PathLike):
         raise InvalidRequestError(
             f"out= takes a file's path, not {type(out).__name__}; leave it out for an array"
         )
-    return _file_destination(Path(out))
-
-
-@contextlib.contextmanager
-def _file_destination(path: Path) -> Iterator[Destination]:
+    path = Path(out)
     suffix = path.suffix.lower()
     if suffix in _SUFFIXES_OF_OTHER_FORMATS:
         raise InvalidRequestError(
@@ -80,20 +76,14 @@ def post(
     return Request(method, path, headers, Body(body.nbytes, body.__iter__))
 
 
-def encode_product(a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> raw.Body:
-    """The body that asks for `a @ b`."""
-    first, second, given, file_options = arguments.to_multiply(a, b, options)
-    return encode_request(first, second, query.given(parse_options(given)) | file_options.given())
-
-
 def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
     if isinstance(matrix, FileBytes):
         return raw.Body(_BINARY, b"", (matrix.data,))
     return encode_reply({"matrix": matrix})
 
 
-def result_of(reply: Reply, to: Destination) -> Any:
-    """The file's path, or what the reply holds: an array, a SciPy matrix, or top-k's two arrays."""
+def result_of(reply: Reply, to: Destination = IN_MEMORY) -> Any:
+    """Checks a reply, and returns the file's path or what it holds: arrays, or a SciPy matrix."""
     if to.sink is not None:
         with to.sink.mapped() as body:
             if not _holds_arrays(body, to.accept):
@@ -118,8 +108,3 @@ def _holds_arrays(body: raw.Buffer, accept: str) -> bool:
     except BadFileError:
         return False
     return True
-
-
-def report_header_notes(reply: Reply) -> None:
-    if "tilemul-notes" in reply.headers:
-        report_notes(json.loads(reply.headers["tilemul-notes"]))

@@ -12,7 +12,7 @@ import numpy as np
 import pydantic_core
 
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.wire.raw import MAX_DIMENSIONS, Buffer
+from tilemul._contract.raw import MAX_DIMENSIONS, Buffer
 
 MEDIA_TYPE = "application/json"
 MAX_NESTING = MAX_DIMENSIONS + 8  # an array, and the objects around it

@@ -1,0 +1,84 @@
+"""The requests that create, change and search collections. Their names and rows are checked already."""
+
+import os
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from tilemul._contract.collections import CollectionRecord, Id
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import BadFileError
+from tilemul._contract.raw import Body, Buffer
+from tilemul._contract.records import MatrixRecord
+from tilemul._contract.wire import collection_replies as replies
+from tilemul._contract.wire import collection_requests as requests
+from tilemul._contract.wire import tensors
+from tilemul._contract.wire.collection_replies import Hits, Rows
+from tilemul._http.channel import Channel, Reply
+from tilemul._sdk.bodies import post
+from tilemul._sdk.operands import Where
+
+T = TypeVar("T")
+
+
+def _path(name: str, *action: str) -> str:
+    return "/".join(["/v1/collections", name, *action])  # a checked name needs no quoting
+
+
+class RemoteCollections(Channel):
+    """The part of `Remote` that calls `/v1/collections`."""
+
+    async def create_collection(
+        self, name: str, settings: Mapping[str, Any]
+    ) -> tuple[CollectionRecord, bool]:
+        """Returns the collection, and whether it is new."""
+        headers = {"Idempotency-Key": os.urandom(16).hex()}
+        reply = await self.fetch(post(_path(name), requests.encode(settings), headers, "PUT"))
+        return reply.parse(CollectionRecord), reply.status == HTTPStatus.CREATED
+
+    async def find_collection(self, name: str) -> CollectionRecord:
+        return await self.fetch_json("GET", _path(name), CollectionRecord)
+
+    async def find_collections(self) -> list[CollectionRecord]:
+        return await self.fetch_list("collections", CollectionRecord)
+
+    async def drop_collection(self, name: str) -> None:
+        await self.delete(_path(name))
+
+    async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
+        body = requests.encode_upsert(ids, vectors, texts)
+        (await self.fetch(post(_path(name, "upsert"), body))).parse(replies.Upserted)
+
+    async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
+        return (await self._ask(name, "delete", ids=ids, where=where)).parse(replies.Deleted).deleted
+
+    async def get_rows(self, name: str, ids: list[Id]) -> Rows:
+        body = requests.encode({}, ids=requests.id_tensor(ids))
+        return (await self._ask_for_tensors(name, "get", body, replies.decode_rows))[0]
+
+    async def count_rows(self, name: str, where: Where) -> int:
+        return (await self._ask(name, "count", where=where)).parse(replies.Counted).count
+
+    async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
+        body = requests.encode({"where": where, "after": after, "limit": limit})
+        return await self._ask_for_tensors(name, "rows", body, replies.decode_rows)
+
+    async def search(self, name: str, queries: Array, members: Mapping[str, Any]) -> Hits | list[Hits]:
+        body = requests.encode(members, queries=queries)
+        return await self._ask_for_tensors(name, "search", body, replies.decode_hits)
+
+    async def to_matrix(
+        self, name: str, stored_as: str | None, where: Where
+    ) -> tuple[MatrixRecord, list[Id]]:
+        exported = (await self._ask(name, "matrix", name=stored_as, where=where)).parse(replies.Exported)
+        return exported.matrix, exported.ids
+
+    async def _ask(self, collection: str, action: str, **members: Any) -> Reply:
+        return await self.fetch(post(_path(collection, action), requests.encode(members)))
+
+    async def _ask_for_tensors(self, name: str, action: str, body: Body, decode: Callable[[Buffer], T]) -> T:
+        reply = await self.fetch(post(_path(name, action), body, {"Accept": tensors.MEDIA_TYPE}))
+        try:
+            return decode(reply.body)
+        except BadFileError as error:
+            raise reply.foreign() from error
