@@ -1,7 +1,7 @@
 """Races seeded random products against the plain NumPy spelling of each, and prints where we do worst.
 
-NumPy has no BLAS for float16 or integers, so those types are drawn smaller. A case's line starts with its seed,
-and SEEDS picks some: `SEEDS="70 184" python -m benchmarks sweep`.
+NumPy has no BLAS for float16 or integers, so those types are drawn smaller.
+A case's line starts with its seed. To pick some: `SEEDS="70 184" python -m benchmarks sweep`.
 """
 
 import math
