@@ -62,7 +62,8 @@ def digest(kernel):
                 epilogue,
                 family=kernel.target.family,
             )
-            total.update(engine.run(tile, buffers)["result"].tobytes())
+            own = buffers if narrow else [buffers[0][:rows], *buffers[1:]]
+            total.update(engine.run(tile, own)["result"].tobytes())
     return total.hexdigest()[:16]
 
 

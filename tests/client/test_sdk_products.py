@@ -202,7 +202,7 @@ def test_a_file_given_as_a_string_is_told_to_be_a_path(tm, tmp_path, monkeypatch
 
 
 def test_habits_from_other_libraries_get_errors_that_name_them(tm):
-    with pytest.raises(tilemul.InvalidRequestError, match="out= takes a file's path, not ndarray"):
-        tm.matmul(np.eye(2), np.eye(2), out=np.empty((2, 2)))
+    with pytest.raises(tilemul.InvalidRequestError, match="out= takes an array or a file's path, not list"):
+        tm.matmul(np.eye(2), np.eye(2), out=[])
     with pytest.raises(tilemul.InvalidRequestError, match=r"the order is put\(x, name\)"):
         tm.put("weights", np.eye(2))

@@ -11,9 +11,9 @@ from tests.gpu.device import IS_THOROUGH
 from tests.gpu.products import assert_same_bits, normal, pieces_of
 from tests.library.test_selection import requests
 from tests.workers.test_scan import KINDS, axes_of, tight_lines, vectors
-from tilemul._contract.options import Options
 from tilemul_workers._cuda import searches
 from tilemul_workers._operands.operand import Operand, Segments
+from tilemul_workers._product.validate import validate
 
 PIECE_BYTES = st.sampled_from([1 << 14, 1 << 18, 1 << 23])
 STORED = st.sampled_from(["b", "a", "ab", ""])
@@ -234,9 +234,11 @@ def test_a_depth_that_is_split(shared_lib, dtype, options):
 def test_segments_of_any_length(shared_lib, options):
     library, queries = shared_lib._library, normal(3, 33)
     parts = [normal(lines, 33) for lines in (700, 1, 259, 300)]
-    segments = Operand(Segments([(f"segment {len(part)}", part) for part in parts]), "all of them")
+    segments = Segments([Operand(part, f"segment {len(part)}") for part in parts])
     found, expected = (
-        library.multiply(Operand(queries), segments, Options(transpose_b=True, kernel=kernel, **options))
+        library.scheduler.multiply(
+            validate(Operand(queries), segments, {"transpose_b": True, "kernel": kernel, **options}, 1 << 30)
+        )
         for kernel in ("cuda", "portable")
     )
     assert {name: x.tobytes() for name, x in found.items()} == {

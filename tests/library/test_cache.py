@@ -20,9 +20,9 @@ def shard():
 def use(cache, name, nbytes, budget):
     """Whether it was a hit."""
     hits = cache.info(budget).hits
-    assert cache.pin({key(name): nbytes}, {"here": budget})
+    assert cache.pin({key(name): nbytes}, {"here": budget}, "owner")
     cache.get(key(name), shard)
-    cache.unpin([key(name)])
+    cache.unpin("owner")
     return cache.info(budget).hits > hits
 
 
@@ -49,19 +49,19 @@ def test_ruys_published_scenarios(published):
 def test_pinned_shards_stay_and_a_refused_claim_evicts_nothing():
     cache, budgets = ShardCache(), {"here": 30, "there": 30}
     use(cache, "idle", 10, 30)
-    cache.pin({key("busy"): 20}, budgets)
-    assert not cache.pin({key("new"): 11}, budgets)
+    cache.pin({key("busy"): 20}, budgets, "busy")
+    assert not cache.pin({key("new"): 11}, budgets, "new")
     assert cache.is_ready(key("idle"))
-    assert cache.pin({key("new", "there"): 30}, budgets)
+    assert cache.pin({key("new", "there"): 30}, budgets, "new")
 
 
 def test_a_dropped_shard_stays_until_its_last_pin():
     cache = ShardCache()
-    cache.pin({key("a"): 5}, {"here": 5})
+    cache.pin({key("a"): 5}, {"here": 5}, "owner")
     held = cache.get(key("a"), shard)
     cache.drop(lambda _: True)
     assert cache.get(key("a"), shard) is held
-    cache.unpin([key("a")])
+    cache.unpin("owner")
     assert cache.info(5).entries == 0
 
 
@@ -69,7 +69,7 @@ def test_concurrent_misses_pack_once():
     cache, packed, everyone = ShardCache(), [], threading.Barrier(8)
 
     def ask(_):
-        cache.pin({key("a"): 5}, {"here": 5})
+        cache.pin({key("a"): 5}, {"here": 5}, "owner")
         everyone.wait()
         return id(cache.get(key("a"), lambda: packed.append(np.ones(10**6).sum()) or shard()))
 
@@ -79,7 +79,7 @@ def test_concurrent_misses_pack_once():
 
 def test_a_lost_shard_is_packed_again():
     cache = ShardCache()
-    cache.pin({key("a"): 5}, {"here": 5})
+    cache.pin({key("a"): 5}, {"here": 5}, "owner")
     cache.get(key("a"), shard).lost = True
     assert not cache.get(key("a"), shard).lost
 

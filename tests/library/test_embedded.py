@@ -240,15 +240,6 @@ def test_closing_or_dropping_it_ends_its_threads_and_frees_its_memory():
     wait_until(lambda: not set(threading.enumerate()) - before)
 
 
-def test_a_repeated_request_is_replayed_without_being_checked(lib, monkeypatch):
-    stored = lib.put(np.full((4, 4), 2**7 - 1, np.int8))
-    for _ in range(3):
-        np.ones(4, np.uint8) @ stored.T
-    monkeypatch.setattr("tilemul_workers._library.validate", None)
-    assert (np.full(4, 2, np.uint8) @ stored.T).tolist() == [1016] * 4
-    assert (counters(lib)["plans"], counters(lib)["replays"]) == (2, 2)
-
-
 def test_threads_keep_their_own_results(lib):
     weights = np.random.default_rng(0).integers(-9, 9, (300, 2000)).astype(np.float32)
     stored = lib.put(weights)

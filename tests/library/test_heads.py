@@ -11,7 +11,7 @@ import scipy.sparse
 import tilemul
 from tests.embeddings import DEPTH, LINES, embeddings, head_share, search_until
 from tilemul_workers._cache.directory import ShardCache
-from tilemul_workers._planning.searches import SEARCHES_BEFORE_HEADS
+from tilemul_workers._planning.search_stats import SEARCHES_BEFORE_HEADS
 from tilemul_workers._running import heads
 
 CORPUS, QUERIES = embeddings(LINES), embeddings(24, seed=1)

@@ -9,7 +9,7 @@ import scipy.sparse
 from tests.library.plans import GIB, plan_for
 from tilemul._contract.errors import TooLargeError
 from tilemul_workers._operands.operand import Operand
-from tilemul_workers._planning.planner import LONG_SECONDS
+from tilemul_workers._planning.planner import INLINE_SECONDS, SMALL_SECONDS
 from tilemul_workers._product.validate import validate
 
 FEATURES = frozenset({"avx2", "portable", "numpy"})
@@ -18,7 +18,7 @@ FEATURES = frozenset({"avx2", "portable", "numpy"})
 def planned(m, k, n, nodes=1, ready=False, cache=GIB, seconds=0, **options):
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in [(m, k), (k, n)])
     product = validate(Operand(a), Operand(b, "b3:b"), options, 64 * GIB)
-    return plan_for(product, nodes, ready, cache, FEATURES, long_seconds=seconds)
+    return plan_for(product, nodes, ready, cache, FEATURES, inline_seconds=max(seconds, SMALL_SECONDS))
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
@@ -38,14 +38,14 @@ def test_tiles_cover_each_group_once_and_are_short(shape, nodes):
 
 
 def test_only_a_small_and_warm_product_stays_in_the_service():
-    assert planned(8, 4096, 4096, ready=True).in_process
-    assert not planned(8, 4096, 4096).in_process
-    assert not planned(4096, 4096, 4096, ready=True).in_process
+    assert planned(8, 4096, 4096, ready=True).inline
+    assert not planned(8, 4096, 4096).inline
+    assert not planned(4096, 4096, 4096, ready=True).inline
 
 
 def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_memory():
     def stays(*shape, **how):
-        return planned(*shape, seconds=LONG_SECONDS, **how).in_process
+        return planned(*shape, seconds=INLINE_SECONDS, **how).inline
 
     assert stays(512, 4096, 4096)
     assert stays(512, 4096, 4096, nodes=3, ready=True)
@@ -53,7 +53,8 @@ def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_
     assert not stays(8, 4096, 8192, nodes=3)
     assert not stays(8, 4096, 1024, nodes=3, cache=8 << 20)
     assert stays(8, 4096, 8192)
-    assert not stays(8, 4096, 8192, cache_b="never")
+    assert stays(8, 4096, 8192, cache_b="never")  # it is read where it lies
+    assert not stays(8, 70_000, 512, cache_b="never")  # a split depth is packed
     assert not stays(512, 1024, 4096, kernel="numpy")
 
 
@@ -62,8 +63,8 @@ def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_
     [((900, 16, 200_000), {"top_k": 2000}), ((20, 16, 200_000), {"top_k": 200_000}), ((6000, 2, 6000), {})],
 )
 def test_large_heaps_and_results_go_to_the_workers_in_tiles_that_can_be_cancelled(shape, options):
-    plan = planned(*shape, ready=True, seconds=LONG_SECONDS, **options)
-    assert not plan.in_process
+    plan = planned(*shape, ready=True, seconds=INLINE_SECONDS, **options)
+    assert not plan.inline
     assert len(plan.tiles) > 2
 
 

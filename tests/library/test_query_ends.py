@@ -7,19 +7,23 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import tilemul
+from tilemul_workers._operands import norms
 from tilemul_workers._ops.top_k import TopK
-from tilemul_workers._planning import norms
-from tilemul_workers._product.product import Side
 
 
-@given(arrays(np.float32, st.tuples(st.integers(1, 3), st.integers(0, 40)), elements=st.floats(width=32)))
-def test_a_querys_inverse_norm_is_that_of_a_stored_line(lines):
-    expected = norms.inverse_norms(Side("a", lines, False, None, "never"), "float32")
-    ours = np.empty((len(lines), 1), np.float32)
+@given(
+    arrays(
+        st.sampled_from(["float16", "float32", "float64", "int8", "int64"]),
+        st.tuples(st.integers(1, 11), st.integers(0, 40)),
+    ),
+    st.sampled_from(["float32", "float64"]),
+)
+def test_native_inverse_norms_have_the_bits_of_their_specification(lines, dtype):
+    ours = norms.of_dense(lines, dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(norms, "inverse_norms")
-        norms.write_inverse_norms(lines, ours)
-    np.testing.assert_array_equal(ours[:, 0], expected)
+        patch.setattr(norms, "lib", None)
+        expected = norms.of_dense(lines, dtype)
+    np.testing.assert_array_equal(ours, expected)
 
 
 @pytest.mark.parametrize("largest", [True, False])

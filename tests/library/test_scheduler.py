@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.servers import wait_until
 from tilemul_workers._operands.operand import Operand, Segments
 from tilemul_workers._planning import planner
 from tilemul_workers._product.validate import validate
-from tilemul_workers._running import merging
+from tilemul_workers._running import scheduler as scheduling
 from tilemul_workers._running.backend import WorkerLost
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.scheduler import Scheduler
@@ -24,24 +24,25 @@ ON_WORKERS = {"placement": "workers"}
 
 
 class Steered(LocalBackend):
-    """Its tiles wait at a gate, and the first `losses` are lost."""
+    """Its tiles wait at a gate, on a worker's thread, and the first `losses` are lost."""
 
     def __init__(self):
         super().__init__(2, 256 << 20, 256 << 20)
         self.gate, self.losses, self.submitted = threading.Event(), 0, 0
         self.gate.set()
+        self._worker = ThreadPoolExecutor(1)
 
     def submit(self, *arguments):
         self.submitted += 1
         if self.submitted > self.losses:
-            return super().submit(*arguments)
+            return self._worker.submit(self._run, *arguments)
         lost = Future()
         lost.set_exception(WorkerLost("it died"))
         return lost
 
     def _run(self, *arguments):
         self.gate.wait()
-        return super()._run(*arguments)
+        return super().submit(*arguments).result()
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def rows(count=1, most=256):
 
 
 def queued_together(scheduler, products):
-    with scheduler._small_turn:
+    with scheduler.batcher.turn:
         runs = [scheduler.submit(each) for each in products]
     return [run.future.exception() or run.future.result()["result"].tolist() for run in runs]
 
@@ -78,15 +79,15 @@ def test_alike_products_that_wait_share_one_pass(scheduler):
         scheduler, [product(x, bias=bias, a_zero_point=zero) for x, bias, zero in asked]
     )
     assert results == [((x.astype(int) - (zero or 0)) @ BYTES + bias).tolist() for x, bias, zero in asked]
-    assert [scheduler.counters[name] for name in ("merges", "merged_products", "plans")] == [2, 20, 2]
+    assert [scheduler.counters[name] for name in ("merges", "merged_products", "plans")] == [2, 20, 1]
 
 
-def test_a_merged_pass_is_replayed_only_with_the_same_zero_points(scheduler):
+def test_a_batch_that_finds_its_product_prepared_has_its_own_zero_points(scheduler):
     x = rows()
     for zeros in [(1, 2)] * 3 + [(2, 1), (None, None)]:
         results = queued_together(scheduler, [product(x, a_zero_point=zero) for zero in zeros])
         assert results == [((x.astype(int) - (zero or 0)) @ BYTES).tolist() for zero in zeros]
-    assert scheduler.counters["replays"] == 1
+    assert scheduler.counters["replays"] == 3
 
 
 def test_a_pass_takes_only_so_many_lines(scheduler):
@@ -101,15 +102,15 @@ def test_an_error_in_a_merged_pass_finds_its_own_request(scheduler, caplog):
     )
     assert [type(result) for result in results] == [list, tilemul.ResultOverflowError, list]
     assert (scheduler.counters["failed_merges"], scheduler.counters["merges"]) == (1, 0)
-    assert "3 merged products run apart" in caplog.text
+    assert "a batch of 3 runs apart" in caplog.text
 
 
 def test_a_turn_looks_only_at_the_products_that_it_takes(scheduler, monkeypatch):
-    looks, inline_side = [], merging.inline_side
-    monkeypatch.setattr(merging, "inline_side", lambda each: looks.append(1) or inline_side(each))
+    looks, key = [], scheduling.batch_key
+    monkeypatch.setattr(scheduling, "batch_key", lambda each: looks.append(1) or key(each))
     queued_together(scheduler, [product(rows(), bias=index // 2) for index in range(400)])
     assert scheduler.counters["merges"] == 200
-    assert len(looks) < 5 * 400
+    assert len(looks) == 400
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,9 @@ def test_segments_give_the_whole_matrixs_bits_and_only_a_new_one_is_packed(sched
         whole = np.concatenate([lines for _, lines in parts[:count]])
         given = options | {"transpose_b": True, "bias": np.arange(len(whole)) % 7}
         expected = scheduler.multiply(product(x, whole, cache_b="never", **given))
-        found = scheduler.multiply(product(x, Segments(parts[:count]), **given))
+        found = scheduler.multiply(
+            product(x, Segments([Operand(lines, id) for id, lines in parts[:count]]), **given)
+        )
         assert [array.tobytes() for array in found.values()] == [
             array.tobytes() for array in expected.values()
         ]

@@ -17,8 +17,8 @@ from tests.library.test_embedded import counters, normal
 from tests.workers.test_scan import KINDS, vectors
 from tests.workers.tiles import bits
 from tilemul_workers._engine.native import families
+from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._ops import threshold
-from tilemul_workers._planning import statistics
 
 METRICS = st.sampled_from(["dot", "cosine", "euclidean"])
 
@@ -148,10 +148,10 @@ def test_metrics_masks_and_thresholds_keep_the_8_bit_scan(lib, options, selectio
     assert int(re.search(r"(\d+)% in 8 bits", lib.explain(queries, stored, **options).scan)[1]) >= 80
 
 
-def test_a_stored_matrixs_norms_are_computed_once_and_a_cosine_is_replayed(lib, monkeypatch):
-    calls, find = [], statistics.inverse_norms
+def test_a_stored_matrixs_norms_are_computed_once_and_a_cosine_stays_prepared(lib, monkeypatch):
+    calls, find = [], DenseSide._inverse_norms
     monkeypatch.setattr(
-        statistics, "inverse_norms", lambda side, dtype: calls.append(side.name) or find(side, dtype)
+        DenseSide, "_inverse_norms", lambda side, dtype: calls.append(side.name) or find(side, dtype)
     )
     corpus = normal(150_000, 32)
     stored = lib.put(corpus).T
@@ -182,11 +182,8 @@ def test_requests_with_different_masks_merge(lib):
         kept = dict(list(masks.items())[index % 2 : index % 4])
         asked.append((x, kept | ({"top_k": 4} if index < 8 else {"threshold": 20})))
     library = lib._library
-    with library.scheduler._small_turn:
-        runs = [
-            library.scheduler.submit(library.check(*lib._backend._request(x, stored, options)))
-            for x, options in asked
-        ]
+    with library.scheduler.batcher.turn:
+        runs = [library.scheduler.submit(lib._backend._check(x, stored, options)) for x, options in asked]
     results = [tilemul._sdk.operands.as_result(run.future.result()) for run in runs]
     assert (counters(lib)["merges"], counters(lib)["merged_products"]) == (2, 12)
     for found, (x, options) in zip(results, asked, strict=True):

@@ -8,7 +8,6 @@ import tilemul
 from tests.library.plans import plan_for
 from tests.library.selections import assert_selects, candidates
 from tests.sparse_pairs import exact_scores, skewed
-from tilemul._contract.options import Options
 from tilemul._contract.sparse import csr_from_parts
 from tilemul_workers._engine.native import FEATURES, families
 from tilemul_workers._operands.operand import Operand
@@ -82,7 +81,7 @@ def test_every_combination_on_every_family(lib, monkeypatch, prunes):
     for seed in range(70):
         monkeypatch.setattr(planner, "_SHARD_BYTES", 2048 if seed % 3 == 0 else 1 << 25)
         monkeypatch.setattr(executor, "SMALL_SECONDS", seed % 2)  # without time, it goes to the workers
-        monkeypatch.setattr(executor, "LONG_SECONDS", 0)
+        monkeypatch.setattr(executor, "INLINE_SECONDS", 0)
         ways = [{"kernel": family} for family in families()]
         kernels += check(lib, seed + 1000 * prunes, ways)
     assert sum("pruned" in kernel for kernel in kernels) in (range(40, len(kernels)) if prunes else [0])
@@ -180,7 +179,7 @@ def test_tiles_follow_the_work_and_memory_ignores_the_depth():
         Operand(csr_from_parts(np.ones(len(x), np.float32), x, np.arange(lines + 1) * each, (lines, depth)))
         for each, x in enumerate(terms, 1)
     )
-    plan = plan_for(validate(a, b, Options(transpose_b=True), 1 << 40))
+    plan = plan_for(validate(a, b, {"transpose_b": True}, 1 << 40))
     assert plan.wide.sharding.nbytes < 3 * b.data.nbytes
     assert max(len(tile.rows) for tile in plan.tiles if tile.rows.stop < 2000) * lines <= plan.tile_entries
     assert len(plan.tiles[-1].rows) > 10_000

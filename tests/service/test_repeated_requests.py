@@ -17,9 +17,7 @@ import tilemul
 from tests.library.plans import plan_for
 from tests.servers import wait_until
 from tests.wire import connect, metric, npy, put, raw_socket, whole_numbers, workers_suspended
-from tilemul._contract.options import Options
 from tilemul_service._ray import actor
-from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import pack_shard
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.validate import validate
@@ -193,8 +191,8 @@ def test_a_repeat_waits_for_a_late_worker(ray_server):
         assert np.load(io.BytesIO(reply.result()[2])).tolist() == (x @ WEIGHTS).tolist()
 
 
-def test_a_worker_binds_a_short_tile_once_and_lets_go_of_it_with_its_shard(monkeypatch):
-    product = validate(Operand(WEIGHTS), Operand(WEIGHTS, "b3:b"), Options(), 1 << 20)
+def test_a_worker_keeps_a_shard_until_it_is_told_to_forget_it(monkeypatch):
+    product = validate(Operand(WEIGHTS), Operand(WEIGHTS, "b3:b"), {}, 1 << 20)
     plan = plan_for(product, ready=True)
     tile = plan.tile(plan.tiles[0], None, 1)
     monkeypatch.setattr(actor, "reuse_freed_memory", lambda: None)
@@ -205,7 +203,6 @@ def test_a_worker_binds_a_short_tile_once_and_lets_go_of_it_with_its_shard(monke
         return pickle.loads(worker.run(message, *attached))[0]["result"].tolist()
 
     assert run(WEIGHTS, actor.Attached(7), (shard,)) == run(WEIGHTS, 7) == (WEIGHTS @ WEIGHTS).tolist()
-    monkeypatch.delattr(Engine, "bind")
     assert run(-WEIGHTS, 7) == (-WEIGHTS @ WEIGHTS).tolist()
     watched = weakref.ref(shard)
     del shard

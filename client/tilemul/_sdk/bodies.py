@@ -50,9 +50,7 @@ def destination(out: FilePath | None) -> Iterator[Destination]:
         yield IN_MEMORY
         return
     if not isinstance(out, str | os.PathLike):
-        raise InvalidRequestError(
-            f"out= takes a file's path, not {type(out).__name__}; leave it out for an array"
-        )
+        raise InvalidRequestError(f"out= takes an array or a file's path, not {type(out).__name__}")
     path = Path(out)
     suffix = path.suffix.lower()
     if suffix in _SUFFIXES_OF_OTHER_FORMATS:

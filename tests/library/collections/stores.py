@@ -6,7 +6,7 @@ import numpy as np
 
 from tilemul._contract.collections import CollectionSettings, metadata_texts
 from tilemul._contract.wire.collection_requests import Search
-from tilemul_workers._collections import reading, searches
+from tilemul_workers._collections import reading
 from tilemul_workers._collections.filters import EVERY_ROW, parse_filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.products import Query
@@ -42,8 +42,7 @@ def query(vectors, k=10, where=None, threshold=None, exclude=None):
 
 
 def search(collection, *arguments, **options):
-    [found] = searches.search(collection, [query(*arguments, **options)], lambda: None)
-    return found
+    return collection.searches.search(query(*arguments, **options))
 
 
 def everything(collection):

@@ -9,7 +9,7 @@ import pytest
 import tilemul
 from tests.library.collections import stores
 from tilemul._contract.dtypes import DTYPES
-from tilemul_workers._collections import merge_policy, reading, sealing, searches
+from tilemul_workers._collections import merge_policy, reading, sealing
 from tilemul_workers._collections.filters import parse_filter
 from tilemul_workers._collections.labels import parsed
 
@@ -97,7 +97,7 @@ class Walk:
             (where, holds), vectors = self.pick(FILTERS), self.vectors(self.pick([1, 2]))
             exclude = self.pick([None, [self.ids(600) for _ in vectors]])
             asked.append((stores.query(vectors, self.pick([1, 2, 2, 40]), where, threshold, exclude), holds))
-        founds = searches.search(self.collection, [query for query, _ in asked], lambda: None)
+        founds = self.collection.searches._run([query for query, _ in asked])
         for ((search, _), holds), found in zip(asked, founds, strict=True):
             spans = itertools.pairwise(itertools.accumulate(found.counts, initial=0))
             for row, (vector, (start, stop)) in enumerate(zip(search.queries, spans, strict=True)):

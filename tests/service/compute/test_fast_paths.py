@@ -1,4 +1,4 @@
-"""Merging and replaying change only a product's time, so their counters show that they happen."""
+"""Batching and prepared products change only a product's time, so their counters show that they happen."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ from tests.clusters import metric
 from tests.servers import wait_until
 
 
-def test_a_product_is_replayed_from_its_third_time_on(tm):
+def test_a_product_finds_its_plan_prepared_from_its_second_time_on(tm):
     stored, before = tm.put(np.full((33, 35), 2.0)), metric(tm.url, "tilemul_replays_total")
     assert [(np.full(33, value) @ stored)[0] for value in (1.0, 2.0, 3.0, 4.0, 5.0)] == [
         66,
@@ -18,7 +18,7 @@ def test_a_product_is_replayed_from_its_third_time_on(tm):
         264,
         330,
     ]
-    assert metric(tm.url, "tilemul_replays_total") - before == 3
+    assert metric(tm.url, "tilemul_replays_total") - before == 4
 
 
 def crowd_until(tm, counter, value):
@@ -46,4 +46,4 @@ def test_products_that_queue_up_merge(tm):
 
 def test_a_merge_that_falls_apart_is_counted_and_logged(tm, server):
     assert crowd_until(tm, "tilemul_failed_merges_total", 255) == {None}
-    wait_until(lambda: "run apart" in server.log.read_text())
+    wait_until(lambda: "runs apart" in server.log.read_text())

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._operands.dense import DenseSide
@@ -98,6 +99,8 @@ def _items(side: Side[Any], batch: tuple[int, ...], items: range) -> DenseSide:
     return DenseSide(side.name, Operand(stack), stack, False, "never", side.zero_point)
 
 
-def _without_lines(side: Side[Any]) -> DenseSide:
-    empty = np.empty((0, 0), side.matrix.dtype)
-    return DenseSide(side.name, Operand(empty), empty, False, "never")
+def _without_lines(side: Side[Any]) -> Side[Any]:
+    empty: Any = np.empty((0, 0), side.matrix.dtype)
+    if side.is_sparse:
+        empty = Csr(empty.ravel(), np.empty(0, np.int32), np.zeros(1, np.int64), (0, 0))
+    return (type(side) if side.is_sparse else DenseSide)(side.name, Operand(empty), empty, False, "never")

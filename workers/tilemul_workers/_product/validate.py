@@ -69,7 +69,9 @@ def checked_values(
     right: Any = b.data
     has_threshold = "threshold" in values
     try:
-        signature = signature_of(left.__class__, left.dtype, right.__class__, right.dtype, has_threshold, **structure)
+        signature = signature_of(
+            left.__class__, left.dtype, right.__class__, right.dtype, has_threshold, **structure
+        )
     except TypeError:  # a value cannot be hashed, so it is wrong, or has a plainer spelling
         return checked_values(a, b, parse_options(structure).model_dump(exclude_unset=True) | values)
     lengths: list[tuple[str, int, int]] = []

@@ -57,6 +57,9 @@ class Batcher(Generic[_Call, _Outcome]):
         if not (self._waiting or self.turn.locked()):
             with self.turn:
                 return self._run_one(call)
+        return self._wait_for(call)
+
+    def _wait_for(self, call: _Call) -> _Outcome:
         answer: queue.SimpleQueue[_Outcome | Exception] = queue.SimpleQueue()
         self.submit(call, answer.put)
         if isinstance(outcome := answer.get(), Exception):

@@ -11,7 +11,7 @@ from tilemul._contract.errors import UnavailableError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.kernel_table import GPU_FEATURES
 from tilemul_workers._engine.native import FEATURES
-from tilemul_workers._engine.tile import Tile
+from tilemul_workers._engine.tile import Tile, TileTooFull
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._planning.node import Node
 from tilemul_workers._running.backend import Shard, TileDone, view_of
@@ -33,6 +33,8 @@ def run_here(
         start = time.time()
         try:
             arrays = engine.run(tile, list(map(view_of, buffers)), target)
+        except TileTooFull:  # its traceback would tie the caller's frames, and so the result, into a cycle
+            outcome.set_exception(TileTooFull())
         except Exception as error:
             outcome.set_exception(error)
         else:

@@ -25,6 +25,7 @@ from tilemul_workers._running.run import Run, Watch, explained
 
 _SMALL_INLINE_BYTES = 16 << 20  # planning may have to read such an operand
 _SMALL_LINES = 1 << 22
+_SMALL_SCORES = 1 << 24
 _GPU_SPEEDUP = 100
 
 _Call = tuple[Product, Arrays | None, Run | None]
@@ -109,6 +110,8 @@ class Scheduler:
         """The product as one step, if planning it is quick and might find it small."""
         a, b = product.a, product.b
         if not (0 < a.lines <= _SMALL_LINES and 0 < b.lines <= _SMALL_LINES and a.depth <= _SMALL_LINES):
+            return None
+        if a.lines * b.lines > _SMALL_SCORES and not product.output_kind.selects:
             return None
         for side in (a, b):
             if side.matrix.nbytes > _SMALL_INLINE_BYTES and (side.operand.stored_id is None or side.batch):

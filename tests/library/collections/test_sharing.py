@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,7 @@ import pytest
 import tilemul
 from tests.library.collections import stores
 from tests.servers import wait_until
-from tilemul_workers._collections import gathering, merge_policy, searches
+from tilemul_workers._collections import merge_policy
 from tilemul_workers._collections.labels import parsed
 
 RANDOM = np.random.default_rng(0)
@@ -44,7 +43,7 @@ def test_searches_during_writes_and_merges_never_see_half_of_one(collections, do
     def watch():
         while (least := acknowledged[0]) < 60:
             asked = stores.query(VECTORS[:1], 100, {"version": {"$exists": True}})
-            found = collections.searches.submit(docs, asked).result()
+            found = docs.searches.submit(asked).result()
             [version] = {row["version"] for row in parsed(found.metadata)}
             assert (sorted(found.ids), version >= least) == (list(ids), True)
 
@@ -70,33 +69,26 @@ def test_writes_that_wait_share_a_commit_and_see_one_another(docs):
     assert stores.everything(docs)[8000:] == [("new", VECTORS[1].tobytes(), {})]
 
 
-def test_searches_that_wait_share_a_pass_whatever_their_filters_and_the_writes(
-    collections, docs, monkeypatch
-):
-    gate, arrived, search = threading.Event(), threading.Event(), searches.search
-    monkeypatch.setattr(searches, "search", lambda *given: (arrived.set(), gate.wait(), search(*given))[2])
-    collections.searches.submit(docs, stores.query(VECTORS[:1]))
-    arrived.wait()
+def test_searches_that_wait_share_a_pass_whatever_their_filters_and_the_writes(docs):
     outcomes = []
-    for row in range(4):
-        outcomes.append(collections.searches.submit(docs, stores.query(VECTORS[[row]], 5, {"tenant": row})))
-        stores.upsert(docs, [f"new{row}"], VECTORS[[row]] * 2, [{"tenant": row}])
-    gate.set()
+    with docs.searches.batcher.turn:
+        for row in range(4):
+            outcomes.append(docs.searches.submit(stores.query(VECTORS[[row]], 5, {"tenant": row})))
+            stores.upsert(docs, [f"new{row}"], VECTORS[[row]] * 2, [{"tenant": row}])
     assert [outcome.result().ids[:2] for outcome in outcomes] == [[row, f"new{row}"] for row in range(4)]
-    assert (docs.context.counts["searches"], docs.context.counts["passes"]) == (5, 2)
+    assert (docs.context.counts["searches"], docs.context.counts["passes"]) == (4, 1)
 
 
 def test_a_search_that_fails_does_not_fail_those_beside_it(collections, docs):
     docs.context.max_result_bytes = 1000
-    with docs._writing:
-        docs._snapshot = None  # so that the first search waits
-        outcomes = [collections.searches.submit(docs, stores.query(VECTORS[:n])) for n in (1, 1, 16, 1)]
+    with docs.searches.batcher.turn:
+        outcomes = [docs.searches.submit(stores.query(VECTORS[:n])) for n in (1, 1, 16, 1)]
     errors = [type(outcome.exception()) for outcome in outcomes]
     assert errors == [type(None), type(None), tilemul.TooLargeError, type(None)]
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
-def test_a_write_packs_only_the_tail_and_a_merged_segment_is_ready_before_it_is_used(collections, metric):
+def test_a_write_packs_nothing_and_a_merged_segment_is_ready_before_it_is_used(collections, metric):
     docs, cache = stores.create(collections, metric=metric), collections.context.scheduler.cache_info
 
     def packed_by_a_search():
@@ -109,8 +101,8 @@ def test_a_write_packs_only_the_tail_and_a_merged_segment_is_ready_before_it_is_
     assert packed_by_a_search() == 2
     for row in range(3):
         stores.upsert(docs, [row], VECTORS[:1])
-        assert packed_by_a_search() == 1
-    assert cache().entries == 3
+        assert packed_by_a_search() == 0
+    assert cache().entries == 2
     stores.delete(docs, range(4000))
     before = cache()
     stores.tidy(docs)
@@ -118,18 +110,15 @@ def test_a_write_packs_only_the_tail_and_a_merged_segment_is_ready_before_it_is_
     assert cache().bytes < 0.8 * before.bytes
 
 
-def test_searches_with_dead_rows_and_filters_are_replayed(docs):
+def test_searches_with_dead_rows_and_filters_find_their_product_prepared(docs):
     stores.delete(docs, [0])
     for tenant in range(4):
         assert stores.search(docs, VECTORS[[tenant + 4]], where={"tenant": tenant}).ids[0] == tenant + 4
-    assert docs.context.scheduler.counters["replays"] == 2
+    assert docs.context.scheduler.counters["replays"] == 3
 
 
-@pytest.mark.parametrize(("dtype", "replays"), [("float32", 2), ("int8", 0)])
-def test_a_narrow_filter_gathers_its_rows_unless_a_cached_scan_can_list_them(
-    collections, monkeypatch, dtype, replays
-):
-    monkeypatch.setattr(gathering, "_PLANNING", 2000)  # as if the collection were large
+@pytest.mark.parametrize(("dtype", "hits"), [("float32", 4), ("int8", 0)])
+def test_a_narrow_filter_gathers_its_rows_unless_a_cached_scan_can_list_them(collections, dtype, hits):
     docs, scheduler = stores.create(collections, dtype=dtype), collections.context.scheduler
     vectors = (VECTORS * 20).astype(dtype)
     stores.upsert(docs, range(8000), vectors, [{"tenant": row % 200} for row in range(8000)])
@@ -141,8 +130,9 @@ def test_a_narrow_filter_gathers_its_rows_unless_a_cached_scan_can_list_them(
     search_narrowly()
     assert scheduler.cache_info().entries == 0
     docs.prepare(may_evict=True)
+    before = scheduler.cache_info().hits
     search_narrowly()
-    assert scheduler.counters["replays"] == replays
+    assert scheduler.cache_info().hits - before == hits
 
 
 def test_when_writes_pause_a_collection_that_is_searched_sheds_fewer_dead_rows(collections, docs):
@@ -156,11 +146,11 @@ def test_when_writes_pause_a_collection_that_is_searched_sheds_fewer_dead_rows(c
     assert docs.snapshot().edges[-1] == 7499
 
 
-def test_the_search_after_a_write_is_the_only_one_that_is_planned(docs):
-    for row in range(3):
+def test_a_write_leaves_the_settled_rows_prepared_and_the_tail_until_it_doubles(docs):
+    for row in range(8, 24):
         stores.upsert(docs, [row], VECTORS[:1])
         assert [stores.search(docs, VECTORS[[at]]).ids[0] for at in (5, 6, 7)] == [5, 6, 7]
-    assert docs.context.scheduler.counters["plans"] == 3
+    assert docs.context.scheduler.counters["plans"] == 1 + len([1, 2, 4, 8, 16])
 
 
 def test_a_centre_follows_rows_that_move_far(collections):
