@@ -97,24 +97,19 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
     batch = () if a_ndim < 3 and b_ndim < 3 else _batch(left, right, (a_ndim, b_ndim))
     shape = batch + lines[a_ndim == 1 : 1 + (b_ndim > 1)]
     kind: OutputKind = DENSE
-    mask, given = None, values.given
-    if signature.selects or signature.sparse_sides == 2 or _has_mask(signature, given):
+    mask, given, options = None, values.given, signature.options
+    if signature.selects or signature.sparse_sides == 2 or options.pairs != "all" or "allow" in given or "exclude" in given:
         kind, mask = checked_selection(signature, given, shape, is_stack=bool(batch))
         if b_ndim == 1 and signature.selects:  # the result's last axis is then a's rows
             left, right, epilogue = right, left, epilogue.transposed()
-    options = signature.options
     product = Product(signature, options, left, right, batch, shape, epilogue, kind, mask, max_result_bytes)
-    if not 0 < math.prod(shape) * _MOST_BYTES_A_SCORE <= max_result_bytes:
-        _check_size(product)
-    if not (left.depth and math.prod(shape)) or signature.sparse_sides:
-        _check_extents(left, right)
+    if not (0 < math.prod(shape) * _MOST_BYTES_A_SCORE <= max_result_bytes and left.depth):
+        _check_sizes(product)
+    elif signature.sparse_sides:
+        _check_extents(product)
     if not shape and options.store_as is not None:
         raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
     return product
-
-
-def _has_mask(signature: Signature, given: Mapping[str, Any]) -> bool:
-    return "allow" in given or "exclude" in given or signature.options.pairs != "all"
 
 
 def _side(role: Role, operand: Operand | Segments, zero_point: Array | None) -> Side[Any]:
@@ -142,13 +137,7 @@ def _batch(a: Side[Any], b: Side[Any], ndims: tuple[int, int]) -> tuple[int, ...
         raise _mismatch(a, b, ndims, why) from None
 
 
-def _check_extents(*sides: Side[Any]) -> None:
-    for side in sides:
-        if why := side.is_huge_but_empty():
-            raise TooLargeError(f"{side.name} {why}")
-
-
-def _check_size(product: Product) -> None:
+def _check_sizes(product: Product) -> None:
     (shape, dtype, sparse), nbytes = next(iter(product.outputs.values())), product.result_bytes
     # NumPy cannot even describe an empty array whose other dimensions multiply past this.
     if nbytes > product.max_result_bytes or (not sparse and count_of(shape) >= 2**59):
@@ -157,3 +146,10 @@ def _check_size(product: Product) -> None:
             f"({nbytes / 2**30:,.1f} GiB), and the limit is {product.max_result_bytes:,} bytes; "
             "multiply fewer rows at a time, or keep only each row's top_k"
         )
+    _check_extents(product)
+
+
+def _check_extents(product: Product) -> None:
+    for side in (product.a, product.b):
+        if why := side.is_huge_but_empty():
+            raise TooLargeError(f"{side.name} {why}")

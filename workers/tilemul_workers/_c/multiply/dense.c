@@ -11,6 +11,7 @@
 #include "lookahead.h"
 #include "turned.h"
 
+#define STEPS_AHEAD 4
 #define AHEAD_BYTES_PER_ROW 512 /* empirical, on a Zen 3 */
 
 /* A block's share of one run of depth, for the kernel that sums it. */
@@ -40,14 +41,29 @@ static panels panels_at(const tm_thread *thread, const tm_block *block, int64_t 
                     kernel->panel_lines * slab_depth * kernel->element_bytes};
 }
 
+/* Packs lines that lie side by side, as a row-major matrix's columns do. Each step of depth is read as one run. */
+static void copy_steps(char *panels, int64_t panel_bytes, const char *lines, int64_t bytes, int64_t steps, int64_t stride) {
+    int64_t whole = bytes / TM_LINE, rest = bytes % TM_LINE;
+    if (rest) memset(panels + whole * panel_bytes, 0, steps * TM_LINE);
+    for (int64_t step = 0; step < steps; step++, lines += stride, panels += TM_LINE) {
+        for (int64_t panel = 0; panel < whole; panel++) {
+            __builtin_prefetch(lines + STEPS_AHEAD * stride + panel * TM_LINE);
+            memcpy(panels + panel * panel_bytes, lines + panel * TM_LINE, TM_LINE);
+        }
+        if (rest) memcpy(panels + whole * panel_bytes, lines + whole * TM_LINE, rest);
+    }
+}
+
 /* Packs the slab that begins at this depth, of an unpacked side's lines in the block. */
 static void pack_slab(const tm_thread *thread, const tm_block *block, int64_t depth) {
     const tm_job *job = thread->job;
     const tm_unpacked *wide = &job->unpacked;
     int64_t count = tm_min(job->kernel->slab_depth, job->depth - depth);
-    tm_pack_panels(job, thread->panels, panels_at(thread, block, depth).panel_bytes,
-                   wide->values + block->line * wide->line_stride + depth * wide->depth_stride, block->columns,
-                   wide->line_stride, count, wide->depth_stride);
+    int64_t bytes = job->kernel->element_bytes, panel_bytes = panels_at(thread, block, depth).panel_bytes;
+    const char *lines = wide->values + block->line * wide->line_stride + depth * wide->depth_stride;
+    if (wide->line_stride == bytes && bytes * job->kernel->panel_lines == TM_LINE)
+        copy_steps(thread->panels, panel_bytes, lines, block->columns * bytes, count, wide->depth_stride);
+    else tm_pack_panels(job, thread->panels, panel_bytes, lines, block->columns, wide->line_stride, count, wide->depth_stride);
     if (!job->epilogue.row_zero) return;
     const int8_t *step = (const int8_t *)thread->panels; /* 16 lines of 4 bytes */
     for (int64_t first = 0; first < block->columns; first += 16) {
