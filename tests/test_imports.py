@@ -57,19 +57,13 @@ def test_of_the_sdks_private_modules_only_the_contract_is_shared(imports, folder
 
 def test_the_service_and_the_sdk_import_only_the_librarys_public_names_and_all_of_them(imports):
     used = {name for path, names in imports.items() if not path.startswith("workers/") for name in names}
-    public = " ".join(tilemul_workers._MODULES.values()).split()
     assert {name for name in used if name.startswith("tilemul_workers")} == {
-        f"tilemul_workers.{name}" for name in public
+        f"tilemul_workers.{name}" for name in tilemul_workers.__all__
     }
 
 
-def test_the_type_checker_sees_the_public_names_that_python_does(imports):
-    lazy = {
-        f"tilemul_workers.{module}.{name}"
-        for module, names in tilemul_workers._MODULES.items()
-        for name in names.split()
-    }
-    assert {name for name in imports["workers/tilemul_workers/__init__.py"] if "._" in name} == lazy
+def test_every_public_name_that_the_type_checker_sees_can_be_imported():
+    assert all(getattr(tilemul_workers, name, name) != name for name in tilemul_workers.__all__)
 
 
 def test_a_worker_that_imports_the_engine_loads_no_planner_store_or_reader():

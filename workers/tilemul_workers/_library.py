@@ -37,7 +37,7 @@ def _plain_bools(values: Array) -> Array:
 
 
 def _typed(a: Operand, b: Operand, given: Mapping[str, Any]) -> tuple[Operand, Operand]:
-    from tilemul_workers._files import typed_operands  # few products need the readers
+    from tilemul_workers._files.conversion import typed_operands  # few products need the readers
 
     types = parse_options({name: given.get(name) for name in ("a_dtype", "b_dtype")})
     left, right = typed_operands(a, b, types.a_dtype, types.b_dtype)
@@ -85,7 +85,7 @@ class Library:
         if isinstance(given, np.ndarray):
             return Operand(_plain_bools(given))
         if isinstance(given, FileBytes):
-            from tilemul_workers._files import read_matrix  # few products need the readers
+            from tilemul_workers._files.detect import read_matrix  # few products need the readers
 
             return read_matrix(given.data.data, file_options)
         return Operand(dataclasses.replace(given, data=_plain_bools(given.data)))

@@ -148,11 +148,13 @@ class WaitTimeoutError(Error, TimeoutError):
     type = "urn:tilemul:wait-timeout"
 
 
+_CLASSES = {
+    each.type: each for each in globals().values() if isinstance(each, type) and issubclass(each, Error)
+}
+for _class in _CLASSES.values():
+    _class.__module__ = "tilemul"  # so that tracebacks show the public names
+
+
 def error_class(problem_type: str) -> type[Error]:
     """The class that a problem document's `type` names, or `Error` for one this release does not know."""
-    classes = [Error]
-    for known in classes:
-        if known.type == problem_type:
-            return known
-        classes += known.__subclasses__()
-    return Error
+    return _CLASSES.get(problem_type, Error)

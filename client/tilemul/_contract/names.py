@@ -1,9 +1,8 @@
 """What may be stored and what it may be called, on a server or embedded. A name never becomes a path."""
 
 import re
-from collections.abc import Collection
 
-from tilemul._contract.errors import ConflictError, InvalidRequestError, NotFoundError
+from tilemul._contract.errors import InvalidRequestError, NotFoundError
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 RESERVED_NAME = "matmul"  # the inference model that takes both operands
@@ -28,7 +27,3 @@ def check_storable(shape: tuple[int, ...]) -> None:
 def not_stored(ref: str) -> NotFoundError:
     kind = "has the id" if ":" in ref else "is named"
     return NotFoundError(f"no stored matrix {kind} {ref[:140]!r}; store it first, or list what is stored")
-
-
-def still_named(id: str, names: Collection[str]) -> ConflictError:
-    return ConflictError(f"{id} is still named {', '.join(sorted(names)[:20])}; delete each name instead")

@@ -1,35 +1,30 @@
 """The `tilemul` command.
 
-A command's module is imported only when that command runs, so `tilemul --help` loads nothing but Click.
+A command's module is imported only when that command runs, so `tilemul --help` loads little but Click.
 """
 
 import importlib
 import signal
 import sys
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import click
 
+from tilemul._contract.version import VERSION
 from tilemul_service._cli.terminal import fail
 
-
-class _Entry(NamedTuple):
-    module: str
-    summary: str
-
-
-_COMMANDS = {
-    "serve": _Entry("nodes", "Run the server."),
-    "worker": _Entry("nodes", "Add this machine's cores and memory to a cluster."),
-    "matmul": _Entry("products", "Multiply two files or stored matrices."),
-    "explain": _Entry("products", "Show how a product would run, without running it."),
-    "put": _Entry("matrices", "Store a matrix from a file."),
-    "ls": _Entry("matrices", "List the stored matrices."),
-    "rm": _Entry("matrices", "Delete stored matrices."),
-    "prune": _Entry("matrices", "Free the old content of names that have moved."),
-    "collections": _Entry("collections", "Create, load, search and delete collections."),
-    "jobs": _Entry("monitoring", "List jobs, or cancel, trace or collect one."),
-    "status": _Entry("monitoring", "Show a server's workers and cache."),
+_COMMANDS = {  # each with its module and its summary
+    "serve": ("nodes", "Run the server."),
+    "worker": ("nodes", "Add this machine's cores and memory to a cluster."),
+    "matmul": ("products", "Multiply two files or stored matrices."),
+    "explain": ("products", "Show how a product would run, without running it."),
+    "put": ("matrices", "Store a matrix from a file."),
+    "ls": ("matrices", "List the stored matrices."),
+    "rm": ("matrices", "Delete stored matrices."),
+    "prune": ("matrices", "Free the old content of names that have moved."),
+    "collections": ("collections", "Create, load, search and delete collections."),
+    "jobs": ("monitoring", "List jobs, or cancel, trace or collect one."),
+    "status": ("monitoring", "Show a server's workers and cache."),
 }
 
 _EXAMPLES = """\b
@@ -48,21 +43,13 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name].module}")
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, entry.summary) for name, entry in _COMMANDS.items()])
-
-
-def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted:
-        from tilemul._contract.version import VERSION
-
-        click.echo(f"tilemul {VERSION}")
-        context.exit()
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
 
 @click.group(
@@ -70,9 +57,7 @@ def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> 
     epilog=_EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.option(
-    "--version", is_flag=True, expose_value=False, callback=_print_version, help="Show the release and exit."
-)
+@click.version_option(VERSION, message="tilemul %(version)s", help="Show the release and exit.")
 def _tilemul() -> None:
     """Store a big matrix once, then multiply against it from any process or machine."""
 

@@ -1,13 +1,12 @@
 """`tilemul collections`: `ls`, `create`, `search` and `rm`, and `load` from its own module."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tilemul import CollectionInfo, Hits
+from tilemul import Client, CollectionInfo, Hits
 from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.reports import size_text
@@ -33,23 +32,19 @@ def collections() -> None:
     """Rows that change, with ids and metadata, searched exactly."""
 
 
-def _print_collections(records: Sequence[CollectionInfo]) -> None:
+def _print_collections(found: CollectionInfo | list[CollectionInfo], as_json: bool) -> None:
+    if as_json:
+        return print_json(found)
+    records = found if isinstance(found, list) else [found]
     rows = ((c.name, c.rows, c.dim, c.metric, c.dtype, size_text(c.bytes), c.segments) for c in records)
-    print_table(("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS"), rows)
+    return print_table(("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS"), rows)
 
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections ls --json")
 @connected
 def ls(connection: Connection, as_json: bool) -> None:
     """List the collections."""
-    records = []
-    if not connection.is_empty:
-        with connection.open() as tm:
-            records = [each._record for each in tm.collections()]
-    if as_json:
-        print_json([record.model_dump() for record in records])
-    else:
-        _print_collections(records)
+    _print_collections([each._record for each in connection.ask(Client.collections) or []], as_json)
 
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections create docs --dim 384")
@@ -62,11 +57,7 @@ def ls(connection: Connection, as_json: bool) -> None:
 def create(connection: Connection, as_json: bool, **settings: Any) -> None:
     """Create an empty collection."""
     with connection.open() as tm:
-        record = tm.create_collection(**settings)._record
-    if as_json:
-        print_json(record.model_dump())
-    else:
-        _print_collections([record])
+        _print_collections(tm.create_collection(**settings)._record, as_json)
 
 
 @collections.command(params=file_flags(), epilog=_SEARCH_EXAMPLES)

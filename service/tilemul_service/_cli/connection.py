@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -22,6 +22,8 @@ import tilemul
 from tilemul_service._cli.terminal import fail, harmless
 from tilemul_service._settings import Settings
 from tilemul_workers import serving_url
+
+_T = TypeVar("_T")
 
 # A private server heeds every other setting's variable.
 _NOT_FOR_PRIVATE_SERVERS = {
@@ -59,6 +61,13 @@ class Connection:
         if self.url:
             return self.open()
         return _private() if on_workers or _variables() else tilemul.embedded()
+
+    def ask(self, question: Callable[[tilemul.Client], _T]) -> _T | None:
+        """Asks about what is stored. Without a data folder it returns None, and starts no server."""
+        if self.is_empty:
+            return None
+        with self.open() as tm:
+            return question(tm)
 
     def may_hold(self, argument: str) -> bool:
         """False where it is plain, with no server started, that this is no stored name or id."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tilemul import Matrix, Pruned
+from tilemul import Client, Matrix, Pruned
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.file_options import parse_file_options
 from tilemul._contract.reports import shape_text, size_text
@@ -25,7 +25,7 @@ Examples:
 
 def print_matrix(matrix: Matrix, as_json: bool) -> None:
     if as_json:
-        print_json(matrix._record.model_dump(mode="json"))
+        print_json(matrix._record)
     else:
         _print_matrices([matrix])
 
@@ -67,12 +67,9 @@ def put(
 @connected
 def ls(connection: Connection, as_json: bool) -> None:
     """List the stored matrices."""
-    matrices = []
-    if not connection.is_empty:
-        with connection.open() as tm:
-            matrices = tm.matrices()
+    matrices = connection.ask(Client.matrices) or []
     if as_json:
-        print_json([matrix._record.model_dump(mode="json") for matrix in matrices])
+        print_json([matrix._record for matrix in matrices])
     else:
         _print_matrices(matrices)
 
@@ -98,12 +95,9 @@ def rm(connection: Connection, references: tuple[str, ...], as_json: bool) -> No
 @connected
 def prune(connection: Connection, as_json: bool) -> None:
     """Remove the old content of names that have moved, without waiting for its grace period to end."""
-    pruned = Pruned(matrices=0, bytes=0)
-    if not connection.is_empty:
-        with connection.open() as tm:
-            pruned = tm.prune()
+    pruned = connection.ask(Client.prune) or Pruned(matrices=0, bytes=0)
     if as_json:
-        print_json(pruned.model_dump())
+        print_json(pruned)
     else:
         noun = "matrix" if pruned.matrices == 1 else "matrices"
         print_lines(f"removed {pruned.matrices:,} {noun}, and freed {size_text(pruned.bytes)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from tilemul import Job
+from tilemul import Client, Job
 from tilemul._contract.records import JobRecord
 from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
@@ -64,7 +64,7 @@ def jobs(
             )
             deliver(lambda out: job.result(out=out, progress=progress), output, as_json)
         elif as_json:
-            print_json(job._record.model_dump(mode="json"))
+            print_json(job._record)
         else:
             _print_jobs([job])
         if trace:
@@ -72,12 +72,9 @@ def jobs(
 
 
 def _list_jobs(connection: Connection, as_json: bool) -> None:
-    found = []
-    if not connection.is_empty:
-        with connection.open() as tm:
-            found = tm.jobs()
+    found = connection.ask(Client.jobs) or []
     if as_json:
-        print_json([job._record.model_dump(mode="json") for job in found])
+        print_json([job._record for job in found])
     else:
         _print_jobs(found)
 

@@ -78,7 +78,7 @@ def explain(connection: Connection, a: str, b: str, as_json: bool, **flags: Any)
     with _operands(connection, a, b, options, stores=False) as (tm, left, right):
         plan = tm.explain(left, right, **options)
     if as_json:
-        print_json(plan.model_dump())
+        print_json(plan)
     else:
         print_lines(str(plan))
 

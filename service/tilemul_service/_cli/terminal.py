@@ -23,7 +23,8 @@ def print_lines(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    """Prints a value that may hold Pydantic models."""
+    click.echo(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

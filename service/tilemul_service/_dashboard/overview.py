@@ -3,40 +3,15 @@
 import asyncio
 from collections import Counter
 
-from pydantic import BaseModel
-
-from tilemul._contract.collections import CollectionRecord
-from tilemul._contract.records import Job, Matrix
-from tilemul._contract.reports import CacheInfo, WorkerInfo
 from tilemul._contract.version import VERSION
 from tilemul_service._service import Service
 
 _NEWEST = 2**63 - 1
 
 
-class Overview(BaseModel):
-    """The state of a server at one moment."""
-
-    version: str
-    trouble: str | None
-    workers: list[WorkerInfo]
-    unused_gpus: list[str]
-    cache: CacheInfo
-    matrices: list[Matrix]
-    more_matrices: bool
-    matrix_count: int
-    matrix_bytes: int
-    collections: list[CollectionRecord]
-    more_collections: bool
-    jobs: list[Job]
-    more_jobs: bool
-    running_jobs: int
-    queued_jobs: int
-
-
 async def overview_of(
     service: Service, most_matrices: int, most_collections: int, most_jobs: int, search: str
-) -> Overview:
+) -> dict[str, object]:
     """Lists the first matrices that match `search`, the first collections, and the new or running jobs."""
     matrices, next_matrix = await asyncio.to_thread(service.matrices.page, most_matrices, None, search)
     matrix_count, matrix_bytes = await asyncio.to_thread(service.matrices.totals)
@@ -48,20 +23,20 @@ async def overview_of(
     listed = [job.id for job in newest] + [id for id in reversed(unfinished) if known[id].state == "running"]
     states = Counter(job.state for job in known.values())
     cluster = service.cluster.info()
-    return Overview(
-        version=VERSION,
-        trouble=service.trouble(),
-        workers=cluster.workers,
-        unused_gpus=cluster.unused_gpus,
-        cache=await asyncio.to_thread(service.scheduler.cache_info),
-        matrices=matrices,
-        more_matrices=next_matrix is not None,
-        matrix_count=matrix_count,
-        matrix_bytes=matrix_bytes,
-        collections=collections,
-        more_collections=next_collection is not None,
-        jobs=[known[id] for id in dict.fromkeys(listed)],
-        more_jobs=next_job is not None,
-        running_jobs=states["running"],
-        queued_jobs=states["queued"],
-    )
+    return {
+        "version": VERSION,
+        "trouble": service.trouble(),
+        "workers": cluster.workers,
+        "unused_gpus": cluster.unused_gpus,
+        "cache": await asyncio.to_thread(service.scheduler.cache_info),
+        "matrices": matrices,
+        "more_matrices": next_matrix is not None,
+        "matrix_count": matrix_count,
+        "matrix_bytes": matrix_bytes,
+        "collections": collections,
+        "more_collections": next_collection is not None,
+        "jobs": [known[id] for id in dict.fromkeys(listed)],
+        "more_jobs": next_job is not None,
+        "running_jobs": states["running"],
+        "queued_jobs": states["queued"],
+    }

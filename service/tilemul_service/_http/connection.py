@@ -106,7 +106,7 @@ class Connection(HttpToolsProtocol):
     def _count_filled(self, nbytes: int) -> None:
         self._unparsed_bytes -= nbytes
         self._received_bytes += nbytes
-        self._service.metrics.filled_bytes += nbytes
+        self._service.metrics.filled_bytes.inc(nbytes)
         if self._received_bytes >= _STEP_BYTES:
             self._restart_clock()
 

@@ -1,15 +1,19 @@
 """The state of one request, which the gate makes and hands to the route."""
 
+import asyncio
 import itertools
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from starlette.requests import Request
 from starlette.types import Scope
 
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
 from tilemul_service._http.access import read_only_error
+from tilemul_service._http.negotiation import choose_form
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._service import Service
 from tilemul_service._settings import PATH_PREFIX
@@ -52,6 +56,17 @@ class Exchange:
         accepted = await self.service.products.accept(asked)
         self.cleanups.append(accepted.release)
         return accepted
+
+    async def load(self, ref: str) -> tuple[str, Array | Csr]:
+        """Returns a stored matrix's id and values, and holds it until the reply is over."""
+        content = self.service.matrices.hold(ref)
+        self.cleanups.append(content.release)
+        return content.id, (await asyncio.to_thread(content.load)).data
+
+    def form_for(self, outputs: Collection[Array | Csr], *, in_json: bool) -> str:
+        """Chooses the media type for a reply of these arrays."""
+        dtypes, sparse = [each.dtype for each in outputs], any(isinstance(each, Csr) for each in outputs)
+        return choose_form(self.header(b"accept"), dtypes, in_json=in_json, sparse=sparse)
 
 
 def exchange_of(request: Request) -> Exchange:

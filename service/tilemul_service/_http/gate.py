@@ -93,7 +93,8 @@ class Gate:
     ) -> None:
         """Counts and logs a request. Its query and headers are left out: they may hold data, or a secret."""
         status, seconds = exchange.status or _HUNG_UP, time.perf_counter() - exchange.began
-        self._service.metrics.count_request(method, route, status, seconds)
+        self._service.metrics.requests.labels(method, route, status).inc()
+        self._service.metrics.request_seconds.labels(route).observe(seconds)
         level = logging.DEBUG if path in _PROBE_PATHS else logging.WARNING if status >= 500 else logging.INFO
         id, ms = exchange.id, round(seconds * 1e3, 2)
         log(level, "request", request_id=id, method=method, path=path[:200], status=status, ms=ms, **outcome)

@@ -59,6 +59,11 @@ async def in_thread_while_wanted(request: Request, work: Callable[[Callable[[], 
         watcher.cancel()
 
 
+async def computed(work: Callable[[], _T], *, on_loop: bool) -> _T:
+    """Does short work on the event loop, and other work in a thread."""
+    return work() if on_loop else await asyncio.to_thread(work)
+
+
 async def _hang_up(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass

@@ -6,7 +6,6 @@ cannot stand for more than the sizes that were checked against the limits.
 
 import zlib
 from collections.abc import Iterator
-from typing import Protocol
 
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.raw import Buffer
@@ -16,23 +15,24 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 << 10
 
 
-class Sections(Protocol):
-    def read(self, nbytes: int) -> Buffer:
-        """The next bytes. They are fewer only at the body's end."""
+class Sections:
+    """Reads a body that is not compressed."""
 
-
-class _Plain:
     def __init__(self, body: Buffer) -> None:
         self._rest = memoryview(body)
 
     def read(self, nbytes: int) -> Buffer:
+        """Returns the next bytes. They are fewer only at the body's end."""
         section, self._rest = self._rest[:nbytes], self._rest[nbytes:]
         return section
 
 
-class _Compressed:
+class CompressedSections(Sections):
+    """Inflates a body as it is read."""
+
     def __init__(self, body: Buffer, scratch: Scratch) -> None:
-        self._source, self._scratch = _Plain(body), scratch
+        super().__init__(body)
+        self._scratch = scratch
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def read(self, nbytes: int) -> Buffer:
@@ -44,12 +44,12 @@ class _Compressed:
     def _pieces(self, nbytes: int) -> Iterator[Buffer]:
         while nbytes:
             if self._inflater.eof:  # a gzip file may have several members
-                source = self._inflater.unused_data or self._source.read(_STEP_BYTES)
+                source = self._inflater.unused_data or super().read(_STEP_BYTES)
                 if not len(source):
                     return
                 self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
             else:
-                source = self._inflater.unconsumed_tail or self._source.read(_STEP_BYTES)
+                source = self._inflater.unconsumed_tail or super().read(_STEP_BYTES)
             piece = self._inflater.decompress(source, min(nbytes, _STEP_BYTES))
             if not (piece or len(source) or self._inflater.eof):
                 raise BadFileError("the compressed body is cut short")
@@ -64,7 +64,3 @@ def is_compressed(content_encoding: str) -> bool:
             f"the Content-Encoding {encoding[:60]!r} is not supported; use gzip, deflate or none", status=415
         )
     return encoding in ("gzip", "deflate")
-
-
-def sections_of(body: Buffer, scratch: Scratch, *, compressed: bool) -> Sections:
-    return _Compressed(body, scratch) if compressed else _Plain(body)

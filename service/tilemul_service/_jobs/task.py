@@ -146,7 +146,7 @@ class JobTask:
         self.row = row
         for content in self._held:  # only now is it certain that the job will not run again
             content.release()
-        self._context.products.metrics.count_job(row.job.state)
+        self._context.products.metrics.jobs.labels(row.job.state).inc()
         level, error = logging.WARNING if row.job.state == "failed" else logging.INFO, row.job.error
         log(
             level,

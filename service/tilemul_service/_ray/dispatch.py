@@ -1,8 +1,7 @@
 """Hands calls to workers as they free up, and gives up on workers that fall silent.
 
-A call that finds a free worker leaves on its caller's thread, and its future is resolved on Ray's own
-thread, so a lone call crosses no thread of ours. Done-callbacks must therefore be brief and never wait.
-Calls that had to queue leave from the dispatcher's thread, while each worker's second call hides the gap.
+Calls leave from the dispatcher's thread, and each worker's second call hides the gap. Futures are resolved on
+Ray's own thread, so their done-callbacks must be brief and never wait.
 """
 
 import functools
@@ -35,14 +34,12 @@ class Dispatcher:
     def __init__(self, hung_seconds: float, on_loss: Callable[[], None]) -> None:
         self._hung_seconds, self._on_loss = hung_seconds, on_loss
         self._lock = threading.Lock()
-        self._sending = threading.Lock()  # Keeps each `Worker.calls` in the order in which they were sent.
         self._workers: list[Worker] = []
         self._node_ids: frozenset[str] = frozenset()
         self._lanes: dict[_Lane, deque[Call[Any]]] = {}
         self._shards: weakref.WeakSet[Shard] = weakref.WeakSet()
         # Finalizers may run anywhere, even under our lock; a SimpleQueue is safe there. None only wakes.
         self._freed: queue.SimpleQueue[tuple[str, int] | None] = queue.SimpleQueue()
-        self._in_reply = threading.local()
         self._closed = False
         threading.Thread(target=self._run, name="tilemul-dispatch", daemon=True).start()
 
@@ -50,15 +47,10 @@ class Dispatcher:
         with self._lock:
             if is_placeable := call.node_id in self._node_ids:
                 self._lanes.setdefault((id(call.owner), call.node_id), deque()).append(call)
-        if not is_placeable:
-            _strand(call)
-        elif not getattr(self._in_reply, "active", False) and self._sending.acquire(blocking=False):
-            try:
-                self._hand_out()
-            finally:
-                self._sending.release()
-        else:
+        if is_placeable:
             self._freed.put(None)
+        else:
+            _strand(call)
 
     def track(self, shard: Shard) -> Shard:
         """Mark it lost when its node goes, and have workers drop their views when it goes itself."""
@@ -101,12 +93,11 @@ class Dispatcher:
                 hung = [worker for worker in self._workers if self._is_hung(worker, now)]
             for worker in hung:
                 self._lose(worker, f"was silent for {now - worker.since:.0f} s")
-            with self._sending:
-                self._hand_out()
-                for worker in list(self._workers):
-                    is_idle = not worker.calls and now - worker.since > _ASK_IDLE_WORKER_SECONDS
-                    if freed[worker.node_id] or is_idle:
-                        self._send_chore(worker, Forget(freed[worker.node_id], worker.node_id))
+            self._hand_out()
+            for worker in list(self._workers):
+                is_idle = not worker.calls and now - worker.since > _ASK_IDLE_WORKER_SECONDS
+                if freed[worker.node_id] or is_idle:
+                    self._send_chore(worker, Forget(freed[worker.node_id], worker.node_id))
 
     def _collect_freed(self) -> defaultdict[str, list[int]]:
         """Sleep until woken, or for a tick. Gives the keys of the shards that went meanwhile, by node."""
@@ -165,7 +156,6 @@ class Dispatcher:
                 fail(call, call.failure(error))
 
     def _on_reply(self, worker: Worker, call: Call[Any], reply: Future[Any]) -> None:
-        self._in_reply.active = True
         try:
             failure = reply.exception()
             if isinstance(failure, RayActorError):
@@ -178,8 +168,6 @@ class Dispatcher:
                 call.future.set_result(call.result(worker, reply.result()))
         except Exception as error:  # The future would swallow it, and the caller wait for ever.
             call.future.set_exception(error)
-        finally:
-            self._in_reply.active = False
 
     def _retire(self, worker: Worker, call: Call[Any], *, answered: bool) -> bool:
         """False if the worker was given up meanwhile, and the call dealt with."""

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from tilemul_service._logs import logging_to_stderr
 from tilemul_service._ray import capacity, environment, network
-from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeFailedError, NodeProcess
 from tilemul_service._settings import NodeSettings
 from tilemul_workers import raise_open_file_limit
@@ -21,8 +20,6 @@ _PAUSE_SECONDS = 1.0
 
 def run_worker(settings: NodeSettings) -> int:
     """Run until Ctrl-C or SIGTERM. Raises `StartError` for what trying again cannot mend."""
-    if not settings.ray_address:
-        raise StartError("a worker needs --ray-address HOST:PORT, the address of `tilemul serve --head`")
     environment.require_token(os.environ, head=False)
     raise_open_file_limit()
     offer = capacity.of_this_machine(settings)

@@ -12,6 +12,7 @@ All of it belongs on the event loop. For a small product against a warm matrix, 
 """
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, field
 
 from tilemul._contract.csr import Csr
@@ -23,7 +24,6 @@ from tilemul._contract.reports import PlanRecord
 from tilemul._contract.wire import query, tensors
 from tilemul_service._metrics import Metrics
 from tilemul_service._requests.memory_budget import MemoryBudget
-from tilemul_service._requests.result_file import map_results
 from tilemul_service._requests.stages import seconds_by_stage
 from tilemul_service._settings import Settings
 from tilemul_workers import (
@@ -128,7 +128,7 @@ class AcceptedProduct:
         self._cancelled = False
         self._memory_bytes = 0
         self._draft: Draft | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._ended = asyncio.Event()
 
     async def explain(self) -> PlanRecord:
         return await asyncio.to_thread(self._products.scheduler.explain, self.product)
@@ -148,21 +148,18 @@ class AcceptedProduct:
             allocate=DiskScratch(products.disk).empty,
         )
         products.started.add(self)
-        loop = asyncio.get_running_loop()
-        self.run.future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._wake))
+        loop, wake = asyncio.get_running_loop(), self._ended.set
+        self.run.future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(wake))
         if self._cancelled:
             self.run.cancel()
 
     async def finished_within(self, seconds: float | None) -> bool:
-        """Waits for the run. One task may wait at a time."""
+        """Waits for the run, and returns whether it ended in that time."""
         assert self.run is not None
         if not self.run.future.done():
-            loop = asyncio.get_running_loop()
-            self._waiter = loop.create_future()
-            timer = None if seconds is None else loop.call_later(seconds, self._wake)
-            await self._waiter
-            if timer is not None:
-                timer.cancel()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._ended.wait()
         return self.run.future.done()
 
     def outputs(self) -> Result:
@@ -202,7 +199,7 @@ class AcceptedProduct:
         if self._owners:
             return
         self.cancel()
-        self.run = None  # its future refers back to us, and the results should not wait for the collector
+        self.run = None  # frees the results, even if something still refers to us
         self._products.started.discard(self)
         self._products.memory.give_back(self._memory_bytes)
         for content in self._held:
@@ -215,9 +212,5 @@ class AcceptedProduct:
         outputs = self.product.outputs
         names = {name: name if self.options.store_as is None else TENSOR for name in outputs}
         layout = {names[name]: (output.shape, output.dtype) for name, output in outputs.items()}
-        self._draft, arrays = map_results(self._products.disk, layout)
+        self._draft, arrays = self._products.disk.draft_arrays(layout)
         return {name: arrays[names[name]] for name in outputs}
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -2,24 +2,23 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.raw import Body, Buffer
-from tilemul._contract.wire import collection_replies as replies
-from tilemul._contract.wire import collection_requests as requests
+from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import wants_binary
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import body_response, model_response
-from tilemul_service._http.waiting import in_thread_while_wanted
+from tilemul_service._http.waiting import computed, in_thread_while_wanted
 from tilemul_service._routes import schema
-from tilemul_workers import Query as SearchQuery
 from tilemul_workers import (
+    Query as SearchQuery,
     StoredCollection,
     StoredRows,
     is_small,
@@ -32,7 +31,6 @@ from tilemul_workers import (
 
 router = APIRouter(tags=["collections"])
 
-_T = TypeVar("_T")
 _ON_LOOP_BYTES = 64 << 10  # of a search's body, or its hits' metadata
 _ON_LOOP_HITS = 1024
 _WHERE = {"tenant": "x", "year": {"$gte": 2020}}
@@ -47,10 +45,6 @@ async def _receive(request: Request, name: str) -> tuple[StoredCollection, Buffe
 def _is_binary(request: Request, body: Buffer) -> bool:
     """True if the reply is to be safetensors, and not JSON."""
     return wants_binary(exchange_of(request).header(b"accept"), in_json=not len(body) or is_json(body))
-
-
-async def _computed(work: Callable[[], _T], *, on_loop: bool) -> _T:
-    return work() if on_loop else await asyncio.to_thread(work)
 
 
 @router.get("/v1/collections")
@@ -146,7 +140,7 @@ async def search_rows(request: Request, name: _Name) -> Response:
         search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
         return SearchQuery(search, parse_filter(search.where))
 
-    query = await _computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
+    query = await computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
     if len(body) <= 16 * _ON_LOOP_BYTES and is_small(query.search):
         found = await asyncio.wrap_future(collection.searches.submit(query))
     else:
@@ -158,7 +152,7 @@ async def search_rows(request: Request, name: _Name) -> Response:
 
     is_short = len(found.id_texts) + len(found.counts) <= _ON_LOOP_HITS
     is_short = is_short and sum(map(len, found.metadata or ())) <= 16 * _ON_LOOP_BYTES
-    return body_response(await _computed(encode, on_loop=is_short), {})
+    return body_response(await computed(encode, on_loop=is_short), {})
 
 
 async def _rows_response(request: Request, body: Buffer, read: Callable[[], StoredRows]) -> Response:

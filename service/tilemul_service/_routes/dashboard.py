@@ -4,11 +4,11 @@ import functools
 from importlib import resources
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic_core import to_json
 
 from tilemul_service._dashboard.overview import overview_of
 from tilemul_service._http.exchange import service_of
 from tilemul_service._http.paging import Limit
-from tilemul_service._http.replies import model_response
 
 router = APIRouter(include_in_schema=False)
 
@@ -59,4 +59,4 @@ async def get_overview(
     request: Request, matrices: Limit = 100, collections: Limit = 100, jobs: Limit = 100, search: str = ""
 ) -> Response:
     overview = await overview_of(service_of(request), matrices, collections, jobs, search)
-    return model_response(overview, 200, {"cache-control": "no-store"})
+    return Response(to_json(overview), 200, {"cache-control": "no-store"}, "application/json")

@@ -1,6 +1,5 @@
 """`/v2`: the Open Inference Protocol."""
 
-import asyncio
 import functools
 import time
 from collections.abc import Callable
@@ -14,12 +13,12 @@ from tilemul._contract.wire.json_writer import PIECE_ITEMS
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.replies import body_response
-from tilemul_service._http.waiting import finishes, in_thread_while_wanted, timing_header
+from tilemul_service._http.waiting import computed, finishes, in_thread_while_wanted, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
 from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, choose_outputs, encode_reply
 from tilemul_service._inference.request import BINARY_ADVICE, JSON_LENGTH, parse_json_length, read_request
-from tilemul_service._inference.sections import is_compressed, sections_of
+from tilemul_service._inference.sections import CompressedSections, Sections, is_compressed
 from tilemul_service._routes import schema
 from tilemul_service._routes.operations import readiness
 
@@ -27,7 +26,6 @@ router = APIRouter(tags=["inference"])
 
 
 _Name = Annotated[str, Path(description="A stored matrix's name or id, or `matmul`.", examples=["matmul"])]
-_Result = TypeVar("_Result")
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 
 
@@ -123,7 +121,7 @@ async def infer(request: Request, name: _Name) -> Response:
     json_bytes = parse_json_length(exchange.header(JSON_LENGTH.lower().encode()))
     compressed = is_compressed(exchange.header(b"content-encoding"))
     body = await receive_body(request, may_be_json=json_bytes is None, json_advice=BINARY_ADVICE)
-    sections = sections_of(body, service.scratch, compressed=compressed)
+    sections = CompressedSections(body, service.scratch) if compressed else Sections(body)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
     read = functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk)
     inference, asked = read() if is_small and not compressed else await in_thread_while_wanted(request, read)
@@ -140,14 +138,7 @@ async def infer(request: Request, name: _Name) -> Response:
 
     headers = timing_header(exchange, accepted.stage_seconds, decode_seconds)
     members = {"model_name": name, "model_version": models.VERSION, "parameters": ids}
-    reply = await _call(
-        functools.partial(
-            encode_reply, members | inference.model_dump(include={"id"}, exclude_none=True), chosen, outputs
-        ),
-        is_quick=sum(choice.json_numbers for choice in chosen) <= PIECE_ITEMS,
-    )
+    known = members | inference.model_dump(include={"id"}, exclude_none=True)
+    is_short = sum(choice.json_numbers for choice in chosen) <= PIECE_ITEMS
+    reply = await computed(lambda: encode_reply(known, chosen, outputs), on_loop=is_short)
     return body_response(reply, headers | ({JSON_LENGTH: str(len(reply.header))} if reply.arrays else {}))
-
-
-async def _call(work: Callable[[], _Result], *, is_quick: bool) -> _Result:
-    return work() if is_quick else await asyncio.to_thread(work)

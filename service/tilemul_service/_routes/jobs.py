@@ -10,7 +10,7 @@ from tilemul._contract.errors import NotFoundError
 from tilemul._contract.records import Job
 from tilemul_service._http.access import read_only_error
 from tilemul_service._http.exchange import exchange_of, service_of
-from tilemul_service._http.negotiation import JSON, choose_form
+from tilemul_service._http.negotiation import JSON
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import download_response, model_response
 from tilemul_service._jobs.jobs import ID_LENGTH
@@ -61,13 +61,7 @@ async def download_result(request: Request, id: str) -> Response:
     if row.job.stored is not None:
         return model_response(row.job.stored, 200, {})
     outputs = await exchange.service.jobs.read_result(row)
-    dtypes = [output.dtype for output in outputs.values()]
-    form = choose_form(
-        exchange.header(b"accept"),
-        dtypes,
-        in_json=row.submission.in_json,
-        sparse=row.job.is_sparse,
-    )
+    form = exchange.form_for(outputs.values(), in_json=row.submission.in_json)
     return await download_response(exchange, outputs, form, row.job.id)
 
 

@@ -32,10 +32,7 @@ async def _move(request: Request, model: type[Pack | Unpack]) -> Response:
     service, body = exchange.service, await receive_body(request)
     [x], given = await decode(request, body, ("x",))
     how = parse_tiling(model, given)
-    if isinstance(x, str):
-        content = service.matrices.hold(x)
-        exchange.cleanups.append(content.release)
-        x = Operand((await asyncio.to_thread(content.load)).data)
+    x = Operand((await exchange.load(x))[1]) if isinstance(x, str) else x
     data = await asyncio.to_thread(typed, service, x, how.dtype)
     form = choose_form(exchange.header(b"accept"), [data.dtype], in_json=is_json(body))
     result = await asyncio.to_thread(

@@ -17,7 +17,6 @@ from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
-from tilemul_service._http.negotiation import choose_form
 from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import array_response, download_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
@@ -99,8 +98,8 @@ async def delete_matrix(request: Request, ref: _Ref) -> None:
 async def download_matrix(request: Request, ref: _Ref) -> Response:
     """The matrix as .npy, or as safetensors where .npy cannot hold it. `Accept` and `Range` apply."""
     exchange = exchange_of(request)
-    id, data = await _load(exchange, ref)
-    return await download_response(exchange, {TENSOR: data}, _form(exchange, data, in_json=False), id)
+    id, data = await exchange.load(ref)
+    return await download_response(exchange, {TENSOR: data}, exchange.form_for([data], in_json=False), id)
 
 
 @router.post("/v1/matrices/{ref}/rows", responses={200: schema.ARRAYS}, openapi_extra=schema.ROWS_REQUEST)
@@ -111,16 +110,15 @@ async def take_matrix_rows(
 ) -> Response:
     """Some rows of the matrix. The body is a vector of their numbers."""
     exchange, body = exchange_of(request), await receive_body(request)
-    reading, (_, data) = await read_file(request, body, BY_CONTENT), await _load(exchange, ref)
+    reading, (_, data) = await read_file(request, body, BY_CONTENT), await exchange.load(ref)
 
     def take() -> Array | Csr:
-        rows, max_bytes = (
-            typed(exchange.service, reading, "int64"),
-            exchange.service.settings.max_result_bytes,
+        max_bytes = min(exchange.service.settings.max_result_bytes, _MOST_ROW_BYTES)
+        return take_rows(
+            data, typed(exchange.service, reading, "int64"), transposed=transpose, max_bytes=max_bytes
         )
-        return take_rows(data, rows, transposed=transpose, max_bytes=min(max_bytes, _MOST_ROW_BYTES))
 
-    form = _form(exchange, data, in_json=is_json(body))
+    form = exchange.form_for([data], in_json=is_json(body))
     return await array_response({"result": await asyncio.to_thread(take)}, form, {})
 
 
@@ -132,22 +130,9 @@ async def take_matrix_diagonal(
 ) -> Response:
     """A diagonal of the matrix, as a dense vector."""
     exchange = exchange_of(request)
-    _, data = await _load(exchange, ref)
+    _, data = await exchange.load(ref)
     diagonal = await asyncio.to_thread(take_diagonal, data, offset)
-    return await array_response({"result": diagonal}, _form(exchange, diagonal, in_json=False), {})
-
-
-async def _load(exchange: Exchange, ref: str) -> tuple[str, Array | Csr]:
-    """A stored matrix's id and values, which are held until the reply has been sent."""
-    content = exchange.service.matrices.hold(ref)
-    exchange.cleanups.append(content.release)
-    return content.id, (await asyncio.to_thread(content.load)).data
-
-
-def _form(exchange: Exchange, data: Array | Csr, *, in_json: bool) -> str:
-    return choose_form(
-        exchange.header(b"accept"), [data.dtype], in_json=in_json, sparse=isinstance(data, Csr)
-    )
+    return await array_response({"result": diagonal}, exchange.form_for([diagonal], in_json=False), {})
 
 
 @router.put("/v1/names/{name}", openapi_extra=schema.NAME_REQUEST)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
 from pydantic import BaseModel
 
 from tilemul._contract.errors import UnavailableError
@@ -38,7 +39,7 @@ async def readiness(request: Request) -> Health:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    text = await asyncio.to_thread(service_of(request).metrics.render)
+    text = await asyncio.to_thread(generate_latest, service_of(request).metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 

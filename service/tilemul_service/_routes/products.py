@@ -46,16 +46,8 @@ async def matmul(request: Request) -> Response:
     accepted, headers = await _accept(request, await decode_product(request, body))
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
-    form = (
-        JSON
-        if stores
-        else choose_form(
-            exchange.header(b"accept"),
-            dtypes,
-            in_json=_in_json(request, body),
-            sparse=accepted.product.is_sparse,
-        )
-    )
+    accept, sparse = exchange.header(b"accept"), accepted.product.is_sparse
+    form = JSON if stores else choose_form(accept, dtypes, in_json=_in_json(request, body), sparse=sparse)
     decode_seconds = time.perf_counter() - exchange.began
 
     patience = _patience_seconds(exchange.headers.get(b"prefer", b""))

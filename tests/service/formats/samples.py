@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 from tilemul._contract.csr import Csr
 from tilemul._contract.file_options import split_file_options
 from tilemul._contract.sparse import to_scipy
-from tilemul_workers._files import convert, read_matrix
+from tilemul_workers._files.conversion import convert
+from tilemul_workers._files.detect import read_matrix
 
 
 def read(file, **options):

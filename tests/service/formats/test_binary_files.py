@@ -15,7 +15,8 @@ from tests.service.formats.samples import dense, read, saved
 from tilemul._contract.content_id import content_id
 from tilemul._contract.errors import BadFileError, InvalidRequestError, StorageFullError, TooLargeError
 from tilemul._contract.wire import npy, tensors
-from tilemul_workers._files import Scratch, convert
+from tilemul_workers._files.conversion import convert
+from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._store.disk import Disk
 from tilemul_workers._store.scratch import DiskScratch
 

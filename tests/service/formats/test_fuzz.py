@@ -15,7 +15,7 @@ from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.options import parse_options
 from tilemul._contract.sparse import canonical, to_scipy
 from tilemul._contract.wire import messages, tensors
-from tilemul_workers._files import convert
+from tilemul_workers._files.conversion import convert
 
 pytestmark = pytest.mark.filterwarnings("error")
 

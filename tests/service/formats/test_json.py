@@ -4,7 +4,7 @@ import pytest
 from tests.service.formats.samples import dense, read
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
-from tilemul_workers._files import typed_operands
+from tilemul_workers._files.conversion import typed_operands
 from tilemul_workers._operands.operand import Operand
 
 

@@ -13,7 +13,9 @@ from tests.wire import connect
 from tilemul._contract import json_arrays, long_json
 from tilemul._contract.errors import Error, InvalidRequestError, TooLargeError
 from tilemul._contract.options import parse_options
-from tilemul_workers._files import convert, from_json, read_matrix
+from tilemul_workers._files.conversion import convert
+from tilemul_workers._files.detect import read_matrix
+from tilemul_workers._files.json_values import from_json
 
 TEXTS = [
     '[[1.5, "NaN", true], [-3, 9007199254740993, -Infinity], [0, 1e300, -0.0]]',

@@ -12,7 +12,9 @@ from tilemul._contract.dtypes import DTYPES, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
 from tilemul._contract.sparse import canonical
-from tilemul_workers._files import check_extension, convert, matrix_market, write_matrix, writing
+from tilemul_workers._files import matrix_market, writing
+from tilemul_workers._files.conversion import convert
+from tilemul_workers._files.writing import check_extension, write_matrix
 
 EXTENSIONS = [".npy", ".npz", ".safetensors", ".json", ".mtx", ".csv", ".tsv", ".MTX.gz"]
 SPARSE = scipy.sparse.csr_array(np.array([[0, 0, 0], [0.1, 0, -2], [0, 0, 0], [5, 6, 7]]))

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import numpy as np
 
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
@@ -114,10 +111,9 @@ class FileContents(Contents):
 
     @contextlib.contextmanager
     def drafted(self, shape: Shape, dtype: DType, *, overdraw: bool) -> Iterator[tuple[Array, Draft | None]]:
-        header, _ = tensors.header({TENSOR: (shape, dtype)})
-        nbytes = len(header) + math.prod(shape) * dtype.itemsize
-        with self.space.draft(nbytes, [header], overdraw=overdraw) as draft:
-            yield np.frombuffer(draft.mapping(), dtype, offset=len(header)).reshape(shape), draft
+        draft, arrays = self.space.draft_arrays({TENSOR: (shape, dtype)}, overdraw=overdraw)
+        with draft:
+            yield arrays[TENSOR], draft
 
     def unmap_stalest(self) -> None:
         with self._lock:

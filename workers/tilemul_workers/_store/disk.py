@@ -6,18 +6,23 @@ it is whole and on the disk. Reserving matters most for mapped files: there a fu
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import secrets
 import shutil
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
+from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import StorageFullError
-from tilemul._contract.raw import Body, Buffer
+from tilemul._contract.raw import Body, Buffer, Shape
+from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._store.space import Space
 
@@ -125,6 +130,18 @@ class Disk(Space):
 
     def draft_of(self, body: Body, *, overdraw: bool = False) -> "Draft":
         return self.draft(body.nbytes, body, overdraw=overdraw)
+
+    def draft_arrays(
+        self, layout: Mapping[str, tuple[Shape, DType]], *, overdraw: bool = False
+    ) -> tuple["Draft", dict[str, Array]]:
+        """Lays out a safetensors file, and returns it with mapped arrays that fill it in."""
+        header, offsets = tensors.header(layout)
+        nbytes = len(header) + sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+        draft = self.draft(nbytes, [header], overdraw=overdraw)
+        return draft, {
+            name: np.frombuffer(draft.mapping(), dtype, math.prod(shape), offsets[name]).reshape(shape)
+            for name, (shape, dtype) in layout.items()
+        }
 
     def restart_in_child(self) -> None:
         super().restart_in_child()

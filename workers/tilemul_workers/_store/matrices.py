@@ -15,8 +15,8 @@ from datetime import UTC, datetime
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import NotFoundError
-from tilemul._contract.names import check_name, check_storable, not_stored, still_named
+from tilemul._contract.errors import ConflictError, NotFoundError
+from tilemul._contract.names import check_name, check_storable, not_stored
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul_workers._operands.operand import Operand
@@ -166,7 +166,8 @@ class Matrices:
         with self.changing:
             entry = self._find(ref)
             if ref not in entry.names and entry.names:
-                raise still_named(ref, entry.names)
+                names = ", ".join(sorted(entry.names)[:20])
+                raise ConflictError(f"{ref} is still named {names}; delete each name instead")
             if ref in entry.names and (len(entry.names) > 1 or entry.kept):
                 self._database.write_removal(("DELETE FROM names WHERE name = ?", (ref,)))
                 with self._lock:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.raw import Buffer, Shape
-from tilemul_workers._files import Scratch
+from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._store.disk import Disk
 
 _IN_MEMORY_BYTES = 32 << 20
