@@ -245,7 +245,7 @@ to_json = functools.partial(pydantic_core.to_json, inf_nan_mode="constants", fal
 
 
 def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
-    """Each row's metadata as checked JSON text. None stands for an empty object."""
+    """Checks each row's metadata, and returns it as JSON text. None stands for an empty object."""
     texts: list[bytes] = []
     rows = iter(metadata)
     while batch := list(itertools.islice(rows, _METADATA_BATCH_ROWS)):

@@ -32,7 +32,7 @@ def convert(data: Csr, dtype: Any, *, what: str = ..., allocate: Allocate = ...)
 def convert(
     data: Array | Csr, dtype: Any, *, what: str = "the matrix", allocate: Allocate = np.empty
 ) -> Array | Csr:
-    """The same values in another type. With None they keep theirs, and Python numbers become float64."""
+    """Converts a matrix to another type. With None it keeps its own, and Python numbers become float64."""
     if isinstance(data, Csr):
         return dataclasses.replace(data, data=convert(data.data, dtype, what=what, allocate=allocate))
     if dtype is None and data.dtype.kind != "O" and data.dtype != EXACT:
@@ -89,7 +89,7 @@ def _to_float(part: Array, target: DType) -> tuple[Array, Array]:
 
 
 def _float32_rounded_to_odd(part: Array) -> Array:
-    """Rounding to odd keeps a trace of the lost bits, so a later, coarser rounding sees no false tie."""
+    """Rounds to odd, which keeps a trace of the lost bits, so that a coarser rounding sees no false tie."""
     if np.can_cast(part.dtype, np.float32):
         return part.astype(np.float32, copy=False)
     if part.dtype.kind in "iu" and part.itemsize == 8:

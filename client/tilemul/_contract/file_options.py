@@ -12,7 +12,7 @@ _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "s
 
 
 def _true_or_false(value: Any) -> bool:
-    """No number will do: to a user of pandas, 0 means the first line or column, and not false."""
+    """Parses a switch. It refuses numbers: to a user of pandas, 0 means the first line, and not false."""
     if str(value).lower() not in ("true", "false"):
         raise ValueError(f"give true or false, not {repr(value)[:40]}")
     return str(value).lower() == "true"
@@ -60,7 +60,7 @@ def split_file_options(given: Mapping[str, Any]) -> tuple[FileOptions, dict[str,
 
 
 def parse_file_options(**given: Any) -> FileOptions:
-    """File options from keywords, where None means not given. The error names the first bad one."""
+    """Checks file options from keywords, where None means not given. The error names the first bad one."""
     try:
         return FileOptions(**given)
     except pydantic.ValidationError as error:
@@ -70,6 +70,6 @@ def parse_file_options(**given: Any) -> FileOptions:
 
 
 def expect_no_file_options(options: FileOptions) -> None:
-    """For a call in which no operand is a file."""
+    """Refuses any file option, for a call in which no operand is a file."""
     if options is not BY_CONTENT and (given := options.given()):
         raise InvalidRequestError(f"{min(given)}= says how to read a file, and no operand is a file")

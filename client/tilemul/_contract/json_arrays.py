@@ -43,7 +43,7 @@ def parse_number(text: str) -> float:
 
 
 def dumps(value: Any) -> bytes:
-    """JSON of a value that may hold arrays and NumPy scalars."""
+    """Encodes a value as JSON. It may hold arrays and NumPy scalars."""
     return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=lambda array: array.tolist())
 
 
@@ -59,7 +59,7 @@ def loads(source: Buffer | str, what: str = "the body", *, max_nesting: int = MA
 
 
 def refusal(error: ValueError, what: str) -> BadFileError:
-    """Our error for one that came from decoding or parsing."""
+    """Turns an error from decoding or parsing into a `BadFileError`."""
     if isinstance(error, BadFileError):
         return error
     if isinstance(error, json.JSONDecodeError):

@@ -23,7 +23,7 @@ _ROWS_PER_ENTRY = 16
 
 
 def is_sparse(value: object) -> bool:
-    """Whether this is a SciPy sparse array or matrix. None can exist before SciPy is imported."""
+    """True for a SciPy sparse array or matrix. None can exist before SciPy is imported."""
     module = sys.modules.get("scipy.sparse")
     return module is not None and bool(module.issparse(value))
 
@@ -57,7 +57,7 @@ def transposed(matrix: Csr) -> Csr:
 
 
 def csr_from_parts(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
-    """Compressed rows in any index width and order. Parts that are canonical already are not copied."""
+    """Builds a `Csr` from compressed rows in any index width and order. Canonical parts are not copied."""
     rows, columns = _shape(shape, name)
     data = _values(data, name)
     indices = _indices(indices, len(data), columns, f"{name}.indices")
@@ -74,14 +74,14 @@ def csr_from_parts(data: Array, indices: Array, indptr: Array, shape: Any, name:
 
 
 def csr_from_columns(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
-    """Compressed columns (CSC)."""
+    """Builds a `Csr` from compressed columns (CSC)."""
     rows, columns = _shape(shape, name)
     _admit_rows(rows, data.size, name)
     return transposed(csr_from_parts(data, indices, indptr, (columns, rows), name))
 
 
 def csr_from_entries(data: Array, row: Array, col: Array, shape: Any, name: str = "a") -> Csr:
-    """Entries with their coordinates (COO)."""
+    """Builds a `Csr` from entries with their coordinates (COO)."""
     rows, columns = _shape(shape, name)
     _admit_rows(rows, data.size, name)
     data = _values(data, name)
@@ -92,7 +92,7 @@ def csr_from_entries(data: Array, row: Array, col: Array, shape: Any, name: str 
 
 
 def csr_from_blocks(data: Array, indices: Array, indptr: Array, shape: Any, name: str = "a") -> Csr:
-    """Compressed rows of dense blocks (BSR)."""
+    """Builds a `Csr` from compressed rows of dense blocks (BSR)."""
     rows, columns = _shape(shape, name)
     if data.ndim != 3 or 0 in data.shape[1:] or rows % data.shape[1] or columns % data.shape[2]:
         raise InvalidRequestError(f"{name}.data must be blocks that tile the matrix; it is {data.shape}")
@@ -105,7 +105,7 @@ def csr_from_blocks(data: Array, indices: Array, indptr: Array, shape: Any, name
 
 
 def csr_from_diagonals(data: Array, offsets: Array, shape: Any, name: str = "a") -> Csr:
-    """Diagonals (DIA). Their zeros are filler, as in SciPy, and are not stored."""
+    """Builds a `Csr` from diagonals (DIA). Their zeros are filler, as in SciPy, and are not stored."""
     rows, columns = _shape(shape, name)
     if data.ndim != 2 or offsets.shape != data.shape[:1] or offsets.dtype.kind != "i":
         raise InvalidRequestError(f"{name}.offsets must hold one signed integer for each row of {name}.data")
@@ -166,7 +166,7 @@ def _pointers(indptr: Array, rows: int, count: int, name: str) -> Array:
 
 
 def _run_starts(indices: Array, indptr: Array, compare: np.ufunc) -> Array:
-    """For each entry: is it first in its row, or does `compare` hold against the index before it?"""
+    """Marks each entry that is first in its row, or for which `compare` holds against the index before."""
     starts = np.ones(len(indices) + 1, bool)
     compare(indices[1:], indices[:-1], out=starts[1:-1])
     starts[indptr] = True
@@ -174,7 +174,7 @@ def _run_starts(indices: Array, indptr: Array, compare: np.ufunc) -> Array:
 
 
 def _sum_runs(data: Array, starts: Array, name: str) -> Array:
-    """Each run's sum, in the data's type if every sum fits it, and otherwise in the next that they do."""
+    """Sums each run, in the data's type if every sum fits it, and otherwise in the next that they do."""
     if is_float(data.dtype):
         with np.errstate(over="ignore", invalid="ignore"):
             sums = np.add.reduceat(data.astype(np.float64), starts)

@@ -43,7 +43,7 @@ class Plan(PlanRecord):
         ]
 
     def _rejections(self) -> list[tuple[str, list[str]]]:
-        """Each reason with its kernels. The rarest come first, since those kernels came closest."""
+        """Groups the rejected kernels by reason. The rarest come first, since those came closest."""
         names_by_reason: dict[str, list[str]] = {}
         for name, reason in self.rejected.items():
             names_by_reason.setdefault(reason, []).append(name)

@@ -41,7 +41,7 @@ class BaseClient(ABC):
         timeout: float | None = 120,
         retries: int = 5,
     ) -> None:
-        """Nothing is sent until the first call.
+        """Make a client. Nothing is sent until the first call.
 
         `url` and `api_key` default to TILEMUL_URL and TILEMUL_API_KEY. `timeout` bounds network silence
         in seconds, not a product's length. `retries` is how often a request is sent again after a broken

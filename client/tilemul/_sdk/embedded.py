@@ -32,7 +32,7 @@ def embedded(
     *,
     data_dir: FilePath | None = None,
 ) -> "Embedded":
-    """Tilemul in this process, with a `Client`'s methods, errors and bits.
+    """Run Tilemul in this process, with a `Client`'s methods, errors and bits.
 
         with tilemul.embedded() as tm:
             w = tm.put(weights, name="weights")
@@ -54,7 +54,7 @@ def embedded(
 def matmul(
     a: OperandLike, b: OperandLike, *, out: Out | None = None, progress: bool = False, **options: Any
 ) -> Any:
-    """`a @ b` in this process, with the options of `Client.matmul`. A `Matrix` is multiplied where it is.
+    """Compute `a @ b` in this process, as `Client.matmul` does. A `Matrix` is multiplied where it is.
 
     y = tilemul.matmul(x, weights, bias=b, clamp=(0, None))
     """
@@ -71,7 +71,7 @@ def matmul(
 
 @with_options
 def topk(a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None, **options: Any) -> Any:
-    """The k best values in each row of `a @ b`, and their columns, in this process.
+    """Find the k best values in each row of `a @ b`, and their columns, in this process.
 
     scores, ids = tilemul.topk(queries, corpus.T, 10)
     """

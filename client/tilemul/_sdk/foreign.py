@@ -49,7 +49,7 @@ def as_records(value: Any) -> Any:
 
 
 def _sparse_vector(vector: Any, name: str) -> Array:
-    """A `Csr` has two dimensions, so a vector travels dense, and the product loses its axis as in NumPy."""
+    """Makes a sparse vector dense: a `Csr` has two dimensions, and the product must lose this axis."""
     entries = vector.tocoo()
     [positions] = entries.coords
     row = csr_from_entries(entries.data, np.zeros_like(positions), positions, (1, *vector.shape), name)
@@ -136,7 +136,7 @@ def _tensor_values(tensor: Any, name: str) -> Array:
 
 
 def _from_frame(frame: Any, name: str) -> Any:
-    """Left to itself, pandas makes objects of nullable columns, and of booleans beside numbers."""
+    """Converts a table. pandas would make objects of nullable columns, and of booleans beside numbers."""
     dtypes = []
     for position, (label, kind) in enumerate(frame.dtypes.items()):
         if kind.kind not in "biufc":

@@ -62,7 +62,7 @@ class _LocalClient(Client):
         self._stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets a plain client: the server is not its to end."""
+        """Pickles as a plain client, since another process may not end the server."""
         return object.__new__, (Client,), {"_backend": self._backend}
 
 

@@ -101,7 +101,7 @@ class _BaseMatrix(Stored):
 
     @property
     def T(self) -> Self:
-        """The same content with its last two axes swapped. Nothing is copied or sent."""
+        """A view of the matrix with its last two axes swapped. Nothing is copied or sent."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _transposed=self.ndim >= 2 and not self._transposed)
         return twin
@@ -110,7 +110,7 @@ class _BaseMatrix(Stored):
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        """True, even without rows."""
+        """A handle is always true, even without rows."""
         return True
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -170,17 +170,17 @@ class Matrix(_BaseMatrix):
         return finish(self._diagonal(offset))
 
     def dot(self, other: OperandLike) -> Array:
-        """`self @ other`."""
+        """Compute `self @ other`."""
         return self.__matmul__(other)
 
     # With `shape` and `dtype`, these make SciPy's solvers take it for a LinearOperator.
 
     def matvec(self, x: OperandLike) -> Array:
-        """`self @ x`."""
+        """Compute `self @ x`."""
         return self.dot(x)
 
     def rmatvec(self, x: OperandLike) -> Array:
-        """`self.T @ x`."""
+        """Compute `self.T @ x`."""
         return self.T.dot(x)
 
     matmat, rmatmat = matvec, rmatvec

@@ -76,7 +76,7 @@ class Index:
         )
 
     def _distances(self, scores: Array) -> Array:
-        """In the types that scikit-learn gives."""
+        """Turns scores into distances, in the types that scikit-learn gives."""
         return 1 - scores if self._metric == "cosine" else scores.astype(np.float64)
 
     def _are_both_sparse(self, queries: Any) -> bool:

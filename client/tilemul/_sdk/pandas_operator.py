@@ -12,7 +12,7 @@ from typing import Any
 
 @functools.cache
 def take_matmul_from_pandas(stored: type) -> None:
-    """Call this when the first instance of `stored` is made. It never imports pandas."""
+    """Makes pandas' `@` give way to this class, now or once pandas is imported. It never imports it."""
     if not _wrap_operators(stored):
         sys.meta_path.insert(0, _ImportWatcher(stored))
 
@@ -29,7 +29,7 @@ class _ImportWatcher:
 
 
 def _wrap_operators(stored: type) -> bool:
-    """False if pandas has not defined its classes yet."""
+    """Wraps pandas' operators. Returns False if it has not defined its classes yet."""
     members = getattr(sys.modules.get("pandas"), "__dict__", {})
     if not ("DataFrame" in members and "Series" in members):
         return False

@@ -52,7 +52,7 @@ class ResultFile:
         self.mapped = {name: np.ndarray(*dense[name], memory, offset) for name, offset in offsets.items()}
 
     def write(self, arrays: Mapping[str, Array | Csr]) -> bool:
-        """False if there is no file, and the result stays in memory."""
+        """Writes the arrays to the file. Returns False if there is none, and they stay in memory."""
         if self._sink is None or self.mapped is not None:
             return self._sink is not None
         first, *_ = values = list(arrays.values())
@@ -73,6 +73,6 @@ class ResultFile:
 
 @contextlib.contextmanager
 def result_file(out: FilePath | None, types: _Types) -> Iterator[ResultFile]:
-    """`types` are those of the arrays to come, where they are known. The file appears whole or not at all."""
+    """Opens a result's file, which appears whole or not at all. `types` describes the arrays, if known."""
     with destination(out) as to:
         yield ResultFile(to, types)

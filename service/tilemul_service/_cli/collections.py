@@ -104,7 +104,7 @@ def _readings(id: str) -> list[Id]:
 
 
 def _print_hits(found: Hits | list[Hits], as_json: bool) -> None:
-    """JSON has the form of the route's reply."""
+    """Prints a search's hits as a table, or as JSON in the form of the route's reply."""
     results = [
         {"ids": hits.ids, "scores": hits.scores.tolist(), "metadata": hits.metadata or []}
         for hits in (found if isinstance(found, list) else [found])

@@ -54,7 +54,7 @@ class Connection:
         return self.running() or _private(data_dir=self.data_dir)
 
     def open_for_files(self, *, on_workers: bool) -> tilemul.Client:
-        """For work that stores nothing and needs nothing stored, so the data folder is left alone.
+        """Opens a client that leaves the data folder alone, for work that needs nothing stored.
 
         It runs in this process, unless it asks for workers or the environment sets a server's limits.
         """
@@ -70,7 +70,7 @@ class Connection:
             return question(tm)
 
     def may_hold(self, argument: str) -> bool:
-        """False where it is plain, with no server started, that this is no stored name or id."""
+        """Guesses, with no server started, whether the argument is a stored name or id. False is sure."""
         from tilemul_workers import stored_names
 
         if os.sep in argument or self.is_empty:
@@ -85,7 +85,7 @@ class Connection:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is plain, with no server started, that nothing is stored."""
+        """True if no server is named and the data folder does not exist, so nothing is stored."""
         return not self.url and not self.data_dir.exists()
 
 
@@ -105,7 +105,7 @@ class _Notes(logging.Handler):
 
 
 class _Signalled(KeyboardInterrupt):
-    """SIGTERM and SIGHUP unwind as Ctrl-C does, so the job is cancelled and partial files go."""
+    """Raised by SIGTERM and SIGHUP. As with Ctrl-C, the job is cancelled and partial files go."""
 
 
 def _unwind(number: int, _: FrameType | None) -> None:

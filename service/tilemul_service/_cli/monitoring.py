@@ -97,7 +97,7 @@ def _print_jobs(found: Sequence[Job]) -> None:
 
 
 def _product_text(job: JobRecord) -> str:
-    """Such as `inline@weights.T`. It has no spaces, so that a script can split the row."""
+    """Describes a product as in `inline@weights.T`, without spaces, so that a script can split the row."""
     sides = ((job.a_name, job.a_id, job.transpose_a), (job.b_name, job.b_id, job.transpose_b))
     return "@".join((name or (id or "inline")[:11]) + ".T" * transposed for name, id, transposed in sides)
 

@@ -94,7 +94,7 @@ def _options(flags: Mapping[str, str | bool | None]) -> dict[str, Any]:
 
 
 def _value(name: str, text: str, file_options: FileOptions) -> Any:
-    """Text means what it does in a query string, but a list needs no brackets, and may be in a file."""
+    """Parses an option as a query string does, but a list needs no brackets, and may be in a file."""
     if name == "threshold" and _is_number(text) and not text.removeprefix("-").isdecimal():
         return float(text)  # also what JSON does not spell, such as .9 or -inf
     if name in (*ARRAY_OPTIONS, "clamp") and not text.startswith(("[", "{")):

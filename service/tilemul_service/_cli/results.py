@@ -87,7 +87,7 @@ def _print_written(path: Path, arrays: Mapping[str, Array | Csr], as_json: bool)
 
 
 def _print_arrays(arrays: Mapping[str, Array | Csr], as_json: bool) -> None:
-    """JSON is what the HTTP API gives. A terminal gets NumPy's summary, and a pipe gets every digit."""
+    """Prints a result: as the HTTP API's JSON, as NumPy's summary on a terminal, or in full in a pipe."""
     only = arrays.get("result")
     if not as_json and isinstance(only, Csr):
         rows = np.repeat(np.arange(only.shape[0]), np.diff(only.indptr))

@@ -28,7 +28,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut short, so an id can be copied and a script can split them."""
+    """Prints aligned columns, never cut short, so an id can be copied and a script can split them."""
     table = [heads, *([harmless(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:

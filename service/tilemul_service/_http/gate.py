@@ -28,7 +28,7 @@ class Gate:
     """The ASGI application that uvicorn calls, around FastAPI's."""
 
     def __init__(self, app: ASGIApp, service: Service, direct: Mapping[str, _Endpoint]) -> None:
-        """`direct` maps POST routes to endpoints that the gate calls itself, with the path's parameters.
+        """Wraps the app. `direct` maps POST routes to endpoints that the gate calls itself.
 
         They read their own bodies, so FastAPI's layers would do nothing but cost as much as a small product.
         """

@@ -127,7 +127,7 @@ def _streamed(body: Body, start: int, stop: int, status: int, headers: dict[str,
 
 
 def _is_ready(array: Array) -> bool:
-    """Whether its bytes can be sent as they lie, in memory that NumPy allocated."""
+    """True if the array's bytes can be sent as they lie, in memory that NumPy allocated."""
     owner = array if array.base is None else array.base
     return array.flags.c_contiguous and isinstance(owner, np.ndarray) and owner.flags.owndata
 

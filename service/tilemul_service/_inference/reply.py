@@ -58,7 +58,7 @@ def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: 
 
 
 def encode_reply(members: Mapping[str, object], chosen: Sequence[Choice], arrays: Mapping[str, Any]) -> Body:
-    """`members` are those beside `outputs`."""
+    """Encodes the chosen outputs, beside the reply's other `members`."""
     outputs = b",".join(b"".join(_output(choice, arrays[choice.key])) for choice in chosen)
     binary = tuple(arrays[choice.key] for choice in chosen if choice.is_binary)
     text = b'%b,"outputs":[%b]}' % (dumps(members)[:-1], outputs)

@@ -43,7 +43,7 @@ def read_request(
     disk: Disk,
     check_wanted: Callable[[], None] = lambda: None,
 ) -> tuple[InferenceRequest, ProductRequest]:
-    """Without `json_bytes`, the whole body is JSON. Blocks."""
+    """Parses and checks a request. Without `json_bytes`, the whole body is JSON. Blocks."""
     request = _read_json(body, json_bytes, settings, check_wanted)
     _check_names(model, [tensor.name for tensor in request.inputs])
     binary_bytes = sum(_binary_bytes(tensor) or 0 for tensor in request.inputs)

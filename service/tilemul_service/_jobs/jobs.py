@@ -65,7 +65,7 @@ class Jobs:
         self._dispatch()
 
     def pause(self) -> None:
-        """Running jobs carry on. The others wait, in this process or the next."""
+        """Stops starting jobs. Running ones carry on, and the others wait for this process or the next."""
         self._paused = True
 
     @contextlib.asynccontextmanager

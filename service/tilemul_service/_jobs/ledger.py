@@ -77,7 +77,7 @@ class Ledger:
         return next(iter(self._select("WHERE idempotency_key = ?", idempotency_key)), None)
 
     def page(self, limit: int, after: int) -> tuple[list[JobRow], str | None]:
-        """Newest first, and where the next page starts."""
+        """Lists some jobs, newest first, and says where the next page starts."""
         sql = "SELECT number, record FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?"
         rows = self._database.query(sql, after, limit + 1)
         following = str(rows[limit - 1][0]) if len(rows) > limit else None

@@ -105,7 +105,7 @@ def _run(
 
 
 def _import_the_rest() -> None:
-    """It takes about as long as the node does to come up."""
+    """Imports the HTTP server, which takes about as long as the node does to come up."""
     importlib.import_module("tilemul_service._process.server")
 
 

@@ -59,7 +59,7 @@ class Signals:
 
 
 def stop_at_end_of(lifeline_fd: int) -> None:
-    """Whoever holds the pipe's other end can stop us by closing it, or by dying."""
+    """Stops the server when the pipe's other end is closed, as it is when its holder dies."""
 
     def watch() -> None:
         while os.read(lifeline_fd, 4096):

@@ -53,7 +53,7 @@ class Dispatcher:
             _strand(call)
 
     def track(self, shard: Shard) -> Shard:
-        """Mark it lost when its node goes, and have workers drop their views when it goes itself."""
+        """Watches a shard: it is marked lost when its node goes, and workers forget it when it is freed."""
         weakref.finalize(shard, self._freed.put, (shard.node_id, shard.key)).atexit = False
         with self._lock:
             self._shards.add(shard)
@@ -170,7 +170,7 @@ class Dispatcher:
             call.future.set_exception(error)
 
     def _retire(self, worker: Worker, call: Call[Any], *, answered: bool) -> bool:
-        """False if the worker was given up meanwhile, and the call dealt with."""
+        """Takes a call off its worker's list. False if the worker was given up, and the call dealt with."""
         with self._lock:
             if call not in worker.calls:
                 return False
@@ -182,7 +182,7 @@ class Dispatcher:
         return True
 
     def _lose(self, worker: Worker, how: str) -> None:
-        """Only the oldest call had started, so only it can be to blame. The others go back in the queue."""
+        """Gives a worker up. Only its oldest call had started, so that fails, and the others queue again."""
         with self._lock:
             if worker.loss:
                 return
@@ -201,7 +201,7 @@ class Dispatcher:
 
 
 def _has_room(worker: Worker) -> bool:
-    """A worker that is late with a mere chore may be hung: work should not wait behind it until we know."""
+    """True if a worker may take another call. One that is late with a mere chore may be hung."""
     chores = [isinstance(call, Forget) for call in worker.calls]
     if chores and chores[0] and time.monotonic() - worker.since > _CHORE_SECONDS:
         return False
@@ -209,7 +209,7 @@ def _has_room(worker: Worker) -> bool:
 
 
 def _preference(worker: Worker) -> tuple[int, float]:
-    """Of busy workers, the one that began first ends first. Of idle ones, the latest has warm caches."""
+    """Ranks a worker. Of busy ones, the first to begin ends first. Of idle ones, the latest is warm."""
     return len(worker.calls), worker.since if worker.calls else -worker.since
 
 

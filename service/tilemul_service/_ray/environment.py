@@ -73,7 +73,7 @@ _CLUSTER_TUNING = {
 
 
 def require_token(inherited: Mapping[str, str], *, head: bool) -> None:
-    """Whoever reaches an open Ray can run code on it. Only a cluster that others head may be open."""
+    """Refuses a cluster without a token, unless others head it. An open Ray runs anyone's code."""
     if not head and inherited.get("RAY_AUTH_MODE") == "disabled":
         return
     if not inherited.get("RAY_AUTH_TOKEN", "").strip() and not inherited.get("RAY_AUTH_TOKEN_PATH"):

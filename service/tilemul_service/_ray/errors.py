@@ -2,4 +2,4 @@
 
 
 class StartError(Exception):
-    """This node cannot start as configured. The text is one line for the operator."""
+    """Raised when a node cannot start as configured. The text is one line for the operator."""

@@ -41,7 +41,7 @@ class _Seat:
 
 
 class GpuRoster:
-    """Any thread may call the methods that only read."""
+    """The workers of all GPUs. Any thread may call the methods that only read."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake, self._numbers = wake, itertools.count(1)

@@ -82,7 +82,7 @@ class _BareNode(Node):
 
 
 class _JobWithoutPaths(JobConfig):
-    """Ray would put our current folder first on each worker's path, and a `numpy.py` there would be run."""
+    """Keeps our current folder off each worker's path, where a `numpy.py` of the user's would be run."""
 
     def _serialize(self) -> Any:
         self._py_driver_sys_path = []
@@ -90,7 +90,7 @@ class _JobWithoutPaths(JobConfig):
 
 
 def init(address: str, folder: Path) -> None:
-    """`ray.init` through the node that lives in `folder`, with our own standard output and exception hook."""
+    """Calls `ray.init` through the node in `folder`, and keeps our standard output and exception hook."""
     sys.excepthook = worker.normal_excepthook
     # Ray prints its notices of dead workers and nodes on standard output, in colour, whatever it is told.
     worker.print_to_stdstream = _log_notice  # type: ignore[assignment]

@@ -79,7 +79,7 @@ def _end(place: Place, folder: str) -> NoReturn:
 
 
 def _say_goodbye() -> None:
-    """On SIGTERM a raylet tells the head that it leaves, which saves the cluster the wait to find out."""
+    """Sends the raylet SIGTERM, so that it tells the head it leaves, and the cluster need not wait."""
     with suppress(psutil.Error):
         for child in psutil.Process().children():
             if child.name() == "raylet":

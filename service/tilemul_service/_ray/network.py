@@ -106,7 +106,7 @@ def _own_address(name: str) -> str:
 
 
 def _sole_address() -> str:
-    """Ray would ask for the route to a public name server; the interfaces tell enough."""
+    """Finds this machine's one address among its interfaces. Ray would ask the way to a public server."""
     addresses = [
         address.address
         for interface in psutil.net_if_addrs().values()
@@ -121,7 +121,7 @@ def _sole_address() -> str:
 
 
 def _first_port(node_ip: str, settings: "NodeSettings") -> int | None:
-    """No firewall stands within one machine, so a second node there takes any ports."""
+    """Chooses the first fixed port, or None for any, as for a second node on one machine."""
     first = settings.ray_port + 1
     return first if not _is_loopback(node_ip) and _is_free(node_ip, first) else None
 

@@ -11,7 +11,7 @@ _START = operator.attrgetter("start")
 
 
 def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
-    """For how long each stage was under way. Spans that overlap, as tiles do, count once."""
+    """Sums the time that each stage was under way. Spans that overlap, as tiles do, count once."""
     seconds: dict[str, float] = {}
     counted_until: dict[str, float] = {}
     for span in sorted(spans, key=_START):

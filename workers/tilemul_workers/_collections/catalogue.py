@@ -38,7 +38,7 @@ class Collections:
         return list(self._named.values())
 
     def page(self, limit: int, after: str | None) -> tuple[list[CollectionRecord], str | None]:
-        """Some records in the order of their names, and where the next page starts. Blocks."""
+        """Lists some collections in the order of their names, and says where the next page starts. Blocks."""
         later = sorted((each for each in self.all() if each.name > (after or "")), key=lambda each: each.name)
         return [each.describe() for each in later[:limit]], later[limit - 1].name if later[limit:] else None
 

@@ -51,7 +51,7 @@ def no_such_collection(name: str) -> NotFoundError:
 
 
 class StoredCollection:
-    """It holds its files from the start, and reads them on first use."""
+    """A collection in the store. It holds its files from the start, and reads them on first use."""
 
     def __init__(self, context: Context, number: int, name: str, settings: CollectionSettings) -> None:
         self.context, self.name, self.settings = context, name, settings
@@ -75,7 +75,7 @@ class StoredCollection:
         self.searches = Searches(self)
 
     def describe(self) -> CollectionRecord:
-        """It reads no file, so it serves a damaged collection too."""
+        """Describes the collection without reading a file, so it serves a damaged one too."""
         snapshot, files = self._snapshot, self._files
         file_bytes = sum(content.nbytes for own in files.values() for content in own)
         return CollectionRecord(
@@ -96,7 +96,7 @@ class StoredCollection:
         return snapshot
 
     def warm_snapshot(self, *, trusting: bool) -> Snapshot | None:
-        """The same, or None if it must be read from the disk. This alone never blocks."""
+        """Returns the snapshot without blocking, or None if it must be read from the disk."""
         snapshot = self._snapshot
         if snapshot is None or (trusting and time.monotonic() < self._trusted_until):
             return snapshot
@@ -195,7 +195,7 @@ class StoredCollection:
         return self._write(without)
 
     def _write(self, write: _Write) -> int:
-        """Whoever has the lock commits all the writes that wait, so they share one sync."""
+        """Commits a write. Whoever has the lock commits all that wait, so they share one sync."""
         outcome: Future[int] = Future()
         self._waiting.append((write, outcome))
         with self._writing:
@@ -296,7 +296,7 @@ class StoredCollection:
                 self.context.reap()
 
     def caught_up(self, changed: float) -> None:
-        """Upkeep has nothing left to merge of what had changed by then."""
+        """Notes that upkeep has merged all that had changed by then, and packs a large collection."""
         with self._writing:
             if self.changed == changed:
                 self.changed = None

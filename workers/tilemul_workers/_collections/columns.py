@@ -27,7 +27,7 @@ _LEAST_CACHE_BYTES = 64 << 10
 
 @dataclass(frozen=True, eq=False)
 class _Index:
-    """Key i is `text[bounds[i]:bounds[i + 1]]`, and `rows[starts[i]:starts[i + 1]]` hold it."""
+    """An inverted index: key i is `text[bounds[i]:bounds[i + 1]]`, in `rows[starts[i]:starts[i + 1]]`."""
 
     length: int
     text: bytes
@@ -37,7 +37,7 @@ class _Index:
 
     @classmethod
     def of(cls, length: int, keys: Iterable[bytes], places: Array, rows: Array) -> Self:
-        """From sorted keys, and for each value the place of its key among them, and its row."""
+        """Builds an index from sorted keys, and for each value its key's place among them and its row."""
         text, bounds = bytearray(), array("q", [0])
         for each in keys:
             text += each
@@ -59,7 +59,7 @@ class _Index:
         return (self.text[start:stop] for start, stop in itertools.pairwise(self.bounds))
 
     def places(self) -> Array:
-        """For each entry of `rows`, the place of its key."""
+        """Finds the place of the key of each entry of `rows`."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
     def mask(self, where: Filter) -> Array:
@@ -136,7 +136,7 @@ class Columns:
         return cls(_joined([part._index for part in parts]))
 
     def take(self, rows: Array | Sequence[int]) -> Self:
-        """These rows in this order, given as distinct positions or as a bool for each row."""
+        """Selects rows in this order, given as distinct positions or as a bool for each row."""
         index = self._index
         chosen = np.arange(index.length)[rows if len(rows) else slice(0)]
         new_row = np.full(index.length, -1)

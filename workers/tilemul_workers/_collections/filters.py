@@ -35,7 +35,7 @@ class Filter:
 
     @property
     def nbytes(self) -> int:
-        """Roughly the memory that it holds."""
+        """An estimate of the filter's memory."""
         own = sum(150 + len(low) + len(high) for low, high in self.ranges)
         return 200 + own + sum(part.nbytes for part in self.parts)
 

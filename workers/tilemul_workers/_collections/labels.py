@@ -46,7 +46,7 @@ class Lines:
 
     @cached_property
     def views(self) -> tuple[memoryview, memoryview]:
-        """Its two arrays, as Python indexes them quickest."""
+        """The text and offsets as memoryviews, which Python indexes fastest."""
         return self.text.data, self.edges.data
 
     def texts(self, rows: Sequence[int]) -> list[memoryview]:

@@ -20,7 +20,7 @@ from tilemul_workers._store.disk import Draft
 def drafted_vectors(
     contents: Contents, snapshot: Snapshot, positions: Array, *, overdraw: bool = False
 ) -> Iterator[tuple[Array, Draft | None]]:
-    """These rows' vectors as a matrix to store, and the draft of its file if it will have one."""
+    """Copies some rows' vectors into a matrix to store. Also yields its file's draft, if it has one."""
     like = snapshot.parts[0].segment.vectors
     with contents.drafted((len(positions), like.shape[1]), like.dtype, overdraw=overdraw) as (out, draft):
         yield snapshot.copy_vectors(positions, out), draft

@@ -45,7 +45,7 @@ class IdIndex:
         return hashes
 
     def matches(self, wanted: Array) -> tuple[Array, Array] | None:
-        """Every pair of a place in `wanted` and a row with that hash, or None if there is none."""
+        """Pairs each place in `wanted` with each row that has that hash. None if there is no pair."""
         starts = self.hashes.searchsorted(wanted)
         [places] = (self.hashes.take(starts, mode="clip") == wanted).nonzero()
         if not len(places):
@@ -57,7 +57,7 @@ class IdIndex:
 
 @dataclass(eq=False)
 class Segment:
-    """At least one row. Only its columns, which are made on first use, ever change."""
+    """An immutable run of one row or more, with their labels. Its columns are made on first use."""
 
     first: int  # no row of it has a lower serial, and every row before it has
     vectors: Array
@@ -100,7 +100,7 @@ class Segment:
 
     @classmethod
     def joined(cls, parts: Sequence["Segment"]) -> "Segment":
-        """Unsealed neighbours as one, with their dead rows."""
+        """Joins unsealed neighbours into one segment, with their dead rows."""
         first = parts[0].first
         return cls(
             first,

@@ -57,7 +57,7 @@ class Snapshot:
 
     @cached_property
     def matrix(self) -> Segments:
-        """Every position's vector. It must have a part."""
+        """The vectors of all positions, as one operand. The snapshot must have a part."""
         return Segments([segment.operand for segment, *_ in self.parts], self.centre)
 
     @cached_property
@@ -87,7 +87,7 @@ class Snapshot:
         return np.concatenate([part.mask() for part in self.parts]) if has_dead else None
 
     def allowed(self, where: Filter) -> Array | None:
-        """For each position, whether its row is live and matches. None stands for all. Do not change it."""
+        """Marks the positions whose rows are live and match. None stands for all. Do not change it."""
         if where == EVERY_ROW or not self.parts:
             return self._live
         matches: Array = np.concatenate([part.segment.columns().matches(where) for part in self.parts])
@@ -121,7 +121,7 @@ class Snapshot:
         return self.edges[-1]
 
     def _by_part(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
-        """For each part that has some of them: its number, their places in `positions`, and their rows."""
+        """Groups positions by part. Yields the part's number, their places in `positions`, and their rows."""
         order = positions.argsort(kind="stable")
         cuts = positions[order].searchsorted(self.edges).tolist()
         for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
@@ -150,7 +150,7 @@ class Snapshot:
         return list(map(bytes, self._texts(positions, "ids")))
 
     def metadata(self, positions: Sequence[int]) -> list[bytes]:
-        """Each row's JSON text."""
+        """Returns these rows' metadata, as JSON text."""
         texts = self._texts(positions, "metadata")
         check_size(sum(map(len, texts)), _MOST_METADATA_BYTES, "the metadata of so many rows")
         return list(map(bytes, texts))

@@ -19,7 +19,7 @@ _RETRY_SECONDS = 10
 
 
 class Upkeep:
-    """It gives each collection that has changed one merge at a time, in turn."""
+    """The thread that gives each collection that has changed one merge at a time, in turn."""
 
     def __init__(self, context: Context, collections: Callable[[], list[StoredCollection]]) -> None:
         self._context, self._collections = context, collections
@@ -59,7 +59,7 @@ class Upkeep:
         return False
 
     def _step(self, collection: StoredCollection) -> bool:
-        """Whether it merged."""
+        """Does a collection's next piece of upkeep. Returns True if that was a merge."""
         changed = collection.changed or 0
         if collection.merge():
             return True

@@ -20,7 +20,7 @@ def convert(
     scratch: Scratch = MEMORY,
     max_bytes: int = sys.maxsize,
 ) -> Array | Csr:
-    """The same values in another type. With None they keep theirs, and untyped numbers become float64.
+    """Converts a matrix to another type. With None it keeps its own, and untyped numbers become float64.
 
     A conversion that would grow the matrix past `max_bytes` is refused before it begins.
     """
@@ -34,7 +34,7 @@ def convert(
 def typed_operands(
     a: Operand, b: Operand, a_dtype: str | None, b_dtype: str | None, scratch: Scratch = MEMORY
 ) -> tuple[Array | Csr, Array | Csr]:
-    """Both operands with a type. Untyped numbers take theirs from their option, or from the other side."""
+    """Gives both operands a type. Untyped numbers take theirs from their option, or from the other side."""
     a_type, b_type = _declared_type(a, a_dtype, "a"), _declared_type(b, b_dtype, "b")
     return _typed(a, a_type, b_type, "a", scratch), _typed(b, b_type, a_type, "b", scratch)
 

@@ -88,12 +88,12 @@ def _respelled(cell: str, decimal: str) -> str | None:
 
 
 def is_number(cell: str) -> bool:
-    """Under either decimal mark."""
+    """True if the cell is a number under either decimal mark."""
     return bool(_respelled(cell, ".") or (cell == cell.strip(",") and _respelled(cell, ",")))
 
 
 def find_delimiter(sample: Sequence[Line]) -> str:
-    """The one that makes the most rows of numbers from these lines, and then the most numbers."""
+    """Finds the delimiter that makes the most rows of numbers, and then the most numbers."""
 
     def score(delimiter: str) -> tuple[int, int]:
         rows = numbers = 0

@@ -48,7 +48,7 @@ class Heading(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 8)
 def kind(cell: str) -> str:
-    """Words such as `nan` and `true` count as `MISSING`, since they could as well be labels."""
+    """Classifies a cell. Words such as `nan` and `true` count as `MISSING`, since they may be labels."""
     if NUMBER.fullmatch(cell) or is_number(cell):  # the first is a short cut
         return MISSING if cell[-1].isalpha() else NUMERAL
     if not cell or _MISSING.fullmatch(cell):

@@ -70,7 +70,7 @@ def _without_comments(text: Text, skipped: Skipped, reading: Reading) -> Iterato
 
 
 def _refuse_shard_index(members: Mapping[str, Any], reading: Reading) -> None:
-    """A large model's `model.safetensors.index.json` only says which file holds each tensor."""
+    """Refuses a model's `model.safetensors.index.json`, which only says which file holds each tensor."""
     shards = members.get("weight_map")
     if not isinstance(shards, Mapping) or "data" in shards:
         return

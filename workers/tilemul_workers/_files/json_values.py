@@ -68,13 +68,13 @@ def with_option_arrays(members: Mapping[str, Any], scratch: Scratch, max_bytes: 
 
 
 def _is_ragged(value: Any) -> bool:
-    """Whether it is a list of lists whose lengths differ."""
+    """True for a list of lists whose lengths differ."""
     lists = itertools.takewhile(lambda row: isinstance(row, _LISTS), items(value))
     return len(set(map(len, lists))) > 1
 
 
 def _array(value: Any, what: str, dtype: DType | None, scratch: Scratch, max_bytes: int) -> Array:
-    """Nested lists as an array. Without a dtype its numbers stay untyped, and count as float64."""
+    """Turns nested lists into an array. Without a dtype its numbers stay untyped, and count as float64."""
     shape, itemsize = _leading_shape(value), 8 if dtype is None else dtype.itemsize
     try:
         if isinstance(value, LongList):
@@ -187,7 +187,7 @@ def _shaped(data: Array, sizes: Any, what: str) -> Array:
 
 
 def _summable(data: Array, what: str) -> Array:
-    """Duplicates are summed at once, so sparse values cannot wait for a type as Python numbers."""
+    """Gives sparse values a type now, since their duplicates are summed at once."""
     if data.dtype == EXACT or (data.dtype.kind == "O" and any(map(excess, data.flat))):
         raise InvalidRequestError(f"{what}.data holds whole numbers that float64 would round; give a dtype")
     return convert(data, None, what=what)

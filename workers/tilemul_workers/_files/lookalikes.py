@@ -12,7 +12,7 @@ _VECTOR = re.compile(r'(^|[,;|\t]) *"?(\w+\(|c)?[\[({]+ *(np\.\w+\()?-?\d[-+\d.e
 
 
 def refuse_octave(text: Text) -> None:
-    """Octave's `save` says in comments what the numbers mean. Only one plain matrix is a table."""
+    """Refuses a file of Octave's `save`, unless its comments say that it is one plain matrix."""
     lines = (line for block in text.blocks() if " type: " in block.text for line in block.lines())
     for count, line in enumerate(line for line in lines if _OCTAVE_TYPE.match(line.text)):
         if count or not _OCTAVE_TABLE.fullmatch(line.text):
@@ -21,7 +21,7 @@ def refuse_octave(text: Text) -> None:
 
 
 def refuse_vectors(sample: list[Line]) -> None:
-    """A column with a vector in each cell would pass for text."""
+    """Refuses a column with a vector in each cell, which would pass for text."""
     for line in sample[1:]:
         if vector := _VECTOR.search(line.text[: 1 << 20]):
             before = re.split(r"[,;|\t]", re.sub(r'"[^"]*"', "", line.text[: vector.end(1)]))
@@ -30,7 +30,7 @@ def refuse_vectors(sample: list[Line]) -> None:
 
 
 def refuse_split_numbers(sample: list[Line]) -> None:
-    """One column with decimal commas looks like two. A single name above it, or 1,05, gives it away."""
+    """Refuses a column with decimal commas that looks like two. One name above it, or 1,05, shows it."""
     rows = list(itertools.dropwhile(lambda line: not re.match(r"-?\d+,", line.text), sample))
     above = next((line.text for line in sample if rows and line.number == rows[0].number - 1), "")
     odd = [line for line in rows if re.search(r",0\d", line.text)] or rows * (len(above.split()) == 1)
@@ -39,7 +39,7 @@ def refuse_split_numbers(sample: list[Line]) -> None:
 
 
 def refuse_entries(data: Array, first_row: Line) -> None:
-    """Matrix Market without its banner: the first row counts the others, and bounds their indices."""
+    """Refuses Matrix Market without its banner, whose first row counts the others and bounds them."""
     counts, at = data.shape[1] == 3 and 0 < data[0, 2] == len(data) - 1, data[:, :2]
     if counts and ((at >= 1) & (at <= at[0]) & (at == at.round())).all():
         raise first_row.error(

@@ -224,7 +224,7 @@ def _sparse(entries: Array, header: _Header) -> Csr:
 
 
 def _refuse_both_halves(row: Array, col: Array, size: int) -> None:
-    """Mirroring would double a pair that the file gives on both sides of the diagonal."""
+    """Refuses a pair that the file gives on both sides of the diagonal, which mirroring would double."""
     above, below = row < col, row > col
     if above.any() and below.any():
         twice = np.intersect1d(

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 def batches(
     buffer: Buffer, id_column: str | None, vector_column: str | None, metadata_columns: Sequence[str]
 ) -> Iterator[Batch]:
-    """By default the ids are in `id`, the vectors in the only column of lists, and metadata in the rest."""
+    """Reads the rows. By default ids are in `id`, vectors in the only lists, and metadata in the rest."""
     with parquet.opened(buffer) as (file, types):
         unstored = _pandas_range(file, types)
         types |= dict.fromkeys(unstored, pa.int64())

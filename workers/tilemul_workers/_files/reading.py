@@ -77,7 +77,7 @@ class Reading:
         raise InvalidRequestError(f"the file has no tensor {self.tensor[:200]!r}{hint}; it holds {listed}")
 
     def expect_no_name(self) -> None:
-        """For formats that hold one matrix without a name."""
+        """Refuses the option `tensor`, for a format that holds one matrix without a name."""
         if self.tensor is not None:
             raise InvalidRequestError("the file holds one matrix without a name, so leave `tensor` out")
 

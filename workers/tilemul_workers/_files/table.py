@@ -62,7 +62,7 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
-    """Enough lines to see past the heading, but few where they are long."""
+    """Takes enough lines to see past the heading, but few where they are long."""
     sample: list[Line] = []
     for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)

@@ -28,7 +28,7 @@ def usable_memory_bytes(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP
 
 
 def _folders(cgroups: Path, membership: Path, controller: str) -> Iterator[Path]:
-    """This process's groups and their ancestors, whose limits all apply, in cgroup versions 1 and 2."""
+    """Lists this process's control groups and their ancestors, whose limits all apply, in v1 and v2."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -49,7 +49,7 @@ class Content:
         return operand
 
     def is_unchanged(self) -> bool:
-        """Whether it is as it was when it was last checked."""
+        """True if the content is as it was when it was last checked."""
         return True
 
     def is_sound(self) -> bool:
@@ -64,13 +64,13 @@ class Contents:
     """Every content that is held, by id."""
 
     def __init__(self, space: Space, forget: Callable[[str], None]) -> None:
-        """`forget` drops whatever was derived from a content."""
+        """Starts empty. `forget` drops whatever was derived from a content."""
         self.space, self.forget = space, forget
         self._lock = threading.Lock()
         self._by_id: dict[str, Content] = {}
 
     def hold(self, id: str) -> Content:
-        """`id` must be a real one, never a user's text: it may become a file's name."""
+        """Adds a holder. `id` must be a real one, never a user's text: it may become a file's name."""
         with self._lock:
             content = self._by_id.get(id) or self._by_id.setdefault(id, self._new(id))
             content.holders += 1

@@ -93,7 +93,7 @@ class Database:
     """One connection for all threads. Every call blocks, and a commit returns once it is on the disk."""
 
     def __init__(self, path: Path | None) -> None:
-        """Without a path it lives in memory."""
+        """Opens the database and upgrades it. Without a path it lives in memory."""
         self.lock = threading.Lock()
         self._is_closed = self._is_inherited = False
         self._connection = sqlite3.connect(path or ":memory:", check_same_thread=False)

@@ -72,7 +72,7 @@ class Disk(Space):
         self.janitor.call(lambda: None)
 
     def check_room(self, nbytes: int, *, overdraw: bool = False) -> None:
-        """With `overdraw` only the disk's own size counts, and not the quota."""
+        """Raises unless these bytes fit. With `overdraw` only the disk's size counts, and not the quota."""
         try:
             self._check_room_now(nbytes, overdraw)
         except StorageFullError:

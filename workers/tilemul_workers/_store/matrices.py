@@ -48,7 +48,7 @@ class Entry:
 
 
 class Matrices:
-    """Which contents are stored, and under which names."""
+    """The catalogue of which contents are stored, and under which names."""
 
     def __init__(self, database: Database, contents: Contents) -> None:
         self.contents, self._database = contents, database

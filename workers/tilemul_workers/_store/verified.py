@@ -28,7 +28,7 @@ class VerifiedFile:
         self._sound_stamp = self._stamp()
 
     def is_unchanged(self) -> bool:
-        """Whether it is as it was when it passed. For a mapped file, the kernel answers from memory."""
+        """True if the file is as it was when it passed. If it is mapped, the kernel answers from memory."""
         return self._stamp() == self._sound_stamp
 
     def open(self, what: str, advice: str) -> tensors.TensorFile:

@@ -17,8 +17,7 @@ import pydantic
 import pydantic_core
 from pydantic import BaseModel, Field
 
-from tilemul._contract import collections as checks
-from tilemul._contract import json_arrays, long_json
+from tilemul._contract import collections as checks, json_arrays, long_json
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
@@ -104,7 +103,7 @@ class Search:
 
 
 def lines(texts: Sequence[bytes]) -> Array:
-    """JSON texts as a tensor, one on each line."""
+    """Joins JSON texts into a tensor, one on each line."""
     return np.frombuffer(b"\n".join(texts), np.uint8)
 
 
@@ -115,7 +114,7 @@ def id_tensor(ids: Sequence[Id]) -> Array:
 
 
 def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
-    """Any route's body: JSON, or safetensors if there are arrays."""
+    """Encodes any route's body: as JSON, or as safetensors if there are arrays."""
     checks.check_filter_depth(members.get("where"))
     texts = []
     for name, value in members.items():

@@ -24,7 +24,7 @@ def count_items(outputs: Mapping[str, Array | Csr]) -> int:
 
 
 def json_pieces(outputs: Mapping[str, Array | Csr]) -> Iterator[bytes]:
-    """Each output with its shape and dtype. One stands alone, and several are the members of an object."""
+    """Writes each output with its shape and dtype. Several become the members of an object."""
     if len(outputs) == 1:
         yield from _matrix(*outputs.values())
         return

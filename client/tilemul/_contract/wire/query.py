@@ -17,7 +17,7 @@ def given(options: Options) -> dict[str, Any]:
 
 
 def encode(options: Mapping[str, Any]) -> dict[str, str]:
-    """Query parameters, not yet percent-encoded. None stands for the default and is left out."""
+    """Turns options into query parameters, not yet percent-encoded. Those that are None are left out."""
     return {
         name: value if isinstance(value, str) else json_arrays.dumps(value).decode().strip('"')
         for name, value in options.items()
