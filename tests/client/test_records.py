@@ -1,6 +1,6 @@
 """The SDK reads the records of releases later than its own."""
 
-from tilemul._contract.records import Job
+from tilemul._contract.records import JobRecord
 
 
 def test_members_that_a_later_release_adds_are_ignored():
@@ -11,4 +11,4 @@ def test_members_that_a_later_release_adds_are_ignored():
     job = {"id": "1", "a_id": None, "b_id": None} | created
     known = {"outputs": {"result": array}, "stored": matrix, "error": problem}
     extended = {"outputs": {"result": array | later}, "stored": matrix | later, "error": problem | later}
-    assert Job.model_validate(job | extended | later) == Job.model_validate(job | known)
+    assert JobRecord.model_validate(job | extended | later) == JobRecord.model_validate(job | known)

@@ -31,7 +31,7 @@ class Problem(BaseModel):
         return error_class(self.type)(self.detail, status=self.status)
 
 
-class Matrix(BaseModel):
+class MatrixRecord(BaseModel):
     """A stored matrix."""
 
     model_config = ConfigDict(frozen=True)
@@ -60,7 +60,7 @@ class SparseOutput(Output):
     sparse: Literal[True]
 
 
-class Job(BaseModel):
+class JobRecord(BaseModel):
     """A product that the server has promised to finish."""
 
     model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
@@ -84,7 +84,7 @@ class Job(BaseModel):
     b_name: str | None = None
     transpose_a: bool = False
     transpose_b: bool = False
-    stored: Matrix | None = Field(default=None, description="The result, if `store_as` was given.")
+    stored: MatrixRecord | None = Field(default=None, description="The result, if `store_as` was given.")
 
     @property
     def is_sparse(self) -> bool:
@@ -93,8 +93,3 @@ class Job(BaseModel):
     @property
     def done(self) -> bool:
         return self.state not in ("queued", "running")
-
-
-# OpenAPI names a schema after its class. The SDK's handles have those names too, so the SDK uses these.
-MatrixRecord: TypeAlias = Matrix
-JobRecord: TypeAlias = Job

@@ -94,7 +94,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _in_networks(host: str, no_proxy: str) -> bool:
-    """Whether the host is an address in a network that NO_PROXY lists. urllib compares only names."""
+    """True if the host is an address in a network that NO_PROXY lists. urllib compares only names."""
     for entry in no_proxy.replace(",", " ").split():
         with contextlib.suppress(ValueError):
             network = ipaddress.ip_network(entry.replace("[", "").replace("]", ""), strict=False)

@@ -95,7 +95,7 @@ def result_of(reply: Reply, to: Destination = IN_MEMORY) -> Any:
 
 
 def _holds_arrays(body: raw.Buffer, accept: str) -> bool:
-    """Whether a file has the form that was asked for. A binary one must be as long as its header says."""
+    """True if a file has the form that was asked for. A binary one must be as long as its header says."""
     if accept == json_arrays.MEDIA_TYPE:
         return bool(_JSON_ARRAYS.match(body)) and body[-1:] == b"}"
     try:

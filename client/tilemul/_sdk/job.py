@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from tilemul._contract.errors import Error
 from tilemul._contract.records import JobRecord, JobState
 from tilemul._http.channel import target
-from tilemul._http.transport import finish
+from tilemul._http.transport import blocking, finish
 from tilemul._sdk import remote_jobs
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import FilePath
@@ -28,9 +28,6 @@ class _BaseJob:
 
     async def _ask(self, method: str) -> Self:
         return self._update(await self._channel.fetch_json(method, target("jobs", self.id), JobRecord))
-
-    async def _trace(self) -> dict[str, Any]:
-        return dict(await self._channel.fetch_json("GET", target("jobs", self.id, "trace"), _Trace))
 
     @property
     def id(self) -> str:
@@ -53,6 +50,28 @@ class _BaseJob:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.state} {self.progress:.0%}>"
+
+
+class AsyncJob(_BaseJob):
+    """`Job` for an `AsyncClient`."""
+
+    async def refresh(self) -> Self:
+        return await self._ask("GET")
+
+    async def result(
+        self, timeout: float | None = None, out: FilePath | None = None, progress: bool = False
+    ) -> Any:
+        """As `Job.result`. Cancelling the task that waits leaves the job running."""
+        result = await remote_jobs.result(self._channel, self._record, timeout, out, progress, self._update)
+        return AsyncMatrix._if_stored(self._channel, result)
+
+    async def cancel(self) -> Self:
+        """As `Job.cancel`."""
+        return await self._ask("DELETE")
+
+    async def trace(self) -> dict[str, Any]:
+        """Fetch the job's stages and tiles in Chrome's trace format, which Perfetto opens as JSON."""
+        return dict(await self._channel.fetch_json("GET", target("jobs", self.id, "trace"), _Trace))
 
 
 class Job(_BaseJob):
@@ -79,28 +98,4 @@ class Job(_BaseJob):
         """Stop the job. One that has ended stays as it is."""
         return finish(self._ask("DELETE"))
 
-    def trace(self) -> dict[str, Any]:
-        """Fetch the job's stages and tiles in Chrome's trace format, which Perfetto opens as JSON."""
-        return finish(self._trace())
-
-
-class AsyncJob(_BaseJob):
-    """`Job` for an `AsyncClient`."""
-
-    async def refresh(self) -> Self:
-        return await self._ask("GET")
-
-    async def result(
-        self, timeout: float | None = None, out: FilePath | None = None, progress: bool = False
-    ) -> Any:
-        """As `Job.result`. Cancelling the task that waits leaves the job running."""
-        result = await remote_jobs.result(self._channel, self._record, timeout, out, progress, self._update)
-        return AsyncMatrix._if_stored(self._channel, result)
-
-    async def cancel(self) -> Self:
-        """As `Job.cancel`."""
-        return await self._ask("DELETE")
-
-    async def trace(self) -> dict[str, Any]:
-        """As `Job.trace`."""
-        return await self._trace()
+    trace = blocking(AsyncJob.trace)

@@ -10,7 +10,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.records import MatrixRecord
-from tilemul._http.transport import finish
+from tilemul._http.transport import blocking
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.operands import FilePath, OperandLike, Stored
@@ -36,25 +36,6 @@ class _BaseMatrix(Stored):
     def _if_stored(cls, backend: Backend, result: Any) -> Any:
         """A product's result as the caller gets it."""
         return cls(backend, result) if isinstance(result, MatrixRecord) else result
-
-    async def _delete(self) -> None:
-        """Deletes by name only while the name still means this content."""
-        name, now = self._record.name, await self._backend.find_matrix(self.id)
-        await self._backend.delete_matrix(name if name and name in now.names else self.id)
-
-    async def _rows(self, index: Any) -> Any:
-        numbers = arguments.row_numbers(index, len(self))
-        if self.sparse and numbers.ndim > 1:
-            raise InvalidRequestError(f"a sparse matrix takes a flat list of rows, not shape {numbers.shape}")
-        rows = await self._backend.take_rows(self.id, numbers.ravel(), self._transposed)
-        if numbers.ndim > 1:
-            return rows.reshape(numbers.shape + rows.shape[1:])
-        return rows if numbers.ndim else rows[0]
-
-    async def _diagonal(self, offset: int) -> Array:
-        if not isinstance(offset, int | np.integer):
-            raise InvalidRequestError(f"offset must be a whole number, not {repr(offset)[:40]}")
-        return await self._backend.take_diagonal(self.id, -int(offset) if self._transposed else int(offset))
 
     @property
     def id(self) -> str:
@@ -132,6 +113,51 @@ class _BaseMatrix(Stored):
         return f"<{type(self).__name__} {label} {self.shape} {'sparse ' * self.sparse}{self.dtype.name}>"
 
 
+class AsyncMatrix(_BaseMatrix):
+    """`Matrix` for an `AsyncClient`.
+
+    y = await (x @ w)
+    """
+
+    _backend: Remote
+    __array_ufunc__ = None  # NumPy leaves `array @ matrix` to a right operand that says this
+
+    async def __matmul__(self, other: OperandLike) -> Array:
+        result: Array = await self._backend.matmul(self, other, _NO_OPTIONS, None, False)
+        return result
+
+    async def __rmatmul__(self, other: OperandLike) -> Array:
+        result: Array = await self._backend.matmul(other, self, _NO_OPTIONS, None, False)
+        return result
+
+    dot = __matmul__
+
+    async def __getitem__(self, rows: Any) -> Any:
+        """Fetch some rows, by a number, a slice, numbers or bools. `w.T[columns]` fetches columns."""
+        numbers = arguments.row_numbers(rows, len(self))
+        if self.sparse and numbers.ndim > 1:
+            raise InvalidRequestError(f"a sparse matrix takes a flat list of rows, not shape {numbers.shape}")
+        taken = await self._backend.take_rows(self.id, numbers.ravel(), self._transposed)
+        if numbers.ndim > 1:
+            return taken.reshape(numbers.shape + taken.shape[1:])
+        return taken if numbers.ndim else taken[0]
+
+    async def diagonal(self, offset: int = 0) -> Array:
+        """Fetch the entries `[i, i + offset]`, as a dense vector."""
+        if not isinstance(offset, int | np.integer):
+            raise InvalidRequestError(f"offset must be a whole number, not {repr(offset)[:40]}")
+        return await self._backend.take_diagonal(self.id, -int(offset) if self._transposed else int(offset))
+
+    async def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
+        """Fetch the array, or a SciPy sparse array. With `out`, stream to that file and return its path."""
+        return await self._backend.download(self._record, self._transposed, out, progress)
+
+    async def delete(self) -> None:
+        """Delete this name, and the content with its last name. A name that has moved on is left alone."""
+        name, now = self._record.name, await self._backend.find_matrix(self.id)
+        await self._backend.delete_matrix(name if name and name in now.names else self.id)
+
+
 class Matrix(_BaseMatrix):
     """A stored matrix, from `put` or `matrix`.
 
@@ -161,13 +187,10 @@ class Matrix(_BaseMatrix):
         np.copyto(out, result)
         return out
 
-    def __getitem__(self, rows: Any) -> Any:
-        """Fetch some rows, by a number, a slice, numbers or bools. `w.T[columns]` fetches columns."""
-        return finish(self._rows(rows))
-
-    def diagonal(self, offset: int = 0) -> Array:
-        """Fetch the entries `[i, i + offset]`, as a dense vector."""
-        return finish(self._diagonal(offset))
+    __getitem__ = blocking(AsyncMatrix.__getitem__)
+    diagonal = blocking(AsyncMatrix.diagonal)
+    download = blocking(AsyncMatrix.download)
+    delete = blocking(AsyncMatrix.delete)
 
     def dot(self, other: OperandLike) -> Array:
         """Compute `self @ other`."""
@@ -201,51 +224,3 @@ class Matrix(_BaseMatrix):
             np.float32 if self.dtype.itemsize == 2 and is_float(self.dtype) else self.dtype, np.float32
         )
         return LinearOperator(self.shape, self.matvec, self.rmatvec, self.matmat, dtype, self.rmatmat)
-
-    def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
-        """The array, or a SciPy sparse array. With `out` it streams to that file, and gives its path."""
-        return finish(self._backend.download(self._record, self._transposed, out, progress))
-
-    def delete(self) -> None:
-        """Delete this name, and the content with its last name. A name that has moved on is left alone."""
-        finish(self._delete())
-
-
-class AsyncMatrix(_BaseMatrix):
-    """`Matrix` for an `AsyncClient`.
-
-    y = await (x @ w)
-    """
-
-    _backend: Remote
-    __array_ufunc__ = None  # NumPy leaves `array @ matrix` to a right operand that says this
-
-    async def __matmul__(self, other: OperandLike) -> Array:
-        return await self._product(self, other)
-
-    async def __rmatmul__(self, other: OperandLike) -> Array:
-        return await self._product(other, self)
-
-    async def dot(self, other: OperandLike) -> Array:
-        """As `Matrix.dot`."""
-        return await self._product(self, other)
-
-    async def __getitem__(self, rows: Any) -> Any:
-        """As `Matrix.__getitem__`: `await w[rows]`."""
-        return await self._rows(rows)
-
-    async def diagonal(self, offset: int = 0) -> Array:
-        """As `Matrix.diagonal`."""
-        return await self._diagonal(offset)
-
-    async def _product(self, a: OperandLike, b: OperandLike) -> Array:
-        result: Array = await self._backend.matmul(a, b, {}, None, False)
-        return result
-
-    async def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
-        """As `Matrix.download`."""
-        return await self._backend.download(self._record, self._transposed, out, progress)
-
-    async def delete(self) -> None:
-        """As `Matrix.delete`."""
-        await self._delete()

@@ -3,10 +3,10 @@
 import asyncio
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
+import numpy as np
 from starlette.requests import Request
 
 from tilemul._contract import long_json
@@ -33,23 +33,13 @@ def parameters_of(request: Request) -> Mapping[str, Any]:
     return query.decode(parse_qsl(text, keep_blank_values=True)) if text else {}
 
 
-@dataclass(frozen=True)
-class _File:
-    """An operand that has yet to be read."""
-
-    content: Buffer
-
-    async def read(self, request: Request, options: FileOptions) -> Operand:
-        # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
-        if options.tensor is None and len(self.content) <= ON_LOOP_BYTES and self.content[:6] == npy.MAGIC:
-            return Operand(npy.decode(self.content))
-        return await read_file(request, self.content, options)
-
-
 async def read_file(request: Request, content: Buffer, options: FileOptions) -> Operand:
-    """The matrix in a file, read in a thread that stops if the client hangs up."""
+    """Reads the matrix in a file, in a thread that stops if the client hangs up."""
     if not len(content):
         raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
+    # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
+    if len(content) <= ON_LOOP_BYTES and options.tensor is None and content[:6] == npy.MAGIC:
+        return Operand(npy.decode(content))
     service = service_of(request)
     return await in_thread_while_wanted(
         request,
@@ -94,16 +84,11 @@ def _members(
     request = messages.decode_request(body, service.scratch.empty, max_bytes)
     if request is None:
         return None
-    return with_option_arrays(request.options, service.scratch, max_bytes) | {
-        "a": _side(request.a),
-        "b": _side(request.b),
+    sides = {
+        name: Operand(x) if isinstance(x, np.ndarray | Csr) else x
+        for name, x in (("a", request.a), ("b", request.b))
     }
-
-
-def _side(side: messages.WireOperand | None) -> Operand | _File | str | None:
-    if isinstance(side, FileBytes):
-        return _File(side.data.data)
-    return side if side is None or isinstance(side, str) else Operand(side)
+    return with_option_arrays(request.options, service.scratch, max_bytes) | sides
 
 
 async def decode(
@@ -117,22 +102,22 @@ async def decode(
     elif len(body):
         members = _members(service, body, operands)
     if not isinstance(members, dict):
-        members = {_left_out(parameters, operands): members or _File(body)}
+        members = {_left_out(parameters, operands): members or FileBytes(np.frombuffer(body, np.uint8))}
     given = {name: value for name, value in members.items() if value is not None or name not in parameters}
     if twice := given.keys() & parameters.keys():
         raise InvalidRequestError(f"{min(twice)[:60]!r} is given both in the body and in the query")
     given |= parameters
     sides = [given.pop(name, None) for name in operands]
     file_options, given = split_file_options(given)
-    if not any(isinstance(side, _File) for side in sides):
+    if not any(isinstance(side, FileBytes) for side in sides):
         expect_no_file_options(file_options)
     for index, side in enumerate(sides):
         if side is None:
             raise InvalidRequestError(
                 f"the operand {operands[index]!r} is missing; put it in the body, or name a stored matrix"
             )
-        if isinstance(side, _File):
-            sides[index] = await side.read(request, file_options)
+        if isinstance(side, FileBytes):
+            sides[index] = await read_file(request, side.data.data, file_options)
     return sides, given
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from tilemul._contract.errors import BusyError, ConflictError, InvalidRequestError
-from tilemul._contract.records import Job, Output, SparseOutput
+from tilemul._contract.records import JobRecord, Output, SparseOutput
 from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
@@ -55,7 +55,7 @@ class Jobs:
     def running(self) -> int:
         return sum(len(lane.running) for lane in self._lanes.values())
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[JobRecord]:
         """The jobs that are running or queued, oldest first."""
         jobs = (job_task.snapshot() for job_task in self._unfinished.values())
         return [job for job in jobs if job.finished is None]
@@ -69,7 +69,7 @@ class Jobs:
         self._paused = True
 
     @contextlib.asynccontextmanager
-    async def earlier(self, submission: Submission) -> AsyncIterator[Job | None]:
+    async def earlier(self, submission: Submission) -> AsyncIterator[JobRecord | None]:
         """The job that has this idempotency key, if any. No other request can take the key meanwhile."""
         key = submission.idempotency_key
         if key is None:
@@ -86,7 +86,7 @@ class Jobs:
 
     async def submit(
         self, accepted: AcceptedProduct, submission: Submission, names: tuple[str, str] = ("", "")
-    ) -> Job:
+    ) -> JobRecord:
         """Returns once the job is on the disk. An accepted product that was started carries on as the job.
 
         `names` are what the caller knows `a` and `b` as, where it gave their ids.
@@ -97,7 +97,7 @@ class Jobs:
             raise BusyError(
                 f"the queue is full, with {self._max_jobs:,} jobs; try again later", retry_after=1
             )
-        job = Job(
+        job = JobRecord(
             id=secrets.token_hex(ID_LENGTH // 2),
             created=datetime.now(UTC),
             outputs={
@@ -127,17 +127,17 @@ class Jobs:
         self._dispatch()
         return job_task.snapshot()
 
-    async def get(self, id: str) -> Job:
+    async def get(self, id: str) -> JobRecord:
         return (await self._row(id)).job
 
     async def submission_of(self, id: str) -> Submission:
         return (await self._row(id)).submission
 
-    async def page(self, limit: int, after: int) -> tuple[list[Job], str | None]:
+    async def page(self, limit: int, after: int) -> tuple[list[JobRecord], str | None]:
         rows, following = await asyncio.to_thread(self._ledger.page, limit, after)
         return [self._current(row) for row in rows], following
 
-    async def cancel(self, id: str) -> Job:
+    async def cancel(self, id: str) -> JobRecord:
         """Returns once the job has ended. A job that had finished stays as it was."""
         id = (await self.get(id)).id
         if job_task := self._unfinished.get(id):
@@ -147,7 +147,7 @@ class Jobs:
             await job_task.ended.wait()
         return await self.get(id)
 
-    async def watch(self, id: str) -> AsyncIterator[Job | None]:
+    async def watch(self, id: str) -> AsyncIterator[JobRecord | None]:
         """The job at each change until it ends, with None as a heartbeat."""
         id = (await self.get(id)).id
         shown, shown_at = None, time.monotonic()
@@ -195,7 +195,7 @@ class Jobs:
         job_task = self._unfinished[id]
         return job_task.row.model_copy(update={"job": job_task.snapshot()})
 
-    def _current(self, row: JobRow) -> Job:
+    def _current(self, row: JobRow) -> JobRecord:
         job_task = self._unfinished.get(row.job.id)
         return job_task.snapshot() if job_task else row.job
 

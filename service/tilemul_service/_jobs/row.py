@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tilemul._contract.records import Job
+from tilemul._contract.records import JobRecord
 
 
 class Submission(BaseModel):
@@ -23,7 +23,7 @@ class JobRow(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    job: Job
+    job: JobRecord
     submission: Submission
     request_digest: str
     is_short: bool

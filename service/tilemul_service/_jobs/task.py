@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from tilemul._contract.errors import Error, JobCancelledError, ServerError, UnavailableError
-from tilemul._contract.records import Job, Problem
+from tilemul._contract.records import JobRecord, Problem
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_service._jobs.row import JobRow
 from tilemul_service._logs import log
@@ -52,7 +52,7 @@ class JobTask:
     def _run(self) -> Run | None:
         return None if self._accepted is None else self._accepted.run
 
-    def snapshot(self) -> Job:
+    def snapshot(self) -> JobRecord:
         job, run = self.row.job, self._run
         if job.finished is not None:
             return job

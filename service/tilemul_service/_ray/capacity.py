@@ -75,7 +75,7 @@ def of_this_machine(settings: "NodeSettings") -> Capacity:
 
 
 def is_tilemul_node(labels: Mapping[str, str]) -> bool:
-    """Whether Tilemul started the node with these labels, rather than `ray start`."""
+    """True if Tilemul started the node with these labels, rather than `ray start`."""
     return all(_label(field.name) in labels for field in fields(Capacity) if field.default is MISSING)
 
 

@@ -55,7 +55,7 @@ def locate_patiently(settings: "NodeSettings", *, head: bool, seconds: float) ->
 
 
 def is_silent(address: tuple[str, int], seconds: float) -> bool:
-    """Whether the server there neither greets nor hangs up on a caller who says nothing, as when stopped."""
+    """True if the server there neither greets nor hangs up on a caller who says nothing, as when stopped."""
     try:
         with socket.create_connection(address, seconds) as probe:
             probe.shutdown(socket.SHUT_WR)

@@ -49,7 +49,7 @@ class _Member:
     id: str
     capacity: Capacity
     reserves_cpus: bool
-    """Whether Ray lends this node's cores to other jobs too, and so must be told of ours."""
+    """True if Ray lends this node's cores to other jobs too, and so must be told of ours."""
     workers: list[Worker] = field(default_factory=list)
     recruits: list[_Recruit] = field(default_factory=list)
     features: frozenset[str] = frozenset()

@@ -19,7 +19,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
 from tilemul._contract.options import Options, stored_references, with_values
-from tilemul._contract.records import Matrix
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import PlanRecord
 from tilemul._contract.wire import query, tensors
 from tilemul_service._metrics import Metrics
@@ -175,7 +175,7 @@ class AcceptedProduct:
         self._products.metrics.count_stages(self.stage_seconds)
         return outputs
 
-    async def store(self, outputs: Result) -> Matrix:
+    async def store(self, outputs: Result) -> MatrixRecord:
         """Keeps the result under the name that `store_as` gave."""
         put = self._products.matrices.put
         return await asyncio.to_thread(put, outputs["result"], self.options.store_as, self._draft)

@@ -66,13 +66,12 @@ def _complete_openapi(app: FastAPI, *, has_key: bool) -> None:
     inferred = app.openapi
 
     def openapi() -> dict[str, Any]:
-        # A schema is named after its class. In Python, the SDK's handles have the plain names.
-        text = re.sub(r"(Collection|Plan)Record", r"\1", json.dumps(inferred()))
-        document: dict[str, Any] = json.loads(text)
+        document = inferred()
         document["components"]["schemas"] = schema.COMPONENTS | document["components"]["schemas"]
         if has_key:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
-        return document
+        # A schema is named after its class. In Python, the SDK's handles have the plain names.
+        return dict(json.loads(re.sub(r"(Collection|Job|Matrix|Plan)Record", r"\1", json.dumps(document))))
 
     app.openapi = openapi  # type: ignore[method-assign]  # FastAPI's documented way

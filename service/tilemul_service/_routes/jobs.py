@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tilemul._contract.errors import NotFoundError
-from tilemul._contract.records import Job
+from tilemul._contract.records import JobRecord
 from tilemul_service._http.access import read_only_error
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import JSON
@@ -36,19 +36,19 @@ async def list_jobs(
     request: Request,
     limit: Limit = 100,
     after: Annotated[int | None, Query(ge=1, le=_NEWEST, description=AFTER)] = None,
-) -> Page[Job]:
+) -> Page[JobRecord]:
     """Lists jobs, newest first."""
     items, following = await service_of(request).jobs.page(limit, after or _NEWEST)
     return Page(items=items, next=following)
 
 
 @router.get("/v1/jobs/{id}")
-async def get_job(request: Request, id: str) -> Job:
+async def get_job(request: Request, id: str) -> JobRecord:
     return await service_of(request).jobs.get(id)
 
 
 @router.delete("/v1/jobs/{id}")
-async def cancel_job(request: Request, id: str) -> Job:
+async def cancel_job(request: Request, id: str) -> JobRecord:
     """Cancels the job. One that has finished stays as it is."""
     return await service_of(request).jobs.cancel(id)
 

@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
-from tilemul._contract.records import Matrix
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
 from tilemul_service._http.decoding import load_json, read_file, typed
@@ -37,11 +37,11 @@ class _Upload(FileOptions):
     id: str | None = Field(None, description="With an empty body: store this known content again.")
 
 
-def created_response(exchange: Exchange, matrix: Matrix, headers: dict[str, str]) -> Response:
+def created_response(exchange: Exchange, matrix: MatrixRecord, headers: dict[str, str]) -> Response:
     return model_response(matrix, 201, headers | exchange.location(f"/v1/matrices/{matrix.id}"))
 
 
-@router.post("/v1/matrices", status_code=201, response_model=Matrix, openapi_extra=schema.FILE_REQUEST)
+@router.post("/v1/matrices", status_code=201, response_model=MatrixRecord, openapi_extra=schema.FILE_REQUEST)
 async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response:
     """Stores the matrix in a file.
 
@@ -61,7 +61,7 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
         return created_response(exchange, known, {})
     reading = await read_file(request, body, upload)
 
-    def store(check_wanted: Callable[[], None]) -> Matrix:
+    def store(check_wanted: Callable[[], None]) -> MatrixRecord:
         data = typed(service, reading, dtype)
         check_wanted()
         return service.matrices.put(data, upload.name)
@@ -77,14 +77,14 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
 @router.get("/v1/matrices")
 async def list_matrices(
     request: Request, limit: Limit = 100, after: Annotated[str | None, Query(description=AFTER)] = None
-) -> Page[Matrix]:
+) -> Page[MatrixRecord]:
     """Lists each name in order, and then each content that has none."""
     items, following = await asyncio.to_thread(service_of(request).matrices.page, limit, after)
     return Page(items=items, next=following)
 
 
 @router.get("/v1/matrices/{ref}")
-async def get_matrix(request: Request, ref: _Ref) -> Matrix:
+async def get_matrix(request: Request, ref: _Ref) -> MatrixRecord:
     return service_of(request).matrices.describe(ref)
 
 
@@ -138,7 +138,7 @@ async def take_matrix_diagonal(
 @router.put("/v1/names/{name}", openapi_extra=schema.NAME_REQUEST)
 async def name_matrix(
     request: Request, name: Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN})]
-) -> Matrix:
+) -> MatrixRecord:
     """Gives stored content a name, or moves the name to it."""
     service = service_of(request)
     match await asyncio.to_thread(load_json, service, await receive_body(request)):

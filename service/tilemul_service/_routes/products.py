@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from tilemul._contract.errors import BusyError, InvalidRequestError, StorageFullError
 from tilemul._contract.raw import Buffer
-from tilemul._contract.records import Job, Matrix
+from tilemul._contract.records import JobRecord, MatrixRecord
 from tilemul._contract.reports import PlanRecord
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.decoding import decode_product, parameters_of
@@ -35,8 +35,8 @@ _WAIT = re.compile(rb'\bwait\s*=\s*"?(\d{1,6}(?:\.\d{1,6})?)')
     openapi_extra=schema.product_request(schema.PREFER, schema.IDEMPOTENCY_KEY),
     responses={
         200: schema.ARRAYS,
-        201: {"model": Matrix, "description": "With `store_as`, the stored result."},
-        202: {"model": Job, "description": "With `Prefer: respond-async`, a long product as a job."},
+        201: {"model": MatrixRecord, "description": "With `store_as`, the stored result."},
+        202: {"model": JobRecord, "description": "With `Prefer: respond-async`, a long product as a job."},
     },
 )
 async def matmul(request: Request) -> Response:
@@ -70,7 +70,7 @@ async def matmul(request: Request) -> Response:
 @router.post(
     "/v1/jobs",
     status_code=202,
-    response_model=Job,
+    response_model=JobRecord,
     openapi_extra=schema.product_request(schema.IDEMPOTENCY_KEY),
 )
 async def submit(request: Request) -> Response:
@@ -105,7 +105,7 @@ def _id_headers(a_id: str | None, b_id: str | None) -> dict[str, str]:
 
 
 def _in_json(request: Request, body: Buffer) -> bool:
-    """Whether the request is JSON, rather than an operand's file that happens to be."""
+    """True if the request is JSON, rather than an operand's file that happens to be."""
     if not is_json(body):
         return False
     parameters = parameters_of(request)
@@ -150,6 +150,6 @@ async def _turned_into_job(
     return _job_response(request, job, headers | {"preference-applied": "respond-async"})
 
 
-def _job_response(request: Request, job: Job, headers: dict[str, str]) -> Response:
+def _job_response(request: Request, job: JobRecord, headers: dict[str, str]) -> Response:
     location = exchange_of(request).location(f"/v1/jobs/{job.id}")
     return model_response(job, 202, headers | _id_headers(job.a_id, job.b_id) | location)

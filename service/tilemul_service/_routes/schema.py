@@ -11,7 +11,7 @@ from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.options import Options
-from tilemul._contract.records import Matrix, Problem
+from tilemul._contract.records import MatrixRecord, Problem
 from tilemul_service._http import problems
 from tilemul_service._http.negotiation import JSON, NPY, SAFETENSORS
 
@@ -94,7 +94,7 @@ def _arrays(description: str, kind: Any) -> _Schema:
 
 ARRAYS = _arrays("JSON for a JSON request, and otherwise binary. `Accept` overrides.", Array | TopK)
 DOWNLOAD: dict[int | str, _Schema] = {
-    200: _arrays("The whole, in the form that `Accept` asks for.", Array | TopK | Matrix),
+    200: _arrays("The whole, in the form that `Accept` asks for.", Array | TopK | MatrixRecord),
     206: {"description": "The part that `Range` asks for.", "content": {"*/*": BINARY}},
 }
 _JOB = {"type": "string", "contentMediaType": JSON, "contentSchema": {"$ref": "#/components/schemas/Job"}}

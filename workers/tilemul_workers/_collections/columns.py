@@ -160,7 +160,7 @@ class Columns:
         return len(index.text) + arrays + self._cached_bytes
 
     def matches(self, where: Filter) -> Array:
-        """Whether each row matches, in an array that the caller may change."""
+        """Marks the rows that match, in an array that the caller may change."""
         with self._lock:
             if (bits := self._masks.get(where)) is not None:
                 self._masks.move_to_end(where)

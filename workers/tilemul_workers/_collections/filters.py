@@ -41,7 +41,7 @@ class Filter:
 
     @property
     def is_empty(self) -> bool:
-        """Whether empty objects alone make it match every row."""
+        """True if empty objects alone make it match every row."""
         parts = (part.is_empty for part in self.parts)
         return all(parts) if self.kind == "and" else self.kind == "or" and any(parts)
 

@@ -75,7 +75,7 @@ def next_merge(snapshot: Snapshot) -> range | None:
 
 
 def can_grow(last: Part) -> bool:
-    """Whether small upserts still join this segment, if it is the last."""
+    """True if small upserts still join this segment, if it is the last."""
     return not last.segment.files and not is_full_tail(last.segment.rows, last.segment.nbytes)
 
 
@@ -84,7 +84,7 @@ def is_full_tail(rows: int, nbytes: int) -> bool:
 
 
 def is_behind(snapshot: Snapshot) -> bool:
-    """Whether merging has fallen so far behind that upserts should wait for it."""
+    """True if merging has fallen so far behind that upserts should wait for it."""
     total_bytes = dead_bytes = unsealed_bytes = 0
     for part in snapshot.parts:
         total_bytes += part.segment.nbytes

@@ -102,7 +102,7 @@ def _row(line: Line, cells: list[str]) -> _Row:
 
 
 def _is_row(row: _Row, table: list[_Row], width: int, options: FileOptions) -> bool:
-    """Whether the data starts here. A row with a bad cell must not pass for a title, or it would vanish."""
+    """True if the data starts here. A row with a bad cell must not pass for a title, or it would vanish."""
     shape, full, position = row.shape, len(row.shape) == width, table.index(row)
     rows = [other.shape for other in table if NUMERAL in other.shape and not _is_caption(other, width)]
     if NUMERAL in shape:
@@ -126,7 +126,7 @@ def _is_caption(row: _Row, width: int) -> bool:
 
 
 def _heads_row_names(short: _Row, rows: list[_Row], index: bool | None) -> bool:
-    """Whether a line one name short is a header over row names, as R writes it, and not a title."""
+    """True if a line one name short is a header over row names, as R writes it, and not a title."""
     firsts, several, unspaced = [row.cells[0] for row in rows], short.cells[1:], " " not in short.line.text
     ids = all(map(str.isdigit, firsts)) and len(set(firsts)) == len(firsts)
     plain_names = (several and unspaced) or re.fullmatch(r"(V\d+)+", "".join(short.cells))

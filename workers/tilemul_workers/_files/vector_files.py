@@ -25,7 +25,7 @@ _LARGEST_LIKELY_INTEGER = 5 << 27
 
 
 def may_begin(head: bytes) -> bool:
-    """Whether a file that starts like this could be one of the three, at some size."""
+    """True if a file that starts like this could be one of the three, at some size."""
     is_utf32 = head.startswith(codecs.BOM_UTF32_LE) and not any(head[3::4])
     counts = struct.unpack_from("<2I", head.ljust(2 * _COUNT_BYTES, b"\0"))
     return any(0 < count <= _MAX_COLUMNS for count in counts) and not is_utf32
@@ -70,7 +70,7 @@ def _interpretations(buffer: Buffer) -> dict[str, Array]:
 
 
 def _holds_integers(matrix: Array) -> bool:
-    """Whether most values other than zero make sense only as int32, as the ids of neighbours do."""
+    """True if most values other than zero make sense only as int32, as the ids of neighbours do."""
     bits = matrix[: _SAMPLED_VALUES // matrix.shape[1]].view(np.int32).astype(np.int64)
     sizes = np.abs(bits[bits != 0])
     return bool(2 * np.count_nonzero(sizes < _LARGEST_LIKELY_INTEGER) > sizes.size)

@@ -53,7 +53,7 @@ class Content:
         return True
 
     def is_sound(self) -> bool:
-        """Whether `load` succeeds."""
+        """True if `load` succeeds."""
         return self.operand is not None
 
     def release(self) -> None:

@@ -43,7 +43,7 @@ class Entry:
 
     @property
     def is_unused(self) -> bool:
-        """Whether only the catalogue holds it."""
+        """True if only the catalogue holds it."""
         return self.content.holders == 1 and not self.records
 
 

@@ -30,7 +30,7 @@ class _Header:
 
 
 def holds(dtype: DType) -> bool:
-    """Whether NumPy reads this type back from an .npy file."""
+    """True if NumPy reads this type back from an .npy file."""
     return bool(dtype != BFLOAT16)
 
 

@@ -80,7 +80,7 @@ class TensorFile(NamedTuple):
 
 
 def recognises(buffer: Buffer) -> bool:
-    """Whether the buffer starts as a safetensors file does. No text holds four zero bytes there."""
+    """True if the buffer starts as a safetensors file does. No text holds four zero bytes there."""
     return _OPENING.match(buffer) is not None
 
 
