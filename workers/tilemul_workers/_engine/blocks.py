@@ -80,6 +80,7 @@ def _item_blocks(
     # An unpacked side's lines are packed into the private cache, a slab of depth at a time.
     slab_bytes = max(min(depth, PANELS[scheme.wide].slab_depth), 1) * PANELS[scheme.wide].element_bytes
     max_columns = caches.private_bytes // 4 // slab_bytes if wide[0].form == "unpacked" else len(columns)
+    max_columns *= 8 if rows == 1 else 1  # one row mostly needs no packing, and long runs are read fastest
 
     def suits(candidate: BlockMap) -> bool:
         height, width = candidate.largest
@@ -99,6 +100,7 @@ def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
     return _item_blocks(kernel, tile.wide, len(tile.rows), tile.columns, tile.items, tile.traversal, threads)
 
 
+@functools.lru_cache(maxsize=512)
 def turned_lines(kernel: Kernel, depth: int) -> int:
     """How many row-major lines to pack at a time: whole strips, within a part of the private cache."""
     line_bytes = max(depth, 1) * PANELS[kernel.scheme.wide].element_bytes

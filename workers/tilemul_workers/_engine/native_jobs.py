@@ -14,6 +14,7 @@ from tilemul_workers._engine.native import address
 from tilemul_workers._engine.schemes import PANELS
 from tilemul_workers._engine.tile import Tile
 
+_MOST_ROWS_ACROSS_LINES = 16  # so few read whole row-major lines, in the order in which they lie
 _MIN_ENTRIES_PER_RUN = 12  # a row's chain pauses once a run, which so many entries must pay for
 
 
@@ -56,16 +57,19 @@ class DenseJob(RowsJob):
         self._signed = self._kernel.instruction == "s8_quads"  # it moves the rows by 128, as a zero point
 
     def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
-        rows, epilogue = self._set_rows(tile.narrow_lines(buffers[0])), tile.epilogue
+        rows, epilogue, wide = self._set_rows(tile.narrow_lines(buffers[0])), tile.epilogue, None
         if not self._shards:
-            job, wide = self.struct, buffers[1]
+            job, wide = self.struct, buffers[1] if buffers[1].flags.aligned else buffers[1].copy()
             *item_stride, line_stride, depth_stride = wide.strides
             job.unpacked = address(wide), line_stride, depth_stride, sum(item_stride)
             job.items, job.narrow_item_stride = tile.items, rows.strides[0]
             job.columns, job.depth = wide.shape[-2:]
+            is_row_major = (line_stride, depth_stride) == (job.depth * wide.itemsize, wide.itemsize)
+            if is_row_major and len(tile.rows) <= _MOST_ROWS_ACROSS_LINES and wide.itemsize > 1:
+                job.turned_lines = turned_lines(self._kernel, job.depth)
         if epilogue.row_zero is None and epilogue.column_zero is None and not self._signed:
-            return rows
-        return rows, self._set_zero_points(tile, rows)
+            return rows, wide
+        return rows, wide, self._set_zero_points(tile, rows)
 
     def _set_zero_points(self, tile: Tile, rows: Array) -> object:
         epilogue, native, height = tile.epilogue, self._steps, len(tile.rows)

@@ -20,6 +20,7 @@ from tilemul_workers._product.product import Product
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MIN_UNCACHED_SCAN_ROWS = 2048  # making the 8-bit copy costs as much as multiplying about 1,000
 _BANDS_SCHEMES = {"float32": "sparse_vector_f32", "float64": "sparse_vector_f64"}
+_MOST_NARROW_VECTORS = 4
 _MIN_SCAN_DEPTH = 32
 _MIN_SCAN_COLUMNS_PER_K = 512
 
@@ -43,6 +44,9 @@ def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
         return facts_of(product).a_is_listed
     if a.is_sparse or b.is_sparse:
         return a.is_sparse if in_bands else b.is_sparse
+    if not (a.is_reused or b.is_reused):  # a vector would leave most of a panel empty
+        is_plain = not (product.batch or product.signature.has_integers or product.output_kind.selects)
+        return is_plain and b.lines <= _MOST_NARROW_VECTORS and a.lines > 16 * _MOST_NARROW_VECTORS
     if not (a.is_reused and b.is_reused):
         return a.is_reused
     if product.sums != "integer" and 1 in (a.matrix.dtype.itemsize, b.matrix.dtype.itemsize):

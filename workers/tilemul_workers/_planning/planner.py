@@ -35,6 +35,8 @@ TILES_PER_WORKER = 3
 _SHARD_BYTES = 32 << 20
 _GPU_SHARD_BYTES = 512 << 20  # a GPU reads a smaller one in less time than it takes to plan for it
 _IN_PROCESS_BYTES = 64 << 20
+# An unpacked side is packed again for each block of rows, which shows only past both of these.
+_UNPACKED_ROWS, _UNPACKED_BYTES = 128, 256 << 10
 _BYTES_A_SORTED_SCORE = 24  # with its rank and its index
 _HEAVY_SECONDS = 0.25
 _MAX_CORE_SECONDS = 200_000  # a million tiles, whose plan alone would fill memory
@@ -141,7 +143,8 @@ def _in_place(plan: Plan) -> Plan:
     """The plan as it runs in this process, where a dense side that is not cached is read where it lies."""
 
     def whole(side: PackedSide) -> PackedSide:
-        form = "unpacked" if side.form == "panels" else side.form
+        packs_once = plan.narrow.side.lines > _UNPACKED_ROWS and side.sharding.nbytes > _UNPACKED_BYTES
+        form = "unpacked" if side.form == "panels" and not packs_once else side.form
         if side.cached or not FORMS[form].optional or len(side.segments) > 1:
             return side
         sharding = in_one_piece(form, side.conversion.dtype, side.side.lines, side.side.depth)

@@ -78,6 +78,8 @@ class Executor:
         key = key_of(product)
         try:
             if (prepared := self.prepared.find(key, self._backend.nodes())) is None:
+                if not seconds:
+                    return None
                 keeping = functools.partial(self._prepare_and_run, key, out, run := run or Run(product))
                 return self._with_plan(run, product, seconds, keeping)
             self.counters["replays"] += 1

@@ -26,6 +26,7 @@ from tilemul_workers._running.run import Run, Watch, explained
 _SMALL_INLINE_BYTES = 16 << 20  # planning may have to read such an operand
 _SMALL_LINES = 1 << 22
 _SMALL_SCORES = 1 << 24
+_TINY_OPERATIONS = 500_000  # done sooner than it could be handed to the batcher's thread
 _GPU_SPEEDUP = 100
 
 _Call = tuple[Product, Arrays | None, Run | None]
@@ -43,6 +44,7 @@ class Scheduler:
         self.batcher = Batcher[_Call, Result | None](self._run_one, self._run_batch, _place_of, self.counters)
         has_gpus = any(node.card for node in backend.nodes())
         self._small_operations = SMALL_OPERATIONS * (_GPU_SPEEDUP if has_gpus else 1)
+        self._tiny_operations = -1 if has_gpus else _TINY_OPERATIONS
         self._lock, self._closed = threading.Lock(), False
         self._submitted: set[Run] = set()
 
@@ -80,7 +82,7 @@ class Scheduler:
                 run.stop(_stopping())
         if (small := self._if_small(product)) is None:
             self._settle(run, None)
-        else:
+        elif not (small.operations <= self._tiny_operations and self._ran_at_once((small, out, run), run)):
             self.batcher.submit((small, out, run), functools.partial(self._settle, run))
         return run
 
@@ -123,14 +125,24 @@ class Scheduler:
         items = product.items
         return step(product, range(items)) if 0 < items <= items_in_a_step(product) else None
 
-    def _run_one(self, call: _Call) -> Result | None:
+    def _ran_at_once(self, call: _Call, run: Run) -> bool:
+        """Runs a tiny product on the calling thread, if it is prepared."""
+        try:
+            outcome: Result | Exception | None = self._run_one(call, seconds=0)
+        except Exception as error:
+            outcome = error
+        if outcome is not None:
+            self._settle(run, outcome)
+        return outcome is not None
+
+    def _run_one(self, call: _Call, seconds: float = SMALL_SECONDS) -> Result | None:
         """None if it turns out not to be small."""
         product, out, run = call
         if run is None:
             return self._executor.run_small(product, out)
         run.check()
         start = time.time()
-        if (result := self._executor.run_small(product, out, run)) is not None:
+        if (result := self._executor.run_small(product, out, run, seconds)) is not None:
             run.ran_prepared(start, product)
         return result
 

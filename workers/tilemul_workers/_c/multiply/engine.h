@@ -116,6 +116,7 @@ typedef struct {
     /* From 8-bit sums to bounds on the float ones, of this type. */
     void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
+    void (*sum_across)(const tm_job *, const char *row, const char *lines, int64_t count, void *sums, void *spare);
     int32_t (*dot)(const int16_t *words, const int8_t *bytes, int64_t count);
     void (*add_scaled)(float *to, const float *values, float scale, int64_t count);
     int64_t (*count_excess)(const uint8_t *row, int64_t count);

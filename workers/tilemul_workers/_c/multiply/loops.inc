@@ -126,6 +126,11 @@ TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {
     (job->narrow_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
 }
 
+TARGET static void sum_across(const tm_job *job, const char *row, const char *lines, int64_t count, void *sums, void *spare) {
+    if (job->narrow_type == TM_FLOAT32) sum_across_floats(job, row, lines, count, sums, spare);
+    else sum_across_doubles(job, row, lines, count, sums, spare);
+}
+
 TARGET static int32_t dot(const int16_t *words, const int8_t *bytes, int64_t count) {
     int32_t sum = 0;
     EACH(sum += words[at] * bytes[at])
@@ -136,4 +141,4 @@ TARGET static void add_scaled(float *restrict to, const float *restrict values, 
     EACH(to[at] += scale * values[at])
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore, dot, add_scaled, count_excess, take_excess, add_excess};
+const tm_loops LOOPS = {finish, filter, bound, rescore, sum_across, dot, add_scaled, count_excess, take_excess, add_excess};

@@ -52,6 +52,23 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
     memcpy(to, totals, sizeof totals);
 }
 
+/* One row's sums against lines that lie side by side, in the order that the kernels keep. Packing such lines would
+   take longer than summing them. */
+TARGET static void OF_REAL(sum_across)(const tm_job *job, const char *row, const char *lines, int64_t count,
+                                       REAL *restrict sums, REAL *restrict chains) {
+    int64_t stride = job->unpacked.depth_stride, row_stride = job->depth_stride ? job->depth_stride : sizeof(REAL);
+#define ADD_STEP(step, sum) REAL_FMA(*(const REAL *)(row + (step) * row_stride), ((const REAL *)(lines + (step) * stride))[at], sum)
+    EACH(sums[at] = 0)
+    for (int64_t step = 0, stop; (stop = tm_min(step + TM_RUN, job->depth)) > step;) {
+        EACH(chains[at] = 0)
+        for (; step + 4 <= stop; step += 4)
+            EACH(chains[at] = ADD_STEP(step + 3, ADD_STEP(step + 2, ADD_STEP(step + 1, ADD_STEP(step, chains[at])))))
+        for (; step < stop; step++) EACH(chains[at] = ADD_STEP(step, chains[at]))
+        EACH(sums[at] += chains[at])
+    }
+}
+
+#undef ADD_STEP
 #undef REAL
 #undef OF_REAL
 #undef REAL_FMA

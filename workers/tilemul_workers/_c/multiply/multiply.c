@@ -38,7 +38,7 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
         thread.zeros = tm_take(next, thread.sums_stride);
         thread.excess = tm_take(next, kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
         int64_t depth = tm_round_up(job->depth, kernel->step_depth);
-        int64_t packed = job->unpacked.values ? columns * tm_min(depth, kernel->slab_depth) : job->turned_lines * depth;
+        int64_t packed = job->unpacked.values && !job->turned_lines ? columns * tm_min(depth, kernel->slab_depth) : job->turned_lines * depth;
         thread.panels = tm_take(next, packed * kernel->element_bytes);
         thread.line_sums = tm_take(next, job->unpacked.values ? columns * sizeof(int32_t) : 0);
     }
@@ -88,7 +88,13 @@ int tm_is_ruled_out(const tm_job *job, const tm_block *block) {
 
 static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
-    (job->indptr ? tm_sparse_sums : job->turned_lines ? tm_turned_sums : tm_dense_sums)(thread, block);
+    const tm_unpacked *wide = &job->unpacked;
+    int32_t type = job->kernel->sums_type;
+    if (block->rows == 1 && wide->line_stride == tm_type_bytes(type) && tm_is_float(type) && job->narrow_type == type &&
+        job->kernel->wide_type == type && !job->epilogue.takes_root)
+        job->kernel->loops->sum_across(job, job->narrow + block->row * job->narrow_stride, wide->values + block->line * wide->line_stride,
+                                       block->columns, thread->sums, thread->spare);
+    else (job->indptr ? tm_sparse_sums : job->turned_lines ? tm_turned_sums : tm_dense_sums)(thread, block);
     return tm_deliver(thread, block);
 }
 

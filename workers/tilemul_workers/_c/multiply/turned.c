@@ -74,8 +74,8 @@ void tm_turned_sums(const tm_thread *thread, const tm_block *block) {
     tm_thread own = *thread;
     const tm_kernel *kernel = job.kernel;
     int64_t bytes = kernel->element_bytes, line_bytes = job.depth * bytes;
-    const char *lines = job.shards[block->shard].rows + block->line * line_bytes;
-    job.shards = &packed, own.job = &job;
+    const char *lines = (job.unpacked.values ? job.unpacked.values : job.shards[block->shard].rows) + block->line * line_bytes;
+    job.unpacked.values = NULL, job.shards = &packed, own.job = &job;
     int64_t first = tm_sum_in_registers(thread, block, lines);
     for (lines += first * line_bytes; first < block->columns; first += job.turned_lines, lines = own.upcoming) {
         int64_t count = tm_min(job.turned_lines, block->columns - first);
