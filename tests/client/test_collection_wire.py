@@ -8,8 +8,7 @@ import safetensors.numpy
 
 from tilemul import InvalidRequestError
 from tilemul._contract.collections import metadata_texts
-from tilemul._contract.wire import collection_replies as replies
-from tilemul._contract.wire import collection_requests as requests
+from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
 
 IDS = [1, "1", 'a,\n"b', "", "é\0", -(2**63)]
 METADATA = [

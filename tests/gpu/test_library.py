@@ -68,14 +68,14 @@ def test_other_work_is_declined_with_a_reason_and_runs_on_the_cpu(shared_lib, a,
         shared_lib.matmul(a, b, kernel="cuda", **options)
 
 
-def test_a_repeated_search_is_replayed_with_its_new_values_and_mask(shared_lib):
+def test_a_repeated_search_stays_prepared_for_its_new_values_and_mask(shared_lib):
     corpus, before = normal(1500, 32), counters(shared_lib)["replays"]
     stored = shared_lib.put(corpus).T
     for seed in range(4):
         query, options = corpus[seed] * 3**seed, {"metric": "cosine", "allow": np.arange(1500) % 4 != seed}
         found = outcome(shared_lib.topk, query, stored, 2, kernel="cuda", **options)
         assert found == outcome(tilemul.topk, query, corpus.T, 2, **options)
-    assert counters(shared_lib)["replays"] == before + 2
+    assert counters(shared_lib)["replays"] == before + 3
 
 
 @emulated
@@ -140,12 +140,12 @@ def test_whichever_allocation_fails_the_answer_is_the_same(shared_lib, monkeypat
 
 
 @emulated
-def test_after_a_fault_even_a_replay_goes_to_the_cpu(lib, monkeypatch):
+def test_after_a_fault_even_a_prepared_product_goes_to_the_cpu(lib, monkeypatch):
     x, weights = normal(2, 40), normal(40, 50)
     stored = lib.put(weights)
     for turn in range(5):
         if turn == 3:
-            assert counters(lib)["replays"] == 1
+            assert counters(lib)["replays"] == 2
             monkeypatch.setenv("EMULATED_FAULT", __file__)
         assert outcome(lib.matmul, x, stored, kernel="cuda") == outcome(tilemul.matmul, x, weights)
     assert counters(lib)["gpu_fallbacks"] == 1

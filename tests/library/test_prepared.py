@@ -9,8 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import tilemul
 from tilemul_workers._running import prepared

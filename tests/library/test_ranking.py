@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort
 from tilemul._contract.dtypes import BFLOAT16

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.spatial
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import tilemul
 from tests.library.selections import assert_selects, candidates, unrounded

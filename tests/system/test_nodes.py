@@ -52,7 +52,7 @@ def submit_and_wait_for_a_tile_on(site, number):
 
 
 @needs_hosts
-def test_a_collection_too_big_for_one_cache_spreads_and_a_write_packs_only_its_tail(site):
+def test_a_collection_too_big_for_one_cache_spreads_and_a_write_packs_nothing(site):
     rows = np.random.default_rng(6).standard_normal((30_001, 512), np.float32)
     docs = site.tm.create_collection("spread", 512)
     for start in range(0, 30_000, 10_000):
@@ -62,7 +62,7 @@ def test_a_collection_too_big_for_one_cache_spreads_and_a_write_packs_only_its_t
     cache = site.tm.cache()
     docs.upsert([30_000], rows[-1:], [{"odd": 0}])
     found = docs.search(rows[[2, 15_001, -1]], where={"odd": 0})
-    assert site.tm.cache().misses == cache.misses + 1
+    assert site.tm.cache().misses == cache.misses
     scores, best = tilemul.topk(rows[[2, 15_001, -1]], rows[::2].T, 10, metric="cosine")
     assert [hits.ids for hits in found] == (2 * best).tolist()
     assert b"".join(hits.scores.tobytes() for hits in found) == scores.tobytes()

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
 from tilemul_workers._ops.epilogue import Epilogue, finish

@@ -2,8 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests.workers.tiles import kernels, name_of, run
 from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError

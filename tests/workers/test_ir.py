@@ -3,8 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tilemul_workers._generator.layouts.gathers import strided_kernels
 from tilemul_workers._generator.layouts.ir.lane_splitting import split_lanes

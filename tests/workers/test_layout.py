@@ -4,8 +4,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tilemul_workers._engine.layouts import pack, packed_shape, unpack
 from tilemul_workers._engine.native import FEATURE_BITS, address, families, ffi, lib

@@ -4,8 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort, bits, kernels, name_of, run
 from tilemul_workers._engine.schemes import SCHEMES

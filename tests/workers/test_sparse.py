@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from tests.workers.tiles import bits, kernels, name_of, run
 from tilemul_workers._engine.forms import CsrRows

@@ -80,10 +80,10 @@ class Library:
 
     def operand(self, given: WireOperand, file_options: FileOptions) -> Operand:
         """Looks up a name or id, or reads a file."""
+        if isinstance(given, np.ndarray):
+            return Operand(given if given.itemsize > 1 else _plain_bools(given))
         if isinstance(given, str):
             return self.matrices.operand(given)
-        if isinstance(given, np.ndarray):
-            return Operand(_plain_bools(given))
         if isinstance(given, FileBytes):
             from tilemul_workers._files.detect import read_matrix  # few products need the readers
 

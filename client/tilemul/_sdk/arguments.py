@@ -33,7 +33,7 @@ def to_multiply(
     for name, value in given.items():
         if type(value) not in _OWN_TYPES:
             options[name] = _value(value, name)
-    if not options.keys().isdisjoint(FILE_OPTIONS):
+    if options and not options.keys().isdisjoint(FILE_OPTIONS):
         file_options, options = split_file_options(options)
     (first, transpose_a), (second, transpose_b) = resolve_pair(
         a, b, given.get("a_dtype"), given.get("b_dtype")

@@ -10,9 +10,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire import collection_replies as replies
-from tilemul._contract.wire import collection_requests as requests
-from tilemul._contract.wire import tensors
+from tilemul._contract.wire import collection_replies as replies, collection_requests as requests, tensors
 from tilemul._contract.wire.collection_replies import Hits, Rows
 from tilemul._http.channel import Channel, Reply
 from tilemul._sdk.bodies import post

@@ -50,6 +50,7 @@ class Epilogue:
         return any(values is not None and values.shape[1] > 1 for values in (self.scale, self.bias))
 
     def channels(self) -> dict[str, Array]:
+        """Its arrays by name."""
         return {name: values for name in _CHANNELS if (values := getattr(self, name)) is not None}
 
     def part(self, rows: slice | Array, columns: slice | Array) -> "Epilogue":

@@ -45,7 +45,7 @@ def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
     if a.is_sparse or b.is_sparse:
         return a.is_sparse if in_bands else b.is_sparse
     if not (a.is_reused or b.is_reused):  # a vector would leave most of a panel empty
-        is_plain = not (product.batch or product.signature.has_integers or product.output_kind.selects)
+        is_plain = not (product.batch or product.output_kind.selects)
         return is_plain and b.lines <= _MOST_NARROW_VECTORS and a.lines > 16 * _MOST_NARROW_VECTORS
     if not (a.is_reused and b.is_reused):
         return a.is_reused

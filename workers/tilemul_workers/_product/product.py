@@ -76,7 +76,8 @@ class Product:
 
     @property
     def operations(self) -> int:
-        return int(2 * math.prod(self.batch) * self.a.lines * self.b.lines * self.terms)
+        a, terms = self.a, self.terms if self.signature.sparse_sides else self.a.depth
+        return int(2 * math.prod(self.batch) * a.lines * self.b.lines * terms)
 
     def allocate(self) -> Arrays:
         """Room for the outputs whose size is known."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine import layouts
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._operands.operand import Operand
@@ -24,9 +25,9 @@ _CACHED_ITEM_BYTES = 256 << 10  # a smaller item is packed in less time than a s
 
 def items_in_a_step(product: Product) -> int:
     """How many of a stack's items one step takes."""
-    a, b = product.a, product.b
-    if _is_more_rows(product) or not (a.lines and b.lines and product.items):
-        return product.items or 1
+    a, b, items = product.a, product.b, product.items
+    if _is_more_rows(product) or not (a.lines and b.lines and items):
+        return items or 1
     b_bytes = b.lines * b.depth * b.matrix.dtype.itemsize
     if (
         product.signature.sparse_sides
@@ -58,7 +59,7 @@ def step(product: Product, items: range) -> Product:
 
 
 def _is_more_rows(product: Product) -> bool:
-    return math.prod(product.b.batch) == 1 and not product.a.is_sparse
+    return math.prod(product.b.matrix.shape[:-2]) == 1 and not product.a.is_sparse
 
 
 def _lines(side: Side[Any]) -> Array:
@@ -70,14 +71,18 @@ def _as_rows(side: Side[Any]) -> DenseSide:
     """A side whose lines are those of all its items in turn."""
     times, zero = math.prod(side.batch), side.zero_point
     zero = zero if zero is None or zero.size == 1 else np.tile(zero, times)
-    rows = _lines(side).reshape(times * side.lines, side.depth)
+    rows = _lines(side)
+    if rows.size and not rows.flags.c_contiguous and rows.mT.flags.c_contiguous:  # NumPy transposes slowly
+        rows = layouts.pack(rows.mT.reshape(-1, side.lines), (side.depth, side.lines), transpose_inner=True)
+    rows = rows.reshape(times * side.lines, side.depth)
     # The marker keeps its shards apart from those of the same stack taken with the other transposition.
     return DenseSide(side.name, side.operand, rows, False, side.policy, zero, (-1, side.transposed))
 
 
 def _item(side: Side[Any], batch: tuple[int, ...], number: int) -> Side[Any]:
-    if not (own_batch := side.batch):
+    if side.matrix.ndim == 2:
         return side
+    own_batch = side.batch
     index = np.unravel_index(number, batch)[-len(own_batch) :]
     own = tuple(int(at) % size for at, size in zip(index, own_batch, strict=True))
     return DenseSide(

@@ -20,7 +20,13 @@ from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.outputs import DENSE, OutputKind
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.signature import Role, Signature, signature_of
-from tilemul_workers._product.validate_epilogue import checked_epilogue, checked_zero_point, length_error
+from tilemul_workers._product.validate_epilogue import (
+    Lengths,
+    checked_zero_point,
+    float_epilogue,
+    integer_epilogue,
+    length_error,
+)
 from tilemul_workers._product.validate_selection import checked_selection
 
 _MOST_BYTES_A_SCORE = 16  # a value and its index
@@ -33,7 +39,7 @@ class Values:
     signature: Signature
     given: dict[str, Any]
     epilogue: Epilogue
-    lengths: list[tuple[str, int, int]]  # each vector's name, its length, and the axis that it must fit
+    lengths: Lengths
     a_zero_point: Array | None = None
     b_zero_point: Array | None = None
 
@@ -74,8 +80,9 @@ def checked_values(
         )
     except TypeError:  # a value cannot be hashed, so it is wrong, or has a plainer spelling
         return checked_values(a, b, parse_options(structure).model_dump(exclude_unset=True) | values)
-    lengths: list[tuple[str, int, int]] = []
-    checked = Values(signature, values, checked_epilogue(signature, values, lengths), lengths)
+    lengths: Lengths = []
+    check = float_epilogue if signature.gives_floats else integer_epilogue
+    checked = Values(signature, values, check(signature, values, lengths), lengths)
     if "a_zero_point" in values or "b_zero_point" in values:
         checked.a_zero_point = checked_zero_point(signature, signature.a, values, lengths)
         checked.b_zero_point = checked_zero_point(signature, signature.b, values, lengths)
@@ -98,7 +105,13 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
     shape = batch + lines[a_ndim == 1 : 1 + (b_ndim > 1)]
     kind: OutputKind = DENSE
     mask, given, options = None, values.given, signature.options
-    if signature.selects or signature.sparse_sides == 2 or options.pairs != "all" or "allow" in given or "exclude" in given:
+    if (
+        signature.selects
+        or signature.sparse_sides == 2
+        or options.pairs != "all"
+        or "allow" in given
+        or "exclude" in given
+    ):
         kind, mask = checked_selection(signature, given, shape, is_stack=bool(batch))
         if b_ndim == 1 and signature.selects:  # the result's last axis is then a's rows
             left, right, epilogue = right, left, epilogue.transposed()

@@ -1,5 +1,6 @@
 """Checks the epilogue's options against the product's types, and gives each the type that it computes in."""
 
+import array
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,6 @@ from tilemul_workers._product.signature import Role, Signature
 
 _INT64 = (-(2**63), 2**63 - 1)
 _CHANNELS = ("bias", "scale", "multiplier", "exponent")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 Lengths = list[tuple[str, int, int]]
 """The checks add each vector to such a list: its name, its length, and the axis that it must fit."""
@@ -90,14 +90,13 @@ def _clamp(low: float | None, high: float | None) -> tuple[float | None, float |
 
 
 def rounded(number: float, dtype: DType) -> float:
-    """The nearest value of a float type, which may be infinite."""
-    if abs(number) <= _LARGEST_FLOAT32:
-        return float(dtype.type(number))
-    with np.errstate(over="ignore"):
-        return float(dtype.type(number))
+    """The nearest float32 or float64, which may be infinite."""
+    if dtype.itemsize == 8:
+        return float(number)
+    return array.array("f", (number,))[0]
 
 
-def _float_result(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
+def float_epilogue(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
     options, dtype = signature.options, DTYPES[signature.real_type]
     if "multiplier" in given or "exponent" in given or options.out_zero_point is not None:
         name = next((name for name in ("multiplier", "exponent") if name in given), "out_zero_point")
@@ -135,7 +134,7 @@ def _check_rescaling(signature: Signature, given: Mapping[str, Any]) -> None:
         raise InvalidRequestError("option 'scale' must be finite for an integer result")
 
 
-def _integer_result(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
+def integer_epilogue(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
     _check_rescaling(signature, given)
     epilogue = Epilogue(signature.dtype, integer_sums=True)
     if not given:
@@ -161,7 +160,3 @@ def _integer_result(signature: Signature, given: Mapping[str, Any], lengths: Len
         epilogue.multiplier = _whole("multiplier", channels["multiplier"], (0, 2**31 - 1)).astype(np.int32)
         epilogue.exponent = _whole("exponent", channels["exponent"], (-31, 30)).astype(np.int32)
     return epilogue
-
-
-def checked_epilogue(signature: Signature, given: Mapping[str, Any], lengths: Lengths) -> Epilogue:
-    return (_float_result if signature.gives_floats else _integer_result)(signature, given, lengths)

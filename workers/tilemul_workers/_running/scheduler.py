@@ -118,7 +118,7 @@ class Scheduler:
         for side in (a, b):
             if side.matrix.nbytes > _SMALL_INLINE_BYTES and (side.operand.stored_id is None or side.batch):
                 return None
-        if product.operations > self._small_operations or product.options.placement == "workers":
+        if product.options.placement == "workers" or product.operations > self._small_operations:
             return None
         if not product.batch:
             return product

@@ -23,7 +23,7 @@ static void turn(const tm_job *job, const tm_block *block, char *from, int64_t f
     tm_copy_rows(job, to, to_stride, from, block->columns, element_bytes, block->rows, from_stride, element_bytes);
 }
 
-/* A sparse block may be as thin as one column. A call to the epilogue for each row would then cost more than its sum. */
+/* A block may be as thin as one column. A call to the epilogue for each row would then cost more than its sum. */
 static void copy_sums(const tm_thread *thread, const tm_block *block, int64_t bytes) {
     const tm_job *job = thread->job;
     char *to = job->out + block->row * job->out_stride + block->column * bytes;
@@ -39,7 +39,7 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     if (!job->unpacked.values && job->epilogue.row_zero) line_sums = job->shards[block->shard].sums + block->line;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
     int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), turns_sums = job->transposed && is_plain;
-    if (is_plain && job->indptr && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
+    if (is_plain && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
     char *staged = turns_sums ? thread->sums : thread->staged;
     int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
     for (int64_t row = 0; row < block->rows && !turns_sums; row++) {
@@ -48,7 +48,7 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
                    : job->heaps    ? staged
                                    : job->out + span.row * job->out_stride + span.column * bytes;
         char *sums = thread->sums + row * thread->sums_stride;
-        if (job->kernel->loops->finish(&job->epilogue, job->kernel->sums_type, span, sums, thread->spare, to))
+        if (job->kernel->loops->finish(&job->epilogue, job->kernel->sums_type, &span, sums, thread->spare, to))
             return TM_OVERFLOW;
         if (job->heaps && !job->transposed) offer_line(thread, span.row, to, span.column, span.count);
     }

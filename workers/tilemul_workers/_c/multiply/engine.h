@@ -110,7 +110,7 @@ typedef struct {
 /* The plain C loops that are compiled once for each family, so that they use its vectors. */
 typedef struct {
     /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
-    int32_t (*finish)(const tm_epilogue *, int32_t sums_type, tm_span, void *sums, void *spare, void *to);
+    int32_t (*finish)(const tm_epilogue *, int32_t sums_type, const tm_span *, void *sums, void *spare, void *to);
     /* Lists the positions whose value is at least as good as the one with the bits `bar`, and gives their number. */
     int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
     /* From 8-bit sums to bounds on the float ones, of this type. */

@@ -31,7 +31,8 @@
 
 #include "excess.inc"
 
-TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, tm_span span, void *sums, void *spare, void *to) {
+TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, const tm_span *given, void *sums, void *spare, void *to) {
+    tm_span span = *given;
     if (epilogue->integer_sums) return finish_integers(epilogue, type, span, sums, spare, to);
     if (type == TM_FLOAT32) finish_floats(epilogue, span, sums, to);
     else finish_doubles(epilogue, span, sums, to);

@@ -102,7 +102,7 @@ static int32_t finish(const tm_matcher *matcher, const int32_t *columns, void *s
         gather(gathered[index], channels[index]->values, columns, count, bytes);
         channels[index]->values = gathered[index];
     }
-    return kernel->loops->finish(&own, kernel->sums_type, (tm_span){matcher->row, 0, count}, sums, spare, to);
+    return kernel->loops->finish(&own, kernel->sums_type, &(tm_span){matcher->row, 0, count}, sums, spare, to);
 }
 
 int32_t tm_keep(tm_matcher *matcher, const int32_t *columns, void *sums, int64_t count) {

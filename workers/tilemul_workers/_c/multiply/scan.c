@@ -146,7 +146,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
         if (has_outliers) lines.extras = sum_outliers(own, row, chunk->columns, lines.scales);
         loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, thread->spare);
         if (bounds != thread->spare)
-            loops->finish(&job->epilogue, job->narrow_type, (tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
+            loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
         int64_t hits = tm_reaching_bar(job, row, bounds, chunk->column, chunk->columns, thread->hits);
         if (!hits) continue;
         int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);

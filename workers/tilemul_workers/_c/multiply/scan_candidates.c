@@ -27,7 +27,7 @@ static inline int64_t key_at(const tm_job *job, const char *values, int64_t at) 
 /* Takes one float sum through the epilogue. */
 static inline const char *finished(const tm_job *job, const tm_hope *hope, void *sum, double *spare) {
     if (tm_changes_nothing(&job->epilogue, job->narrow_type)) return sum;
-    job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){hope->row, hope->column, 1}, sum, NULL, spare);
+    job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){hope->row, hope->column, 1}, sum, NULL, spare);
     return (char *)spare;
 }
 

@@ -85,7 +85,7 @@ static void check_copies(tm_candidates *own, const tm_block *chunk, int64_t row,
     sum_copies(own, chunk, row, listed, count, sums);
     tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], TM_BY_BYTES, chunk->line);
     job->kernel->loops->bound(job->narrow_type, &own->queries->for_words[row].bound, &lines, chunk->columns, sums, plain);
-    job->kernel->loops->finish(&job->epilogue, job->narrow_type, (tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
+    job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
     int64_t found = tm_heap_filter(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
     for (const int32_t *hit = hits; hit < hits + found; hit++) {
         tm_hope hope = hope_at(chunk, row, *hit);
