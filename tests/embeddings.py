@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-LINES, DEPTH = 33_000, 128  # just large enough for heads
+LINES, DEPTH = 33_000, 128  # just large enough for prefixes
 
 
 def embeddings(count, seed=0):
@@ -14,9 +14,9 @@ def embeddings(count, seed=0):
     return np.float32(np.random.default_rng(seed).standard_normal((count, DEPTH)) * spread @ mixing)
 
 
-def head_share(plan):
-    """The percentage of the last search's scores that were taken by their heads."""
-    return int(re.search(r"(\d+)% by heads", plan.scan)[1])
+def prefix_share(plan):
+    """The percentage of the last search's scores that were taken by their prefixes."""
+    return int(re.search(r"(\d+)% by PCA prefixes", plan.scan)[1])
 
 
 def search_until(tm, queries, stored, is_reached, **options):

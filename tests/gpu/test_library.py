@@ -38,7 +38,7 @@ def test_a_gpu_is_chosen_only_when_it_is_quicker(shared_lib):
     stored, query = shared_lib.put(corpus).T, normal(1, 128)
     plan = shared_lib.explain(normal(64, 128), stored, top_k=5)
     assert (plan.kernel, plan.b.layout) == ("cuda_scan", "float32 gpu_scan")
-    assert plan.rejected["portable_scan"] == "a GPU should be quicker"
+    assert plan.rejected["portable_scan"] == "a GPU should be faster"
     for a, b, reason in [
         (query, corpus.T, "b would be copied there for this product alone"),
         (normal(40, 128), shared_lib.put(normal(128, 128)), "the CPU should take"),

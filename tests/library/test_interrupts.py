@@ -88,7 +88,7 @@ tm = tilemul.embedded(threads=2)
 def work():
     threading.main_thread().join()
     w, x = tm.put(np.ones((2048, 4096), np.float32)), np.ones((1, 2048), np.float32)
-    print((x @ w).max(), tm.matmul(np.ones((20_000, 8)), np.ones((8, 1000))).max())  # packed on threads; tiles
+    print((x @ w).max(), tm.matmul(np.ones((20_000, 8)), np.ones((8, 1000))).max())
     docs, batcher = tm.create_collection("docs", dim=2), tm._library.scheduler.batcher
     docs.upsert(["a"], [[1, 0]])
     with batcher.turn:

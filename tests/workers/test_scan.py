@@ -30,7 +30,7 @@ PLAIN = {
     if is_on_cpu(kernel)
 }
 TYPES = st.sampled_from(sorted({key[:2] for key in PLAIN}))
-BY_HEAD, BY_BYTES, IN_FULL = range(3)
+BY_PREFIX, BY_BYTES, IN_FULL = range(3)
 
 
 def vectors(kind, random, count, depth):
@@ -74,7 +74,7 @@ def axes_of(kind, depth, count=32):
     if kind == "first":
         return np.eye(count, depth, dtype=np.float16)
     rows = np.random.default_rng(depth).standard_normal((count, depth))
-    rows = np.linalg.qr(rows.T)[0].T if kind == "turned" else rows + (kind == "leaning") * 3 * rows[0]
+    rows = np.linalg.qr(rows.T)[0].T if kind == "transposed" else rows + (kind == "leaning") * 3 * rows[0]
     return np.float16(0.998 * rows / np.linalg.norm(rows, 2))
 
 
@@ -97,7 +97,7 @@ def plain(kernel, a, b, epilogue, **fields):
     query_kind=KINDS,
     corpus_kind=KINDS,
     depth=st.sampled_from([3, 33, 300]),
-    axes=st.sampled_from([None, "first", "turned"]),
+    axes=st.sampled_from([None, "first", "transposed"]),
     top=st.builds(TopK, st.sampled_from([1, 5]), st.booleans()),
     steps=st.sets(st.sampled_from(["scale", "bias", "high", "out_dtype"])),
 )
@@ -125,7 +125,7 @@ def tight_lines(kind, random, query, axes, count):
     depth, signs = len(query), random.choice([-1, 1], (count, 1))
     levels = random.integers(-126, 127, (count, depth)).astype(np.float64)
     levels[:, 0] = 127
-    if kind == "along the query":  # so its head and its tail are along the query's
+    if kind == "along the query":  # so its prefix and its tail are along the query's
         return signs * query * random.uniform(0.5, 2, (count, 1))
     if kind == "exact multiples":
         return signs * query * (1 + random.integers(0, 64, (count, 1)) / 64)
@@ -158,7 +158,7 @@ def tight_lines(kind, random, query, axes, count):
         ]
     ),
     depth=st.sampled_from([128, 515]),
-    axes=st.sampled_from([None, "first", "turned", "skew", "leaning"]),
+    axes=st.sampled_from([None, "first", "transposed", "skew", "leaning"]),
     exponents=st.tuples(*[st.sampled_from([0, 0, 0, -70, -20, 12])] * 2),
     largest=st.booleans(),
 )
@@ -195,7 +195,7 @@ def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, 
         frame=frame_for(kernel, b, axes and rows),
     )
     assert found["indices"].tolist() == np.flatnonzero(is_tight).tolist()
-    assert not is_on_cpu(kernel) or found[PASSES][BY_HEAD if axes else BY_BYTES] == count
+    assert not is_on_cpu(kernel) or found[PASSES][BY_PREFIX if axes else BY_BYTES] == count
 
 
 @pytest.mark.parametrize("kernel", [*filter(is_on_cpu, kernels("scan"))], ids=name_of)
@@ -203,7 +203,7 @@ def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, 
 @pytest.mark.parametrize(
     ("query_kind", "corpus_kind", "axes", "chosen"),
     [
-        ("few directions", "few directions", "first", BY_HEAD),
+        ("few directions", "few directions", "first", BY_PREFIX),
         ("plain", "plain", "first", BY_BYTES),
         ("plain", "plain", None, BY_BYTES),
         ("one large coordinate", "plain", None, BY_BYTES),

@@ -42,8 +42,8 @@ def _wide_layout(kernel, lines, all_lines, frame):
     if kernel.target.device is GPU:
         return ShardLayout(kernel.forms[1], lines.dtype.name, *lines.shape, 16)
     if scheme.kind == "scan" or frame:
-        form, head = "centred" if scheme.differences else "scan", len(frame.get("axes", ()))
-        return ShardLayout(form, lines.dtype.name, *lines.shape, 16, head=head)
+        form, prefix = "centred" if scheme.differences else "scan", len(frame.get("axes", ()))
+        return ShardLayout(form, lines.dtype.name, *lines.shape, 16, prefix=prefix)
     if scheme.kind == "sparse":
         width = next((width for width in SPARSE_PANEL_LINES if width >= all_lines), 64)
         return ShardLayout("columns", scheme.wide, *lines.shape, width)

@@ -43,7 +43,7 @@ class PackedSide:
     cached: bool
     reason: str  # why its shards are cached, or are not
     centre: Array | None = None  # for the form that is packed about one
-    axes: Axes | None = None  # for the shards whose layouts have a head
+    axes: Axes | None = None  # for the shards whose layouts have a prefix
 
     @cached_property
     def segments(self) -> list[Side[Any]]:
@@ -65,7 +65,7 @@ class PackedSide:
         # A zero point for each line ties a shard to its place in the whole side.
         place = self.sharding.edges[index] if zero is not None and zero.size > 1 else start
         layout = self.sharding.layouts[group][index]
-        axes = self.axes.digest if self.axes and layout.head else None
+        axes = self.axes.digest if self.axes and layout.prefix else None
         detail = _Detail(self._variant, group, place, layout, axes)
         return ShardKey(self.ids[segment] if self.cached else f"{self.side.name}{segment}", detail, node_id)
 

@@ -80,10 +80,12 @@ def in_one_piece(form: str, dtype: str, lines: int, depth: int) -> Sharding:
 
 
 @functools.lru_cache(maxsize=256)
-def with_heads(sharding: Sharding, head: int, shards: frozenset[int]) -> Sharding:
-    """The same cut, with heads of this length in these shards, and none in the others."""
+def with_prefixes(sharding: Sharding, prefix: int, shards: frozenset[int]) -> Sharding:
+    """The same cut, with PCA prefixes of this length in these shards, and none in the others."""
     [layouts] = sharding.layouts
-    changed = tuple(layout._replace(head=head * (index in shards)) for index, layout in enumerate(layouts))
+    changed = tuple(
+        layout._replace(prefix=prefix * (index in shards)) for index, layout in enumerate(layouts)
+    )
     return dataclasses.replace(sharding, layouts=(changed,))
 
 

@@ -101,7 +101,7 @@ def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
 
 
 @functools.lru_cache(maxsize=512)
-def turned_lines(kernel: Kernel, depth: int) -> int:
+def row_major_lines(kernel: Kernel, depth: int) -> int:
     """How many row-major lines to pack at a time: whole strips, within a part of the private cache."""
     line_bytes = max(depth, 1) * PANELS[kernel.scheme.wide].element_bytes
     unit = math.lcm(kernel.columns(kernel.rows), PANELS["int8"].lines)
@@ -130,7 +130,7 @@ def _scan_blocks(
 def scan_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
     """Blocks whose sums stay in the private cache, and their greatest width.
 
-    They come a run of rows at a time, so that its bars are final before its candidates pile up.
+    They come a run of rows at a time, so that its cutoffs are final before its candidates pile up.
     """
     return _scan_blocks(kernel, tile.wide, len(tile.rows), tile.columns, threads)
 

@@ -15,7 +15,7 @@ from tilemul_workers._ops.top_k import TopK
 if TYPE_CHECKING:
     from tilemul_workers._engine.binding import NativeJob
 
-_MOST_INSERTED = 64  # C sorts by insertion, and NumPy is quicker for longer rows
+_MOST_INSERTED = 64  # C sorts by insertion, and NumPy is faster for longer rows
 _ENTRY = np.dtype([("line", np.int32), ("index", np.int32), ("bits", np.uint64)])  # a `tm_entry`
 
 

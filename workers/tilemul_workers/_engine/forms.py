@@ -4,7 +4,7 @@
     csr      the sparse side
     panels   the wide side of a dense product (see `Panel`); 8-bit lines carry their sums, for zero points
     unpacked the same side where it lies, as an array of any strides. The kernel packs it on the way
-    scan     int8 panels with error bounds, and the row-major originals for exact scores. With a `head`, the
+    scan     int8 panels with error bounds, and the row-major originals for exact scores. With a `prefix`, the
              panels hold coordinates along so many principal axes, and the whole copies are row-major
     centred  the same, with copies of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
@@ -26,7 +26,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._engine import bands, gpu_forms, layouts, postings
 from tilemul_workers._engine.block_map import cache_sizes
-from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize, quantize_heads
+from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize, quantize_prefixes
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import PANELS, SPARSE_PANEL_LINES
 
@@ -71,7 +71,7 @@ class ShardLayout(NamedTuple):
     depth: int
     panel_lines: int = 1
     nonzeros: int = 0
-    head: int = 0
+    prefix: int = 0
 
     @property
     def padded_lines(self) -> int:
@@ -228,16 +228,16 @@ def _read_panels(layout: ShardLayout, shard: Array) -> Array:
 def _inner_panels(layout: ShardLayout, name: str) -> ShardLayout:
     """A part of a scan's shard that is laid out as a shard of panels."""
     if name == "axes":
-        return panel_layout("float16", layout.head, layout.depth)
-    return panel_layout("int8", layout.lines, layout.head or layout.depth)
+        return panel_layout("float16", layout.prefix, layout.depth)
+    return panel_layout("int8", layout.lines, layout.prefix or layout.depth)
 
 
 def _scan_parts(layout: ShardLayout) -> PartTypes:
     lines, is_centred = layout.lines, layout.form == "centred"
     parts = _panels_parts(_inner_panels(layout, "copies"))
-    if layout.head:
-        parts = {f"head_{name}": part for name, part in parts.items()} | {
-            "head_bounds": ("float32", (BOUNDS_PER_LINE + 1, lines)),
+    if layout.prefix:
+        parts = {f"prefix_{name}": part for name, part in parts.items()} | {
+            "prefix_bounds": ("float32", (BOUNDS_PER_LINE + 1, lines)),
             "axes": ("uint8", (_inner_panels(layout, "axes").nbytes,)),
             "copies": ("int8", (lines, layout.depth)),
             "sums": ("int32", (lines,)),
@@ -255,15 +255,15 @@ def _fill_scan(layout: ShardLayout, shard: Array, given: Array | Framed, each: F
     def fill(part: slice) -> None:
         rows = copy_rows(lines[part], parts["rows"][part])
         copies[part], parts["bounds"][:, part] = quantize(rows, centre)
-        if layout.head and axes is not None:
-            first_pass[part], parts["head_bounds"][:, part] = quantize_heads(rows, centre, axes)
+        if layout.prefix and axes is not None:
+            first_pass[part], parts["prefix_bounds"][:, part] = quantize_prefixes(rows, centre, axes)
             copies[part].sum(axis=1, dtype=np.int32, out=parts["sums"][part])
 
     each(fill, _chunks(layout.lines, layout.nbytes))
     pack_shard(inner, first_pass, shard, each)  # those panels and their sums come first
     if centre is not None:
         parts["centre"][:] = centre
-    if layout.head and axes is not None:
+    if layout.prefix and axes is not None:
         pack_shard(_inner_panels(layout, "axes"), axes, parts["axes"])
 
 

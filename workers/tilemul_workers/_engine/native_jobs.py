@@ -8,7 +8,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.binding import NativeJob, type_code
 from tilemul_workers._engine.block_map import cache_sizes
-from tilemul_workers._engine.blocks import dense_blocks, sparse_blocks, turned_lines
+from tilemul_workers._engine.blocks import dense_blocks, row_major_lines, sparse_blocks
 from tilemul_workers._engine.forms import copy_rows
 from tilemul_workers._engine.native import address
 from tilemul_workers._engine.schemes import PANELS
@@ -53,7 +53,7 @@ class DenseJob(RowsJob):
         blocks, self.struct.most_threads = dense_blocks(self._kernel, tile, self._pool.threads)
         self._set_blocks(blocks)
         if self._shards and "rows" in tile.wide[0].parts:
-            self.struct.turned_lines = turned_lines(self._kernel, tile.depth)
+            self.struct.row_major_lines = row_major_lines(self._kernel, tile.depth)
         self._signed = self._kernel.instruction == "s8_quads"  # it moves the rows by 128, as a zero point
 
     def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
@@ -66,7 +66,7 @@ class DenseJob(RowsJob):
             job.columns, job.depth = wide.shape[-2:]
             is_row_major = (line_stride, depth_stride) == (job.depth * wide.itemsize, wide.itemsize)
             if is_row_major and len(tile.rows) <= _MOST_ROWS_ACROSS_LINES and wide.itemsize > 1:
-                job.turned_lines = turned_lines(self._kernel, job.depth)
+                job.row_major_lines = row_major_lines(self._kernel, job.depth)
         if epilogue.row_zero is None and epilogue.column_zero is None and not self._signed:
             return rows, wide
         return rows, wide, self._set_zero_points(tile, rows)

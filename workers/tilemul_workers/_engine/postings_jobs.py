@@ -36,8 +36,8 @@ def as_result(tile: Tile, rows: Arrays) -> Arrays:
     """A tile's sparse output, from one that has a row for each narrow line."""
     if not tile.transposed:
         return rows
-    turned = transposed(Csr(rows["data"], rows["indices"], rows["indptr"], tile.result_shape[::-1]))
-    return {"indptr": turned.indptr, "indices": turned.indices, "data": turned.data}
+    matrix = transposed(Csr(rows["data"], rows["indices"], rows["indptr"], tile.result_shape[::-1]))
+    return {"indptr": matrix.indptr, "indices": matrix.indices, "data": matrix.data}
 
 
 class PostingsJob(NativeJob):

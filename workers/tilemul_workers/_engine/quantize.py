@@ -39,13 +39,15 @@ def quantize(lines: Array, centre: Array | None = None) -> tuple[Array, Array]:
     return copies, bounds
 
 
-def quantize_heads(lines: Array, centre: Array | None, axes: Array) -> tuple[Array, Array]:
+def quantize_prefixes(lines: Array, centre: Array | None, axes: Array) -> tuple[Array, Array]:
     """As `quantize`, for the lines' coordinates along these axes. A fourth row has the norms of the rest."""
     copies = np.empty((len(lines), len(axes)), np.int8)
     bounds, turn = np.empty((BOUNDS_PER_LINE + 1, len(lines)), np.float32), axes.T.astype(np.float32)
     for part, chunk in _in_chunks(lines, centre, 16 * _CHUNK_ELEMENTS):
         with NO_FORK, np.errstate(all="ignore"):
-            heads = chunk.astype(np.float32) @ turn
+            prefixes = chunk.astype(np.float32) @ turn
         targets = address(copies[part]), address(bounds[:, part])
-        lib.tm_quantize_heads(address(chunk), address(heads), *chunk.shape, len(axes), *targets, len(lines))
+        lib.tm_quantize_prefixes(
+            address(chunk), address(prefixes), *chunk.shape, len(axes), *targets, len(lines)
+        )
     return copies, bounds

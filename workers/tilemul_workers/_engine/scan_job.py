@@ -8,7 +8,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul_workers._engine.binding import native_kernel
-from tilemul_workers._engine.blocks import scan_blocks, turned_lines
+from tilemul_workers._engine.blocks import row_major_lines, scan_blocks
 from tilemul_workers._engine.dispatch import Needs, choose
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.native import FEATURES, address, ffi
@@ -42,8 +42,8 @@ class ScanJob(RowsJob):
         if kernel.scheme.differences:
             scan.centre = address(tile.wide[0].view(self._shards[0], "centre"))
         for layout, shard in zip(tile.wide, self._shards, strict=True):
-            if layout.head and not scan.head_depth:  # all that have heads have the same axes
-                scan.axes, scan.head_depth = address(layout.view(shard, "axes")), layout.head
+            if layout.prefix and not scan.prefix_depth:  # all that have prefixes have the same axes
+                scan.axes, scan.prefix_depth = address(layout.view(shard, "axes")), layout.prefix
                 scan.axes_kernel = native_kernel(_float_kernel(kernel, DTYPES["float32"], "float16"))[0]
 
     def _collect(self, tile: Tile, out: Array | None) -> Arrays:
@@ -54,8 +54,8 @@ class ScanJob(RowsJob):
         kernel = _float_kernel(
             self._kernel, lines.dtype, wide.dtype, differences=self._kernel.scheme.differences
         )
-        self.struct.kernel, self.struct.turned_lines = (
+        self.struct.kernel, self.struct.row_major_lines = (
             native_kernel(kernel)[0],
-            turned_lines(kernel, wide.depth),
+            row_major_lines(kernel, wide.depth),
         )
         return self._set_rows(lines if lines.flags.c_contiguous and lines.flags.aligned else lines.copy())

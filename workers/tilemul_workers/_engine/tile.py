@@ -14,7 +14,7 @@ MOST_ENTRIES = 1 << 21
 """The room in a tile's sparse output, by default."""
 
 PASSES = "passes"
-"""A scan's output has this array too: how many scores it took by their heads, in 8 bits, and in full."""
+"""A scan's output has this array too: how many scores it took by their prefixes, in 8 bits, and in full."""
 
 
 class TileTooFull(Exception):

@@ -19,8 +19,8 @@ def ranks(scores: Array, *, largest: bool) -> Array:
 
 def best_positions(keys: Array, k: int) -> Array:
     """Where each row's k lowest keys stand, from left to right. Of equal keys, the first are taken."""
-    bar = np.partition(keys, k - 1)[:, k - 1, None]
-    better, tied = keys < bar, keys == bar
+    cutoff = np.partition(keys, k - 1)[:, k - 1, None]
+    better, tied = keys < cutoff, keys == cutoff
     room = k - better.sum(axis=1, keepdims=True)
     if (tied.sum(axis=1, keepdims=True) > room).any():
         tied &= tied.cumsum(axis=1) <= room
@@ -31,7 +31,7 @@ def in_order(keys: Array, indices: Array) -> Array:
     """The positions that sort each row by its keys, and then by its indices."""
     if keys.size < 2048:
         return np.lexsort((indices, keys))
-    # NumPy's unstable sort is several times quicker, and most keys are alone. So only ties are sorted again.
+    # NumPy's unstable sort is several times faster, and most keys are alone. So only ties are sorted again.
     order = keys.argsort()
     rising = np.sort(keys)
     tied = np.zeros(keys.shape, bool)

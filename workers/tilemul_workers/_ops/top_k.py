@@ -78,7 +78,7 @@ class TopK(OutputKind):
         return min(self.k, columns)
 
     def uses_heap(self, columns: int) -> bool:
-        """When k is a large share of the row, it is quicker to keep all its scores and sort them."""
+        """When k is a large share of the row, it is faster to keep all its scores and sort them."""
         return self.k <= 64 or columns >= 256 * self.k
 
     def held(self, columns: int) -> int:

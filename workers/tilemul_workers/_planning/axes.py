@@ -14,13 +14,13 @@ from tilemul_workers._machine.blas import NO_FORK
 
 SAMPLED_LINES = 8192
 DEPTHS = range(96, 2049)
-"""Where heads are tried. Shorter lines gain too little, and longer ones would take long to find axes for."""
+"""Where PCA prefixes are tried. Shorter lines gain too little, and longer ones need too long a search."""
 
 _STEP = 32  # a whole window of the 8-bit kernels
 _TRIED_LINES = 128
 _TYPICAL_K = 10
 _QUANTIZATION_SLACK = 0.015  # of |q| |x|
-_SURVIVOR_COST = 25  # in lines read whole, for a batch of queries, with those that a low bar lets through
+_SURVIVOR_COST = 25  # in lines read whole, for a batch of queries, with those that a low cutoff lets through
 _MOST_COST = 0.75  # of reading every line whole
 
 
@@ -41,20 +41,22 @@ def _costs(queries: Array, lines: Array, rank: int, *, nearest: bool) -> Array:
     """What a scan would read with each number of axes, as a share of all. Both sides are along the axes."""
     depth, squares = lines.shape[1], [_norms(side) ** 2 for side in (queries, lines)]
     bias = -squares[1] / 2 if nearest else 0
-    bars = -np.partition(-(queries @ lines.T + bias), rank - 1, axis=1)[:, rank - 1 : rank]
+    cutoffs = -np.partition(-(queries @ lines.T + bias), rank - 1, axis=1)[:, rank - 1 : rank]
     known = bias + _QUANTIZATION_SLACK * np.outer(*map(np.sqrt, squares))
     costs = []
     for stop in range(_STEP, depth // 2 + 1, _STEP):
-        heads = [side[:, stop - _STEP : stop] for side in (queries, lines)]
-        known += heads[0] @ heads[1].T
-        squares = [(rest - _norms(head) ** 2).clip(min=0) for rest, head in zip(squares, heads, strict=True)]
-        survivors = (known + np.outer(*map(np.sqrt, squares)) >= bars).mean()
+        prefixes = [side[:, stop - _STEP : stop] for side in (queries, lines)]
+        known += prefixes[0] @ prefixes[1].T
+        squares = [
+            (rest - _norms(prefix) ** 2).clip(min=0) for rest, prefix in zip(squares, prefixes, strict=True)
+        ]
+        survivors = (known + np.outer(*map(np.sqrt, squares)) >= cutoffs).mean()
         costs.append(stop / depth + _SURVIVOR_COST * survivors)
     return np.array(costs)
 
 
 def _contraction(axes: Array) -> Axes:
-    """The same span, mixed so that a head's coordinates are alike in size, which suits one int8 scale."""
+    """The same span, mixed so that a prefix's coordinates are alike in size, which suits one int8 scale."""
     mixing, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((len(axes), len(axes))))
     exact = mixing @ axes
     while True:
@@ -66,7 +68,7 @@ def _contraction(axes: Array) -> Axes:
 
 
 def find_axes(sample: Array, lines: int, queries: Array, *, unit: bool, nearest: bool) -> Axes | None:
-    """From a float64 sample of so many lines. None if heads would not pay, for its lines or these queries.
+    """From a float64 sample of so many lines. None if prefixes would not pay, for its lines or these queries.
 
     With `unit` the scores are cosines, and with `nearest` they are distances.
     """
@@ -80,8 +82,8 @@ def find_axes(sample: Array, lines: int, queries: Array, *, unit: bool, nearest:
         directions = _usable(sample, unit=True)
         axes = np.linalg.eigh((directions.T @ directions).astype(np.float64))[1].T[::-1]
         turn, rank = axes.T.astype(np.float32), max(1, round(_TYPICAL_K * len(sample) / lines))
-        turned = sample @ turn
-        for_own, for_queries = (_costs(x @ turn, turned, rank, nearest=nearest) for x in (own, queries))
+        transposed = sample @ turn
+        for_own, for_queries = (_costs(x @ turn, transposed, rank, nearest=nearest) for x in (own, queries))
         best = int(for_own.argmin())
         if max(for_own[best], for_queries[best]) > _MOST_COST:
             return None

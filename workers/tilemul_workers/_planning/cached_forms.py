@@ -1,21 +1,21 @@
-"""Has a plan read what the cache holds: shards with heads, or a search's originals for a full product."""
+"""Has a plan read what the cache holds: shards with prefixes, or a search's originals for a full product."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
-from tilemul_workers._cache.sharding import dense_sharding, with_heads
+from tilemul_workers._cache.sharding import dense_sharding, with_prefixes
 from tilemul_workers._engine.kernel_table import CPU
 from tilemul_workers._planning.axes import DEPTHS
 from tilemul_workers._planning.node import Node
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._planning.search_stats import SearchHistory, SearchStats
 
 SCAN_FORMS = ("scan", "centred")
 
 _LEAST_SHARED_BYTES = 4 << 20
-_LEAST_HEADED_ELEMENTS = 1 << 22  # a smaller matrix is scanned in less time than its request takes
+_LEAST_PREFIXED_ELEMENTS = 1 << 22  # a smaller matrix is scanned in less time than its request takes
 
 
 def is_shared(side: PackedSide) -> bool:
@@ -26,42 +26,42 @@ def is_shared(side: PackedSide) -> bool:
     return bool(side.side.matrix.nbytes >= _LEAST_SHARED_BYTES)
 
 
-def may_have_heads(side: PackedSide) -> frozenset[int]:
-    """The shards for which heads may pay: each must hold the axes too."""
+def may_have_prefixes(side: PackedSide) -> frozenset[int]:
+    """The shards for which prefixes may pay: each must hold the axes too."""
     layouts = side.sharding.layouts[0]
     depth = layouts[0].depth
-    if depth not in DEPTHS or side.sharding.edges[-1] * depth < _LEAST_HEADED_ELEMENTS:
+    if depth not in DEPTHS or side.sharding.edges[-1] * depth < _LEAST_PREFIXED_ELEMENTS:
         return frozenset()
     return frozenset(index for index, layout in enumerate(layouts) if layout.lines >= 2 * depth)
 
 
-def headed(side: PackedSide, searches: SearchStats, shards: frozenset[int]) -> PackedSide:
-    """The side with heads in these shards, and in no others."""
+def prefixed(side: PackedSide, searches: SearchStats, shards: frozenset[int]) -> PackedSide:
+    """The side with prefixes in these shards, and in no others."""
     if searches.axes is None:
         return side
-    sharding = with_heads(side.sharding, len(searches.axes.rows), shards)
+    sharding = with_prefixes(side.sharding, len(searches.axes.rows), shards)
     return dataclasses.replace(side, sharding=sharding, axes=searches.axes)
 
 
-def _with_ready_heads(
+def _with_ready_prefixes(
     side: PackedSide, searches: SearchStats, is_ready: Callable[[PackedSide, int], bool]
 ) -> PackedSide:
-    wanted, ready = may_have_heads(side), frozenset[int]()
+    wanted, ready = may_have_prefixes(side), frozenset[int]()
     if searches.axes is not None:
-        whole = headed(side, searches, wanted)
+        whole = prefixed(side, searches, wanted)
         ready = frozenset(index for index in wanted if is_ready(whole, index))
-        side = whole if ready == wanted else headed(side, searches, ready)
-    searches.lacks_heads = ready != wanted
+        side = whole if ready == wanted else prefixed(side, searches, ready)
+    searches.lacks_prefixes = ready != wanted
     return side
 
 
 def as_cached(
-    plan: Plan,
+    plan: ExecutionPlan,
     nodes: Sequence[Node],
     is_cached: Callable[[ShardKey], bool],
     history: SearchHistory,
     shard_bytes: int,
-) -> Plan:
+) -> ExecutionPlan:
     """A plan without tiles, changed to read what the cache holds of its wide side."""
     side, wide = plan.wide, plan.wide.side
     if not side.cached or plan.kernel.target.device is not CPU or plan.groups > 1 or plan.product.items > 1:
@@ -72,7 +72,7 @@ def as_cached(
 
     if side.form in SCAN_FORMS:
         own = history.of(side)
-        return dataclasses.replace(plan, wide=_with_ready_heads(side, own, is_ready), searches=own)
+        return dataclasses.replace(plan, wide=_with_ready_prefixes(side, own, is_ready), searches=own)
     if side.form != "panels" or wide.policy == "always" or not is_shared(side):
         return plan
     dtype, lines = side.conversion.dtype, tuple(segment.lines for segment in wide.segments)
@@ -84,7 +84,7 @@ def as_cached(
             centre=wide.centre() if searches.form == "centred" else None,
             reason="it is searched too, and one form serves both",
         )
-        scanned = _with_ready_heads(scanned, searches, is_ready)
+        scanned = _with_ready_prefixes(scanned, searches, is_ready)
         ready = [size for (_, index), size in scanned.sharding.sizes.items() if is_ready(scanned, index)]
         if 2 * sum(ready) > scanned.sharding.nbytes:
             return dataclasses.replace(plan, wide=scanned)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH, PANELS
 from tilemul_workers._ops.outputs import OutputKind
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._planning.sparse_pairs import RowWork
 
 PACK_BYTES_PER_SECOND = 1.5e9  # packing, and the copy into the object store
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
         return self.items * (max(arithmetic, reading) + rows * columns / self.scores_per_second + selecting)
 
 
-def cost_of(plan: Plan, terms: float) -> Cost:
+def cost_of(plan: ExecutionPlan, terms: float) -> Cost:
     """`terms` are the multiplications in each score, over the whole depth."""
     device, terms = plan.kernel.target.device, min(terms, GROUP_DEPTH) if plan.groups > 1 else terms
     is_exact = plan.product.output_kind.selects or plan.needs.sums == "integer"

@@ -6,7 +6,7 @@ from tilemul._contract import reports
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import NO_GPU, rejections
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._product.product import Product
 
 _LISTED_TILES = 1024
@@ -14,10 +14,10 @@ _LISTED_TILES = 1024
 
 def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     anywhere = {key._replace(node_id="") for key in ready}
-    head = max(layout.head for layouts in side.sharding.layouts for layout in layouts) if side.axes else 0
+    prefix = max(layout.prefix for layouts in side.sharding.layouts for layout in layouts) if side.axes else 0
     return reports.SidePlan(
         id=side.ids[0] if len(side.ids) == 1 else None,
-        layout=f"{side.conversion.dtype} {side.form}" + f" with heads of {head}" * bool(head),
+        layout=f"{side.conversion.dtype} {side.form}" + f" with PCA prefixes of {prefix}" * bool(prefix),
         cached=side.cached,
         reason=side.reason,
         shards=len(side.sharding.sizes),
@@ -26,7 +26,9 @@ def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     )
 
 
-def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]) -> reports.PlanRecord:
+def report(
+    product: Product, plan: ExecutionPlan, steps: int, ready: Collection[ShardKey]
+) -> reports.PlanRecord:
     """For a stack in several steps, `plan` is that of the first. `ready` are its shards in the cache."""
     sides = {side.side.name: _side(side, ready) for side in (plan.narrow, plan.wide)}
     features = frozenset[str]().union(*(node.features for node in plan.nodes))
@@ -37,7 +39,7 @@ def report(product: Product, plan: Plan, steps: int, ready: Collection[ShardKey]
     elif plan.nodes[0].card and product.options.kernel is None:
         forced = "kernel='cuda' was asked for"
         rejected = {
-            name: "a GPU should be quicker" if why == forced else why for name, why in rejected.items()
+            name: "a GPU should be faster" if why == forced else why for name, why in rejected.items()
         }
     return reports.PlanRecord(
         shape=next(iter(product.outputs.values())).shape,

@@ -1,4 +1,4 @@
-"""Whether a product goes to a GPU: only if one can serve it, and should be the quicker."""
+"""Whether a product goes to a GPU: only if one can serve it, and should be the faster."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from tilemul_workers._engine.gpu_shapes import MOST_KEPT
 from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._planning.cost import PACK_BYTES_PER_SECOND, cost_of
 from tilemul_workers._planning.node import Node
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._product.product import Product
 
 # None of these was measured on a card.
@@ -41,7 +41,7 @@ def gpu_refusal(product: Product) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _gpu_seconds(product: Product, plan: Plan) -> float:
+def _gpu_seconds(product: Product, plan: ExecutionPlan) -> float:
     """Cached shards count as there already: the policy that caches them says that they will be used again."""
     cards = [node.card for node in plan.nodes if node.card and node.id in plan.tile_nodes]
     float32 = sum(card.float32_per_second for card in cards)
@@ -62,7 +62,7 @@ def _gpu_seconds(product: Product, plan: Plan) -> float:
     return len(plan.tiles) * fixed + packing + max(working / _SHARE_OF_PEAK, copying)
 
 
-def _cpu_seconds(product: Product, plan: Plan, hosts: Sequence[Node]) -> float:
+def _cpu_seconds(product: Product, plan: ExecutionPlan, hosts: Sequence[Node]) -> float:
     """For the same scheme on every core."""
     kernel = kernel_for(plan.kernel.scheme.name, None, hosts[0].features)
     assert kernel is not None, "a GPU is only used beside compiled kernels"
@@ -75,7 +75,7 @@ def _cpu_seconds(product: Product, plan: Plan, hosts: Sequence[Node]) -> float:
     return packing + core_seconds / sum(node.cores for node in hosts)
 
 
-def why_slower(product: Product, plan: Plan, hosts: Sequence[Node]) -> str | None:
+def why_slower(product: Product, plan: ExecutionPlan, hosts: Sequence[Node]) -> str | None:
     """Why the CPUs should have the product that this plan gives to GPUs, if they should."""
     if not plan.tiles:
         return "there is nothing to compute"

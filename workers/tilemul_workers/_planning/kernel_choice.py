@@ -13,7 +13,7 @@ from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._operands.side import Conversion, Side
 from tilemul_workers._planning.cache_policy import decide
 from tilemul_workers._planning.facts import Integers, facts_of
-from tilemul_workers._planning.plan import Plan, Reading
+from tilemul_workers._planning.plan import ExecutionPlan, Reading
 from tilemul_workers._planning.sparse_pairs import row_work
 from tilemul_workers._product.product import Product
 
@@ -104,7 +104,9 @@ def _types_as_read(kernel: Kernel, needs: Needs) -> tuple[str, str]:
     return needs.narrow if widens_natively else scheme.narrow, scheme.wide
 
 
-def choose_kernel(product: Product, features: frozenset[str], shard_bytes: int, *, may_scan: bool) -> Plan:
+def choose_kernel(
+    product: Product, features: frozenset[str], shard_bytes: int, *, may_scan: bool
+) -> ExecutionPlan:
     """A plan that has no tiles yet, and caches what the two sides' policies ask for."""
     facts, bands_refusal = facts_of(product), _bands_refusal(product, features, has_room=may_scan)
     transposed = _a_is_wide(product, in_bands=bands_refusal is None)
@@ -153,7 +155,7 @@ def choose_kernel(product: Product, features: frozenset[str], shard_bytes: int, 
         centre = side.centre() if form.endswith("centred") else None
         return PackedSide(side, ids, form, conversion, sharding, cached, reason, centre)
 
-    return Plan(
+    return ExecutionPlan(
         product,
         kernel,
         needs,

@@ -77,7 +77,7 @@ class TileBounds(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ExecutionPlan:
     """`choose_kernel` fills in the first part, and `make_plan` the rest."""
 
     product: Product

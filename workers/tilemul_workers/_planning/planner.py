@@ -17,7 +17,7 @@ from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_k
 from tilemul_workers._planning.kernel_choice import choose_kernel
 from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.placement import Homes, find_homes, tile_nodes
-from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._planning.search_stats import SearchHistory
 from tilemul_workers._planning.tiling import MAX_TILE_SECONDS, Limits, cut
 from tilemul_workers._product.product import Product
@@ -58,7 +58,7 @@ def make_plan(
     *,
     inline_seconds: float = SMALL_SECONDS,
     gpu_failure: str | None = None,
-) -> Plan:
+) -> ExecutionPlan:
     """The best plan, for the CPUs or for the GPUs. It is inline if it should take under `inline_seconds`.
 
     After a `gpu_failure` the CPUs serve, even if a GPU was asked for.
@@ -94,7 +94,7 @@ def _fitting_plan(
     cache: CacheView,
     history: SearchHistory,
     inline_seconds: float,
-) -> Plan:
+) -> ExecutionPlan:
     """The best plan on one kind of device whose cached shards fit the cache."""
     budgets = {node.id: node.cache_bytes for node in nodes}
     for choice in _choices(product, nodes, cache, history):
@@ -114,7 +114,7 @@ def _fitting_plan(
 
 def _choices(
     product: Product, nodes: Sequence[Node], cache: CacheView, history: SearchHistory
-) -> Iterator[Plan]:
+) -> Iterator[ExecutionPlan]:
     """Plans without tiles. Each gives up more of the cache: a costly form, one side, the other, both."""
     family = product.options.kernel
     features = next((node.features for node in nodes if family in node.features), nodes[0].features)
@@ -139,7 +139,7 @@ def _choices(
     yield dataclasses.replace(plan, narrow=narrow, wide=wide)
 
 
-def _in_place(plan: Plan) -> Plan:
+def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
     """The plan as it runs in this process, where a dense side that is not cached is read where it lies."""
 
     def whole(side: PackedSide) -> PackedSide:
@@ -170,7 +170,7 @@ def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
 
 
 def _runs_inline(
-    plan: Plan, seconds: float, nodes: Sequence[Node], cache: CacheView, most_seconds: float
+    plan: ExecutionPlan, seconds: float, nodes: Sequence[Node], cache: CacheView, most_seconds: float
 ) -> bool:
     product, first, sides = plan.product, nodes[0], (plan.narrow, plan.wide)
     if not first.is_local or seconds >= most_seconds:
@@ -194,7 +194,7 @@ def _runs_inline(
     return seconds + pack_seconds < most_seconds
 
 
-def _claims(plan: Plan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) -> dict[ShardKey, int]:
+def _claims(plan: ExecutionPlan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) -> dict[ShardKey, int]:
     """The cached shards that these tiles read, each on its tile's node."""
     claims: dict[ShardKey, int] = {}
     for side in (plan.narrow, plan.wide):
@@ -208,7 +208,9 @@ def _claims(plan: Plan, tiles: Sequence[TileBounds], node_ids: Sequence[str]) ->
     return claims
 
 
-def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node], homes: Homes) -> Limits:
+def _limits(
+    plan: ExecutionPlan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node], homes: Homes
+) -> Limits:
     """What bounds the tiles of a plan that runs on the workers of the `used` nodes."""
     flight_bytes, workers = min(node.flight_bytes for node in nodes), sum(node.workers for node in used)
     score_bytes = (
@@ -234,13 +236,13 @@ def _limits(plan: Plan, cost: Cost, used: Sequence[Node], nodes: Sequence[Node],
 
 
 def _placed(
-    plan: Plan,
+    plan: ExecutionPlan,
     product: Product,
     nodes: Sequence[Node],
     cache: CacheView,
     inline_seconds: float,
     claims: dict[ShardKey, int] | None,
-) -> Plan:
+) -> ExecutionPlan:
     """The plan with its tiles, and the node of each. `nodes` all can run its kernel."""
     first, cost = nodes[0], cost_of(plan, product.terms)
     groups = max(1.0, product.terms / max(cost.terms, 1))

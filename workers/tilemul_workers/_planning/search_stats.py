@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.packed_side import Axes, PackedSide
 
-SEARCHES_BEFORE_HEADS = 16
-"""Heads cost as much as some hundred searches. Whoever has come this often is likely to go on."""
+SEARCHES_BEFORE_PREFIXES = 16
+"""PCA prefixes cost as much as some hundred searches. Whoever has come this often is likely to go on."""
 
 _QUERIES_A_SEARCH = 256  # a larger batch counts as several
 _MOST_MATRICES = 4096
@@ -21,16 +21,16 @@ class SearchStats:
 
     form: str
     count: float = 0
-    due_at: float = SEARCHES_BEFORE_HEADS
-    lacks_heads: bool = False  # some of its shards could have them, and do not
+    due_at: float = SEARCHES_BEFORE_PREFIXES
+    lacks_prefixes: bool = False  # some of its shards could have them, and do not
     axes: Axes | None = None
     refusal: str | None = None  # why it has no axes, once they were sought
     passes: Array | None = None  # those of the last search, as `tile.PASSES` has them
 
     @property
     def is_due(self) -> bool:
-        """Whether it is time to give its shards heads."""
-        return self.lacks_heads and self.count >= self.due_at
+        """Whether it is time to give its shards prefixes."""
+        return self.lacks_prefixes and self.count >= self.due_at
 
     def add(self, passes: Array, queries: int) -> None:
         self.passes = passes
@@ -40,8 +40,8 @@ class SearchStats:
         """How the last search went, for `explain`."""
         if self.passes is None or not self.passes.any():
             return None
-        by_head, by_bytes, in_full = self.passes / self.passes.sum()
-        shares = f"{by_head:.0%} by heads, {by_bytes:.0%} in 8 bits and {in_full:.0%} in full"
+        by_prefix, by_bytes, in_full = self.passes / self.passes.sum()
+        shares = f"{by_prefix:.0%} by PCA prefixes, {by_bytes:.0%} in 8 bits and {in_full:.0%} in full"
         gave_up = ". The scan gave up, as its bounds ruled out too little" * bool(in_full > 0.5)
         return f"the last search took {shares}{gave_up}" + (f". {self.refusal}" if self.refusal else "")
 
@@ -71,7 +71,7 @@ class SearchHistory:
                 del self._known[next(iter(self._known))]
 
     def inherit(self, parent: "SearchHistory") -> None:
-        """In a forked child. It builds no heads for those matrices, or it would stop sharing them."""
+        """In a forked child. It builds no prefixes for those matrices, or it would stop sharing them."""
         self._known = dict(parent._known)
         for searches in self._known.values():
             searches.due_at = math.inf

@@ -5,7 +5,6 @@ and few enough bytes to be held at once. The block map then cuts each region int
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -147,12 +146,8 @@ def _cut_by_work(narrow: Sharding, wide: Sharding, work: RowWork, limits: Limits
                 top = stop
 
 
-_remembered_cut = functools.lru_cache(maxsize=256)(_cut)
-
-
 def cut(narrow: Sharding, wide: Sharding, cost: Cost, limits: Limits) -> tuple[tuple[TileBounds, ...], str]:
-    """The tiles and their traversal. Short dense products come again, so their cut is remembered."""
+    """The tiles and their traversal."""
     if cost.row_work is not None:
         return tuple(_cut_by_work(narrow, wide, cost.row_work, limits)), "linear"
-    repeats = narrow.line_starts is None and cost.core_seconds(narrow.edges[-1], wide.edges[-1]) < 10
-    return (_remembered_cut if repeats else _cut)(narrow, wide, cost, limits)
+    return _cut(narrow, wide, cost, limits)

@@ -7,7 +7,7 @@ from tilemul._contract.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
 from tilemul_workers._ops.epilogue import finish
 from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, Result, ResultSpace
-from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._product.product import Product
 
 
@@ -56,7 +56,7 @@ def from_one_tile(product: Product, arrays: Arrays, out: Arrays | None) -> Resul
 class Assembly:
     """Adds up the parts of a split depth, and hands whole tiles to the output kind's joiner."""
 
-    def __init__(self, plan: Plan, out: Arrays, allocate: Allocate) -> None:
+    def __init__(self, plan: ExecutionPlan, out: Arrays, allocate: Allocate) -> None:
         entries = int(plan.row_work.held[-1]) if plan.row_work else 0
         self._plan, self._joiner = plan, _joiner(plan.product, out, allocate, entries)
         self._split: dict[Extent, _SplitSum] = {}

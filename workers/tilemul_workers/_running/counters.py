@@ -6,7 +6,7 @@ MEANINGS = {
     "merges": "Batches: passes that served several products or searches.",
     "merged_products": "Products and searches in those batches.",
     "failed_merges": "Batches that fell apart.",
-    "headed_shards": "Shards that were given heads, so that searches read less of them.",
+    "headed_shards": "Shards that were given PCA prefixes, so that searches read less of them.",
     "retries": "Tiles run again after a lost worker or shard.",
     "gpu_products": "Plans that ran on a GPU.",
     "gpu_fallbacks": "Products that went to the CPU after a GPU failed.",

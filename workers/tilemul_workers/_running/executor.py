@@ -16,7 +16,7 @@ from tilemul_workers._machine.threads import in_threads
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.explain import report
 from tilemul_workers._planning.less_work import with_less_work
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._planning.planner import INLINE_SECONDS, SMALL_SECONDS, make_plan
 from tilemul_workers._planning.search_stats import SearchHistory
 from tilemul_workers._product.product import Product
@@ -27,8 +27,8 @@ from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.counters import MEANINGS, Counters
 from tilemul_workers._running.feeder import Feeder
 from tilemul_workers._running.gpu_fallback import GpuFallback
-from tilemul_workers._running.heads import HeadBuilder
 from tilemul_workers._running.loader import ShardLoader
+from tilemul_workers._running.prefixes import PrefixBuilder
 from tilemul_workers._running.prepared import Prepared, PreparedCache, can_keep, can_prepare, key_of
 from tilemul_workers._running.run import Run
 
@@ -51,10 +51,10 @@ class Executor:
             threading.Lock()
         )  # while one longer product runs inline, the others go to the backend
         self._on_all_cores = functools.partial(in_threads, threads)
-        self._heads = HeadBuilder(backend, cache, self.searches, self.counters)
+        self._prefixes = PrefixBuilder(backend, cache, self.searches, self.counters)
 
     def close(self) -> None:
-        self._heads.close()
+        self._prefixes.close()
 
     def explain(self, product: Product) -> reports.PlanRecord:
         starts = range(0, product.items or 1, items_in_a_step(product))
@@ -131,7 +131,7 @@ class Executor:
     ) -> Result:
         """Runs one step, which is `share` of the run. What fails inline, or on a GPU, starts again."""
 
-        def attempt(plan: Plan) -> Result | None:
+        def attempt(plan: ExecutionPlan) -> Result | None:
             compute = functools.partial(self._run_plan, run, plan, out, share)
             with contextlib.suppress(TileTooFull):
                 return self._fallback.attempt(run, plan, compute) if plan.nodes[0].card else compute()
@@ -142,13 +142,15 @@ class Executor:
             seconds = 0
         return result
 
-    def _plan(self, product: Product, inline_seconds: float) -> Plan:
+    def _plan(self, product: Product, inline_seconds: float) -> ExecutionPlan:
         nodes, failure = self._backend.nodes(), self._fallback.failure()
         return make_plan(
             product, nodes, self._cache, self.searches, inline_seconds=inline_seconds, gpu_failure=failure
         )
 
-    def _with_plan(self, run: Run, product: Product, inline_seconds: float, use: Callable[[Plan], _T]) -> _T:
+    def _with_plan(
+        self, run: Run, product: Product, inline_seconds: float, use: Callable[[ExecutionPlan], _T]
+    ) -> _T:
         """Plans a step, and keeps its shards pinned while `use` runs."""
         run.check()
         owner, start = object(), time.time()
@@ -165,14 +167,16 @@ class Executor:
             raise
         return result
 
-    def _loader(self, run: Run, plan: Plan) -> ShardLoader:
+    def _loader(self, run: Run, plan: ExecutionPlan) -> ShardLoader:
         return ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores)
 
-    def _prepare(self, run: Run, plan: Plan) -> Prepared:
+    def _prepare(self, run: Run, plan: ExecutionPlan) -> Prepared:
         with contextlib.closing(self._loader(run, plan)) as loader:
             return Prepared(plan, loader, self._engine, self._on_all_cores)
 
-    def _prepare_and_run(self, key: Hashable, out: Arrays | None, run: Run, plan: Plan) -> Result | None:
+    def _prepare_and_run(
+        self, key: Hashable, out: Arrays | None, run: Run, plan: ExecutionPlan
+    ) -> Result | None:
         if not can_prepare(plan):
             return None
         self.counters["plans"] += 1
@@ -181,10 +185,10 @@ class Executor:
             self.prepared.keep(key, prepared, self._cache.entries(plan.claims), self._backend.nodes())
         result = prepared.run(plan.product, out)
         self.counters["gpu_products"] += plan.nodes[0].card is not None
-        self._heads.begin_if_due(plan)
+        self._prefixes.begin_if_due(plan)
         return result
 
-    def _run_plan(self, run: Run, plan: Plan, out: Arrays | None, share: float) -> Result:
+    def _run_plan(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
         self.counters["plans"] += 1
         run.tiles = len(plan.tiles) * round(1 / share)
         if plan.inline:
@@ -204,17 +208,17 @@ class Executor:
             except BaseException:
                 self._admission.leave(plan)
                 raise
-        self._heads.begin_if_due(plan)
+        self._prefixes.begin_if_due(plan)
         return result
 
-    def _run_once(self, run: Run, plan: Plan, out: Arrays | None, share: float) -> Result:
+    def _run_once(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
         prepared, start = self._prepare(run, plan), time.time()
         result = prepared.run(plan.product, out)
         run.record("tile", start, plan.extent(plan.tiles[0]))
         run.advance(share)
         return result
 
-    def _feed(self, run: Run, plan: Plan, out: Arrays | None, share: float) -> Result:
+    def _feed(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
         out = out or plan.product.allocate()
         assembly = Assembly(plan, out, run.allocate)
         with contextlib.closing(self._loader(run, plan)) as loader:

@@ -11,7 +11,7 @@ from tilemul_workers._engine.dispatch import runs_alike
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
 from tilemul_workers._planning.node import Node
-from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._planning.planner import TILES_PER_WORKER
 from tilemul_workers._running.assembly import Assembly
 from tilemul_workers._running.backend import Backend, ShardLost, TileDone, WorkerLost
@@ -34,7 +34,7 @@ class Feeder:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: ExecutionPlan,
         loader: ShardLoader,
         assembly: Assembly,
         backend: Backend,

@@ -8,7 +8,7 @@ from tilemul._contract.errors import ServerError, UnavailableError
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
 from tilemul_workers._ops.outputs import Result
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._running.backend import Shard
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.run import Run
@@ -31,7 +31,7 @@ class GpuFallback:
         until, reason = self._resting
         return reason if time.monotonic() < until else None
 
-    def attempt(self, run: Run, plan: Plan, compute: Callable[[], Result]) -> Result | None:
+    def attempt(self, run: Run, plan: ExecutionPlan, compute: Callable[[], Result]) -> Result | None:
         """Runs a plan on its GPUs. None: plan it again, which will now leave them out."""
         node_ids = {node.id for node in plan.nodes}
         for may_evict in (True, False):

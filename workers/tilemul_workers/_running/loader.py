@@ -11,7 +11,7 @@ from tilemul_workers._cache.directory import ShardCache, ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import FORMS, ForEach, ShardLayout, aligned_bytes, pack_loose, pack_shard
 from tilemul_workers._planning.cached_forms import SCAN_FORMS, is_shared
-from tilemul_workers._planning.plan import Plan, TileBounds
+from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.run import Run
 
@@ -22,7 +22,7 @@ class ShardLoader:
     """Serves one plan, whose claims are pinned in `cache`. `on_all_cores` shares out the packing."""
 
     def __init__(
-        self, plan: Plan, cache: ShardCache[Shard], backend: Backend, run: Run, on_all_cores: ForEach
+        self, plan: ExecutionPlan, cache: ShardCache[Shard], backend: Backend, run: Run, on_all_cores: ForEach
     ) -> None:
         self._plan, self._cache, self._backend, self._run = plan, cache, backend, run
         self._on_all_cores = on_all_cores

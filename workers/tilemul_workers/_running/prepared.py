@@ -16,7 +16,7 @@ from tilemul_workers._operands.side import Side
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.cache_policy import is_settled
 from tilemul_workers._planning.facts import facts_of
-from tilemul_workers._planning.plan import Plan
+from tilemul_workers._planning.plan import ExecutionPlan
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.assembly import from_one_tile
 from tilemul_workers._running.backend import Shard, view_of
@@ -38,13 +38,13 @@ def key_of(product: Product) -> Hashable:
     )
 
 
-def can_prepare(plan: Plan) -> bool:
+def can_prepare(plan: ExecutionPlan) -> bool:
     """Whether a plan is one tile in this process."""
     is_whole = plan.wide.cached or len(plan.wide.sharding) == 1
     return plan.inline and len(plan.tiles) == 1 and is_whole and len(plan.narrow.sharding) == plan.groups == 1
 
 
-def can_keep(plan: Plan) -> bool:
+def can_keep(plan: ExecutionPlan) -> bool:
     """Whether a plan is right for other values too, and is no makeshift."""
     sides = plan.narrow, plan.wide
     return (
@@ -57,7 +57,9 @@ def can_keep(plan: Plan) -> bool:
 class Prepared:
     """A plan's kernel, bound to its cached shards. It keeps no operand alive. Any thread may run it."""
 
-    def __init__(self, plan: Plan, loader: ShardLoader, engine: Engine, on_all_cores: ForEach) -> None:
+    def __init__(
+        self, plan: ExecutionPlan, loader: ShardLoader, engine: Engine, on_all_cores: ForEach
+    ) -> None:
         [bounds], node, narrow, wide = plan.tiles, plan.nodes[0], plan.narrow, plan.wide
         self.searches, self._reading, self._centre = plan.searches, plan.reading, wide.centre
         self._engine, self._on_all_cores, self._lock = node.engine or engine, on_all_cores, threading.Lock()
@@ -129,7 +131,7 @@ class PreparedCache:
         return len(self._kept)
 
     def find(self, key: Hashable, nodes: object) -> Prepared | None:
-        """The one that was kept for these nodes. A matrix that is due for heads needs a new plan."""
+        """The one that was kept for these nodes. A matrix that is due for prefixes needs a new plan."""
         if (kept := self._kept.get(key)) is None:
             return None
         prepared, entries, its_nodes = kept

@@ -109,7 +109,7 @@ class Scheduler:
         self._executor.close()
 
     def _if_small(self, product: Product) -> Product | None:
-        """The product as one step, if planning it is quick and might find it small."""
+        """The product as one step, if planning it is fast and might find it small."""
         a, b = product.a, product.b
         if not (0 < a.lines <= _SMALL_LINES and 0 < b.lines <= _SMALL_LINES and a.depth <= _SMALL_LINES):
             return None

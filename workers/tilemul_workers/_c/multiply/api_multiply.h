@@ -40,9 +40,9 @@ typedef struct {
     const char *panels;
     const int32_t *sums;
     const float *bounds;
-    const char *rows, *copies, *head_panels;
-    const int32_t *head_sums;
-    const float *head_bounds;
+    const char *rows, *copies, *prefix_panels;
+    const int32_t *prefix_sums;
+    const float *prefix_bounds;
     int64_t lines, padded_lines;
 } tm_shard;
 
@@ -100,7 +100,7 @@ typedef struct {
 } tm_mask;
 
 /* The ways in which a scan may rule a score out, cheapest first. */
-enum { TM_BY_HEAD, TM_BY_BYTES, TM_IN_FULL, TM_PASSES };
+enum { TM_BY_PREFIX, TM_BY_BYTES, TM_IN_FULL, TM_PASSES };
 
 /* What lets a float job skip most of its scores. See scan.c. */
 typedef struct {
@@ -108,8 +108,8 @@ typedef struct {
     int32_t windowed, row_zero; /* how it wants the queries */
     const double *centre;       /* that the copies are taken about, or NULL */
     const tm_kernel *axes_kernel;
-    const char *axes; /* float16 panels, if any shard has heads */
-    int64_t head_depth;
+    const char *axes; /* float16 panels, if any shard has prefixes */
+    int64_t prefix_depth;
     int64_t columns, chunk_columns; /* of the whole job, and the most that a thread sums at once */
     int64_t scores[TM_PASSES];      /* set to how many went each way */
 } tm_scan;
@@ -134,7 +134,7 @@ typedef struct {
     const tm_shard *shards;
     tm_unpacked unpacked; /* in place of shards */
     int64_t panel_lines;
-    int64_t turned_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */
+    int64_t row_major_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */
     const tm_block *blocks;
     int64_t block_count;
     int64_t cut_rows, cut_columns; /* the size that the blocks were cut for. They stretch to the job's own */
@@ -188,6 +188,6 @@ void tm_describe_postings(int64_t lines, const int64_t *indptr, const int32_t *k
 void tm_quantize(const double *lines, int64_t count, int64_t depth, int8_t *copies, float *bounds,
                  int64_t bounds_stride);
 
-/* The same for the lines' heads, with a fourth row of bounds: the norm of what each head leaves out. */
-void tm_quantize_heads(const double *lines, const float *heads, int64_t count, int64_t depth, int64_t head_depth,
+/* The same for the lines' prefixes, with a fourth row of bounds: the norm of what each prefix leaves out. */
+void tm_quantize_prefixes(const double *lines, const float *prefixes, int64_t count, int64_t depth, int64_t prefix_depth,
                        int8_t *copies, float *bounds, int64_t bounds_stride);

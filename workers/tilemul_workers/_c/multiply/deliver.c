@@ -10,7 +10,7 @@ static void offer_line(const tm_thread *thread, int64_t line, const char *values
     const tm_job *job = thread->job;
     int64_t hits = tm_heap_filter(job, line, values, first, count, thread->hits);
     if (hits > 2 * job->k + 32 && !job->found) {
-        /* Rising scores would each enter the heap in turn. The last few then set a bar that stops the rest. */
+        /* Rising scores would each enter the heap in turn. The last few then set a cutoff that stops the rest. */
         offer_hits(job, line, values, first, thread->hits + hits - job->k, job->k);
         hits = tm_heap_filter(job, line, values, first, thread->hits[hits - job->k], thread->hits);
     }
@@ -18,7 +18,7 @@ static void offer_line(const tm_thread *thread, int64_t line, const char *values
 }
 
 /* Copies a block that is rows by columns into lines that run along rows. */
-static void turn(const tm_job *job, const tm_block *block, char *from, int64_t from_stride, char *to, int64_t to_stride) {
+static void transpose(const tm_job *job, const tm_block *block, char *from, int64_t from_stride, char *to, int64_t to_stride) {
     int64_t element_bytes = tm_type_bytes(job->epilogue.out_type);
     tm_copy_rows(job, to, to_stride, from, block->columns, element_bytes, block->rows, from_stride, element_bytes);
 }
@@ -38,11 +38,11 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const int32_t *line_sums = thread->line_sums;
     if (!job->unpacked.values && job->epilogue.row_zero) line_sums = job->shards[block->shard].sums + block->line;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
-    int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), turns_sums = job->transposed && is_plain;
+    int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), transposes_sums = job->transposed && is_plain;
     if (is_plain && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
-    char *staged = turns_sums ? thread->sums : thread->staged;
-    int64_t staged_stride = turns_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
-    for (int64_t row = 0; row < block->rows && !turns_sums; row++) {
+    char *staged = transposes_sums ? thread->sums : thread->staged;
+    int64_t staged_stride = transposes_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
+    for (int64_t row = 0; row < block->rows && !transposes_sums; row++) {
         tm_span span = {block->row + row, block->column, block->columns, line_sums};
         char *to = job->transposed ? staged + row * staged_stride
                    : job->heaps    ? staged
@@ -53,13 +53,13 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
         if (job->heaps && !job->transposed) offer_line(thread, span.row, to, span.column, span.count);
     }
     if (job->transposed && job->heaps) {
-        turn(job, block, staged, staged_stride, thread->turned, block->rows * bytes);
+        transpose(job, block, staged, staged_stride, thread->transposed, block->rows * bytes);
         for (int64_t column = 0; column < block->columns; column++)
-            offer_line(thread, block->column + column, thread->turned + column * block->rows * bytes, block->row,
+            offer_line(thread, block->column + column, thread->transposed + column * block->rows * bytes, block->row,
                        block->rows);
     } else if (job->transposed) {
         char *corner = job->out + block->column * job->out_stride + block->row * bytes;
-        turn(job, block, staged, staged_stride, corner, job->out_stride);
+        transpose(job, block, staged, staged_stride, corner, job->out_stride);
     }
     return TM_DONE;
 }

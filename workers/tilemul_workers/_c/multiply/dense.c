@@ -9,7 +9,7 @@
    A wide side that is not cached arrives unpacked. Each block then packs its own lines into the private cache, a
    slab of depth at a time. */
 #include "lookahead.h"
-#include "turned.h"
+#include "row_major.h"
 
 #define STEPS_AHEAD 4
 #define AHEAD_BYTES_PER_ROW 512 /* empirical, on a Zen 3 */

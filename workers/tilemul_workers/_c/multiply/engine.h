@@ -11,7 +11,7 @@
 #define TM_MAX_STRIP_PANELS 8
 #define TM_RESCORE_BATCH 8
 #define TM_WINDOW_DEPTH 32
-#define TM_EXCESS_PER_ROW 12 /* in a whole run, on average. With many more, widening is quicker. */
+#define TM_EXCESS_PER_ROW 12 /* in a whole run, on average. With many more, widening is faster. */
 
 /* A prepared row holds one run. The spare cache line keeps rows out of each other's cache sets. */
 #define TM_NARROW_STRIDE(unit_bytes) (TM_RUN * (unit_bytes) + TM_LINE)
@@ -111,8 +111,8 @@ typedef struct {
 typedef struct {
     /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
     int32_t (*finish)(const tm_epilogue *, int32_t sums_type, const tm_span *, void *sums, void *spare, void *to);
-    /* Lists the positions whose value is at least as good as the one with the bits `bar`, and gives their number. */
-    int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits);
+    /* Lists the positions whose value is at least as good as the one with the bits `cutoff`, and gives their number. */
+    int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t cutoff, int32_t *hits);
     /* From 8-bit sums to bounds on the float ones, of this type. */
     void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
@@ -142,7 +142,7 @@ struct tm_kernel {
        and more rows share one panel widened into the first-level cache. */
     const tm_tiles *direct;
     void (*widen)(char *to, const char *panel, int64_t steps, const char *zero);
-    const tm_kernel *unwidened; /* a quicker one for runs of bytes with little excess */
+    const tm_kernel *unwidened; /* a faster one for runs of bytes with little excess */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
     void (*band)(int64_t lanes, const void *band, const void *vectors, void *sums); /* see bands.h */
@@ -152,7 +152,7 @@ struct tm_kernel {
 /* One thread's view of a running job. */
 typedef struct {
     const tm_job *job;
-    char *narrow, *widened, *zeros, *sums, *spare, *staged, *turned;
+    char *narrow, *widened, *zeros, *sums, *spare, *staged, *transposed;
     int64_t sums_stride;
     int32_t *hits;
     tm_excess *excess;
@@ -187,7 +187,7 @@ void tm_clear_zeros(const tm_thread *thread);
 int tm_is_ruled_out(const tm_job *job, const tm_block *block);
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
-void tm_turned_sums(const tm_thread *thread, const tm_block *block);
+void tm_row_major_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
 int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);
 int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
@@ -197,7 +197,7 @@ int32_t tm_run_scan(tm_pool *pool, const tm_job *job);
 void tm_start_heaps(const tm_job *job);
 int tm_is_allowed(const tm_mask *mask, int64_t line, int64_t index);
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
-int64_t tm_reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
+int64_t tm_reaching_cutoff(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
 int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count);
 int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);

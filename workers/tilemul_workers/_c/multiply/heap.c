@@ -1,7 +1,7 @@
 /* Each line's k best candidates, in a heap with the worst on top. It starts full of blanks, which lose to
    every score that passes the threshold.
 
-   Threads share the heaps, so all of them prune with the best bar. They read the top without the lock: it only
+   Threads share the heaps, so all of them prune with the best cutoff. They read the top without the lock: it only
    improves, so a stale one merely lets a candidate through to the locked comparison. Its index is written before
    its key and read after it, so an index is never older than the key that is seen with it. */
 #include <sched.h>
@@ -74,22 +74,22 @@ static tm_candidate top(const tm_job *job, int64_t line) {
 }
 
 /* Lists the positions that could enter the heap, among values whose indices begin at `first`. */
-int64_t tm_reaching_bar(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
+int64_t tm_reaching_cutoff(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
     tm_candidate worst = top(job, line);
     int32_t type = job->epilogue.out_type, ties_lose = worst.index < first;
     if (worst.key == INT64_MIN && !ties_lose) {
         for (int64_t at = 0; at < count; at++) hits[at] = at;
         return count;
     }
-    /* Where ties lose, the bar is the next better value, so that a run of equal scores is passed over at speed. */
-    uint64_t sign = (uint64_t)1 << (8 * tm_type_bytes(type) - 1), bar;
+    /* Where ties lose, the cutoff is the next better value, so that a run of equal scores is passed over at speed. */
+    uint64_t sign = (uint64_t)1 << (8 * tm_type_bytes(type) - 1), cutoff;
     int64_t most = tm_is_float(type) ? infinity[type] : (int64_t)(sign - 1), least = tm_is_float(type) ? -most : ~most;
     int64_t best = job->largest ? most : ~least, lowest = job->largest ? least : ~most;
     if (ties_lose && worst.key == best) return 0;
     int64_t key = worst.key < lowest ? lowest : worst.key + ties_lose, rank = job->largest ? key : ~key;
-    if (tm_is_float(type)) bar = rank < 0 ? sign | -rank : (uint64_t)rank;
-    else bar = is_signed(type) ? (uint64_t)rank : rank + sign;
-    return job->kernel->loops->filter(type, job->largest, values, count, bar, hits);
+    if (tm_is_float(type)) cutoff = rank < 0 ? sign | -rank : (uint64_t)rank;
+    else cutoff = is_signed(type) ? (uint64_t)rank : rank + sign;
+    return job->kernel->loops->filter(type, job->largest, values, count, cutoff, hits);
 }
 
 int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count) {
@@ -105,9 +105,9 @@ int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t 
     return kept;
 }
 
-/* Few values reach the bar, so the mask is asked only about those. */
+/* Few values reach the cutoff, so the mask is asked only about those. */
 int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits) {
-    return tm_keep_allowed(job, line, first, hits, tm_reaching_bar(job, line, values, first, count, hits));
+    return tm_keep_allowed(job, line, first, hits, tm_reaching_cutoff(job, line, values, first, count, hits));
 }
 
 int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate) { return beats(candidate, top(job, line)); }

@@ -56,12 +56,12 @@ TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, const tm
 #define FILTER(name, type, read)                                                                    \
     case name: {                                                                                    \
         type limit;                                                                                 \
-        memcpy(&limit, &bar, sizeof limit);                                                         \
+        memcpy(&limit, &cutoff, sizeof limit);                                                         \
         if (largest) { FILTER_BY(type, read, >=) } else { FILTER_BY(type, read, <=) }               \
         break;                                                                                      \
     }
 
-/* A bound from a head has a hit in every few chunks. Where a comparison gives bits, those lead straight to it. */
+/* A bound from a prefix has a hit in every few chunks. Where a comparison gives bits, those lead straight to it. */
 #if defined(FOR_AVX512)
 #define LANES 16
 #define REACHING(at, limit, order) _mm512_cmp_ps_mask(_mm512_loadu_ps(at), _mm512_set1_ps(limit), order)
@@ -71,10 +71,10 @@ TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, const tm
 #endif
 
 #ifdef REACHING
-TARGET static int64_t filter_floats(int32_t largest, const float *values, int64_t count, uint32_t bar, int32_t *hits) {
+TARGET static int64_t filter_floats(int32_t largest, const float *values, int64_t count, uint32_t cutoff, int32_t *hits) {
     int64_t found = 0, start = 0;
     float limit;
-    memcpy(&limit, &bar, sizeof limit);
+    memcpy(&limit, &cutoff, sizeof limit);
     for (; start + 64 <= count; start += 64) {
         uint64_t bits = 0;
         for (int at = 0; at < 64; at += LANES) {
@@ -95,9 +95,9 @@ TARGET static int64_t filter_floats(int32_t largest, const float *values, int64_
 }
 #endif
 
-TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t bar, int32_t *hits) {
+TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t cutoff, int32_t *hits) {
 #ifdef REACHING
-    if (type == TM_FLOAT32) return filter_floats(largest, values, count, bar, hits);
+    if (type == TM_FLOAT32) return filter_floats(largest, values, count, cutoff, hits);
 #endif
     int64_t found = 0;
     switch (type) {

@@ -38,14 +38,14 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
         thread.zeros = tm_take(next, thread.sums_stride);
         thread.excess = tm_take(next, kernel->unwidened ? rows * TM_EXCESS_PER_ROW * sizeof(tm_excess) : 0);
         int64_t depth = tm_round_up(job->depth, kernel->step_depth);
-        int64_t packed = job->unpacked.values && !job->turned_lines ? columns * tm_min(depth, kernel->slab_depth) : job->turned_lines * depth;
+        int64_t packed = job->unpacked.values && !job->row_major_lines ? columns * tm_min(depth, kernel->slab_depth) : job->row_major_lines * depth;
         thread.panels = tm_take(next, packed * kernel->element_bytes);
         thread.line_sums = tm_take(next, job->unpacked.values ? columns * sizeof(int32_t) : 0);
     }
     thread.sums = tm_take(next, rows * thread.sums_stride);
     thread.spare = tm_take(next, 2 * columns * sizeof(int64_t));
     thread.staged = tm_take(next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
-    thread.turned = tm_take(next, job->transposed && job->heaps ? out_bytes : 0);
+    thread.transposed = tm_take(next, job->transposed && job->heaps ? out_bytes : 0);
     thread.hits = tm_take(next, tm_max(rows, columns) * sizeof(int32_t));
     return thread;
 }
@@ -94,7 +94,7 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
         job->kernel->wide_type == type && !job->epilogue.takes_root)
         job->kernel->loops->sum_across(job, job->narrow + block->row * job->narrow_stride, wide->values + block->line * wide->line_stride,
                                        block->columns, thread->sums, thread->spare);
-    else (job->indptr ? tm_sparse_sums : job->turned_lines ? tm_turned_sums : tm_dense_sums)(thread, block);
+    else (job->indptr ? tm_sparse_sums : job->row_major_lines ? tm_row_major_sums : tm_dense_sums)(thread, block);
     return tm_deliver(thread, block);
 }
 

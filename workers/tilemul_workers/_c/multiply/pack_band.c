@@ -4,7 +4,7 @@
 #include "bands.h"
 
 #define LEAST_DIAGONAL 16 /* entries, on average. A shorter one costs more than scattering it. */
-#define BUCKETS 4096      /* of indices. With more, sorting is slower and the product no quicker. */
+#define BUCKETS 4096      /* of indices. With more, sorting is slower and the product no faster. */
 
 typedef struct {
     const int64_t *indptr;

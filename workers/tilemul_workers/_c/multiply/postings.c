@@ -23,7 +23,7 @@ static int compare_keys(const void *one, const void *other) {
 void tm_sort_keys(uint64_t *keys, int64_t count) {
     uint64_t given[32];
     if (count > 32) return qsort(keys, count, sizeof *keys, compare_keys);
-    /* A few distinct keys are quickest placed by counting the smaller ones, which takes no branch. */
+    /* A few distinct keys are fastest placed by counting the smaller ones, which takes no branch. */
     memcpy(given, keys, count * sizeof *keys);
     for (int64_t at = 0; at < count; at++) {
         int64_t smaller = 0;
@@ -116,8 +116,8 @@ int32_t tm_keep(tm_matcher *matcher, const int32_t *columns, void *sums, int64_t
     }
     const tm_candidate *worst = job->heaps ? &job->heaps[row * job->k] : NULL;
     if (worst ? worst->key != INT64_MIN : job->threshold != NULL) {
-        uint64_t bar = worst ? worst->bits : tm_candidate_at(job, job->threshold, 0, 0).bits;
-        kept = job->kernel->loops->filter(type, job->largest, values, count, bar, hits);
+        uint64_t cutoff = worst ? worst->bits : tm_candidate_at(job, job->threshold, 0, 0).bits;
+        kept = job->kernel->loops->filter(type, job->largest, values, count, cutoff, hits);
     } else if (job->mask.is_set || worst) {
         for (int64_t at = 0; at < count; at++) hits[at] = at;
     }

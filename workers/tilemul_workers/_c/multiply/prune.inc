@@ -1,11 +1,11 @@
-/* The pruning kernel of sparse times sparse: it scores only the lines whose bound reaches the row's bar.
+/* The pruning kernel of sparse times sparse: it scores only the lines whose bound reaches the row's cutoff.
 
    Terms are taken rarest first. If t is the first that a row q and a line x share, then in absolute values
 
        q.x  <=  q[t] x[t] + min(|q after t| |x after t|, the sum of q[u] * (the peak of u's list) over u after t)
 
    where q counts only the terms that x's signature admits. A list falls by |x from t|, so reading it stops once
-   |q from t| |x from t| is under the bar. A line that is met again was scored or ruled out at its first term.
+   |q from t| |x from t| is under the cutoff. A line that is met again was scored or ruled out at its first term.
    A row for which this skips too little adds up its remaining lists instead, and those sums are its bounds.
 
    The planner sees to it that the largest scores are wanted, and that every value is finite and so far from zero that no
@@ -35,20 +35,20 @@ typedef struct {
 /* One row's search of one shard. */
 typedef struct {
     int64_t terms, met, length, work;
-    float bar;
+    float cutoff;
     survivor waiting[WAITING + TM_POSTING_BATCH];
 } search;
 
 /* The rounding of a score and of a bound together is under this share of their products' absolute values. */
 static inline double slack_of(int64_t terms) { return (terms + 32) * 0x1p-21; }
 
-/* The row's bar, lowered for rounding, and for a cosine's products that vanish. */
-static inline float lowered_bar(const tm_matcher *matcher, int64_t terms) {
+/* The row's cutoff, lowered for rounding, and for a cosine's products that vanish. */
+static inline float lowered_cutoff(const tm_matcher *matcher, int64_t terms) {
     const tm_candidate *worst = &matcher->job->heaps[matcher->row * matcher->job->k];
     union { uint64_t bits; float single; double real; int32_t narrow; int64_t wide; } top = {worst->bits};
     int32_t type = matcher->job->epilogue.out_type;
-    double bar = type == TM_FLOAT32 ? top.single : type == TM_FLOAT64 ? top.real : type == TM_INT32 ? top.narrow : (double)top.wide;
-    return worst->key == INT64_MIN ? -INFINITY : bar - fabs(bar) * slack_of(terms) - 0x1p-100;
+    double cutoff = type == TM_FLOAT32 ? top.single : type == TM_FLOAT64 ? top.real : type == TM_INT32 ? top.narrow : (double)top.wide;
+    return worst->key == INT64_MIN ? -INFINITY : cutoff - fabs(cutoff) * slack_of(terms) - 0x1p-100;
 }
 
 static inline double inverse_norm(const tm_job *job, const tm_channel *norms, int64_t at) {
@@ -81,9 +81,9 @@ TARGET static inline __attribute__((always_inline)) void prefetch_postings(const
     }
 }
 
-/* Bounds a batch of a term's postings. Gives a bit for each that reaches the bar. */
+/* Bounds a batch of a term's postings. Gives a bit for each that reaches the cutoff. */
 TARGET static inline uint32_t bound_batch(const tm_lists *lists, const tm_ranked_term *term, const tm_ranked_term *untested,
-                                          int64_t first, float bar, float *restrict bounds) {
+                                          int64_t first, float cutoff, float *restrict bounds) {
     f32v squares[TM_POSTING_BATCH / LANES], peaks[TM_POSTING_BATCH / LANES];
     for (int at = 0; at < TM_POSTING_BATCH / LANES; at++)
         squares[at] = untested->squares - (f32v){0}, peaks[at] = untested->peaks - (f32v){0};
@@ -100,7 +100,7 @@ TARGET static inline uint32_t bound_batch(const tm_lists *lists, const tm_ranked
     _Pragma("GCC unroll 1") for (int at = 0; at < TM_POSTING_BATCH; at++) {
         float by_norms = __builtin_sqrtf(((float *)squares)[at]) * lists->rests[first + at], by_peaks = ((float *)peaks)[at];
         bounds[at] = term->size * __builtin_fabsf(lists->rounded[first + at]) + (by_norms < by_peaks ? by_norms : by_peaks);
-        reaching |= (uint32_t)(bounds[at] >= bar) << at;
+        reaching |= (uint32_t)(bounds[at] >= cutoff) << at;
     }
     return reaching;
 }
@@ -131,7 +131,7 @@ TARGET static void score_waiting(tm_matcher *matcher, const tm_lists *lists, sea
     const tm_job *job = matcher->job;
     const survivor *waiting = state->waiting;
     int64_t count = state->terms, length = state->length;
-    float bar = state->bar;
+    float cutoff = state->cutoff;
     double scale = inverse_norm(job, &job->epilogue.row_norm, matcher->row);
     int32_t columns[WAITING + TM_POSTING_BATCH], kept = 0;
     VALUE sums[WAITING + TM_POSTING_BATCH];
@@ -140,16 +140,16 @@ TARGET static void score_waiting(tm_matcher *matcher, const tm_lists *lists, sea
         __builtin_prefetch(entries), __builtin_prefetch(entries + TM_LINE), __builtin_prefetch(entries + 2 * TM_LINE);
     }
     for (const survivor *each = waiting; each < waiting + length; each++) {
-        if (each->bound < bar) continue;
+        if (each->bound < cutoff) continue;
         columns[kept] = lists->first_column + each->line, sums[kept] = score(matcher, lists, count, each->line);
-        kept += sums[kept] * scale * inverse_norm(job, &job->epilogue.column_norm, columns[kept]) >= bar;
+        kept += sums[kept] * scale * inverse_norm(job, &job->epilogue.column_norm, columns[kept]) >= cutoff;
         state->work += LINE_WORK + ENTRY_WORK * tm_min(lists->indptr[each->line + 1] - lists->indptr[each->line], SEARCHED_RATIO * count);
         matcher->scored++;
     }
     state->length = 0;
     if (!kept) return;
     tm_keep(matcher, columns, sums, kept); /* the planner has ruled out an overflow */
-    state->bar = lowered_bar(matcher, count);
+    state->cutoff = lowered_cutoff(matcher, count);
 }
 
 /* Adds a line to the survivors, unless the mask rules it out or the row has met it before. */
@@ -181,7 +181,7 @@ TARGET static void search_by_sums(tm_matcher *matcher, const tm_lists *lists, se
         }
     }
     for (const int32_t *line = bounded; line < bounded + found; line++) {
-        if (bounds[*line] >= state->bar) admit(matcher, lists, state, *line, bounds[*line]);
+        if (bounds[*line] >= state->cutoff) admit(matcher, lists, state, *line, bounds[*line]);
         if (state->length >= WAITING) score_waiting(matcher, lists, state);
         bounds[*line] = 0;
     }
@@ -198,11 +198,11 @@ TARGET static const tm_ranked_term *search_by_bounds(tm_matcher *matcher, const 
         prefetch_postings(lists, term[1].at);
         for (int64_t first = term->at; first < term->stop; first += TM_POSTING_BATCH) {
             float size = tm_bound_size(lists->rounded[first]), rest = lists->rests[first];
-            if (term->peaks < state->bar) return NULL;
-            if (norm * __builtin_sqrtf(size * size + rest * rest) < state->bar) break;
+            if (term->peaks < state->cutoff) return NULL;
+            if (norm * __builtin_sqrtf(size * size + rest * rest) < state->cutoff) break;
             if (state->work > products * PRODUCT_WORK / 2 + FREE_WORK) return term;
             if (first + TM_POSTING_BATCH < term->stop) prefetch_postings(lists, first + TM_POSTING_BATCH);
-            uint32_t reaching = bound_batch(lists, term, untested, first, state->bar, bounds);
+            uint32_t reaching = bound_batch(lists, term, untested, first, state->cutoff, bounds);
             reaching &= ((uint64_t)1 << tm_min(term->stop - first, TM_POSTING_BATCH)) - 1;
             for (; reaching; reaching &= reaching - 1)
                 admit(matcher, lists, state, lists->lines[first + __builtin_ctz(reaching)], bounds[__builtin_ctz(reaching)]);
@@ -215,7 +215,7 @@ TARGET static const tm_ranked_term *search_by_bounds(tm_matcher *matcher, const 
 
 TARGET static int32_t PRUNE(tm_matcher *matcher, const tm_lists *lists) {
     int64_t products, count = tm_find_lists(matcher, lists, &products);
-    search state = {.terms = count, .bar = lowered_bar(matcher, count)};
+    search state = {.terms = count, .cutoff = lowered_cutoff(matcher, count)};
     rank_terms(matcher, lists, count);
     const tm_ranked_term *given_up = search_by_bounds(matcher, lists, &state, products);
     if (given_up) search_by_sums(matcher, lists, &state, given_up);

@@ -70,15 +70,15 @@ tm_copy tm_copy_to_words(const double *restrict line, int64_t depth, tm_size siz
     return (tm_copy){scale, error, size.length + error};
 }
 
-/* `head` was summed in float32, in any order, from the line rounded to float32. Each of its values is thus off by
+/* `prefix` was summed in float32, in any order, from the line rounded to float32. Each of its values is thus off by
    under (depth + 2) * 2**-24 |x|, as no axis is longer than 1. That goes into the error, and lengthens the tail. */
-tm_copy tm_copy_head(tm_size line, int64_t depth, const float *head, int64_t head_depth, int32_t windowed, int8_t *copy) {
-    double values[TM_MAX_HEAD];
-    for (int64_t at = 0; at < head_depth; at++) values[at] = head[at];
-    tm_copy own = tm_copy_to_bytes(values, head_depth, windowed, copy);
-    if (isinf(line.length) || isinf(own.length)) return memset(copy, 0, head_depth), (tm_copy){0, INFINITY, INFINITY};
-    double drift = sqrt(head_depth) * (depth + 4) * 0x1p-24 * line.length + NORM_FLOOR;
-    double kept = fmax(0, sqrt(tm_size_of(values, head_depth).square) - drift);
+tm_copy tm_copy_prefix(tm_size line, int64_t depth, const float *prefix, int64_t prefix_depth, int32_t windowed, int8_t *copy) {
+    double values[TM_MAX_PREFIX];
+    for (int64_t at = 0; at < prefix_depth; at++) values[at] = prefix[at];
+    tm_copy own = tm_copy_to_bytes(values, prefix_depth, windowed, copy);
+    if (isinf(line.length) || isinf(own.length)) return memset(copy, 0, prefix_depth), (tm_copy){0, INFINITY, INFINITY};
+    double drift = sqrt(prefix_depth) * (depth + 4) * 0x1p-24 * line.length + NORM_FLOOR;
+    double kept = fmax(0, sqrt(tm_size_of(values, prefix_depth).square) - drift);
     float tail = norm_rounded_up(fmax(0, (double)line.length * line.length - kept * kept));
     return (tm_copy){own.scale, own.error + drift, own.length + drift, tail};
 }
@@ -93,11 +93,11 @@ void tm_quantize(const double *lines, int64_t count, int64_t depth, int8_t *copi
         list(tm_copy_to_bytes(lines + line * depth, depth, 0, copies + line * depth), bounds + line, bounds_stride);
 }
 
-void tm_quantize_heads(const double *lines, const float *heads, int64_t count, int64_t depth, int64_t head_depth,
+void tm_quantize_prefixes(const double *lines, const float *prefixes, int64_t count, int64_t depth, int64_t prefix_depth,
                        int8_t *copies, float *bounds, int64_t bounds_stride) {
     for (int64_t line = 0; line < count; line++) {
         tm_size size = tm_size_of(lines + line * depth, depth);
-        tm_copy copy = tm_copy_head(size, depth, heads + line * head_depth, head_depth, 0, copies + line * head_depth);
+        tm_copy copy = tm_copy_prefix(size, depth, prefixes + line * prefix_depth, prefix_depth, 0, copies + line * prefix_depth);
         list(copy, bounds + line, bounds_stride);
         bounds[3 * bounds_stride + line] = copy.tail;
     }

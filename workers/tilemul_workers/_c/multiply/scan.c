@@ -6,14 +6,14 @@
    never reorders. Only a column whose bound could still enter the heap is scored: the answer is the plain
    product's, bit for bit.
 
-   A line's head, Hx, is shorter still. H holds its matrix's principal axes, and lengthens no vector. So
+   A line's prefix, Hx, is shorter still. H holds its matrix's principal axes, and lengthens no vector. So
    I - H'H is positive semidefinite, and by Cauchy-Schwarz, whether or not the axes are orthogonal,
 
        |q.x - Hq.Hx|  <=  sqrt(|q|^2 - |Hq|^2) sqrt(|x|^2 - |Hx|^2)
 
-   Threads go through the columns in chunks, and take each by the cheapest pass that pays: heads, whole copies, or
+   Threads go through the columns in chunks, and take each by the cheapest pass that pays: prefixes, whole copies, or
    the float product. A pass stops as soon as its candidates cost more than it saves, and leaves the chunk to the
-   next. It then rests for a while, and starts again with a small chunk. So a low bar at the start, or queries that
+   next. It then rests for a while, and starts again with a small chunk. So a low cutoff at the start, or queries that
    the bounds do not suit, cost little more than the pass that serves them. */
 #include <stdatomic.h>
 
@@ -65,7 +65,7 @@ static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
     int64_t columns = job->scan->chunk_columns;
     *own = (scanner){job, &all->queries, .byte_job = *job, .share = tm_ceil_div(job->scan->columns, all->threads)};
     own->byte_job.kernel = job->scan->kernel, own->byte_job.narrow_type = TM_UINT8;
-    own->byte_job.turned_lines *= job->scan->head_depth ? job->kernel->element_bytes : 0;
+    own->byte_job.row_major_lines *= job->scan->prefix_depth ? job->kernel->element_bytes : 0;
     own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
     own->outliers = tm_take(next, all->queries.outlier_count * columns * sizeof(float));
     own->outlier_sums = tm_take(next, columns * sizeof(float));
@@ -76,11 +76,11 @@ static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
 
 static void sum_bytes(scanner *own, int pass, tm_block chunk) {
     const tm_shard *shard = &own->job->shards[chunk.shard];
-    tm_shard lines = {pass == TM_BY_HEAD ? shard->head_panels : shard->panels, .rows = shard->copies, .padded_lines = shard->padded_lines};
+    tm_shard lines = {pass == TM_BY_PREFIX ? shard->prefix_panels : shard->panels, .rows = shard->copies, .padded_lines = shard->padded_lines};
     tm_job *job = &own->byte_job;
-    job->depth = job->narrow_stride = pass == TM_BY_HEAD ? own->queries->head_depth : own->job->depth;
+    job->depth = job->narrow_stride = pass == TM_BY_PREFIX ? own->queries->prefix_depth : own->job->depth;
     job->narrow = (char *)own->queries->copies[pass], job->shards = &lines, chunk.shard = 0;
-    (lines.panels ? tm_dense_sums : tm_turned_sums)(&own->bytes, &chunk);
+    (lines.panels ? tm_dense_sums : tm_row_major_sums)(&own->bytes, &chunk);
 }
 
 /* The chunk's int8 values at the outlying coordinates, as floats. */
@@ -121,7 +121,7 @@ static double pass_cost(const scanner *own, int pass, int64_t rows) {
     const tm_job *job = own->job;
     if (pass == TM_IN_FULL)
         return job->depth * tm_max(rows * tm_type_bytes(job->narrow_type) / 4, READING_A_BYTE * job->kernel->element_bytes);
-    double depth = pass == TM_BY_HEAD ? own->queries->head_depth : job->depth;
+    double depth = pass == TM_BY_PREFIX ? own->queries->prefix_depth : job->depth;
     return depth * fmax(rows / (job->scan->windowed ? 2.0 : 4.0), READING_A_BYTE); /* so many bytes take as long as a float */
 }
 
@@ -137,8 +137,8 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     double saved = chunk->columns * (pass_cost(own, pass + 1, chunk->rows) - pass_cost(own, pass, chunk->rows));
     double spent = -own->paces[pass].credit;
     own->paces[pass].credit = 0;
-    double reading = job->depth * (pass == TM_BY_HEAD ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
-    /* The earlier a candidate comes, the likelier it is to lose to the final bar unread. */
+    double reading = job->depth * (pass == TM_BY_PREFIX ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
+    /* The earlier a candidate comes, the likelier it is to lose to the final cutoff unread. */
     double least_read = job->found ? 1 : pow(fmin(1, (double)(own->done + chunk->columns) / own->share), 0.75);
     for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
         const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
@@ -147,7 +147,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
         loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, thread->spare);
         if (bounds != thread->spare)
             loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
-        int64_t hits = tm_reaching_bar(job, row, bounds, chunk->column, chunk->columns, thread->hits);
+        int64_t hits = tm_reaching_cutoff(job, row, bounds, chunk->column, chunk->columns, thread->hits);
         if (!hits) continue;
         int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);
         double read_share = fmax(least_read, (double)count / chunk->columns); /* but not if nearly all are candidates */
@@ -161,12 +161,12 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
 }
 
 static int is_ready(const scanner *own, int pass, const tm_block *block) {
-    return own->done >= own->paces[pass].resume && (pass != TM_BY_HEAD || own->job->shards[block->shard].head_panels);
+    return own->done >= own->paces[pass].resume && (pass != TM_BY_PREFIX || own->job->shards[block->shard].prefix_panels);
 }
 
 /* Does the first columns of a block, and gives their number. */
 static int64_t scan_chunk(scanner *own, tm_block chunk) {
-    int pass = own->job->shards[chunk.shard].head_panels ? TM_BY_HEAD : TM_BY_BYTES;
+    int pass = own->job->shards[chunk.shard].prefix_panels ? TM_BY_PREFIX : TM_BY_BYTES;
     int64_t listed = tm_take_allowed(&own->candidates, pass, chunk, pass_cost(own, pass, chunk.rows));
     if (listed) return listed;
     while (!is_ready(own, pass, &chunk)) pass++;
@@ -174,7 +174,7 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
     for (; chunk.rows; pass++) {
         if (!is_ready(own, pass, &chunk)) continue;
         int64_t rows = chunk.rows;
-        if (pass == TM_IN_FULL) tm_turned_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
+        if (pass == TM_IN_FULL) tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
         else sum_bytes(own, pass, chunk), rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
         own->scores[pass] += rows * chunk.columns;
         pace *pace = &own->paces[pass];
@@ -220,7 +220,7 @@ static void work(void *context, int32_t index) {
 }
 
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
-    shared all = {job, {.head_depth = job->scan->head_depth}};
+    shared all = {job, {.prefix_depth = job->scan->prefix_depth}};
     for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, tm_block_at(job, number).rows);
     int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;

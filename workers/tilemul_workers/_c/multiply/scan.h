@@ -4,7 +4,7 @@
 #pragma once
 #include "engine.h"
 
-#define TM_MAX_HEAD 1024
+#define TM_MAX_PREFIX 1024
 #define TM_MAX_OUTLIERS 16
 #define TM_CHECK_BATCH 16
 
@@ -14,7 +14,7 @@ typedef struct {
     float length;
 } tm_size;
 
-/* For a line x and its copy x' = scale * integers: error >= |x - x'|, and length >= |x| and |x'|. For a head, x is
+/* For a line x and its copy x' = scale * integers: error >= |x - x'|, and length >= |x| and |x'|. For a prefix, x is
    the exact projection, and `tail` bounds what that leaves out. */
 typedef struct {
     float scale, error, length, tail;
@@ -23,7 +23,7 @@ typedef struct {
 tm_size tm_size_of(const double *line, int64_t depth);
 tm_copy tm_copy_to_bytes(const double *line, int64_t depth, int32_t windowed, int8_t *copy);
 tm_copy tm_copy_to_words(const double *line, int64_t depth, tm_size size, int16_t *copy);
-tm_copy tm_copy_head(tm_size line, int64_t depth, const float *head, int64_t head_depth, int32_t windowed, int8_t *copy);
+tm_copy tm_copy_prefix(tm_size line, int64_t depth, const float *prefix, int64_t prefix_depth, int32_t windowed, int8_t *copy);
 
 /* One query's weights for a kind of sums: those that give a bound, and those that give the likely score. */
 typedef struct {
@@ -41,7 +41,7 @@ typedef struct {
     tm_query *for_pass[TM_IN_FULL];
     int16_t *words; /* finer copies, for one line at a time */
     tm_query *for_words;
-    int64_t head_depth; /* 0 where heads are not used */
+    int64_t prefix_depth; /* 0 where prefixes are not used */
     int32_t outlier_count, outlier_at[TM_MAX_OUTLIERS];
     tm_outliers *outliers;
 } tm_queries;
@@ -64,25 +64,25 @@ void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_project
 typedef struct {
     int64_t key;
     int32_t row, column, shard, line;
-} tm_hope;
+} tm_pending;
 
 typedef struct {
-    tm_hope *hopes;
+    tm_pending *pending;
     int64_t count;
-} tm_hopes;
+} tm_candidate_list;
 
 /* One thread's candidates, by the pass that let them through. */
 typedef struct {
     const tm_job *job;
     const tm_queries *queries;
-    tm_hopes waiting[TM_IN_FULL];
-    tm_hope batches[TM_IN_FULL][TM_CHECK_BATCH];
+    tm_candidate_list waiting[TM_IN_FULL];
+    tm_pending batches[TM_IN_FULL][TM_CHECK_BATCH];
     int batch_counts[TM_IN_FULL];
 } tm_candidates;
 
 /* One query's pass over some lines, the first of which `first` names. */
 typedef struct {
-    tm_hope first;
+    tm_pending first;
     const tm_weights *estimate;
     const tm_copies *lines;
     const int32_t *sums;
@@ -90,11 +90,11 @@ typedef struct {
 } tm_row;
 
 tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries, uintptr_t *next);
-/* Takes some positions in a row of sums, whose bounds reached the bar. Gives how many it followed up at once. */
+/* Takes some positions in a row of sums, whose bounds reached the cutoff. Gives how many it followed up at once. */
 int64_t tm_consider(tm_candidates *, int pass, const tm_row *row, const int32_t *hits, int64_t count);
 void tm_finish_batches(tm_candidates *);
 void tm_finish_waiting(tm_candidates *);
-void tm_score_exactly(tm_candidates *, const tm_hope *hope); /* with the next batch */
+void tm_score_exactly(tm_candidates *, const tm_pending *candidate); /* with the next batch */
 
 /* Does the first columns of a block in place of its first pass, if so few are allowed that this costs less. Gives
    their number, or 0. `pass_cost` is for one column. */
@@ -102,11 +102,11 @@ int64_t tm_take_allowed(tm_candidates *, int pass, tm_block block, double pass_c
 
 /* A shard's copies from this line on. */
 static inline tm_copies tm_copies_of(const tm_job *job, const tm_shard *shard, int pass, int64_t line) {
-    const float *bounds = (pass == TM_BY_HEAD ? shard->head_bounds : shard->bounds) + line;
+    const float *bounds = (pass == TM_BY_PREFIX ? shard->prefix_bounds : shard->bounds) + line;
     return (tm_copies){
-        .sums = (pass == TM_BY_HEAD ? shard->head_sums : shard->sums) + line,
+        .sums = (pass == TM_BY_PREFIX ? shard->prefix_sums : shard->sums) + line,
         .scales = bounds, .errors = bounds + shard->lines, .lengths = bounds + 2 * shard->lines,
-        .extras = pass == TM_BY_HEAD ? bounds + 3 * shard->lines : NULL,
+        .extras = pass == TM_BY_PREFIX ? bounds + 3 * shard->lines : NULL,
         .squares = job->scan->centre ? shard->bounds + 3 * shard->lines + line : NULL,
     };
 }

@@ -1,4 +1,4 @@
-/* Under a narrow `allow`, a scan reads only the lines that are allowed. A shard with heads has their int8 copies row
+/* Under a narrow `allow`, a scan reads only the lines that are allowed. A shard with prefixes has their int8 copies row
    by row, and otherwise the originals are scored. This is decided for a few thousand columns at a time, so it also
    passes over the empty stretches of a mask that is dense elsewhere. */
 #include "scan.h"
@@ -12,7 +12,7 @@ enum {
     CHECKING_AN_ELEMENT = 2,
     SCORING_AN_ELEMENT = 20,
     A_PAIR = 400,
-    HEADS_CANDIDATES = 150 /* for each score of a pass over heads */
+    PREFIXES_CANDIDATES = 150 /* for each score of a pass over prefixes */
 };
 
 static int has_mask_of_last(const tm_mask *mask, const tm_block *chunk, int64_t row) {
@@ -26,10 +26,10 @@ static int64_t count_allowed(const uint8_t *allow, int64_t columns) {
 }
 
 static int pays(const tm_job *job, int pass, const tm_block *chunk, double pass_cost) {
-    int has_heads = pass == TM_BY_HEAD;
-    double fetching = job->depth * (has_heads ? 1 : job->kernel->element_bytes) * FETCHING_A_BYTE;
-    double pair = A_PAIR + job->depth * (has_heads ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
-    double left = chunk->columns * (pass_cost + chunk->rows * has_heads * HEADS_CANDIDATES);
+    int has_prefixes = pass == TM_BY_PREFIX;
+    double fetching = job->depth * (has_prefixes ? 1 : job->kernel->element_bytes) * FETCHING_A_BYTE;
+    double pair = A_PAIR + job->depth * (has_prefixes ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
+    double left = chunk->columns * (pass_cost + chunk->rows * has_prefixes * PREFIXES_CANDIDATES);
     for (int64_t count = 0, row = chunk->row; row < chunk->row + chunk->rows && left >= 0; row++) {
         if (!job->mask.allow[row]) return 0;
         if (!has_mask_of_last(&job->mask, chunk, row))
@@ -58,8 +58,8 @@ static int64_t list_allowed(const uint8_t *allow, int64_t columns, int32_t *list
     return count;
 }
 
-static tm_hope hope_at(const tm_block *chunk, int64_t row, int64_t at) {
-    return (tm_hope){.row = row, .column = chunk->column + at, .shard = chunk->shard, .line = chunk->line + at};
+static tm_pending candidate_at(const tm_block *chunk, int64_t row, int64_t at) {
+    return (tm_pending){.row = row, .column = chunk->column + at, .shard = chunk->shard, .line = chunk->line + at};
 }
 
 /* Each copy is fetched some lines before it is read, and only into the second-level cache, which can await more. */
@@ -88,15 +88,15 @@ static void check_copies(tm_candidates *own, const tm_block *chunk, int64_t row,
     job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
     int64_t found = tm_heap_filter(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
     for (const int32_t *hit = hits; hit < hits + found; hit++) {
-        tm_hope hope = hope_at(chunk, row, *hit);
-        if (tm_heap_may_take(job, row, tm_candidate_at(job, (char *)bounds, *hit, hope.column))) tm_score_exactly(own, &hope);
+        tm_pending candidate = candidate_at(chunk, row, *hit);
+        if (tm_heap_may_take(job, row, tm_candidate_at(job, (char *)bounds, *hit, candidate.column))) tm_score_exactly(own, &candidate);
     }
 }
 
 static void score_originals(tm_candidates *own, const tm_block *chunk, int64_t row, const int32_t *listed, int64_t count) {
     for (int64_t index = 0; index < count; index++) {
-        tm_hope hope = hope_at(chunk, row, listed[index]);
-        tm_score_exactly(own, &hope);
+        tm_pending candidate = candidate_at(chunk, row, listed[index]);
+        tm_score_exactly(own, &candidate);
     }
 }
 
@@ -110,7 +110,7 @@ int64_t tm_take_allowed(tm_candidates *own, int pass, tm_block chunk, double pas
         if (has_more_rules || !has_mask_of_last(mask, &chunk, row))
             count = list_allowed(mask->allow[row] + chunk.column, chunk.columns, listed);
         if (has_more_rules) count = tm_keep_allowed(own->job, row, chunk.column, listed, count);
-        if (count) (pass == TM_BY_HEAD ? check_copies : score_originals)(own, &chunk, row, listed, count);
+        if (count) (pass == TM_BY_PREFIX ? check_copies : score_originals)(own, &chunk, row, listed, count);
     }
     return chunk.columns;
 }

@@ -37,26 +37,26 @@ void tm_choose_outliers(const tm_job *job, tm_queries *queries) {
 }
 
 tm_queries tm_lay_out_queries(const tm_job *job, tm_queries queries, uintptr_t *next) {
-    int64_t rows = job->result_lines, with_heads = queries.head_depth ? rows : 0;
-    queries.copies[TM_BY_HEAD] = tm_take(next, rows * queries.head_depth);
+    int64_t rows = job->result_lines, with_prefixes = queries.prefix_depth ? rows : 0;
+    queries.copies[TM_BY_PREFIX] = tm_take(next, rows * queries.prefix_depth);
     queries.copies[TM_BY_BYTES] = tm_take(next, rows * job->depth);
-    queries.for_pass[TM_BY_HEAD] = tm_take(next, with_heads * sizeof(tm_query));
+    queries.for_pass[TM_BY_PREFIX] = tm_take(next, with_prefixes * sizeof(tm_query));
     queries.for_pass[TM_BY_BYTES] = tm_take(next, rows * sizeof(tm_query));
-    queries.words = tm_take(next, with_heads * job->depth * sizeof(int16_t));
-    queries.for_words = tm_take(next, with_heads * sizeof(tm_query));
+    queries.words = tm_take(next, with_prefixes * job->depth * sizeof(int16_t));
+    queries.for_words = tm_take(next, with_prefixes * sizeof(tm_query));
     queries.outliers = tm_take(next, queries.outlier_count ? rows * sizeof(tm_outliers) : 0);
     return queries;
 }
 
 void tm_lay_out_projector(const tm_job *job, tm_projector *projector, uintptr_t *next) {
     projector->line = tm_take(next, job->depth * sizeof(double));
-    if (!job->scan->head_depth) return;
+    if (!job->scan->prefix_depth) return;
     projector->centred = tm_take(next, TM_MAX_ROWS * job->depth * sizeof(float));
     projector->job = (tm_job){
         .kernel = job->scan->axes_kernel, .features = job->features, .depth = job->depth, .heaps = job->heaps,
         .narrow = (char *)projector->centred, .narrow_stride = job->depth * sizeof(float), .narrow_type = TM_FLOAT32,
     };
-    projector->thread = tm_lay_out(&projector->job, TM_MAX_ROWS, job->scan->head_depth, next);
+    projector->thread = tm_lay_out(&projector->job, TM_MAX_ROWS, job->scan->prefix_depth, next);
 }
 
 /* Which way a bound on a product lies. The nearest lines have the largest. */
@@ -108,27 +108,27 @@ static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t 
 }
 
 void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_projector *projector, int64_t first, int64_t rows) {
-    int64_t depth = job->depth, head_depth = queries->head_depth;
+    int64_t depth = job->depth, prefix_depth = queries->prefix_depth;
     tm_size sizes[TM_MAX_ROWS];
     double *line = projector->line;
     for (int64_t index = 0, row = first; index < rows; index++, row++) {
         for (int64_t at = 0; at < depth; at++) line[at] = centred_at(job, row, at);
         tm_size size = sizes[index] = tm_size_of(line, depth);
-        if (head_depth) {
+        if (prefix_depth) {
             for (int64_t at = 0; at < depth; at++) projector->centred[index * depth + at] = isinf(size.length) ? 0 : line[at];
             queries->for_words[row] = weights_of(job, size, tm_copy_to_words(line, depth, size, queries->words + row * depth));
         }
         prepare_bytes(job, queries, row, line, size);
     }
-    if (!head_depth) return;
-    tm_shard axes = {.panels = job->scan->axes, .padded_lines = head_depth};
+    if (!prefix_depth) return;
+    tm_shard axes = {.panels = job->scan->axes, .padded_lines = prefix_depth};
     projector->job.shards = &axes;
     tm_clear_zeros(&projector->thread);
-    tm_dense_sums(&projector->thread, &(tm_block){.rows = rows, .columns = head_depth});
+    tm_dense_sums(&projector->thread, &(tm_block){.rows = rows, .columns = prefix_depth});
     for (int64_t index = 0, row = first; index < rows; index++, row++) {
-        const float *head = (float *)(projector->thread.sums + index * projector->thread.sums_stride);
-        int8_t *copy = queries->copies[TM_BY_HEAD] + row * head_depth;
-        tm_query query = weights_of(job, sizes[index], tm_copy_head(sizes[index], depth, head, head_depth, job->scan->windowed, copy));
-        queries->for_pass[TM_BY_HEAD][row] = as_kernel_reads(job->scan, query, copy, head_depth);
+        const float *prefix = (float *)(projector->thread.sums + index * projector->thread.sums_stride);
+        int8_t *copy = queries->copies[TM_BY_PREFIX] + row * prefix_depth;
+        tm_query query = weights_of(job, sizes[index], tm_copy_prefix(sizes[index], depth, prefix, prefix_depth, job->scan->windowed, copy));
+        queries->for_pass[TM_BY_PREFIX][row] = as_kernel_reads(job->scan, query, copy, prefix_depth);
     }
 }

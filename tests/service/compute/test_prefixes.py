@@ -1,4 +1,4 @@
-"""Heads on a server: in Ray's store, on the workers, and in a collection that changes."""
+"""PCA prefixes on a server: in Ray's store, on the workers, and in a collection that changes."""
 
 import time
 
@@ -7,28 +7,28 @@ import pytest
 
 import tilemul
 from tests.clusters import metric
-from tests.embeddings import DEPTH, LINES, embeddings, head_share, search_until
+from tests.embeddings import DEPTH, LINES, embeddings, prefix_share, search_until
 
 CORPUS, QUERIES = embeddings(LINES), embeddings(6, seed=1)
 
 
 @pytest.mark.parametrize("placement", ["auto", "workers"])
-def test_searches_bring_heads_wherever_they_run(ray_tm, placement):
+def test_searches_bring_prefixes_wherever_they_run(ray_tm, placement):
     corpus, options = CORPUS + (placement == "auto"), {"top_k": 5, "placement": placement}
     stored = ray_tm.put(corpus)
-    search_until(ray_tm, QUERIES, stored.T, lambda plan: head_share(plan) > 50, **options)
+    search_until(ray_tm, QUERIES, stored.T, lambda plan: prefix_share(plan) > 50, **options)
     found, expected = ray_tm.matmul(QUERIES, stored.T, **options), tilemul.topk(QUERIES, corpus.T, 5)
     assert [x.tobytes() for x in found] == [x.tobytes() for x in expected]
     assert (
         ray_tm.matmul(QUERIES, stored.T, placement=placement).tobytes()
         == tilemul.matmul(QUERIES, corpus.T).tobytes()
     )
-    assert "heads" in ray_tm.explain(QUERIES, stored.T, placement=placement).b.layout
+    assert "prefixes" in ray_tm.explain(QUERIES, stored.T, placement=placement).b.layout
     stored.delete()
 
 
-def test_a_collection_gets_heads_and_stays_exact_through_writes(ray_tm, ray_server):
-    docs, corpus = ray_tm.create_collection("headed", dim=DEPTH), CORPUS.copy()
+def test_a_collection_gets_prefixes_and_stays_exact_through_writes(ray_tm, ray_server):
+    docs, corpus = ray_tm.create_collection("prefixed", dim=DEPTH), CORPUS.copy()
     docs.upsert(range(LINES), corpus, metadata=[{"odd": row % 2} for row in range(LINES)])
     before, stop = metric(ray_server.url, "tilemul_headed_shards_total"), time.monotonic() + 60
     while metric(ray_server.url, "tilemul_headed_shards_total") == before:

@@ -1,6 +1,6 @@
-/* With few rows, packing row-major lines would take as long as summing them. So on x86 float32 lines are turned in
+/* With few rows, packing row-major lines would take as long as summing them. So on x86 float32 lines are transposed in
    registers, four values of each at a time, and never stored. */
-#include "turned.h"
+#include "row_major.h"
 
 #if defined(__x86_64__)
 
@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     void (*run)(int rows, row_tile tile);
-    int most_rows, most_tiles; /* each tile turns the lines again. With more, packing them once is quicker */
+    int most_rows, most_tiles; /* each tile turns the lines again. With more, packing them once is faster */
 } row_tiles;
 
 #define TWO_QUADS(at, stride) _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(at)), _mm_loadu_ps((at) + (stride)), 1)
@@ -29,7 +29,7 @@ typedef struct {
 #define MOST_ROWS 4
 #define MOST_TILES 3
 #define QUADS TWO_QUADS
-#include "turned_tiles.inc"
+#include "row_major_tiles.inc"
 
 #define WITH_QUAD(vector, at, place) _mm512_insertf32x4(vector, _mm_loadu_ps(at), place)
 #define TARGET TM_FOR_AVX512
@@ -39,7 +39,7 @@ typedef struct {
 #define MOST_ROWS 16
 #define MOST_TILES 2
 #define QUADS(at, stride) WITH_QUAD(WITH_QUAD(_mm512_castps256_ps512(TWO_QUADS(at, stride)), (at) + 2 * (stride), 2), (at) + 3 * (stride), 3)
-#include "turned_tiles.inc"
+#include "row_major_tiles.inc"
 
 /* The height of the tile that takes the first of so many rows. */
 static int64_t tile_rows(row_tiles family, int64_t rows) {
@@ -66,7 +66,7 @@ int64_t tm_sum_in_registers(const tm_thread *thread, const tm_block *block, cons
     int is_plain = job->narrow_type == TM_FLOAT32 && job->kernel->sums_type == TM_FLOAT32 && job->kernel->wide_type == TM_FLOAT32;
     if (!(job->features & TM_AVX2) || !is_plain || job->epilogue.takes_root || job->depth_stride || job->depth % 4) return 0;
     int64_t tiles = tm_ceil_div(block->rows, family.most_rows);
-    if (tiles > family.most_tiles || tiles * family.most_rows > job->turned_lines) return 0;
+    if (tiles > family.most_tiles || tiles * family.most_rows > job->row_major_lines) return 0;
     int64_t columns = block->columns / 16 * 16, panel_bytes = 16 * job->depth * sizeof(float);
     interleave_rows(thread, block, family, (float *)thread->panels);
     for (int64_t column = 0; column < columns; column += 16, lines += panel_bytes) {

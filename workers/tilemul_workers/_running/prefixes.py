@@ -1,4 +1,4 @@
-"""Gives the shards of a matrix that is searched often their heads, in the background, one shard at a time.
+"""Gives the shards of a matrix that is searched often their prefixes, in the background, one shard at a time.
 
 Each new shard takes the place of an old one. SearchStats go on meanwhile, and read whichever are there.
 """
@@ -16,9 +16,9 @@ from tilemul_workers._engine.forms import Framed, pack_shard
 from tilemul_workers._machine import heap
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._planning.axes import SAMPLED_LINES, find_axes
-from tilemul_workers._planning.cached_forms import headed, may_have_heads
-from tilemul_workers._planning.plan import Plan
-from tilemul_workers._planning.search_stats import SEARCHES_BEFORE_HEADS, SearchHistory, SearchStats
+from tilemul_workers._planning.cached_forms import may_have_prefixes, prefixed
+from tilemul_workers._planning.plan import ExecutionPlan
+from tilemul_workers._planning.search_stats import SEARCHES_BEFORE_PREFIXES, SearchHistory, SearchStats
 from tilemul_workers._running.backend import Backend, Shard, WorkerLost
 from tilemul_workers._running.counters import Counters
 
@@ -43,7 +43,7 @@ def _sample(side: PackedSide, count: int, centre: Array | None) -> Array:
     return sample if centre is None else sample - centre
 
 
-class HeadBuilder:
+class PrefixBuilder:
     """Builds for one matrix at a time. It can stop between shards, so closing never waits long."""
 
     def __init__(
@@ -57,14 +57,14 @@ class HeadBuilder:
         with self._building:
             pass
 
-    def begin_if_due(self, plan: Plan) -> None:
+    def begin_if_due(self, plan: ExecutionPlan) -> None:
         """Looks at the matrix of a plan that has just run."""
         searches = plan.searches
         if searches is None or not searches.is_due:
             return
         searches.due_at = float("inf")
         queries = _sample(plan.narrow, _SAMPLED_QUERIES, plan.wide.centre)
-        side, unit = headed(plan.wide, searches, frozenset()), plan.product.options.metric == "cosine"
+        side, unit = prefixed(plan.wide, searches, frozenset()), plan.product.options.metric == "cosine"
 
         def build() -> None:
             with self._building:
@@ -72,11 +72,11 @@ class HeadBuilder:
                     self._build(side, searches, queries, unit=unit)
                 except Exception as error:
                     expected = isinstance(error, _Closed | WorkerLost | MemoryError)
-                    _log.log(logging.DEBUG if expected else logging.WARNING, "no heads", exc_info=True)
+                    _log.log(logging.DEBUG if expected else logging.WARNING, "no prefixes", exc_info=True)
                     searches.due_at = _PATIENCE * searches.count
             heap.trim()
 
-        start_thread("tilemul-heads", build, daemon=False)  # Python must not exit under NumPy's feet
+        start_thread("tilemul-prefixes", build, daemon=False)  # Python must not exit under NumPy's feet
 
     def _check(self) -> None:
         if self._closed or not threading.main_thread().is_alive():
@@ -90,19 +90,19 @@ class HeadBuilder:
             for segment in side.segments:
                 segment.release_pages()
         if searches.axes is None:
-            searches.refusal = "In a trial, heads would have ruled out too little"
-        elif all(self._replace(side, searches, index) for index in sorted(may_have_heads(side))):
+            searches.refusal = "In a trial, PCA prefixes would have ruled out too little"
+        elif all(self._replace(side, searches, index) for index in sorted(may_have_prefixes(side))):
             searches.refusal = None
         else:
-            searches.refusal = "The cache has no room for more heads"
+            searches.refusal = "The cache has no room for more PCA prefixes"
         searches.due_at = (
-            _PATIENCE * searches.count if searches.refusal else searches.count + SEARCHES_BEFORE_HEADS
+            _PATIENCE * searches.count if searches.refusal else searches.count + SEARCHES_BEFORE_PREFIXES
         )
 
     def _replace(self, plain: PackedSide, searches: SearchStats, index: int) -> bool:
         """Wherever this shard is cached. False if that would evict another."""
         self._check()
-        side, segment = headed(plain, searches, frozenset({index})), plain.sharding.origins[index][0]
+        side, segment = prefixed(plain, searches, frozenset({index})), plain.sharding.origins[index][0]
         layout = side.sharding.layouts[0][index]
 
         def hold(node_id: str) -> Shard:

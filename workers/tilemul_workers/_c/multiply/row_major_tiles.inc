@@ -1,4 +1,4 @@
-/* Float32 sums for a few rows, against 16 row-major lines that are turned in registers. Included once for each x86
+/* Float32 sums for a few rows, against 16 row-major lines that are transposed in registers. Included once for each x86
    family, which defines TARGET, NAMED, VECTOR, OP, MOST_ROWS, MOST_TILES and QUADS. */
 
 #define VECTORS (16 * 4 / (int)sizeof(VECTOR))

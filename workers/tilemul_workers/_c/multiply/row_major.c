@@ -1,6 +1,6 @@
 /* One dense block's sums, from lines that lie row-major. A few at a time are packed into the private cache, and
    summed as any panels are. So the originals that a search keeps also serve full products. */
-#include "turned.h"
+#include "row_major.h"
 
 /* Some lines over one slab of depth, and their panels. */
 typedef struct {
@@ -20,7 +20,7 @@ static inline void fetch(prefetch *ahead, int64_t bytes) {
 
 #if defined(__x86_64__)
 /* Eight words of each of eight lines become half of each of eight steps. */
-TM_FOR_AVX2 static inline void turn_words(const char *from, int64_t stride, char *to) {
+TM_FOR_AVX2 static inline void transpose_words(const char *from, int64_t stride, char *to) {
     for (int half = 0; half < 2; half++, from += 16, to += 4 * TM_LINE) {
         __m256 rows[4];
         for (int line = 0; line < 4; line++)
@@ -37,7 +37,7 @@ TM_FOR_AVX2 static inline void turn_words(const char *from, int64_t stride, char
 
 /* Packs whole panels of 32-bit steps, as far as cache lines divide the depth. It prefetches as it goes, which the
    general routine cannot. Gives how many bytes of each line it did. */
-TM_FOR_AVX2 static int64_t turn_panels(slab part, int64_t bytes, prefetch *ahead, int64_t ahead_bytes) {
+TM_FOR_AVX2 static int64_t transpose_panels(slab part, int64_t bytes, prefetch *ahead, int64_t ahead_bytes) {
     prefetch own = *ahead;
     bytes -= bytes % TM_LINE;
     for (int64_t line = 0; line < part.count; line += 16, part.panels += part.panel_bytes)
@@ -45,8 +45,8 @@ TM_FOR_AVX2 static int64_t turn_panels(slab part, int64_t bytes, prefetch *ahead
             for (int64_t half = 0; half < 2; half++) {
                 const char *from = part.lines + (line + 8 * half) * part.line_bytes + at;
                 char *to = part.panels + 16 * at + 32 * half;
-                turn_words(from, part.line_bytes, to);
-                turn_words(from + 32, part.line_bytes, to + 8 * TM_LINE);
+                transpose_words(from, part.line_bytes, to);
+                transpose_words(from + 32, part.line_bytes, to + 8 * TM_LINE);
                 fetch(&own, ahead_bytes);
             }
     *ahead = own;
@@ -59,7 +59,7 @@ static void pack_slab(const tm_job *job, slab part, prefetch *ahead, int64_t row
     int64_t bytes = kernel->element_bytes, done = 0;
 #if defined(__x86_64__)
     if (job->features & TM_AVX2 && bytes * kernel->step_depth == 4 && part.count % 16 == 0)
-        done = turn_panels(part, part.depth * bytes, ahead, 8 * TM_LINE - tm_tiles_share(8 * TM_LINE, rows)) / bytes;
+        done = transpose_panels(part, part.depth * bytes, ahead, 8 * TM_LINE - tm_tiles_share(8 * TM_LINE, rows)) / bytes;
 #endif
     int64_t step_bytes = kernel->panel_lines * kernel->step_depth * bytes, left = (part.depth - done) * part.count * bytes;
     if (!left) return;
@@ -68,7 +68,7 @@ static void pack_slab(const tm_job *job, slab part, prefetch *ahead, int64_t row
                    part.count, part.line_bytes, part.depth - done, bytes);
 }
 
-void tm_turned_sums(const tm_thread *thread, const tm_block *block) {
+void tm_row_major_sums(const tm_thread *thread, const tm_block *block) {
     tm_shard packed = {.panels = thread->panels};
     tm_job job = *thread->job;
     tm_thread own = *thread;
@@ -77,8 +77,8 @@ void tm_turned_sums(const tm_thread *thread, const tm_block *block) {
     const char *lines = (job.unpacked.values ? job.unpacked.values : job.shards[block->shard].rows) + block->line * line_bytes;
     job.unpacked.values = NULL, job.shards = &packed, own.job = &job;
     int64_t first = tm_sum_in_registers(thread, block, lines);
-    for (lines += first * line_bytes; first < block->columns; first += job.turned_lines, lines = own.upcoming) {
-        int64_t count = tm_min(job.turned_lines, block->columns - first);
+    for (lines += first * line_bytes; first < block->columns; first += job.row_major_lines, lines = own.upcoming) {
+        int64_t count = tm_min(job.row_major_lines, block->columns - first);
         packed.padded_lines = tm_round_up(count, kernel->panel_lines);
         own.sums = thread->sums + first * tm_type_bytes(kernel->sums_type), own.upcoming = lines + count * line_bytes;
         prefetch ahead = {own.upcoming + tm_tiles_share(count * line_bytes, block->rows), own.upcoming + count * line_bytes};
