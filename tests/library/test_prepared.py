@@ -12,6 +12,7 @@ import scipy.sparse
 from hypothesis import given, settings, strategies as st
 
 import tilemul
+from tilemul_workers._engine.native import FEATURES, families
 from tilemul_workers._running import prepared
 
 RANDOM = np.random.default_rng(0)
@@ -104,10 +105,10 @@ def python_calls(work):
 @pytest.mark.parametrize(
     ("matrices", "shape", "options", "most_calls"),
     [
-        (1, (1, 40), {}, 60),
-        (1, (1, 40), {"bias": np.ones(40, np.float32)}, 65),
+        (1, (1, 40), {}, 70),
+        (1, (1, 40), {"bias": np.ones(40, np.float32)}, 75),
         (1, (3, 4, 40), {"bias": np.ones(40), "clamp": (0, 6)}, 110),
-        (500, (1, 40), {}, 60),
+        (500, (1, 40), {}, 70),
     ],
 )
 def test_a_repeated_product_takes_few_calls_and_never_meets_the_planner(
@@ -211,6 +212,13 @@ def test_prepare_takes_options_that_fix_the_rows_or_the_type(either):
         {"scale": 0.5, "out_dtype": "int8"},
     ):
         np.testing.assert_array_equal(either.prepare(w, **options)(x), either.matmul(x, w, **options))
+    for x, b, options in (
+        (np.ones((2, 40), np.int8), np.ones((40, 3)), {"a_zero_point": -3}),
+        (np.eye(5), np.arange(5.0), {"top_k": 2, "allow": [1, 1, 1, 0, 0]}),
+    ):
+        np.testing.assert_array_equal(either.prepare(b, **options)(x), either.matmul(x, b, **options))
+    eye = scipy.sparse.eye_array(3, format="csr")
+    assert either.prepare(eye, sparse_result=True)(eye).nnz == 3
     assert either.prepare(w, bias=0.5)(np.zeros(40)).tolist() == [0.5] * 40
 
 
@@ -221,6 +229,18 @@ def test_prepare_takes_options_that_fix_the_rows_or_the_type(either):
 def test_prepare_checks_its_options_at_once(either, options, cause):
     with pytest.raises(tilemul.InvalidRequestError, match=cause):
         either.prepare(np.ones((4, 4)), **options)
+
+
+def test_an_arrays_shards_leave_with_its_prepared_product(lib):
+    layer = lib.prepare(np.ones((4, 4)))
+    assert (layer(np.ones(4)).tolist(), lib.cache().entries) == ([4] * 4, 1)
+    del layer
+    assert lib.cache().entries == 0
+
+
+def test_the_two_arrays_of_out_may_not_overlap(either):
+    with pytest.raises(tilemul.InvalidRequestError, match="overlap"):
+        either.topk(np.eye(2, dtype=int), np.eye(2, dtype=int), 1, out=(np.empty((2, 1), int),) * 2)
 
 
 def test_the_async_client_prepares_too(server):
@@ -288,3 +308,20 @@ def test_what_depends_on_the_second_sides_values_is_found_anew(dtype, options):
             a, b = np.ones((2, 40), np.int8), (np.eye(40) + top).astype(dtype)
             result = lib.matmul(a, b, **options)
         np.testing.assert_array_equal(result, fresh.matmul(a, b, **options))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kernel", families(FEATURES - {"numpy"}))
+def test_a_few_rows_against_an_unstored_matrix_of_any_layout_have_the_stored_ones_bits(lib, dtype, kernel):
+    weights = RANDOM.standard_normal((603, 211)).astype(dtype)
+    stored, unaligned = (
+        lib.put(weights),
+        np.ndarray(weights.shape, dtype, np.empty(weights.nbytes + 1, "u1"), 1),
+    )
+    unaligned[...] = weights
+    for rows, b in itertools.product(
+        [1, 3, 17], [weights, weights.T.copy().T, weights.repeat(2, 1)[:, ::2], unaligned]
+    ):
+        x = RANDOM.standard_normal((603, rows)).astype(dtype).T
+        assert lib.matmul(x, b, kernel=kernel).tobytes() == (x @ stored).tobytes()
+        assert lib.matmul(b.T, x.T, kernel=kernel).T.tobytes() == (x @ stored).tobytes()

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sqlite3
@@ -12,12 +13,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, InvalidRequestError
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
 from tilemul_workers._machine.heap import hint_at_reuse
 from tilemul_workers._machine.task_thread import TaskThread
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.disk import full_disk_explained
@@ -98,6 +102,14 @@ class EmbeddedLibrary(Library):
             self._uninterrupted(self._close)
         finally:
             self._writer.close()
+
+    def private_operand(self, data: Array | Csr) -> Operand:
+        """An operand that is cached as a stored one is, for as long as `data` lives. That must not change."""
+        id = f"private:{os.urandom(16).hex()}"
+        weakref.finalize(
+            data, self._writer.submit, functools.partial(self.scheduler.forget, id)
+        ).atexit = False
+        return Operand(data, id)
 
     def close_soon(self) -> None:
         """Closes it on the writer's thread, for a finalizer."""

@@ -16,7 +16,7 @@ from tilemul._http.endpoint import Endpoint, find_endpoint
 from tilemul._sdk import remote_jobs
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.operands import OperandLike
-from tilemul._sdk.prepared import fixed
+from tilemul._sdk.prepared import pinned
 from tilemul._sdk.remote import Remote
 from tilemul._sdk.signatures import with_options
 
@@ -141,7 +141,7 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         layer = tm.prepare(w.T, bias=b, clamp=(0, None))
         y = layer(x)
         """
-        return self._prepared(self._backend, *await fixed(self._backend, b, options))
+        return self._prepared(self._backend, *await pinned(self._backend, b, options))
 
     @with_options
     async def submit(

@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilemul._contract.collections import CollectionRecord, Id, checked_vectors
-from tilemul._contract.content_id import content_id
 from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
@@ -30,7 +29,6 @@ from tilemul._sdk.result_arrays import ARRAYS, can_write_directly, checked_targe
 from tilemul._sdk.result_file import result_file
 from tilemul_workers import (
     EmbeddedLibrary,
-    Operand,
     Product,
     Query,
     StoredRows,
@@ -130,10 +128,9 @@ class InProcess:
         """`multiply` for a right operand and options that never change, so that they are checked once."""
         _, right, given, file_options = arguments.to_multiply(np.empty(0), b, options)
         checked: dict[Any, Any] = {}
-        own = None
-        if not isinstance(right, str):  # with an id, it is cached as a stored matrix is
-            data = convert(self.library.operand(right, file_options).data, given.get("b_dtype"))
-            own = Operand(data, content_id(data))
+        private = None
+        if not isinstance(right, str):
+            private = self.library.private_operand(self.library.operand(right, file_options).data)
 
         def multiply(x: OperandLike, out: Out | None) -> Any:
             if isinstance(x, Stored):  # its `.T` changes the options
@@ -141,7 +138,7 @@ class InProcess:
             library = self.library
             a = library.operand(resolve(x, "a", given.get("a_dtype"))[0], file_options)
             return self._run(
-                library.check(a, own or library.operand(right, file_options), given, checked), out, False
+                library.check(a, private or library.operand(right, file_options), given, checked), out, False
             )
 
         return multiply
@@ -185,8 +182,8 @@ class InProcess:
             with result_file(out, product.outputs) as file:
                 file.write(multiply(product, file.mapped))
                 return file.path
-        targets, epilogue = checked_targets(out, product.outputs), product.epilogue
-        inputs = product.a.matrix, product.b.matrix, epilogue.bias, epilogue.scale
+        targets, a, b = checked_targets(out, product.outputs), product.a, product.b
+        inputs = a.matrix, b.matrix, a.zero_point, b.zero_point, *product.epilogue.channels().values()
         if not can_write_directly(targets.values(), inputs):
             return copy_into(out, as_result(multiply(product, None)))
         multiply(product, {name: np.asarray(target) for name, target in targets.items()})

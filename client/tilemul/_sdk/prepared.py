@@ -1,15 +1,18 @@
 """What `prepare` gives: a product whose right operand and options are fixed."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tilemul._contract.csr import Csr
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import split_file_options
 from tilemul._contract.files import FileBytes
-from tilemul._contract.options import ARRAY_OPTIONS, parse_options, stored_references
+from tilemul._contract.options import ARRAY_OPTIONS, MASK_OPTIONS, parse_options, stored_references
 from tilemul._contract.records import MatrixRecord
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
@@ -17,7 +20,7 @@ from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import OperandLike, Out, Stored
 
 
-async def fixed(backend: Backend, b: OperandLike, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+async def pinned(backend: Backend, b: OperandLike, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The operand and options as they are now, and checked. Arrays are copied, and names become handles."""
     _, content, plain, _ = arguments.to_multiply(np.empty(0), b, given)
     if isinstance(content, FileBytes):
@@ -34,24 +37,31 @@ async def fixed(backend: Backend, b: OperandLike, given: Mapping[str, Any]) -> t
     return b, {name: value for name, value in options.items() if value is not None}
 
 
+def _rows_wanted(b_shape: tuple[int, ...], options: Mapping[str, Any]) -> int:
+    """How many rows the left operand must have, if an option fixes that, and otherwise 1."""
+    if len(b_shape) == 1:  # a selection then runs along the left operand's rows
+        masks = [options[name].shape[-1] for name in MASK_OPTIONS if options[name] is not None]
+    elif options.get("pairs") not in (None, "all"):
+        masks = [b_shape[-2 if options.get("transpose_b") else -1]]
+    else:
+        masks = [] if options["exclude"] is None else [options["exclude"].shape[0]]
+    by_row = ("bias", "scale", "multiplier", "exponent") if options.get("channel_axis") == 0 else ()
+    return max([*masks, *(math.prod(np.shape(options[name])) for name in ("a_zero_point", *by_row))])
+
+
 async def _check(backend: Backend, b: Any, options: Mapping[str, Any]) -> None:
     """Raises unless the options suit a left operand of some type. Its own errors come with each call."""
     if not b.shape:
         raise InvalidRequestError("b is a single number; an operand needs at least one dimension")
-    depth, columns = (
-        (b.shape[0], 1) if len(b.shape) == 1 else b.shape[-2:][:: -1 if options.get("transpose_b") else 1]
-    )
-    by_row = ["a_zero_point", *(ARRAY_OPTIONS[:-2] if options.get("channel_axis") == 0 else ())]
-    rows = max(int(np.prod(np.shape(options[name]))) for name in by_row if name != "b_zero_point")
-    if options["exclude"] is not None:
-        rows = options["exclude"].shape[0]
-    elif options.get("pairs") not in (None, "all"):
-        rows = columns
+    depth = b.shape[-1 if len(b.shape) == 1 or options.get("transpose_b") else -2]
+    shape = (_rows_wanted(b.shape, options), depth)[:: -1 if options.get("transpose_a") else 1]
+    dtypes = [options["a_dtype"]] if options.get("a_dtype") else [b.dtype, "float32", "uint8", "int8"]
+    probes: list[Array | Csr] = [np.broadcast_to(np.zeros((), dtype), shape) for dtype in dtypes]
+    probes.append(Csr(np.empty(0, b.dtype), np.empty(0, np.int32), np.zeros(shape[0] + 1, np.int64), shape))
     errors = []
-    for dtype in [options["a_dtype"]] if options.get("a_dtype") else [b.dtype, "float32", "uint8"]:
-        probe = np.broadcast_to(np.zeros((), dtype), (rows, depth))
+    for probe in probes:
         try:
-            await backend.explain(probe.T if options.get("transpose_a") else probe, b, options)
+            await backend.explain(probe, b, options)
         except InvalidRequestError as error:
             errors.append(error)
         else:

@@ -33,6 +33,8 @@ def checked_targets(out: Any, outputs: Mapping[str, tuple[tuple[int, ...], DType
             )
         if not target.flags.writeable:
             raise InvalidRequestError("out is read-only")
+    if len(targets) == 2 and np.shares_memory(*targets):
+        raise InvalidRequestError("the two arrays of out overlap")
     return dict(zip(outputs, targets, strict=True))
 
 

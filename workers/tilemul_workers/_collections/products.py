@@ -88,7 +88,8 @@ def best(
     for first, rows, policy in snapshot.operands:
         product = validate(queries, rows, options | {"cache_b": policy}, context.max_result_bytes)
         if mask is not None and product.mask is None:  # its own is for a threshold that nothing can pass
-            product.mask = mask.part(slice(0, len(vectors)), slice(first, first + product.b.lines))
+            own = mask.part(slice(0, len(vectors)), slice(first, first + product.b.lines))
+            product = product.with_sides(product.a, product.b, product.shape, product.epilogue, own)
         result: Any = context.scheduler.multiply(
             product, None, lambda _: check_wanted(), context.deadline_seconds
         )

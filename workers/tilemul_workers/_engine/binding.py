@@ -99,8 +99,7 @@ class NativeJob(ABC):
             "tm_shard[]", list(map(_native_shard, tile.wide, self._shards))
         )
         self._set_up(tile)
-        self._saved = ffi.new("tm_job *", job[0])
-        self._bound = self._saved[0]
+        self._bound = ffi.new("tm_job *", job[0])[0]  # a copy, which each run restores
 
     def _set_up(self, tile: Tile) -> None:  # noqa: B027 - not every kind has more to set
         """Fills in what else is the same for every run."""

@@ -99,7 +99,7 @@ class OutputKind(ABC):
         return arrays if arrays["result"].shape == shape else {"result": arrays["result"].reshape(shape)}
 
     def part(self, result: Result, lines: slice, axis: int) -> Result:
-        """One request's rows or columns of a merged result."""
+        """One request's rows or columns of a batch's result."""
         where = (slice(None), lines) if axis else lines
         return {
             name: _csr_rows(whole, lines) if isinstance(whole, Csr) else np.ascontiguousarray(whole[where])

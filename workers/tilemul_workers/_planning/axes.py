@@ -82,8 +82,8 @@ def find_axes(sample: Array, lines: int, queries: Array, *, unit: bool, nearest:
         directions = _usable(sample, unit=True)
         axes = np.linalg.eigh((directions.T @ directions).astype(np.float64))[1].T[::-1]
         turn, rank = axes.T.astype(np.float32), max(1, round(_TYPICAL_K * len(sample) / lines))
-        transposed = sample @ turn
-        for_own, for_queries = (_costs(x @ turn, transposed, rank, nearest=nearest) for x in (own, queries))
+        rotated = sample @ turn
+        for_own, for_queries = (_costs(x @ turn, rotated, rank, nearest=nearest) for x in (own, queries))
         best = int(for_own.argmin())
         if max(for_own[best], for_queries[best]) > _MOST_COST:
             return None

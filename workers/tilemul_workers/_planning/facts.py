@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     sum_bits: int = 0  # no integer sum, whole or partial, needs more bits than this beside its sign
     fits_int32: bool = False  # with its zero points and bias
     refusal: str | None = None  # why no score may be skipped under a bound
+    varies_by_column: bool = False  # a search's scale or bias does
     a_is_listed: bool = False  # of two sparse sides, `a` becomes the posting lists
     work_bits: int = 0  # and they take about 2 to this power multiplications
 
@@ -53,8 +54,13 @@ def _find(product: Product) -> Facts:
     a, b = product.a, product.b
     facts, largest_sum = _integer_facts(product) if product.signature.has_integers else (_PLAIN, 0)
     if not (a.is_sparse and b.is_sparse):
-        refusal = _scan_refusal(product) if product.signature.selects else None
-        return facts._replace(refusal=refusal) if refusal else facts
+        if not product.signature.selects or (
+            product.epilogue.scale is None and product.epilogue.bias is None
+        ):
+            return facts
+        return facts._replace(
+            refusal=_scan_refusal(product), varies_by_column=product.epilogue.varies_by_column
+        )
     is_listed = a_is_listed(product)
     total = int((row_products(b, a) if is_listed else row_products(a, b)).sum())
     refusal = "a is the reused side" if is_listed else pruning_refusal(product, total, largest_sum)

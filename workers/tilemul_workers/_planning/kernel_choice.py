@@ -82,7 +82,7 @@ def _scan_refusal(product: Product, wide: Side[Any], has_room: bool) -> str | No
         ),
         "k is too large a share of the columns": wide.lines < _MIN_SCAN_COLUMNS_PER_K * kept,
         "a GPU's scan takes no scale or bias by column": (
-            product.options.kernel == "cuda" and product.epilogue.varies_by_column
+            product.options.kernel == "cuda" and facts_of(product).varies_by_column
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), facts_of(product).refusal)

@@ -21,7 +21,7 @@ _SPARSE_PAIR_WEIGHT = 10_000
 
 @dataclass(slots=True, eq=False)
 class Product:
-    """Two sides that fit, the steps after their sums, and what to keep of the scores. Nobody changes it."""
+    """Two sides that fit, the steps after their sums, and what to keep of the scores."""
 
     signature: Signature
     options: Options  # without the values, which are in the other fields

@@ -75,8 +75,9 @@ def _as_rows(side: Side[Any]) -> DenseSide:
     if rows.size and not rows.flags.c_contiguous and rows.mT.flags.c_contiguous:  # NumPy transposes slowly
         rows = layouts.pack(rows.mT.reshape(-1, side.lines), (side.depth, side.lines), transpose_inner=True)
     rows = rows.reshape(times * side.lines, side.depth)
-    # The marker keeps its shards apart from those of the same stack taken with the other transposition.
-    return DenseSide(side.name, side.operand, rows, False, side.policy, zero, (-1, side.transposed))
+    # No item has this place, so its shards stay apart from the items', and from the other transposition's.
+    place = -1, side.transposed
+    return DenseSide(side.name, side.operand, rows, False, side.policy, zero, place)
 
 
 def _item(side: Side[Any], batch: tuple[int, ...], number: int) -> Side[Any]:

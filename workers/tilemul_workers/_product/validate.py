@@ -105,13 +105,8 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
     shape = batch + lines[a_ndim == 1 : 1 + (b_ndim > 1)]
     kind: OutputKind = DENSE
     mask, given, options = None, values.given, signature.options
-    if (
-        signature.selects
-        or signature.sparse_sides == 2
-        or options.pairs != "all"
-        or "allow" in given
-        or "exclude" in given
-    ):
+    has_mask = "allow" in given or "exclude" in given or options.pairs != "all"
+    if has_mask or signature.selects or signature.sparse_sides == 2:
         kind, mask = checked_selection(signature, given, shape, is_stack=bool(batch))
         if b_ndim == 1 and signature.selects:  # the result's last axis is then a's rows
             left, right, epilogue = right, left, epilogue.transposed()

@@ -1,6 +1,6 @@
 """Small products against one stored matrix as one product, which takes a single pass over it.
 
-Their inline sides become one taller side. No sum depends on which other lines are there, so no bit changes.
+Their unstored sides become one taller side. No sum depends on which other lines are there, so no bit changes.
 """
 
 from collections.abc import Hashable, Sequence
@@ -18,16 +18,20 @@ from tilemul_workers._planning.cache_policy import is_settled
 from tilemul_workers._product.product import Product
 
 
-def inline_side(product: Product) -> Side[Any]:
+def unstored_side(product: Product) -> Side[Any]:
     """The side that came with the request, beside a stored one."""
     return product.b if product.a.is_reused else product.a
 
 
 def batch_key(product: Product) -> Hashable | None:
-    """Equal for products that differ only in their inline lines, and those lines' masks and zero points."""
-    inline, epilogue, kind = inline_side(product), product.epilogue, product.output_kind
-    stored, axis = (product.b, 0) if inline is product.a else (product.a, 1)
-    if not (stored.is_reused and is_settled(stored)) or inline.is_reused or not isinstance(inline, DenseSide):
+    """Equal for products that differ only in their unstored lines, and those lines' masks and zero points."""
+    unstored, epilogue, kind = unstored_side(product), product.epilogue, product.output_kind
+    stored, axis = (product.b, 0) if unstored is product.a else (product.a, 1)
+    if (
+        not (stored.is_reused and is_settled(stored))
+        or unstored.is_reused
+        or not isinstance(unstored, DenseSide)
+    ):
         return None
     if (
         product.batch
@@ -40,8 +44,8 @@ def batch_key(product: Product) -> Hashable | None:
 
 
 def combine(products: Sequence[Product]) -> Product:
-    """One product with the inline lines of all these, which have the same key."""
-    first, sides = products[0], [inline_side(product) for product in products]
+    """One product with the unstored lines of all these, which have the same key."""
+    first, sides = products[0], [unstored_side(product) for product in products]
     lines, zero_point = np.concatenate([x.matrix.T if x.transposed else x.matrix for x in sides]), None
     if any(side.zero_point is not None for side in sides):
         zero_point = np.concatenate(
@@ -56,8 +60,8 @@ def combine(products: Sequence[Product]) -> Product:
 def split(products: Sequence[Product], combined: Result) -> list[Result]:
     """Each product's own result."""
     first = products[0]
-    axis = int(inline_side(first) is not first.a)
-    edges = accumulate((inline_side(product).lines for product in products), initial=0)
+    axis = int(unstored_side(first) is not first.a)
+    edges = accumulate((unstored_side(product).lines for product in products), initial=0)
     return [
         product.shaped(first.output_kind.part(combined, slice(*own), axis))
         for product, own in zip(products, pairwise(edges), strict=True)

@@ -72,7 +72,10 @@ class Executor:
         run: Run | None = None,
         seconds: float = SMALL_SECONDS,
     ) -> Result | None:
-        """Runs one step by its prepared product, found or made. None if it would take over `seconds`."""
+        """Runs one step by its prepared product, found or made. It prepares nothing that takes over `seconds`.
+
+        None means that `execute` must run it: it is not small, its sparse result is large, or a GPU failed.
+        """
         if product.signature.selects:
             product = with_less_work(product, self._cache.holds)
         key = key_of(product)

@@ -45,7 +45,7 @@ def can_prepare(plan: ExecutionPlan) -> bool:
 
 
 def can_keep(plan: ExecutionPlan) -> bool:
-    """Whether a plan is right for other values too, and is no makeshift."""
+    """Whether a plan is right for other values too, and was not forced by a lack of room in the cache."""
     sides = plan.narrow, plan.wide
     return (
         not plan.streams

@@ -19,11 +19,11 @@ from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import items_in_a_step, step
 from tilemul_workers._running.backend import Backend, Shard
 from tilemul_workers._running.batcher import MOST_ROWS, Batcher, Place
-from tilemul_workers._running.batches import batch_key, combine, inline_side, split
+from tilemul_workers._running.batches import batch_key, combine, split, unstored_side
 from tilemul_workers._running.executor import SMALL_OPERATIONS, Executor
 from tilemul_workers._running.run import Run, Watch, explained
 
-_SMALL_INLINE_BYTES = 16 << 20  # planning may have to read such an operand
+_SMALL_UNSTORED_BYTES = 16 << 20  # planning may have to read such an operand
 _SMALL_LINES = 1 << 22
 _SMALL_SCORES = 1 << 24
 _TINY_OPERATIONS = 500_000  # done sooner than it could be handed to the batcher's thread
@@ -75,12 +75,12 @@ class Scheduler:
         allocate: Allocate = np.empty,
     ) -> Run:
         """As `multiply`, but it never blocks. `allocate` makes room for outputs whose size is not known."""
-        run = Run(product, out, deadline_seconds, allocate)
+        run, small = Run(product, out, deadline_seconds, allocate), self._if_small(product)
         with self._lock:
             self._submitted.add(run)
             if self._closed:
                 run.stop(_stopping())
-        if (small := self._if_small(product)) is None:
+        if small is None:
             self._settle(run, None)
         elif not (small.operations <= self._tiny_operations and self._ran_at_once((small, out, run), run)):
             self.batcher.submit((small, out, run), functools.partial(self._settle, run))
@@ -116,7 +116,7 @@ class Scheduler:
         if a.lines * b.lines > _SMALL_SCORES and not product.output_kind.selects:
             return None
         for side in (a, b):
-            if side.matrix.nbytes > _SMALL_INLINE_BYTES and (side.operand.stored_id is None or side.batch):
+            if side.matrix.nbytes > _SMALL_UNSTORED_BYTES and (side.operand.stored_id is None or side.batch):
                 return None
         if product.options.placement == "workers" or product.operations > self._small_operations:
             return None
@@ -169,7 +169,10 @@ class Scheduler:
     def _settle(self, run: Run, outcome: Result | Exception | None) -> None:
         """Ends a submitted run. Without an outcome, a thread goes on with it."""
         if outcome is None:
-            return start_thread("tilemul-product", functools.partial(self._execute, run))
+            try:
+                return start_thread("tilemul-product", functools.partial(self._execute, run))
+            except RuntimeError:
+                outcome = UnavailableError("no thread can be started; try again later", retry_after=1)
         with self._lock:
             self._submitted.discard(run)
         return run.fail(outcome) if isinstance(outcome, Exception) else run.succeed(outcome)
@@ -186,7 +189,8 @@ class Scheduler:
 def _place_of(call: _Call) -> Place:
     product = call[0]
     return Place(
-        batch_key(product), max(inline_side(product).lines / MOST_ROWS, product.operations / SMALL_OPERATIONS)
+        batch_key(product),
+        max(unstored_side(product).lines / MOST_ROWS, product.operations / SMALL_OPERATIONS),
     )
 
 
