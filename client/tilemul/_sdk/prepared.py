@@ -54,7 +54,8 @@ async def _check(backend: Backend, b: Any, options: Mapping[str, Any]) -> None:
     if not b.shape:
         raise InvalidRequestError("b is a single number; an operand needs at least one dimension")
     depth = b.shape[-1 if len(b.shape) == 1 or options.get("transpose_b") else -2]
-    shape = (_rows_wanted(b.shape, options), depth)[:: -1 if options.get("transpose_a") else 1]
+    rows = _rows_wanted(b.shape, options)
+    shape = (depth, rows) if options.get("transpose_a") else (rows, depth)
     dtypes = [options["a_dtype"]] if options.get("a_dtype") else [b.dtype, "float32", "uint8", "int8"]
     probes: list[Array | Csr] = [np.broadcast_to(np.zeros((), dtype), shape) for dtype in dtypes]
     probes.append(Csr(np.empty(0, b.dtype), np.empty(0, np.int32), np.zeros(shape[0] + 1, np.int64), shape))

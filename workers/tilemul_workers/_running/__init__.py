@@ -1,1 +1,1 @@
-"""From a plan to its result: the scheduler, its batcher, prepared products, and the backends that run tiles."""
+"""From a product to its result: the scheduler, the batcher, prepared products, and the backends."""

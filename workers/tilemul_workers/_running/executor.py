@@ -72,7 +72,7 @@ class Executor:
         run: Run | None = None,
         seconds: float = SMALL_SECONDS,
     ) -> Result | None:
-        """Runs one step by its prepared product, found or made. It prepares nothing that takes over `seconds`.
+        """Runs one step by its prepared product, found or made. A new one may take up to `seconds`.
 
         None means that `execute` must run it: it is not small, its sparse result is large, or a GPU failed.
         """
