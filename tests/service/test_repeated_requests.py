@@ -198,12 +198,11 @@ def test_a_worker_keeps_a_shard_until_it_is_told_to_forget_it(monkeypatch):
     monkeypatch.setattr(actor, "reuse_freed_memory", lambda: None)
     worker, shard = actor.TileWorker(1, 1 << 20), pack_shard(tile.wide[0], WEIGHTS.T)
 
-    def run(x, place, *attached):
-        message = pickle.dumps(((pickle.dumps(tile), [x, None]), (place,)))
-        return pickle.loads(worker.run(message, *attached))[0]["result"].tolist()
+    def run(x, stored):
+        return worker.run((pickle.dumps(tile), [x, None]), [7], stored)[0]["result"].tolist()
 
-    assert run(WEIGHTS, actor.Attached(7), (shard,)) == run(WEIGHTS, 7) == (WEIGHTS @ WEIGHTS).tolist()
-    assert run(-WEIGHTS, 7) == (-WEIGHTS @ WEIGHTS).tolist()
+    assert run(WEIGHTS, (shard,)) == run(WEIGHTS, None) == (WEIGHTS @ WEIGHTS).tolist()
+    assert run(-WEIGHTS, None) == (-WEIGHTS @ WEIGHTS).tolist()
     watched = weakref.ref(shard)
     del shard
     worker.forget([7])

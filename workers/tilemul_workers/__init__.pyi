@@ -33,6 +33,7 @@ from ._machine.cores import usable_cores as usable_cores, usable_memory_bytes as
 from ._machine.heap import reuse_freed_memory as reuse_freed_memory
 from ._machine.huge_pages import HugePages as HugePages
 from ._machine.open_files import raise_open_file_limit as raise_open_file_limit
+from ._machine.task_thread import TaskThread as TaskThread
 from ._operands.operand import Operand as Operand
 from ._operands.parts import take_diagonal as take_diagonal, take_rows as take_rows
 from ._ops.outputs import Result as Result

@@ -1,22 +1,20 @@
 """The worker process's side of a Ray call. The service wraps `TileWorker` in `ray.remote`.
 
-Two things make a short call cheap. Small values travel as pickled bytes, which Ray passes on untouched, at
-less than the price of its own serializer. And resolving an object reference costs about as much as the call
-itself, so a worker keeps its view of a shard when asked to, and later calls name the shard by key.
+A worker keeps its view of a cached shard, and later calls name that shard by key: resolving each of a tile's
+object references would cost about as much as the call itself.
 """
 
 import os
 import pickle
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.shared_memory import require_room
-from tilemul_workers import FEATURES, Engine, HugePages, reuse_freed_memory
+from tilemul_workers import FEATURES, Card, Engine, HugePages, reuse_freed_memory
 
 if TYPE_CHECKING:
     from tilemul_workers import GpuEngine
@@ -25,15 +23,18 @@ Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
 
 
-@dataclass(frozen=True, slots=True)
-class Attached:
-    """A shard that comes as a further argument of the call. With a key, the worker keeps its view."""
-
-    key: int | None = None
+Cargo = tuple[bytes, list[Array | None]]
+"""A pickled tile and its buffers, with None for each that is a shard."""
 
 
-Place = Attached | int
-"""A number is the key of a shard that an earlier call left here."""
+class Description(NamedTuple):
+    """What a worker says of itself once it is ready. Only a GPU's worker has the last three."""
+
+    pid: int
+    features: frozenset[str]
+    card: Card | None = None
+    cache_bytes: int = 0
+    flight_bytes: int = 0
 
 
 class TileWorker:
@@ -44,38 +45,34 @@ class TileWorker:
         self._engine: Engine | GpuEngine = Engine(threads)
         self._inline_bytes = inline_bytes
         self._pages = HugePages()
-        self._kept: dict[int, Array] = {}
+        self._kept: dict[int | None, Array] = {}
 
-    def describe(self) -> tuple[int, frozenset[str]]:
-        return os.getpid(), FEATURES
+    def describe(self) -> Description:
+        return Description(os.getpid(), FEATURES)
 
-    def run(self, message: bytes, *attached: Any) -> bytes | tuple[dict[str, Array], float, float]:
-        """The tile's arrays, and when it started and stopped: pickled if they are small.
+    def run(
+        self, cargo: Cargo, keys: Sequence[int | None], *shards: Stored | None
+    ) -> tuple[dict[str, Array], float, float]:
+        """Runs a tile. Returns its arrays, and when it started and stopped.
 
-        The message holds the cargo, and where to find each shard. Cargo too large for it is attached first.
+        A shard that has a key is kept under it, and is None in later calls.
         """
-        start, arrivals = time.time(), iter(attached)
-        cargo, places = pickle.loads(message)
-        pickled_tile, loose = cargo or next(arrivals)
-        shards = iter(places)
-        buffers = [self._shard(next(shards), arrivals) if array is None else array for array in loose]
+        start, (pickled_tile, loose), views = time.time(), cargo, map(self._view, keys, shards)
+        buffers = [next(views) if array is None else array for array in loose]
         arrays = self._engine.run(pickle.loads(pickled_tile), buffers)
-        reply = arrays, start, time.time()
         nbytes = sum(array.nbytes for array in arrays.values())
         if nbytes > self._inline_bytes // 2:  # with its wrapping, it may well go through the store
             require_room(nbytes)
-        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL) if nbytes < self._inline_bytes else reply
+        return arrays, start, time.time()
 
-    def _shard(self, place: Place, arrivals: Iterator[Stored]) -> Array:
-        if isinstance(place, int):
-            return self._kept[place]
-        view = self._pages.view(next(arrivals)[0])
-        if place.key is not None:
-            self._kept[place.key] = view
+    def _view(self, key: int | None, shard: Stored | None) -> Array:
+        view = self._kept[key] if shard is None else self._pages.view(shard[0])
+        if key is not None:
+            self._kept[key] = view
         return view
 
     def store(self, array: Array) -> tuple[None, Stored]:
-        """A receipt, and a copy that stays in this node's store and outlives this process.
+        """Returns a receipt, and a copy that stays in this node's store and outlives this process.
 
         Only a call's result can belong to the caller. Ray would send a small one back, hence the padding.
         """

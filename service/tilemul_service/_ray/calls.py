@@ -11,8 +11,6 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import UnavailableError
-from tilemul_service._ray.actor import Attached, Place
-from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.shared_memory import SharedMemoryFullError
 from tilemul_workers import Shard, ShardLost, Tile, TileDone, WorkerLost
 
@@ -23,7 +21,6 @@ Result = TypeVar("Result")
 # Generous on purpose: estimates are rough, machines are shared, and a false alarm costs a worker.
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
-_WRAPPING_BYTES = 64 << 10  # more than a message adds to its cargo
 
 
 @dataclass(eq=False)
@@ -35,7 +32,8 @@ class Worker:
     actor: Any
     pid: int
     threads: int
-    features: frozenset[str]
+    kernels: list[str]
+    device: str
     calls: "list[Call[Any]]" = field(default_factory=list)
     """In flight, oldest first. A worker runs them in this order."""
     since: float = 0
@@ -60,19 +58,15 @@ class Call(Generic[Result]):
         """What it carries. Large cargo is put in the store before the call is queued, so no send waits."""
         self.cargo_bytes = 0
 
-    @property
-    def has_large_cargo(self) -> bool:
-        return self.cargo_bytes > INLINE_BYTES - _WRAPPING_BYTES
-
     def send(self, worker: Worker) -> Any:
-        """Start the call, and give the reference of its reply."""
+        """Starts the call, and returns the reference of its reply."""
         raise NotImplementedError
 
     def result(self, worker: Worker, reply: Any) -> Result:
         raise NotImplementedError
 
     def failure(self, error: BaseException) -> BaseException:
-        """Ray's errors in our terms. The engine's own come through as they are."""
+        """Translates Ray's errors into ours. The engine's own come through as they are."""
         cause: BaseException = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, ObjectLostError):
             for shard in self.shards:
@@ -120,34 +114,21 @@ class RunTile(Call[TileDone]):
         )
         self.seconds = tile.expected_seconds * _SLOWDOWN_ALLOWED + moving_bytes / _SLOWEST_BYTES_PER_SECOND
         self._lend = lend
-        self._keys: list[int] = []
 
     def send(self, worker: Worker) -> Any:
-        cargo, attached = (None, [self.cargo]) if self.has_large_cargo else (self.cargo, [])
-        places: list[Place] = []
-        self._keys = []
-        for shard in self.shards:
-            if shard.key in worker.kept:
-                places.append(shard.key)
-                continue
-            # A kept view delays the freeing of its shard. One of another node's shard would also pin a
-            # replica that no budget counts.
-            keep = shard.cached and shard.node_id == worker.node_id
-            places.append(Attached(shard.key if keep else None))
-            attached.append(shard.reference)
-            self._keys += [shard.key] * keep
-        return worker.actor.run.remote(
-            pickle.dumps((cargo, tuple(places)), pickle.HIGHEST_PROTOCOL), *attached
-        )
+        self._keys = [shard.key if self._is_kept(shard, worker) else None for shard in self.shards]
+        references = [None if shard.key in worker.kept else shard.reference for shard in self.shards]
+        return worker.actor.run.remote(self.cargo, self._keys, *references)
+
+    def _is_kept(self, shard: Shard, worker: Worker) -> bool:
+        # A kept view delays the freeing of its shard. One of another node's shard would also pin a
+        # replica that no budget counts.
+        return shard.key in worker.kept or (shard.cached and shard.node_id == self.node_id)
 
     def result(self, worker: Worker, reply: Any) -> TileDone:
-        worker.kept.update(self._keys)
-        if isinstance(reply, bytes):
-            arrays, start, stop = pickle.loads(reply)
-        else:
-            stored, start, stop = reply
-            arrays = {name: self._lend(array) for name, array in stored.items()}
-        return TileDone(arrays, worker.name, start, stop)
+        worker.kept.update(key for key in self._keys if key is not None)
+        arrays, start, stop = reply
+        return TileDone({name: self._lend(array) for name, array in arrays.items()}, worker.name, start, stop)
 
 
 class StoreArray(Call[Shard]):

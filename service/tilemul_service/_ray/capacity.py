@@ -21,6 +21,9 @@ from tilemul_workers import usable_cores, usable_memory_bytes
 if TYPE_CHECKING:  # The keeper imports this module too, and starts sooner without Pydantic.
     from tilemul_service._settings import NodeSettings
 
+GPU_MARK = "/"
+"""The id of a GPU's node is that of its machine's node, this mark, and its worker's name."""
+
 _MIB = 1 << 20
 _PROMISED_SHARE = 0.68
 _DEFAULT_SHARE_OF_MEMORY = 0.4
@@ -52,6 +55,9 @@ class Capacity:
         return {_label(name): str(value) for name, value in asdict(self).items() if value is not None}
 
 
+_REQUIRED = {field.name for field in fields(Capacity) if field.default is MISSING}
+
+
 def of_this_machine(settings: "NodeSettings") -> Capacity:
     memory_bytes, shared_bytes = usable_memory_bytes(), _shared_memory_bytes()
     # With next to no shared memory, as in a default container, Ray maps a file instead and warns.
@@ -76,17 +82,17 @@ def of_this_machine(settings: "NodeSettings") -> Capacity:
 
 def is_tilemul_node(labels: Mapping[str, str]) -> bool:
     """True if Tilemul started the node with these labels, rather than `ray start`."""
-    return all(_label(field.name) in labels for field in fields(Capacity) if field.default is MISSING)
+    return all(_label(name) in labels for name in _REQUIRED)
 
 
 def of_ray_node(labels: Mapping[str, str], resources: Mapping[str, float]) -> Capacity | None:
-    """What a node advertises, else the defaults for what Ray gives it. None if it offers no worker."""
+    """Reads a node's capacity from its labels, or else from its resources. None if it offers no worker."""
     told = {
         field.name: int(value)
         for field in fields(Capacity)
         if (value := labels.get(_label(field.name), "")).isdecimal()
     }
-    if all(field.name in told for field in fields(Capacity) if field.default is MISSING):
+    if told.keys() >= _REQUIRED:
         return Capacity(**told)
     cores = int(resources.get("CPU", 0))
     if cores == 0 or told.get("workers") == 0:

@@ -18,7 +18,7 @@ from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeProcess
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
 from tilemul_service._settings import Settings
-from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, families, view_of
+from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call
@@ -35,6 +35,7 @@ _WATCH_SECONDS = 0.5
 _CENSUS_OVERDUE_SECONDS = 30
 _RAYLET_OVERDUE_SECONDS = 2.5
 _CHECK_SECONDS = 0.05
+_WRAPPING_BYTES = 64 << 10  # more than a call adds to its cargo
 # Our raylet fetches other nodes' results into the store without asking, and would die of a full /dev/shm.
 _REMOTE_RESULT_BYTES = 32 << 20
 
@@ -63,12 +64,12 @@ class Cluster:
         environment.enter(place)
         node = NodeProcess(place, offer)
         try:
-            from tilemul_service._ray import driver
+            from tilemul_service._ray import internals
             from tilemul_service._ray.roster import Roster
             from tilemul_service._ray.store import LocalStore
 
             meanwhile()
-            node_id = driver.connect(node.wait_until_up(), node.folder)
+            node_id = internals.connect(node.wait_until_up(), node.folder)
             cluster = cls(node, LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
         except BaseException:
             node.stop()
@@ -81,13 +82,13 @@ class Cluster:
         return cluster
 
     def close(self) -> None:
-        from tilemul_service._ray import driver
+        from tilemul_service._ray import internals
 
         if self._closed.is_set():
             return
         self._closed.set()
         self._roster.close()
-        driver.disconnect()
+        internals.disconnect()
         self._node.stop()
 
     def nodes(self) -> tuple[Node, ...]:
@@ -95,31 +96,28 @@ class Cluster:
         return self._roster.nodes
 
     def info(self) -> ClusterInfo:
-        return ClusterInfo(
-            workers=[
-                WorkerInfo(
-                    name=worker.name,
-                    node=worker.node_id,
-                    pid=worker.pid,
-                    threads=worker.threads,
-                    kernels=families(worker.features),
-                )
-                for worker in self._roster.workers
-                if not worker.loss
-            ]
-            + self._roster.gpus.workers(),
-            unused_gpus=self._roster.gpus.refusals(),
-        )
+        workers = [
+            WorkerInfo(
+                name=worker.name,
+                node=worker.node_id.partition(capacity.GPU_MARK)[0],
+                pid=worker.pid,
+                threads=worker.threads,
+                kernels=worker.kernels,
+                device=worker.device,
+            )
+            for worker in self._roster.workers
+            if not worker.loss
+        ]
+        return ClusterInfo(workers=workers, unused_gpus=self._roster.refusals)
 
     def trouble(self) -> str | None:
-        """Why no product could run now."""
-        has_workers = any(not worker.loss for worker in self._roster.workers)
+        """Says why no product could run now, or returns None."""
+        has_workers = any(worker.device == "cpu" and not worker.loss for worker in self._roster.workers)
         return self._failure or self._stall or (None if has_workers else "no worker is running")
 
     def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
         """Copy the array into that node's store, and wait until it is there, or until `check` raises."""
         from tilemul_service._ray.calls import KeepOnGpu, StoreArray, refusal
-        from tilemul_service._ray.gpu_roster import GPU_MARK
 
         def check_all() -> None:
             if self._closed.is_set() or self._failure:
@@ -130,7 +128,7 @@ class Cluster:
         track = self._roster.dispatcher.track
         if node_id == self._roster.local_id:
             future = self._store.hold(array)
-        elif GPU_MARK in node_id:  # tracked at once, so that the card frees it even if this wait is cut short
+        elif capacity.GPU_MARK in node_id:  # tracked now, so the card frees it even if this wait is cut short
             future = self._queue(KeepOnGpu(array, track(Shard(node_id, array.nbytes, None))))
         else:
             future = self._queue(StoreArray(array, node_id))
@@ -146,11 +144,7 @@ class Cluster:
     def submit(
         self, tile: Tile, buffers: Sequence[Shard | Array], node_id: str, owner: object, target: Array | None
     ) -> Future[TileDone]:
-        """Queue a tile for the first free worker on this node. Owners take turns.
-
-        The future fails with `WorkerLost` or `ShardLost`, for the caller to retry, or with what the engine
-        raised. Its done-callbacks run on Ray's own thread: they must be brief, and must not call `hold`.
-        """
+        """Queues a tile as `Backend` says. Its callbacks run on Ray's thread, and must not call `hold`."""
         from tilemul_service._ray.calls import RunTile
 
         buffers = [view_of(x) if isinstance(x, Shard) and x.reference is None else x for x in buffers]
@@ -174,7 +168,7 @@ class Cluster:
             else:
                 self._roster.dispatcher.submit(call)
 
-        if call.has_large_cargo:
+        if call.cargo_bytes > environment.INLINE_BYTES - _WRAPPING_BYTES:
             self._store.put(call.cargo, call.cargo_bytes).add_done_callback(hand_over)
         else:
             hand_over(None)
@@ -185,7 +179,7 @@ class Cluster:
             if reason := self._failure or self._roster.start_failure:
                 raise StartError(f"the workers did not start: {reason}")
             time.sleep(0.01)
-        while self._roster.gpus.settled(self._roster.local_id) < gpus and not self._failure:
+        while self._roster.settled_local_gpus < gpus and not self._failure:
             time.sleep(0.01)
 
     def _probe_raylet(self) -> None:

@@ -6,8 +6,11 @@ They take most of the start-up time and some 250 MiB, wake up all day, and one o
 metadata addresses. Ray has no public way to leave them out.
 """
 
+import atexit
 import logging
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -30,6 +33,7 @@ _log = logging.getLogger(__name__)
 # The raylet insists on running a command for each agent, and ties it to its own life by a pipe.
 _NO_AGENT = '/bin/sh -c "read line"'
 _UNUSED_PORT = -1
+_DISCONNECT_SECONDS = 3
 
 
 class _BareNode(Node):
@@ -89,13 +93,30 @@ class _JobWithoutPaths(JobConfig):
         return super()._serialize()
 
 
-def init(address: str, folder: Path) -> None:
-    """Calls `ray.init` through the node in `folder`, and keeps our standard output and exception hook."""
+def connect(address: str, folder: Path) -> str:
+    """Connects through the node in `folder`, and returns its id. Ray may not take the process over."""
     sys.excepthook = worker.normal_excepthook
     # Ray prints its notices of dead workers and nodes on standard output, in colour, whatever it is told.
     worker.print_to_stdstream = _log_notice  # type: ignore[assignment]
-    job = _JobWithoutPaths()
-    ray.init(address, job_config=job, _temp_dir=str(folder), log_to_driver=False, logging_level=logging.ERROR)
+    job, on_terminate = _JobWithoutPaths(), signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(
+            address, job_config=job, _temp_dir=str(folder), log_to_driver=False, logging_level=logging.ERROR
+        )
+    except (ConnectionError, RuntimeError) as error:
+        raise StartError(f"could not connect to Ray at {address}: {error}") from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+    return ray.get_runtime_context().get_node_id()
+
+
+def disconnect() -> None:
+    """Leaves Ray. With a dead or hung head that takes minutes, so it gets a thread that we can abandon."""
+    atexit.unregister(ray.shutdown)
+    goodbye = threading.Thread(target=ray.shutdown, name="tilemul-disconnect", daemon=True)
+    goodbye.start()
+    goodbye.join(_DISCONNECT_SECONDS)
 
 
 def _log_notice(notice: dict[str, Any], **_: Any) -> None:
@@ -103,7 +124,7 @@ def _log_notice(notice: dict[str, Any], **_: Any) -> None:
 
 
 def start_node(place: Place, capacity: Capacity, folder: str) -> tuple[str, dict[int, str]]:
-    """The head's address, and the names of the processes that the node cannot live without, by their ids."""
+    """Starts a node. Returns the head's address, and the names of its vital processes by their ids."""
     is_head = place.head_address is None
     parameters = RayParams(
         gcs_address=place.head_address,

@@ -50,7 +50,7 @@ class NodeProcess:
         )
 
     def wait_until_up(self) -> str:
-        """The address of the cluster's head."""
+        """Waits for the node to start, and returns the address of the cluster's head."""
         assert self._keeper.stdout
         if not select.select([self._keeper.stdout], [], [], _START_SECONDS)[0]:
             raise NodeFailedError(f"Ray did not start within {_START_SECONDS} s")
@@ -66,7 +66,7 @@ class NodeProcess:
         return self._keeper.poll() is None
 
     def wait_until_down(self) -> str:
-        """Why the node ended."""
+        """Waits for the node to end, and returns why it did."""
         assert self._keeper.stdout
         report: dict[str, str] = json.loads(self._keeper.stdout.read() or "{}")
         return report.get("ended", "the process that Ray ran under has ended")

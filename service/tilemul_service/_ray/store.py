@@ -6,8 +6,6 @@ its turn, which would stop the whole process. So one thread does all the writing
 wait on futures.
 """
 
-import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -19,21 +17,20 @@ from ray.exceptions import RayError
 from tilemul._contract.dtypes import Array
 from tilemul_service._ray.environment import INLINE_BYTES
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
-from tilemul_workers import HugePages, Shard, WorkerLost
+from tilemul_workers import HugePages, Shard, TaskThread, WorkerLost
 
 _Result = TypeVar("_Result")
-_Chores = queue.SimpleQueue[Callable[[], object]]  # This kind of queue is safe in a finalizer.
 
 
 class _Loan:
-    """What NumPy makes an array of. When the last view goes, the store's thread frees the original."""
+    """An array interface to a stored array. When its last view goes, the store's thread frees that."""
 
-    def __init__(self, array: Array, chores: _Chores) -> None:
+    def __init__(self, array: Array, chores: TaskThread) -> None:
         self.__array_interface__ = array.__array_interface__
         self._original, self._chores = [array], chores
 
     def __del__(self) -> None:
-        self._chores.put(self._original.clear)
+        self._chores.submit(self._original.clear)
 
 
 class LocalStore:
@@ -41,16 +38,15 @@ class LocalStore:
 
     def __init__(self, node_id: str) -> None:
         self._node_id, self._pages = node_id, HugePages()
-        self._chores: _Chores = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="tilemul-store", daemon=True).start()
+        self._chores = TaskThread("tilemul-store")
         self.hold(np.zeros(INLINE_BYTES, np.uint8))  # which shows `_pages` where the store is mapped
 
     def put(self, value: object, nbytes: int) -> Future[Any]:
-        """Ray's reference to a copy of the value, which takes about `nbytes`."""
+        """Stores a copy of a value of about `nbytes`. The future gives Ray's reference."""
         return self._write(lambda: ray.put(value), nbytes)
 
     def hold(self, array: Array) -> Future[Shard]:
-        """A copy of the array, as a shard that this process can read too."""
+        """Stores a copy of the array, as a shard that this process can read too."""
 
         def write() -> Shard:
             if not self._pages.expect(array.nbytes):
@@ -79,9 +75,5 @@ class LocalStore:
             except Exception as error:
                 future.set_exception(error.with_traceback(None))  # whose frames would keep the value alive
 
-        self._chores.put(chore)
+        self._chores.submit(chore)
         return future
-
-    def _run(self) -> None:
-        while True:
-            self._chores.get()()
