@@ -65,7 +65,7 @@ def test_bfloat16_travels_as_safetensors_and_is_read_from_npy():
 
 def test_contiguous_data_is_copied_in_neither_direction():
     array = counting((3, 4), "float32")
-    for body in (npy.encode(array), npy.encode(array.T, keep_order=True), tensors.encode({"result": array})):
+    for body in (npy.encode(array), tensors.encode({"result": array})):
         assert np.shares_memory(np.asarray(list(body)[-1]), array)
         buffer = bytearray(bytes(body))
         assert len(buffer) == body.nbytes

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tests.gpu.products import assert_same_bits, normal, pieces_of
+from tests.workers.unpacking import unpack_shard
 from tilemul_workers._cuda.driver import Driver
 from tilemul_workers._cuda.workspace import Workspace
-from tilemul_workers._engine.forms import ShardLayout, pack_shard, unpack_shard
+from tilemul_workers._engine.forms import ShardLayout, pack_shard
 
 
 @pytest.mark.parametrize("form", ["gpu_rows", "gpu_fragments", "gpu_scan"])

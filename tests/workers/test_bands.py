@@ -5,9 +5,10 @@ import pytest
 import scipy.sparse
 
 from tests.workers.tiles import bits, kernels, name_of, run
-from tilemul_workers._engine.bands import band_lines, pieces
+from tests.workers.unpacking import pieces, unpack_shard
+from tilemul_workers._engine.bands import band_lines
 from tilemul_workers._engine.engine import Engine
-from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, unpack_shard
+from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._ops.epilogue import Epilogue
 

@@ -6,9 +6,10 @@ import scipy.sparse
 
 from tests.sparse_pairs import exact_scores, inverse_norms, skewed
 from tests.workers.tiles import bits, kernels, name_of
+from tests.workers.unpacking import unpack_shard
 from tilemul._contract.csr import Csr
 from tilemul_workers._engine.engine import Engine
-from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, unpack_shard
+from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard
 from tilemul_workers._engine.tile import Tile, TileTooFull
 from tilemul_workers._ops.epilogue import Epilogue, SumOverflowError
 from tilemul_workers._ops.mask import Mask

@@ -40,8 +40,7 @@ def _typed(a: Operand, b: Operand, given: Mapping[str, Any]) -> tuple[Operand, O
     from tilemul_workers._files.conversion import typed_operands  # few products need the readers
 
     types = parse_options({name: given.get(name) for name in ("a_dtype", "b_dtype")})
-    left, right = typed_operands(a, b, types.a_dtype, types.b_dtype)
-    return a if a.typed else Operand(left), b if b.typed else Operand(right)
+    return typed_operands(a, b, types.a_dtype, types.b_dtype)
 
 
 class Library:

@@ -13,7 +13,7 @@ from tilemul._contract.reports import size_text
 from tilemul_service._cli.collection_loading import DTYPE, METRIC, dense_matrix, load
 from tilemul_service._cli.connection import Connection, connected
 from tilemul_service._cli.flags import file_flags
-from tilemul_service._cli.terminal import print_json, print_lines, print_table
+from tilemul_service._cli.terminal import print_json, print_lines, print_records, print_table
 
 _EXAMPLES = """\b
 Examples:
@@ -33,11 +33,10 @@ def collections() -> None:
 
 
 def _print_collections(found: CollectionInfo | list[CollectionInfo], as_json: bool) -> None:
-    if as_json:
-        return print_json(found)
-    records = found if isinstance(found, list) else [found]
-    rows = ((c.name, c.rows, c.dim, c.metric, c.dtype, size_text(c.bytes), c.segments) for c in records)
-    return print_table(("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS"), rows)
+    def row(c: CollectionInfo) -> tuple[object, ...]:
+        return c.name, c.rows, c.dim, c.metric, c.dtype, size_text(c.bytes), c.segments
+
+    print_records(found, ("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS"), row, as_json)
 
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections ls --json")
@@ -98,7 +97,7 @@ def search(
 
 
 def _readings(id: str) -> list[Id]:
-    """An argument has no type: it is a string id, or else an integer one."""
+    """The ids that an argument may stand for: a string, or else an integer."""
     is_whole = id.removeprefix("-").isdecimal() and len(id) < 21 and -(2**63) <= int(id) < 2**63
     return [id, int(id)] if is_whole else [id]
 

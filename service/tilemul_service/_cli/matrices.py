@@ -1,18 +1,18 @@
 """`tilemul put`, `ls`, `rm` and `prune`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tilemul import Client, Matrix, Pruned
+from tilemul import Client, Pruned
 from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.file_options import parse_file_options
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
-from tilemul_service._cli.terminal import print_json, print_lines, print_table
+from tilemul_service._cli.terminal import print_json, print_lines, print_records
 
 _PUT_EXAMPLES = """\b
 Examples:
@@ -23,19 +23,11 @@ Examples:
 """
 
 
-def print_matrix(matrix: Matrix, as_json: bool) -> None:
-    if as_json:
-        print_json(matrix._record)
-    else:
-        _print_matrices([matrix])
+def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> None:
+    def row(m: MatrixRecord) -> tuple[object, ...]:
+        return m.name or "-", shape_text(m.shape), "sparse " * m.sparse + m.dtype, size_text(m.nbytes), m.id
 
-
-def _print_matrices(matrices: Sequence[Matrix]) -> None:
-    rows = (
-        (m.name or "-", shape_text(m.shape), "sparse " * m.sparse + m.dtype.name, size_text(m.nbytes), m.id)
-        for m in matrices
-    )
-    print_table(("NAME", "SHAPE", "TYPE", "SIZE", "ID"), rows)
+    print_records(found, ("NAME", "SHAPE", "TYPE", "SIZE", "ID"), row, as_json)
 
 
 @click.command(params=file_flags(), epilog=_PUT_EXAMPLES)
@@ -60,18 +52,14 @@ def put(
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
     options = parse_file_options(**flags).given()
     with connection.open() as tm:
-        print_matrix(tm.put(file, name, dtype=checked_dtype, progress=progress, **options), as_json)
+        print_matrices(tm.put(file, name, dtype=checked_dtype, progress=progress, **options)._record, as_json)
 
 
 @click.command(epilog="\b\nExample:\n  tilemul ls --json")
 @connected
 def ls(connection: Connection, as_json: bool) -> None:
     """List the stored matrices."""
-    matrices = connection.ask(Client.matrices) or []
-    if as_json:
-        print_json([matrix._record for matrix in matrices])
-    else:
-        _print_matrices(matrices)
+    print_matrices([matrix._record for matrix in connection.ask(Client.matrices) or []], as_json)
 
 
 @click.command(epilog="\b\nExample:\n  tilemul rm weights graph")

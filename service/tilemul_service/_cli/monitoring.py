@@ -1,18 +1,18 @@
 """`tilemul jobs` and `tilemul status`."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from tilemul import Client, Job
+from tilemul import Client
 from tilemul._contract.records import JobRecord
 from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.results import check_output, deliver, output_flag
-from tilemul_service._cli.terminal import print_json, print_lines, print_table
+from tilemul_service._cli.terminal import print_json, print_lines, print_records, print_table
 
+_HEADS = ("ID", "STATE", "DONE", "CREATED", "PRODUCT", "RESULT")
 _JOBS_EXAMPLES = """\b
 Examples:
   tilemul jobs
@@ -50,50 +50,26 @@ def jobs(
     if job_id is None:
         if cancel or trace or output:
             raise click.UsageError("--cancel, --trace and --output need a job's ID")
-        _list_jobs(connection, as_json)
+        print_records([job._record for job in connection.ask(Client.jobs) or []], _HEADS, _row, as_json)
         return
     if cancel and output:
         raise click.UsageError("give --cancel or --output, not both")
     with connection.open() as tm:
         job = tm.job(job_id).cancel() if cancel else tm.job(job_id)
         if output:
-            check_output(
-                output,
-                several=len(job._record.outputs) > 1,
-                sparse=job._record.is_sparse,
-            )
+            check_output(output, several=len(job._record.outputs) > 1, sparse=job._record.is_sparse)
             deliver(lambda out: job.result(out=out, progress=progress), output, as_json)
-        elif as_json:
-            print_json(job._record)
         else:
-            _print_jobs([job])
+            print_records(job._record, _HEADS, _row, as_json)
         if trace:
             trace.write_text(json.dumps(job.trace()))
 
 
-def _list_jobs(connection: Connection, as_json: bool) -> None:
-    found = connection.ask(Client.jobs) or []
-    if as_json:
-        print_json([job._record for job in found])
-    else:
-        _print_jobs(found)
-
-
-def _print_jobs(found: Sequence[Job]) -> None:
-    def row(job: Job) -> tuple[object, ...]:
-        first = next(iter(job._record.outputs.values()))
-        result = job.error or f"{shape_text(first.shape)} {first.dtype}"
-        created = job._record.created.astimezone()
-        return (
-            job.id,
-            job.state,
-            f"{job.progress:.0%}",
-            f"{created:%Y-%m-%d %H:%M:%S}",
-            _product_text(job._record),
-            result,
-        )
-
-    print_table(("ID", "STATE", "DONE", "CREATED", "PRODUCT", "RESULT"), map(row, found))
+def _row(job: JobRecord) -> tuple[object, ...]:
+    first = next(iter(job.outputs.values()))
+    result = job.error.detail if job.error else f"{shape_text(first.shape)} {first.dtype}"
+    created = f"{job.created.astimezone():%Y-%m-%d %H:%M:%S}"
+    return job.id, job.state, f"{job.progress:.0%}", created, _product_text(job), result
 
 
 def _product_text(job: JobRecord) -> str:

@@ -18,7 +18,7 @@ from tilemul._contract.reports import shape_text
 from tilemul._contract.sparse import canonical, is_sparse
 from tilemul._contract.wire.json_writer import json_pieces
 from tilemul._contract.wire.messages import decode_reply
-from tilemul_service._cli.matrices import print_matrix
+from tilemul_service._cli.matrices import print_matrices
 from tilemul_service._cli.terminal import print_json, print_lines
 
 # The server sends these as they are to be kept, so they go to the disk without passing through memory.
@@ -48,7 +48,7 @@ def deliver(fetch: Callable[[Path | None], Any], output: Path | None, as_json: b
     """Write or print what `fetch` gives. Its argument is the SDK's `out`."""
     result = _fetched(fetch, output)
     if isinstance(result, Matrix):
-        print_matrix(result, as_json)
+        print_matrices(result._record, as_json)
     elif isinstance(result, Path):
         _print_written(result, decode_reply(map_file(result).data.data), as_json)
     elif output is None:

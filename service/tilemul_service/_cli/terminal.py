@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 import click
 
@@ -33,3 +33,13 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_records(
+    found: Any, heads: Sequence[str], row: Callable[[Any], Sequence[object]], as_json: bool
+) -> None:
+    """Prints one record or a list of them: as JSON, or as a table with a `row` for each."""
+    if as_json:
+        print_json(found)
+    else:
+        print_table(heads, map(row, found if isinstance(found, list) else [found]))

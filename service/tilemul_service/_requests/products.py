@@ -15,7 +15,6 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
 from tilemul._contract.options import Options, stored_references, with_values
@@ -68,7 +67,13 @@ class Products:
                 if isinstance(given, str):
                     held[side] = hold(given)
             stored = {name: each.warm() or await asyncio.to_thread(each.load) for name, each in held.items()}
-            a, b = await _operands(asked, stored, self.disk)
+            a = stored["a"] if isinstance(asked.a, str) else asked.a
+            b = stored["b"] if isinstance(asked.b, str) else asked.b
+            types = options.a_dtype, options.b_dtype
+            if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
+                a, b = typed_operands(a, b, *types)
+            else:
+                a, b = await asyncio.to_thread(typed_operands, a, b, *types, DiskScratch(self.disk))
             if references:
                 options = await asyncio.to_thread(
                     with_values, options, {name: stored[name].data for name in references}
@@ -85,18 +90,6 @@ class Products:
         self.stopped = True
         for accepted in list(self.started):
             accepted.cancel()
-
-
-async def _operands(asked: ProductRequest, stored: dict[str, Operand], disk: Disk) -> tuple[Operand, Operand]:
-    a = Operand(stored["a"].data) if isinstance(asked.a, str) else asked.a
-    b = Operand(stored["b"].data) if isinstance(asked.b, str) else asked.b
-    types = asked.options.a_dtype, asked.options.b_dtype
-    typed: tuple[Array | Csr, Array | Csr]
-    if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
-        typed = typed_operands(a, b, *types)
-    else:
-        typed = await asyncio.to_thread(typed_operands, a, b, *types, DiskScratch(disk))
-    return stored.get("a") or Operand(typed[0]), stored.get("b") or Operand(typed[1])
 
 
 def stopping_error() -> UnavailableError:

@@ -81,13 +81,13 @@ def test_limits():
 def test_untyped_numbers_take_their_type_from_the_other_side(other):
     matrix = Operand(np.ones((2, 2), DTYPES[other]))
     for numbers in (read("[[1, 2]]"), read("1.0,2.0")):
-        assert typed_operands(numbers, matrix, "int8", other)[0].dtype == np.int8
+        assert typed_operands(numbers, matrix, "int8", other)[0].data.dtype == np.int8
         if other in ("bool", "int8", "uint8"):
             with pytest.raises(InvalidRequestError, match="set b_dtype"):
                 typed_operands(matrix, numbers, None, None)
         else:
             expected = "float32" if other in ("float32", "float16", "bfloat16") else "float64"
-            assert [side.dtype.name for side in typed_operands(matrix, numbers, None, None)] == [
+            assert [side.data.dtype.name for side in typed_operands(matrix, numbers, None, None)] == [
                 other,
                 expected,
             ]
@@ -95,8 +95,8 @@ def test_untyped_numbers_take_their_type_from_the_other_side(other):
 
 def test_two_untyped_sides_and_an_option_that_contradicts_a_file():
     numbers = read("[[1]]")
-    assert [side.dtype for side in typed_operands(numbers, numbers, None, None)] == [np.float64] * 2
-    assert [side.dtype for side in typed_operands(numbers, numbers, "float16", None)] == [
+    assert [side.data.dtype for side in typed_operands(numbers, numbers, None, None)] == [np.float64] * 2
+    assert [side.data.dtype for side in typed_operands(numbers, numbers, "float16", None)] == [
         np.float16,
         np.float32,
     ]

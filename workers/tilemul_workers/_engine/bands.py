@@ -4,8 +4,7 @@ A shard begins with the offset of each band. Each has the room that it would nee
 packed side by side, and one that needs less leaves the rest unread.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,23 +19,13 @@ if TYPE_CHECKING:
 MOST_VECTORS = 8
 
 _STRIP_LINES, _PIECE_REACH = 1024, 65_536  # as in `api_bands.h`
-_HEADER = np.dtype([("kind", "u1"), ("is_uniform", "u1"), ("line", "u2"), ("index", "i4"), ("count", "i8")])
-_PLACE_BYTES = 4
+_HEADER_BYTES, _PLACE_BYTES = 16, 4
 _FIRST_LEVEL_SUM_BYTES = 16 << 10
 _MOST_SHARES, _ENTRIES_A_SHARE = 16, 1 << 15
 
 
-class Piece(NamedTuple):
-    """Some entries of a band, as a kernel meets them."""
-
-    is_diagonal: bool
-    lines: Array
-    indices: Array
-    values: Array  # only one, if all are equal
-
-
 def _shares(whole: "ShardLayout") -> int:
-    """Among how many threads a side is worth sharing."""
+    """The number of threads that a side is worth sharing among."""
     return max(1, min(_MOST_SHARES, whole.nonzeros // _ENTRIES_A_SHARE))
 
 
@@ -53,7 +42,7 @@ def band_lines(whole: "ShardLayout", vectors: int) -> int:
 
 
 def least_shards(whole: "ShardLayout", line_starts: Array) -> int:
-    """One thread takes a whole band. If one is crowded, shards cut it up, since they have equal entries."""
+    """The fewest shards for a side. A band is one thread's, so shards of equal entries cut a crowded one."""
     most_entries = np.diff(line_starts[:: whole.panel_lines], append=line_starts[-1]).max()
     return _shares(whole) if most_entries * _shares(whole) > 4 * whole.nonzeros else 1
 
@@ -61,7 +50,7 @@ def least_shards(whole: "ShardLayout", line_starts: Array) -> int:
 def _offsets(layout: "ShardLayout", bands: Array | int, entries: Array | int) -> Array:
     """Where a band begins that has so many bands and entries before it."""
     pieces = ceil_div(layout.panel_lines, _STRIP_LINES) + ceil_div(layout.depth, _PIECE_REACH) + 2
-    words = layout.padded_lines // layout.panel_lines + bands * pieces * (_HEADER.itemsize // 8 + 1)
+    words = layout.padded_lines // layout.panel_lines + bands * pieces * (_HEADER_BYTES // 8 + 1)
     return np.asarray(8 * (words + entries * (DTYPES[layout.dtype].itemsize + _PLACE_BYTES) // 8))
 
 
@@ -86,34 +75,3 @@ def fill_bands(layout: "ShardLayout", shard: Array, lines: tuple[Array, ...], ea
             raise MemoryError
 
     each(fill, range(len(firsts)))
-
-
-def pieces(layout: "ShardLayout", shard: Array) -> Iterator[Piece]:
-    """A shard's pieces that hold entries, in order."""
-    for band, first in enumerate(range(0, layout.lines, layout.panel_lines)):
-        at = int(np.frombuffer(shard, np.int64, 1, 8 * band)[0])
-        while (header := np.frombuffer(shard, _HEADER, 1, at)[0])["kind"] != lib.TM_END:
-            kind, is_uniform, line, index, count = header.item()
-            at += _HEADER.itemsize
-            if kind == lib.TM_CLEAR:
-                continue
-            values = np.frombuffer(shard, layout.dtype, 1 if is_uniform else count, at)
-            places = np.frombuffer(shard, np.uint16, 2 * count * (kind == lib.TM_SCATTER), at + values.nbytes)
-            at += ceil_div(values.nbytes + places.nbytes, 8) * 8
-            lines, indices = (
-                places.reshape(-1, 2).T.astype(np.int64) if places.size else [np.arange(count)] * 2
-            )
-            yield Piece(kind == lib.TM_DIAGONAL, first + line + lines, index + indices, values)
-
-
-def read_bands(layout: "ShardLayout", shard: Array) -> tuple[Array, Array, Array]:
-    """The lines' values, indices and `indptr`."""
-    found = [np.broadcast_arrays(*piece[1:]) for piece in pieces(layout, shard)]
-    nothing = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, layout.dtype)
-    lines, indices, values = map(np.concatenate, zip(nothing, *found, strict=True))
-    order = np.argsort(lines, kind="stable")
-    return (
-        values[order],
-        indices[order].astype(np.int32),
-        lines[order].searchsorted(np.arange(layout.lines + 1)),
-    )

@@ -95,7 +95,7 @@ class PackedForm(NamedTuple):
 
     parts: Callable[[ShardLayout], PartTypes]
     fill: Callable[[ShardLayout, Array, Any, ForEach], None]
-    read: Callable[[ShardLayout, Array], Any]  # gives back the values that `fill` took
+    read: Callable[[ShardLayout, Array], Any] | None = None  # undoes `fill`, for the forms that NumPy takes
     # From the type, the side's lines, the bytes of one line, and those of a shard.
     panel_lines: Callable[[str, int, int, int], int] = lambda *_: 1
     copy_bytes: int = 0  # what it keeps of each element beside the element itself
@@ -153,7 +153,9 @@ def pack_loose(layout: ShardLayout, lines: Array | CsrRows | Framed, each: ForEa
 
 def unpack_shard(layout: ShardLayout, shard: Array) -> Any:
     """A shard's lines by depth: an array, or `CsrRows`."""
-    return FORMS[layout.form].read(layout, shard)
+    read = FORMS[layout.form].read
+    assert read is not None
+    return read(layout, shard)
 
 
 def panel_layout(dtype: str, lines: int, depth: int) -> ShardLayout:
@@ -317,11 +319,9 @@ FORMS = {
     "columns": PackedForm(
         _columns_parts, _fill_columns, _read_columns, _columns_panel_lines, as_packed=_vector_bytes
     ),
-    "bands": PackedForm(bands.bands_parts, bands.fill_bands, bands.read_bands),
+    "bands": PackedForm(bands.bands_parts, bands.fill_bands),
     "postings": PackedForm(postings.postings_parts, postings.fill_postings, postings.read_postings),
-    "ranked": PackedForm(postings.ranked_parts, postings.fill_ranked, postings.read_ranked),
-    "unit_ranked": PackedForm(
-        postings.ranked_parts, functools.partial(postings.fill_ranked, unit=True), postings.read_ranked
-    ),
+    "ranked": PackedForm(postings.ranked_parts, postings.fill_ranked),
+    "unit_ranked": PackedForm(postings.ranked_parts, functools.partial(postings.fill_ranked, unit=True)),
     **{name: PackedForm(*row) for name, row in gpu_forms.ROWS.items()},
 }

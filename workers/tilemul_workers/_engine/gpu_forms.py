@@ -75,10 +75,6 @@ def _fill_rows(layout: "ShardLayout", shard: Array, lines: Array, each: "ForEach
     each(lambda run: _padded(lines[run], rows[run]), _runs_of_lines(rows))
 
 
-def _read_rows(layout: "ShardLayout", shard: Array) -> Array:
-    return layout.view(shard, "rows")[:, : layout.depth]
-
-
 def _fill_centred(layout: "ShardLayout", shard: Array, given: "Framed", each: "ForEach") -> None:
     layout.view(shard, "centre")[:] = given.centre
     _fill_rows(layout, shard, given.lines, each)
@@ -100,17 +96,10 @@ def _fill_fragments(layout: "ShardLayout", shard: Array, lines: Array, each: "Fo
     each(fill, _runs_of_lines(fragments))
 
 
-def _read_fragments(layout: "ShardLayout", shard: Array) -> Array:
-    fragments = layout.view(shard, "fragments")
-    words = _in_fragment_order(rows := np.empty_like(fragments))
-    words[...] = fragments.view(np.int32).reshape(words.shape)
-    return rows[: layout.lines, : layout.depth]
-
-
 ROWS: dict[str, tuple[Any, ...]] = {
-    "gpu_rows": (_rows_parts, _fill_rows, _read_rows, _panel_lines),
-    "gpu_fragments": (_fragments_parts, _fill_fragments, _read_fragments, _panel_lines),
-    "gpu_scan": (_scan_parts, _fill_rows, _read_rows, _panel_lines, 1),
-    "gpu_centred": (_centred_parts, _fill_centred, _read_rows, _panel_lines, 1),
+    "gpu_rows": (_rows_parts, _fill_rows, None, _panel_lines),
+    "gpu_fragments": (_fragments_parts, _fill_fragments, None, _panel_lines),
+    "gpu_scan": (_scan_parts, _fill_rows, None, _panel_lines, 1),
+    "gpu_centred": (_centred_parts, _fill_centred, None, _panel_lines, 1),
 }
-"""The fields of each one's `PackedForm`."""
+"""The fields of each form's `PackedForm`."""

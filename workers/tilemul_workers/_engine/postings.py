@@ -127,10 +127,3 @@ def fill_ranked(
     each(fill, range(len(targets)))
     peaks[:], used = 0, np.flatnonzero(lengths)
     peaks[used] = np.maximum.reduceat(np.abs(targets[3][:count]), (lengths.cumsum() - lengths)[used])
-
-
-def read_ranked(layout: "ShardLayout", shard: Array) -> tuple[Array, Array, Array]:
-    """Each entry's term, line and value, in order of line."""
-    entries = layout.view(shard, "entries")
-    terms = layout.view(shard, "terms")[entries["f0"]] if term_shift(layout) else entries["f0"]
-    return terms, _line_of_entries(layout.view(shard, "indptr")), entries["f1"]

@@ -33,7 +33,7 @@ def convert(
 
 def typed_operands(
     a: Operand, b: Operand, a_dtype: str | None, b_dtype: str | None, scratch: Scratch = MEMORY
-) -> tuple[Array | Csr, Array | Csr]:
+) -> tuple[Operand, Operand]:
     """Gives both operands a type. Untyped numbers take theirs from their option, or from the other side."""
     a_type, b_type = _declared_type(a, a_dtype, "a"), _declared_type(b, b_dtype, "b")
     return _typed(a, a_type, b_type, "a", scratch), _typed(b, b_type, a_type, "b", scratch)
@@ -50,18 +50,15 @@ def _declared_type(operand: Operand, option: str | None, side: str) -> DType | N
     return operand.data.dtype
 
 
-def _typed(
-    operand: Operand, own: DType | None, other: DType | None, side: str, scratch: Scratch
-) -> Array | Csr:
+def _typed(operand: Operand, own: DType | None, other: DType | None, side: str, scratch: Scratch) -> Operand:
     if operand.typed:
-        return operand.data
+        return operand
     if own is None:
         if other is not None and other.itemsize == 1:
             raise InvalidRequestError(
                 f"the numbers of {side} carry no type, and beside {other.name} they could be integers or "
                 f"floats; set {side}_dtype, for example to int8, uint8 or float32"
             )
-        own = DTYPES[
-            "float32" if other is not None and is_float(other) and other.itemsize <= 4 else "float64"
-        ]
-    return convert(operand.data, own, what=side, scratch=scratch)
+        is_narrow_float = other is not None and is_float(other) and other.itemsize <= 4
+        own = DTYPES["float32" if is_narrow_float else "float64"]
+    return Operand(convert(operand.data, own, what=side, scratch=scratch))

@@ -53,7 +53,7 @@ class FileContent(Content):
         return self.operand if time.monotonic() < self._trusted_until else self._if_unchanged()
 
     def load(self) -> Operand:
-        """The matrix, hashed first unless this file has passed before."""
+        """Maps the matrix. Its hash is checked first, unless this file has passed before."""
         with self.lock:
             operand = self._if_unchanged() or self._map()
         self._contents.unmap_stalest()
@@ -63,19 +63,24 @@ class FileContent(Content):
         # A forked child keeps reading its mapping when the parent removes the file.
         return self._contents.is_inherited or self._file.is_unchanged()
 
-    def is_sound(self) -> bool:
-        try:
-            self.load()
-        except DamagedDataError:
-            return False
-        return True
+    def fill(self, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
+        """Writes the file, unless a sound one is there. A `draft` must hold this very content."""
+        with self.lock:  # waits for a removal that is under way
+            exists = self.path.exists()
+        if exists and self.is_sound():
+            return
+        with contextlib.ExitStack() as stack:
+            if draft is None:
+                body = tensors.encode({TENSOR: data})
+                draft = stack.enter_context(self._contents.space.draft_of(body, overdraw=overdraw))
+            draft.flush()
+            with self.lock:
+                self.operand = None
+                self._file.publish(draft)
 
-    def write(self, draft: Draft) -> None:
-        """Makes the draft, which must hold this very content, its file."""
-        draft.flush()
-        with self.lock:
-            self.operand = None
-            self._file.publish(draft)
+    def erase(self) -> None:
+        super().erase()
+        self._contents.space.remove(self.path)
 
     def _if_unchanged(self) -> Operand | None:
         operand = self.operand
@@ -132,23 +137,6 @@ class FileContents(Contents):
 
     def _new(self, id: str) -> Content:
         return FileContent(self, id)
-
-    def _fill(self, content: Content, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
-        """Writes its file, unless a sound one is there."""
-        assert isinstance(content, FileContent)
-        with content.lock:  # waits for a removal that is under way
-            exists = content.path.exists()
-        if exists and content.is_sound():
-            return None
-        if draft is not None:
-            return content.write(draft)
-        with self.space.draft_of(tensors.encode({TENSOR: data}), overdraw=overdraw) as draft:
-            return content.write(draft)
-
-    def _erase(self, content: Content) -> None:
-        assert isinstance(content, FileContent)
-        content.operand = None
-        self.space.remove(content.path)
 
     def _remove(self, content: Content) -> None:
         self.space.janitor.submit(functools.partial(super()._remove, content))

@@ -15,6 +15,7 @@ import numpy as np
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
+from tilemul._contract.errors import DamagedDataError, NotFoundError
 from tilemul._contract.names import not_stored
 from tilemul._contract.raw import Shape
 from tilemul_workers._operands.operand import Operand
@@ -22,8 +23,8 @@ from tilemul_workers._store.disk import Draft
 from tilemul_workers._store.space import Space
 
 
-class Content:
-    """One stored array. Whoever got it from `Contents.hold` calls `release` once."""
+class Content(contextlib.AbstractContextManager["Content"]):
+    """One stored array. Whoever got it from `Contents.hold` calls `release` once, or uses `with`."""
 
     def __init__(self, contents: "Contents", id: str) -> None:
         self.id = id
@@ -35,12 +36,12 @@ class Content:
 
     @property
     def nbytes(self) -> int:
-        """The room that it takes."""
+        """The bytes that the content takes in its store."""
         operand = self.operand
         return 0 if operand is None else operand.data.nbytes
 
     def warm(self) -> Operand | None:
-        """The matrix, or None if it must be loaded. Never blocks."""
+        """Returns the matrix without blocking, or None if it must be loaded."""
         return self.operand
 
     def load(self) -> Operand:
@@ -54,10 +55,25 @@ class Content:
 
     def is_sound(self) -> bool:
         """True if `load` succeeds."""
-        return self.operand is not None
+        try:
+            self.load()
+        except (DamagedDataError, NotFoundError):
+            return False
+        return True
+
+    def fill(self, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
+        """Takes over the data that the id stands for, unless it is here already."""
+        with self.lock:
+            self.operand = self.operand or Operand(data, self.id)
+
+    def erase(self) -> None:
+        self.operand = None
 
     def release(self) -> None:
         self._contents.release(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 class Contents:
@@ -92,7 +108,7 @@ class Contents:
         """Takes the data over, and holds it. `draft` may have it already. `overdraw` passes the quota."""
         content = self.hold(content_id(data))
         try:
-            self._fill(content, data, draft, overdraw=overdraw)
+            content.fill(data, draft, overdraw=overdraw)
         except BaseException:
             content.release()
             raise
@@ -124,20 +140,13 @@ class Contents:
     def _new(self, id: str) -> Content:
         return Content(self, id)
 
-    def _fill(self, content: Content, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
-        with content.lock:
-            content.operand = content.operand or Operand(data, content.id)
-
-    def _erase(self, content: Content) -> None:
-        content.operand = None
-
     def _remove(self, content: Content) -> None:
         # `store` may hold it again at any moment, but looks at its data only under this lock.
         with content.lock:
             with self._lock:
                 if content.holders or self._by_id.get(content.id) is not content:
                     return
-            self._erase(content)
+            content.erase()
             self.forget(content.id)
             with self._lock:
                 if not content.holders:

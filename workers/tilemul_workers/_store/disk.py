@@ -15,7 +15,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -37,12 +36,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def map_file(path: Path) -> mmap.mmap:
-    """A read-only mapping, which stays valid when the file is removed."""
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @contextlib.contextmanager
@@ -151,7 +144,7 @@ class Disk(Space):
         self.janitor.close()
 
 
-class Draft:
+class Draft(contextlib.AbstractContextManager["Draft"]):
     """A file in the making. Leaving its `with` block discards it, unless it was published."""
 
     def __init__(self, disk: Disk, *, overdraw: bool = False) -> None:
@@ -190,14 +183,14 @@ class Draft:
         return self._mapping
 
     def detach(self) -> mmap.mmap:
-        """The mapping, whose bytes now count for as long as it lives, even once the draft is discarded."""
+        """Hands the mapping over. Its bytes count for as long as it lives, even once the draft is gone."""
         mapping = self.mapping()
         weakref.finalize(mapping, self._disk.give_back, self._reserved_bytes)
         self._reserved_bytes = 0
         return mapping
 
     def flush(self) -> None:
-        """The slow half of publishing, which may be done first, outside any lock."""
+        """Syncs the file. This slow half of publishing may be done first, outside any lock."""
         with full_disk_explained():
             if self._mapping is not None:
                 self._mapping.flush()
@@ -222,9 +215,6 @@ class Draft:
 
     def discard_soon(self) -> None:
         self._disk.janitor.submit(self.discard)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.discard()

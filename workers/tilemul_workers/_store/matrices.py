@@ -36,7 +36,7 @@ class Entry:
     dtype: str
     sparse: bool
     nbytes: int
-    created: float
+    created: float = field(default_factory=time.time)
     kept: bool = False  # stored without a name, so it stays until its id is deleted
     names: set[str] = field(default_factory=set)
     records: dict[int, weakref.ref[MatrixRecord]] = field(default_factory=dict)  # the live ones, in memory
@@ -75,7 +75,7 @@ class Matrices:
         return len(self._entries)
 
     def hold(self, ref: str) -> Content:
-        """The content that a name or id stands for now."""
+        """Holds the content that a name or id stands for now."""
         with self._lock:
             return self.contents.hold(self._find(ref).content.id)
 
@@ -85,11 +85,8 @@ class Matrices:
         content.used = time.time()
         if operand := content.warm():
             return operand
-        content = self.hold(ref)
-        try:
+        with self.hold(ref) as content:
             return content.load()
-        finally:
-            content.release()
 
     def describe(self, ref: str) -> MatrixRecord:
         with self._lock:
@@ -103,7 +100,7 @@ class Matrices:
         """Removes the content that only records kept. `on_dropped` hears when there may be more."""
 
     def name_of(self, ref: str | None, preferred: str) -> str | None:
-        """A name as it is. For an id, `preferred` if that names its content, or else its only name."""
+        """The name to show for `ref`. For an id: `preferred` if that names it, or else its only name."""
         if ref is None or ":" not in ref:
             return ref
         with self._lock:
@@ -111,13 +108,13 @@ class Matrices:
             return preferred if preferred in names else min(names) if len(names) == 1 else None
 
     def totals(self) -> tuple[int, int]:
-        """How many items `page` lists, and their bytes. Content with several names counts its bytes once."""
+        """Counts the items that `page` lists, and their bytes. Content with several names weighs once."""
         with self._lock:
             entries = self._entries.values()
             return sum(len(entry.names) or 1 for entry in entries), sum(entry.nbytes for entry in entries)
 
     def page(self, limit: int, after: str | None, search: str = "") -> tuple[list[MatrixRecord], str | None]:
-        """One item for each name, then one for each content without any; and where the next page starts.
+        """Lists the names, then the contents without any. Also returns where the next page starts.
 
         `search` keeps the items whose name, or id for those without one, contains it in any case.
         """
@@ -138,29 +135,22 @@ class Matrices:
         if name is not None:
             check_name(name)
         check_storable(data.shape)
-        content, sparse = self.contents.store(data, draft), isinstance(data, Csr)
-        try:
+        with self.contents.store(data, draft) as content:
             return self._list(
-                Entry(content, data.shape, data.dtype.name, sparse, data.nbytes, time.time()), name
+                Entry(content, data.shape, data.dtype.name, isinstance(data, Csr), data.nbytes), name
             )
-        finally:
-            content.release()
 
     def put_known(self, ref: str, name: str | None) -> MatrixRecord:
-        """As `put`, for content that is stored already."""
+        """Names or keeps content that is stored already, as `put` would."""
         if name is not None:
             check_name(name)
         with self._lock:
             known = self._find(ref)
             content = self.contents.hold(known.content.id)
-        try:
+        with content:
             if not content.is_sound():
                 raise NotFoundError(f"the file of {content.id} is damaged on the disk; store it again")
-            return self._list(
-                Entry(content, known.shape, known.dtype, known.sparse, known.nbytes, time.time()), name
-            )
-        finally:
-            content.release()
+            return self._list(Entry(content, known.shape, known.dtype, known.sparse, known.nbytes), name)
 
     def delete(self, ref: str) -> None:
         with self.changing:
@@ -236,7 +226,7 @@ class Matrices:
         return entry
 
     def _list(self, new: Entry, name: str | None) -> MatrixRecord:
-        id, now = new.content.id, time.time()
+        id, shape, now = new.content.id, json.dumps(new.shape), time.time()
         with self.changing:
             entry = self._entries.get(id, new)
             previous = self._named.get(name or "")
@@ -244,16 +234,7 @@ class Matrices:
                 sql.execute(
                     "INSERT INTO matrices VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
                     "ON CONFLICT (id) DO UPDATE SET kept = kept OR excluded.kept",
-                    (
-                        id,
-                        json.dumps(new.shape),
-                        new.dtype,
-                        new.sparse,
-                        new.nbytes,
-                        new.created,
-                        now,
-                        not name,
-                    ),
+                    (id, shape, new.dtype, new.sparse, new.nbytes, new.created, now, not name),
                 )
                 if name:
                     sql.execute("INSERT OR REPLACE INTO names VALUES (?, ?)", (name, id))

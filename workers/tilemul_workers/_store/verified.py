@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 from tilemul._contract.errors import DamagedDataError, Error
 from tilemul._contract.wire import tensors
 from tilemul_workers._log import log
-from tilemul_workers._store.disk import Draft, map_file
+from tilemul_workers._store.disk import Draft
 
 
 @dataclass
@@ -35,7 +36,8 @@ class VerifiedFile:
         """Maps the file. If it is damaged or missing, the error calls it `what`, and gives the `advice`."""
         stamp = self._stamp()
         with contextlib.suppress(Error, FileNotFoundError, TypeError, ValueError):
-            file = tensors.decode(map_file(self.path))
+            with self.path.open("rb") as opened:  # the mapping stays valid when the file is removed
+                file = tensors.decode(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
                 return file

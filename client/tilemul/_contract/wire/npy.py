@@ -35,21 +35,19 @@ def holds(dtype: DType) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def header(shape: Shape, dtype: DType, fortran_order: bool = False) -> bytes:
+def header(shape: Shape, dtype: DType) -> bytes:
     """The file's header. Its length is a multiple of 64."""
     if not holds(dtype):
         raise InvalidRequestError("an .npy file cannot hold bfloat16; use safetensors, or ask for float32")
     descr, sizes = dtype.newbyteorder("<").str, tuple(map(int, shape))
-    text = f"{{'descr': '{descr}', 'fortran_order': {fortran_order}, 'shape': {sizes}, }}"
+    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {sizes}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 
-def encode(array: Array, *, keep_order: bool = False) -> Body:
-    """The array's file: row-major, unless `keep_order` spares a column-major array its copy."""
-    fortran_order = keep_order and array.flags.fnc
-    data = array.T if fortran_order else array
-    return Body(MEDIA_TYPE, header(array.shape, array.dtype, fortran_order), (data,))
+def encode(array: Array) -> Body:
+    """Encodes an array as a row-major file."""
+    return Body(MEDIA_TYPE, header(array.shape, array.dtype), (array,))
 
 
 def decode(buffer: Buffer, allocate: Allocate = np.empty) -> Array:
