@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, InvalidRequestError
+from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
@@ -167,10 +168,17 @@ def _enter_folder(stack: contextlib.ExitStack, path: Path) -> Folder:
         raise InvalidRequestError(f"cannot use {str(path)!r} as a data folder: {reason}") from None
 
 
-def _open_gpus(count: int, cache_bytes: int | None) -> Sequence["GpuEngine"]:
-    from tilemul_workers._cuda.start import open_gpus
+def _open_gpus(count: int, cache_bytes: int | None) -> list["GpuEngine"]:
+    """Opens the usable GPUs among the first `count`, and logs why each of the others is refused."""
+    from tilemul_workers._cuda.start import open_gpu
 
-    return open_gpus(count, cache_bytes)
+    gpus = []
+    for index in range(count):
+        try:
+            gpus.append(open_gpu(index, cache_bytes))
+        except DeviceError as error:
+            logging.getLogger("tilemul").warning("GPU %d is not used: %s", index, error)
+    return gpus
 
 
 def _before_fork() -> None:

@@ -198,7 +198,7 @@ def _checked_row(row: Any, dim: int, what: str) -> Array:
 
 
 def checked_queries(queries: Any, dim: int, dtype: str) -> Array:
-    """One vector or a matrix of them. An array keeps its type.
+    """Checks one query vector, or a matrix of them. An array keeps its type.
 
     A list is float32, but float64 against a float64 collection, and int8 against an int8 one if it fits.
     """
@@ -226,7 +226,7 @@ def check_filter_depth(where: Any, operator: str = "", depth: int = 0) -> None:
 
 
 def _json_value(value: Any) -> Any:
-    """What to write for a value that JSON has no form for."""
+    """Converts a value that JSON has no form for into one that it has."""
     if isinstance(value, LongList | LongObject):
         return plain(value)
     if isinstance(value, Mapping):

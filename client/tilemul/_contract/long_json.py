@@ -68,7 +68,7 @@ class LongList:
             yield self._text.parse(piece, b"[") if isinstance(piece, _Span) else piece
 
     def blocks(self) -> Iterator[Array | list[Any]]:
-        """As `batches`, but as a float64 array wherever that loses nothing, which is much faster."""
+        """Yields the batches as float64 arrays wherever that loses nothing, which is much faster."""
         for piece in self._pieces:
             yield self._text.numbers(piece) if isinstance(piece, _Span) else piece
 
@@ -216,7 +216,7 @@ class _Text:
         return long, end
 
     def _cut(self, at: int) -> tuple[int | None, int]:
-        """Where the span from here ends, and how deep its items nest. None if the first item is too long."""
+        """Finds where the span from here ends, and how deep it nests. None if its first item is too long."""
         self._pause()
         window = self.read(at, _SPAN_BYTES)
         steps, codes = np.frombuffer(window.translate(_DEPTH_STEPS), np.int8), np.frombuffer(window, np.uint8)
@@ -232,7 +232,7 @@ class _Text:
         return at + int(ends[-1]), int(depths[: ends[-1]].max(initial=0))
 
     def _long_item(self, at: int, opener: bytes, depth: int) -> tuple[list[Any] | dict[str, Any], int]:
-        """One item as a list, or one member as a dict, and where the white space after it ends."""
+        """Reads one item as a list, or one member as a dict. Also returns where the space after it ends."""
         if opener == b"[":
             item, end = self.value(at, depth)
             return [item], self.skip_space(end)
@@ -245,7 +245,7 @@ class _Text:
         return {name: item}, self.skip_space(end)
 
     def _check(self, span: _Span, opener: bytes) -> Any:
-        """As `parse`, but faster for a list, whose large numbers may come out rounded."""
+        """Parses a span, faster than `parse` for a list, whose large numbers may come out rounded."""
         text = self._enclosed(span, opener)
         if b"{" not in text:  # this parser overlooks repeated names
             with contextlib.suppress(ValueError):

@@ -43,14 +43,14 @@ def _reference(text: str) -> str:
 
 
 def _vector(array: Array) -> Array:
-    """One row or one column stands for a vector."""
+    """Flattens one row or one column into a vector."""
     if array.ndim > 2 or (array.ndim == 2 and 1 not in array.shape):
         raise ValueError(f"expected one number or a vector, got shape {array.shape}")
     return array.reshape(-1) if array.ndim else array
 
 
 def _numbers(value: Any) -> Array | str:
-    """One number or a vector of them, as int64, float32 or float64; or a stored matrix's name or id."""
+    """Checks a number or a vector, as int64, float32 or float64; or a stored matrix's name or id."""
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype in _NUMBER_TYPES:
         return value
     if isinstance(value, str) and value not in NON_FINITE:
@@ -83,7 +83,7 @@ def _numbers(value: Any) -> Array | str:
 
 
 def _joined(parts: list[Array]) -> Array:
-    """One vector from its parts. As within a part, a float spelt `1.0` does not round large whole numbers."""
+    """Joins a vector's parts. As within a part, a float spelt `1.0` does not round large whole numbers."""
     has_large = any(part.dtype.kind == "i" and max(-int(part.min()), part.max()) > 2**53 for part in parts)
     floats = (part for part in parts if part.dtype.kind == "f")
     if has_large and all(((np.abs(part) < 2**63) & (part == np.trunc(part))).all() for part in floats):

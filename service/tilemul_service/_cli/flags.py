@@ -55,7 +55,7 @@ def _flag(name: str, field: FieldInfo, metavar: str | None) -> click.Option:
 
 
 def flags_of(model: type[BaseModel], metavars: Mapping[str, str]) -> list[click.Parameter]:
-    """One flag a field. Its value stays text, and is None when absent: the model checks and completes it."""
+    """Makes a flag for each field. Its value stays text, or None: the model checks and completes it."""
     return [_flag(name, field, metavars.get(name)) for name, field in model.model_fields.items()]
 
 

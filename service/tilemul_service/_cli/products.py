@@ -136,7 +136,7 @@ def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
 def _operands(
     connection: Connection, a: str, b: str, options: Mapping[str, Any], *, stores: bool
 ) -> Iterator[tuple[tilemul.Client, Path | str, Path | str]]:
-    """What will multiply, and each argument as it takes it: a path for a file, text for a stored matrix."""
+    """Opens a client, and resolves each argument: to a path for a file, or text for a stored matrix."""
     doubtful = {argument for argument in (a, b) if connection.may_hold(argument)}
     for argument in (a, b):
         if argument not in doubtful and not _is_file(argument):

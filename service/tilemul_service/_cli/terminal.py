@@ -9,7 +9,7 @@ import click
 
 
 def harmless(text: str) -> str:
-    """One line, without control characters."""
+    """Replaces line breaks and other control characters with spaces."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -5,9 +5,15 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 
+from tilemul._contract.dtypes import DTYPES, DType
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.long_json import LongList
-from tilemul_service._inference.datatypes import DTYPE_OF
+
+# The protocol's names for number types.
+DATATYPES: dict[DType, str] = {
+    dtype: name.replace("bfloat", "BF").replace("float", "FP").upper() for name, dtype in DTYPES.items()
+}
+DTYPE_OF: dict[str, DType] = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 
 _UNSUPPORTED = {
     "shared_memory_region": "shared memory is not supported; let the tensor travel in the body",

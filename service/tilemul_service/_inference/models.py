@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.errors import NotFoundError
 from tilemul._contract.names import RESERVED_NAME
-from tilemul_service._inference.datatypes import DATATYPES
+from tilemul_service._inference.messages import DATATYPES
 from tilemul_workers import Matrices, product_types
 
 MATMUL = RESERVED_NAME

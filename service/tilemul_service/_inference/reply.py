@@ -10,8 +10,7 @@ from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.json_arrays import MEDIA_TYPE, dumps
 from tilemul._contract.raw import Body
 from tilemul._contract.wire.json_writer import list_pieces
-from tilemul_service._inference.datatypes import DATATYPES
-from tilemul_service._inference.messages import InferenceRequest, WantedOutput
+from tilemul_service._inference.messages import DATATYPES, InferenceRequest, WantedOutput
 from tilemul_service._inference.request import BINARY_OUTPUT
 from tilemul_workers import Product
 

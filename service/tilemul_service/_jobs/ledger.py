@@ -54,7 +54,7 @@ class Ledger:
         self._results: dict[str, VerifiedFile] = {}  # remembers which have been checked
 
     def recover(self) -> list[JobRow]:
-        """The unfinished jobs, oldest first."""
+        """Removes stray files, and returns the unfinished jobs, oldest first."""
         unfinished = self._select("WHERE finished IS NULL ORDER BY number")
         with_result = self._database.query("SELECT id FROM jobs WHERE expires IS NOT NULL")
         listed = {self._request_path(row.job.id) for row in unfinished}
@@ -112,7 +112,7 @@ class Ledger:
         return ProductRequest(_as_given(request.a), _as_given(request.b), parse_options(request.options))
 
     def publish_result(self, id: str, draft: Draft) -> str:
-        """The digest, for the job's row."""
+        """Makes the draft the job's result file, and returns its digest."""
         self._results[id] = file = _publish(draft, self._result_path(id))
         return file.digest
 

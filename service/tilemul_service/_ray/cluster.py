@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tilemul._contract.dtypes import Array
@@ -56,14 +57,14 @@ class Cluster:
 
     @classmethod
     def start(cls, settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Self:
-        """Start this machine's node, and return when its workers answer. Raises `StartError`."""
+        """Starts this machine's node, and returns when its workers answer. Raises `StartError`."""
         if settings.head or settings.ray_address:
             environment.require_token(os.environ, head=settings.head)
         offer = capacity.of_this_machine(settings)
         place = network.locate_patiently(settings, head=settings.head, seconds=_HEAD_WAIT_SECONDS)
         environment.enter(place)
-        node = NodeProcess(place, offer)
-        try:
+        with ExitStack() as undo:
+            undo.callback((node := NodeProcess(place, offer)).stop)
             from tilemul_service._ray import internals
             from tilemul_service._ray.roster import Roster
             from tilemul_service._ray.store import LocalStore
@@ -71,14 +72,9 @@ class Cluster:
             meanwhile()
             node_id = internals.connect(node.wait_until_up(), node.folder)
             cluster = cls(node, LocalStore(node_id), Roster(node_id, settings.hung_worker_seconds))
-        except BaseException:
-            node.stop()
-            raise
-        try:
+            undo.callback(cluster.close)
             cluster._wait_for_local_workers(offer.workers, offer.gpus)
-        except BaseException:
-            cluster.close()
-            raise
+            undo.pop_all()
         return cluster
 
     def close(self) -> None:
@@ -116,7 +112,7 @@ class Cluster:
         return self._failure or self._stall or (None if has_workers else "no worker is running")
 
     def hold(self, array: Array, node_id: str, check: Callable[[], None]) -> Shard:
-        """Copy the array into that node's store, and wait until it is there, or until `check` raises."""
+        """Copies the array into that node's store, and waits until it is there, or until `check` raises."""
         from tilemul_service._ray.calls import KeepOnGpu, StoreArray, refusal
 
         def check_all() -> None:

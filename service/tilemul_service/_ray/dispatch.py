@@ -100,7 +100,7 @@ class Dispatcher:
                     self._send_chore(worker, Forget(freed[worker.node_id], worker.node_id))
 
     def _collect_freed(self) -> defaultdict[str, list[int]]:
-        """Sleep until woken, or for a tick. Gives the keys of the shards that went meanwhile, by node."""
+        """Sleeps until woken, or for a tick. Returns the keys of the shards that went meanwhile, by node."""
         freed = defaultdict(list)
         try:
             item = self._freed.get(timeout=_TICK_SECONDS)
@@ -223,7 +223,7 @@ def _assign(worker: Worker, call: Call[Any]) -> bool:
 
 
 def _begin(call: Call[Any]) -> bool:
-    """Put the call past cancelling. False if it was cancelled before."""
+    """Marks the call as running, so that it cannot be cancelled. False if it was cancelled before."""
     return call.future.running() or call.future.set_running_or_notify_cancel()
 
 

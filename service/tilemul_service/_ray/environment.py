@@ -121,5 +121,5 @@ def enter(place: Place) -> None:
 
 @functools.cache
 def _private_token() -> str:
-    """One for the life of the process, because Ray reads it only once."""
+    """A random token for the life of the process, because Ray reads it only once."""
     return secrets.token_hex(32)

@@ -48,7 +48,7 @@ def _store_mapping() -> range | None:
 
 
 def _unbacked_bytes(store: range) -> int:
-    """How much of the store has no pages yet."""
+    """Counts the store's bytes that have no pages yet."""
     is_resident = np.zeros(len(store) // mmap.PAGESIZE, np.uint8)
     ctypes.CDLL(None).mincore(ctypes.c_void_p(store.start), ctypes.c_size_t(len(store)), is_resident.ctypes)
     return len(store) - int(np.count_nonzero(is_resident & 1)) * mmap.PAGESIZE

@@ -21,7 +21,7 @@ SCANNED_SHARD = np.dtype(
 
 
 def struct(name: str, **fields: Any) -> Any:
-    """Fields that are left out are zero. One that is itself a struct takes a dict."""
+    """Makes a kernel's struct. Fields that are left out are zero, and a nested struct takes a dict."""
     return _ffi.new(f"{name} *", fields)
 
 

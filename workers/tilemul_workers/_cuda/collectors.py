@@ -26,7 +26,7 @@ _MOST_MERGED = 4096  # entries of one row's shares
 
 
 def fetch_all(scores: Scores, out: Array | None) -> Arrays:
-    """Each piece travels, and is copied to its place, while the next is computed."""
+    """Computes and downloads all scores. Each piece travels while the next is computed."""
     tile, dtype = scores.tile, scores.tile.epilogue.out_dtype
     result = np.empty(tile.result_shape, dtype) if out is None else out
 
@@ -71,7 +71,7 @@ class Selector(ABC):
             self._fields |= {"threshold": int(bits[0]), "has_threshold": True}
 
     def blocks_a_row(self, scores: int) -> int:
-        """For a kernel with a thread for each score, whose blocks go round if they are too few."""
+        """The blocks to launch for each row: a thread for each score, or fewer threads that loop."""
         enough = ceil_div(_BLOCKS_A_MULTIPROCESSOR * self._space.multiprocessors, len(self._rows))
         return min(enough, ceil_div(scores, THREADS))
 

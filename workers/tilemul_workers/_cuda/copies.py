@@ -25,7 +25,7 @@ class _Buffer:
         self.bytes, self.address = np.empty(0, np.uint8), 0
 
     def claim(self, nbytes: int) -> None:
-        """Waits until it is free, and has at least this size."""
+        """Waits until the buffer is free, and grows it to at least this size."""
         self._driver.wait(self.done)
         if nbytes > len(self.bytes):
             self.release()
@@ -49,13 +49,13 @@ class _Lane:
         return self._buffers[0]
 
     def release(self) -> None:
-        """Once its stream is drained."""
+        """Frees the pinned buffers. The stream must be drained first."""
         for buffer in self._buffers:
             buffer.release()
 
 
 class Uploads(_Lane):
-    """Small arrays share a buffer, and large ones go in parts of `part_bytes`."""
+    """Copies to the GPU. Small arrays share a buffer, and large ones go in parts of `part_bytes`."""
 
     def __init__(self, driver: "Driver", part_bytes: int) -> None:
         super().__init__(driver)
@@ -84,7 +84,7 @@ class Uploads(_Lane):
             self._used, self._is_followed = self._used + round_up(part.nbytes, _ALIGNMENT), False
 
     def come_before(self, stream: "Handle") -> None:
-        """What that stream gets from now on will find all that was sent."""
+        """Makes later work on that stream wait for all that was sent."""
         if not self._is_followed:
             self._driver.record(self.stream, self._event)
             self._driver.follow(stream, self._event)

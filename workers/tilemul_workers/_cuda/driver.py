@@ -81,7 +81,7 @@ class Driver:
         cuda.cuCtxPopCurrent()
 
     def close(self) -> None:
-        """Destroys its modules, streams and events."""
+        """Destroys this driver's modules, streams and events."""
         self._made.close()
 
     def free_bytes(self) -> int:
@@ -91,7 +91,7 @@ class Driver:
         return int(_checked(cuda.cuMemAlloc(nbytes)))
 
     def free(self, address: int) -> None:
-        """No queued work may still use it. Like `unpin`, it cannot fail: a broken context frees all."""
+        """Frees memory that no queued work uses. Like `unpin`, it cannot fail: a broken context frees all."""
         cuda.cuMemFree(address)
 
     def pin(self, nbytes: int) -> Array:
@@ -141,14 +141,14 @@ class Driver:
         shared: int,
         arguments: int,
     ) -> None:
-        """`arguments` is the address of a list of their addresses. They are copied before this returns."""
+        """Queues a kernel. `arguments` points to a list of their addresses; they are copied at once."""
         _checked(cuda.cuLaunchKernel(function, *grid, 1, threads, 1, 1, shared, stream, arguments, 0))
 
     def record(self, stream: Handle, event: Handle) -> None:
         _checked(cuda.cuEventRecord(event, stream))
 
     def follow(self, stream: Handle, event: Handle) -> None:
-        """What the stream gets from now on waits for the event, as it was last recorded."""
+        """Makes later work on the stream wait for the event, as it was last recorded."""
         _checked(cuda.cuStreamWaitEvent(stream, event, 0))
 
     def wait(self, event: Handle) -> None:

@@ -35,7 +35,7 @@ def _free(driver: "Driver", address: int, owner_pid: int) -> None:
 
 
 class GpuEngine:
-    """The memory that is free at its start goes to scratch, to shards that stream, and to the cache."""
+    """Runs tiles on one GPU. The memory free at its start goes to scratch, streaming shards and the cache."""
 
     threads = 1
 
@@ -70,12 +70,12 @@ class GpuEngine:
         return GpuJob(self, tile, shards)
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
-        """As `Engine.run`. Each buffer may be on the host, or come from `hold`."""
+        """Runs a tile as `Engine.run` does. Each buffer may be on the host, or come from `hold`."""
         return self.bind(tile, buffers[1:]).run(tile, buffers, out)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[Workspace]:
-        """One tile's turn at the workspace."""
+        """Lends the workspace to one tile."""
         with self._turn(self._running):
             try:
                 yield self.space

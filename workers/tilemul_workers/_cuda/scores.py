@@ -43,7 +43,7 @@ def cut(lines: range, most: int) -> list[range]:
 
 
 class Scores:
-    """One use of a tile. It also holds what the scan shares with the plain product."""
+    """Computes one tile's scores. It also holds what the scan shares with the plain product."""
 
     def __init__(self, space: Workspace, tile: Tile, narrow: Array, wide: WideLines) -> None:
         self.space, self.tile, scheme = space, tile, SCHEMES[tile.scheme]
@@ -56,7 +56,7 @@ class Scores:
         self._spread: dict[str, range] = {}  # which lines of each side are in panels now
 
     def pieces(self, rows: range, most_result_rows: int) -> tuple[list[range], list[WideRun]]:
-        """These rows, and all the wide lines, in pieces whose pairs `compute` can take."""
+        """Cuts these rows, and all the wide lines, into pieces whose pairs `compute` can take."""
         piece_bytes, unit = self.space.piece_bytes, shapes.BLOCK_LINES
         by_depth = 2 * piece_bytes // (row_depth(self.tile.depth) * self.sums_dtype.itemsize)
         scores, widest = piece_bytes // 8, round_up(max(len(run.columns) for run in self.wide.runs), unit)
@@ -111,7 +111,7 @@ class Scores:
         )
 
     def check(self) -> None:
-        """After the last piece."""
+        """Raises if an integer sum overflowed. Call it after the last piece."""
         if self._overflowed and self.space.fetch((self._overflowed, 4))()[0].any():
             raise SumOverflowError
 
@@ -135,7 +135,7 @@ class Scores:
 
     @cached_property
     def _changes_nothing(self) -> bool:
-        """Whether the kernel's sums are the scores."""
+        """True if the kernel's sums are the scores."""
         epilogue, steps = self.tile.epilogue, self.tile.epilogue.channels()
         if epilogue.out_dtype != self.sums_dtype or epilogue.low is not None or epilogue.high is not None:
             return False
@@ -188,7 +188,7 @@ class Scores:
         return {}
 
     def _sum_bytes(self, rows: range, wide: WideRun, shape: Fields) -> Fields:
-        """Also gives where the sums of each side's lines are."""
+        """Queues an 8-bit product. Returns the addresses of the sums of each side's lines."""
         (narrow, row_sums), height = self.fragments("interleave", rows, 4), byte_block_rows(len(rows))
         depth, name = fragment_depth(self.tile.depth), f"multiply_bytes_{height}"
         arguments = struct(

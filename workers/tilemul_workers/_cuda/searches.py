@@ -25,7 +25,7 @@ _MOST_ROWS_BETWEEN = 24  # two rows that are searched again: up to this, one pas
 
 
 def search_plainly(scores: Scores, selector: Selector, rows: range) -> None:
-    """`rows` are narrow lines. If the tile is transposed they must be all of them."""
+    """Selects from the plain product of some narrow lines, which in a transposed tile must be all."""
     narrow, wide = scores.pieces(rows, selector.most_rows)
     if scores.tile.transposed:
         batches = [[(some, run) for some in narrow] for run in wide]

@@ -1,7 +1,6 @@
 """Opens a GPU, and takes it only if it gives the CPU's bits on a few small cases."""
 
 import dataclasses
-import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,13 +19,11 @@ from tilemul_workers._ops.outputs import DENSE, Arrays, OutputKind
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._ops.top_k import TopK
 
-_log = logging.getLogger("tilemul")
-
 _LEAST_CAPABILITY = 80  # for `cp.async` and the 8-bit `mma`
 
 
 class _Case(NamedTuple):
-    """The CPU always takes the plain product."""
+    """A small product that a GPU must get right. The CPU always takes the plain product."""
 
     name: str
     scheme: str
@@ -75,7 +72,7 @@ def _run(engine: Engine | GpuEngine, case: _Case, scheme: str, form: str) -> Arr
 
 
 def _bits(array: Array) -> bytes:
-    """A NaN's payload is not promised."""
+    """An array's bytes with every NaN made alike, since a NaN's payload is not promised."""
     return np.where(np.isnan(array), array.dtype.type(-1), array).tobytes()
 
 
@@ -90,7 +87,7 @@ def _check_bits(gpu: GpuEngine) -> None:
 
 
 def open_gpu(index: int, cache_bytes: int | None = None) -> GpuEngine:
-    """Raises `DeviceError` with the reason why it cannot be used."""
+    """Opens a GPU and checks its bits. Raises `DeviceError` with the reason if it cannot be used."""
     if LOAD_FAILURE:
         raise DeviceError("its bits cannot be checked, as the CPU's kernels were not compiled")
     try:
@@ -111,14 +108,3 @@ def open_gpu(index: int, cache_bytes: int | None = None) -> GpuEngine:
         gpu.close()
         raise
     return gpu
-
-
-def open_gpus(count: int, cache_bytes: int | None) -> list[GpuEngine]:
-    """Those of the first `count` that are fit. It logs why each of the others is not."""
-    gpus = []
-    for index in range(count):
-        try:
-            gpus.append(open_gpu(index, cache_bytes))
-        except DeviceError as error:
-            _log.warning("GPU %d is not used: %s", index, error)
-    return gpus

@@ -17,7 +17,7 @@ KEPT_PIECES = 12
 
 
 class Workspace:
-    """Tiles are worked in pieces, no array of which is much larger than `piece_bytes`."""
+    """A GPU's kernels, streams and scratch. Tiles go in pieces whose arrays are about `piece_bytes`."""
 
     def __init__(self, driver: "Driver", code: bytes, piece_bytes: int) -> None:
         self.piece_bytes, self.multiprocessors = piece_bytes, driver.card.multiprocessors
@@ -45,16 +45,16 @@ class Workspace:
         return address
 
     def send(self, array: Array, address: int) -> None:
-        """The copy does not wait for kernels, so none of this tile may have used those bytes yet."""
+        """Queues an upload. It does not wait for kernels, so none of this tile may have used those bytes."""
         self._uploads.send(array, address)
 
     def copy(self, name: str, array: Array) -> int:
-        """The address of a copy. Once for each name in a tile."""
+        """Uploads an array to scratch, once for each name in a tile, and returns its address."""
         self.send(array, address := self.scratch(name, array.nbytes))
         return address
 
     def lasting_copy(self, name: str, array: Array) -> int:
-        """As `copy`, for an array that never changes: the last one of this name is not sent again."""
+        """Copies an array that never changes, unless it is the last one that was sent under this name."""
         last = self._lasting.pop(name, None)  # which has kept its address from being reused
         is_there = last is array or (
             last is not None and last.__array_interface__ == array.__array_interface__
@@ -72,11 +72,11 @@ class Workspace:
         )
 
     def resident_blocks(self, name: str, wanted: int) -> int:
-        """How many blocks to launch of a kernel whose blocks share out the work among themselves."""
+        """The number of blocks to launch of a kernel whose blocks share out the work among themselves."""
         return min(wanted, ENTRIES[name].blocks * self.multiprocessors)
 
     def fetch(self, *parts: tuple[int, int]) -> Callable[[], list[Array]]:
-        """As `Downloads.fetch`, after all the kernels so far."""
+        """Queues a download (see `Downloads.fetch`) behind all the kernels so far."""
         return self._downloads.fetch(self._stream, *parts)
 
     def drain(self) -> None:
@@ -88,7 +88,7 @@ class Workspace:
             self.release()
 
     def release(self) -> None:
-        """Gives back all its memory. It can still be used."""
+        """Frees all the memory. The workspace can still be used."""
         self.drain()
         for name in list(self._scratch):
             self._release(name)

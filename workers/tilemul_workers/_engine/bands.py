@@ -48,7 +48,7 @@ def least_shards(whole: "ShardLayout", line_starts: Array) -> int:
 
 
 def _offsets(layout: "ShardLayout", bands: Array | int, entries: Array | int) -> Array:
-    """Where a band begins that has so many bands and entries before it."""
+    """The byte offset of a band that has so many bands and entries before it."""
     pieces = ceil_div(layout.panel_lines, _STRIP_LINES) + ceil_div(layout.depth, _PIECE_REACH) + 2
     words = layout.padded_lines // layout.panel_lines + bands * pieces * (_HEADER_BYTES // 8 + 1)
     return np.asarray(8 * (words + entries * (DTYPES[layout.dtype].itemsize + _PLACE_BYTES) // 8))

@@ -77,7 +77,7 @@ def walk(traversal: str, grid_log2: int) -> tuple[Array, Array]:
 
 
 def edges(length: int, unit: int, parts: int) -> Array:
-    """Where `parts` runs of whole units begin and end. The first ones take the spare units."""
+    """The edges of `parts` runs of whole units. The first ones take the spare units."""
     each, spare = divmod(ceil_div(length, unit), parts)
     index = np.arange(parts + 1)
     return np.minimum((index * each + np.minimum(index, spare)) * unit, length)

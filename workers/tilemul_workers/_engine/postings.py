@@ -43,7 +43,7 @@ def _line_of_entries(indptr: Array) -> Array:
 
 
 def _fill_directory(layout: "ShardLayout", shard: Array, terms: Array) -> Array | None:
-    """Where terms share a start, gives the entries in order of term and line."""
+    """Fills `starts`. Where terms share a start, returns the entries' order by term and line."""
     starts, shift = layout.view(shard, "starts"), term_shift(layout)
     starts[0], starts[1:] = 0, np.bincount(terms >> shift, minlength=len(starts) - 1).cumsum()
     if not shift:
@@ -70,7 +70,7 @@ def fill_postings(layout: "ShardLayout", shard: Array, lines: "CsrRows", each: "
 
 
 def read_postings(layout: "ShardLayout", shard: Array) -> tuple[Array, Array, Array]:
-    """Each posting's term, line and value, in order of term."""
+    """Reads each posting's term, line and value, in order of term."""
     terms = (
         layout.view(shard, "terms") if term_shift(layout) else _line_of_entries(layout.view(shard, "starts"))
     )

@@ -52,7 +52,7 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
 
 
 def write(file: IO[bytes], matrices: Mapping[str, Array | Csr]) -> None:
-    """One sparse matrix as SciPy would save it, or arrays by name."""
+    """Writes one sparse matrix as SciPy would save it, or arrays by name."""
     arrays: dict[str, Array] = {}
     for name, matrix in matrices.items():
         if isinstance(matrix, Csr):

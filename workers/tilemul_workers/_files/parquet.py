@@ -122,7 +122,7 @@ def _matrix(file: Any, types: dict[str, Any], file_bytes: int, reading: Reading)
 
 
 def _claimed_values(file: Any, name: str, file_bytes: int) -> int:
-    """How many values the footer says that a column of lists holds.
+    """Reads from the footer how many values a column of lists holds.
 
     PyArrow aborts the process when asked about a column whose entry in the footer is damaged, but only raises
     when it meets that entry while reading. So it first reads with this footer over a file of zeros: there it
@@ -141,7 +141,7 @@ def _claimed_values(file: Any, name: str, file_bytes: int) -> int:
 
 
 def vectors_of(column: Any, name: str, first_row: int, width: int | None) -> Array:
-    """One batch of a column of lists, as a matrix."""
+    """Turns one batch of a column of lists into a matrix."""
     column = getattr(column, "storage", column)
     lengths = _numbers(pc.list_value_length(column), name, first_row, np.dtype(np.int64))
     width = int(lengths[0]) if width is None else width

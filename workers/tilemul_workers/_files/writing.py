@@ -42,7 +42,7 @@ def _write_json(file: IO[bytes], matrices: _Matrices) -> None:
 
 
 def _write_table(file: IO[bytes], array: Array, delimiter: str) -> None:
-    """One line a row, with digits enough to read each value back exactly as float64 or an integer."""
+    """Writes one line a row, with digits enough to read each value back exactly as float64 or an integer."""
     rows = array.reshape(-1, 1) if array.ndim < 2 else array
     for block in blocks(rows.shape[:1], max(1, _WRITTEN_CELLS // rows.shape[1])):
         part = rows[block].astype(np.uint8) if rows.dtype.kind == "b" else rows[block]
@@ -75,7 +75,7 @@ def check_extension(path: Path, *, several: bool = False, sparse: bool = False) 
 
 
 def write_matrix(path: Path, data: Array | Csr | _Matrices) -> list[str]:
-    """Write a matrix, or arrays by name. The file appears whole or not at all. Gives notes for the user."""
+    """Writes a matrix, or arrays by name. The file appears whole or not at all. Returns its notes."""
     matrices = dict(data) if isinstance(data, Mapping) else {"result": data}
     check_extension(path, several=len(matrices) > 1)
     extension, notes = _extension(path), []

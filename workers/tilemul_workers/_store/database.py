@@ -158,7 +158,7 @@ class Database:
             raise StorageFullError("the disk is full, so nothing was changed; free some space") from None
 
     def write_removal(self, *statements: tuple[str, tuple[Any, ...]]) -> None:
-        """One transaction that lets files go, and so must succeed even on a full disk."""
+        """Commits statements that let files go, and so must succeed even on a full disk."""
         for attempt in itertools.count():
             try:
                 with self.transaction() as sql:

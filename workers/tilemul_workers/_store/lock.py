@@ -38,7 +38,7 @@ def _in_use(root: Path) -> ConflictError:
 
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[Callable[[str], None]]:
-    """Gives the function that posts the URL. The kernel drops the lock however the process ends."""
+    """Locks a folder, and yields a function to post the URL. The lock goes however the process ends."""
     with (root / _NAME).open("ab", buffering=0) as file:
         _lock_files.add(file)
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -172,7 +172,7 @@ def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
 
 
 def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
-    """The ids and the filter. At least one is not None."""
+    """Decodes a delete's ids and filter. At least one is not None."""
     members = _members(body, DeleteBody)
     if not members or members.get("where") == {}:
         raise InvalidRequestError(
@@ -186,12 +186,12 @@ def decode_get(body: Buffer) -> list[Id]:
 
 
 def decode_count(body: Buffer) -> Any:
-    """The filter, or None."""
+    """Decodes a count's filter, which may be None."""
     return _where(_members(body, CountBody))
 
 
 def decode_rows(body: Buffer) -> tuple[Any, str | None, int]:
-    """The filter, where the page starts, and the most rows that it may have."""
+    """Decodes a page's filter, where it starts, and the most rows that it may have."""
     members = _members(body, PageBody)
     if not isinstance(members.get("after", ""), str):
         raise InvalidRequestError("after must be the `next` of the page before")
@@ -200,7 +200,7 @@ def decode_rows(body: Buffer) -> tuple[Any, str | None, int]:
 
 
 def decode_matrix(body: Buffer) -> tuple[str | None, Any]:
-    """The matrix's name, and the filter."""
+    """Decodes an export's name and filter."""
     members = _members(body, MatrixBody)
     if not isinstance(name := members.get("name"), str | None):
         raise InvalidRequestError("name must be a string")

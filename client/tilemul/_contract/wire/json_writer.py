@@ -12,7 +12,7 @@ PIECE_ITEMS = 1 << 14
 
 
 def _items(shape: Shape) -> int:
-    """How many numbers an array has, or empty lists if it has no numbers."""
+    """Counts an array's numbers, or its empty lists if it has no numbers."""
     return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
 
 

@@ -42,7 +42,7 @@ class RequestBody(NamedTuple):
 
 
 def encode_request(a: WireOperand, b: WireOperand, options: Mapping[str, Any]) -> Body:
-    """The body that asks for `a @ b`."""
+    """Encodes the body that asks for `a @ b`."""
     members = dict(options)
     matrices: dict[str, Array | Csr] = {}
     for side, operand in (("a", a), ("b", b)):
