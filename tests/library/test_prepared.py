@@ -154,6 +154,14 @@ def test_a_bias_or_mask_that_changes_in_place_is_never_stale(either):
         assert either.matmul(x, w, threshold=35 + turn).nnz == 5 - turn
 
 
+@pytest.mark.parametrize("columns", [5, 9000])
+def test_a_mask_that_allows_nothing_stays_prepared_too(lib, columns):
+    w, nothing = lib.put(np.ones((40, columns))), np.zeros(columns, bool)
+    for _ in range(3):
+        assert lib.topk(np.ones(40), w, 2, allow=nothing)[1].tolist() == [-1, -1]
+    assert counters(lib)["replays"] == 2
+
+
 def test_values_that_need_another_kernel_get_one(lib):
     """Each call has the signature of the one before, whose plan would be wrong for it."""
     corpus = RANDOM.standard_normal((64, 4096), np.float32)

@@ -65,7 +65,7 @@ def test_a_prepared_product_takes_each_requests_own_mask(scheduler, kernel):
         expected = scheduler.multiply(search(whole[:2], whole, kernel=kernel, **masks))
         found = scheduler.multiply(search(whole[:2], segments(parts), kernel=kernel, **masks))
         assert bits(found) == bits(expected)
-    assert scheduler.counters["plans"] == 3  # the segments, and the plain matrix whole or gathered
+    assert scheduler.counters["plans"] == 2
 
 
 def test_with_a_centre_of_its_own_any_segment_can_be_replaced_alone(scheduler):

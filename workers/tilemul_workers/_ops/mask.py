@@ -66,10 +66,16 @@ class Mask:
         return self.start is not None and bool(self.start[top:bottom].min() >= right)
 
     def over(self, picked: Array) -> "Mask":
-        """The mask of a product that has only these columns, which are those that it allows."""
+        """The mask of a product that has only these columns."""
         start = None if self.start is None else np.searchsorted(picked, self.start)
         skip = None if self.skip is None else _positions(self.skip, picked)
-        return dataclasses.replace(self, allow=(None,), start=start, skip=skip, picked=picked)
+        return dataclasses.replace(
+            self,
+            allow=tuple(x if x is None else x[picked] for x in self.allow),
+            start=start,
+            skip=skip,
+            picked=picked,
+        )
 
 
 def _positions(columns: Array, picked: Array) -> Array:

@@ -16,6 +16,7 @@ from tilemul_workers._planning.kernel_choice import suits_scan
 from tilemul_workers._product.product import Product
 
 _MIN_MIRRORED_LINES = 1024
+_LEAST_GATHERED_TERMS = 1 << 18  # a smaller product is done before its columns could be copied
 _MOST_GATHERED_SHARE = 0.5  # of a side that is not cached
 
 
@@ -29,7 +30,8 @@ def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) ->
         and not (b.is_sparse or product.batch)
         and _should_gather(product, allow, is_cached)
     ):
-        picked = np.flatnonzero(allow)
+        # With nothing allowed, one masked column stays, since only a product with a tile stays prepared.
+        picked = np.flatnonzero(allow) if allow.any() else np.zeros(1, np.intp)
         epilogue = product.epilogue.part(slice(None), picked)
         return product.with_sides(a, b.narrowed_to(picked), product.shape, epilogue, mask.over(picked))
     if isinstance(kind, Threshold) and a.lines >= _MIN_MIRRORED_LINES and _is_symmetric(product):
@@ -42,7 +44,7 @@ def _should_gather(product: Product, allow: Array, is_cached: Callable[[str | No
     """True if copying the allowed columns is cheaper than reading the cached matrix under the mask."""
     rows, b, allowed = product.a.lines, product.b, int(np.count_nonzero(allow))
     if not b.is_reused:
-        return allowed < _MOST_GATHERED_SHARE * b.lines
+        return allowed < _MOST_GATHERED_SHARE * b.lines and rows * b.lines * b.depth >= _LEAST_GATHERED_TERMS
     gathering = gather_cost(rows) * allowed
     if gathering >= scan_cost(rows) * b.lines:
         return False
