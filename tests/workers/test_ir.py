@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -156,8 +157,8 @@ def test_dispatch_takes_the_gathers_that_go_lane_by_lane():
     assert {name.rpartition("_")[2] for name in names} == {"portable"}
 
 
-def test_a_hardware_index_is_lane_times_stride():
-    for kernel in (kernel for kernel in KERNELS.values() if kernel.instruction):
+def test_an_index_is_lane_times_stride():
+    for kernel in KERNELS.values():
         lets = [line for line in statements(optimize(kernel.program())) if isinstance(line, Let)]
         (vector,) = (let.value for let in lets if let.value.is_vector)
         scope = {"to0" if kernel.scatters else "from0": 5}
@@ -165,7 +166,11 @@ def test_a_hardware_index_is_lane_times_stride():
 
 
 def test_the_command_prints_the_ir_after_each_pass():
-    command = [sys.executable, "-m", "tilemul_workers._generator.layout_stages", "gather_u64_4x8_avx512"]
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "tools/layout_stages.py",
+        "gather_u32_4x4_portable",
+    ]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [line for line in text.splitlines() if line.startswith("==")] == [
         "== as written (index vectors: 4, in loops: 4)",
@@ -175,4 +180,4 @@ def test_the_command_prints_the_ir_after_each_pass():
         "== after hoisting (index vectors: 1, in loops: 0)",
         "== C",
     ]
-    assert text.count("_mm512_i32gather_epi64") == 4
+    assert text.count("= TM_AT(uint32_t, ") == 16

@@ -47,7 +47,29 @@ def embedded(
     With `gpus`, products that a GPU would finish sooner go to one, and give the same bits. `gpu_cache_bytes`
     bounds the packed matrices on each, and defaults to most of its free memory.
     """
-    return Embedded(threads, cache_bytes, gpus, gpu_cache_bytes, data_dir=data_dir)
+    if threads is not None and (
+        type(threads) is bool or not isinstance(threads, int | np.integer) or threads < 1
+    ):
+        raise InvalidRequestError(f"threads must be a whole number from 1 up, not {repr(threads)[:40]}")
+    if not isinstance(gpus, int | np.integer) or not 0 <= gpus <= _MOST_GPUS:
+        raise InvalidRequestError(
+            f"gpus must be a whole number from 0 to {_MOST_GPUS}, not {repr(gpus)[:40]}"
+        )
+    try:
+        from tilemul._sdk.in_process import InProcess
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"multiplying in this process needs {error.name}, which tilemul-client lacks; install "
+            "tilemul in its place, or connect to a server with tilemul.Client(url)"
+        ) from None
+    backend = InProcess(
+        threads and int(threads),
+        _byte_count("cache_bytes", cache_bytes),
+        int(gpus),
+        _byte_count("gpu_cache_bytes", gpu_cache_bytes),
+        None if data_dir is None else _folder(data_dir),
+    )
+    return Embedded(backend)
 
 
 @with_options
@@ -80,7 +102,7 @@ def topk(a: OperandLike, b: OperandLike, k: int, *, largest: bool | None = None,
 
 @functools.cache
 def _shared() -> "Embedded":
-    return Embedded()
+    return embedded()
 
 
 def _byte_count(name: str, size: int | str | None) -> int | None:
@@ -103,37 +125,8 @@ class Embedded(Client):
 
     _backend: "InProcess"
 
-    def __init__(
-        self,
-        threads: int | None = None,
-        cache_bytes: int | str | None = None,
-        gpus: int = 0,
-        gpu_cache_bytes: int | str | None = None,
-        *,
-        data_dir: FilePath | None = None,
-    ) -> None:
-        if threads is not None and (
-            type(threads) is bool or not isinstance(threads, int | np.integer) or threads < 1
-        ):
-            raise InvalidRequestError(f"threads must be a whole number from 1 up, not {repr(threads)[:40]}")
-        if not isinstance(gpus, int | np.integer) or not 0 <= gpus <= _MOST_GPUS:
-            raise InvalidRequestError(
-                f"gpus must be a whole number from 0 to {_MOST_GPUS}, not {repr(gpus)[:40]}"
-            )
-        try:
-            from tilemul._sdk.in_process import InProcess
-        except ModuleNotFoundError as error:
-            raise Error(
-                f"multiplying in this process needs {error.name}, which tilemul-client lacks; install "
-                "tilemul in its place, or connect to a server with tilemul.Client(url)"
-            ) from None
-        self._backend = InProcess(
-            threads and int(threads),
-            _byte_count("cache_bytes", cache_bytes),
-            int(gpus),
-            _byte_count("gpu_cache_bytes", gpu_cache_bytes),
-            None if data_dir is None else _folder(data_dir),
-        )
+    def __init__(self, backend: "InProcess") -> None:
+        self._backend = backend
 
     @property
     def _library(self) -> "EmbeddedLibrary":

@@ -166,6 +166,7 @@ class Matrix(_BaseMatrix):
     """
 
     def __matmul__(self, other: OperandLike) -> Array:
+        """Compute `self @ other`."""
         result: Array = self._backend.multiply(self, other, _NO_OPTIONS)
         return result
 
@@ -187,26 +188,19 @@ class Matrix(_BaseMatrix):
         np.copyto(out, result)
         return out
 
+    dot = __matmul__
     __getitem__ = blocking(AsyncMatrix.__getitem__)
     diagonal = blocking(AsyncMatrix.diagonal)
     download = blocking(AsyncMatrix.download)
     delete = blocking(AsyncMatrix.delete)
 
-    def dot(self, other: OperandLike) -> Array:
-        """Compute `self @ other`."""
-        return self.__matmul__(other)
-
     # With `shape` and `dtype`, these make SciPy's solvers take it for a LinearOperator.
-
-    def matvec(self, x: OperandLike) -> Array:
-        """Compute `self @ x`."""
-        return self.dot(x)
 
     def rmatvec(self, x: OperandLike) -> Array:
         """Compute `self.T @ x`."""
         return self.T.dot(x)
 
-    matmat, rmatmat = matvec, rmatvec
+    matvec, matmat, rmatmat = dot, dot, rmatvec
 
     def as_linear_operator(self) -> Any:
         """A SciPy `LinearOperator` whose block products are one call each, and not one a column.

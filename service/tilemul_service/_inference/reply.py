@@ -31,7 +31,7 @@ class Choice:
 def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: int) -> list[Choice]:
     keys = {"C" if key == "result" else key: key for key in product.outputs}
     by_default = [] if product.options.store_as else [WantedOutput(name=name) for name in keys]
-    if product.is_sparse and (request.outputs or by_default):
+    if product.output_kind.sparse and (request.outputs or by_default):
         raise InvalidRequestError(
             "this protocol carries only dense tensors, and the result is sparse; add top_k, or use store_as"
         )

@@ -130,7 +130,7 @@ class AcceptedProduct:
         products, out = self._products, None
         if products.memory.take(self.product.result_bytes):
             self._memory_bytes = self.product.result_bytes
-        elif not self.product.is_sparse:
+        elif not self.product.output_kind.sparse:
             out = await asyncio.to_thread(self._map_results)
         if products.stopped:
             raise stopping_error()

@@ -46,7 +46,7 @@ async def matmul(request: Request) -> Response:
     accepted, headers = await _accept(request, await decode_product(request, body))
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
-    accept, sparse = exchange.header(b"accept"), accepted.product.is_sparse
+    accept, sparse = exchange.header(b"accept"), accepted.product.output_kind.sparse
     form = JSON if stores else choose_form(accept, dtypes, in_json=_in_json(request, body), sparse=sparse)
     decode_seconds = time.perf_counter() - exchange.began
 

@@ -12,8 +12,9 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
+from tilemul_workers._generator.layouts.table import table_source, tile_functions
+from tilemul_workers._generator.multiply.kernels import kernel_sources
 from tilemul_workers._generator.probes import probe_sources
-from tilemul_workers._generator.sources import generated_sources
 
 _WRITTEN = Path(os.path.relpath(Path(__file__).parent.parent / "_c"))
 # Unset, a build may end without kernels, and NumPy serves. With `1` that is an error. With `all`, so is an
@@ -46,7 +47,8 @@ def _write_sources(folder: Path, left_out: Collection[str]) -> list[str]:
     binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("*/api_*.h"))))
     binding.set_source(KERNELS.name, '#include "tilemul.h"')
     binding.emit_c_code(str(folder / "binding.c"))
-    generated = generated_sources(_architecture(), left_out)
+    generated = kernel_sources(_architecture(), left_out)
+    generated["layout_tiles.c"] = table_source(tile_functions(_architecture(), left_out))
     for name, text in generated.items():
         (folder / name).write_text(text)
     paths = [*(folder / name for name in [*generated, "binding.c"]), *sorted(_WRITTEN.glob("*/*.c"))]

@@ -7,6 +7,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
@@ -40,45 +41,32 @@ class Conversion(NamedTuple):
         return values.astype(DTYPES[self.dtype], copy=False)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Side(ABC, Generic[_Matrix]):
     """An operand seen as lines by depth: `a`'s lines are its rows, and `b`'s are its columns."""
 
-    __slots__ = (
-        *("name", "operand", "matrix", "transposed", "policy", "zero_point", "item", "picked"),
-        *("lines", "depth", "is_reused"),
-    )
     is_sparse: ClassVar[bool] = False
+    name: Literal["a", "b"]
+    operand: Operand | Segments
+    matrix: _Matrix  # the operand's data, or a view of it, with two dimensions or more
+    transposed: bool  # the lines are the columns of `matrix`
+    policy: CachePolicy
+    zero_point: Array | None = None  # int64: one value, or one a line
+    item: tuple[int, ...] = ()  # its place in the stored stack that it was taken from
+    picked: Array | None = None  # if it has only some of the matrix's lines: those
+    lines: int = field(init=False)
+    depth: int = field(init=False)
+    is_reused: bool = field(init=False)
 
-    def __init__(
-        self,
-        name: Literal["a", "b"],
-        operand: Operand | Segments,
-        matrix: _Matrix,  # the operand's data, or a view of it, with two dimensions or more
-        transposed: bool,  # the lines are the columns of `matrix`
-        policy: CachePolicy,
-        zero_point: Array | None = None,  # int64: one value, or one a line
-        item: tuple[int, ...] = (),  # its place in the stored stack that it was taken from
-        picked: Array | None = None,  # if it has only some of the matrix's lines: those
-    ) -> None:
-        self.name = name
-        self.operand = operand
-        self.matrix = matrix
-        self.transposed = transposed
-        self.policy = policy
-        self.zero_point = zero_point
-        self.item = item
-        self.picked = picked
-        shape = matrix.shape
-        self.lines: int = shape[-1 if transposed else -2] if picked is None else len(picked)
-        self.depth: int = shape[-2 if transposed else -1]
-        self.is_reused = operand.stored_id is not None if policy == "auto" else policy != "never"
+    def __post_init__(self) -> None:
+        shape, policy = self.matrix.shape, self.policy
+        self.lines = shape[-1 if self.transposed else -2] if self.picked is None else len(self.picked)
+        self.depth = shape[-2 if self.transposed else -1]
+        self.is_reused = self.operand.stored_id is not None if policy == "auto" else policy != "never"
 
     def narrowed_to(self, picked: Array) -> Self:
         """A side with only these lines, which is never cached."""
-        zero = self.zero_point_of(picked)
-        return type(self)(
-            self.name, self.operand, self.matrix, self.transposed, "never", zero, self.item, picked
-        )
+        return replace(self, policy="never", zero_point=self.zero_point_of(picked), picked=picked)
 
     def zero_point_of(self, lines: slice | Array) -> Array | None:
         zero = self.zero_point
@@ -175,10 +163,7 @@ class Side(ABC, Generic[_Matrix]):
             return self._inverse_norms(dtype)
         if self.picked is None:
             return self.remembered(("norms", dtype), lambda: self._inverse_norms(dtype))
-        whole = type(self)(
-            self.name, self.operand, self.matrix, self.transposed, self.policy, None, self.item
-        )
-        return whole.inverse_norms(dtype)[self.picked]
+        return replace(self, zero_point=None, picked=None).inverse_norms(dtype)[self.picked]
 
     @abstractmethod
     def _inverse_norms(self, dtype: str) -> Array: ...

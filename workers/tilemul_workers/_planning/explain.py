@@ -43,7 +43,7 @@ def report(
         }
     return reports.PlanRecord(
         shape=next(iter(product.outputs.values())).shape,
-        dtype=product.dtype.name,
+        dtype=product.signature.dtype.name,
         kernel=plan.kernel.name,
         rejected=rejected,
         placement="service" if plan.inline else "workers",

@@ -92,7 +92,7 @@ def _survey(side: Side[Any], *, is_summed_exactly: bool) -> tuple[Integers | Non
 
 def _integer_facts(product: Product) -> tuple[Facts, int]:
     """The facts, and a bound on the size of integer sums."""
-    a, b, is_exact = product.a, product.b, product.sums == "integer"
+    a, b, is_exact = product.a, product.b, product.signature.sums == "integer"
     of_a, a_size, a_fits = _survey(a, is_summed_exactly=is_exact)
     of_b, b_size, b_fits = _survey(b, is_summed_exactly=is_exact)
     if not is_exact:

@@ -32,7 +32,7 @@ def _bands_refusal(product: Product, features: frozenset[str], *, has_room: bool
         return f"it multiplies a sparse operand by at most {MOST_VECTORS} vectors"
     if not sparse.is_reused or not has_room:
         return "the sparse operand is not cached, so sorting its entries would not pay"
-    if kernel_for(_BANDS_SCHEMES.get(product.sums, ""), product.options.kernel, features) is None:
+    if kernel_for(_BANDS_SCHEMES.get(product.signature.sums, ""), product.options.kernel, features) is None:
         return "it needs float sums and a compiled kernel"
     return None
 
@@ -49,7 +49,7 @@ def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
         return is_plain and b.lines <= _MOST_NARROW_VECTORS and a.lines > 16 * _MOST_NARROW_VECTORS
     if not (a.is_reused and b.is_reused):
         return a.is_reused
-    if product.sums != "integer" and 1 in (a.matrix.dtype.itemsize, b.matrix.dtype.itemsize):
+    if product.signature.sums != "integer" and 1 in (a.matrix.dtype.itemsize, b.matrix.dtype.itemsize):
         return bool(a.matrix.dtype.itemsize == 1)  # only the wide side stays 8-bit in the cache
     return a.lines > 4 * b.lines and not product.output_kind.selects
 
@@ -112,7 +112,7 @@ def choose_kernel(
     transposed = _a_is_wide(product, in_bands=bands_refusal is None)
     narrow, wide = (product.b, product.a) if transposed else (product.a, product.b)
     needs = Needs(
-        product.sums,
+        product.signature.sums,
         _NAMES[narrow.matrix.dtype],
         _NAMES[wide.matrix.dtype],
         product.signature.sparse_sides,

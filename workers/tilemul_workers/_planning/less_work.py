@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._operands.dense import DenseSide
-from tilemul_workers._operands.side import Side
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._planning.cost import gather_cost, listing_cost, scan_cost
@@ -49,11 +47,8 @@ def _should_gather(product: Product, allow: Array, is_cached: Callable[[str | No
     if gathering >= scan_cost(rows) * b.lines:
         return False
     can_list = suits_scan(b.matrix.dtype, b.lines, b.depth, product.output_kind.kept(b.lines))
-    return gathering < listing_cost(rows, allowed, b.lines) or not (can_list and is_cached(_largest_id(b)))
-
-
-def _largest_id(side: Side[Any]) -> str | None:
-    return max(side.segments, key=lambda segment: segment.lines).operand.stored_id
+    largest = max(b.segments, key=lambda segment: segment.lines).operand.stored_id
+    return gathering < listing_cost(rows, allowed, b.lines) or not (can_list and is_cached(largest))
 
 
 def _is_symmetric(product: Product) -> bool:

@@ -285,6 +285,7 @@ def _placed(
     most_results = (
         TILES_PER_WORKER * sum(node.workers for node in used) * cost.kernel.target.device.tile_result_bytes
     )
+    all_results = math.inf if product.output_kind.sparse else result_bytes * groups
     return dataclasses.replace(
         plan,
         inline=inline,
@@ -296,6 +297,5 @@ def _placed(
         claims=_claims(plan, tiles, node_ids) if claims is None else claims,
         stream_bytes=stream_bytes,
         tile_entries=limits.tile_scores or plan.tile_entries,
-        flight_bytes=stream_bytes
-        + int(min(math.inf if product.is_sparse else result_bytes * groups, flight_bytes // 4, most_results)),
+        flight_bytes=stream_bytes + int(min(all_results, flight_bytes // 4, most_results)),
     )

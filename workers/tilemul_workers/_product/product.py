@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DType
 from tilemul._contract.options import Options
 from tilemul_workers._operands.side import Side
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.outputs import Arrays, ArrayType, OutputKind, Result
-from tilemul_workers._product.signature import Signature, Sums
+from tilemul_workers._product.signature import Signature
 
 # Real sparse lines share some 100 times the terms of evenly spread ones, and each costs 100 dense terms.
 _SPARSE_PAIR_WEIGHT = 10_000
@@ -36,15 +35,6 @@ class Product:
     facts: Any = field(default=None, init=False)  # `_planning.facts` keeps its findings here
 
     @property
-    def sums(self) -> Sums:
-        return self.signature.sums
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the result's values."""
-        return self.signature.dtype
-
-    @property
     def items(self) -> int:
         """How many products a stack holds."""
         return math.prod(self.batch)
@@ -52,11 +42,6 @@ class Product:
     @property
     def outputs(self) -> dict[str, ArrayType]:
         return self.output_kind.arrays(self.shape, self.signature.dtype)
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether its result is."""
-        return self.output_kind.sparse
 
     @property
     def result_bytes(self) -> int:

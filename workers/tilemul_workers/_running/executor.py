@@ -47,9 +47,7 @@ class Executor:
         self.searches, self.prepared = SearchHistory(), PreparedCache(cache)
         self._backend, self._cache, self._engine = backend, cache, Engine(threads)
         self._admission, self._fallback = Admission(), GpuFallback(cache, self.counters)
-        self._long_turn = (
-            threading.Lock()
-        )  # while one longer product runs inline, the others go to the backend
+        self._long_turn = threading.Lock()  # one longer product runs inline; others go to the backend
         self._on_all_cores = functools.partial(in_threads, threads)
         self._prefixes = PrefixBuilder(backend, cache, self.searches, self.counters)
 
@@ -170,11 +168,11 @@ class Executor:
             raise
         return result
 
-    def _loader(self, run: Run, plan: ExecutionPlan) -> ShardLoader:
-        return ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores)
+    def _loader(self, run: Run, plan: ExecutionPlan) -> contextlib.AbstractContextManager[ShardLoader]:
+        return contextlib.closing(ShardLoader(plan, self._cache, self._backend, run, self._on_all_cores))
 
     def _prepare(self, run: Run, plan: ExecutionPlan) -> Prepared:
-        with contextlib.closing(self._loader(run, plan)) as loader:
+        with self._loader(run, plan) as loader:
             return Prepared(plan, loader, self._engine, self._on_all_cores)
 
     def _prepare_and_run(
@@ -196,17 +194,11 @@ class Executor:
         run.tiles = len(plan.tiles) * round(1 / share)
         if plan.inline:
             with self._long_turn if plan.seconds > SMALL_SECONDS else contextlib.nullcontext():
-                run.begin()
-                result = (
-                    self._run_once(run, plan, out, share)
-                    if can_prepare(plan)
-                    else self._feed(run, plan, out, share)
-                )
+                result = self._run_tiles(run, plan, out, share)
         else:
             try:
                 self._admission.enter(plan, plan.flight_bytes, min(x.flight_bytes for x in plan.nodes), run)
-                run.begin()
-                result = self._feed(run, plan, out, share)
+                result = self._run_tiles(run, plan, out, share)
                 self._admission.leave(plan)
             except BaseException:
                 self._admission.leave(plan)
@@ -214,17 +206,17 @@ class Executor:
         self._prefixes.begin_if_due(plan)
         return result
 
-    def _run_once(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
-        prepared, start = self._prepare(run, plan), time.time()
-        result = prepared.run(plan.product, out)
-        run.record("tile", start, plan.extent(plan.tiles[0]))
-        run.advance(share)
-        return result
-
-    def _feed(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
+    def _run_tiles(self, run: Run, plan: ExecutionPlan, out: Arrays | None, share: float) -> Result:
+        run.begin()
+        if can_prepare(plan):
+            prepared, start = self._prepare(run, plan), time.time()
+            result = prepared.run(plan.product, out)
+            run.record("tile", start, plan.extent(plan.tiles[0]))
+            run.advance(share)
+            return result
         out = out or plan.product.allocate()
         assembly = Assembly(plan, out, run.allocate)
-        with contextlib.closing(self._loader(run, plan)) as loader:
+        with self._loader(run, plan) as loader:
             Feeder(plan, loader, assembly, self._backend, run, self.counters, self._engine).feed(share)
         if plan.searches is not None and assembly.passes is not None:
             plan.searches.add(assembly.passes, plan.narrow.side.lines)

@@ -1,6 +1,6 @@
 """Gives the shards of a matrix that is searched often their prefixes, in the background, one shard at a time.
 
-Each new shard takes the place of an old one. SearchStats go on meanwhile, and read whichever are there.
+Each new shard takes the place of an old one. Searches go on meanwhile, and read whichever are there.
 """
 
 import functools

@@ -123,7 +123,7 @@ class PreparedCache:
     """The prepared products by key. Each leaves with any of its shards, and the oldest go when it is full."""
 
     def __init__(self, shards: ShardCache[Shard]) -> None:
-        self._shards, self._lock, self._nbytes = shards, threading.Lock(), 0
+        self._shards, self._lock, self._nbytes = shards, threading.RLock(), 0
         self._kept: dict[Hashable, tuple[Prepared, Sequence[Entry[Shard]], object]] = {}
         shards.on_removal = self._discard_dependents
 
@@ -143,9 +143,9 @@ class PreparedCache:
     def keep(self, key: Hashable, prepared: Prepared, entries: Sequence[Entry[Shard]], nodes: object) -> None:
         """The caller has pinned the entries."""
         with self._lock:
-            self._discard(key)
+            self.discard(key)
             while self._nbytes > _CACHE_BYTES and self._kept:
-                self._discard(next(iter(self._kept)))
+                self.discard(next(iter(self._kept)))
             for entry in entries:
                 entry.dependents.add(key)
             self._nbytes += _OWN_BYTES + _BYTES_A_SHARD * len(entries)
@@ -153,15 +153,12 @@ class PreparedCache:
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
-            self._discard(key)
-
-    def _discard(self, key: Hashable) -> None:
-        if kept := self._kept.pop(key, None):
-            self._nbytes -= _OWN_BYTES + _BYTES_A_SHARD * len(kept[1])
-            for entry in kept[1]:
-                entry.dependents.discard(key)
+            if kept := self._kept.pop(key, None):
+                self._nbytes -= _OWN_BYTES + _BYTES_A_SHARD * len(kept[1])
+                for entry in kept[1]:
+                    entry.dependents.discard(key)
 
     def _discard_dependents(self, entry: Entry[Shard]) -> None:
         with self._lock:
             for key in list(entry.dependents):
-                self._discard(key)
+                self.discard(key)

@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 def _overflow(product: Product) -> ResultOverflowError:
-    dtype = product.dtype
+    dtype = product.signature.dtype
     if dtype.kind == "f" or dtype.itemsize != 4 or product.epilogue.rescales:
         name = "uint64 and int64" if dtype == np.uint64 else "int64"
         return ResultOverflowError(

@@ -1,10 +1,10 @@
 """Tile functions for moves that are contiguous along axis 0 on one side only: gathers and scatters.
 
 Each is written in the IR in the plainest way, with one whole offset a lane, and the passes do the rest.
-Dispatch takes those that go lane by lane. The ones on AVX-512's instructions, whose indices have only 32
-bits, are what `benchmarks/layouts.py` measures them against.
+They go lane by lane: x86's gather and scatter instructions are no quicker than plain loads and stores.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -15,16 +15,6 @@ from tilemul_workers._generator.layouts.ir.text import expression_text
 from tilemul_workers._generator.layouts.vectors import Vectors
 
 _UNROLLS = (4, 1)
-_PORTABLE_LANES = 4
-
-# (family, element bytes, scatters) to the instruction, which takes {base}, {offsets} and perhaps {value}.
-# AVX2's gathers are left out: on an AMD Zen 3 they took twice as long as the portable kernel's plain loads.
-_INSTRUCTIONS = {
-    ("avx512", 4, False): "_mm512_i32gather_epi32({offsets}, {base}, 1)",
-    ("avx512", 8, False): "_mm512_i32gather_epi64({offsets}, {base}, 1)",
-    ("avx512", 4, True): "_mm512_i32scatter_epi32({base}, {offsets}, {value}, 1);",
-    ("avx512", 8, True): "_mm512_i32scatter_epi64({base}, {offsets}, {value}, 1);",
-}
 
 
 @dataclass(frozen=True)
@@ -36,13 +26,7 @@ class StridedKernel:
 
     @property
     def lanes(self) -> int:
-        return (
-            _PORTABLE_LANES if self.vectors.family == "portable" else self.vectors.bytes // self.element_bytes
-        )
-
-    @property
-    def instruction(self) -> str | None:
-        return _INSTRUCTIONS.get((self.vectors.family, self.element_bytes, self.scatters))
+        return 4 if self.vectors.family == "portable" else self.vectors.bytes // self.element_bytes
 
     @property
     def name(self) -> str:
@@ -79,14 +63,10 @@ class StridedKernel:
 
 
 def strided_kernels(vectors: Vectors) -> Iterator[StridedKernel]:
-    """NEON loads and stores single lanes. Where x86 has no instruction, the portable kernel serves."""
-    kernels = (
-        StridedKernel(vectors, size, scatters, unroll)
-        for size in ELEMENT_BYTES
-        for scatters in (False, True)
-        for unroll in _UNROLLS
-    )
-    return (kernel for kernel in kernels if kernel.instruction or vectors.family in ("neon", "portable"))
+    """NEON loads and stores single lanes. On x86, the portable kernels serve."""
+    if vectors.family in ("neon", "portable"):
+        for size, scatters, unroll in itertools.product(ELEMENT_BYTES, (False, True), _UNROLLS):
+            yield StridedKernel(vectors, size, scatters, unroll)
 
 
 def _render(kernel: StridedKernel, program: Program) -> list[str]:
@@ -97,28 +77,14 @@ def _render(kernel: StridedKernel, program: Program) -> list[str]:
                 lines += loop(name, stop, step, _render(kernel, body))
             case Let(name, value) if not value.is_vector:
                 lines.append(f"const int64_t {name} = {expression_text(value)};")
-            case Let(name, value) if kernel.instruction:
-                lines.append(f"const __m{32 * kernel.lanes}i {name} = {_index_vector(value, kernel.lanes)};")
             case Let(name, value):
                 scalars = ", ".join(_lane(value, lane) for lane in range(kernel.lanes))
                 lines.append(f"const int64_t {name}[] = {{{scalars}}};")
-            case Access() if kernel.instruction:
-                lines += _by_instruction(kernel, kernel.instruction, statement)
             case Access():
                 lines += (_by_scalars if kernel.vectors.family == "portable" else _lane_by_lane)(
                     kernel, statement
                 )
     return lines
-
-
-def _by_instruction(kernel: StridedKernel, instruction: str, access: Access) -> list[str]:
-    packed = expression_text(access.packed)
-    call = instruction.format(
-        base=f"(void *)({expression_text(access.base)})",
-        offsets=_index_vector(access.offsets, kernel.lanes),
-        value=kernel.vectors.load.format(packed),
-    )
-    return [call if access.scatters else kernel.vectors.store.format(packed, call)]
 
 
 def _lane_by_lane(kernel: StridedKernel, access: Access) -> list[str]:
@@ -141,21 +107,8 @@ def _by_scalars(kernel: StridedKernel, access: Access) -> list[str]:
     return lines
 
 
-def _index_vector(node: Node, count: int) -> str:
-    """For an instruction, offsets live in one register of 32-bit lanes."""
-    prefix = f"_mm{32 * count}"
-    if node.op is Op.NAME:
-        return node.name
-    if node.op is Op.ADD:
-        total, *others = (_index_vector(term, count) for term in node.inputs)
-        for term in others:
-            total = f"{prefix}_add_epi32({total}, {term})"
-        return total
-    return f"{prefix}_setr_epi32({', '.join(_lane(node, lane) for lane in range(count))})"
-
-
 def _lane(node: Node, lane: int) -> str:
-    """Without an instruction, offsets live in one 64-bit scalar a lane."""
+    """Offsets live in one 64-bit scalar a lane."""
     if node.op is Op.NAME:
         return f"{node.name}[{lane}]"
     if node.op is Op.ADD:

@@ -11,12 +11,10 @@ from tilemul_workers._generator.layouts.vectors import vectors_of
 
 def tile_functions(architecture: str, left_out: Collection[str]) -> list[TileFunction]:
     families = [vectors for vectors in vectors_of(architecture) if vectors.family not in left_out]
-    # Hardware gathers and scatters are left out: plain loads and stores are as quick, or quicker.
-    strided = [kernel for vectors in families for kernel in strided_kernels(vectors)]
     return [
         *fills(),
         *(function for vectors in families for function in transposes(vectors)),
-        *(kernel.tile_function() for kernel in strided if not kernel.instruction),
+        *(kernel.tile_function() for vectors in families for kernel in strided_kernels(vectors)),
         *copies(families),
     ]
 
@@ -26,7 +24,3 @@ def table_source(functions: Sequence[TileFunction]) -> str:
     return "\n\n".join(
         ['#include "layout.h"', *map(TileFunction.definition, functions), "\n".join(table) + ";\n"]
     )
-
-
-def layout_sources(architecture: str, left_out: Collection[str]) -> dict[str, str]:
-    return {"layout_tiles.c": table_source(tile_functions(architecture, left_out))}

@@ -1,8 +1,6 @@
-"""The IR as text for people. A scalar's text is also valid C."""
+"""An expression as text. A scalar's text is also valid C."""
 
-from textwrap import indent
-
-from tilemul_workers._generator.layouts.ir.nodes import Access, Let, Loop, Node, Op, Program, Statement
+from tilemul_workers._generator.layouts.ir.nodes import Node, Op
 
 
 def expression_text(node: Node) -> str:
@@ -21,19 +19,3 @@ def expression_text(node: Node) -> str:
             return f"[{', '.join(inputs)}]"
         case Op.BROADCAST:
             return f"bcast({inputs[0]})"
-
-
-def program_text(program: Program) -> str:
-    return "\n".join(map(_statement_text, program))
-
-
-def _statement_text(statement: Statement) -> str:
-    match statement:
-        case Let(name, value):
-            return f"{name} = {expression_text(value)}"
-        case Access(scatters, packed, base, offsets):
-            vector = f"vector({expression_text(packed)})"
-            elements = f"elements({expression_text(base)}, {expression_text(offsets)})"
-            return f"scatter {vector} -> {elements}" if scatters else f"gather {elements} -> {vector}"
-        case Loop(name, stop, step, body):
-            return f"for {name} in range(0, {stop}, {step}):\n{indent(program_text(body), '    ')}"

@@ -1,14 +1,32 @@
 """Prints a gather or scatter kernel's IR after each pass, and then its C.
 
-python -m tilemul_workers._generator.layout_stages gather_u64_4x8_avx512
+python tools/layout_stages.py gather_u32_4x4_portable
 """
 
 import argparse
+from textwrap import indent
 
 from tilemul_workers._generator.layouts.gathers import strided_kernels
+from tilemul_workers._generator.layouts.ir.nodes import Access, Let, Loop, Program, Statement
 from tilemul_workers._generator.layouts.ir.passes import PASSES, index_vectors, stages
-from tilemul_workers._generator.layouts.ir.text import program_text
+from tilemul_workers._generator.layouts.ir.text import expression_text
 from tilemul_workers._generator.layouts.vectors import vectors_of
+
+
+def program_text(program: Program) -> str:
+    return "\n".join(map(_statement_text, program))
+
+
+def _statement_text(statement: Statement) -> str:
+    match statement:
+        case Let(name, value):
+            return f"{name} = {expression_text(value)}"
+        case Access(scatters, packed, base, offsets):
+            vector = f"vector({expression_text(packed)})"
+            elements = f"elements({expression_text(base)}, {expression_text(offsets)})"
+            return f"scatter {vector} -> {elements}" if scatters else f"gather {elements} -> {vector}"
+        case Loop(name, stop, step, body):
+            return f"for {name} in range(0, {stop}, {step}):\n{indent(program_text(body), '    ')}"
 
 
 def main() -> None:
