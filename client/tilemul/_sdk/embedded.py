@@ -123,10 +123,8 @@ def _folder(data_dir: FilePath) -> Path:
 class Embedded(Client):
     """A `Client` whose backend is the library in this process. `tilemul.embedded()` makes one."""
 
-    _backend: "InProcess"
-
     def __init__(self, backend: "InProcess") -> None:
-        self._backend = backend
+        self._backend: InProcess = backend
 
     @property
     def _library(self) -> "EmbeddedLibrary":

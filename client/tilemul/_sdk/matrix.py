@@ -196,11 +196,15 @@ class Matrix(_BaseMatrix):
 
     # With `shape` and `dtype`, these make SciPy's solvers take it for a LinearOperator.
 
+    def matvec(self, x: OperandLike) -> Array:
+        """Compute `self @ x`."""
+        return self.dot(x)
+
     def rmatvec(self, x: OperandLike) -> Array:
         """Compute `self.T @ x`."""
         return self.T.dot(x)
 
-    matvec, matmat, rmatmat = dot, dot, rmatvec
+    matmat, rmatmat = matvec, rmatvec
 
     def as_linear_operator(self) -> Any:
         """A SciPy `LinearOperator` whose block products are one call each, and not one a column.

@@ -111,9 +111,7 @@ def test_a_footer_that_would_make_pyarrow_abort_is_only_an_error():
 
 
 def test_pyarrow_is_imported_only_for_parquet():
-    code = (
-        "import sys, tilemul_workers._files as f; f.read_matrix(b'1,2'); sys.exit('pyarrow' in sys.modules)"
-    )
+    code = "import sys, tilemul_workers as f; f.read_matrix(b'1,2'); sys.exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

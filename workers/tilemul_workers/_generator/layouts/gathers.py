@@ -81,9 +81,8 @@ def _render(kernel: StridedKernel, program: Program) -> list[str]:
                 scalars = ", ".join(_lane(value, lane) for lane in range(kernel.lanes))
                 lines.append(f"const int64_t {name}[] = {{{scalars}}};")
             case Access():
-                lines += (_by_scalars if kernel.vectors.family == "portable" else _lane_by_lane)(
-                    kernel, statement
-                )
+                write = _by_scalars if kernel.vectors.family == "portable" else _lane_by_lane
+                lines += write(kernel, statement)
     return lines
 
 
