@@ -59,7 +59,7 @@ def step(product: Product, items: range) -> Product:
 
 
 def _is_more_rows(product: Product) -> bool:
-    return math.prod(product.b.matrix.shape[:-2]) == 1 and not product.a.is_sparse
+    return math.prod(product.b.batch) == 1 and not product.a.is_sparse
 
 
 def _lines(side: Side[Any]) -> Array:
