@@ -20,6 +20,8 @@ from ._contract.errors import (
     UnavailableError as UnavailableError,
     WaitTimeoutError as WaitTimeoutError,
 )
+from ._contract.quantized import Quantized as Quantized
+from ._contract.quantizing import quantize as quantize
 from ._contract.reports import (
     CacheInfo as CacheInfo,
     ClusterInfo as ClusterInfo,

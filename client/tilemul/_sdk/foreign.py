@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, supported_dtype
+from tilemul._contract.dtypes import DTYPES, Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.sparse import canonical, csr_from_entries, is_sparse
+from tilemul._contract.torch_tensors import from_torch
 
 NATIVE_DTYPES = frozenset(DTYPES.values())
 
@@ -110,31 +111,6 @@ def _from_masked(array: Any, name: str) -> Any:
     return array.data
 
 
-def _from_torch(tensor: Any, name: str) -> Array | Csr:
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
-        raise InvalidRequestError(f"{name} is a tensor on {tensor.device}; move it with cpu()")
-    if tensor.is_quantized:
-        raise InvalidRequestError(f"{name} is a quantized tensor; pass its int_repr(), zero point and scale")
-    tensor = tensor.detach()
-    if tensor.layout != torch.strided:
-        entries = tensor.to_sparse()
-        if (entries.sparse_dim(), entries.dense_dim()) != (2, 0):
-            raise InvalidRequestError(f"{name} is a sparse tensor, but not a matrix; use to_dense()")
-        # The public accessors would first sum duplicates, and let integers wrap.
-        row, col = entries._indices().numpy()
-        return csr_from_entries(_tensor_values(entries._values(), name), row, col, tuple(entries.shape), name)
-    return _tensor_values(tensor, name)
-
-
-def _tensor_values(tensor: Any, name: str) -> Array:
-    torch = sys.modules["torch"]
-    dtype = supported_dtype(str(tensor.dtype).removeprefix("torch."), f"the type of {name}")
-    tensor = tensor.resolve_neg()
-    values: Array = tensor.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else tensor.numpy()
-    return values
-
-
 def _from_frame(frame: Any, name: str) -> Any:
     """Converts a table. pandas would make objects of nullable columns, and of booleans beside numbers."""
     dtypes = []
@@ -160,7 +136,7 @@ def _from_series(series: Any, name: str) -> Any:
 
 _ADAPTERS: list[tuple[str, str, Callable[[Any, str], Any]]] = [
     ("numpy.ma", "MaskedArray", _from_masked),
-    ("torch", "Tensor", _from_torch),
+    ("torch", "Tensor", from_torch),
     ("pandas", "DataFrame", _from_frame),
     ("pandas", "Series", _from_series),
 ]
