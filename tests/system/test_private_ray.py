@@ -1,5 +1,6 @@
 """A server contacts nothing that it was not told of, leaves nothing behind, and does not outlive its Ray."""
 
+import os
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ import pytest
 import tilemul
 from tests.hosts import family, is_gone, named, network
 from tests.servers import PATIENCE_SECONDS, clean_environment, running_server, wait_until
+from tests.users import as_another_user, needs_root
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -77,6 +79,33 @@ def test_workers_are_processes_at_normal_priority_within_the_cores(server, tm):
         assert worker.kernels
         process = psutil.Process(worker.pid)
         assert process.nice() == psutil.Process(server.process.pid).nice()
+
+
+@needs_root
+def test_another_user_cannot_reach_rays_files(server):
+    [store] = (part for part in named(server.process, "raylet").cmdline() if "store_socket_name" in part)
+    socket_path = Path(store.partition("=")[2])
+    assert socket_path.is_socket()
+    for path in (
+        socket_path,
+        socket_path.parents[1] / "logs",
+        ray_folder(server) / "ray_bootstrap_config.yaml",
+    ):
+        with as_another_user(os.stat, path) as outcome:
+            assert isinstance(outcome, PermissionError), path
+
+
+def test_ray_takes_no_call_without_the_token_which_no_command_line_shows(server):
+    raylet = named(server.process, "raylet")
+    token = raylet.environ()["RAY_AUTH_TOKEN"]
+    for process in set(family(server.process)) - {psutil.Process(server.process.pid)}:
+        assert token not in " ".join(process.cmdline())
+    [address] = (part.partition("=")[2] for part in raylet.cmdline() if part.startswith("--gcs-address"))
+    ask = f"import ray._raylet as r; r.GcsClient(address={address!r}).get_all_node_info(timeout=60)"
+    for given, works in ((token, True), ("0" * 64, False)):
+        variables = raylet.environ() | {"RAY_AUTH_TOKEN": given}
+        done = subprocess.run([sys.executable, "-c", ask], env=variables, capture_output=True, text=True)
+        assert (done.returncode == 0, "Authentication" in done.stderr) == (works, not works), done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)

@@ -65,7 +65,7 @@ class UnauthorizedError(Error):
 
 
 class ForbiddenError(Error):
-    """The key is read-only; or a server without a key was reached under a foreign name or page."""
+    """The key is read-only; or a server without a key was reached by another user, name or page."""
 
     status, type = 403, "urn:tilemul:forbidden"
 

@@ -2,9 +2,9 @@
 
 The API key opens every route, and the read key only those in `_READ_ROUTES`.
 
-Without a key the server listens on loopback only, and the danger is a web page in the user's own browser: it
-can post to localhost, or point its own name at 127.0.0.1. `Origin` gives away the first, and `Host` the
-second.
+Without a key the server listens on loopback only, and answers only the user that it runs as. What is left is
+a web page in that user's browser: it can post to localhost, or point its own name at 127.0.0.1. `Origin`
+gives away the first, and `Host` the second.
 """
 
 import hashlib
@@ -48,16 +48,21 @@ def _digest(key: bytes) -> bytes:
 
 
 class Access:
-    """Checks a request's key, or without keys its host and origin, before anything else looks at it."""
+    """Checks a request's key, or without keys its user, host and origin, before anything else looks at it."""
 
     def __init__(self, api_key: SecretStr | None, read_key: SecretStr | None) -> None:
         self._api_digest, self._read_digest = (
             b"" if key is None else _digest(key.get_secret_value().encode()) for key in (api_key, read_key)
         )
 
-    def admit(self, method: str, path: str, headers: dict[bytes, bytes]) -> bool:
+    def admit(self, method: str, path: str, headers: dict[bytes, bytes], *, is_own_user: bool) -> bool:
         """Raises unless the request may go on. Returns whether it is read-only."""
         if not self._api_digest:
+            if not is_own_user and path not in HEALTH_PATHS:
+                raise ForbiddenError(
+                    "without an API key, this server answers only the user who started it; "
+                    "to share it, start it with TILEMUL_API_KEY set, and send that key"
+                )
             _check_local(headers)
             return False
         if path in _PUBLIC_PATHS or path.startswith(_PUBLIC_FOLDERS):

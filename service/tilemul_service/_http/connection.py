@@ -6,6 +6,7 @@ the client has `timeout_keep_alive` seconds to finish that step or to move anoth
 
 import asyncio
 import http
+from email.utils import formatdate
 
 import httptools
 from starlette.requests import ClientDisconnect
@@ -45,6 +46,7 @@ class Connection(HttpToolsProtocol):
     """uvicorn's connection, with our limits, and with problem documents for its refusals."""
 
     reusable = True  # whether it may stay open after a reply
+    is_own_user = False  # whether the client is known to run as the server's user
     _head_bytes: int | None = None  # None outside a request's line and headers
     _fed_bytes = 0  # of the data that is being parsed
     _refused = False
@@ -147,6 +149,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self._head_bytes, self._receiving = 0, True
         self.scope["fill"] = self._fill  # type: ignore[typeddict-unknown-key]
+        self.scope["state"]["is_own_user"] = self.is_own_user
         self._restart_clock()
 
     def on_headers_complete(self) -> None:
@@ -218,7 +221,7 @@ class Connection(HttpToolsProtocol):
             body = problem.model_dump_json().encode()
             self.transport.write(
                 f"HTTP/1.1 {problem.status} {http.HTTPStatus(problem.status).phrase}\r\n"
-                "content-type: application/problem+json\r\n"
+                f"date: {formatdate(usegmt=True)}\r\ncontent-type: application/problem+json\r\n"
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
                 + body
             )

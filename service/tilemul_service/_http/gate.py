@@ -52,7 +52,7 @@ class Gate:
 
         self._service.requests_in_progress += 1
         try:
-            self._admit(scope["method"], path, exchange)
+            self._admit(scope, exchange)
             if endpoint is None:
                 await self._app(scope, receive, send_with_id)
             else:
@@ -80,9 +80,10 @@ class Gate:
                 return route, endpoint, match.groups()
         return "", None, ()
 
-    def _admit(self, method: str, path: str, exchange: Exchange) -> None:
-        service = self._service
-        exchange.read_only = self._access.admit(method, path, exchange.headers)
+    def _admit(self, scope: Scope, exchange: Exchange) -> None:
+        service, method, path = self._service, scope["method"], scope["path"]
+        is_own_user = scope["state"]["is_own_user"]
+        exchange.read_only = self._access.admit(method, path, exchange.headers, is_own_user=is_own_user)
         if service.draining and method == "POST":
             raise stopping_error()
         if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:

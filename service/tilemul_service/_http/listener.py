@@ -13,6 +13,7 @@ import socket
 from collections.abc import Callable, Sized
 
 from tilemul_service._http.connection import Connection
+from tilemul_service._http.peers import peer_check_for
 from tilemul_service._logs import log
 
 _RETRY_SECONDS = 0.01
@@ -23,8 +24,15 @@ class Listener:
     """Hands each socket that it accepts to a new `Connection`, until it is closed."""
 
     def __init__(
-        self, listening: socket.socket, connect: Callable[[], Connection], established: Sized
+        self,
+        listening: socket.socket,
+        connect: Callable[[], Connection],
+        established: Sized,
+        *,
+        checks_user: bool,
     ) -> None:
+        """With `checks_user`, each connection learns whether it comes from this process's own user."""
+        self._is_own_user = peer_check_for(listening) if checks_user else None
         self._socket, self._connect, self._established = listening, connect, established
         self._loop = asyncio.get_running_loop()
         self._arriving: set[asyncio.Task[object]] = set()
@@ -65,6 +73,8 @@ class Listener:
         connection = self._connect()
         connection.reusable = reusable
         try:
+            if self._is_own_user:
+                connection.is_own_user = await self._is_own_user(client)
             await self._loop.connect_accepted_socket(lambda: connection, client)
         except OSError:  # the client has gone already
             client.close()

@@ -56,7 +56,8 @@ async def answer(
     server = _Server(config)
     serving = asyncio.create_task(server.serve(sockets=[]))
     connect = functools.partial(Connection, service, config, server.server_state)
-    listener = Listener(listening, connect, server.server_state.connections)
+    has_key = service.settings.api_key is not None
+    listener = Listener(listening, connect, server.server_state.connections, checks_user=not has_key)
     sweeping = asyncio.create_task(service.sweep_forever())
     service.jobs.resume()
     service.collections.upkeep.start()

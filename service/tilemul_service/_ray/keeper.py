@@ -28,7 +28,7 @@ _GOODBYE_SECONDS = 1.0
 
 def main(order_json: str) -> NoReturn:
     order = json.loads(order_json)
-    place, folder = Place(**order["place"]), order["folder"]
+    place, home = Place(**order["place"]), order["home"]
     reports = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     if sys.platform == "linux":
@@ -37,14 +37,14 @@ def main(order_json: str) -> NoReturn:
 
     def end_with_lifeline() -> None:
         os.read(sys.stdin.fileno(), 1)
-        _end(place, folder)
+        _end(place, home)
 
-    signal.signal(signal.SIGTERM, lambda *_: _end(place, folder))
+    signal.signal(signal.SIGTERM, lambda *_: _end(place, home))
     threading.Thread(target=end_with_lifeline, daemon=True).start()
     try:
         from tilemul_service._ray import internals
 
-        address, vital = internals.start_node(place, Capacity(**order["capacity"]), folder)
+        address, vital = internals.start_node(place, Capacity(**order["capacity"]), order["folder"])
         print(json.dumps({"address": address}), file=reports)
         pid, status = os.wait()
         while pid not in vital:
@@ -54,7 +54,7 @@ def main(order_json: str) -> NoReturn:
         kind = "refused" if isinstance(error, StartError) else "failed"
         print(json.dumps({kind: " ".join(str(error).split())[:500]}), file=reports)
     finally:
-        _end(place, folder)
+        _end(place, home)
 
 
 def _how_it_ended(status: int) -> str:
@@ -64,7 +64,7 @@ def _how_it_ended(status: int) -> str:
     return f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
 
 
-def _end(place: Place, folder: str) -> NoReturn:
+def _end(place: Place, home: str) -> NoReturn:
     try:
         if place.head_address:
             _say_goodbye()
@@ -73,7 +73,7 @@ def _end(place: Place, folder: str) -> NoReturn:
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             time.sleep(0.005)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(home, ignore_errors=True)
     finally:
         os._exit(0)
 

@@ -24,8 +24,8 @@ from tilemul_service._ray.network import Place
 
 _START_SECONDS = 90
 _STOP_SECONDS = 8
-# Ray's sockets lie some 65 characters below its folder, and a socket's path may have about 105.
-_MAX_PARENT_LENGTH = 20
+# Ray's sockets lie some 65 characters below its folder, and a socket's path may have 103 on macOS.
+_MAX_PARENT_LENGTH = 16
 
 
 class NodeFailedError(StartError):
@@ -39,13 +39,16 @@ class NodeProcess:
         """Returns at once, so that the caller can import Ray while the node starts."""
         parent = tempfile.gettempdir()
         parent = parent if len(parent) <= _MAX_PARENT_LENGTH else "/tmp"
-        self.folder = Path(tempfile.mkdtemp(prefix="tilemul-", dir=parent))
-        order = {"place": asdict(place), "capacity": asdict(capacity), "folder": str(self.folder)}
+        self._home = Path(tempfile.mkdtemp(prefix="tilemul-", dir=parent))
+        # Ray opens the folder that it is given to every user, sockets and all. The one above keeps them out.
+        self.folder = self._home / "ray"
+        folders = {"home": str(self._home), "folder": str(self.folder)}
+        order = {"place": asdict(place), "capacity": asdict(capacity), **folders}
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", "tilemul_service._ray.keeper", json.dumps(order)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment.for_node(place, os.environ, self.folder, capacity.threads),
+            env=environment.for_node(place, os.environ, self._home, capacity.threads),
             start_new_session=True,  # Ctrl-C is for our own process, which stops the node in order.
         )
 
@@ -82,7 +85,7 @@ class NodeProcess:
             self._keeper.kill()
             self._keeper.wait()
         self._keeper.stdout.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self._home, ignore_errors=True)
 
 
 def kill_descendants(ancestor: psutil.Process) -> list[psutil.Process]:
