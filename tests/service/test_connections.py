@@ -35,7 +35,11 @@ def http(server):
 
 
 def product(headers=b""):
-    return b"POST /v1/matmul HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % (headers, len(TINY), TINY)
+    return b"POST /v1/matmul HTTP/1.1\r\nHost: localhost\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        headers,
+        len(TINY),
+        TINY,
+    )
 
 
 def reply_to(client):
@@ -55,7 +59,8 @@ def test_curl_may_ask_for_http2(server, http, rows):
 
 
 def test_an_upgrade_is_declined_however_the_body_comes(server):
-    chunked = b"POST /v1/matmul HTTP/1.1\r\n%bTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n"
+    chunked = b"POST /v1/matmul HTTP/1.1\r\nHost: localhost\r\n"
+    chunked += b"%bTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n"
     websocket = b"Connection: upgrade\r\nUpgrade: websocket\r\n"
     with raw_socket(server) as client:
         for request in (product(H2C), chunked % (H2C, len(TINY), TINY), product(websocket), product()):
@@ -76,7 +81,8 @@ def test_an_upgrade_is_declined_however_the_body_comes(server):
 def test_a_long_head_is_named(server, query_bytes, header_bytes, status):
     with raw_socket(server) as client:
         client.sendall(
-            b"GET /healthz?%b HTTP/1.1\r\nX: %b\r\n\r\n" % (b"q" * query_bytes, b"x" * header_bytes)
+            b"GET /healthz?%b HTTP/1.1\r\nHost: localhost\r\nX: %b\r\n\r\n"
+            % (b"q" * query_bytes, b"x" * header_bytes)
         )
         answered, document = reply_to(client)
     assert answered == status
@@ -86,9 +92,12 @@ def test_a_long_head_is_named(server, query_bytes, header_bytes, status):
 @pytest.mark.parametrize("before", [0, 1])
 def test_a_hang_up_cancels_a_product_that_has_requests_pipelined_behind_it(server, http, before):
     body = json.dumps(endless_product(http)).encode()
-    endless = b"POST /v1/matmul HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    endless = b"POST /v1/matmul HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+        len(body),
+        body,
+    )
     with raw_socket(server) as client:
-        client.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * before + endless + product() * 2)
+        client.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * before + endless + product() * 2)
         wait_until(lambda: metric(http, "products_in_progress") == 1)
     wait_until(lambda: metric(http, "products_in_progress") == 0)
 

@@ -14,8 +14,8 @@ from tilemul._contract.wire import npy as npy_format
 from tilemul_service._http import replies
 
 X = whole_numbers(700_000, 2)
-HEAD = b"POST /v1/matmul?b=swap HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(npy(X))
-HEALTH = b"GET /healthz HTTP/1.1\r\nConnection: close\r\n\r\n"
+HEAD = b"POST /v1/matmul?b=swap HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(npy(X))
+HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
 
 
 @pytest.fixture(scope="module")

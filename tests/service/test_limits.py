@@ -1,6 +1,7 @@
 """One server with an API key and every limit drawn in."""
 
 import contextlib
+import gzip
 import json
 import re
 import resource
@@ -129,6 +130,14 @@ def test_sizes_are_limited(http):
     assert "6 levels" in problem(http.post("/v1/matmul", json=TINY | {"a": [[[[[[1]]]]]]}), 400, "bad-file")
     put(http, "row", np.ones((1, 4000), np.float32))
     problem(http.post("/v1/matmul?a=row&b=row&transpose_a=true"), 413, "too-large")
+
+
+def test_a_compressed_body_counts_as_what_it_inflates_to(http):
+    for content, cause in ((bytes(21_000_000), "20,000,000"), (b"[[" + b"0," * 6000 + b"0]]", "JSON")):
+        reply = http.post(
+            "/v1/matrices", content=gzip.compress(content), headers={"Content-Encoding": "gzip"}
+        )
+        assert cause in problem(reply, 413, "too-large")
 
 
 def test_a_sparse_result_stops_at_the_limit_and_leaves_nothing(http, strict):

@@ -34,7 +34,8 @@ def http(server):
 
 
 def request(x, query="b=repeated", key="0a", more=b""):
-    head = f"POST /v1/matmul?{query} HTTP/1.1\r\nIdempotency-Key: {key}\r\nContent-Length: {len(npy(x))}\r\n"
+    head = f"POST /v1/matmul?{query} HTTP/1.1\r\nHost: localhost\r\nIdempotency-Key: {key}\r\n"
+    head += f"Content-Length: {len(npy(x))}\r\n"
     return head.encode() + more + b"\r\n" + npy(x)
 
 
@@ -96,8 +97,8 @@ def test_every_repeat_gives_the_same_reply_log_line_and_counts(server, http):
 
 
 def test_what_differs_from_an_earlier_request_is_checked(server, http):
-    x, local = whole_numbers(6, 24), b"Host: localhost\r\n"
-    data = request(x, more=local)
+    x = whole_numbers(6, 24)
+    data = request(x)
     with warm_socket(server, data) as client:
         assert exchange(client, data.replace(b"localhost", b"elsewhere"))[0] == 403
         assert exchange(client, data.replace(b"repeated", b"repeater"))[0] == 404
@@ -105,7 +106,7 @@ def test_what_differs_from_an_earlier_request_is_checked(server, http):
         client.sendall(data + data.replace(b"Host:", b"Connection: close\r\nHost:"))
         assert b"".join(iter(lambda: client.recv(4096), b"")).count(npy(x @ WEIGHTS)) == 2
     with warm_socket(server, data) as client:
-        assert exchange(client, request(x, key="\0\0", more=local))[0] == 400
+        assert exchange(client, request(x, key="\0\0"))[0] == 400
 
 
 def test_a_request_with_an_id_of_its_own_keeps_it(server, http):

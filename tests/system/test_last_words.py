@@ -39,7 +39,9 @@ def test_a_fault_of_its_own(tmp_path, fault, code, words):
 def test_a_stored_file_that_is_cut_short_while_it_is_read():
     with local_server() as server, connect(server) as http, raw_socket(server) as client:
         put(http, "w", np.random.default_rng(0).random((4000, 1000)))  # as JSON, more than sockets can hold
-        client.sendall(b"GET /v1/matrices/w/data HTTP/1.1\r\nAccept: application/json\r\n\r\n")
+        client.sendall(
+            b"GET /v1/matrices/w/data HTTP/1.1\r\nHost: localhost\r\nAccept: application/json\r\n\r\n"
+        )
         assert client.recv(12) == b"HTTP/1.1 200"
         os.truncate(*(server.data_dir / "matrices").iterdir(), 0)
         with contextlib.suppress(ConnectionError):

@@ -55,7 +55,9 @@ class Access:
             b"" if key is None else _digest(key.get_secret_value().encode()) for key in (api_key, read_key)
         )
 
-    def admit(self, method: str, path: str, headers: dict[bytes, bytes], *, is_own_user: bool) -> bool:
+    def admit(
+        self, method: str, path: str, headers: dict[bytes, bytes], *, is_own_user: bool = False
+    ) -> bool:
         """Raises unless the request may go on. Returns whether it is read-only."""
         if not self._api_digest:
             if not is_own_user and path not in HEALTH_PATHS:

@@ -1,8 +1,10 @@
 """Receives a body within the limits: into memory if there is room, and otherwise into a mapped file."""
 
 import asyncio
+import itertools
 import re
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
@@ -11,6 +13,8 @@ from tilemul._contract.errors import BadFileError, TooLargeError
 from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import npy
 from tilemul_service._http.exchange import Exchange, exchange_of
+from tilemul_service._http.sections import CompressedSections, is_compressed
+from tilemul_service._http.waiting import in_thread_while_wanted
 
 # A body up to these sizes is decoded on the event loop, which spares it the hop to a thread.
 ON_LOOP_BYTES = 1 << 20
@@ -53,10 +57,35 @@ async def _next_chunk(request: Request) -> tuple[bytes, bool]:
     return message["body"], message["more_body"]
 
 
-async def receive_body(
-    request: Request, *, may_be_json: bool = True, json_advice: str = "send .npy or safetensors"
-) -> Buffer:
-    """Reads the whole body. Its memory is valid until the reply is over."""
+async def receive_body(request: Request, *, json_advice: str = "send .npy or safetensors") -> Buffer:
+    """Reads the whole body, and undoes its `Content-Encoding`. Its memory lasts until the reply is over."""
+    exchange = exchange_of(request)
+    compressed = is_compressed(exchange.header(b"content-encoding"))
+    body = await receive_as_sent(request, may_be_json=not compressed, json_advice=json_advice)
+    if not compressed or not len(body):
+        return body
+    scratch = exchange.service.scratch
+    return await in_thread_while_wanted(
+        request, lambda check_wanted: scratch.join(_inflated(exchange, body, json_advice, check_wanted))
+    )
+
+
+def _inflated(
+    exchange: Exchange, body: Buffer, json_advice: str, check_wanted: Callable[[], None]
+) -> Iterator[Buffer]:
+    """Yields a compressed body's content, for as long as it is within the limits."""
+    sections = CompressedSections(body, exchange.service.scratch)
+    lead = sections.read(_LEAD_BYTES)
+    advice, nbytes = json_advice if is_json(lead) else None, 0
+    for piece in itertools.chain([lead], sections.pieces(sys.maxsize)):
+        check_wanted()
+        nbytes += len(piece)
+        _check_size(exchange, nbytes, advice)
+        yield piece
+
+
+async def receive_as_sent(request: Request, *, may_be_json: bool, json_advice: str) -> Buffer:
+    """Reads the whole body, and leaves its `Content-Encoding` to the caller."""
     exchange = exchange_of(request)
     if exchange.headers.get(b"content-type", b"").startswith(b"multipart/"):
         raise BadFileError("send the file itself as the body, as `curl --data-binary @FILE` does", status=415)

@@ -13,6 +13,8 @@ from starlette.types import Scope
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul_service._http.access import read_only_error
+from tilemul_service._http.conditions import Conditions
+from tilemul_service._http.heads import headers_of
 from tilemul_service._http.negotiation import choose_form
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._service import Service
@@ -27,12 +29,13 @@ _numbers = itertools.count(1)
 class Exchange:
     """One request and its reply: who asks, and what must be released when it is over."""
 
-    __slots__ = ("began", "cleanups", "headers", "id", "read_only", "service", "status")
+    __slots__ = ("began", "cleanups", "conditions", "headers", "id", "read_only", "service", "status")
 
     def __init__(self, service: Service, scope: Scope) -> None:
         self.service = service
         self.began = time.perf_counter()
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.headers = headers_of(scope)
+        self.conditions = Conditions.of(self.headers)
         given = self.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"{_PROCESS_TAG}-{next(_numbers)}"
         self.read_only = True  # until the gate has seen its key
@@ -42,6 +45,11 @@ class Exchange:
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+    def check_id(self, id: str | None) -> None:
+        """Raises unless the request's conditions let it change the target, which has this id or is absent."""
+        if self.conditions:
+            self.conditions.check_id(id)
 
     def location(self, path: str) -> dict[str, str]:
         """The `Location` header for one of our paths, after the prefix that a proxy took off the request."""

@@ -12,7 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tilemul._contract.errors import BusyError
 from tilemul_service._http.access import HEALTH_PATHS, Access
+from tilemul_service._http.conditions import is_self_checking
 from tilemul_service._http.exchange import Exchange
+from tilemul_service._http.heads import check_head
 from tilemul_service._http.problems import problem_response
 from tilemul_service._logs import log
 from tilemul_service._requests.problem import explained
@@ -82,12 +84,15 @@ class Gate:
 
     def _admit(self, scope: Scope, exchange: Exchange) -> None:
         service, method, path = self._service, scope["method"], scope["path"]
+        check_head(scope, exchange.headers)
         is_own_user = scope["state"]["is_own_user"]
         exchange.read_only = self._access.admit(method, path, exchange.headers, is_own_user=is_own_user)
         if service.draining and method == "POST":
             raise stopping_error()
         if service.requests_in_progress > service.settings.max_requests and path not in HEALTH_PATHS:
             raise BusyError(f"{service.settings.max_requests:,} requests are in progress; try again later")
+        if exchange.conditions and not is_self_checking(method, path):
+            exchange.conditions.check_untagged()
 
     def _record(
         self, exchange: Exchange, method: str, path: str, route: str, outcome: dict[str, str]

@@ -17,6 +17,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.raw import Body
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.json_writer import PIECE_ITEMS, count_items, json_pieces
+from tilemul_service._http.conditions import entity_tag
 from tilemul_service._http.exchange import Exchange
 from tilemul_service._http.negotiation import JSON, SAFETENSORS
 from tilemul_service._http.problems import problem_response
@@ -91,7 +92,9 @@ async def download_response(
     exchange: Exchange, outputs: Mapping[str, Array | Csr], form: str, identity: str
 ) -> Response:
     """A download that can resume by `Range`. The arrays must not change while `identity` is the same."""
-    headers = {"etag": f'"{identity}-{form.rpartition("/")[2]}"', "vary": "Accept"}
+    headers = {"etag": entity_tag(identity, form), "vary": "Accept"}
+    if exchange.conditions and exchange.conditions.is_unmodified(headers["etag"]):
+        return Response(None, 304, headers)
     body = await _encode(outputs, form)
     if body is None:
         return _ArrayStream(json_pieces(outputs), 200, headers, JSON)

@@ -11,9 +11,9 @@ from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLarge
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
 from tilemul._contract.raw import checked_shape, view
 from tilemul._contract.wire import query
+from tilemul_service._http.sections import Sections
 from tilemul_service._inference.messages import DTYPE_OF, InferenceInput, InferenceRequest, parse_request
 from tilemul_service._inference.models import MATMUL
-from tilemul_service._inference.sections import Sections
 from tilemul_service._settings import Settings
 from tilemul_workers import Disk, DiskScratch, Operand, ProductRequest, Scratch, from_json, with_option_arrays
 

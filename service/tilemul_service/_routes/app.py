@@ -1,5 +1,6 @@
 """Puts the routes together as one application."""
 
+import functools
 import json
 import re
 from typing import Any
@@ -8,6 +9,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from tilemul._contract.version import VERSION
 from tilemul_service._http import problems
@@ -26,8 +28,11 @@ from tilemul_service._routes import (
 )
 from tilemul_service._service import Service
 
+_PARTS = (products, matrices, collections, jobs, layouts, inference, operations, dashboard, docs_page)
+
 
 def create_app(service: Service) -> Gate:
+    routes = [route for part in _PARTS for route in part.router.routes if isinstance(route, Route)]
     app = FastAPIOffline(  # serves Swagger UI's files itself
         title="Tilemul",
         summary="Store a big matrix once, then multiply against it from any process or machine.",
@@ -41,23 +46,13 @@ def create_app(service: Service) -> Gate:
         # Left on, this would export to whatever the environment's OTEL_* variables name.
         telemetry=dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False),
         exception_handlers={
-            HTTPException: problems.on_framework_refusal,
+            HTTPException: functools.partial(problems.on_framework_refusal, routes),
             RequestValidationError: problems.on_invalid_parameter,
             Exception: problems.leave_to_gate,
         },
     )
-    for routes in (
-        products,
-        matrices,
-        collections,
-        jobs,
-        layouts,
-        inference,
-        operations,
-        dashboard,
-        docs_page,
-    ):
-        app.include_router(routes.router)
+    for part in _PARTS:
+        app.include_router(part.router)
     _complete_openapi(app, has_key=service.settings.api_key is not None)
     return Gate(app, service, direct={"/v1/matmul": products.matmul, **collections.DIRECT_ROUTES})
 

@@ -70,7 +70,12 @@ async def create_collection(request: Request, name: _Name) -> Response:
 
     def create() -> Response:
         settings, key = requests.decode_settings(body), exchange.header(b"idempotency-key")
-        collection, is_new = exchange.service.collections.create(name, settings, key)
+        collections, conditions = exchange.service.collections, exchange.conditions
+        if conditions and all(each.name != name for each in collections.all()):
+            conditions.check_id(None)
+        collection, is_new = collections.create(name, settings, key)
+        if conditions and not is_new:
+            conditions.check_untagged()
         location = exchange.location(f"/v1/collections/{name}")
         return model_response(collection.describe(), 201 if is_new else 200, location)
 

@@ -10,15 +10,15 @@ from pydantic import BaseModel
 
 from tilemul._contract.version import VERSION
 from tilemul._contract.wire.json_writer import PIECE_ITEMS
-from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_body
+from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, receive_as_sent
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.replies import body_response
+from tilemul_service._http.sections import CompressedSections, Sections, is_compressed
 from tilemul_service._http.waiting import computed, finishes, in_thread_while_wanted, timing_header
 from tilemul_service._inference import models
 from tilemul_service._inference.messages import InferenceReply, InferenceRequest
 from tilemul_service._inference.reply import BINARY_MEDIA_TYPE, choose_outputs, encode_reply
 from tilemul_service._inference.request import BINARY_ADVICE, JSON_LENGTH, parse_json_length, read_request
-from tilemul_service._inference.sections import CompressedSections, Sections, is_compressed
 from tilemul_service._routes import schema
 from tilemul_service._routes.operations import readiness
 
@@ -120,7 +120,7 @@ async def infer(request: Request, name: _Name) -> Response:
     service = exchange.service
     json_bytes = parse_json_length(exchange.header(JSON_LENGTH.lower().encode()))
     compressed = is_compressed(exchange.header(b"content-encoding"))
-    body = await receive_body(request, may_be_json=json_bytes is None, json_advice=BINARY_ADVICE)
+    body = await receive_as_sent(request, may_be_json=json_bytes is None, json_advice=BINARY_ADVICE)
     sections = CompressedSections(body, service.scratch) if compressed else Sections(body)
     is_small = len(body) <= ON_LOOP_BYTES and (json_bytes or len(body)) <= JSON_ON_LOOP_BYTES
     read = functools.partial(read_request, name, sections, json_bytes, service.settings, service.disk)

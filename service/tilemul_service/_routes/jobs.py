@@ -68,7 +68,10 @@ async def download_result(request: Request, id: str) -> Response:
 @router.delete("/v1/jobs/{id}/result", status_code=204)
 async def delete_result(request: Request, id: str) -> None:
     """Frees a finished job's result before it expires."""
-    await service_of(request).jobs.drop_result(id)
+    exchange = exchange_of(request)
+    job = await exchange.service.jobs.get(id)
+    exchange.check_id(job.id if job.expires else None)
+    await exchange.service.jobs.drop_result(id)
 
 
 @router.get("/v1/jobs/{id}/events", response_class=StreamingResponse, responses=schema.EVENTS)

@@ -15,6 +15,7 @@ from tilemul._contract.names import NAME_PATTERN, check_name
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
+from tilemul_service._http.conditions import entity_tag
 from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
 from tilemul_service._http.paging import AFTER, Limit, Page
@@ -57,14 +58,14 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
             raise InvalidRequestError(
                 "`id` stores known content as it is, so send no body, dtype or file option"
             )
-        known = await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name)
+        known = await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name, exchange.check_id)
         return created_response(exchange, known, {})
     reading = await read_file(request, body, upload)
 
     def store(check_wanted: Callable[[], None]) -> MatrixRecord:
         data = typed(service, reading, dtype)
         check_wanted()
-        return service.matrices.put(data, upload.name)
+        return service.matrices.put(data, upload.name, check=exchange.check_id)
 
     matrix = await in_thread_while_wanted(request, store)
     notes = reading.notes
@@ -83,15 +84,21 @@ async def list_matrices(
     return Page(items=items, next=following)
 
 
-@router.get("/v1/matrices/{ref}")
-async def get_matrix(request: Request, ref: _Ref) -> MatrixRecord:
-    return service_of(request).matrices.describe(ref)
+@router.get("/v1/matrices/{ref}", response_model=MatrixRecord)
+async def get_matrix(request: Request, ref: _Ref) -> Response:
+    """Describes the matrix. Its `ETag` is its id, for `If-Match` on a later change."""
+    exchange = exchange_of(request)
+    matrix = exchange.service.matrices.describe(ref)
+    tag = entity_tag(matrix.id)
+    if exchange.conditions:
+        exchange.conditions.check_read(tag)  # never 304, since its other names may have changed
+    return model_response(matrix, 200, {"etag": tag})
 
 
 @router.delete("/v1/matrices/{ref}", status_code=204)
 async def delete_matrix(request: Request, ref: _Ref) -> None:
     """Deletes a name, and with the last name the content. An id can be deleted only when it has no names."""
-    await asyncio.to_thread(service_of(request).matrices.delete, ref)
+    await asyncio.to_thread(service_of(request).matrices.delete, ref, exchange_of(request).check_id)
 
 
 @router.get("/v1/matrices/{ref}/data", responses=schema.DOWNLOAD)
@@ -143,7 +150,9 @@ async def name_matrix(
     service = service_of(request)
     match await asyncio.to_thread(load_json, service, await receive_body(request)):
         case {"id": str(id), **others} if not others:
-            return await asyncio.to_thread(service.matrices.put_known, id, name)
+            return await asyncio.to_thread(
+                service.matrices.put_known, id, name, exchange_of(request).check_id
+            )
     raise InvalidRequestError('the body must be {"id": ID}, with the id of a stored matrix')
 
 

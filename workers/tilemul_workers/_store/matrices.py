@@ -26,6 +26,9 @@ from tilemul_workers._store.disk import Draft
 
 _AFTER_ALL_NAMES = "~"
 
+_Check = Callable[[str | None], None]
+"""Is told which id a name stands for, if any, at the moment of a change. It may raise to prevent that."""
+
 
 @dataclass
 class Entry:
@@ -130,17 +133,19 @@ class Matrices:
             ]
         return items, keys[limit - 1] if len(keys) > limit else None
 
-    def put(self, data: Array | Csr, name: str | None, draft: Draft | None = None) -> MatrixRecord:
+    def put(
+        self, data: Array | Csr, name: str | None, draft: Draft | None = None, check: _Check | None = None
+    ) -> MatrixRecord:
         """Takes a matrix over, or repairs its file. `draft` spares the copy, if `data` lies in one."""
         if name is not None:
             check_name(name)
         check_storable(data.shape)
         with self.contents.store(data, draft) as content:
             return self._list(
-                Entry(content, data.shape, data.dtype.name, isinstance(data, Csr), data.nbytes), name
+                Entry(content, data.shape, data.dtype.name, isinstance(data, Csr), data.nbytes), name, check
             )
 
-    def put_known(self, ref: str, name: str | None) -> MatrixRecord:
+    def put_known(self, ref: str, name: str | None, check: _Check | None = None) -> MatrixRecord:
         """Names or keeps content that is stored already, as `put` would."""
         if name is not None:
             check_name(name)
@@ -150,11 +155,15 @@ class Matrices:
         with content:
             if not content.is_sound():
                 raise NotFoundError(f"the file of {content.id} is damaged on the disk; store it again")
-            return self._list(Entry(content, known.shape, known.dtype, known.sparse, known.nbytes), name)
+            return self._list(
+                Entry(content, known.shape, known.dtype, known.sparse, known.nbytes), name, check
+            )
 
-    def delete(self, ref: str) -> None:
+    def delete(self, ref: str, check: _Check | None = None) -> None:
         with self.changing:
             entry = self._find(ref)
+            if check:
+                check(entry.content.id)
             if ref not in entry.names and entry.names:
                 names = ", ".join(sorted(entry.names)[:20])
                 raise ConflictError(f"{ref} is still named {names}; delete each name instead")
@@ -225,11 +234,13 @@ class Matrices:
             raise not_stored(ref)
         return entry
 
-    def _list(self, new: Entry, name: str | None) -> MatrixRecord:
+    def _list(self, new: Entry, name: str | None, check: _Check | None) -> MatrixRecord:
         id, shape, now = new.content.id, json.dumps(new.shape), time.time()
         with self.changing:
             entry = self._entries.get(id, new)
             previous = self._named.get(name or "")
+            if check:
+                check(previous.content.id if previous else None)
             with self._database.transaction() as sql:
                 sql.execute(
                     "INSERT INTO matrices VALUES (?, ?, ?, ?, ?, ?, ?, ?) "

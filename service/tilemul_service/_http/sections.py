@@ -1,7 +1,7 @@
-"""Reads a body one section at a time: first the JSON, then each tensor's bytes.
+"""Reads a body one section at a time, and undoes its `Content-Encoding`.
 
-A compressed body is inflated only as far as it is read, and the JSON says how far that is. So a small body
-cannot stand for more than the sizes that were checked against the limits.
+A compressed body is inflated only as far as it is read. So a small body cannot stand for more than the sizes
+that were checked against the limits.
 """
 
 import zlib
@@ -13,6 +13,10 @@ from tilemul_workers import Scratch
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 << 10
+
+
+class UnknownEncodingError(BadFileError):
+    """The body has a `Content-Encoding` that the server cannot undo."""
 
 
 class Sections:
@@ -36,12 +40,10 @@ class CompressedSections(Sections):
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def read(self, nbytes: int) -> Buffer:
-        try:
-            return self._scratch.join(self._pieces(nbytes))
-        except zlib.error as error:
-            raise BadFileError(f"the body is not what its Content-Encoding says ({error})") from None
+        return self._scratch.join(self.pieces(nbytes))
 
-    def _pieces(self, nbytes: int) -> Iterator[Buffer]:
+    def pieces(self, nbytes: int) -> Iterator[Buffer]:
+        """Yields the next bytes, a little at a time."""
         while nbytes:
             if self._inflater.eof:  # a gzip file may have several members
                 source = self._inflater.unused_data or super().read(_STEP_BYTES)
@@ -50,7 +52,10 @@ class CompressedSections(Sections):
                 self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
             else:
                 source = self._inflater.unconsumed_tail or super().read(_STEP_BYTES)
-            piece = self._inflater.decompress(source, min(nbytes, _STEP_BYTES))
+            try:
+                piece = self._inflater.decompress(source, min(nbytes, _STEP_BYTES))
+            except zlib.error as error:
+                raise BadFileError(f"the body is not what its Content-Encoding says ({error})") from None
             if not (piece or len(source) or self._inflater.eof):
                 raise BadFileError("the compressed body is cut short")
             nbytes -= len(piece)
@@ -59,8 +64,8 @@ class CompressedSections(Sections):
 
 def is_compressed(content_encoding: str) -> bool:
     encoding = content_encoding.strip().lower()
-    if encoding not in ("", "identity", "gzip", "deflate"):
-        raise BadFileError(
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise UnknownEncodingError(
             f"the Content-Encoding {encoding[:60]!r} is not supported; use gzip, deflate or none", status=415
         )
-    return encoding in ("gzip", "deflate")
+    return encoding not in ("", "identity")
