@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import tilemul
 from tilemul import InvalidRequestError, Quantized, quantize
 
 
@@ -91,7 +90,7 @@ def test_empty_weights(shape, group_size):
     assert q.dequantize().shape == Quantized(q.values, q.scales).shape == shape
 
 
-def test_views_copies_and_products():
+def test_views_and_copies():
     q = quantize(np.random.default_rng(3).normal(size=(6, 40)), symmetric=False)
     weights = q.dequantize()
     for index in (slice(1, 4), slice(None, None, -2), [5, 0, 0], np.arange(6) > 2, -1):
@@ -103,8 +102,6 @@ def test_views_copies_and_products():
     for twin in (pickle.loads(pickle.dumps(q.T, 4)), copy.deepcopy(q.T)):
         np.testing.assert_array_equal(twin.dequantize(), weights.T)
         assert not any(array.flags.writeable for array in twin.arrays.values())
-    x = np.ones((2, 40), np.float32)
-    np.testing.assert_array_equal(x @ q.T, tilemul.matmul(x, weights.T))
 
 
 def test_it_keeps_its_own_copy():

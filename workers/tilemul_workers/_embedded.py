@@ -13,9 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, InvalidRequestError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
@@ -104,7 +103,7 @@ class EmbeddedLibrary(Library):
         finally:
             self._writer.close()
 
-    def private_operand(self, data: Array | Csr) -> Operand:
+    def private_operand(self, data: AnyMatrix) -> Operand:
         """An operand that is cached as a stored one is, for as long as `data` lives. That must not change."""
         id = f"private:{os.urandom(16).hex()}"
         weakref.finalize(

@@ -11,7 +11,9 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.files import FileBytes
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import parse_options
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul_workers._collections.catalogue import Collections
@@ -87,11 +89,15 @@ class Library:
             from tilemul_workers._files.detect import read_matrix  # few products need the readers
 
             return read_matrix(given.data.data, file_options)
+        if isinstance(given, Quantized):
+            return Operand(given)
         return Operand(dataclasses.replace(given, data=_plain_bools(given.data)))
 
-    def put(self, data: Array | Csr, name: str | None) -> MatrixRecord:
+    def put(self, data: AnyMatrix, name: str | None) -> MatrixRecord:
         """Stores a copy."""
         owned = self.matrices.contents.owned
+        if isinstance(data, Quantized):
+            return self.matrices.put(data._with_each(owned), name)
         if isinstance(data, Csr):
             values, indices, indptr = map(owned, (_plain_bools(data.data), data.indices, data.indptr))
             return self.matrices.put(Csr(values, indices, indptr, data.shape), name)

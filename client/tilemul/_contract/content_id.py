@@ -6,15 +6,20 @@ Stored files are named by it, so a change to what is hashed needs a new version 
 from blake3 import blake3
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
+from tilemul._contract.kinds import KINDS, AnyMatrix
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import chunks
 
 _VERSION_TAG = "tilemul-1"
 
 
-def content_id(matrix: Array | Csr) -> str:
+def content_id(matrix: AnyMatrix) -> str:
     if isinstance(matrix, Csr):
         form, arrays = "csr", [matrix.indptr, matrix.indices, matrix.data]
+    elif isinstance(matrix, Quantized):
+        parts = KINDS[Quantized].parts(matrix)
+        form = " ".join(["quantized", *(f"{name}:{part.dtype.name}" for name, part in parts.items())])
+        arrays = list(parts.values())
     else:
         form, arrays = "dense", [matrix]
     shape = ",".join(map(str, matrix.shape))

@@ -24,6 +24,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
+def quantized_text(bits: int, group_size: int | None) -> str:
+    return f"{bits} bits in " + (f"groups of {group_size}" if group_size else "whole rows")
+
+
 def supported_dtype(spelling: Any, what: str = "dtype") -> DType:
     """The native-order type that a NumPy name, type or dtype stands for; `what` names it in the error."""
     try:

@@ -273,7 +273,7 @@ def stored_references(options: Options) -> dict[str, str]:
     return {name: value for name in sorted(given) if isinstance(value := getattr(options, name), str)}
 
 
-def with_values(options: Options, values: Mapping[str, Array | Csr]) -> Options:
+def with_values(options: Options, values: Mapping[str, Any]) -> Options:
     checked = parse_options(values)
     return options.model_copy(update={name: getattr(checked, name) for name in values})
 

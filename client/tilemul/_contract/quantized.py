@@ -1,6 +1,6 @@
 """Weights as small integers, with a scale for each group of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -8,8 +8,9 @@ import numpy as np
 
 import tilemul
 from tilemul._contract import quantized_parts as parts
-from tilemul._contract.dtypes import DTYPES, Array, DType
+from tilemul._contract.dtypes import DTYPES, Array, DType, quantized_text
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.raw import Allocate
 
 _BLOCK_VALUES = 1 << 16
 
@@ -166,11 +167,21 @@ class Quantized:
         return self._outputs(outputs)
 
     def _outputs(self, index: Any) -> Self:
-        return self._trusted(**vars(self) | {name: array[index] for name, array in self.arrays.items()})
+        return self._with_each(lambda array: array[index])
+
+    def _with_each(self, change: Callable[[Array], Array]) -> Self:
+        return self._trusted(**vars(self) | {name: change(array) for name, array in self.arrays.items()})
+
+    def copy(self) -> Self:
+        """One with arrays of its own, which holds on to no file or larger matrix."""
+        return self._with_each(np.copy)
 
     def dequantize(self) -> Array:
         """The weights as float32, each rounded once."""
-        weights = np.empty((len(self.codes), self.inputs), np.float32)
+        return self._dequantized(np.empty)
+
+    def _dequantized(self, allocate: Allocate) -> Array:
+        weights = allocate((len(self.codes), self.inputs), self.dtype)
         for rows in row_blocks(*weights.shape):
             weights[rows] = self._outputs(rows)._block_of_weights()
         return weights.T if self.transposed else weights
@@ -205,11 +216,7 @@ class Quantized:
         return tilemul.matmul(*inputs)
 
     def __repr__(self) -> str:
-        return f"<Quantized {self.shape} {described(self.bits, self.group_size)}>"
-
-
-def described(bits: int, group_size: int | None) -> str:
-    return f"{bits} bits in " + (f"groups of {group_size}" if group_size else "whole rows")
+        return f"<Quantized {self.shape} {quantized_text(self.bits, self.group_size)}>"
 
 
 def row_blocks(outputs: int, inputs: int) -> Iterator[slice]:

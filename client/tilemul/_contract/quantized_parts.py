@@ -47,7 +47,7 @@ def checked_group_size(size: Any, name: str = "group_size") -> int | None:
         raise InvalidRequestError(
             f"{name} must be 16, 32, 64, 128, or None for the whole row, not {repr(size)[:40]}"
         )
-    return size and int(size)
+    return None if size is None else int(size)
 
 
 def group_count(inputs: int, group_size: int | None) -> int:

@@ -8,6 +8,7 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tilemul._contract.dtypes import quantized_text
 from tilemul._contract.errors import Error, error_class
 
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -42,9 +43,17 @@ class MatrixRecord(BaseModel):
     shape: tuple[int, ...]
     dtype: str
     sparse: bool
+    bits: int | None = Field(default=None, description="4 or 8 for quantized weights, and otherwise null.")
+    group_size: int | None = Field(default=None, description="Weights to a scale; null for a whole row.")
     nbytes: int
     created: datetime
     notes: list[str] = Field(default=[], description="What was skipped in the uploaded file.")
+
+    @property
+    def type_text(self) -> str:
+        return (
+            quantized_text(self.bits, self.group_size) if self.bits else "sparse " * self.sparse + self.dtype
+        )
 
 
 class Output(BaseModel):

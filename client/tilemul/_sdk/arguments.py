@@ -18,6 +18,7 @@ from tilemul._contract.file_options import (
 )
 from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.options import parse_options
+from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import adapted
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
@@ -98,7 +99,13 @@ def reference(id_or_name: object) -> str:
     return id_or_name
 
 
-def expect_as_stored(transposed: bool, out: FilePath | None) -> None:
+def expect_as_stored(record: MatrixRecord, transposed: bool, out: FilePath | None) -> None:
+    if (
+        record.bits
+        and isinstance(out, str | os.PathLike)
+        and os.fspath(out).lower().endswith((".npy", ".json"))
+    ):
+        raise InvalidRequestError("quantized weights need a .safetensors file; or dequantize() the download")
     if transposed and out is not None:
         raise InvalidRequestError("a file gets the matrix as it is stored; download it without .T")
 

@@ -84,7 +84,7 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         decimal: str | None = None,
         progress: bool = False,
     ) -> _Matrix:
-        """Store an array, a sparse matrix or a file. Content that a server has is not sent again.
+        """Store an array, a sparse matrix, a `Quantized` or a file. What a server has is not sent again.
 
         w = tm.put(weights, name="weights", dtype="float16")
         table = tm.put("model.safetensors", tensor="wte.weight")

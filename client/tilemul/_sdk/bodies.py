@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tilemul._contract import json_arrays, raw
-from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import FileBytes, replacing
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.messages import decode_reply, encode_reply
 from tilemul._http.channel import Reply
@@ -74,7 +73,7 @@ def post(
     return Request(method, path, headers, Body(body.nbytes, body.__iter__))
 
 
-def file_of(matrix: Array | Csr | FileBytes) -> raw.Body:
+def file_of(matrix: AnyMatrix | FileBytes) -> raw.Body:
     if isinstance(matrix, FileBytes):
         return raw.Body(_BINARY, b"", (matrix.data,))
     return encode_reply({"matrix": matrix})

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilemul._contract.collections import CollectionRecord, Id, checked_vectors
-from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
 from tilemul._contract.files import FileBytes, report_notes
+from tilemul._contract.kinds import in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
@@ -212,7 +212,7 @@ class InProcess:
         operand = self.library.operand(content, BY_CONTENT)
         report_notes(operand.notes)
         how = parse_tiling(Pack if direction == "pack" else Unpack, parameters)
-        return move(convert(operand.data, None), how, self.library.max_result_bytes, np.empty)
+        return move(in_type(operand.data, None), how, self.library.max_result_bytes, np.empty)
 
     async def cache_info(self) -> CacheInfo:
         self.library.tidy()
@@ -231,7 +231,7 @@ class InProcess:
         if isinstance(content, str):
             return library.store(functools.partial(library.matrices.put_known, content, name))
         operand = library.operand(content, options)
-        record = library.store(functools.partial(library.put, convert(operand.data, dtype), name))
+        record = library.store(functools.partial(library.put, in_type(operand.data, dtype), name))
         record.notes.extend(operand.notes)
         report_notes(record.notes)
         return record
@@ -260,7 +260,7 @@ class InProcess:
     async def download(
         self, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
     ) -> Any:
-        arguments.expect_as_stored(transposed, out)
+        arguments.expect_as_stored(record, transposed, out)
         data = self.library.matrices.operand(record.id).data
         with result_file(out, {}) as file:
             if file.write({"matrix": data}):

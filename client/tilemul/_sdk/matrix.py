@@ -64,6 +64,16 @@ class _BaseMatrix(Stored):
         return self._record.sparse
 
     @property
+    def bits(self) -> int | None:
+        """4 or 8 for quantized weights, and otherwise None."""
+        return self._record.bits
+
+    @property
+    def group_size(self) -> int | None:
+        """How many quantized weights share a scale. None for a whole row."""
+        return self._record.group_size
+
+    @property
     def nbytes(self) -> int:
         return self._record.nbytes
 
@@ -110,7 +120,7 @@ class _BaseMatrix(Stored):
 
     def __repr__(self) -> str:
         label = repr(self.name or self.id) + (".T" if self._transposed else "")
-        return f"<{type(self).__name__} {label} {self.shape} {'sparse ' * self.sparse}{self.dtype.name}>"
+        return f"<{type(self).__name__} {label} {self.shape} {self._record.type_text}>"
 
 
 class AsyncMatrix(_BaseMatrix):
@@ -149,7 +159,7 @@ class AsyncMatrix(_BaseMatrix):
         return await self._backend.take_diagonal(self.id, -int(offset) if self._transposed else int(offset))
 
     async def download(self, out: FilePath | None = None, *, progress: bool = False) -> Any:
-        """Fetch the array, or a SciPy sparse array. With `out`, stream to that file and return its path."""
+        """Fetch the array, SciPy matrix or `Quantized`. With `out`, stream to that path and return it."""
         return await self._backend.download(self._record, self._transposed, out, progress)
 
     async def delete(self) -> None:

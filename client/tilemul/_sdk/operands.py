@@ -10,13 +10,15 @@ from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.files import FileBytes, map_file
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.sparse import is_sparse, to_scipy
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import NATIVE_DTYPES, as_matrix
 
 OperandLike: TypeAlias = Any
-"""An array-like, a SciPy sparse matrix, a `Matrix`, a stored name or id, or a `PathLike`."""
+"""An array-like, a SciPy sparse matrix, a `Quantized`, a `Matrix`, a stored name or id, or a `PathLike`."""
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Where: TypeAlias = Mapping[str, Any] | None
@@ -42,7 +44,7 @@ def resolve(operand: OperandLike, name: str, dtype: Any = None) -> tuple[WireOpe
         return operand, False
     if isinstance(operand, Stored):
         return operand._record.id, operand._transposed
-    if isinstance(operand, str):
+    if isinstance(operand, str | Quantized):
         return operand, False
     if isinstance(operand, os.PathLike):
         return map_file(operand), False
@@ -83,11 +85,11 @@ def _are_sparse_transposes(a: Any, b: Any) -> bool:
     )
 
 
-def as_result(outputs: Mapping[str, Array | Csr]) -> Any:
+def as_result(outputs: Mapping[str, AnyMatrix]) -> Any:
     """What the caller gets: an array, a number, a SciPy matrix, or top-k's two arrays."""
     if "indices" in outputs:
         return outputs["values"], outputs["indices"]
     [matrix] = outputs.values()
     if isinstance(matrix, np.ndarray):
         return matrix if matrix.ndim else matrix[()]
-    return to_scipy(matrix)
+    return to_scipy(matrix) if isinstance(matrix, Csr) else matrix

@@ -6,12 +6,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilemul._contract.content_id import content_id
-from tilemul._contract.convert import convert
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.files import FileBytes, report_notes
+from tilemul._contract.kinds import AnyMatrix, in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul._contract.wire import npy, query, tensors
@@ -59,7 +58,7 @@ class RemoteMatrices(Channel):
     async def download(
         self, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
     ) -> Any:
-        arguments.expect_as_stored(transposed, out)
+        arguments.expect_as_stored(record, transposed, out)
         with destination(out) as to, progress_bars(progress) as meter:
             request = Request("GET", target("matrices", record.id, "data"), {"Accept": to.accept})
             matrix = result_of(await self.fetch(request, sink=to.sink, meter=meter), to)
@@ -79,14 +78,14 @@ class RemoteMatrices(Channel):
 
 def _content(
     x: OperandLike, name: str | None, dtype: str | None, options: FileOptions
-) -> tuple[Array | Csr | FileBytes | None, str | None]:
+) -> tuple[AnyMatrix | FileBytes | None, str | None]:
     """What to upload, if anything can be, and the id that it will have, if that can be told here."""
     content = arguments.to_store(x, name, dtype, options)
     if isinstance(content, FileBytes):
         return content, _id_of_file(content, dtype, options.tensor)
     if isinstance(content, str):
         return None, content
-    matrix = convert(content, dtype, what="x")
+    matrix = in_type(content, dtype, what="x")
     return matrix, content_id(matrix)
 
 
@@ -106,5 +105,5 @@ def _id_of_file(file: FileBytes, dtype: str | None, tensor: str | None) -> str |
             matrix = npy.decode(buffer, refuse_to_copy)
         else:
             return None
-        return content_id(convert(matrix, dtype, allocate=refuse_to_copy))
+        return content_id(in_type(matrix, dtype, allocate=refuse_to_copy))
     return None

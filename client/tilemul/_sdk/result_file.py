@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from tilemul._contract import json_arrays
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.raw import Shape
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_writer import json_pieces
@@ -51,14 +51,14 @@ class ResultFile:
         memory.write(header)
         self.mapped = {name: np.ndarray(*dense[name], memory, offset) for name, offset in offsets.items()}
 
-    def write(self, arrays: Mapping[str, Array | Csr]) -> bool:
+    def write(self, arrays: Mapping[str, AnyMatrix]) -> bool:
         """Writes the arrays to the file. Returns False if there is none, and they stay in memory."""
         if self._sink is None or self.mapped is not None:
             return self._sink is not None
         first, *_ = values = list(arrays.values())
         if self._accept == json_arrays.MEDIA_TYPE:
             self._sink.file.writelines(json_pieces(arrays))
-        elif self._is_npy([each.dtype for each in values], sparse=isinstance(first, Csr)):
+        elif self._is_npy([each.dtype for each in values], sparse=not isinstance(first, np.ndarray)):
             self._sink.file.writelines(npy.encode(np.asarray(first)))
         else:
             self._sink.file.writelines(tensors.encode(arrays))

@@ -25,7 +25,7 @@ Examples:
 
 def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> None:
     def row(m: MatrixRecord) -> tuple[object, ...]:
-        return m.name or "-", shape_text(m.shape), "sparse " * m.sparse + m.dtype, size_text(m.nbytes), m.id
+        return m.name or "-", shape_text(m.shape), m.type_text, size_text(m.nbytes), m.id
 
     print_records(found, ("NAME", "SHAPE", "TYPE", "SIZE", "ID"), row, as_json)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 import tilemul
-from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.file_options import FileOptions, split_file_options
 from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.kinds import AnyMatrix, kind_name
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.wire import query
@@ -116,7 +116,7 @@ def _is_number(text: str) -> bool:
     return False
 
 
-def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
+def _from_file(name: str, path: str, options: FileOptions) -> AnyMatrix:
     from tilemul_workers import convert, read_matrix
 
     try:
@@ -127,8 +127,10 @@ def _from_file(name: str, path: str, options: FileOptions) -> Array | Csr:
     values = convert(reading.data, None)
     if name == "exclude":
         return values
-    if isinstance(values, Csr):
-        raise click.UsageError(f"{flag_name(name)}: {path!r} holds a sparse matrix, not a vector")
+    if not isinstance(values, np.ndarray):
+        raise click.UsageError(
+            f"{flag_name(name)}: {path!r} holds a {kind_name(values)} matrix, not a vector"
+        )
     return values if name == "allow" else values.squeeze()  # a file may hold one number for all channels
 
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from tilemul import Error, Matrix
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.reports import shape_text
 from tilemul._contract.sparse import canonical, is_sparse
 from tilemul._contract.wire.json_writer import json_pieces
@@ -71,13 +72,15 @@ def _fetched(fetch: Callable[[Path | None], Any], output: Path | None) -> Any:
     return fetch(None)
 
 
-def _by_name(result: Any) -> dict[str, Array | Csr]:
+def _by_name(result: Any) -> dict[str, AnyMatrix]:
     if isinstance(result, tuple):
         return {"values": result[0], "indices": result[1]}
+    if isinstance(result, Quantized):
+        return {"result": result}
     return {"result": canonical(result) if is_sparse(result) else np.asarray(result)}
 
 
-def _print_written(path: Path, arrays: Mapping[str, Array | Csr], as_json: bool) -> None:
+def _print_written(path: Path, arrays: Mapping[str, AnyMatrix], as_json: bool) -> None:
     if as_json:
         forms = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}
         print_json({"path": str(path), **forms.get("result", forms)})
@@ -86,7 +89,7 @@ def _print_written(path: Path, arrays: Mapping[str, Array | Csr], as_json: bool)
         print_lines(f"wrote {path}: {', '.join(parts).removeprefix('result ')}")
 
 
-def _print_arrays(arrays: Mapping[str, Array | Csr], as_json: bool) -> None:
+def _print_arrays(arrays: Mapping[str, AnyMatrix], as_json: bool) -> None:
     """Prints a result: as the HTTP API's JSON, as NumPy's summary on a terminal, or in full in a pipe."""
     only = arrays.get("result")
     if not as_json and isinstance(only, Csr):

@@ -11,11 +11,12 @@ from starlette.requests import Request
 
 from tilemul._contract import long_json
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
 from tilemul._contract.files import FileBytes
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import messages, npy, query
 from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
@@ -55,7 +56,7 @@ async def read_file(request: Request, content: Buffer, options: FileOptions) -> 
     )
 
 
-def typed(service: Service, reading: Operand, dtype: Any) -> Array | Csr:
+def typed(service: Service, reading: Operand, dtype: Any) -> AnyMatrix:
     """The operand in that type, if it then fits the limit. Blocks."""
     return convert(reading.data, dtype, scratch=service.scratch, max_bytes=service.settings.max_body_bytes)
 
@@ -85,7 +86,7 @@ def _members(
     if request is None:
         return None
     sides = {
-        name: Operand(x) if isinstance(x, np.ndarray | Csr) else x
+        name: Operand(x) if isinstance(x, np.ndarray | Csr | Quantized) else x
         for name, x in (("a", request.a), ("b", request.b))
     }
     return with_option_arrays(request.options, service.scratch, max_bytes) | sides

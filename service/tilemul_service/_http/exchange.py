@@ -11,11 +11,12 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized import Quantized
 from tilemul_service._http.access import read_only_error
 from tilemul_service._http.conditions import Conditions
 from tilemul_service._http.heads import headers_of
-from tilemul_service._http.negotiation import choose_form
+from tilemul_service._http.negotiation import choose_form, choose_safetensors
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._service import Service
 from tilemul_service._settings import PATH_PREFIX
@@ -65,14 +66,16 @@ class Exchange:
         self.cleanups.append(accepted.release)
         return accepted
 
-    async def load(self, ref: str) -> tuple[str, Array | Csr]:
+    async def load(self, ref: str) -> tuple[str, AnyMatrix]:
         """Returns a stored matrix's id and values, and holds it until the reply is over."""
         content = self.service.matrices.hold(ref)
         self.cleanups.append(content.release)
         return content.id, (await asyncio.to_thread(content.load)).data
 
-    def form_for(self, outputs: Collection[Array | Csr], *, in_json: bool) -> str:
+    def form_for(self, outputs: Collection[AnyMatrix], *, in_json: bool) -> str:
         """Chooses the media type for a reply of these arrays."""
+        if any(isinstance(each, Quantized) for each in outputs):
+            return choose_safetensors(self.header(b"accept"))
         dtypes, sparse = [each.dtype for each in outputs], any(isinstance(each, Csr) for each in outputs)
         return choose_form(self.header(b"accept"), dtypes, in_json=in_json, sparse=sparse)
 

@@ -9,12 +9,23 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.wire import npy, tensors
 
 JSON, NPY, SAFETENSORS = json_arrays.MEDIA_TYPE, npy.MEDIA_TYPE, tensors.MEDIA_TYPE
+_ANY_BINARY = ("application/octet-stream", "application/*", "*/*", "")
 
 
 def choose_form(accept: str, dtypes: Collection[DType], *, in_json: bool, sparse: bool = False) -> str:
     """The media type for a reply of arrays with these types. `in_json` is for a request that was JSON."""
     fits_npy = not sparse and len(dtypes) == 1 and all(map(npy.holds, dtypes))
     return _choose(accept[:1024], fits_npy, in_json)
+
+
+def choose_safetensors(accept: str) -> str:
+    """The media type for quantized weights, which no other form can hold."""
+    wishes = map(_wish, accept[:1024].lower().split(","))
+    if not any(name in (SAFETENSORS, *_ANY_BINARY) and quality > 0 for name, quality in wishes):
+        raise InvalidRequestError(
+            f"quantized weights come only as {SAFETENSORS}; change the Accept header", status=406
+        )
+    return SAFETENSORS
 
 
 def wants_binary(accept: str, *, in_json: bool) -> bool:

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.raw import Body
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.json_writer import PIECE_ITEMS, count_items, json_pieces
@@ -60,11 +60,11 @@ def notes_header(notes: Sequence[str]) -> dict[str, str]:
     return {"tilemul-notes": json.dumps(notes)} if notes else {}
 
 
-def binary_body(outputs: Mapping[str, Array | Csr], form: str) -> Body:
+def binary_body(outputs: Mapping[str, AnyMatrix], form: str) -> Body:
     return tensors.encode(outputs) if form == SAFETENSORS else messages.encode_reply(outputs)
 
 
-async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
+async def _encode(outputs: Mapping[str, AnyMatrix], form: str) -> Body | None:
     """Encodes the outputs in that form. Returns None for JSON so large that it must stream."""
     if form != JSON:
         return binary_body(outputs, form)
@@ -74,7 +74,7 @@ async def _encode(outputs: Mapping[str, Array | Csr], form: str) -> Body | None:
     return Body(JSON, b"".join(pieces) if items <= PIECE_ITEMS else await asyncio.to_thread(b"".join, pieces))
 
 
-async def array_response(outputs: Mapping[str, Array | Csr], form: str, headers: dict[str, str]) -> Response:
+async def array_response(outputs: Mapping[str, AnyMatrix], form: str, headers: dict[str, str]) -> Response:
     body = await _encode(outputs, form)
     if body is None:
         return _ArrayStream(json_pieces(outputs), 200, headers, JSON)
@@ -89,7 +89,7 @@ def body_response(body: Body, headers: dict[str, str]) -> Response:
 
 
 async def download_response(
-    exchange: Exchange, outputs: Mapping[str, Array | Csr], form: str, identity: str
+    exchange: Exchange, outputs: Mapping[str, AnyMatrix], form: str, identity: str
 ) -> Response:
     """A download that can resume by `Range`. The arrays must not change while `identity` is the same."""
     headers = {"etag": entity_tag(identity, form), "vary": "Accept"}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tilemul._contract import long_json
-from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array, DType
+from tilemul._contract.dtypes import DType
 from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import ARRAY_OPTIONS, parse_options
 from tilemul._contract.raw import checked_shape, view
 from tilemul._contract.wire import query
@@ -115,7 +115,7 @@ def _dtype(tensor: InferenceInput) -> DType:
     return DTYPE_OF[tensor.datatype]
 
 
-def _read(tensor: InferenceInput, body: Sections, scratch: Scratch, max_bytes: int) -> Array | Csr:
+def _read(tensor: InferenceInput, body: Sections, scratch: Scratch, max_bytes: int) -> AnyMatrix:
     name, dtype, nbytes = tensor.name, _dtype(tensor), _binary_bytes(tensor)
     shape = checked_shape(tensor.shape, name)
     if (nbytes is None) == (tensor.data is None):
@@ -134,7 +134,7 @@ def _read(tensor: InferenceInput, body: Sections, scratch: Scratch, max_bytes: i
     return view(content, 0, shape, dtype, scratch.empty)
 
 
-def _options(parameters: Mapping[str, Any], tensors: Mapping[str, Array | Csr]) -> dict[str, Any]:
+def _options(parameters: Mapping[str, Any], tensors: Mapping[str, AnyMatrix]) -> dict[str, Any]:
     if not isinstance(parameters.get(BINARY_OUTPUT, False), bool):
         raise InvalidRequestError(f"the parameter {BINARY_OUTPUT} must be true or false")
     if twice := parameters.keys() & tensors.keys():

@@ -7,6 +7,7 @@ crash can leave a file that no row lists, which the next start removes, but neve
 import time
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from blake3 import blake3
 
@@ -122,7 +123,7 @@ class Ledger:
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
         unchecked = VerifiedFile(self._result_path(job.id), row.result_digest, _digest_of)
         file = self._results.setdefault(job.id, unchecked).open(f"the result of job {job.id}", _IF_DAMAGED)
-        return {name: file.matrix(name) for name in job.outputs}
+        return cast(Result, {name: file.matrix(name) for name in job.outputs})
 
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""

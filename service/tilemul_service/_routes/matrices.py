@@ -125,8 +125,8 @@ async def take_matrix_rows(
             data, typed(exchange.service, reading, "int64"), transposed=transpose, max_bytes=max_bytes
         )
 
-    form = exchange.form_for([data], in_json=is_json(body))
-    return await array_response({"result": await asyncio.to_thread(take)}, form, {})
+    rows = await asyncio.to_thread(take)
+    return await array_response({"result": rows}, exchange.form_for([rows], in_json=is_json(body)), {})
 
 
 @router.get("/v1/matrices/{ref}/diagonal", responses={200: schema.ARRAYS})

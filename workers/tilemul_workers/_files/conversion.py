@@ -5,25 +5,32 @@ from typing import Any
 
 from tilemul._contract import convert as _convert
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
+from tilemul._contract.dtypes import DTYPES, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.kinds import AnyMatrix, in_type
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import check_size
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._operands.operand import Operand
 
 
 def convert(
-    data: Array | Csr,
+    data: AnyMatrix,
     dtype: Any,
     *,
     what: str = "the matrix",
     scratch: Scratch = MEMORY,
     max_bytes: int = sys.maxsize,
-) -> Array | Csr:
+) -> AnyMatrix:
     """Converts a matrix to another type. With None it keeps its own, and untyped numbers become float64.
 
     A conversion that would grow the matrix past `max_bytes` is refused before it begins.
     """
+    if isinstance(data, Quantized) and dtype is not None:
+        check_size(4 * data.shape[0] * data.shape[1], max_bytes, f"{what} as float32")
+        data = in_type(data, "float32", allocate=scratch.empty)
+    if isinstance(data, Quantized):
+        return data
     values = data.data if isinstance(data, Csr) else data
     if dtype is not None and (wider := supported_dtype(dtype)).itemsize > values.itemsize:
         nbytes = data.nbytes - values.nbytes + values.size * wider.itemsize

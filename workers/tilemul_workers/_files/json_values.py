@@ -14,6 +14,7 @@ from tilemul._contract.convert import EXACT, convert, excess
 from tilemul._contract.dtypes import DTYPES, Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.json_arrays import EXACT_BELOW, NON_FINITE, LargeNumber, dumps
+from tilemul._contract.kinds import in_type
 from tilemul._contract.long_json import LongList, LongObject
 from tilemul._contract.options import ARRAY_OPTIONS, MASK_OPTIONS, parse_options
 from tilemul._contract.raw import check_size, checked_shape
@@ -58,10 +59,10 @@ def with_option_arrays(members: Mapping[str, Any], scratch: Scratch, max_bytes: 
     for name, value in members.items():
         if name == "exclude" and isinstance(value, _LISTS) and _is_ragged(value):
             rows = (from_json(row, name, scratch=scratch, max_bytes=max_bytes).data for row in items(value))
-            read[name] = exclusions.from_lists(convert(row, None, what=name) for row in rows)
+            read[name] = exclusions.from_lists(in_type(row, None, what=name) for row in rows)
         elif name in MASK_OPTIONS and isinstance(value, _LISTS + _OBJECTS):
             mask = from_json(value, name, scratch=scratch, max_bytes=max_bytes).data
-            read[name] = convert(mask, None, what=name, allocate=scratch.empty)
+            read[name] = in_type(mask, None, what=name, allocate=scratch.empty)
         elif name in ARRAY_OPTIONS and isinstance(value, LongList):
             read[name] = getattr(parse_options({name: value}), name)
     return read

@@ -13,6 +13,8 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import blocks
 from tilemul._contract.wire import npy, tensors
 from tilemul._contract.wire.json_writer import json_pieces
@@ -21,7 +23,7 @@ from tilemul_workers._files.conversion import convert
 
 _WRITTEN_CELLS = 1 << 16
 
-_Matrices: TypeAlias = Mapping[str, Array | Csr]
+_Matrices: TypeAlias = Mapping[str, AnyMatrix]
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def check_extension(path: Path, *, several: bool = False, sparse: bool = False) 
         _require(extension, "several", "several arrays, such as values and indices")
 
 
-def write_matrix(path: Path, data: Array | Csr | _Matrices) -> list[str]:
+def write_matrix(path: Path, data: AnyMatrix | _Matrices) -> list[str]:
     """Writes a matrix, or arrays by name. The file appears whole or not at all. Returns its notes."""
     matrices = dict(data) if isinstance(data, Mapping) else {"result": data}
     check_extension(path, several=len(matrices) > 1)
@@ -82,6 +84,9 @@ def write_matrix(path: Path, data: Array | Csr | _Matrices) -> list[str]:
     for name, matrix in matrices.items():
         if isinstance(matrix, Csr):
             _require(extension, "sparse", "a sparse matrix")
+        if isinstance(matrix, Quantized) and extension != ".safetensors":
+            matrices[name] = matrix.dequantize()
+            notes.append(f"{extension} has no quantized weights, so the same values were written as float32")
         if matrix.ndim > 2:
             _require(extension, "stacks", f"{matrix.ndim} dimensions")
         if 0 in matrix.shape:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
+from tilemul._contract.kinds import AnyMatrix
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +18,7 @@ class Operand:
     lose digits, until `convert` or `typed_operands` gives them a type.
     """
 
-    data: Array | Csr
+    data: AnyMatrix
     stored_id: str | None = None  # None for an operand that came with the request
     typed: bool = True
     notes: Sequence[str] = ()  # what its file's reader skipped or assumed

@@ -7,18 +7,24 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized import Quantized, row_blocks
 from tilemul._contract.raw import check_size
 
 
-def take_rows(matrix: Array | Csr, rows: Array | Csr, *, transposed: bool, max_bytes: int) -> Array | Csr:
+def take_rows(matrix: AnyMatrix, rows: AnyMatrix, *, transposed: bool, max_bytes: int) -> Array | Csr:
     """The rows with these numbers, in this order. With `transposed`, the last two axes are swapped first."""
-    if isinstance(rows, Csr) or rows.ndim != 1:
+    if not isinstance(rows, np.ndarray) or rows.ndim != 1:
         raise InvalidRequestError(f"give the rows' numbers as a dense vector, not with shape {rows.shape}")
-    if not isinstance(matrix, Csr) and transposed and matrix.ndim > 1:
+    if isinstance(matrix, np.ndarray) and transposed and matrix.ndim > 1:
         matrix, transposed = matrix.mT, False
     count = matrix.shape[-1 if transposed else 0]
     if len(outside := rows[(rows < 0) | (rows >= count)]):
         raise InvalidRequestError(f"there is no row {outside[0]} in a matrix of {count:,} rows")
+    if isinstance(matrix, Quantized):
+        matrix = matrix.T if transposed else matrix
+        check_size(len(rows) * matrix.shape[1] * matrix.dtype.itemsize, max_bytes, "so many rows")
+        return _inputs_as_rows(matrix.T, rows) if matrix.transposed else matrix._outputs(rows).dequantize()
     if not isinstance(matrix, Csr):
         check_size(len(rows) * math.prod(matrix.shape[1:]) * matrix.itemsize, max_bytes, "so many rows")
         return matrix[rows]
@@ -32,6 +38,19 @@ def take_rows(matrix: Array | Csr, rows: Array | Csr, *, transposed: bool, max_b
     return Csr(matrix.data[entries], matrix.indices[entries], indptr, (len(rows), matrix.shape[1]))
 
 
+def _inputs_as_rows(weights: Quantized, inputs: Array) -> Array:
+    taken = np.empty((len(inputs), len(weights)), np.float32)
+    for block in row_blocks(*weights.shape):
+        taken[:, block] = weights[block].dequantize()[:, inputs].T
+    return taken
+
+
+def _quantized_diagonal(weights: Quantized, offset: int) -> Array:
+    blocks = row_blocks(*weights.shape)
+    pieces = [weights[block].dequantize().diagonal(offset + block.start).copy() for block in blocks]
+    return np.concatenate([np.empty(0, np.float32), *pieces])
+
+
 def _columns_as_rows(matrix: Csr, columns: Array) -> Csr:
     """The transpose of some columns, whose numbers rise."""
     entries = np.flatnonzero(np.isin(matrix.indices, columns))
@@ -41,12 +60,18 @@ def _columns_as_rows(matrix: Csr, columns: Array) -> Csr:
     return Csr(matrix.data[entries], indices, indptr, (len(columns), matrix.shape[0]))
 
 
-def take_diagonal(matrix: Array | Csr, offset: int) -> Array:
+def take_diagonal(matrix: AnyMatrix, offset: int) -> Array:
     """The entries `[i, i + offset]` as a dense vector."""
     if matrix.ndim != 2:
         raise InvalidRequestError(f"a diagonal needs two dimensions, and the shape is {matrix.shape}")
     height, width = matrix.shape
     offset = min(max(offset, -height), width)
+    if isinstance(matrix, Quantized):
+        return (
+            _quantized_diagonal(matrix.T, -offset)
+            if matrix.transposed
+            else _quantized_diagonal(matrix, offset)
+        )
     if not isinstance(matrix, Csr):
         return matrix.diagonal(offset).copy()
     top = max(-offset, 0)

@@ -3,13 +3,14 @@
 import math
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.json_arrays import NON_FINITE
+from tilemul._contract.kinds import AnyMatrix, kind_name
 from tilemul._contract.raw import Allocate, checked_shape
 from tilemul_workers._engine import layouts
 
@@ -47,11 +48,11 @@ def parse_tiling(model: type[Pack | Unpack], given: dict[str, Any]) -> Pack | Un
         raise InvalidRequestError(f"option {str(first['loc'][:1])[1:-2][:60]}: {reason}") from None
 
 
-def move(x: Array | Csr, how: Pack | Unpack, max_result_bytes: int, allocate: Allocate) -> Array:
+def move(x: AnyMatrix, how: Pack | Unpack, max_result_bytes: int, allocate: Allocate) -> Array:
     """Packs or unpacks. Blocks."""
     dimensions = 2 if isinstance(how, Pack) else 4
-    if isinstance(x, Csr) or x.ndim != dimensions:
-        found = "sparse" if isinstance(x, Csr) else f"of shape {x.shape}"
+    if not isinstance(x, np.ndarray) or x.ndim != dimensions:
+        found = f"of shape {x.shape}" if isinstance(x, np.ndarray) else kind_name(x)
         raise InvalidRequestError(f"x must be a dense {dimensions}-D array, and it is {found}")
     flags: dict[str, Any] = {"transpose_inner": how.transpose_inner, "transpose_outer": how.transpose_outer}
     try:

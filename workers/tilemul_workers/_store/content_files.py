@@ -11,6 +11,7 @@ from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import DamagedDataError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.raw import Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._operands.operand import Operand
@@ -23,10 +24,10 @@ _TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which wo
 _MOST_MAPPED = 256  # each mapping takes a file descriptor
 
 
-def _matrix_in(file: tensors.TensorFile) -> Array | Csr:
-    """The matrix as views of the file. Nothing about them is checked: the hash will vouch for it all."""
-    if TENSOR in file.entries:
-        return file.array(TENSOR)
+def _matrix_in(file: tensors.TensorFile) -> AnyMatrix:
+    """The matrix as views of the file. Sparse indices are not checked: the hash will vouch for them."""
+    if f"{TENSOR}.indptr" not in file.entries:
+        return file.matrix(TENSOR)
     data, indices, indptr, shape = (
         file.array(f"{TENSOR}.{part}") for part in ("data", "indices", "indptr", "shape")
     )
@@ -63,7 +64,7 @@ class FileContent(Content):
         # A forked child keeps reading its mapping when the parent removes the file.
         return self._contents.is_inherited or self._file.is_unchanged()
 
-    def fill(self, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
+    def fill(self, data: AnyMatrix, draft: Draft | None, *, overdraw: bool) -> None:
         """Writes the file, unless a sound one is there. A `draft` must hold this very content."""
         with self.lock:  # waits for a removal that is under way
             exists = self.path.exists()

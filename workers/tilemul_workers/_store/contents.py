@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tilemul._contract.content_id import content_id
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import DamagedDataError, NotFoundError
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.names import not_stored
 from tilemul._contract.raw import Shape
 from tilemul_workers._operands.operand import Operand
@@ -61,7 +61,7 @@ class Content(contextlib.AbstractContextManager["Content"]):
             return False
         return True
 
-    def fill(self, data: Array | Csr, draft: Draft | None, *, overdraw: bool) -> None:
+    def fill(self, data: AnyMatrix, draft: Draft | None, *, overdraw: bool) -> None:
         """Takes over the data that the id stands for, unless it is here already."""
         with self.lock:
             self.operand = self.operand or Operand(data, self.id)
@@ -104,7 +104,7 @@ class Contents:
         """An array to fill and `store` without a copy, and the draft of its file if it will have one."""
         yield np.empty(shape, dtype), None
 
-    def store(self, data: Array | Csr, draft: Draft | None = None, *, overdraw: bool = False) -> Content:
+    def store(self, data: AnyMatrix, draft: Draft | None = None, *, overdraw: bool = False) -> Content:
         """Takes the data over, and holds it. `draft` may have it already. `overdraw` passes the quota."""
         content = self.hold(content_id(data))
         try:

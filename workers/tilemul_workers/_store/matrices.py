@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError, NotFoundError
+from tilemul._contract.kinds import AnyMatrix, stored_type, type_members
 from tilemul._contract.names import check_name, check_storable, not_stored
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
@@ -36,7 +36,7 @@ class Entry:
 
     content: Content
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # a `stored_type`
     sparse: bool
     nbytes: int
     created: float = field(default_factory=time.time)
@@ -134,7 +134,7 @@ class Matrices:
         return items, keys[limit - 1] if len(keys) > limit else None
 
     def put(
-        self, data: Array | Csr, name: str | None, draft: Draft | None = None, check: _Check | None = None
+        self, data: AnyMatrix, name: str | None, draft: Draft | None = None, check: _Check | None = None
     ) -> MatrixRecord:
         """Takes a matrix over, or repairs its file. `draft` spares the copy, if `data` lies in one."""
         if name is not None:
@@ -142,7 +142,7 @@ class Matrices:
         check_storable(data.shape)
         with self.contents.store(data, draft) as content:
             return self._list(
-                Entry(content, data.shape, data.dtype.name, isinstance(data, Csr), data.nbytes), name, check
+                Entry(content, data.shape, stored_type(data), isinstance(data, Csr), data.nbytes), name, check
             )
 
     def put_known(self, ref: str, name: str | None, check: _Check | None = None) -> MatrixRecord:
@@ -222,7 +222,7 @@ class Matrices:
             name=name,
             names=sorted(entry.names),
             shape=entry.shape,
-            dtype=entry.dtype,
+            **type_members(entry.dtype),
             sparse=entry.sparse,
             nbytes=entry.nbytes,
             created=datetime.fromtimestamp(entry.created, UTC),

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.json_arrays import dumps
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.raw import Shape
 
 PIECE_ITEMS = 1 << 14
@@ -16,14 +19,14 @@ def _items(shape: Shape) -> int:
     return math.prod(shape[: shape.index(0)] if 0 in shape else shape)
 
 
-def count_items(outputs: Mapping[str, Array | Csr]) -> int:
+def count_items(outputs: Mapping[str, AnyMatrix]) -> int:
     return sum(
         2 * out.data.size + out.indptr.size if isinstance(out, Csr) else _items(out.shape)
         for out in outputs.values()
     )
 
 
-def json_pieces(outputs: Mapping[str, Array | Csr]) -> Iterator[bytes]:
+def json_pieces(outputs: Mapping[str, AnyMatrix]) -> Iterator[bytes]:
     """Writes each output with its shape and dtype. Several become the members of an object."""
     if len(outputs) == 1:
         yield from _matrix(*outputs.values())
@@ -34,11 +37,11 @@ def json_pieces(outputs: Mapping[str, Array | Csr]) -> Iterator[bytes]:
     yield b"}"
 
 
-def _matrix(matrix: Array | Csr) -> Iterator[bytes]:
+def _matrix(matrix: AnyMatrix) -> Iterator[bytes]:
     yield dumps({"shape": matrix.shape, "dtype": matrix.dtype.name})[:-1]
     for member in ("data", "indices", "indptr") if isinstance(matrix, Csr) else ("data",):
         yield b"," + dumps(member) + b":"
-        yield from list_pieces(getattr(matrix, member) if isinstance(matrix, Csr) else matrix)
+        yield from list_pieces(getattr(matrix, member) if isinstance(matrix, Csr) else np.asarray(matrix))
     yield b"}"
 
 

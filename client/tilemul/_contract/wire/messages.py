@@ -1,6 +1,6 @@
 """The binary bodies of requests and replies.
 
-A product's request is safetensors. Its operands are the tensors `a` and `b`, dense or sparse, and its options
+A product's request is safetensors. Its operands are the tensors `a` and `b`, of any kind, and its options
 are a JSON object in `__metadata__.options`; an option that is an array may be a tensor of its name instead.
 That object may also say where an operand is to be found:
 
@@ -22,7 +22,9 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.files import FileBytes
+from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import ARRAY_OPTIONS
+from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import Allocate, Body, Buffer
 from tilemul._contract.wire import npy, tensors
 
@@ -30,7 +32,7 @@ _FILE = ".file"
 _OPERAND_TENSORS = ("a", "b", "a.file", "b.file")
 
 
-WireOperand: TypeAlias = Array | Csr | FileBytes | str
+WireOperand: TypeAlias = AnyMatrix | FileBytes | str
 
 
 class RequestBody(NamedTuple):
@@ -44,7 +46,7 @@ class RequestBody(NamedTuple):
 def encode_request(a: WireOperand, b: WireOperand, options: Mapping[str, Any]) -> Body:
     """Encodes the body that asks for `a @ b`."""
     members = dict(options)
-    matrices: dict[str, Array | Csr] = {}
+    matrices: dict[str, AnyMatrix] = {}
     for side, operand in (("a", a), ("b", b)):
         if isinstance(operand, str):
             members[side] = operand
@@ -90,15 +92,15 @@ def decode_request(
     return RequestBody(a, b, options)
 
 
-def encode_reply(outputs: Mapping[str, Array | Csr]) -> Body:
+def encode_reply(outputs: Mapping[str, AnyMatrix]) -> Body:
     """Encodes the outputs as .npy where that can hold them, and otherwise as safetensors."""
     first, *others = outputs.values()
-    if others or isinstance(first, Csr) or not npy.holds(first.dtype):
+    if others or not isinstance(first, np.ndarray) or not npy.holds(first.dtype):
         return tensors.encode(outputs)
     return npy.encode(first)
 
 
-def decode_reply(buffer: Buffer) -> dict[str, Array | Csr]:
+def decode_reply(buffer: Buffer) -> dict[str, AnyMatrix]:
     """The outputs by name. The array of an .npy file is called `result`."""
     if not tensors.recognises(buffer):
         return {"result": npy.decode(buffer)}
@@ -121,6 +123,8 @@ def _operand(
                 return operand, name
             if isinstance(operand, np.ndarray) and operand.ndim >= 2:
                 return operand.mT, name
+            if isinstance(operand, Quantized):
+                return operand.T, name
     raise InvalidRequestError(
         f'in the options, {side!r} must be a stored name, or {{"tensor": NAME, "transposed": BOOL}} '
         "for a matrix in the body"

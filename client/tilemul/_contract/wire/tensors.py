@@ -1,7 +1,7 @@
 """The safetensors format: a JSON header, then the tensors' bytes.
 
 The safetensors library copies whatever it reads from memory or writes, so it serves only as the tests' peer.
-A sparse matrix `x` is the four tensors `x.data`, `x.indices`, `x.indptr` and `x.shape`.
+A sparse or quantized matrix `x` is several tensors, such as `x.data` and `x.indices`. See `KINDS`.
 """
 
 import math
@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilemul._contract import json_arrays, long_json
-from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.raw import Allocate, Body, Buffer, Shape, check_size, checked_shape, view
-from tilemul._contract.sparse import csr_from_parts
+from tilemul._contract.kinds import KINDS, AnyMatrix, Kind
+from tilemul._contract.raw import Allocate, Body, Buffer, Shape, checked_shape, view
 
 MEDIA_TYPE = "application/x-safetensors"
 
@@ -26,7 +25,6 @@ _DTYPE_OF_CODE = {
     for name, dtype in DTYPES.items()
 }
 _CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
-_SPARSE_PARTS = ("data", "indices", "indptr", "shape")
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _OPENING = re.compile(rb'.{4}\0{4}[ \t\r\n]{0,4096}\{[ \t\r\n]{0,4096}(?:["}]|\Z)', re.DOTALL)
 
@@ -46,26 +44,34 @@ class TensorFile(NamedTuple):
     buffer: Buffer
     entries: Mapping[str, _Entry]
     metadata: Mapping[str, str]
-    max_bytes: int  # of a sparse matrix, whose indices may grow as they take their canonical types
+    max_bytes: int  # of a matrix in parts, which may grow as they take their canonical types
 
     @property
     def names(self) -> list[str]:
-        """The matrices in the file. The parts of a sparse one count as one."""
-        stems = [name.removesuffix(".indptr") for name in self.entries if name.endswith(".indptr")]
-        stem_of = {f"{stem}.{part}": stem for stem in stems for part in _SPARSE_PARTS}
+        """The matrices in the file. The parts of a sparse or quantized one count as one."""
+        stem_of = {
+            f"{stem}.{part}": stem
+            for stem in {name.rpartition(".")[0] for name in self.entries if "." in name}
+            if (kind := self._kind(stem))
+            for part in (*kind.required, *kind.optional)
+        }
         return list({stem_of.get(name, name): None for name in self.entries})
 
-    def matrix(self, name: str, allocate: Allocate = np.empty) -> Array | Csr:
-        """The dense or sparse matrix of that name."""
-        if f"{name}.indptr" not in self.entries:
+    def matrix(self, name: str, allocate: Allocate = np.empty) -> AnyMatrix:
+        """The matrix of that name, of any kind."""
+        if (kind := self._kind(name)) is None:
             return self.array(name, allocate)
         if name in self.entries:
-            raise BadFileError(f"{name[:60]!r} is given both as a dense tensor and as sparse parts")
-        data, indices, indptr, shape = (self.array(f"{name}.{part}", allocate) for part in _SPARSE_PARTS)
-        check_size(
-            data.nbytes + 4 * indices.size + 8 * indptr.size, self.max_bytes, f"the sparse {name[:60]!r}"
-        )
-        return csr_from_parts(data, indices, indptr, shape, name[:60])
+            raise BadFileError(f"{name[:60]!r} is given both as a dense tensor and as {kind.name} parts")
+        present = (part for part in kind.optional if f"{name}.{part}" in self.entries)
+        parts = {part: self.array(f"{name}.{part}", allocate) for part in (*kind.required, *present)}
+        return kind.checked(parts, name[:60], self.max_bytes)
+
+    def _kind(self, name: str) -> Kind | None:
+        for kind in KINDS.values():
+            if f"{name}.{kind.mark}" in self.entries:
+                return kind
+        return None
 
     def array(self, name: str, allocate: Allocate = np.empty) -> Array:
         """One tensor, aligned for its type: a view of the buffer where it can be."""
@@ -104,15 +110,14 @@ def header(
     return lead, {name: len(lead) + start for name, start in starts.items()}
 
 
-def encode(matrices: Mapping[str, Array | Csr], metadata: Mapping[str, str] | None = None) -> Body:
+def encode(matrices: Mapping[str, AnyMatrix], metadata: Mapping[str, str] | None = None) -> Body:
     """The file that holds these matrices."""
     arrays: dict[str, Array] = {}
     for name, matrix in matrices.items():
-        if isinstance(matrix, Csr):
-            parts = (matrix.data, matrix.indices, matrix.indptr, np.array(matrix.shape, np.int64))
-            arrays |= {f"{name}.{part}": array for part, array in zip(_SPARSE_PARTS, parts, strict=True)}
+        if kind := KINDS.get(type(matrix)):
+            arrays |= {f"{name}.{part}": array for part, array in kind.parts(matrix).items()}
         else:
-            arrays[name] = matrix
+            arrays[name] = np.asarray(matrix)
     lead, offsets = header({name: (array.shape, array.dtype) for name, array in arrays.items()}, metadata)
     return Body(MEDIA_TYPE, lead, tuple(arrays[name] for name in offsets))
 

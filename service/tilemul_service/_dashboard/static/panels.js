@@ -144,11 +144,16 @@ function jobList({ jobs, more_jobs }, shownId, { pending, hasKey }) {
   return card("jobs", title("Jobs"), content, more("jobs", jobs, more_jobs));
 }
 
+function matrixType({ dtype, sparse, bits, group_size }) {
+  if (!bits) return [dtype, sparse && quiet(" sparse")];
+  return [`${bits} bits`, quiet(group_size ? ` in groups of ${group_size}` : " in whole rows")];
+}
+
 function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { search, hasKey }) {
   const columns = [
     ["Name", (matrix) => label(matrix.name, matrix.id), "name"],
     ["Shape", (matrix) => format.shape(matrix.shape)],
-    ["Type", (matrix) => [matrix.dtype, matrix.sparse && quiet(" sparse")], "minor"],
+    ["Type", matrixType, "minor"],
     ["Size", (matrix) => format.bytes(matrix.nbytes), "number"],
   ];
   if (!matrix_count && !search) {
