@@ -80,6 +80,41 @@ def test_pandas_leaves_the_operator_to_a_stored_matrix(tm, whole_numbers):
     assert_array_equal(asyncio.run(product()), x @ weights)
 
 
+LEFT = pd.DataFrame([[1, 2], [3, 4]], index=["ann", "bob"], columns=["p", "q"])
+RIGHT = pd.DataFrame([[5, 6], [7, 8]], index=["p", "q"], columns=["tea", "jam"])
+PRICES, PEOPLE = pd.Series({"tea": 1, "jam": 0}), pd.Series({"ann": 1, "bob": 0})
+LABELLED = {
+    "frames": lambda tm, order: tm.matmul(LEFT, order(RIGHT)),
+    "series": lambda tm, order: tm.matmul(order(LEFT.loc["ann"]), RIGHT["tea"]),
+    "transposed": lambda tm, order: tm.matmul(order(LEFT.T), RIGHT.T, transpose_a=True, transpose_b=True),
+    "vectors": lambda tm, order: tm.matmul(LEFT, order(RIGHT.apply(list, axis=1))),
+    "stored": lambda tm, order: LEFT @ tm.put(order(RIGHT)),
+    "both stored": lambda tm, order: tm.put(order(LEFT.T)).T @ tm.put(RIGHT),
+    "prepared": lambda tm, order: tm.prepare(order(RIGHT))(LEFT),
+    "bias": lambda tm, order: tm.matmul(np.eye(2), RIGHT, bias=order(PRICES)),
+    "bias by row": lambda tm, order: tm.matmul(LEFT, np.eye(2), bias=order(PEOPLE), channel_axis=0),
+    "prepared bias": lambda tm, order: tm.prepare(np.eye(2), bias=order(PEOPLE), channel_axis=0)(LEFT),
+    "allow": lambda tm, order: tm.topk(LEFT, RIGHT, 1, allow=order(PRICES > 0)),
+    "exclude rows": lambda tm, order: tm.topk(LEFT, RIGHT, 1, exclude=order(LEFT @ RIGHT > 45)),
+    "exclude columns": lambda tm, order: tm.topk(LEFT, RIGHT, 1, exclude=order((LEFT @ RIGHT > 45).T).T),
+}
+
+
+@pytest.mark.parametrize("product", LABELLED.values(), ids=LABELLED)
+def test_the_same_labels_in_another_order_are_refused(tm, product):
+    with tilemul.embedded() as embedded:
+        for client in (tm, embedded):
+            with pytest.raises(tilemul.InvalidRequestError, match=r"another order.*reindex"):
+                product(client, lambda labelled: labelled.iloc[::-1])
+            product(client, lambda labelled: labelled)
+
+
+def test_other_labels_and_outer_labels_go_by_position(tm):
+    expected = (LEFT @ RIGHT).to_numpy()
+    assert_array_equal(tm.matmul(LEFT, RIGHT.reset_index(drop=True)), expected)
+    assert_array_equal(tm.matmul(LEFT, RIGHT.set_axis(["bob", "ann"], axis=1)), expected)
+
+
 def test_pandas_may_be_imported_after_the_matrix_is_stored(tm):
     script = (
         f"import sys, tilemul; w = tilemul.Client({tm.url!r}).put([[3], [4]]); "
@@ -108,12 +143,38 @@ def torch():
     return importlib.import_module("torch") if os.getenv("CI") else pytest.importorskip("torch")
 
 
-def test_parameters_that_require_gradients(tm, torch, whole_numbers):
-    x, weights, bias = whole_numbers(2, 4), whole_numbers(3, 4), whole_numbers(3)
-    w = tm.put(torch.nn.Parameter(torch.from_numpy(weights)))
-    assert_array_equal(torch.from_numpy(x) @ w.T, x @ weights.T, strict=True)
-    result = tm.matmul(torch.from_numpy(x), w.T, bias=torch.tensor(bias, requires_grad=True))
-    assert_array_equal(result, x @ weights.T + bias)
+def test_a_tensor_that_requires_a_gradient_is_refused_wherever_it_stands(any_tm, torch):
+    tm, x, tracked = any_tm, np.ones((2, 2), np.float32), torch.ones(2, 2, requires_grad=True)
+    w, docs = tm.put(x), tm.create_collection("gradients", dim=2, exist_ok=True)
+    for call in [
+        lambda: tracked @ w,
+        lambda: w @ (2 * tracked),
+        lambda: tm.matmul(tracked.to_sparse(), x),
+        lambda: tm.matmul(list(tracked), x),
+        lambda: tm.matmul(x, w, bias=tracked[0]),
+        lambda: tm.matmul(x, w, bias=list(tracked[0])),
+        lambda: tm.matmul(x, w, scale=tracked[0, 0]),
+        lambda: tm.matmul(x, w, clamp=(tracked[0, 0], None)),
+        lambda: tm.topk(x, w, 1, threshold=tracked[0, 0]),
+        lambda: tm.put(torch.nn.Parameter(tracked)),
+        lambda: tm.prepare(w, bias=tracked[0]),
+        lambda: tm.prepare(w)(tracked),
+        lambda: tm.pack(tracked, (1, 1)),
+        lambda: docs.upsert([0, 1], tracked),
+        lambda: docs.search(list(tracked)),
+    ]:
+        with pytest.raises(tilemul.InvalidRequestError, match="detach"):
+            call()
+    docs.drop()
+    assert_array_equal(tracked.detach() @ w, x @ x, strict=True)
+    with torch.no_grad():
+        assert_array_equal(tm.matmul(tracked, tm.put(tracked), bias=tracked[0]), x @ x + 1, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_so_is_one_with_a_forward_gradient(tm, torch):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(tilemul.InvalidRequestError, match="detach"):
+        tm.matmul(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)), np.ones(2))
 
 
 def test_bfloat16_tensors_keep_their_bits(tm, torch):

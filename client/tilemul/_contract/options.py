@@ -18,6 +18,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.json_arrays import NON_FINITE
 from tilemul._contract.long_json import LongList
 from tilemul._contract.sparse import canonical, csr_from_parts, is_sparse
+from tilemul._contract.torch_tensors import is_tensor
 
 _NUMBER_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
 
@@ -30,7 +31,8 @@ def _number(value: Any) -> int | float:
     if isinstance(value, str) and value in NON_FINITE:
         return float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise ValueError(f"expected a number, got {repr(value)[:40]}")
+        cure = "; pass its detach().item()" if is_tensor(value) else ""
+        raise ValueError(f"expected a number, got {repr(value)[:40]}{cure}")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ValueError("a whole number must fit int64")
     return value

@@ -5,6 +5,8 @@ import contextlib
 import ipaddress
 import os
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from tilemul._contract.errors import InvalidRequestError
@@ -25,7 +27,11 @@ class Proxy:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server's address, with the key and the proxy that reach it."""
+    """A server's address, with the key and the proxy that reach it.
+
+    A pickle holds only the address, and whoever loads it brings a key and a proxy. What `multiprocessing`
+    sends to its workers holds them all, since it goes to no file.
+    """
 
     secure: bool
     host: str
@@ -50,6 +56,15 @@ class Endpoint:
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         return headers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_endpoint, (self.url, None)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+ForkingPickler.register(Endpoint, lambda endpoint: (Endpoint, tuple(vars(endpoint).values())))
 
 
 def find_endpoint(url: str | None, api_key: str | None) -> Endpoint:

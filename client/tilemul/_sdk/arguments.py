@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,9 +21,11 @@ from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
+from tilemul._sdk.alignment import check_order, labels_of
 from tilemul._sdk.foreign import adapted
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 
+_ARRAY = np.ndarray  # a module's attribute takes longer to look up
 _OWN_TYPES = frozenset({bool, int, float, str, tuple, type(None), np.ndarray})  # which need no adapting
 
 
@@ -31,9 +34,12 @@ def to_multiply(
 ) -> tuple[WireOperand, WireOperand, dict[str, Any], FileOptions]:
     """A product's operands and options, yet to be checked. A handle's `.T` goes into the options."""
     file_options, options = BY_CONTENT, {**given}
+    may_have_labels = type(a) is not _ARRAY and type(b) is not _ARRAY
     for name, value in given.items():
         if type(value) not in _OWN_TYPES:
-            options[name] = _value(value, name)
+            options[name], may_have_labels = _value(value, name), True
+    if may_have_labels and "pandas" in sys.modules:
+        check_order(labels_of({"a": a, "b": b, **given}), given)
     if options and not options.keys().isdisjoint(FILE_OPTIONS):
         file_options, options = split_file_options(options)
     (first, transpose_a), (second, transpose_b) = resolve_pair(

@@ -14,6 +14,7 @@ from tilemul._contract.reports import CacheInfo, ClusterInfo, Pruned
 from tilemul._display.plan import Plan
 from tilemul._http.endpoint import Endpoint, find_endpoint
 from tilemul._sdk import remote_jobs
+from tilemul._sdk.alignment import axes_of, labels_of
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.operands import OperandLike
 from tilemul._sdk.prepared import pinned
@@ -93,7 +94,8 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         options = parse_file_options(
             tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
         )
-        return self._matrix(self._backend, await self._backend.put(x, name, dtype, options, progress))
+        record = await self._backend.put(x, name, dtype, options, progress)
+        return self._matrix(self._backend, record, axes=axes_of(x))
 
     async def matrix(self, id_or_name: str) -> _Matrix:
         """Look up the stored matrix that a name or id stands for now."""
@@ -141,7 +143,9 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         layer = tm.prepare(w.T, bias=b, clamp=(0, None))
         y = layer(x)
         """
-        return self._prepared(self._backend, *await pinned(self._backend, b, options))
+        return self._prepared(
+            self._backend, *await pinned(self._backend, b, options), labels_of({"b": b, **options})
+        )
 
     @with_options
     async def submit(

@@ -83,16 +83,16 @@ def _is_container(item: object) -> bool:
     return isinstance(item, Sized) and not isinstance(item, str | bytes)
 
 
-def _holds_vectors(array: Array) -> bool:
+def holds_vectors(array: Array) -> bool:
     return array.dtype.kind == "O" and array.ndim > 0 and any(map(_is_container, array.flat))
 
 
 def _checked_array(value: Any, name: str) -> Array:
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # the last is PyTorch's, for a list of tensors
         raise InvalidRequestError(f"{name} is not an array of numbers: {error}") from None
-    if _holds_vectors(array):
+    if holds_vectors(array):
         return _stacked(array, name)
     if array.dtype.kind in "OSU":
         what = (
@@ -111,13 +111,24 @@ def _from_masked(array: Any, name: str) -> Any:
     return array.data
 
 
+def _from_tensor(tensor: Any, name: str) -> Array | Csr:
+    torch = sys.modules["torch"]
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    if is_tracked or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise InvalidRequestError(
+            f"{name} is a tensor that requires a gradient, and none flows through Tilemul; "
+            "pass its detach(), or call under torch.no_grad()"
+        )
+    return from_torch(tensor, name)
+
+
 def _from_frame(frame: Any, name: str) -> Any:
     """Converts a table. pandas would make objects of nullable columns, and of booleans beside numbers."""
     dtypes = []
     for position, (label, kind) in enumerate(frame.dtypes.items()):
         if kind.kind not in "biufc":
             cure = "drop it, or make it the index"
-            if _holds_vectors(frame.iloc[:1, position].to_numpy()):
+            if holds_vectors(frame.iloc[:1, position].to_numpy()):
                 cure = f"for its vectors, pass that column alone, as frame[{label!r}]"
             raise InvalidRequestError(f"column {label!r} of {name} is {kind}; {cure}")
         if not isinstance(kind, np.dtype) and frame.iloc[:, position].hasnans:
@@ -129,14 +140,14 @@ def _from_frame(frame: Any, name: str) -> Any:
 
 
 def _from_series(series: Any, name: str) -> Any:
-    if series.dtype.kind == "O" and _holds_vectors(items := series.to_numpy()):
+    if series.dtype.kind == "O" and holds_vectors(items := series.to_numpy()):
         return _stacked(items, name)
     return _from_frame(series.to_frame(), name)[:, 0]
 
 
 _ADAPTERS: list[tuple[str, str, Callable[[Any, str], Any]]] = [
     ("numpy.ma", "MaskedArray", _from_masked),
-    ("torch", "Tensor", from_torch),
+    ("torch", "Tensor", _from_tensor),
     ("pandas", "DataFrame", _from_frame),
     ("pandas", "Series", _from_series),
 ]

@@ -13,7 +13,7 @@ from tilemul._contract.records import MatrixRecord
 from tilemul._http.transport import blocking
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
-from tilemul._sdk.operands import FilePath, OperandLike, Stored
+from tilemul._sdk.operands import Axes, FilePath, OperandLike, Stored
 from tilemul._sdk.pandas_operator import take_matmul_from_pandas
 from tilemul._sdk.remote import Remote
 
@@ -23,8 +23,10 @@ _NO_OPTIONS: Mapping[str, Any] = {}
 class _BaseMatrix(Stored):
     __iter__ = None  # or Python would fetch the rows one by one, for any library that takes it for a list
 
-    def __init__(self, backend: Backend, record: MatrixRecord, transposed: bool = False) -> None:
-        self._backend, self._record, self._transposed = backend, record, transposed
+    def __init__(
+        self, backend: Backend, record: MatrixRecord, transposed: bool = False, axes: Axes = ()
+    ) -> None:
+        self._backend, self._record, self._transposed, self._axes = backend, record, transposed, axes
         take_matmul_from_pandas(Stored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -27,12 +27,16 @@ Where: TypeAlias = Mapping[str, Any] | None
 Out: TypeAlias = FilePath | Array | tuple[Array, Array]
 """Where a result goes: a file, an array or memory map, or for top-k an array of values and one of indices."""
 
+Axes: TypeAlias = tuple[Any, ...]
+"""A pandas index, or None, for each axis. It is empty for a value that has no labels."""
+
 
 class Stored:
     """An operand that is stored already."""
 
     _record: MatrixRecord
     _transposed: bool
+    _axes: Axes = ()  # of the frame or series that it was stored from
 
 
 def resolve(operand: OperandLike, name: str, dtype: Any = None) -> tuple[WireOperand, bool]:

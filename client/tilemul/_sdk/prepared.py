@@ -15,6 +15,7 @@ from tilemul._contract.files import FileBytes
 from tilemul._contract.options import ARRAY_OPTIONS, MASK_OPTIONS, parse_options, stored_references
 from tilemul._contract.records import MatrixRecord
 from tilemul._sdk import arguments
+from tilemul._sdk.alignment import Labels, check_order, labels_of
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import OperandLike, Out, Stored
@@ -77,16 +78,22 @@ class PreparedProduct:
     y = layer(x)
     """
 
-    def __init__(self, backend: Backend, b: OperandLike, options: Mapping[str, Any]) -> None:
-        self._backend, self._b, self._options, self._multiply = backend, b, options, backend.bind(b, options)
+    def __init__(self, backend: Backend, b: OperandLike, options: Mapping[str, Any], labels: Labels) -> None:
+        self._backend, self._b, self._options, self._labels = backend, b, options, labels
+        self._multiply = backend.bind(b, options)
+
+    def _check_labels(self, x: OperandLike) -> None:
+        check_order(labels_of({"a": x}) | self._labels, self._options)
 
     def __call__(self, x: OperandLike, *, out: Out | None = None) -> Any:
         """What `matmul(x, b, out=out, **options)` gives."""
+        if self._labels:
+            self._check_labels(x)
         result = self._multiply(x, out)
         return Matrix(self._backend, result) if type(result) is MatrixRecord else result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend, self._b, self._options)
+        return type(self), (self._backend, self._b, self._options, self._labels)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} against {self._b.shape} {self._b.dtype} with {sorted(self._options)}>"
@@ -99,5 +106,6 @@ class AsyncPreparedProduct(PreparedProduct):
     """
 
     async def __call__(self, x: OperandLike, *, out: Out | None = None) -> Any:
+        self._check_labels(x)
         server = self._backend.server("AsyncClient")
         return AsyncMatrix._if_stored(server, await server.matmul(x, self._b, self._options, out, False))
