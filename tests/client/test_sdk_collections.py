@@ -101,7 +101,7 @@ def test_the_containers_that_people_have(docs):
         {"vectors": [[1, 2], [3, 4], [5]]},
         {"vectors": np.array([[1, 2], [3, 4], [5, np.inf]])},
         {"metadata": [{}, {}, {"a": object()}]},
-        {"metadata": [{}, {}, {"a": np.float32("nan")}]},
+        {"metadata": [{}, {}, {"a": np.float32("inf")}]},
     ],
 )
 def test_a_bad_row_in_a_later_batch_changes_nothing(docs, change):

@@ -4,10 +4,10 @@ The SDK and the server run the same checks, and each error names the row. The bo
 are in `wire/collection_requests.py` and `wire/collection_replies.py`.
 """
 
-import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, KeysView, Mapping, ValuesView
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,8 +17,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, is_float
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.json_arrays import nests_deeper
+from tilemul._contract.json_arrays import nests_deeper, outside_strings
+from tilemul._contract.json_text import to_json
 from tilemul._contract.long_json import LongList, LongObject
+from tilemul._contract.metadata import is_plain, metadata_value
 
 MAX_DIM = 65_536
 MAX_ID_BYTES = 4096  # as UTF-8
@@ -99,7 +101,7 @@ def checked_ids(ids: Any, what: str = "ids") -> list[Id]:
     """The ids as plain strings and integers."""
     given = listed(ids, what)
     types = set(map(type, given))
-    if types == {int} and -(2**63) <= min(given) <= max(given) < 2**63:
+    if types == {int} and -(2**63) <= min(given) <= max(given) < 2**64:
         return given
     if types == {str} and max(map(len, given)) <= MAX_ID_BYTES and all(map(str.isascii, given)):
         return given
@@ -108,18 +110,18 @@ def checked_ids(ids: Any, what: str = "ids") -> list[Id]:
 
 def _checked_id(id: Any, what: str, row: int) -> Id:
     if isinstance(id, int | np.integer) and not isinstance(id, bool):
-        if -(2**63) <= int(id) < 2**63:
+        if -(2**63) <= int(id) < 2**64:
             return int(id)
-        fault = f"{_shown(id)} does not fit a signed 64-bit integer; give it as a string"
+        fault = f"{_shown(id)} does not fit in 64 bits; give it as a string"
     elif isinstance(id, str):
-        try:
-            if len(text := id.encode()) <= MAX_ID_BYTES:
-                return text.decode()
-            fault = f"the id has {len(text):,} bytes; the limit is {MAX_ID_BYTES:,}"
-        except UnicodeEncodeError:
-            fault = "the id holds half of a surrogate pair, which is not text"
+        if (nbytes := len(id.encode(errors="surrogatepass"))) <= MAX_ID_BYTES:
+            # Two halves of a surrogate pair that meet are one character, as they are in JSON.
+            return id.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        fault = f"the id has {nbytes:,} bytes; the limit is {MAX_ID_BYTES:,}"
+    elif isinstance(id, uuid.UUID):
+        return str(id)
     else:
-        fault = f"an id is a string or an integer, not {_shown(id)}"
+        fault = f"an id is a string, an integer or a UUID, not {_shown(id)}"
     raise InvalidRequestError(f"{what}, row {row}: {fault}")
 
 
@@ -225,25 +227,6 @@ def check_filter_depth(where: Any, operator: str = "", depth: int = 0) -> None:
                 check_filter_depth(part, name, depth + 1)
 
 
-def _json_value(value: Any) -> Any:
-    """Converts a value that JSON has no form for into one that it has."""
-    if isinstance(value, LongList | LongObject):
-        return plain(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype == "datetime64[ns]":
-        value = value.astype("datetime64[us]")  # or it would become a number
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, range | KeysView | ValuesView):
-        return list(value)
-    raise ValueError(f"{type(value).__name__} is not a JSON value")
-
-
-to_json = functools.partial(pydantic_core.to_json, inf_nan_mode="constants", fallback=_json_value)
-"""Compact JSON on one line. NumPy's values become plain ones, and dates ISO 8601 text."""
-
-
 def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
     """Checks each row's metadata, and returns it as JSON text. None stands for an empty object."""
     texts: list[bytes] = []
@@ -256,38 +239,28 @@ def metadata_texts(metadata: Iterable[Any], first_row: int = 0) -> list[bytes]:
 
 def _plain_texts(batch: list[Any]) -> list[bytes] | None:
     """The texts of rows that plainly pass every check, or None if any needs a closer look."""
-    if set(map(type, batch)) != {dict}:
+    if not is_plain(batch, MAX_METADATA_DEPTH):
         return None
     try:
         texts = [pydantic_core.to_json(item) for item in batch]
     except ValueError:
         return None
     joined = b"".join(texts)
-    if len(joined) > MAX_METADATA_BYTES or b"NaN" in joined or b"Infinity" in joined:
-        return None
-    long = (text for text in texts if len(text) > 2 * MAX_METADATA_DEPTH)
-    return None if any(nests_deeper(text, MAX_METADATA_DEPTH) for text in long) else texts
+    is_doubtful = len(joined) > MAX_METADATA_BYTES or b"NaN" in joined or b"Infinity" in joined
+    return None if is_doubtful else texts
 
 
 def _checked_text(item: Any, row: int) -> bytes:
     try:
-        text = b"{}" if item is None else to_json(item)
+        text = b"{}" if (fields := metadata_value(item)) is None else to_json(fields)
         if not text.startswith(b"{"):
             raise ValueError(f"expected a JSON object, got {_shown(item)}")
         if len(text) > MAX_METADATA_BYTES:
             raise ValueError(f"it has {len(text):,} bytes as JSON; the limit is {MAX_METADATA_BYTES:,}")
         if nests_deeper(text, MAX_METADATA_DEPTH):
             raise ValueError(f"it nests deeper than {MAX_METADATA_DEPTH} levels")
-        if (b"NaN" in text or b"Infinity" in text) and not _is_strict_json(text):
+        if b"Infinity" in text and b"Infinity" in outside_strings(text):
             raise ValueError("it holds a number that is not finite; leave the field out, or use null")
     except ValueError as error:
         raise InvalidRequestError(f"metadata, row {row}: {str(error)[:200]}") from None
     return text
-
-
-def _is_strict_json(text: bytes) -> bool:
-    try:
-        pydantic_core.from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return False
-    return True

@@ -81,10 +81,15 @@ def repeated_member(name: str) -> BadFileError:
     return BadFileError(f"a JSON object has the member {name[:60]!r} more than once")
 
 
+def outside_strings(raw: bytes) -> bytes:
+    """A JSON text without its strings."""
+    return _STRING.sub(b"", raw)
+
+
 def nests_deeper(raw: bytes, levels: int) -> bool:
     if raw.count(b"[") + raw.count(b"{") <= levels:
         return False
-    steps = np.frombuffer(_STRING.sub(b"", raw).translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
+    steps = np.frombuffer(outside_strings(raw).translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
     # The depth passes any limit below 127 before eight bits can wrap.
     return bool(steps.cumsum(dtype=np.int8).max(initial=0) > levels)
 

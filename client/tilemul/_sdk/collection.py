@@ -10,11 +10,12 @@ from tilemul._contract import collections as checks
 from tilemul._contract.collections import DEFAULT_PAGE_ROWS, MAX_CALL_ROWS, CollectionRecord, Id
 from tilemul._contract.dtypes import Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.metadata import table_rows
 from tilemul._contract.wire.collection_replies import Rows
 from tilemul._display.progress import progress_bars
 from tilemul._http.transport import blocking, finish
 from tilemul._sdk.backend import Backend
-from tilemul._sdk.foreign import adapted, as_matrix, as_records
+from tilemul._sdk.foreign import adapted, as_matrix
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.operands import Where
 
@@ -194,7 +195,7 @@ def _checked_rows(
     checks.check_lengths(len(ids), vectors=len(vectors))
     if metadata is None:
         return ids, vectors, None
-    texts = checks.metadata_texts(checks.listed(as_records(metadata), "metadata"))
+    texts = checks.metadata_texts(checks.listed(table_rows(metadata), "metadata"))
     checks.check_lengths(len(ids), metadata=len(texts))
     return ids, vectors, texts
 

@@ -3,7 +3,6 @@
 PyTorch and pandas are never imported here: if a value is one of theirs, its library is loaded already.
 """
 
-import itertools
 import sys
 from collections.abc import Callable, Sized
 from typing import Any
@@ -35,18 +34,6 @@ def adapted(value: Any, name: str) -> Any:
         if isinstance(value, getattr(sys.modules.get(module_name), class_name, ())):
             return adapt(value, name)
     return value
-
-
-def as_records(value: Any) -> Any:
-    """A pandas table as a dict for each row, without the missing cells. Any other value is left as it is."""
-    if not isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        return value
-    frame: Any = value
-    if not frame.columns.is_unique:
-        raise InvalidRequestError("metadata has two columns of the same name; rename one")
-    rows = zip(frame.astype(object).to_numpy(), frame.notna().to_numpy(), strict=True)
-    names = list(frame.columns)
-    return [dict(itertools.compress(zip(names, row, strict=True), present)) for row, present in rows]
 
 
 def _sparse_vector(vector: Any, name: str) -> Array:

@@ -11,12 +11,12 @@ from tilemul_workers._collections import columns
 from tilemul_workers._collections.columns import Columns
 from tilemul_workers._collections.filters import parse_filter
 
-FIELDS = ["a", "ab", "", "a\0", "é", "a.b", "'; DROP TABLE rows; --"]
+FIELDS = ["a", "ab", "", "a\0", "é", "a.b", "a.a", "'; DROP TABLE rows; --"]
 NUMBERS = [0, -0.0, 1, 1.0, -1, 0.5, -2.5, 5e-324, 1e308, -1e308, 2.0**53, 2.0**63, -(2.0**63), 2**64 + 300]
 NUMBERS += [
     sign * (base + step) for sign in (1, -1) for base in (2**53, 2**63, 10**400) for step in (-1, 0, 1)
 ]
-STRINGS = ["", "1", "a", "a\0", "ab", "B", "true", "é", "\uffff", "\U0001f600", "$eq"]
+STRINGS = ["", "01", "a", "a\0", "ab", "B", "true", "é", "\uffff", "\U0001f600", "$eq"]
 SCALARS = [*NUMBERS, *STRINGS, True, False, None]
 ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -25,14 +25,20 @@ def kind(value):
     return float if type(value) is int else type(value)
 
 
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
 def holds(row, field, op, operand):
-    if op == "$exists":
-        return (field in row) == operand
     if op in ("$ne", "$nin"):
         return not holds(row, field, {"$ne": "$eq", "$nin": "$in"}[op], operand)
     if op == "$in":
         return any(holds(row, field, "$eq", item) for item in operand)
-    values = [] if field not in row else row[field] if isinstance(row[field], list) else [row[field]]
+    if field == "a.a" and any(item == {"a": 1} for item in listed(row.get("a"))):
+        row = {field: [1, *(listed(row[field]) if field in row else [])]}
+    if op == "$exists":
+        return (field in row) == operand
+    values = [] if field not in row else listed(row[field])
     compare = ORDERS.get(op, operator.eq)
     return any(kind(value) is kind(operand) and compare(value, operand) for value in values)
 

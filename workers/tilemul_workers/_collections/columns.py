@@ -1,24 +1,26 @@
 """The metadata of some rows, indexed so that a filter becomes a mask with no Python for each row.
 
-The distinct keys (see `filters`) lie sorted in one buffer, and beside each are the rows that hold it. A
+The distinct keys (see `keys`) lie sorted in one buffer, and beside each are the rows that hold it. A
 field's keys are adjacent, by type and then by value, and make its column. A value costs four bytes, and a
 distinct one its key and about eight more. A field that a row lacks costs nothing.
 """
 
 import bisect
+import functools
 import heapq
 import itertools
 import threading
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers._collections.filters import Filter, key
+from tilemul_workers._collections.filters import Filter
+from tilemul_workers._collections.keys import Field, meaning_keys, value_key
 
 _BUILD_ROWS = 1 << 16  # indexed at once: sorting their keys holds the GIL
 _CACHE_BYTES_PER_ROW = 16  # 128 masks, at a bit a row
@@ -83,23 +85,52 @@ def _narrow(rising: Array) -> memoryview:
 
 
 def _indexed(metadata: Sequence[Mapping[str, Any] | None]) -> _Index:
-    # The type is part of what is looked up, since True equals 1.
-    codes: dict[tuple[str, type, Any], int] = defaultdict(itertools.count().__next__)
+    # Each distinct value of a field has a code. The type is part of what is looked up, since True equals 1.
+    codes: dict[tuple[Field, type, Any], int] = defaultdict(itertools.count().__next__)
     found: list[int] = []
-    ends = [0]
-    for fields in metadata:
-        for field, value in fields.items() if fields else ():
-            kind = type(value)
-            if kind is not list and kind is not dict:
-                found.append(codes[field, kind, value])
-                continue
-            scalars = [item for item in value if not isinstance(item, list | dict)] if kind is list else []
-            found += [codes[field, type(item), item] for item in scalars or [()]]
+    field_of, ends = functools.cache(Field), [0]
+    for row in metadata:
+        if row:
+            _find_values(row, None, field_of, codes, found)
         ends.append(len(found))
-    keys = [key(field, value) for field, _, value in codes]
+    keys = [field.prefix + value_key(value) for field, _, value in codes]
+    entries, rows = np.array(found, np.intp), np.repeat(np.arange(len(metadata)), np.diff(ends))
+    more_keys: list[bytes] = []
+    counts = np.zeros(len(codes), np.intp)
+    for code, (field, kind, value) in enumerate(codes):
+        if kind is str and (more := meaning_keys(value)):
+            more_keys += [field.prefix + each for each in more]
+            counts[code] = len(more)
+    firsts, all_entries, all_rows = len(keys) + counts.cumsum() - counts, [entries], [rows]
+    for step in range(counts.max(initial=0)):
+        has_more = counts[entries] > step
+        all_entries.append(firsts[entries[has_more]] + step)
+        all_rows.append(rows[has_more])
+    keys += more_keys
     place_of = {each: place for place, each in enumerate(sorted(dict.fromkeys(keys)))}  # 1 and 1.0 share one
-    places = np.array([place_of[each] for each in keys], np.intp)[np.array(found, np.intp)]
-    return _Index.of(len(metadata), place_of, places, np.repeat(np.arange(len(metadata)), np.diff(ends)))
+    places = np.array([place_of[each] for each in keys], np.intp)[np.concatenate(all_entries)]
+    return _Index.of(len(metadata), place_of, places, np.concatenate(all_rows))
+
+
+def _find_values(
+    fields: Mapping[str, Any],
+    parent: Field | None,
+    field_of: Callable[[str, Field | None], Field],
+    codes: Mapping[tuple[Field, type, Any], int],
+    found: list[int],
+) -> None:
+    """Adds to `found` the code of each value of an object, and of the objects within it."""
+    for name, value in fields.items():
+        field, kind = field_of(name, parent), type(value)
+        if kind is not list and kind is not dict:
+            found.append(codes[field, kind, value])
+            continue
+        items = value if kind is list else [value]
+        scalars = [item for item in items if not isinstance(item, list | dict)]
+        found += [codes[field, type(item), item] for item in scalars or [()]]
+        for item in items if len(scalars) < len(items) else ():
+            if type(item) is dict:
+                _find_values(item, field, field_of, codes, found)
 
 
 def _joined(parts: Sequence[_Index]) -> _Index:

@@ -1,25 +1,21 @@
-"""Checks a `where`, and compiles it to ranges of keys.
+"""Checks a `where`, and compiles it to ranges of keys (see `keys`), which `Columns` looks up."""
 
-A key is a field's name, a kind and a value, as bytes that sort as the values do. So every comparison is a
-range of keys, whatever the type, and `Columns` answers it with two binary searches.
-"""
-
+import functools
 import math
-import struct
-import sys
+import operator as ops
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from decimal import Decimal
+from typing import Any, Literal
 
 from tilemul._contract.collections import MAX_FILTER_OPERATORS, MAX_FILTER_VALUES, check_filter_depth
 from tilemul._contract.errors import InvalidRequestError
+from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange
 
-KeyRange: TypeAlias = tuple[bytes, bytes]  # from the first, up to but without the second
-
-_END = b"\xff"  # UTF-8 never holds this byte, so it ends a name, and sorts after any kind
-_BOOL, _NUMBER, _STRING, _NULL, _OTHER = b"b", b"n", b"s", b"z", b"o"
 _FIELD_OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$exists")
-_DOUBLE = struct.Struct(">d")
-_BELOW_EVERY_INTEGER = -(1 << 16384)  # that JSON can carry: Python reads at most 4,300 digits
+_TRIED_CONDITIONS = 10  # in all their combinations, to find a filter that is true whatever a row holds
+_ALL_CASES = 2**2**_TRIED_CONDITIONS - 1  # a bit for each combination
 
 
 @dataclass(frozen=True)
@@ -39,40 +35,14 @@ class Filter:
         own = sum(150 + len(low) + len(high) for low, high in self.ranges)
         return 200 + own + sum(part.nbytes for part in self.parts)
 
-    @property
-    def is_empty(self) -> bool:
-        """True if empty objects alone make it match every row."""
-        parts = (part.is_empty for part in self.parts)
-        return all(parts) if self.kind == "and" else self.kind == "or" and any(parts)
+    def conditions(self) -> Iterator["Filter"]:
+        if self.ranges:
+            yield self
+        for part in self.parts:
+            yield from part.conditions()
 
 
 EVERY_ROW = Filter("and")
-
-
-def key(field: str, value: Any) -> bytes:
-    """The key of one value. Objects and lists share a key, which only `$exists` finds."""
-    name = field.encode(errors="surrogatepass") + _END
-    if isinstance(value, str):
-        return name + _STRING + value.encode(errors="surrogatepass")
-    if isinstance(value, bool):
-        return name + _BOOL + bytes([value])
-    if isinstance(value, int | float):
-        return name + _NUMBER + _sortable(value)
-    return name + (_NULL if value is None else _OTHER)
-
-
-def _sortable(number: float) -> bytes:
-    """The greatest float64 that is not above the number, and then what an integer has beyond that."""
-    floor, rest = number, b""
-    if isinstance(number, int) and abs(number) > 2**53:
-        floor = float(max(-sys.float_info.max, min(number, sys.float_info.max)))
-        if floor > number:
-            floor = math.nextafter(floor, -math.inf)
-        if excess := number - (int(floor) if floor > -math.inf else _BELOW_EVERY_INTEGER):
-            length = (excess.bit_length() + 7) // 8
-            rest = length.to_bytes(2) + excess.to_bytes(length)
-    bits = int.from_bytes(_DOUBLE.pack(floor + 0.0))  # adding turns -0.0 into 0.0
-    return (bits ^ (2**64 - 1 if floor < 0 else 2**63)).to_bytes(8) + rest
 
 
 def parse_filter(where: Any) -> Filter:
@@ -82,12 +52,35 @@ def parse_filter(where: Any) -> Filter:
 
 
 def parse_filter_to_delete(where: Any) -> Filter:
-    """As `parse_filter`, but a filter that matches every row only because it is empty is refused."""
-    if (parsed := parse_filter(where)).is_empty and where is not None:
+    """As `parse_filter`, but a filter that is true whatever a row holds is refused."""
+    parsed = parse_filter(where)
+    if where is not None and _is_always_true(parsed):
         raise InvalidRequestError(
-            "an empty object in `where` makes it match every row; leave that out, or drop the collection"
+            "`where` matches every row, whatever it holds, as `{}` or `$nin` of an empty list does; "
+            "say which rows to delete, or drop the collection"
         )
     return parsed
+
+
+def _is_always_true(where: Filter) -> bool:
+    """Makes a truth table of the conditions that repeat. One that does not cannot cancel itself."""
+    counts = Counter(where.conditions()).most_common(_TRIED_CONDITIONS)
+    columns = {each: _ALL_CASES // (2**2**bit + 1) for bit, (each, count) in enumerate(counts) if count > 1}
+    return _cases(where, columns, unknown=0) == _ALL_CASES
+
+
+def _cases(where: Filter, columns: Mapping[Filter, int], unknown: int) -> int:
+    """The cases in which a filter is true. A condition that has no column is true in `unknown`."""
+    if where.kind == "keys":
+        return columns.get(where, unknown) if where.ranges else 0
+    if where.kind == "not":
+        return _ALL_CASES ^ _cases(where.parts[0], columns, _ALL_CASES ^ unknown)
+    parts = [_cases(part, columns, unknown) for part in where.parts]
+    return (
+        functools.reduce(ops.and_, parts, _ALL_CASES)
+        if where.kind == "and"
+        else functools.reduce(ops.or_, parts)
+    )
 
 
 def _combined(kind: Literal["and", "or"], parts: list[Filter]) -> Filter:
@@ -118,7 +111,7 @@ class _Parser:
         for name, operand in where.items():
             if name.startswith("$"):
                 parts.append(self._logical(name, operand))
-            elif not isinstance(operand, dict):
+            elif not isinstance(operand, dict) or _is_decimal(operand):
                 parts.append(self._condition(name, "$eq", operand))
             elif not operand:
                 raise _invalid(f"the field {name[:60]!r} has no operator; use {', '.join(_FIELD_OPERATORS)}")
@@ -148,36 +141,50 @@ class _Parser:
         if operator not in _FIELD_OPERATORS:
             raise _invalid(
                 f"{operator[:60]!r} is an unknown operator for the field {field[:60]!r}; "
-                f"use {', '.join(_FIELD_OPERATORS)}"
+                f"use {', '.join(_FIELD_OPERATORS)}, or name a field within it as 'outer.inner'"
             )
         what = f"{operator} on {field[:60]!r}"
         self._count(what, len(operand) if isinstance(operand, list) else 1)
-        name = key(field, None).removesuffix(_NULL)
+        keys = Field(field)
         if operator == "$exists":
             if not isinstance(operand, bool):
                 raise _invalid(f"{what} takes true or false, not {_kind_of(operand)}")
-            ranges, negated = [(name, name + _END)], not operand
+            ranges, negated = [keys.every_value()], not operand
         elif operator in ("$eq", "$ne", "$in", "$nin"):
             takes_list = operator in ("$in", "$nin")
             if takes_list != isinstance(operand, list):
                 advice = "a list" if takes_list else "one value (for several, use $in or $nin)"
                 raise _invalid(f"{what} takes {advice}, not {_kind_of(operand)}")
-            keys = {_checked_key(field, value, what) for value in (operand if takes_list else [operand])}
-            ranges, negated = [(at, at + b"\0") for at in sorted(keys)], operator in ("$ne", "$nin")
+            values = (_checked_value(value, what) for value in (operand if takes_list else [operand]))
+            ranges = list({each for value in values for each in keys.equal_to(value)})
+            negated = operator in ("$ne", "$nin")
         else:
-            if isinstance(operand, bool) or not isinstance(operand, int | float | str):
+            if isinstance(operand, bool) or not (
+                isinstance(operand, int | float | str) or _is_decimal(operand)
+            ):
                 raise _invalid(f"{what} takes a number or a string, not {_kind_of(operand)}")
-            at = _checked_key(field, operand, what)
-            cut = at + b"\0" if operator in ("$gt", "$lte") else at
-            first, beyond = (name + bytes([at[len(name)] + step]) for step in (0, 1))  # of the same kind
-            ranges, negated = [(cut, beyond) if operator in ("$gt", "$gte") else (first, cut)], False
-        found = Filter("keys", ranges=tuple(ranges))
+            above, inclusive = operator in ("$gt", "$gte"), operator in ("$gte", "$lte")
+            ranges, negated = (
+                keys.beyond(_checked_value(operand, what), above=above, inclusive=inclusive),
+                False,
+            )
+        found = Filter("keys", ranges=tuple(sorted(ranges)))
         return Filter("not", (found,)) if negated else found
 
 
-def _checked_key(field: str, value: Any, what: str) -> bytes:
+def _is_decimal(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"$decimal"}
+
+
+def _checked_value(value: Any, what: str) -> Any:
+    if _is_decimal(value):
+        if not isinstance(text := value["$decimal"], str) or not NUMERAL.fullmatch(text):
+            raise _invalid(f'{what} has a $decimal that is not text such as "-9.50"')
+        return Decimal(text)
     if isinstance(value, list | dict):
         raise _invalid(f"{what} compares with strings, numbers, bools and null, not {_kind_of(value)}")
-    if isinstance(value, float) and not math.isfinite(value):
+    if isinstance(value, float) and math.isnan(value):
+        raise _invalid(f"{what} has NaN or another missing value; to find a missing field, use $exists")
+    if isinstance(value, float) and math.isinf(value):
         raise _invalid(f"{what} has {value}, which is not a finite number")
-    return key(field, value)
+    return value

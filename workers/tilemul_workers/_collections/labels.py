@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pydantic_core
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.json_text import from_json, to_json
 from tilemul_workers._machine.cached import cached_property
 
 _LINE_FEED = ord("\n")
@@ -61,7 +61,7 @@ class Lines:
 
 def parsed(texts: Sequence[bytes | memoryview]) -> list[Any]:
     """The values of some JSON texts."""
-    values: list[Any] = pydantic_core.from_json(b"[%b]" % b",".join(texts), cache_strings="keys")
+    values: list[Any] = from_json(b"[%b]" % b",".join(texts))
     return values
 
 
@@ -75,7 +75,7 @@ class Labels:
 
     @classmethod
     def of(cls, ids: Sequence[Any], metadata: Sequence[bytes]) -> "Labels":
-        return cls(np.arange(len(ids)), Lines.of(map(pydantic_core.to_json, ids)), Lines.of(metadata))
+        return cls(np.arange(len(ids)), Lines.of(map(to_json, ids)), Lines.of(metadata))
 
     @classmethod
     def decode(cls, stored: Array, rows: int) -> "Labels":

@@ -21,12 +21,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pydantic_core
 from pydantic import BaseModel, Field
 
 from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import Array
+from tilemul._contract.json_text import from_json, to_json
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import tensors
@@ -89,7 +89,7 @@ def encode_rows(
     if binary:
         arrays = {"ids": id_tensor(ids), "vectors": vectors, "metadata": lines(texts)}
         return tensors.encode(arrays, None if next is None else {"next": next})
-    members = json_arrays.dumps(ids), b"".join(list_pieces(vectors)), _list(texts), json_arrays.dumps(next)
+    members = to_json(ids), b"".join(list_pieces(vectors)), _list(texts), json_arrays.dumps(next)
     return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"vectors":%s,"metadata":%s,"next":%s}' % members)
 
 
@@ -157,5 +157,5 @@ def _values(file: tensors.TensorFile, name: str) -> list[Any]:
     if (entry := file.entries.get(name)) is None or entry.code != "U8":
         return list(file.array(name).tolist())
     text = b"[%b]" % bytes(file.buffer[entry.start : entry.stop])
-    values: list[Any] = pydantic_core.from_json(text.replace(b"\n", b","))
+    values: list[Any] = from_json(text.replace(b"\n", b","))
     return values

@@ -14,13 +14,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import pydantic
-import pydantic_core
 from pydantic import BaseModel, Field
 
 from tilemul._contract import collections as checks, json_arrays, long_json
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+from tilemul._contract.json_text import from_json, to_json
+from tilemul._contract.metadata import filter_value
 from tilemul._contract.names import check_name
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.wire import tensors
@@ -108,9 +109,9 @@ def lines(texts: Sequence[bytes]) -> Array:
 
 
 def id_tensor(ids: Sequence[Id]) -> Array:
-    if set(map(type, ids)) == {int}:
+    if set(map(type, ids)) == {int} and int(max(ids)) < 2**63:
         return np.array(ids, np.int64)
-    return np.frombuffer(pydantic_core.to_json(ids, indent=0)[2:-2].replace(b",\n", b"\n"), np.uint8)
+    return lines(list(map(to_json, ids)))
 
 
 def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
@@ -119,7 +120,7 @@ def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
     texts = []
     for name, value in members.items():
         try:
-            texts += [] if value is None else [b'"%s":%s' % (name.encode(), checks.to_json(value))]
+            texts += [] if value is None else [b'"%s":%s' % (name.encode(), to_json(filter_value(value)))]
         except ValueError as error:
             raise InvalidRequestError(f"{name} cannot be sent as JSON: {str(error)[:200]}") from None
     text = b"{%s}" % b",".join(texts)
@@ -249,13 +250,11 @@ def _values(given: Any, what: str) -> Iterable[Any]:
 
 
 def _parsed(texts: list[bytes], what: str) -> Iterator[Any]:
-    parse = pydantic_core.from_json
     for row, text in enumerate(texts):
         try:
             if len(text) > _MAX_LINE_BYTES:
                 raise ValueError(f"it has {len(text):,} bytes; the limit is {checks.MAX_METADATA_BYTES:,}")
-            # A value in the parser's cache would pin the memory of all the rows around it.
-            yield parse(text, cache_strings="keys")
+            yield from_json(text)
         except ValueError as error:
             raise BadFileError(f"{what}, row {row} cannot be read as JSON: {error}") from None
 
