@@ -314,17 +314,19 @@ def test_requests_are_counted_by_route_and_logged_by_id(http, server):
     assert metric(http, 'stage_seconds_count{stage="tile"}') >= 1
 
 
-def test_a_file_that_curl_stripped_of_line_breaks_is_pointed_out(http):
-    def store(content):
+def test_a_file_that_curl_stripped_of_line_breaks_is_refused(http):
+    def store(content, path="/v1/matrices?name=http-stripped"):
         form = {"Content-Type": "application/x-www-form-urlencoded"}
-        return http.post("/v1/matrices?name=http-stripped", content=content, headers=form)
+        return http.post(path, content=content, headers=form)
 
-    assert "--data-binary" in problem(store(npy(X).translate(None, b"\0\r\n")), 400, "bad-file")
-    [note] = store(b"1,23,4").json()["notes"]
-    assert "--data-binary" in note
+    assert store(b"1\n2\n3\n").json()["shape"] == [3, 1]
+    for file in (b"1,2\n3,4\n", b"1\r\n2\r\n", b"x,y\n1,2\n", npy(X), safetensors.numpy.save({"x": X})):
+        for path in ("/v1/matrices", "/v1/matmul?b=http-stripped", "/v1/pack?tile=[1,1]"):
+            assert "--data-binary" in problem(store(file.translate(None, b"\0\r\n"), path), 400, "bad-file")
     for whole in (
         npy(X),
         b"1,2\n3,4",
+        b"1,2\n",
         (b"0," * 140_000 + b"0\n") * 2,
         b"[[1, 2]]",
         safetensors.numpy.save({"x": X}),

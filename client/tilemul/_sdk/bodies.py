@@ -25,7 +25,7 @@ _MEDIA_TYPE_OF_SUFFIX = {
     ".safetensors": tensors.MEDIA_TYPE,
     ".json": json_arrays.MEDIA_TYPE,
 }
-_SUFFIXES_OF_OTHER_FORMATS = (".npz", ".csv", ".tsv", ".mtx", ".gz")
+_SUFFIXES_OF_THE_COMMAND = (".npz", ".csv", ".tsv", ".mtx", ".gz")
 _BINARY = "application/octet-stream"  # .npy or safetensors, even for a job that was submitted as JSON
 _JSON_ARRAYS = re.compile(rb'\{("\w+":\{)?"shape":\[[\d,]*\],"dtype":')
 
@@ -52,10 +52,9 @@ def destination(out: FilePath | None) -> Iterator[Destination]:
         raise InvalidRequestError(f"out= takes an array or a file's path, not {type(out).__name__}")
     path = Path(out)
     suffix = path.suffix.lower()
-    if suffix in _SUFFIXES_OF_OTHER_FORMATS:
-        raise InvalidRequestError(
-            f"out= writes {', '.join(_MEDIA_TYPE_OF_SUFFIX)}; for {suffix}, use `tilemul matmul -o`"
-        )
+    if suffix and suffix not in _MEDIA_TYPE_OF_SUFFIX:
+        advice = "; for that, use `tilemul matmul -o`" if suffix in _SUFFIXES_OF_THE_COMMAND else ""
+        raise InvalidRequestError(f"out= writes {', '.join(_MEDIA_TYPE_OF_SUFFIX)}, and not {suffix}{advice}")
     try:
         with replacing(path) as file:
             yield Destination(path, FileSink(file), _MEDIA_TYPE_OF_SUFFIX.get(suffix, _BINARY))

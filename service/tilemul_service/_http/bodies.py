@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect, Request
 
 from tilemul._contract.errors import BadFileError, TooLargeError
 from tilemul._contract.raw import Buffer
-from tilemul._contract.wire import npy
 from tilemul_service._http.exchange import Exchange, exchange_of
 from tilemul_service._http.sections import CompressedSections, is_compressed
 from tilemul_service._http.waiting import in_thread_while_wanted
@@ -19,12 +18,12 @@ from tilemul_service._http.waiting import in_thread_while_wanted
 # A body up to these sizes is decoded on the event loop, which spares it the hop to a thread.
 ON_LOOP_BYTES = 1 << 20
 JSON_ON_LOOP_BYTES = 128 << 10
-CURL_ADVICE = "`curl -d` strips line breaks from a file, so use `curl --data-binary @FILE`"
 
 _LEAD_BYTES = 256 << 10  # read before deciding where the body goes
 _WRITE_BYTES = 8 << 20
+_LONGEST_LINE_BYTES = 17 << 20  # more than a table may have
 _MEMORY_STEP_BYTES = 2 << 20  # a huge page
-_LINE_BREAK = re.compile(rb"[\r\n]")
+_STRIPPED_BY_CURL = re.compile(rb"[\r\n\0]")
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,4096}[\[{]")
 
 
@@ -33,10 +32,14 @@ def is_json(body: Buffer) -> bool:
     return _JSON_START.match(body) is not None and b"\0" not in bytes(body[:8])
 
 
-def may_have_lost_line_breaks(exchange: Exchange, body: Buffer) -> bool:
-    """True if `curl -d @FILE` may have stripped them. It cannot be told for sure from `--data-binary`."""
-    is_form = exchange.headers.get(b"content-type") == b"application/x-www-form-urlencoded"
-    return is_form and _LINE_BREAK.search(body, 0, _LEAD_BYTES) is None
+def check_line_breaks(exchange: Exchange, body: Buffer) -> None:
+    """Refuses a file that `curl -d` may have run into one line. Its headers are those of `--data-binary`."""
+    is_form = exchange.headers.get(b"content-type", b"").startswith(b"application/x-www-form-urlencoded")
+    if is_form and _STRIPPED_BY_CURL.search(body, 0, _LONGEST_LINE_BYTES) is None:
+        raise BadFileError(
+            "the file has no line break, and `curl -d` strips them, so use `curl --data-binary @FILE`. "
+            "If it is one line, end it with a line break"
+        )
 
 
 def _check_size(exchange: Exchange, nbytes: int, json_advice: str | None = None) -> None:
@@ -97,9 +100,6 @@ async def receive_as_sent(request: Request, *, may_be_json: bool, json_advice: s
             _check_size(exchange, promised, json_advice)
         chunk, more = await _next_chunk(request)
         lead += chunk
-    # A whole .npy file has a NUL in its version, and `curl -d` strips those too.
-    if lead.startswith(npy.MAGIC) and b"\0" not in lead[:8] and may_have_lost_line_breaks(exchange, lead):
-        raise BadFileError(f"the .npy file's header has no end; {CURL_ADVICE}")
     advice = json_advice if may_be_json and is_json(lead) else None
     _check_size(exchange, max(promised, len(lead)), advice)
     if not more:

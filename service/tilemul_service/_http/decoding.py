@@ -19,8 +19,8 @@ from tilemul._contract.options import ARRAY_OPTIONS, parse_options
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import messages, npy, query
-from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, is_json
-from tilemul_service._http.exchange import service_of
+from tilemul_service._http.bodies import JSON_ON_LOOP_BYTES, ON_LOOP_BYTES, check_line_breaks, is_json
+from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._service import Service
 from tilemul_workers import Operand, ProductRequest, convert, from_json, read_matrix, with_option_arrays
@@ -40,11 +40,14 @@ async def read_file(request: Request, content: Buffer, options: FileOptions) -> 
         raise BadFileError("the file is empty; send it as the body, as `curl --data-binary @FILE` does")
     # Only .npy is sure to be quick: a small file in another format may stand for a huge matrix.
     if len(content) <= ON_LOOP_BYTES and options.tensor is None and content[:6] == npy.MAGIC:
+        check_line_breaks(exchange_of(request), content)
         return Operand(npy.decode(content))
     service = service_of(request)
-    return await in_thread_while_wanted(
-        request,
-        lambda check_wanted: read_matrix(
+
+    def read(check_wanted: Callable[[], None]) -> Operand:
+        if not is_json(content):  # which needs no line breaks
+            check_line_breaks(exchange_of(request), content)
+        return read_matrix(
             content,
             options,
             max_bytes=service.settings.max_body_bytes,
@@ -52,8 +55,9 @@ async def read_file(request: Request, content: Buffer, options: FileOptions) -> 
             max_nesting=service.settings.max_json_depth,
             scratch=service.scratch,
             check_wanted=check_wanted,
-        ),
-    )
+        )
+
+    return await in_thread_while_wanted(request, read)
 
 
 def typed(service: Service, reading: Operand, dtype: Any) -> AnyMatrix:

@@ -14,7 +14,7 @@ from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
-from tilemul_service._http.bodies import CURL_ADVICE, is_json, may_have_lost_line_breaks, receive_body
+from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.conditions import entity_tag
 from tilemul_service._http.decoding import load_json, read_file, typed
 from tilemul_service._http.exchange import Exchange, exchange_of, service_of
@@ -68,11 +68,7 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
         return service.matrices.put(data, upload.name, check=exchange.check_id)
 
     matrix = await in_thread_while_wanted(request, store)
-    notes = reading.notes
-    is_one_text_row = not reading.typed and not is_json(body) and matrix.shape[0] == 1
-    if is_one_text_row and may_have_lost_line_breaks(exchange, body):
-        notes = [*notes, f"the file was read as one line. If it has more: {CURL_ADVICE}"]
-    return created_response(exchange, matrix.model_copy(update={"notes": list(notes)}), {})
+    return created_response(exchange, matrix.model_copy(update={"notes": list(reading.notes)}), {})
 
 
 @router.get("/v1/matrices")

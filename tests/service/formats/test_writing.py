@@ -108,3 +108,18 @@ def test_an_interrupted_write_leaves_the_old_file_and_a_whole_one_keeps_its_mode
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
     write_matrix(path, np.ones(1))
     assert (np.load(path).tolist(), path.stat().st_mode & 0o777) == ([1], 0o600)
+
+
+@pytest.mark.parametrize("name", ["y.parquet", "y.zarr", "y.H5", "y.txt", "y.pt", "y.npz", "y.npy.gz"])
+def test_out_never_writes_one_format_under_the_name_of_another(any_tm, tmp_path, name):
+    (folder := tmp_path / "results").mkdir()
+    eye, stored = np.eye(2), any_tm.put(np.eye(2))
+    for write in (
+        lambda out: any_tm.matmul(eye, eye, out=out),
+        lambda out: any_tm.topk(eye, eye, 1, out=out),
+        lambda out: any_tm.prepare(stored)(eye, out=out),
+        stored.download,
+    ):
+        with pytest.raises(InvalidRequestError, match=r"out= writes \.npy, \.safetensors, \.json, and not"):
+            write(folder / name)
+    assert not list(folder.iterdir())
