@@ -49,7 +49,6 @@ class Service:
         )
         self._ledger = Ledger(folder)
         self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)
-        self.matrices.contents.remove_strays()
         self._add_readings()
 
     def trouble(self) -> str | None:

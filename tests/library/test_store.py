@@ -31,7 +31,7 @@ Y = X + 1
 
 
 def matrices_of(folder, forget=lambda id: None):
-    matrices = Matrices(folder.database, FileContents(folder.matrices, folder.disk, forget))
+    matrices = Matrices(folder.database, FileContents(folder.disk, forget))
     folder.disk.prunable_bytes = matrices.prunable_bytes
     return matrices
 
@@ -39,9 +39,7 @@ def matrices_of(folder, forget=lambda id: None):
 @contextlib.contextmanager
 def opened(root, quota_bytes=None, forget=lambda id: None):
     with open_folder(root, quota_bytes) as folder:
-        matrices = matrices_of(folder, forget)
-        matrices.contents.remove_strays()
-        yield matrices
+        yield matrices_of(folder, forget)
 
 
 def read(matrices, ref):
@@ -287,9 +285,12 @@ def test_a_damaged_file_stops_counting_when_it_is_deleted(tmp_path, damage, stor
 def test_what_a_crash_left_is_removed(tmp_path):
     with opened(tmp_path) as matrices:
         matrices.put(X, "w")
-    kept = files(tmp_path)
+        kept = files(tmp_path)
+        matrices.contents.store(Y)  # never listed
+        matrices.hold(matrices.put(-Y, "deleted").id)
+        matrices.delete("deleted")
     (tmp_path / "scratch" / "half").write_bytes(b"half")
-    (tmp_path / "matrices" / "b3-00.safetensors").write_bytes(b"never listed")
+    assert len(files(tmp_path)) == 4
     with opened(tmp_path):
         assert files(tmp_path) == kept
 

@@ -160,7 +160,8 @@ def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):
         stores.upsert(stores.create(collections, dim=2, dtype="int8"), ["a"], np.ones((1, 2), np.int8))
     with stores.opened(tmp_path) as collections:
         assert stores.everything(collections["docs"]) == [("a", b"\1\1", {})]
-        assert collections.context.database.query("PRAGMA user_version") == [(2,)]
+    with contextlib.closing(sqlite3.connect(tmp_path / "tilemul.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchall() == [(3,)]
     assert [(tmp_path / name).read_bytes() for name in FILES] == list(FILES.values())
 
 
@@ -168,7 +169,7 @@ def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):
 def test_a_folder_of_each_format_opens(tmp_path, files, sql):
     write_folder(tmp_path, files, sql)
     with open_folder(tmp_path) as folder:
-        contents = FileContents(folder.matrices, folder.disk, lambda id: None)
+        contents = FileContents(folder.disk, lambda id: None)
         matrices, ledger = Matrices(folder.database, contents), Ledger(folder)
         dense, sparse = (matrices.hold(ref).load().data for ref in ("w", f"b3:{SPARSE}"))
         assert dense.tolist() == [[1, 2], [3, 4]]
@@ -179,3 +180,4 @@ def test_a_folder_of_each_format_opens(tmp_path, files, sql):
         order = ledger.read_request(unfinished)
         assert (order.a.data.tolist(), order.b, order.options.clamp) == ([[5, 6]], f"b3:{DENSE}", (0, None))
         assert ledger.read_result(ledger.with_key("key-1"))["result"].tolist() == [[23, 34]]
+        assert (ledger.trace("done"), ledger.trace("todo")) == ('{"traceEvents":[]}', None)

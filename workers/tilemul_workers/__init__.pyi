@@ -59,5 +59,12 @@ from ._store.disk import Disk as Disk, Draft as Draft
 from ._store.folder import Folder as Folder, open_folder as open_folder, stored_names as stored_names
 from ._store.lock import serving_url as serving_url
 from ._store.matrices import Matrices as Matrices
+from ._store.rows import Writer as Writer
+from ._store.schema import (
+    LedgerRow as LedgerRow,
+    TraceRow as TraceRow,
+    request_path as request_path,
+    result_path as result_path,
+)
 from ._store.scratch import DiskScratch as DiskScratch
 from ._store.verified import VerifiedFile as VerifiedFile

@@ -66,7 +66,6 @@ class EmbeddedLibrary(Library):
             if folder is not None:
                 for id in folder.job_operands():  # the next server will finish those jobs
                     self.matrices.contents.hold(id)
-                self.matrices.contents.remove_strays()
             self._close_folder = stack.pop_all().close
         self._writer = TaskThread("tilemul-writer")
         _open.add(self)

@@ -63,7 +63,7 @@ class Library:
             self.database, contents = Database(None), Contents(Space(), self.scheduler.forget)
             self.matrices = MatricesInMemory(self.database, contents)
         else:
-            contents = FileContents(folder.matrices, folder.disk, self.scheduler.forget)
+            contents = FileContents(folder.disk, self.scheduler.forget)
             self.database, self.matrices = folder.database, Matrices(folder.database, contents)
             folder.disk.prunable_bytes = self.matrices.prunable_bytes
         limits = max_result_bytes, deadline_seconds

@@ -17,7 +17,19 @@ from tilemul._contract.options import parse_options
 from tilemul._contract.wire import messages, query, tensors
 from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers import Draft, Folder, Operand, ProductRequest, Result, VerifiedFile
+from tilemul_workers import (
+    Draft,
+    Folder,
+    LedgerRow,
+    Operand,
+    ProductRequest,
+    Result,
+    TraceRow,
+    VerifiedFile,
+    Writer,
+    request_path,
+    result_path,
+)
 
 _SHORT_ID_LENGTH = 8  # as the dashboard shows it
 _IF_DAMAGED = "submit the job again"
@@ -37,6 +49,13 @@ def _seconds(moment: datetime | None) -> float | None:
     return None if moment is None else moment.timestamp()
 
 
+def _stored(number: int, row: JobRow) -> LedgerRow:
+    job, key = row.job, row.submission.idempotency_key
+    return LedgerRow(
+        number, job.id, key, _seconds(job.expires), _seconds(job.finished), row.model_dump_json()
+    )
+
+
 def _side(operand: Operand) -> messages.WireOperand:
     return operand.stored_id or operand.data
 
@@ -51,18 +70,12 @@ class Ledger:
     """The jobs table and the jobs folder, kept in step."""
 
     def __init__(self, folder: Folder) -> None:
-        self._database, self._disk, self._folder = folder.database, folder.disk, folder.jobs
+        self._database, self._disk, self._root = folder.database, folder.disk, folder.root
         self._results: dict[str, VerifiedFile] = {}  # remembers which have been checked
 
     def recover(self) -> list[JobRow]:
-        """Removes stray files, and returns the unfinished jobs, oldest first."""
-        unfinished = self._select("WHERE finished IS NULL ORDER BY number")
-        with_result = self._database.query("SELECT id FROM jobs WHERE expires IS NOT NULL")
-        listed = {self._request_path(row.job.id) for row in unfinished}
-        listed |= {self._result_path(id) for (id,) in with_result}
-        for path in set(self._folder.iterdir()) - listed:
-            self._disk.remove(path)
-        return unfinished
+        """Returns the unfinished jobs, oldest first."""
+        return self._select("WHERE finished IS NULL ORDER BY number")
 
     def get(self, id: str) -> JobRow:
         """The job with this id, or the only one whose id starts with these eight or more characters."""
@@ -79,28 +92,24 @@ class Ledger:
 
     def page(self, limit: int, after: int) -> tuple[list[JobRow], str | None]:
         """Lists some jobs, newest first, and says where the next page starts."""
-        sql = "SELECT number, record FROM jobs WHERE number < ? ORDER BY number DESC LIMIT ?"
-        rows = self._database.query(sql, after, limit + 1)
-        following = str(rows[limit - 1][0]) if len(rows) > limit else None
-        return [JobRow.model_validate_json(text) for _, text in rows[:limit]], following
+        rows = self._database.select(
+            LedgerRow, "WHERE number < ? ORDER BY number DESC LIMIT ?", after, limit + 1
+        )
+        following = str(rows[limit - 1].number) if len(rows) > limit else None
+        return [JobRow.model_validate_json(row.record) for row in rows[:limit]], following
 
     def trace(self, id: str) -> str | None:
-        rows = self._database.query("SELECT trace FROM jobs WHERE id = ?", id)
-        return rows[0][0] if rows else None
+        return next((row.trace for row in self._database.select(TraceRow, "WHERE id = ?", id)), None)
 
     def add(self, row: JobRow, accepted: AcceptedProduct) -> JobRow:
         """Keeps the job with its inline operands, and gives its row the request's digest."""
-        job, path = row.job, self._request_path(row.job.id)
+        path = self._request_path(row.job.id)
         self._disk.check_room(accepted.product.result_bytes)
         body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
         try:
             with self._disk.draft_of(body) as draft:
                 row = row.model_copy(update={"request_digest": _publish(draft, path).digest})
-            with self._database.transaction() as sql:
-                sql.execute(
-                    "INSERT INTO jobs (id, idempotency_key, record) VALUES (?, ?, ?)",
-                    (job.id, row.submission.idempotency_key, row.model_dump_json()),
-                )
+            self._database.write(lambda rows: rows.put(_stored(rows.number, row)))
         except BaseException:
             self._disk.remove(path)
             raise
@@ -128,15 +137,17 @@ class Ledger:
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""
         job = row.job
-        statement = (
-            "UPDATE jobs SET finished = ?, expires = ?, record = ?, trace = coalesce(?, trace) WHERE id = ?",
-            (_seconds(job.finished), _seconds(job.expires), row.model_dump_json(), trace, job.id),
-        )
+
+        def change(rows: Writer) -> None:
+            for known in rows.select(LedgerRow, "WHERE id = ?", job.id):
+                rows.put(_stored(known.number, row))
+                if trace is not None:
+                    rows.put(TraceRow(job.id, trace))
+
         if job.finished is None:
-            with self._database.transaction() as sql:
-                sql.execute(*statement)
+            self._database.write(change)
         else:
-            self._database.write_removal(statement)
+            self._database.write_removal(change)
             self._disk.remove(self._request_path(job.id))
             if job.expires is None:
                 self._results.pop(job.id, None)
@@ -146,15 +157,20 @@ class Ledger:
         """Removes the results whose time has come, and forgets old jobs that have none."""
         for row in self._select("WHERE expires <= ?", time.time()):
             self.update(row.with_job(expires=None))
-        with self._database.transaction() as sql:
-            sql.execute("DELETE FROM jobs WHERE finished < ? AND expires IS NULL", (finished_before,))
+
+        def forget(rows: Writer) -> None:
+            old = "WHERE finished < ? AND expires IS NULL"
+            rows.delete(TraceRow, f"WHERE id IN (SELECT id FROM jobs {old})", finished_before)
+            rows.delete(LedgerRow, old, finished_before)
+
+        self._database.write_removal(forget)
 
     def _select(self, clauses: str, *parameters: object) -> list[JobRow]:
-        rows = self._database.query(f"SELECT record FROM jobs {clauses}", *parameters)
-        return [JobRow.model_validate_json(text) for (text,) in rows]
+        rows = self._database.select(LedgerRow, clauses, *parameters)
+        return [JobRow.model_validate_json(row.record) for row in rows]
 
     def _request_path(self, id: str) -> Path:
-        return self._folder / f"{id}.request"
+        return self._root / request_path(id)
 
     def _result_path(self, id: str) -> Path:
-        return self._folder / f"{id}.result"
+        return self._root / result_path(id)

@@ -21,7 +21,6 @@ def opened(root, quota_bytes=None):
     with open_folder(root, quota_bytes) as folder:
         library = Library(LocalBackend(2, 1 << 30, 1 << 30), 2, folder, 1 << 30)
         with contextlib.closing(library):
-            library.matrices.contents.remove_strays()
             yield library.collections
 
 

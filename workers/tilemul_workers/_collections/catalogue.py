@@ -11,6 +11,8 @@ from tilemul_workers._collections.collection import StoredCollection, no_such_co
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.upkeep import Upkeep
 from tilemul_workers._running.scheduler import Scheduler
+from tilemul_workers._store.rows import Writer
+from tilemul_workers._store.schema import CollectionRow
 
 
 class Collections:
@@ -20,8 +22,7 @@ class Collections:
         self.context = context
         self._changing = threading.Lock()
         self._named: dict[str, StoredCollection] = {}
-        rows = context.database.query("SELECT number, name, dim, metric, dtype FROM collections")
-        for number, name, dim, metric, dtype in rows:
+        for number, name, dim, metric, dtype, _ in context.database.select(CollectionRow):
             settings = CollectionSettings(dim=dim, metric=metric, dtype=dtype)
             self._named[name] = StoredCollection(context, number, name, settings)
         self.upkeep = Upkeep(context, self.all)
@@ -56,10 +57,13 @@ class Collections:
                         f"dtype {own.dtype}; drop it, or choose another name"
                     )
                 return known, known.creation_key == key
-            with self.context.database.transaction() as sql:
+
+            def add(rows: Writer) -> int:
                 values = name, settings.dim, settings.metric, settings.dtype, time.time()
-                number = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
-            assert number is not None
+                rows.put(CollectionRow(rows.number, *values))
+                return rows.number
+
+            number = self.context.database.write(add)
             self._named[name] = collection = StoredCollection(self.context, number, name, settings)
             collection.creation_key = key or None
             return collection, True

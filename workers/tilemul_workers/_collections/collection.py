@@ -113,8 +113,8 @@ class StoredCollection:
             snapshot = self._tables.read(DTYPES[self.settings.dtype], self._files)
         except DamagedDataError:
             raise DamagedDataError(
-                f"a file of the collection {self.name!r} is damaged, and the log names it; "
-                "restore that file, or drop the collection and load it again"
+                f"the collection {self.name!r} is damaged on the disk, and `tilemul check` says where; "
+                "restore that file, save the other rows with `tilemul check --repair`, or drop it"
             ) from None
         self._next_serial = max([self._next_serial, *(part.segment.last + 1 for part in snapshot.parts)])
         self._publish(snapshot := self._centred(snapshot))

@@ -1,8 +1,8 @@
 """A collection's rows in the database: the statements that change them, and reading them back."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,12 +10,13 @@ from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._collections.merge_policy import is_full_tail
 from tilemul_workers._collections.segment import Segment
 from tilemul_workers._collections.snapshot import Part, Snapshot
+from tilemul_workers._store import dead
 from tilemul_workers._store.contents import Content
 from tilemul_workers._store.database import Database
+from tilemul_workers._store.rows import Writer
+from tilemul_workers._store.schema import AnyRow, CollectionRow, DeadRow, SegmentRow, TailRow
 
-Statement: TypeAlias = tuple[str, tuple[Any, ...]]
-
-LAST_SERIAL = 2**63 - 1
+Statement: TypeAlias = Callable[[Writer], None]
 
 
 class Tables:
@@ -26,62 +27,85 @@ class Tables:
 
     def add(self, segment: Segment) -> Statement:
         where = self._collection, segment.first, segment.rows
-        if segment.files:
-            return "INSERT INTO segments VALUES (?, ?, ?, ?, ?)", (*where, *(x.id for x in segment.files))
-        data = segment.vectors.tobytes(), segment.labels.encode().tobytes()
-        return "INSERT INTO tail VALUES (?, ?, ?, ?, ?)", (*where, *data)
+        row = (
+            SegmentRow(*where, *(content.id for content in segment.files))
+            if segment.files
+            else TailRow(*where, segment.vectors.tobytes(), segment.labels.encode().tobytes())
+        )
+        return lambda rows: rows.put(row)
 
     def mark_dead(self, serials: Array) -> list[Statement]:
-        # One statement for any number of rows, so that SQLite inserts them without the GIL.
-        sql = "INSERT INTO dead SELECT ?, value FROM json_each(?)"
-        return [(sql, (self._collection, json.dumps(np.sort(serials).tolist())))] if len(serials) else []
+        return [functools.partial(self._mark, *group, True) for group in dead.by_block(serials)]
 
-    def remove(self, first: int = 0, last: int = LAST_SERIAL) -> list[Statement]:
+    def _mark(self, block: int, places: Array | slice, is_dead: bool, rows: Writer) -> None:
+        marks = dead.marks_of(rows.get(DeadRow, self._collection, block))
+        marks[places] = is_dead
+        if marks.any():
+            rows.put(dead.row_of(self._collection, block, marks))
+        else:
+            rows.delete(DeadRow, "WHERE collection = ? AND block = ?", self._collection, block)
+
+    def remove(self, first: int, last: int) -> list[Statement]:
         """Removes all that is recorded of these serials, which begin and end with whole segments."""
-        span = self._collection, first, last
-        return [
-            (f"DELETE FROM {table} WHERE collection = ? AND serial BETWEEN ? AND ?", span)
-            for table in ("segments", "tail", "dead")
-        ]
+
+        def statement(rows: Writer) -> None:
+            for kind in (SegmentRow, TailRow):
+                rows.delete(
+                    kind, "WHERE collection = ? AND serial BETWEEN ? AND ?", self._collection, first, last
+                )
+            blocks = first // dead.BLOCK, last // dead.BLOCK
+            rows.delete(
+                DeadRow, "WHERE collection = ? AND block > ? AND block < ?", self._collection, *blocks
+            )
+            for block in set(blocks):
+                start = block * dead.BLOCK
+                self._mark(block, slice(max(0, first - start), last + 1 - start), False, rows)
+
+        return [statement]
 
     def drop(self) -> list[Statement]:
-        return [*self.remove(), ("DELETE FROM collections WHERE number = ?", (self._collection,))]
+        def statement(rows: Writer) -> None:
+            for kind in (SegmentRow, TailRow, DeadRow):
+                rows.delete(kind, "WHERE collection = ?", self._collection)
+            rows.delete(CollectionRow, "WHERE number = ?", self._collection)
+
+        return [statement]
 
     def commit(self, statements: Sequence[Statement], *, adds: bool) -> None:
         """One transaction. If it `adds` no rows, it succeeds even on a full disk."""
-        if adds:
-            with self._database.transaction() as sql:
-                for statement in statements:
-                    sql.execute(*statement)
-        elif statements:
-            self._database.write_removal(*statements)
 
-    def _select(self, columns: str, table: str) -> list[tuple[Any, ...]]:
-        sql = f"SELECT {columns} FROM {table} WHERE collection = ? ORDER BY serial"
-        return self._database.query(sql, self._collection)
+        def change(rows: Writer) -> None:
+            for statement in statements:
+                statement(rows)
+
+        (self._database.write if adds else self._database.write_removal)(change)
+
+    def _select(self, kind: type[AnyRow], *, skip_damaged: bool = False) -> list[AnyRow]:
+        return self._database.select(
+            kind, "WHERE collection = ?", self._collection, skip_damaged=skip_damaged
+        )
 
     def content_ids(self) -> list[tuple[int, str, str]]:
         """Each sealed segment's first serial, and the ids of its vectors and labels."""
-        return self._select("serial, vectors, labels", "segments")
+        return [(row.serial, row.vectors, row.labels) for row in self._select(SegmentRow)]
 
     def tail_bytes(self) -> int:
-        [(nbytes,)] = self._select("total(length(vectors) + length(labels))", "tail")
-        return int(nbytes)
+        return sum(len(row.vectors) + len(row.labels) for row in self._select(TailRow, skip_damaged=True))
 
     def live_rows(self) -> int:
-        counts = [("total(rows)", "segments"), ("total(rows)", "tail"), ("-count(*)", "dead")]
-        return int(sum(self._select(*count)[0][0] for count in counts))
+        """Counts the rows without reading a file. Damaged rows of the database are left out."""
+        written = sum(row.rows for row in self._select(SegmentRow) + self._select(TailRow, skip_damaged=True))
+        return max(0, written - len(dead.serials_of(self._select(DeadRow, skip_damaged=True))))
 
     def read(self, dtype: DType, files: Mapping[int, tuple[Content, ...]]) -> Snapshot:
         """Checks and maps the files too. They are given by their segment's first serial."""
         segments = [Segment.of_files(first, own) for first, own in files.items()]
-        for first, rows, vectors, labels in self._select("serial, rows, vectors, labels", "tail"):
+        for _, first, rows, vectors, labels in self._select(TailRow):
             values = np.frombuffer(vectors, dtype).reshape(rows, -1)
             segments.append(Segment.decode(first, values, np.frombuffer(labels, np.uint8)))
-        [(listed,)] = self._select("json_group_array(serial)", "dead")
-        dead, parts = np.sort(np.array(json.loads(listed), np.int64)), []
+        gone, parts = dead.serials_of(self._select(DeadRow)), []
         for segment in _with_tail_joined(sorted(segments, key=lambda segment: segment.first)):
-            own = dead[dead.searchsorted(segment.first) : dead.searchsorted(segment.last, "right")]
+            own = gone[gone.searchsorted(segment.first) : gone.searchsorted(segment.last, "right")]
             live = np.ones(segment.rows, bool)
             live[segment.labels.offsets.searchsorted(own - segment.first)] = False
             parts.append(Part.of(segment, live))

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
@@ -17,6 +15,7 @@ from tilemul._contract.wire import tensors
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.disk import Disk, Draft
+from tilemul_workers._store.schema import content_path
 from tilemul_workers._store.verified import VerifiedFile
 
 TENSOR = "matrix"
@@ -42,7 +41,7 @@ class FileContent(Content):
 
     def __init__(self, contents: "FileContents", id: str) -> None:
         super().__init__(contents, id)
-        self.path = contents.folder / f"{id.replace(':', '-')}.safetensors"
+        self.path = contents.space.root / content_path(id)
         self._file = VerifiedFile(self.path, id, lambda file: content_id(_matrix_in(file)))
         self._trusted_until = 0.0
 
@@ -106,9 +105,8 @@ class FileContents(Contents):
 
     space: Disk
 
-    def __init__(self, folder: Path, disk: Disk, forget: Callable[[str], None]) -> None:
+    def __init__(self, disk: Disk, forget: Callable[[str], None]) -> None:
         super().__init__(disk, forget)
-        self.folder = folder
         self.is_inherited = False  # by a forked child, which only reads
 
     def owned(self, values: Array) -> Array:
@@ -126,11 +124,6 @@ class FileContents(Contents):
             mapped = [content for content in self._by_id.values() if content.operand is not None]
         for content in sorted(mapped, key=lambda content: -content.used)[_MOST_MAPPED:]:
             content.operand = None
-
-    def remove_strays(self) -> None:
-        held = {each.path.name for each in self._by_id.values() if isinstance(each, FileContent)}
-        for name in set(os.listdir(self.folder)) - held:
-            self.space.remove(self.folder / name)
 
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         super().restart_in_child(forget)

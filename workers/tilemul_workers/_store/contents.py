@@ -121,9 +121,6 @@ class Contents:
                 return
         self._remove(content)
 
-    def remove_strays(self) -> None:
-        """Removes what a crash left behind. Call it once everything that is listed holds its contents."""
-
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         """Replaces the locks that the parent's other threads may have held at a fork."""
         self.forget, self._lock = forget, threading.Lock()

@@ -2,133 +2,84 @@
 
 import contextlib
 import ctypes
-import itertools
 import os
-import shutil
+import resource
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tilemul._contract.errors import ConflictError, DamagedDataError, Error, ServerError, StorageFullError
+from tilemul._contract.errors import ConflictError, Error, ServerError, StorageFullError
+from tilemul_workers._store import migration
+from tilemul_workers._store.audit import DATABASE, Summary, summary_of
+from tilemul_workers._store.reserve import Reserve
+from tilemul_workers._store.rows import Writer, select
+from tilemul_workers._store.schema import FORMAT, AnyRow, files_of
+from tilemul_workers._store.wal import PAGE_BYTES
+from tilemul_workers._store.witness import Witness
 
-# Script i takes a folder from format i to format i + 1. Append to the list; never edit a released script.
-_MIGRATIONS = [
-    """
-    CREATE TABLE matrices (
-        id TEXT PRIMARY KEY,
-        shape TEXT NOT NULL,       -- a JSON list
-        dtype TEXT NOT NULL,
-        sparse INTEGER NOT NULL,
-        nbytes INTEGER NOT NULL,
-        created REAL NOT NULL,     -- every time is in seconds since 1970
-        used REAL NOT NULL,        -- kept current only during the grace period
-        kept INTEGER NOT NULL      -- whether it was stored without a name
-    );
-    CREATE TABLE names (
-        name TEXT PRIMARY KEY,
-        id TEXT NOT NULL REFERENCES matrices
-    );
-    CREATE INDEX names_by_id ON names (id);
-    CREATE TABLE jobs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT,
-        id TEXT NOT NULL UNIQUE,
-        idempotency_key TEXT UNIQUE,
-        expires REAL,              -- when its result goes; null without a result file
-        finished REAL,
-        record TEXT NOT NULL,      -- a JSON object with everything but the trace
-        trace TEXT
-    );
-    CREATE INDEX jobs_by_finished ON jobs (finished);
-    CREATE INDEX jobs_by_expires ON jobs (expires);
-    """,
-    """
-    CREATE TABLE collections (
-        number INTEGER PRIMARY KEY AUTOINCREMENT,
-        name TEXT NOT NULL UNIQUE,
-        dim INTEGER NOT NULL,
-        metric TEXT NOT NULL,
-        dtype TEXT NOT NULL,
-        created REAL NOT NULL
-    );
-    CREATE TABLE segments (
-        collection INTEGER NOT NULL REFERENCES collections,
-        serial INTEGER NOT NULL,   -- its labels' offsets count from this
-        rows INTEGER NOT NULL,
-        vectors TEXT NOT NULL,     -- the ids of two contents
-        labels TEXT NOT NULL,
-        PRIMARY KEY (collection, serial)
-    ) WITHOUT ROWID;
-    CREATE TABLE tail (
-        collection INTEGER NOT NULL REFERENCES collections,
-        serial INTEGER NOT NULL,
-        rows INTEGER NOT NULL,
-        vectors BLOB NOT NULL,     -- the data that two contents would hold
-        labels BLOB NOT NULL,
-        PRIMARY KEY (collection, serial)
-    );
-    CREATE TABLE dead (
-        collection INTEGER NOT NULL REFERENCES collections,
-        serial INTEGER NOT NULL,
-        PRIMARY KEY (collection, serial)
-    ) WITHOUT ROWID;
-    """,
-]
-FORMAT = len(_MIGRATIONS)
+_T = TypeVar("_T")
 
 # The log is outside the quota, so it starts again at a quarter of SQLite's usual length, and is cut back.
 _LOG_PAGES, _LOG_BYTES = 250, 1 << 20
 
-# Even a delete must be written down. So a reserve file holds some blocks back, and on a disk that another
-# program has filled, it gives them up a step at a time.
-_RESERVE_BYTES = 1 << 20
-_RESERVE_STEP_BYTES = 128 << 10
+# SQLite knows ENOSPC as a full disk. A file system's quota, or a limit on a file's size, is a failed write.
+_NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC
+_SHARE_OF_SIZE_LIMIT = 0.8
 
 _in_folders: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
+
+def _no_room(cause: object) -> StorageFullError:
+    return StorageFullError(
+        f"the disk is full, or takes no more writes ({cause}), so nothing was changed; free some space"
+    )
+
+
+def _explained(error: sqlite3.Error) -> ServerError:
+    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
+        return _no_room(error)
+    return ServerError(f"could not write to the database: {error}")
 
 
 class Database:
     """One connection for all threads. Every call blocks, and a commit returns once it is on the disk."""
 
-    def __init__(self, path: Path | None) -> None:
-        """Opens the database and upgrades it. Without a path it lives in memory."""
+    def __init__(self, root: Path | None, audited: Summary | None = None) -> None:
+        """Opens the database of a folder that has passed its `audit`, or else one in memory."""
         self.lock = threading.Lock()
         self._is_closed = self._is_inherited = False
-        self._connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
-        self._reserve = None if path is None else path.with_suffix(".reserve")
-        if path is None:
-            self._connection.executescript(f"PRAGMA temp_store = MEMORY; {' '.join(_MIGRATIONS)}")
-            return
-        _in_folders.add(self)
+        self._connection = sqlite3.connect(root / DATABASE if root else ":memory:", check_same_thread=False)
         try:
-            self._upgrade(path)
-        except BaseException:
+            self.summary = self._prepare(audited)
+        except sqlite3.Error as error:
             self._connection.close()
-            raise
-        self._fill_reserve()
+            raise _explained(error) from error
+        self.witness = Witness(root, self.summary.state.folder, self.summary.state.commits) if root else None
+        self._reserve = Reserve(root) if root else None
+        if self._reserve:
+            self._reserve.fill(self.summary.segment_rows)
+            _in_folders.add(self)
 
-    def _upgrade(self, path: Path) -> None:
-        try:
-            # This keeps the log's index out of a mapped file, which fails on a full disk. It must come
-            # before the first read.
-            self.query("PRAGMA locking_mode = EXCLUSIVE")
-            [(found,)] = self.query("PRAGMA user_version")
-            if found > FORMAT:
-                raise ConflictError(
-                    f"{path.parent} has format {found}, and this release reads up to format {FORMAT}; "
-                    "upgrade Tilemul, or choose another folder"
-                )
-            self._connection.executescript(
-                "PRAGMA journal_mode = WAL; "
-                f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {_LOG_BYTES}; "
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON"
-            )
-            for version, script in enumerate(_MIGRATIONS[found:], start=found + 1):
-                self._connection.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT")
-        except sqlite3.DatabaseError as error:
-            raise DamagedDataError(f"cannot open {path}: {error}") from error
+    def _prepare(self, audited: Summary | None) -> Summary:
+        # The first keeps the log's index out of a mapped file, which fails on a full disk. The last leaves no
+        # deleted row in a free page, where a repair would find it.
+        self._connection.executescript(
+            f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL; "
+            f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {_LOG_BYTES}; "
+            "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY; "
+            "PRAGMA secure_delete = ON"
+        )
+        [(format,)] = self._connection.execute("PRAGMA user_version")
+        if format < FORMAT:
+            migration.upgrade(self._connection, format)
+            self._empty_log("TRUNCATE")
+        summary = audited or summary_of(self._connection)
+        assert summary is not None
+        return summary
 
     def check_usable(self) -> None:
         if self._is_closed:
@@ -139,62 +90,78 @@ class Database:
                 "to write from several processes, use a server"
             )
 
-    def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+    def select(
+        self, kind: type[AnyRow], clauses: str = "", *parameters: Any, skip_damaged: bool = False
+    ) -> list[AnyRow]:
+        """The rows that the clauses pick, each checked against its checksum."""
         with self.lock:
             self.check_usable()
-            return self._connection.execute(sql, parameters).fetchall()
+            return list(select(self._connection, kind, clauses, *parameters, skip_damaged=skip_damaged))
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self.lock:
-                self.check_usable()
-                self._fill_reserve()
-                with self._connection:
-                    yield self._connection
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise ServerError(f"could not write to the database: {error}") from error
-            raise StorageFullError("the disk is full, so nothing was changed; free some space") from None
-
-    def write_removal(self, *statements: tuple[str, tuple[Any, ...]]) -> None:
-        """Commits statements that let files go, and so must succeed even on a full disk."""
-        for attempt in itertools.count():
-            try:
-                with self.transaction() as sql:
-                    for statement in statements:
-                        sql.execute(*statement)
-                return
-            except StorageFullError:
-                if attempt and not self._spend_reserve():
-                    raise
-            with contextlib.suppress(sqlite3.OperationalError):
-                self.query("PRAGMA wal_checkpoint(RESTART)")  # the log then reuses the blocks that it has
-
-    def _reserve_bytes(self) -> int:
-        return self._reserve.stat().st_size if self._reserve and self._reserve.exists() else 0
-
-    def _fill_reserve(self) -> None:
-        with contextlib.suppress(OSError):
-            is_spent = self._reserve_bytes() < _RESERVE_BYTES
-            if (
-                self._reserve
-                and is_spent
-                and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE_BYTES
-            ):
-                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed away
-
-    def _spend_reserve(self) -> bool:
+    def write(self, change: Callable[[Writer], _T]) -> _T:
+        """Commits a change, and returns what it returned."""
         with self.lock:
-            if (held_bytes := self._reserve_bytes()) and self._reserve:
-                os.truncate(self._reserve, max(0, held_bytes - _RESERVE_STEP_BYTES))
-        return held_bytes > 0
+            self.check_usable()
+            if self._reserve:
+                self._reserve.fill(self.summary.segment_rows)
+            return self._commit(change, adds=True)
+
+    def write_removal(self, change: Callable[[Writer], _T]) -> _T:
+        """Commits a change that lets data go, and so must succeed even on a full disk. It may run again."""
+        with self.lock:
+            self.check_usable()
+            while True:
+                with contextlib.suppress(StorageFullError):
+                    return self._commit(change, adds=False)
+                self._empty_log("RESTART")  # it then reuses the blocks that it has
+                try:
+                    return self._commit(change, adds=False)
+                except StorageFullError:
+                    if not (self._reserve and self._reserve.spend()):
+                        raise
+
+    def _commit(self, change: Callable[[Writer], _T], *, adds: bool) -> _T:
+        summary, writer = self.summary, Writer(self._connection, self.summary.state)
+        try:
+            with self._connection:
+                result = change(writer)
+                if not self._connection.in_transaction:
+                    return result
+                state = writer.finish()
+                if self.witness:
+                    self._before_commit(self.witness, writer, adds=adds)
+        except sqlite3.Error as error:
+            raise _explained(error) from error
+        summary.state = state
+        if self.witness:
+            summary.count(writer.added)
+            summary.count(writer.removed, -1)
+            self.witness.committed(state.commits, [path for row in writer.added for path in files_of(row)])
+        return result
+
+    def _before_commit(self, witness: Witness, writer: Writer, *, adds: bool) -> None:
+        # Past a limit on its file's size, the log could never be emptied into it, and no delete would fit.
+        if adds and (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            [(pages,)] = self._connection.execute("PRAGMA page_count")
+            if pages * PAGE_BYTES > _SHARE_OF_SIZE_LIMIT * limit:
+                raise _no_room(f"a file may have {limit:,} bytes")
+        if writer.removed:
+            dropped = Counter(path for row in writer.removed for path in files_of(row))
+            dropped.subtract(path for row in writer.added for path in files_of(row))
+            witness.expect_unlisted([x for x, rows in dropped.items() if rows == self.summary.listed[x]])
+
+    def _empty_log(self, mode: str) -> None:
+        """Empties the log into the database, if that fits."""
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
 
     def close(self) -> None:
         with self.lock:
             self._is_closed = True
             if not self._is_inherited:
                 self._connection.close()
+                if self.witness:
+                    self.witness.close()
 
     def abandon(self) -> None:
         """Keeps a forked child from using its parent's connection, and from ever closing it.

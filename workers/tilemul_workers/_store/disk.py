@@ -24,6 +24,7 @@ from tilemul._contract.raw import Body, Buffer, Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._store.space import Space
+from tilemul_workers._store.witness import Witness
 
 _ADVICE = "delete matrices, rows or results, or make more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete
@@ -51,9 +52,9 @@ def full_disk_explained() -> Iterator[None]:
 class Disk(Space):
     """Counts the bytes that the data folder's files and drafts take, and refuses what would not fit."""
 
-    def __init__(self, scratch: Path, files: Iterable[Path], quota_bytes: int | None) -> None:
+    def __init__(self, root: Path, files: Iterable[Path], quota_bytes: int | None, witness: Witness) -> None:
         super().__init__()
-        self.scratch = scratch
+        self.root, self.scratch, self._witness = root, root / "scratch", witness
         # What each was counted as. Its size now is no guide: another program may have cut or removed it.
         self._file_bytes = {path: path.stat().st_size for path in files}
         self.used_bytes = sum(self._file_bytes.values())
@@ -101,12 +102,15 @@ class Disk(Space):
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         self.give_back(self._file_bytes.pop(path, 0))
+        self._witness.removed(f"{path.parent.name}/{path.name}")
 
     def bytes_of(self, path: Path) -> int:
         return self._file_bytes.get(path, 0)
 
-    def count_as(self, path: Path, taken_bytes: int) -> None:
-        """Moves a draft's bytes to the file that it became, in place of any earlier file of that name."""
+    def rename(self, draft: Path, path: Path, taken_bytes: int) -> None:
+        """Moves a draft and its bytes to a file, in place of any earlier file of that name."""
+        self._witness.expect_unlisted([f"{path.parent.name}/{path.name}"])
+        draft.replace(path)
         self.give_back(self.bytes_of(path))
         self._file_bytes[path] = taken_bytes
 
@@ -200,8 +204,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         """Gives the file its name, atomically and durably."""
         self.flush()
         with full_disk_explained():
-            self.path.replace(path)
-            self._disk.count_as(path, self._reserved_bytes)
+            self._disk.rename(self.path, path, self._reserved_bytes)
             self._reserved_bytes = 0
             sync(path.parent)
 

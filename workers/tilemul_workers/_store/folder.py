@@ -1,66 +1,82 @@
 """Opens a data folder, for one process at a time."""
 
 import contextlib
+import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilemul._contract.errors import ConflictError
+from tilemul_workers._log import log
+from tilemul_workers._store.audit import DATABASE, audit, has_database, read_only, stored_files
 from tilemul_workers._store.database import Database
 from tilemul_workers._store.disk import Disk, sync
-from tilemul_workers._store.lock import locked
-
-_DATABASE = "tilemul.sqlite"
+from tilemul_workers._store.lock import locked, locked_to_read
+from tilemul_workers._store.schema import LedgerRow, operands_of
+from tilemul_workers._store.witness import testimony_of
 
 
 @dataclass(frozen=True)
 class Folder:
     """An open data folder."""
 
+    root: Path
     database: Database
     disk: Disk
-    matrices: Path
-    jobs: Path
     post_url: Callable[[str], None]
 
     def job_operands(self) -> list[str]:
         """The ids of the stored matrices that a server's unfinished jobs will read."""
-        columns = "json_extract(record, '$.job.a_id'), json_extract(record, '$.job.b_id')"
-        rows = self.database.query(f"SELECT {columns} FROM jobs WHERE finished IS NULL")
-        return [id for row in rows for id in row if id is not None]
+        unfinished = self.database.select(LedgerRow, "WHERE finished IS NULL")
+        return [id for job in unfinished for id in operands_of(job)]
 
 
 @contextlib.contextmanager
 def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    matrices, jobs, scratch = parts = [root / name for name in ("matrices", "jobs", "scratch")]
+    parts = [root / name for name in ("matrices", "jobs", "scratch")]
     with locked(root) as post_url:
-        # Files that the database does not list are removed as leftovers, so it must be theirs.
-        database_path = root / _DATABASE
-        is_new = not database_path.exists() or database_path.stat().st_size == 0
-        if is_new and any(part.is_dir() and any(part.iterdir()) for part in parts):
+        if not has_database(root) and any(part.is_dir() and any(part.iterdir()) for part in parts):
             raise ConflictError(
-                f"{root} holds files but no {_DATABASE}; restore that, or choose another folder"
+                f"{root} holds files but no {DATABASE}; restore that, choose another folder, "
+                "or save what is intact with `tilemul check --repair`"
             )
-        with contextlib.closing(Database(database_path)) as database:
+        with contextlib.closing(Database(root, audit(root))) as database:
+            assert database.witness is not None
             for part in parts:
                 part.mkdir(exist_ok=True)
+            _remove_leftovers(root, database)
+            database.witness.committed(database.summary.state.commits)
             sync(root)
-            sync(root.parent)
-            for leftover in scratch.iterdir():
-                leftover.unlink()
-            files = [path for part in parts for path in part.iterdir()]
-            with contextlib.closing(Disk(scratch, files, quota_bytes)) as disk:
-                yield Folder(database, disk, matrices, jobs, post_url)
+            with contextlib.suppress(PermissionError):  # of a parent that may be entered, but not listed
+                sync(root.parent)
+            files = [root / path for path in stored_files(root)]
+            with contextlib.closing(Disk(root, files, quota_bytes, database.witness)) as disk:
+                yield Folder(root, database, disk, post_url)
+
+
+def _remove_leftovers(root: Path, database: Database) -> None:
+    """Removes the files that a crash caught on their way in or out. Any other that no row lists stays."""
+    for draft in (root / "scratch").iterdir():
+        draft.unlink()
+    unlisted, testimony = stored_files(root) - database.summary.listed.keys(), testimony_of(root)
+    leftovers = unlisted.intersection(testimony.unlisted if testimony else ())
+    for path in leftovers:
+        (root / path).unlink()
+    if kept := unlisted - leftovers:
+        event = "the database does not list some files, which are kept; `tilemul check` says what they hold"
+        log(logging.WARNING, event, data_dir=str(root), files=str(len(kept)))
 
 
 def stored_names(root: Path) -> set[str]:
     """The names in a folder that no process is using. Empty if there is none to read."""
-    uri = f"{(root / _DATABASE).absolute().as_uri()}?mode=rw"  # creates nothing; reading may replay the log
     try:
-        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=0)) as database:
-            database.execute("PRAGMA locking_mode = EXCLUSIVE")  # see `Database`
-            return {name for (name,) in database.execute("SELECT name FROM names")}
-    except sqlite3.Error:
+        with locked_to_read(root), read_only(root) as database:
+            return (
+                {name for (name,) in database.execute("SELECT name FROM names")}
+                if has_database(root)
+                else set()
+            )
+    except (ConflictError, OSError, sqlite3.Error):
         return set()

@@ -36,16 +36,29 @@ def _in_use(root: Path) -> ConflictError:
     )
 
 
+def _take(root: Path, file: IO[bytes], kind: int) -> None:
+    _lock_files.add(file)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not _try_lock(file, kind):
+        if time.monotonic() > deadline:
+            raise _in_use(root)
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def locked_to_read(root: Path) -> Iterator[None]:
+    """Keeps writers out of a folder, and changes nothing in it. A folder that is in use is refused."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            _take(root, stack.enter_context((root / _NAME).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[Callable[[str], None]]:
     """Locks a folder, and yields a function to post the URL. The lock goes however the process ends."""
     with (root / _NAME).open("ab", buffering=0) as file:
-        _lock_files.add(file)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _try_lock(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise _in_use(root)
-            time.sleep(0.02)
+        _take(root, file, fcntl.LOCK_EX)
         file.truncate(0)
 
         def post_url(url: str) -> None:

@@ -4,6 +4,7 @@ Lookups use a copy in memory and never block. A change blocks: it goes to the da
 only once it is on the disk.
 """
 
+import functools
 import heapq
 import json
 import threading
@@ -23,6 +24,8 @@ from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.database import Database
 from tilemul_workers._store.disk import Draft
+from tilemul_workers._store.rows import Writer
+from tilemul_workers._store.schema import MatrixRow, NameRow
 
 _AFTER_ALL_NAMES = "~"
 
@@ -50,6 +53,11 @@ class Entry:
         return self.content.holders == 1 and not self.records
 
 
+def _note_use(id: str, used: float, rows: Writer) -> None:
+    if (row := rows.get(MatrixRow, id)) and row.used < used:
+        rows.put(row._replace(used=used))
+
+
 class Matrices:
     """The catalogue of which contents are stored, and under which names."""
 
@@ -59,16 +67,13 @@ class Matrices:
         self._lock = threading.Lock()  # held only while the copy is read or written
         self._entries: dict[str, Entry] = {}  # by id
         self._named: dict[str, Entry] = {}
-        rows = self._database.query(
-            "SELECT id, shape, dtype, sparse, nbytes, created, kept, used FROM matrices"
-        )
-        for id, shape, dtype, sparse, nbytes, created, kept, used in rows:
+        for id, shape, dtype, sparse, nbytes, created, used, kept in database.select(MatrixRow):
             content = self.contents.hold(id)
             content.used = used
             self._entries[id] = Entry(
                 content, tuple(json.loads(shape)), dtype, bool(sparse), nbytes, created, bool(kept)
             )
-        for name, id in self._database.query("SELECT name, id FROM names"):
+        for name, id in database.select(NameRow):
             self._named[name] = self._entries[id]
             self._entries[id].names.add(name)
         # The entries whose last name has moved away, by id.
@@ -168,7 +173,7 @@ class Matrices:
                 names = ", ".join(sorted(entry.names)[:20])
                 raise ConflictError(f"{ref} is still named {names}; delete each name instead")
             if ref in entry.names and (len(entry.names) > 1 or entry.kept):
-                self._database.write_removal(("DELETE FROM names WHERE name = ?", (ref,)))
+                self._database.write_removal(lambda rows: rows.delete(NameRow, "WHERE name = ?", ref))
                 with self._lock:
                     self._named.pop(ref).names.remove(ref)
             else:
@@ -182,11 +187,7 @@ class Matrices:
                 if entry.content.used <= unused_since and entry.is_unused:
                     self._unlist(entry)
                 else:
-                    with self._database.transaction() as sql:
-                        sql.execute(
-                            "UPDATE matrices SET used = ?1 WHERE id = ?2 AND used < ?1",
-                            (entry.content.used, entry.content.id),
-                        )
+                    self._database.write(functools.partial(_note_use, entry.content.id, entry.content.used))
 
     def prune(self) -> Pruned:
         """Ends every grace period now, except for content that is in use."""
@@ -235,22 +236,23 @@ class Matrices:
         return entry
 
     def _list(self, new: Entry, name: str | None, check: _Check | None) -> MatrixRecord:
-        id, shape, now = new.content.id, json.dumps(new.shape), time.time()
+        id, now = new.content.id, time.time()
+        row = MatrixRow(id, json.dumps(new.shape), new.dtype, new.sparse, new.nbytes, new.created, now, False)
+
+        def change(rows: Writer) -> None:
+            known = rows.get(MatrixRow, id) or row
+            rows.put(known._replace(kept=known.kept or not name))
+            if name:
+                rows.put(NameRow(name, id))
+            if previous:
+                _note_use(previous.content.id, now, rows)
+
         with self.changing:
             entry = self._entries.get(id, new)
             previous = self._named.get(name or "")
             if check:
                 check(previous.content.id if previous else None)
-            with self._database.transaction() as sql:
-                sql.execute(
-                    "INSERT INTO matrices VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
-                    "ON CONFLICT (id) DO UPDATE SET kept = kept OR excluded.kept",
-                    (id, shape, new.dtype, new.sparse, new.nbytes, new.created, now, not name),
-                )
-                if name:
-                    sql.execute("INSERT OR REPLACE INTO names VALUES (?, ?)", (name, id))
-                if previous:
-                    sql.execute("UPDATE matrices SET used = ? WHERE id = ?", (now, previous.content.id))
+            self._database.write(change)
             with self._lock:
                 if entry is new:
                     self.contents.hold(id)
@@ -272,10 +274,11 @@ class Matrices:
         entry.names.add(name)
 
     def _unlist(self, entry: Entry) -> None:
-        self._database.write_removal(
-            ("DELETE FROM names WHERE id = ?", (entry.content.id,)),
-            ("DELETE FROM matrices WHERE id = ?", (entry.content.id,)),
-        )
+        def change(rows: Writer) -> None:
+            for kind in (NameRow, MatrixRow):
+                rows.delete(kind, "WHERE id = ?", entry.content.id)
+
+        self._database.write_removal(change)
         with self._lock:
             del self._entries[entry.content.id]
             self._in_grace.pop(entry.content.id, None)
