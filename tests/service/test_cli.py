@@ -10,6 +10,8 @@ import pytest
 import scipy.io
 from numpy.testing import assert_array_equal
 
+import tilemul
+from tests.quantized import assert_same
 from tests.servers import TILEMUL
 from tests.slow_product import SLOW_OPTIONS, slow_operand
 from tilemul._contract.options import Options
@@ -225,3 +227,18 @@ def test_the_manual_lists_every_setting():
     assert sorted(listed) == sorted(
         (flag_name(name), f"TILEMUL_{name.upper()}") for name in Settings.model_fields
     )
+
+
+def test_put_quantizes_and_download_keeps_or_widens(cli, tm):
+    weights = np.random.default_rng(0).normal(size=(5, 40))
+    np.save("w.npy", weights)
+    assert "4 bits in groups of 32" in cli("put w.npy --bits 4 --name cli-small").out
+    assert cli("put w.npy --bits 8 --group-size row --asymmetric --name cli-small --json").json["bits"] == 8
+    q = tilemul.quantize(weights, 8, None, symmetric=False)
+    assert cli("download cli-small -o q.safetensors --json").json["shape"] == [5, 40]
+    assert_same(tm.put("q.safetensors").download(), q)
+    assert cli("download cli-small -o q.npy").code == 0
+    assert_array_equal(np.load("q.npy"), q.dequantize(), strict=True)
+    assert "need --bits" in cli("put w.npy --group-size 16").err
+    cli("put a.npy --name cli-plain")
+    assert cli("download cli-plain").out == "0.0,1.0,2.0\n3.0,4.0,5.0\n"

@@ -1,6 +1,7 @@
 """How to read a matrix file, with the same names in the SDK, query strings and the CLI."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tilemul._contract.errors import InvalidRequestError
 
+_MOST_NAMES_LISTED = 200
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -44,6 +46,23 @@ class FileOptions(BaseModel):
     def given(self) -> dict[str, Any]:
         """The options that are set, which are all that need to travel."""
         return {name: value for name in FILE_OPTIONS if (value := getattr(self, name)) is not None}
+
+    def pick(self, names: Sequence[str]) -> str:
+        """The wanted one among a file's names."""
+        if self.tensor is None and len(names) == 1:
+            return names[0]
+        if self.tensor is not None and self.tensor in names:
+            return self.tensor
+        if not names:
+            raise InvalidRequestError("the file holds no arrays")
+        listed = ", ".join(repr(name[:200]) for name in names[:_MOST_NAMES_LISTED])
+        if len(names) > _MOST_NAMES_LISTED:
+            listed += f" and {len(names) - _MOST_NAMES_LISTED:,} more"
+        if self.tensor is None:
+            raise InvalidRequestError(f"the file holds {len(names)} arrays; pick one with `tensor`: {listed}")
+        close = difflib.get_close_matches(self.tensor[:200], [name[:200] for name in names[:2000]], n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise InvalidRequestError(f"the file has no tensor {self.tensor[:200]!r}{hint}; it holds {listed}")
 
 
 FILE_OPTIONS = tuple(FileOptions.model_fields)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 import tilemul
-from tilemul._contract import quantized_parts as parts
+from tilemul._contract import foreign_layouts, quantized_parts as parts
 from tilemul._contract.dtypes import DTYPES, Array, DType, quantized_text
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.raw import Allocate
@@ -67,6 +67,34 @@ class Quantized:
             codes, **copies, bits=bits, signed=signed, group_size=group_size, inputs=values.shape[1]
         )
         self.__setstate__(vars(made))
+
+    @classmethod
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group_size: int | None = None) -> Self:
+        """The weights of a layer of an AWQ checkpoint, in its usual GEMM layout."""
+        return cls._from_codes(**foreign_layouts.awq(qweight, qzeros, scales, group_size))
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        bits: int | None = None,
+        group_size: int | None = None,
+        checkpoint_format: str = "gptq",
+    ) -> Self:
+        """The weights of a layer of a GPTQ checkpoint without act-order. The keywords are its config's."""
+        fields = foreign_layouts.gptq(qweight, qzeros, scales, g_idx, bits, group_size, checkpoint_format)
+        return cls._from_codes(**fields)
+
+    @classmethod
+    def from_matmul_nbits(
+        cls, b: Any, scales: Any, zero_points: Any = None, *, k: int, bits: int = 4, block_size: int
+    ) -> Self:
+        """The weights of ONNX Runtime's MatMulNBits, from its inputs and attributes. It gives `x @ q.T`."""
+        return cls._from_codes(**foreign_layouts.matmul_nbits(b, scales, zero_points, k, bits, block_size))
 
     @classmethod
     def _from_codes(

@@ -8,6 +8,7 @@ from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.sparse import is_sparse
 from tilemul._contract.torch_tensors import from_torch, is_tensor
 
 GROUP_SIZES = (16, 32, 64, 128)
@@ -20,8 +21,10 @@ def numbers(value: Any, name: str) -> Array:
         raise InvalidRequestError(f"{name} has masked values; choose what they count as with filled()")
     if is_tensor(value):
         value = from_torch(value, name)
+    if isinstance(value, Csr) or is_sparse(value):
+        raise InvalidRequestError(f"{name} is a sparse matrix, and must be dense")
     try:
-        array = np.asarray(None if isinstance(value, Csr) else value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"{name} is not an array of numbers: {error}") from None
     if array.dtype.kind in "OSU":

@@ -1,19 +1,22 @@
 """Storing, finding, fetching and deleting matrices."""
 
 import contextlib
+import importlib.util
 from typing import Any, NoReturn
 
 import numpy as np
 
+from tilemul._contract.checkpoints import gguf_file, layers
 from tilemul._contract.content_id import content_id
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
-from tilemul._contract.file_options import FileOptions
+from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.kinds import AnyMatrix, in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul._contract.wire import npy, query, tensors
+from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.progress import progress_bars
 from tilemul._http.channel import Channel, target
 from tilemul._http.transport import Request
@@ -29,7 +32,21 @@ class RemoteMatrices(Channel):
         self, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
     ) -> MatrixRecord:
         dtype = None if dtype is None else supported_dtype(dtype).name
-        content, known_as = await self.transport.compute(lambda: _content(x, name, dtype, options))
+        given = await self.transport.compute(lambda: arguments.to_store(x, name, dtype, options))
+        notes: list[str] = []
+        if isinstance(file := given, FileBytes) and (
+            weights := await self.transport.compute(lambda: _weights_in(file, options))
+        ):
+            (given, notes), options = weights, BY_CONTENT
+        record = await self._upload(given, name, dtype, options, progress)
+        record.notes.extend(notes)
+        report_notes(record.notes)
+        return record
+
+    async def _upload(
+        self, given: WireOperand, name: str | None, dtype: str | None, options: FileOptions, progress: bool
+    ) -> MatrixRecord:
+        content, known_as = await self.transport.compute(lambda: _content(given, dtype, options))
         if known_as is not None:
             try:
                 return await self.fetch_json("POST", target("matrices", id=known_as, name=name), MatrixRecord)
@@ -39,9 +56,7 @@ class RemoteMatrices(Channel):
         assert content is not None
         path = target("matrices", name=name, dtype=dtype, **query.encode(options.given()))
         with progress_bars(progress) as meter:
-            record = (await self.fetch(post(path, file_of(content)), meter=meter)).parse(MatrixRecord)
-        report_notes(record.notes)
-        return record
+            return (await self.fetch(post(path, file_of(content)), meter=meter)).parse(MatrixRecord)
 
     async def find_matrix(self, id_or_name: str) -> MatrixRecord:
         return await self.fetch_json("GET", target("matrices", arguments.reference(id_or_name)), MatrixRecord)
@@ -76,11 +91,21 @@ class RemoteMatrices(Channel):
         """Does nothing: a server keeps content by its own rules, and not for handles."""
 
 
+def _weights_in(file: FileBytes, options: FileOptions) -> tuple[AnyMatrix, list[str]] | None:
+    """Reads a GGUF tensor, or an AWQ or GPTQ layer, so that the rest of the model need not be sent."""
+    buffer = file.data.data
+    if gguf_file.recognises(buffer) and importlib.util.find_spec("gguf"):
+        return gguf_file.read(buffer, options)
+    if tensors.recognises(buffer):
+        name, is_layer = layers.pick(contents := tensors.decode(buffer), options)
+        return layers.read(contents, name) if is_layer else None
+    return None
+
+
 def _content(
-    x: OperandLike, name: str | None, dtype: str | None, options: FileOptions
+    content: WireOperand, dtype: str | None, options: FileOptions
 ) -> tuple[AnyMatrix | FileBytes | None, str | None]:
     """What to upload, if anything can be, and the id that it will have, if that can be told here."""
-    content = arguments.to_store(x, name, dtype, options)
     if isinstance(content, FileBytes):
         return content, _id_of_file(content, dtype, options.tensor)
     if isinstance(content, str):

@@ -19,6 +19,7 @@ _COMMANDS = {  # each with its module and its summary
     "matmul": ("products", "Multiply two files or stored matrices."),
     "explain": ("products", "Show how a product would run, without running it."),
     "put": ("matrices", "Store a matrix from a file."),
+    "download": ("download", "Write a stored matrix to a file."),
     "ls": ("matrices", "List the stored matrices."),
     "rm": ("matrices", "Delete stored matrices."),
     "prune": ("matrices", "Free the old content of names that have moved."),

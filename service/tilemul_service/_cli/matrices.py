@@ -5,9 +5,12 @@ from typing import Any
 
 import click
 
-from tilemul import Client, Pruned
+from tilemul import Client, Pruned, Quantized, quantize
 from tilemul._contract.dtypes import supported_dtype
-from tilemul._contract.file_options import parse_file_options
+from tilemul._contract.file_options import BY_CONTENT, FileOptions, parse_file_options
+from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.quantized_parts import GROUP_SIZES
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import shape_text, size_text
 from tilemul_service._cli.connection import Connection, connected, progress_flag
@@ -18,6 +21,8 @@ _PUT_EXAMPLES = """\b
 Examples:
   tilemul put weights.npy --name weights
   tilemul put model.safetensors --tensor wte.weight --name table --dtype float16
+  tilemul put model.gguf --tensor blk.0.ffn_up.weight --name up
+  tilemul put weights.npy --bits 4 --group-size 32 --name small
   tilemul put from_pandas.csv --header --index-column
   tilemul put graph.mtx.gz --name graph
 """
@@ -34,6 +39,13 @@ def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> N
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-n", "--name", metavar="NAME", help="What to call it. A name in use moves to the new matrix.")
 @click.option("--dtype", metavar="TYPE", help="Convert it to this type.")
+@click.option("--bits", type=click.Choice(["4", "8"]), help="Quantize it, along its rows, to this many bits.")
+@click.option(
+    "--group-size",
+    type=click.Choice([*map(str, GROUP_SIZES), "row"]),
+    help="With --bits: weights to a scale. [default: 32]",
+)
+@click.option("--asymmetric", is_flag=True, help="With --bits: give each group a zero point.")
 @progress_flag
 @connected
 def put(
@@ -41,18 +53,41 @@ def put(
     file: Path,
     name: str | None,
     dtype: str | None,
+    bits: str | None,
+    group_size: str | None,
+    asymmetric: bool,
     progress: bool,
     as_json: bool,
     **flags: Any,
 ) -> None:
     """Store the matrix in FILE.
 
-    It may be .npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    It may be .npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
     """
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
-    options = parse_file_options(**flags).given()
+    source: Path | Quantized = file
+    options = parse_file_options(**flags)
+    if bits is None and (group_size or asymmetric):
+        raise click.UsageError("--group-size and --asymmetric need --bits")
+    if bits is not None:
+        if dtype is not None:
+            raise click.UsageError("give --bits or --dtype, not both")
+        size = None if group_size == "row" else int(group_size or 32)
+        source, options = (
+            quantize(_weights(file, options), int(bits), size, symmetric=not asymmetric),
+            BY_CONTENT,
+        )
     with connection.open() as tm:
-        print_matrices(tm.put(file, name, dtype=checked_dtype, progress=progress, **options)._record, as_json)
+        stored = tm.put(source, name, dtype=checked_dtype, progress=progress, **options.given())
+    print_matrices(stored._record, as_json)
+
+
+def _weights(file: Path, options: FileOptions) -> AnyMatrix:
+    from tilemul_workers import convert, read_matrix
+
+    reading = read_matrix(map_file(file).data.data, options)
+    report_notes(reading.notes)
+    return convert(reading.data, None)
 
 
 @click.command(epilog="\b\nExample:\n  tilemul ls --json")

@@ -14,7 +14,6 @@ from tilemul import Error, Matrix
 from tilemul._contract.csr import Csr
 from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.kinds import AnyMatrix
-from tilemul._contract.quantized import Quantized
 from tilemul._contract.reports import shape_text
 from tilemul._contract.sparse import canonical, is_sparse
 from tilemul._contract.wire.json_writer import json_pieces
@@ -75,12 +74,12 @@ def _fetched(fetch: Callable[[Path | None], Any], output: Path | None) -> Any:
 def _by_name(result: Any) -> dict[str, AnyMatrix]:
     if isinstance(result, tuple):
         return {"values": result[0], "indices": result[1]}
-    if isinstance(result, Quantized):
-        return {"result": result}
     return {"result": canonical(result) if is_sparse(result) else np.asarray(result)}
 
 
 def _print_written(path: Path, arrays: Mapping[str, AnyMatrix], as_json: bool) -> None:
+    if len(arrays) == 1:  # a stored matrix's file gives it another name
+        arrays = {"result": next(iter(arrays.values()))}
     if as_json:
         forms = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}
         print_json({"path": str(path), **forms.get("result", forms)})

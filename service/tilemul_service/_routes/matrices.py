@@ -46,7 +46,7 @@ def created_response(exchange: Exchange, matrix: MatrixRecord, headers: dict[str
 async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response:
     """Stores the matrix in a file.
 
-    It may be .npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    It may be .npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
     """
     exchange, service = exchange_of(request), service_of(request)
     if upload.name is not None:

@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Callable
 
+from tilemul._contract.checkpoints import gguf_file, layers
 from tilemul._contract.errors import BadFileError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.json_arrays import MAX_NESTING
@@ -22,13 +23,12 @@ from tilemul_workers._operands.operand import Operand
 _Reader = Callable[[Buffer, Reading], Operand]
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_READABLE = ".npy, .npz, safetensors, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON"
+_READABLE = ".npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON"
 _FOREIGN = {
     rb"\x80[\x02-\x05][^\0]|\([dl]p\d+\n|cnumpy\.": "a Python pickle, which is refused as it can run code",
     rb"\x89HDF": "HDF5",
     rb"MATLAB \d\.\d MAT-file": "a MATLAB file",
     rb"ARROW1\0": "an Arrow file",
-    rb"GGUF.\0": "a GGUF model",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with something other than gzip",
     rb".{257}ustar": "a tar archive",
@@ -92,7 +92,14 @@ def _read_npy(buffer: Buffer, reading: Reading) -> Operand:
 
 def _read_tensors(buffer: Buffer, reading: Reading) -> Operand:
     file = tensors.decode(buffer, reading.max_bytes)
-    return Operand(file.matrix(reading.pick(file.names), reading.scratch.empty))
+    name, is_layer = layers.pick(file, reading.options)
+    matrix, notes = layers.read(file, name) if is_layer else (file.matrix(name, reading.scratch.empty), [])
+    return Operand(matrix, notes=notes)
+
+
+def _read_gguf(buffer: Buffer, reading: Reading) -> Operand:
+    matrix, notes = gguf_file.read(buffer, reading.options, reading.scratch.empty)
+    return Operand(matrix, notes=notes)
 
 
 def _read_parquet(buffer: Buffer, reading: Reading) -> Operand:
@@ -125,6 +132,7 @@ _BINARY_FORMATS: tuple[tuple[Callable[[Buffer], bool], _Reader], ...] = (
     (_starts_with(npy.MAGIC), _read_npy),
     (tensors.recognises, _read_tensors),
     (vector_files.recognises, vector_files.read),
+    (gguf_file.recognises, _read_gguf),
     (_starts_with(*npz.MAGICS), npz.read),
     (_starts_with(b"PAR1\x15"), _read_parquet),
     (_starts_with(b"\x1f\x8b"), _read_gzip),

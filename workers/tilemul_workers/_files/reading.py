@@ -1,6 +1,5 @@
 """What every reader is given: which matrix of a file is wanted, and the limits on reading it."""
 
-import difflib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from tilemul._contract.raw import Buffer, check_size
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._machine.cores import usable_memory_bytes
 
-_MOST_NAMES_LISTED = 200
 _SORTING_BYTES_PER_ENTRY = 48
 
 
@@ -61,20 +59,7 @@ class Reading:
 
     def pick(self, names: Sequence[str]) -> str:
         """The wanted one among a file's names."""
-        if self.tensor is None and len(names) == 1:
-            return names[0]
-        if self.tensor is not None and self.tensor in names:
-            return self.tensor
-        if not names:
-            raise InvalidRequestError("the file holds no arrays")
-        listed = ", ".join(repr(name[:200]) for name in names[:_MOST_NAMES_LISTED])
-        if len(names) > _MOST_NAMES_LISTED:
-            listed += f" and {len(names) - _MOST_NAMES_LISTED:,} more"
-        if self.tensor is None:
-            raise InvalidRequestError(f"the file holds {len(names)} arrays; pick one with `tensor`: {listed}")
-        close = difflib.get_close_matches(self.tensor[:200], [name[:200] for name in names[:2000]], n=1)
-        hint = f" (did you mean {close[0]!r}?)" if close else ""
-        raise InvalidRequestError(f"the file has no tensor {self.tensor[:200]!r}{hint}; it holds {listed}")
+        return self.options.pick(names)
 
     def expect_no_name(self) -> None:
         """Refuses the option `tensor`, for a format that holds one matrix without a name."""

@@ -20,11 +20,11 @@ from tilemul._contract.raw import Allocate, Body, Buffer, Shape, checked_shape, 
 
 MEDIA_TYPE = "application/x-safetensors"
 
-_DTYPE_OF_CODE = {
+DTYPE_OF_CODE = {
     name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype
     for name, dtype in DTYPES.items()
 }
-_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+_CODE_OF_DTYPE = {dtype: code for code, dtype in DTYPE_OF_CODE.items()}
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _OPENING = re.compile(rb'.{4}\0{4}[ \t\r\n]{0,4096}\{[ \t\r\n]{0,4096}(?:["}]|\Z)', re.DOTALL)
 
@@ -78,11 +78,11 @@ class TensorFile(NamedTuple):
         if name not in self.entries:
             raise BadFileError(f"the safetensors data has no tensor {name[:60]!r}")
         entry = self.entries[name]
-        if entry.code not in _DTYPE_OF_CODE:
+        if entry.code not in DTYPE_OF_CODE:
             raise BadFileError(
-                f"tensor {name[:60]!r} has type {entry.code[:20]!r}; use one of {', '.join(_DTYPE_OF_CODE)}"
+                f"tensor {name[:60]!r} has type {entry.code[:20]!r}; use one of {', '.join(DTYPE_OF_CODE)}"
             )
-        return view(self.buffer, entry.start, entry.shape, _DTYPE_OF_CODE[entry.code], allocate)
+        return view(self.buffer, entry.start, entry.shape, DTYPE_OF_CODE[entry.code], allocate)
 
 
 def recognises(buffer: Buffer) -> bool:
@@ -165,6 +165,6 @@ def _entry(name: str, member: object, base: int) -> _Entry:
             shape = checked_shape(sizes, what)
         case _:
             raise BadFileError(f"{what} needs a dtype, a shape and two rising data_offsets")
-    if code in _DTYPE_OF_CODE and math.prod(shape) * _DTYPE_OF_CODE[code].itemsize != stop - start:
+    if code in DTYPE_OF_CODE and math.prod(shape) * DTYPE_OF_CODE[code].itemsize != stop - start:
         raise BadFileError(f"{what} claims {code} of shape {shape}, but has {stop - start:,} bytes")
     return _Entry(code, shape, base + start, base + stop)
