@@ -8,14 +8,18 @@ import json
 
 import numpy as np
 
+from tilemul._contract.quantized import Quantized
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._engine.groups import Grouping
 from tilemul_workers._engine.kernel_table import KERNELS
 from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.schemes import GROUP_LINES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._ops.epilogue import Epilogue
 
 ROWS, DEPTH, COLUMNS = 29, 1100, 131
+GROUPINGS = [(4, 32, "float16", 0), (4, 16, "float32", 2), (8, None, "float32", 0), (8, 64, "float16", 1)]
 
 
 def numbers(seed, shape, dtype):
@@ -25,6 +29,20 @@ def numbers(seed, shape, dtype):
         return random.integers(-128, 128, shape, np.int8)
     exponents = random.choice([-52, -52, -56, -68, -180, -1100], (shape[0], 1))
     return np.ldexp(random.integers(-(2**52), 2**52, shape).astype(np.float64), exponents).astype(dtype)
+
+
+def quantized_sides(bits, group_size, scale_type, extras):
+    random, groups = np.random.default_rng(6), (COLUMNS, -(-DEPTH // (group_size or DEPTH)))
+    zero_points, offsets = random.integers(0, 2**bits, groups), numbers(7, groups, "float32")
+    weights = Quantized(
+        random.integers(0, 2**bits, (COLUMNS, DEPTH)) - 2 ** (bits - 1) * (not extras),
+        numbers(8, groups, scale_type),
+        *(zero_points, offsets)[:extras],
+        bits=bits,
+        group_size=group_size,
+    )
+    layout = ShardLayout("groups", "float32", COLUMNS, DEPTH, GROUP_LINES, grouping=Grouping.of(weights))
+    return None, layout, [numbers(1, (ROWS, DEPTH), "float32"), pack_shard(layout, weights)]
 
 
 def sides(scheme):
@@ -44,8 +62,16 @@ def sides(scheme):
 
 
 def digest(kernel):
-    scheme, engine, total = kernel.scheme, Engine(2), hashlib.sha256()
-    narrow, wide, buffers = sides(scheme)
+    return digest_of(kernel, *sides(kernel.scheme))
+
+
+def quantized_digest(kernel):
+    return " ".join(digest_of(kernel, *quantized_sides(*grouping)) for grouping in GROUPINGS)
+
+
+def digest_of(kernel, narrow, wide, buffers):
+    scheme, total = kernel.scheme, hashlib.sha256()
+    engine = Engine(2, frozenset({kernel.feature, kernel.target.family}))
     scale, bias = (numbers(seed, (wide.lines, 1), scheme.sums).T for seed in (4, 5))
     epilogues = [Epilogue(np.dtype(scheme.sums))] + [
         Epilogue(np.dtype(dtype), scale=scale, bias=bias, low=-9.0, high=9.0)
@@ -76,7 +102,12 @@ def main():
     kernels = [kernel for kernel in KERNELS if kernel.feature in FEATURES and promises_same_bits(kernel)]
     # Two sparse sides take tiles of another kind. Their tests hold each family to one fused reference.
     kernels = [kernel for kernel in kernels if kernel.scheme.sparse_sides < 2]
-    digests = [(kernel.name, kernel.scheme.name, digest(kernel)) for kernel in kernels]
+    digests = [(k.name, k.scheme.name, digest(k)) for k in kernels if k.scheme.kind != "groups"]
+    digests += [
+        (f"{k.name}, quantized", f"{k.scheme.name}, quantized", quantized_digest(k))
+        for k in kernels
+        if k.scheme.reads_groups
+    ]
     print(json.dumps({"features": sorted(FEATURES), "digests": digests}))
 
 

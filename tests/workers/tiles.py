@@ -5,11 +5,13 @@ import functools
 import numpy as np
 
 from tests.gpu import device
+from tilemul._contract.quantized import Quantized
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout, pack_shard, panel_layout
+from tilemul_workers._engine.groups import Grouping
 from tilemul_workers._engine.kernel_table import GPU, GPU_FEATURES, KERNELS
 from tilemul_workers._engine.native import FEATURES
-from tilemul_workers._engine.schemes import SPARSE_PANEL_LINES
+from tilemul_workers._engine.schemes import GROUP_LINES, SPARSE_PANEL_LINES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.outputs import DENSE
@@ -39,6 +41,8 @@ def _engine(kernel, threads):
 
 def _wide_layout(kernel, lines, all_lines, frame):
     scheme = kernel.scheme
+    if isinstance(lines, Quantized):
+        return ShardLayout("groups", "float32", *lines.shape, GROUP_LINES, grouping=Grouping.of(lines))
     if kernel.target.device is GPU:
         return ShardLayout(kernel.forms[1], lines.dtype.name, *lines.shape, 16)
     if scheme.kind == "scan" or frame:

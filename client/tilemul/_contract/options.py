@@ -234,6 +234,10 @@ class Options(BaseModel):
     multiplier: _Numbers | None = Field(None, description="Fixed-point scale, from 0 to 2**31 - 1.")
     exponent: _Numbers | None = Field(None, description="The power of two beside `multiplier`, -31 to 30.")
     out_zero_point: _Whole | None = Field(None, description="Added to a rescaled integer result.")
+    quantize_activations: bool = Field(
+        False,
+        description="Beside quantized weights, round the other operand to 8 bits, which is faster.",
+    )
     top_k: _Whole | None = Field(None, ge=1, description="Keep only the k best values of each row.")
     largest: bool | None = Field(
         None, description="Whether the best values are the largest. They are, except for `euclidean`."

@@ -223,7 +223,7 @@ class Quantized:
             if self.offsets is None or self.scales.dtype == np.float16:  # then one of the two steps is exact
                 weights = steps * self.scales.astype(np.float32)[..., None] + offsets
             else:
-                weights = _sum_rounded_once(steps * self.scales.astype(np.float64)[..., None], offsets)
+                weights = sum_rounded_once(steps * self.scales.astype(np.float64)[..., None], offsets)
         return weights.reshape(len(weights), -1)[:, : self.inputs]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -268,11 +268,11 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _sum_rounded_once(a: Array, b: Array) -> Array:
+def sum_rounded_once(a: Array, b: Array) -> Array:
     """`a + b` as float32. The float64 sum is rounded to odd, so that rounding it again sees no false tie."""
     total = a + b
     b_part = total - a
     lost = (a - (total - b_part)) + (b - b_part)
-    inexact = lost != 0
+    inexact = np.abs(lost) > 0
     odd: Array = (total.view(np.int64) - (inexact & (np.signbit(lost) != np.signbit(total)))) | inexact
     return odd.view(np.float64).astype(np.float32)

@@ -4,12 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from blake3 import blake3
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
-from tilemul_workers._engine.forms import CsrRows, Framed, ShardLayout
+from tilemul_workers._engine.forms import Framed, Lines, ShardLayout
 from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._operands.side import Conversion, Side
 
@@ -79,13 +80,13 @@ class PackedSide:
             and detail.layout[:2] == (form, self.conversion.dtype)
         )
 
-    def read(self, group: int, index: int, lines: slice | None = None) -> Array | CsrRows | Framed:
+    def read(self, group: int, index: int, lines: slice | None = None) -> Lines | Framed:
         """One shard's lines by depth, or those of them in `lines`, ready to be packed."""
         lines = lines or self.sharding.lines(index)
         segment, start = self.sharding.origins[index]
         offset = start - self.sharding.edges[index]
         lines = slice(lines.start + offset, lines.stop + offset, lines.step)
         own = self.segments[segment].read(self.conversion, lines, self.sharding.groups[group])
-        if isinstance(own, CsrRows) or (self.centre is None and self.axes is None):
+        if not isinstance(own, np.ndarray) or (self.centre is None and self.axes is None):
             return own
         return Framed(own, self.centre, self.axes.rows if self.axes else None)

@@ -11,6 +11,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul_workers._engine.bands import band_lines, least_shards
 from tilemul_workers._engine.block_map import balanced_edges
 from tilemul_workers._engine.forms import FORMS, ShardLayout
+from tilemul_workers._engine.groups import Grouping
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._machine.cached import cached_property
 
@@ -50,11 +51,18 @@ class Sharding:
 
 @functools.lru_cache(maxsize=1024)
 def dense_sharding(
-    form: str, dtype: str, segment_lines: tuple[int, ...], depth: int, group_depth: int, shard_bytes: int
+    form: str,
+    dtype: str,
+    segment_lines: tuple[int, ...],
+    depth: int,
+    group_depth: int,
+    shard_bytes: int,
+    grouping: Grouping | None = None,
 ) -> Sharding:
     """Shards of nearly equal length within each segment, none much over `shard_bytes`."""
     groups = tuple(slice(at, min(at + group_depth, depth)) for at in range(0, max(depth, 1), group_depth))
-    line_bytes = max(16, min(depth, group_depth) * (DTYPES[dtype].itemsize + FORMS[form].copy_bytes))
+    bits = grouping.bits if grouping else 8 * (DTYPES[dtype].itemsize + FORMS[form].copy_bytes)
+    line_bytes = max(16, min(depth, group_depth) * bits // 8)
     panel_lines = FORMS[form].panel_lines(dtype, sum(segment_lines), line_bytes, shard_bytes)
     unit = LINE_UNIT if LINE_UNIT * line_bytes <= shard_bytes else panel_lines
     most = max(unit, shard_bytes // line_bytes // unit * unit)
@@ -66,7 +74,7 @@ def dense_sharding(
             edges.append(edges[-1] + min(each, lines - start))
     layouts = tuple(
         tuple(
-            ShardLayout(form, dtype, stop - start, group.stop - group.start, panel_lines)
+            ShardLayout(form, dtype, stop - start, group.stop - group.start, panel_lines, grouping=grouping)
             for start, stop in pairwise(edges)
         )
         for group in groups

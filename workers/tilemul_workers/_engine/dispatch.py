@@ -28,6 +28,7 @@ class Needs:
     family: str | None = None
     differences: bool = False
     bands_refusal: str | None = "the sparse operand is not multiplied by vectors"
+    quantizes_rows: bool = False
 
 
 def _integer_refusal(scheme: Scheme, needs: Needs) -> str | None:
@@ -62,6 +63,9 @@ def _scheme_refusal(scheme: Scheme, needs: Needs) -> str | None:
         ]
     if needs.differences != scheme.differences:
         return f"the metric is {'' if needs.differences else 'not '}euclidean"
+    if needs.quantizes_rows or scheme.kind == "groups":
+        is_wanted = needs.quantizes_rows and scheme.kind == "groups"
+        return None if is_wanted else f"quantize_activations is {'' if needs.quantizes_rows else 'not '}set"
     if scheme.kind == "bands" and needs.bands_refusal:
         return needs.bands_refusal
     if scheme.kind == "scan":

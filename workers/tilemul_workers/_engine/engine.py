@@ -19,6 +19,7 @@ from tilemul_workers._ops.outputs import Arrays
 # By device and kind of scheme.
 _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], BoundTile]] = {
     ("cpu", "dense"): DenseJob,
+    ("cpu", "groups"): DenseJob,
     ("cpu", "scan"): ScanJob,
     ("cpu", "bands"): BandsJob,
     ("cpu", "sparse"): SparseJob,
@@ -26,6 +27,7 @@ _JOBS: dict[tuple[str, str], Callable[[Kernel, Tile, Sequence[Array], Pool], Bou
     ("cpu", "pruned"): PostingsJob,
     ("numpy", "postings"): PostingsReferenceJob,
     ("numpy", "dense"): ReferenceJob,
+    ("numpy", "groups"): ReferenceJob,
     ("numpy", "sparse"): ReferenceJob,
 }
 

@@ -9,8 +9,8 @@
     centred  the same, with copies of the lines less one centre, since distances ignore it
     columns  a sparse matrix's dense partner: `[panel][depth][line]`
 
-`postings.py` has the forms for the wide side of two sparse ones, `bands.py` that of one beside vectors, and
-`gpu_forms.py` those in a GPU's memory.
+`postings.py` has the forms for the wide side of two sparse ones, `bands.py` that of one beside vectors,
+`groups.py` that of quantized weights, and `gpu_forms.py` those in a GPU's memory.
 
 No form depends on the instruction set or on the other side, so any node can read any shard. Only the panel
 widths of `columns` and `bands` depend on a CPU: the planner's, by the sizes of its caches.
@@ -24,11 +24,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
-from tilemul_workers._engine import bands, gpu_forms, layouts, postings
+from tilemul._contract.quantized import Quantized
+from tilemul_workers._engine import bands, gpu_forms, groups, layouts, postings
 from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.quantize import BOUNDS_PER_LINE, quantize, quantize_prefixes
 from tilemul_workers._engine.rounding import ceil_div, round_up
-from tilemul_workers._engine.schemes import PANELS, SPARSE_PANEL_LINES
+from tilemul_workers._engine.schemes import GROUP_LINES, PANELS, SPARSE_PANEL_LINES
 
 ForEach: TypeAlias = Callable[[Callable[[Any], object], Sequence[Any]], None]
 PartTypes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
@@ -44,6 +45,10 @@ class CsrRows(NamedTuple):
     data: Array
     indices: Array
     indptr: Array
+
+
+Lines: TypeAlias = Array | CsrRows | Quantized
+"""Part of a side, as lines by depth."""
 
 
 class Framed(NamedTuple):
@@ -72,6 +77,7 @@ class ShardLayout(NamedTuple):
     panel_lines: int = 1
     nonzeros: int = 0
     prefix: int = 0
+    grouping: groups.Grouping | None = None
 
     @property
     def padded_lines(self) -> int:
@@ -134,7 +140,7 @@ def in_turn(function: Callable[[Any], object], parts: Sequence[Any]) -> None:
 
 
 def pack_shard(
-    layout: ShardLayout, lines: Array | CsrRows | Framed, shard: Array | None = None, each: ForEach = in_turn
+    layout: ShardLayout, lines: Lines | Framed, shard: Array | None = None, each: ForEach = in_turn
 ) -> Array:
     """Packs lines by depth into `shard`, or into new memory. Dense lines already have the layout's type.
 
@@ -145,14 +151,14 @@ def pack_shard(
     return shard
 
 
-def pack_loose(layout: ShardLayout, lines: Array | CsrRows | Framed, each: ForEach) -> Array:
+def pack_loose(layout: ShardLayout, lines: Lines | Framed, each: ForEach) -> Array:
     """As `pack_shard`, for a shard that serves one product. It may be the lines' own memory."""
     own = FORMS[layout.form].as_packed(layout, lines)
     return pack_shard(layout, lines, None, each) if own is None else own
 
 
 def unpack_shard(layout: ShardLayout, shard: Array) -> Any:
-    """A shard's lines by depth: an array, or `CsrRows`."""
+    """A shard's lines by depth: an array, `CsrRows` or `Quantized`."""
     read = FORMS[layout.form].read
     assert read is not None
     return read(layout, shard)
@@ -314,6 +320,7 @@ FORMS = {
         optional=True,
         as_packed=lambda _, lines: lines,
     ),
+    "groups": PackedForm(groups.groups_parts, groups.fill_groups, groups.read_groups, lambda *_: GROUP_LINES),
     "scan": _SCAN,
     "centred": _SCAN,
     "columns": PackedForm(

@@ -5,7 +5,7 @@ All of one instruction set's tuning is its row of `TARGETS`.
 
 from dataclasses import dataclass
 
-from tilemul_workers._engine.schemes import SCHEMES, Scheme
+from tilemul_workers._engine.schemes import GROUP_LINES, SCHEMES, Scheme
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,7 @@ class Target:
     vector_bytes: int
     registers: int
     strip_panels: tuple[int, ...]  # for a tile of 1, 2, ... rows: how many 64-byte panels it spans
+    group_rows: int  # the tallest tile that reads quantized weights
     f32_gops: float  # a rough rate for one core, for planning alone
     device: Device = CPU
 
@@ -49,12 +50,12 @@ class Target:
 TARGETS = {
     target.family: target
     for target in (
-        Target("avx512", "x86_64", 64, 32, (8, 4, 4, 3, 3, 3, 3, 3), 130),
-        Target("avx2", "x86_64", 32, 16, (4, 2, 2, 1, 1, 1), 80),
-        Target("neon", "aarch64", 16, 32, (4, 2, 1, 1, 1, 1), 35),
-        Target("portable", None, 16, 16, (1, 1), 1),
-        Target("numpy", None, 0, 0, (1,) * 8, 20, NUMPY),
-        Target("cuda", "nvptx", 0, 0, (8,) * 8, 30_000, GPU),
+        Target("avx512", "x86_64", 64, 32, (8, 4, 4, 3, 3, 3, 3, 3), 8, 130),
+        Target("avx2", "x86_64", 32, 16, (4, 2, 2, 1, 1, 1), 4, 80),
+        Target("neon", "aarch64", 16, 32, (4, 2, 1, 1, 1, 1), 6, 35),
+        Target("portable", None, 16, 16, (1, 1), 1, 1),
+        Target("numpy", None, 0, 0, (1,) * 8, 8, 20, NUMPY),
+        Target("cuda", "nvptx", 0, 0, (8,) * 8, 0, 30_000, GPU),
     )
 }
 
@@ -75,7 +76,7 @@ class Kernel:
     @property
     def rows(self) -> int:
         """The height of its tallest tile."""
-        return len(self.target.strip_panels)
+        return self.target.group_rows if self.scheme.kind == "groups" else len(self.target.strip_panels)
 
     @property
     def forms(self) -> tuple[str, str]:
@@ -84,6 +85,8 @@ class Kernel:
 
     def columns(self, rows: int) -> int:
         """The width of the tile that serves a product with so many rows."""
+        if self.scheme.kind == "groups":
+            return GROUP_LINES
         panels = self.target.strip_panels[max(1, min(rows, self.rows)) - 1]
         return max(16, panels * (8 if self.scheme.sums in ("float64", "int128") else 16))
 
@@ -98,7 +101,7 @@ class Kernel:
 
 
 _RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
-_RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5, "mma": 12}
+_RELATIVE_RATES |= {"u8_quads": 4, "s8_quads": 4, "plain_quads": 0.5, "mma": 12, "nibble_pairs": 2.5}
 _RELATIVE_RATES |= {"f32_differences": 0.7, "f64_differences": 0.35}
 
 # By family: the feature and the instruction for 8-bit sums, and for the top-k scan. The scan chooses its own
@@ -112,9 +115,13 @@ _BYTE_INSTRUCTIONS: dict[str, list[tuple[str, str, str | None]]] = {
     "cuda": [("cuda", "mma", "mma")],
 }
 _INSTRUCTIONS_BY_SUMS = {"float32": "f32", "float64": "f64", "int128": "checked"}
+_GROUP_INSTRUCTIONS = {"s16_pairs": "nibble_pairs"}  # where they differ from those for 8-bit sums
 
 
 def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
+    if scheme.kind == "groups":
+        rows = _BYTE_INSTRUCTIONS[target.family] if target.group_rows else []
+        return [Kernel(target, scheme, name, _GROUP_INSTRUCTIONS.get(own, own)) for name, own, _ in rows]
     if scheme.name == "bf16":
         return [Kernel(target, scheme, "avx512_bf16", "bf16_pairs")] if target.family == "avx512" else []
     if target.device is GPU and (scheme.sparse_sides or scheme.sums == "int128"):

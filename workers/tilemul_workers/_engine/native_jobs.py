@@ -35,7 +35,8 @@ class RowsJob(NativeJob):
         if strides[-1] != rows.itemsize or not rows.flags.aligned:
             # Threads can transpose their own blocks as they copy them, unless they must convert or pad too.
             scheme = self._kernel.scheme
-            if strides[-1] and rows.dtype == scheme.narrow and PANELS[scheme.wide].step_depth == 1:
+            is_plain = PANELS[scheme.wide].step_depth == 1 and not job.grouping.bits
+            if strides[-1] and rows.dtype == scheme.narrow and is_plain:
                 job.depth_stride = strides[-1]
             else:
                 rows = rows.copy() if rows.ndim > 2 else copy_rows(rows, np.empty(rows.shape, rows.dtype))
@@ -47,14 +48,17 @@ class RowsJob(NativeJob):
 
 
 class DenseJob(RowsJob):
-    """Dense rows against packed panels, an unpacked side, or the originals that a search keeps."""
+    """Dense rows against panels, quantized weights, an unpacked side, or a search's originals."""
 
     def _set_up(self, tile: Tile) -> None:
         blocks, self.struct.most_threads = dense_blocks(self._kernel, tile, self._pool.threads)
         self._set_blocks(blocks)
         if self._shards and "rows" in tile.wide[0].parts:
             self.struct.row_major_lines = row_major_lines(self._kernel, tile.depth)
-        self._signed = self._kernel.instruction == "s8_quads"  # it moves the rows by 128, as a zero point
+        if grouping := tile.wide[0].grouping:
+            self.struct.grouping = grouping.native()
+        # That instruction moves the rows by 128, as a zero point.
+        self._signed = self._kernel.instruction == "s8_quads" and not grouping
 
     def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
         rows, epilogue, wide = self._set_rows(tile.narrow_lines(buffers[0])), tile.epilogue, None

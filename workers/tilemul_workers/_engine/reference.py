@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul._contract.quantized import Quantized, grouped, sum_rounded_once
 from tilemul_workers._engine.forms import CsrRows, unpack_shard
+from tilemul_workers._engine.groups import BYTE_GROUP
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
@@ -33,10 +35,39 @@ def _sparse_sums(narrow: CsrRows, wide: Array) -> Array:
     return sums
 
 
+def _quantized_rows(rows: Array, size: int) -> tuple[Array, Array]:
+    """Each group's integers, as (rows, groups, values), and its scale."""
+    values = grouped(rows, size)
+    scales = np.abs(values).max(axis=2, keepdims=True) / np.float32(127)
+    scales[np.isinf(scales)] = np.nan
+    return np.where(scales > 0, np.rint(values / scales).clip(-127, 127), 0), scales
+
+
+def _group_sums(rows: Array, weights: Quantized) -> Array:
+    """The sums of quantized activations. Each group's is exact, and is added by a fused multiply-add."""
+    size = min(weights.group_size or BYTE_GROUP, BYTE_GROUP)
+    integers, scales = _quantized_rows(rows, size)
+    values, totals = grouped(weights.values, size), np.zeros((len(rows), len(weights)), np.float32)
+    for number in range(integers.shape[1]):
+        own, group = integers[:, number], number * size // (weights.group_size or weights.inputs)
+        zero = 0 if weights.zero_points is None else weights.zero_points[:, [group]]
+        terms = [(own @ (values[:, number] - zero).T, weights.scales)]
+        if weights.offsets is not None:
+            terms.append((own.sum(axis=1, keepdims=True), weights.offsets))
+        for exact, factors in terms:
+            scale = scales[:, number] * factors[:, group]
+            totals = sum_rounded_once(exact.astype(np.float64) * scale, totals)
+    return totals
+
+
 def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     """Narrow lines by wide lines. A stack has a first axis for its items."""
     dtype, epilogue = _COMPUTES_IN[SCHEMES[tile.scheme].sums], tile.epilogue
-    lines = np.concatenate([unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)])
+    shards = [unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)]
+    if SCHEMES[tile.scheme].kind == "groups":
+        sums = [_group_sums(tile.narrow_lines(buffers[0]), weights) for weights in shards]
+        return np.concatenate(sums, axis=1)[:, tile.columns.start : tile.columns.stop]
+    lines = np.concatenate([np.asarray(shard) for shard in shards])
     column_zero = None if epilogue.column_zero is None else epilogue.column_zero.T
     wide = _without(lines[..., tile.columns.start : tile.columns.stop, :], column_zero, dtype)
     narrow = tile.narrow_lines(buffers[0])

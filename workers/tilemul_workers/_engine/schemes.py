@@ -34,6 +34,9 @@ PANELS = {
     "int8": Panel(1, 16, 4, 4 * RUN_DEPTH),
 }
 
+GROUP_LINES = 32
+"""The width of a panel of quantized weights."""
+
 SPARSE_PANEL_LINES = (1, 8, 16, 32, 64)
 """The widths in which a sparse matrix's dense partner may be packed."""
 
@@ -43,7 +46,7 @@ class Scheme:
     """One way to do the arithmetic: the types of the two sides as a kernel reads them, and of the sums."""
 
     name: str
-    kind: Literal["dense", "scan", "bands", "sparse", "postings", "pruned"]
+    kind: Literal["dense", "groups", "scan", "bands", "sparse", "postings", "pruned"]
     narrow: str
     wide: str
     sums: str
@@ -52,6 +55,11 @@ class Scheme:
     @property
     def sparse_sides(self) -> int:
         return {"bands": 1, "sparse": 1, "postings": 2, "pruned": 2}.get(self.kind, 0)
+
+    @property
+    def reads_groups(self) -> bool:
+        """Whether quantized weights may stay quantized in its wide side."""
+        return self.kind == "groups" or (self.kind, self.wide) == ("dense", "float32")
 
     @property
     def forms(self) -> tuple[str, str]:
@@ -67,6 +75,7 @@ class Scheme:
 
 _FORMS = {
     "dense": ("rows", "panels"),
+    "groups": ("rows", "groups"),
     "scan": ("rows", "scan"),
     "bands": ("rows", "bands"),
     "sparse": ("csr", "columns"),
@@ -81,6 +90,7 @@ SCHEMES = {
         Scheme("scan", "scan", "uint8", "int8", "int32"),
         Scheme("distance_scan", "scan", "uint8", "int8", "int32", differences=True),
         Scheme("u8_s8", "dense", "uint8", "int8", "int32"),
+        Scheme("s8_groups", "groups", "int8", "int8", "float32"),
         Scheme("bf16", "dense", "bfloat16", "bfloat16", "float32"),
         Scheme("f32_s8", "dense", "float32", "int8", "float32"),
         Scheme("f32_bf16", "dense", "float32", "bfloat16", "float32"),

@@ -15,7 +15,8 @@ import numpy as np
 from tilemul._contract.content_id import content_id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.options import CachePolicy
-from tilemul_workers._engine.forms import CsrRows, ShardLayout
+from tilemul_workers._engine.forms import Lines, ShardLayout
+from tilemul_workers._engine.groups import Grouping
 from tilemul_workers._operands.operand import Operand, Segments
 
 _Matrix = TypeVar("_Matrix", bound=Any)
@@ -29,6 +30,7 @@ class Conversion(NamedTuple):
     dtype: str
     moved: int = 0  # added to every value: 128 turns int8 into uint8, and -128 turns it back
     subtracts_zero_point: bool = False  # if not, the epilogue takes it out
+    keeps_groups: bool = False  # quantized weights stay so
 
     def apply(self, values: Array, zero_point: Array | None = None) -> Array:
         """`zero_point` has one value, or one for each of these lines."""
@@ -85,6 +87,15 @@ class Side(ABC, Generic[_Matrix]):
         return self.depth
 
     @property
+    def has_groups(self) -> bool:
+        """Whether it is quantized in groups that run along its depth."""
+        return False
+
+    @property
+    def grouping(self) -> Grouping | None:
+        return Grouping.of(self.matrix) if self.has_groups else None
+
+    @property
     def segments(self) -> "list[Side[Any]]":
         """Its runs of lines that are cached apart. A plain matrix has one, and picked lines make one."""
         return [self]
@@ -106,10 +117,10 @@ class Side(ABC, Generic[_Matrix]):
     # Reading it.
 
     @abstractmethod
-    def read(self, conversion: Conversion, lines: slice, depth: slice) -> Array | CsrRows:
+    def read(self, conversion: Conversion, lines: slice, depth: slice) -> Lines:
         """A part of a side of one segment, ready to be packed."""
 
-    def read_all(self, conversion: Conversion) -> Array | CsrRows:
+    def read_all(self, conversion: Conversion) -> Lines:
         """All of it, as a kernel reads it unpacked."""
         return self.read(conversion, slice(0, self.lines), slice(None))
 

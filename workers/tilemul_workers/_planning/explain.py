@@ -15,9 +15,11 @@ _LISTED_TILES = 1024
 def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     anywhere = {key._replace(node_id="") for key in ready}
     prefix = max(layout.prefix for layouts in side.sharding.layouts for layout in layouts) if side.axes else 0
+    grouping = side.side.grouping if side.conversion.keeps_groups else None
+    layout = f"{grouping.bits}-bit groups" if grouping else f"{side.conversion.dtype} {side.form}"
     return reports.SidePlan(
         id=side.ids[0] if len(side.ids) == 1 else None,
-        layout=f"{side.conversion.dtype} {side.form}" + f" with PCA prefixes of {prefix}" * bool(prefix),
+        layout=layout + f" with PCA prefixes of {prefix}" * bool(prefix),
         cached=side.cached,
         reason=side.reason,
         shards=len(side.sharding.sizes),

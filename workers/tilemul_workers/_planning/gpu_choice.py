@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tilemul_workers._engine.dispatch import kernel_for
 from tilemul_workers._engine.gpu_shapes import MOST_KEPT
+from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._ops.top_k import TopK
 from tilemul_workers._planning.cost import PACK_BYTES_PER_SECOND, cost_of
 from tilemul_workers._planning.node import Node
@@ -32,6 +33,7 @@ def gpu_refusal(product: Product) -> str | None:
     reasons = {
         f"kernel={family!r} was asked for": family not in (None, "cuda"),
         "a GPU takes no sparse operand": product.a.is_sparse or product.b.is_sparse,
+        "a GPU takes no quantized operand": QuantizedSide in (type(product.a), type(product.b)),
         "a GPU takes no stack of small matrices": product.items > 1,
         f"a GPU keeps at most {MOST_KEPT:,} scores of a row": isinstance(kind, TopK) and kind.k > MOST_KEPT,
         f"a GPU takes at most {_MOST_LINES:,} rows and columns": max(product.a.lines, product.b.lines)

@@ -10,6 +10,7 @@ from tilemul_workers._engine.bands import MOST_VECTORS
 from tilemul_workers._engine.dispatch import Needs, choose, kernel_for, why_none
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import GROUP_DEPTH
+from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._operands.side import Conversion, Side
 from tilemul_workers._planning.cache_policy import decide
 from tilemul_workers._planning.facts import Integers, facts_of
@@ -44,6 +45,8 @@ def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
         return facts_of(product).a_is_listed
     if a.is_sparse or b.is_sparse:
         return a.is_sparse if in_bands else b.is_sparse
+    if a.has_groups or b.has_groups:  # only the wide side stays quantized
+        return not b.has_groups
     if not (a.is_reused or b.is_reused):  # a vector would leave most of a panel empty
         is_plain = not (product.batch or product.output_kind.selects)
         return is_plain and b.lines <= _MOST_NARROW_VECTORS and a.lines > 16 * _MOST_NARROW_VECTORS
@@ -71,6 +74,7 @@ def _scan_refusal(product: Product, wide: Side[Any], has_room: bool) -> str | No
     is_cached = wide.is_reused and wide.policy in ("auto", "always")
     reasons = {
         "the searched matrix is not float": not is_float(wide.matrix.dtype),
+        "the searched matrix is quantized": isinstance(wide, QuantizedSide),
         "the searched matrix is not always cached, so its 8-bit copy would not pay": (
             wide is not product.b
             or (product.a.lines < _MIN_UNCACHED_SCAN_ROWS and not is_cached)
@@ -100,6 +104,8 @@ def _types_as_read(kernel: Kernel, needs: Needs) -> tuple[str, str]:
     scheme = kernel.scheme
     if scheme.kind == "scan":  # it keeps the originals, and makes its own 8-bit copies
         return needs.sums, needs.wide
+    if scheme.kind == "groups":  # it quantizes the rows as it goes
+        return needs.narrow if is_float(DTYPES[needs.narrow]) else "float32", needs.wide
     widens_natively = scheme.kind == "dense" and is_float(DTYPES[needs.narrow])
     return needs.narrow if widens_natively else scheme.narrow, scheme.wide
 
@@ -123,19 +129,25 @@ def choose_kernel(
         product.options.kernel,
         product.epilogue.takes_root,
         bands_refusal=bands_refusal,
+        quantizes_rows=product.options.quantize_activations,
     )
     kernel = choose(needs, features)
     if kernel is None:
         raise InvalidRequestError(f"kernel={needs.family!r} cannot serve: {why_none(needs, features)}")
     scheme, (narrow_type, wide_type) = kernel.scheme, _types_as_read(kernel, needs)
     narrow_values, wide_values = (facts.b, facts.a) if transposed else (facts.a, facts.b)
+    grouping = wide.grouping if scheme.reads_groups else None
     reading = Reading(
         transposed,
         _conversion(narrow_type, narrow_values, as_bytes=scheme.name == "u8_s8"),
-        _conversion(wide_type, wide_values, as_bytes=wide_type == "int8"),
+        _conversion(wide_type, wide_values, as_bytes=wide_type == "int8")._replace(
+            keeps_groups=bool(grouping)
+        ),
         facts.fits_int32,
     )
     narrow_form, wide_form = kernel.forms
+    if grouping:
+        wide_form = "groups"
     if wide_form == "ranked" and product.options.metric == "cosine":
         wide_form = "unit_ranked"
     # A sparse sum is one chain, and a part of a huge sum may overflow int64 where the whole does not.
@@ -150,7 +162,8 @@ def choose_kernel(
             sharding = sparse_sharding(form, dtype, starts, side.depth, shard_bytes, narrow.lines)
         else:
             lines = tuple(segment.lines for segment in segments)
-            sharding = dense_sharding(form, dtype, lines, side.depth, group_depth, shard_bytes)
+            kept = grouping if side is wide else None
+            sharding = dense_sharding(form, dtype, lines, side.depth, group_depth, shard_bytes, kept)
         ids = tuple(each.cache_id() if cached else each.operand.stored_id for each in segments)
         centre = side.centre() if form.endswith("centred") else None
         return PackedSide(side, ids, form, conversion, sharding, cached, reason, centre)

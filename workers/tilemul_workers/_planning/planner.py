@@ -11,6 +11,7 @@ from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._cache.sharding import in_one_piece
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._planning.cached_forms import as_cached
 from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
 from tilemul_workers._planning.gpu_choice import gpu_refusal, why_slower, with_kernel
@@ -160,9 +161,13 @@ def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
 def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
     """How much of a side would have to be packed, or copied, for this node."""
     if not side.cached:
-        own, (dtype, moved, _) = side.side, side.conversion
+        own, (dtype, moved, *_) = side.side, side.conversion
         is_copied = (
-            own.picked is not None or own.matrix.dtype != dtype or moved or side.subtracted is not None
+            own.picked is not None
+            or own.matrix.dtype != dtype
+            or moved
+            or side.subtracted is not None
+            or isinstance(own, QuantizedSide)
         )
         return side.sharding.nbytes if is_copied or not FORMS[side.form].optional else 0
     sizes = side.sharding.sizes.items()

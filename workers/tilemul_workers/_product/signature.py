@@ -10,14 +10,21 @@ from tilemul._contract.dtypes import BFLOAT16, DTYPES, DType, is_float, supporte
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.names import check_name
 from tilemul._contract.options import Options, parse_options
+from tilemul._contract.quantized import Quantized
 from tilemul_workers._operands.dense import DenseSide, SegmentedSide
 from tilemul_workers._operands.operand import Segments
+from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._operands.side import Side
 from tilemul_workers._operands.sparse import SparseSide
 
 Sums = Literal["float32", "float64", "integer"]
 
-SIDE_KINDS: dict[type, type[Side[Any]]] = {np.ndarray: DenseSide, Csr: SparseSide, Segments: SegmentedSide}
+SIDE_KINDS: dict[type, type[Side[Any]]] = {
+    np.ndarray: DenseSide,
+    Csr: SparseSide,
+    Segments: SegmentedSide,
+    Quantized: QuantizedSide,
+}
 
 
 def product_types(a: DType, b: DType) -> tuple[Sums, DType]:
@@ -67,6 +74,8 @@ class Signature:
         self._check()
 
     def _types(self) -> tuple[Sums, DType]:
+        if self.options.quantize_activations:
+            return "float32", DTYPES["float32"]
         sums, dtype = product_types(self.a.dtype, self.b.dtype)
         if self.options.metric == "dot" or sums != "integer":
             return sums, dtype
@@ -75,7 +84,14 @@ class Signature:
 
     def _check(self) -> None:
         options, is_plain = self.options, not self.selects
+        kinds = self.a.kind, self.b.kind
         faults = {
+            "quantize_activations needs quantized weights and a dense operand; see tilemul.quantize": (
+                options.quantize_activations and (QuantizedSide not in kinds or self.sparse_sides)
+            ),
+            "quantize_activations gives dot products and cosines, and no Euclidean distances": (
+                options.quantize_activations and options.metric == "euclidean"
+            ),
             f"metric={options.metric!r} gives floats, and out_dtype is {self.dtype}": (
                 options.metric != "dot" and not self.gives_floats
             ),

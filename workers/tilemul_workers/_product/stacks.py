@@ -30,7 +30,7 @@ def items_in_a_step(product: Product) -> int:
         return items or 1
     b_bytes = b.lines * b.depth * b.matrix.dtype.itemsize
     if (
-        product.signature.sparse_sides
+        not (isinstance(a, DenseSide) and isinstance(b, DenseSide))
         or a.depth > GROUP_DEPTH
         or (b.is_reused and b_bytes > _CACHED_ITEM_BYTES)
     ):
@@ -59,7 +59,7 @@ def step(product: Product, items: range) -> Product:
 
 
 def _is_more_rows(product: Product) -> bool:
-    return math.prod(product.b.batch) == 1 and not product.a.is_sparse
+    return math.prod(product.b.batch) == 1 and isinstance(product.a, DenseSide)
 
 
 def _lines(side: Side[Any]) -> Array:

@@ -6,6 +6,8 @@ cached shard costs one copy into the object store. Others stream through a small
 
 import time
 
+import numpy as np
+
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardCache, ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
@@ -108,7 +110,7 @@ class ShardLoader:
         shards = [self.shard(wide, tile.group, index, node_id) for index in tile.wide]
         if FORMS[narrow.form].optional and self._stays_loose(narrow):
             rows = narrow.read(tile.group, tile.narrow, slice(tile.rows.start, tile.rows.stop))
-            assert not isinstance(rows, tuple)
+            assert isinstance(rows, np.ndarray)
             return None, [rows, *shards]
         layout = narrow.sharding.layouts[tile.group][tile.narrow]
         return layout, [self.shard(narrow, tile.group, tile.narrow, node_id), *shards]

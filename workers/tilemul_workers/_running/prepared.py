@@ -8,6 +8,8 @@ import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilemul_workers._cache.directory import Entry, ShardCache
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import ForEach, Framed, ShardLayout, pack_loose
@@ -115,7 +117,7 @@ class Prepared:
         layout, lines = wide.layout_like(self._wide_layouts[0]), wide.read_all(self._reading.wide)
         if self._is_unpacked:
             return (layout,), [lines]
-        framed = lines if self._centre is None or isinstance(lines, tuple) else Framed(lines, self._centre)
+        framed = lines if self._centre is None else Framed(np.asarray(lines), self._centre)
         return (layout,), [pack_loose(layout, framed, self._on_all_cores)]
 
 

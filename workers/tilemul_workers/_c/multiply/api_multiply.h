@@ -43,8 +43,18 @@ typedef struct {
     const char *rows, *copies, *prefix_panels;
     const int32_t *prefix_sums;
     const float *prefix_bounds;
+    const char *scales;
+    const int16_t *zero_points;
+    const float *offsets;
     int64_t lines, padded_lines;
 } tm_shard;
+
+/* How a wide side is quantized. For one that is not, `bits` is 0. */
+typedef struct {
+    int32_t bits, shift; /* an index of depth, shifted by so much, is the number of its group */
+    int32_t zero;        /* the code of a value of 0 */
+    int32_t has_half_scales;
+} tm_grouping;
 
 /* A wide side that is read where it lies. Strides are in bytes. See dense.c. */
 typedef struct {
@@ -132,6 +142,7 @@ typedef struct {
     int64_t sparse_run_depth; /* how much of the dense side to keep in cache at a time; 0: prefetch instead */
 
     const tm_shard *shards;
+    tm_grouping grouping;
     tm_unpacked unpacked; /* in place of shards */
     int64_t panel_lines;
     int64_t row_major_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */

@@ -7,7 +7,7 @@
        panels   0 1 2 | 3 4 5 | 6        strips   {0, 3}  {1, 4}  {2, 5}  {6}
 
    A wide side that is not cached arrives unpacked. Each block then packs its own lines into the private cache, a
-   slab of depth at a time. */
+   slab of depth at a time. Quantized weights are written out there in the same way. */
 #include "lookahead.h"
 #include "row_major.h"
 
@@ -33,7 +33,7 @@ static panels panels_at(const tm_thread *thread, const tm_block *block, int64_t 
     int64_t slab = depth - depth % kernel->slab_depth;
     int64_t slab_depth = tm_round_up(tm_min(kernel->slab_depth, job->depth - slab), kernel->step_depth);
     const char *first = thread->panels;
-    if (!job->unpacked.values) {
+    if (!job->unpacked.values && !job->grouping.bits) {
         const tm_shard *shard = &job->shards[block->shard];
         first = shard->panels + (slab * shard->padded_lines + block->line * slab_depth) * kernel->element_bytes;
     }
@@ -226,11 +226,13 @@ static run run_at(const tm_job *job, const tm_kernel *kernel, int64_t depth) {
 void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_kernel *bytes = job->kernel->unwidened;
-    if (!job->depth) memset(thread->sums, 0, block->rows * thread->sums_stride);
+    for (int64_t row = 0; row < block->rows && !job->depth; row++)
+        memset(thread->sums + row * thread->sums_stride, 0, block->columns * tm_type_bytes(job->kernel->sums_type));
     if (job->unpacked.values && job->epilogue.row_zero) memset(thread->line_sums, 0, tm_round_up(block->columns, 16) * sizeof(int32_t));
     run run;
     for (int64_t depth = 0; depth < job->depth; depth += run.count) {
         if (job->unpacked.values && depth % job->kernel->slab_depth == 0) pack_slab(thread, block, depth);
+        if (job->grouping.bits) tm_dequantize(thread, block, depth, tm_min(TM_RUN, job->depth - depth));
         if (bytes && depth % bytes->run_depth == 0 && add_run_of_bytes(thread, block, run = run_at(job, bytes, depth)))
             continue;
         run = run_at(job, job->kernel, depth);

@@ -126,6 +126,7 @@ typedef struct {
 } tm_loops;
 
 typedef struct tm_matcher tm_matcher;
+typedef struct tm_group_tiles tm_group_tiles;
 
 struct tm_kernel {
     const char *name;
@@ -143,6 +144,7 @@ struct tm_kernel {
     const tm_tiles *direct;
     void (*widen)(char *to, const char *panel, int64_t steps, const char *zero);
     const tm_kernel *unwidened; /* a faster one for runs of bytes with little excess */
+    const tm_group_tiles *groups; /* for a quantized wide side; see groups.h */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
     void (*band)(int64_t lanes, const void *band, const void *vectors, void *sums); /* see bands.h */
@@ -158,6 +160,7 @@ typedef struct {
     tm_excess *excess;
     int64_t *cursors;
     char *panels;         /* for lines that are packed as they are read */
+    char *chunk;          /* the rows, as the tiles for quantized weights read them */
     int32_t *line_sums;   /* of those lines, for zero points */
     const char *upcoming; /* as many bytes as those panels have, to prefetch in their place */
 } tm_thread;
@@ -187,6 +190,10 @@ void tm_clear_zeros(const tm_thread *thread);
 int tm_is_ruled_out(const tm_job *job, const tm_block *block);
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
+void tm_lay_out_groups(tm_thread *thread, int64_t rows, uintptr_t *next);
+void tm_group_sums(const tm_thread *thread, const tm_block *block);
+/* Writes a run of the block's quantized lines into the thread's panels, as float32. */
+void tm_dequantize(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count);
 void tm_row_major_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
 int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);

@@ -41,6 +41,7 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
         int64_t packed = job->unpacked.values && !job->row_major_lines ? columns * tm_min(depth, kernel->slab_depth) : job->row_major_lines * depth;
         thread.panels = tm_take(next, packed * kernel->element_bytes);
         thread.line_sums = tm_take(next, job->unpacked.values ? columns * sizeof(int32_t) : 0);
+        if (job->grouping.bits) tm_lay_out_groups(&thread, rows, next);
     }
     thread.sums = tm_take(next, rows * thread.sums_stride);
     thread.spare = tm_take(next, 2 * columns * sizeof(int64_t));
@@ -94,6 +95,7 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
         job->kernel->wide_type == type && !job->epilogue.takes_root)
         job->kernel->loops->sum_across(job, job->narrow + block->row * job->narrow_stride, wide->values + block->line * wide->line_stride,
                                        block->columns, thread->sums, thread->spare);
+    else if (job->grouping.bits) tm_group_sums(thread, block);
     else (job->indptr ? tm_sparse_sums : job->row_major_lines ? tm_row_major_sums : tm_dense_sums)(thread, block);
     return tm_deliver(thread, block);
 }

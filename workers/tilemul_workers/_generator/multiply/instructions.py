@@ -107,6 +107,12 @@ _FLOAT16_BY_LANE = (
 _BYTE_AS_FLOAT = "(f32v)((({words} >> {shift}) & 255) ^ 0x4b000080) - ({zero} + (0x1p23f + 128))"
 
 
+def float16_load(family: str, vector: str, at: str) -> str:
+    """As many float16 values as this type of vector has lanes, as float32."""
+    load = _FLOAT16_LOADS.get((family, vector), _FLOAT16_BY_LANE)
+    return load.format(at=at, size="h" if vector == "f64v" else "v")
+
+
 def widenings(kernel: Kernel, at: str, zero: str) -> list[str]:
     """The vectors of units that one packed step at this address gives, in order of depth."""
     instruction, wide = INSTRUCTIONS[kernel.instruction], kernel.scheme.wide
@@ -126,8 +132,7 @@ def widenings(kernel: Kernel, at: str, zero: str) -> list[str]:
     if wide == "bfloat16":
         values = [f"(f32{size})({words} << 16)", f"(f32{size})({words} & 0xffff0000)"]
     elif wide == "float16":
-        load = _FLOAT16_LOADS.get((kernel.target.family, instruction.vector), _FLOAT16_BY_LANE)
-        values = [load.format(at=at, size=size)]
+        values = [float16_load(kernel.target.family, instruction.vector, at)]
     else:
         values = [f"(f32h){words}"]
     return [f"__builtin_convertvector({value}, {instruction.vector})" for value in values]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilemul_workers._engine.kernel_table import KERNELS, Kernel
 from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH, SPARSE_PANEL_LINES
-from tilemul_workers._generator.multiply import dense
+from tilemul_workers._generator.multiply import dense, groups
 from tilemul_workers._generator.multiply.instructions import INSTRUCTIONS
 from tilemul_workers._generator.multiply.postings import METHODS, postings_function
 from tilemul_workers._generator.multiply.sparse import sparse_function
@@ -25,6 +25,7 @@ typedef VECTOR(uint16_t, {size}) u16v;
 typedef VECTOR(float, {size} / 2) f32h;
 typedef VECTOR(int32_t, {size} / 2) i32h;
 typedef VECTOR(uint32_t, {size} / 2) u32h;
+typedef VECTOR(int16_t, {size} / 2) i16h;
 
 extern const tm_loops tm_{family}_loops;
 """
@@ -52,6 +53,10 @@ def _fields(kernel: Kernel) -> dict[str, object]:
         "sums_type": f"TM_{scheme.sums.upper()}",
         "element_bytes": panel.element_bytes,
     }
+    if table := groups.table_name(kernel):
+        fields["groups"] = f"&{table}"
+    if scheme.kind == "groups":
+        return fields | {"prepare": "prepare_floats", "step_depth": 1}
     if scheme.kind in METHODS:
         _, field = METHODS[scheme.kind]
         return fields | {field: f"{kernel.name}_{field}"}
@@ -82,6 +87,12 @@ def file_header(kernel: Kernel) -> str:
     return _HEADER.format(family=family, family_upper=family.upper(), size=kernel.target.vector_bytes)
 
 
+def _definition(kernel: Kernel) -> str:
+    fields = "".join(f"    .{name} = {value},\n" for name, value in _fields(kernel).items())
+    declaration = f"extern const tm_group_tiles {table};" if (table := groups.table_name(kernel)) else ""
+    return f"{declaration}\nconst tm_kernel tm_{kernel.name} = {{\n{fields}}};\n"
+
+
 def _file(kernels: list[Kernel]) -> str:
     """The kernels of one feature and instruction."""
     first = kernels[0]
@@ -98,8 +109,7 @@ def _file(kernels: list[Kernel]) -> str:
             parts.append(dense.widening_code(kernel))
         if quicker := _unwidened(kernel):
             parts.append(f"\nextern const tm_kernel tm_{quicker.name};\n")
-        fields = "".join(f"    .{name} = {value},\n" for name, value in _fields(kernel).items())
-        parts.append(f"\nconst tm_kernel tm_{kernel.name} = {{\n{fields}}};\n")
+        parts.append(_definition(kernel))
     return "".join(parts)
 
 
@@ -117,12 +127,17 @@ def kernel_sources(architecture: str, left_out: Collection[str]) -> dict[str, st
     kernels = [kernel for kernel in compiled_kernels(architecture) if kernel.feature not in left_out]
     by_file = defaultdict(list)
     for kernel in [*kernels, *filter(None, map(_unwidened, kernels))]:
-        by_file[f"{kernel.feature}_{kernel.instruction}.c"].append(kernel)
+        if kernel.scheme.kind != "groups":
+            by_file[f"{kernel.feature}_{kernel.instruction}.c"].append(kernel)
     sources = {
         f"{family}_loops.c": _LOOPS.format(family=family, family_upper=family.upper())
         for family in dict.fromkeys(kernel.target.family for kernel in kernels)
     }
     sources |= {name: _file(members) for name, members in by_file.items()}
+    for table, kernel in {groups.table_name(kernel): kernel for kernel in kernels}.items():
+        if table:
+            own = _definition(kernel) if kernel.scheme.kind == "groups" else ""
+            sources[f"{table}.c"] = file_header(kernel) + groups.tiles(kernel) + own
     declarations = "".join(f"extern const tm_kernel tm_{kernel.name};\n" for kernel in kernels)
     entries = "".join(f"    &tm_{kernel.name},\n" for kernel in kernels)
     table = f"const tm_kernel *const tm_kernels[] = {{\n{entries}    NULL,\n}};\n"
