@@ -4,6 +4,7 @@ store = tilemul.langchain.TilemulVectorStore(tm.collection("docs"), embedding)
 store.similarity_search("a question", k=4, filter={"year": {"$gte": 2020}})
 """
 
+import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -20,7 +21,7 @@ except ImportError as error:
         "tilemul.langchain needs langchain-core, which the extra `langchain` installs", name=error.name
     ) from error
 
-from tilemul._contract.collections import Id, check_lengths, listed
+from tilemul._contract.collections import Id, check_lengths, checked_ids, listed
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._sdk.collection import Collection
 from tilemul._sdk.operands import Where
@@ -28,6 +29,14 @@ from tilemul._sdk.operands import Where
 __all__ = ["TilemulVectorStore"]
 
 _TEXT_KEY = "page_content"
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,19}")
+_BEND = 0.01  # so far from -1 and 1, a dot product's relevance leaves the straight line
+
+
+class _IntegerId(str):
+    """An integer id as the text that LangChain wants. It is never taken for a row whose id is that text."""
+
+    __slots__ = ()
 
 
 class TilemulVectorStore(VectorStore):
@@ -72,10 +81,14 @@ class TilemulVectorStore(VectorStore):
         ids: Sequence[str | None] | None = None,
         **kwargs: Any,
     ) -> list[str]:
-        """Add texts, or replace those with these ids. A text without an id gets a random one."""
+        """Add texts, or replace those with these ids. A text without an id gets a random one.
+
+        Of two texts with one id, the later is kept.
+        """
         texts = listed(texts, "texts")
-        given = [None] * len(texts) if ids is None else listed(ids, "ids")
-        row_ids = [str(uuid.uuid4()) if id is None else id for id in given]
+        given = listed(() if ids is None else ids, "ids") or [None] * len(texts)
+        given = [uuid.uuid4() if id is None else id for id in given]
+        row_ids = self._row_ids(given)
         metadatas = metadatas or [{}] * len(texts)
         check_lengths(len(row_ids), texts=len(texts), metadata=len(metadatas))
         rows = [
@@ -87,17 +100,19 @@ class TilemulVectorStore(VectorStore):
                     f"metadata, row {row}: the field {self._text_key!r} is where the text goes; "
                     "rename it, or choose another text_key"
                 )
-        if texts:
-            self.collection.upsert(row_ids, self._embedding.embed_documents(texts), rows)
-        return row_ids
+        if kept := {id: row for row, id in enumerate(row_ids)}:
+            vectors = self._embedding.embed_documents([texts[row] for row in kept.values()])
+            self.collection.upsert(list(kept), vectors, [rows[row] for row in kept.values()])
+        return [str(id) if isinstance(id, uuid.UUID) else id for id in given]
 
     def delete(self, ids: list[str] | None = None, *, filter: Where = None, **kwargs: Any) -> bool:
         """Delete by ids, by a filter, or by both. With neither it is an error."""
-        self.collection.delete(ids, where=_where(filter, **kwargs))
+        _refuse(kwargs)
+        self.collection.delete(None if ids is None else self._row_ids(ids), where=filter)
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
-        rows = self.collection.get(ids)
+        rows = self.collection.get(self._row_ids(ids))
         return list(map(self._document, rows.ids, rows.metadata))
 
     def similarity_search(self, query: str, k: int = 4, **kwargs: Any) -> list[Document]:
@@ -116,11 +131,12 @@ class TilemulVectorStore(VectorStore):
         return self.similarity_search_with_score_by_vector(self._embedding.embed_query(query), k, **kwargs)
 
     def similarity_search_with_score_by_vector(
-        self, embedding: list[float], k: int = 4, *, threshold: float | None = None, **kwargs: Any
+        self, embedding: list[float], k: int = 4, **kwargs: Any
     ) -> list[tuple[Document, float]]:
         """The best documents and their scores: a similarity, or for `euclidean` a distance."""
-        hits = self.collection.search(embedding, k, where=_where(**kwargs), threshold=threshold)
-        return list(zip(map(self._document, hits.ids, hits.metadata), hits.scores.tolist(), strict=True))
+        return [
+            (self._document(id, fields), score) for id, fields, score in self._search(embedding, k, **kwargs)
+        ]
 
     def max_marginal_relevance_search(
         self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
@@ -131,28 +147,76 @@ class TilemulVectorStore(VectorStore):
     def max_marginal_relevance_search_by_vector(
         self, embedding: list[float], k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
     ) -> list[Document]:
-        hits = self.collection.search(embedding, max(k, fetch_k), where=_where(**kwargs))
-        found = dict(zip(hits.ids, hits.metadata, strict=True))  # as they were when they matched
-        rows = self.collection.get(hits.ids)
+        hits = self._search(embedding, k and max(k, fetch_k), **kwargs)
+        found = {id: fields for id, fields, _ in hits}  # as they were when they matched
+        rows = self.collection.get(list(found))
         chosen = maximal_marginal_relevance(np.array(embedding), rows.vectors.tolist(), lambda_mult, k)
         return [self._document(rows.ids[at], found[rows.ids[at]]) for at in chosen]
 
+    def _search(
+        self,
+        embedding: list[float],
+        k: int,
+        *,
+        filter: Where = None,
+        threshold: float | None = None,
+        score_threshold: float | None = None,
+        fetch_k: object = None,
+        lambda_mult: object = None,
+        **unknown: Any,
+    ) -> list[tuple[Id, dict[str, Any], float]]:
+        """Finds ids, metadata and scores. `fetch_k` and `lambda_mult` change nothing in an exact search."""
+        _refuse(unknown)
+        if k == 0:
+            return []
+        hits = self.collection.search(embedding, k, where=filter, threshold=threshold)
+        found = zip(hits.ids, hits.metadata, hits.scores.tolist(), strict=True)
+        relevance = self._select_relevance_score_fn()
+        return [hit for hit in found if score_threshold is None or relevance(hit[2]) >= score_threshold]
+
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        """Maps a score to a relevance from 0 to 1. A dot product is taken to be of unit vectors."""
-        if self.collection.metric == "euclidean":
-            return lambda distance: 1 / (1 + distance)
-        return lambda score: min(max((1 + score) / 2, 0), 1)
+        return _RELEVANCES[self.collection.metric]
+
+    def _row_ids(self, ids: Iterable[Any]) -> list[Id]:
+        """The rows that these ids name. Digits name the row with that integer id, unless one has the text."""
+        row_ids = checked_ids([int(id) if isinstance(id, _IntegerId) else id for id in listed(ids, "ids")])
+        digits = {id: int(id) for id in row_ids if isinstance(id, str) and _INTEGER.fullmatch(id)}
+        numbers = [number for number in digits.values() if -(2**63) <= number < 2**64]
+        if not numbers or not (stored := self.collection.get(numbers).ids):
+            return row_ids
+        integers: dict[Id, Id] = {str(number): number for number in stored}
+        for text in self.collection.get(list(integers)).ids:
+            del integers[text]
+        return [integers.get(id, id) for id in row_ids]
 
     def _document(self, id: Id, fields: dict[str, Any]) -> Document:
-        metadata = {name: value for name, value in fields.items() if name != self._text_key}
-        return Document(str(fields.get(self._text_key, "")), id=str(id), metadata=metadata)
+        metadata = dict(fields)
+        if (text := metadata.pop(self._text_key, None)) is None:
+            raise InvalidRequestError(
+                f"the row {id!r} has no text in the field {self._text_key!r}; "
+                f"give text_key= the field that has it, among {str(list(fields))[:200]}"
+            )
+        document = Document(str(text), metadata=metadata)
+        document.id = id if isinstance(id, str) else _IntegerId(id)
+        return document
 
 
-def _where(filter: Where = None, score_threshold: object = None, **unknown: Any) -> Where:
-    """Refuses other keywords: a misspelt filter that was ignored would return rows that it should hide.
+def _dot_relevance(product: float) -> float:
+    """As for a cosine, but it bends before 0 and 1, so that products of any size keep their order."""
+    if abs(product) <= 1 - _BEND:
+        return (1 + product) / 2
+    gap = _BEND**2 / (2 * (abs(product) - 1 + 2 * _BEND))
+    return 1 - gap if product > 0 else gap
 
-    LangChain applies `score_threshold` itself.
-    """
+
+_RELEVANCES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda cosine: (1 + cosine) / 2,
+    "dot": _dot_relevance,
+    "euclidean": lambda distance: 1 / (1 + distance),
+}
+
+
+def _refuse(unknown: dict[str, Any]) -> None:
+    """Refuses other keywords: a misspelt filter that was ignored would return rows that it should hide."""
     if unknown:
         raise InvalidRequestError(f"unknown argument {min(unknown)!r}; give conditions as filter={{...}}")
-    return filter

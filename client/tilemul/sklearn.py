@@ -37,28 +37,30 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     mode: str
     metric: str
+    p: float | None
+    metric_params: dict[str, Any] | None
     client: Client | None
     _FLOATS: ClassVar = [np.float64, np.float32]
 
     def fit(self, X: Any, y: object = None) -> Self:
         """Store the samples, and delete those of an earlier fit."""
         _check_choice("mode", self.mode, "distance", "connectivity")
-        _check_choice("metric", self.metric, "euclidean", "cosine")
+        metric = self._effective_metric()
         if not isinstance(self.client, Client | None):
             raise InvalidRequestError(
                 f"client must be a tilemul.Client or tilemul.embedded(), not {type(self.client).__name__}"
             )
         self._checked_extent(None)
-        samples = self._checked(X, self.metric, reset=True)
-        self._index = Index(samples, self.metric, self.client)
-        self.effective_metric_ = self.metric
+        samples = self._checked(X, reset=True)
+        self._index = Index(samples, metric, self.client)
+        self.effective_metric_ = metric
         self.n_samples_fit_ = self._n_features_out = samples.shape[0]
         return self
 
     def transform(self, X: Any) -> Any:
         """A sparse graph with a row for each row of `X`, nearest first, and a column for each sample."""
         check_is_fitted(self)
-        return self._transformed(self._checked(X, self.effective_metric_, reset=False))
+        return self._transformed(self._checked(X, reset=False))
 
     def fit_transform(self, X: Any, y: object = None) -> Any:
         """As `fit(X).transform(X)`, but `X` is sent once."""
@@ -71,14 +73,20 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """The number of neighbours or the radius: the given one, or else the transformer's own."""
         raise NotImplementedError
 
-    def _checked(self, X: Any, metric: str, *, reset: bool) -> Any:
-        if scipy.sparse.issparse(X) and metric != "cosine":
-            raise InvalidRequestError("sparse input needs metric='cosine'; for 'euclidean', use toarray()")
+    def _effective_metric(self) -> str:
+        """`euclidean` or `cosine`, under any of scikit-learn's names for them."""
+        _check_choice("metric", self.metric, "euclidean", "cosine", "minkowski", "l2")
+        parameters = {"p": self.p, **(self.metric_params or {})}
+        if parameters.keys() != {"p"} or (self.metric == "minkowski" and parameters["p"] != 2):
+            raise InvalidRequestError(f"the metric takes only p=2, the Euclidean distance, not {parameters}")
+        return "cosine" if self.metric == "cosine" else "euclidean"
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
         return validate_data(self, X, accept_sparse="csr", dtype=self._FLOATS, reset=reset)
 
     def _queries(self, X: Any) -> Any:
         check_is_fitted(self)
-        return None if X is None else self._checked(X, self.effective_metric_, reset=False)
+        return None if X is None else self._checked(X, reset=False)
 
     def _graph(self, found: Neighbours, mode: str) -> Any:
         _check_choice("mode", mode, "distance", "connectivity")
@@ -91,7 +99,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self.metric == "cosine"
+        tags.input_tags.sparse = True
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,9 +110,9 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 class KNeighborsTransformer(_Transformer):
     """The graph of each sample's exact nearest neighbours.
 
-    `metric` is `euclidean` or `cosine`, which is a distance and also takes sparse input. As in scikit-learn,
-    a row has `n_neighbors + 1` entries in `distance` mode, since a sample is its own nearest neighbour.
-    It runs in this process unless `client` is given.
+    `metric` is `euclidean` or `cosine`, which is a distance. As in scikit-learn, a row has `n_neighbors + 1`
+    entries in `distance` mode, since a sample is its own nearest neighbour. It runs in this process unless
+    `client` is given. `algorithm`, `leaf_size` and `n_jobs` change nothing.
     """
 
     def __init__(
@@ -112,10 +120,17 @@ class KNeighborsTransformer(_Transformer):
         *,
         mode: str = "distance",
         n_neighbors: int = 5,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
         metric: str = "euclidean",
+        p: float | None = 2,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
         client: Client | None = None,
     ) -> None:
         self.mode, self.n_neighbors, self.metric, self.client = mode, n_neighbors, metric, client
+        self.p, self.metric_params = p, metric_params
+        self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Distances and indices, nearest first. Without `X`, each sample's neighbours other than itself."""
@@ -152,7 +167,7 @@ class KNeighborsTransformer(_Transformer):
 class RadiusNeighborsTransformer(_Transformer):
     """The graph of all samples within `radius`, which includes those exactly at it.
 
-    `metric` and `client` are as for `KNeighborsTransformer`.
+    The other parameters are as for `KNeighborsTransformer`.
     """
 
     def __init__(
@@ -160,10 +175,17 @@ class RadiusNeighborsTransformer(_Transformer):
         *,
         mode: str = "distance",
         radius: float = 1.0,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
         metric: str = "euclidean",
+        p: float | None = 2,
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
         client: Client | None = None,
     ) -> None:
         self.mode, self.radius, self.metric, self.client = mode, radius, metric, client
+        self.p, self.metric_params = p, metric_params
+        self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
 
     def radius_neighbors(
         self,

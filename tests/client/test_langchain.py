@@ -55,7 +55,7 @@ def compass_store(collection):
     ("metric", "scores", "relevances"),
     [
         ("cosine", [1, 0, -1], [1, 0.5, 0]),
-        ("dot", [4, 0, -2], [1, 0.5, 0]),
+        ("dot", [4, 0, -2], [1 - 1 / 60400, 0.5, 1 / 20400]),
         ("euclidean", [0, 5**0.5, 3], [1, 1 / (1 + 5**0.5), 0.25]),
     ],
 )
@@ -84,6 +84,61 @@ def test_retrievers_and_deleting_by_a_filter(new_collection):
     assert retrieved("similarity_score_threshold", score_threshold=0.4, filter={"n": {"$gt": 1}}) == ["north"]
     store.delete(filter={"n": {"$lt": 2}})
     assert retrieved("similarity") == ["north", "west"]
+
+
+@pytest.mark.parametrize("search_type", ["similarity", "mmr"])
+def test_every_retriever_takes_every_option(new_collection, search_type):
+    store = compass_store(new_collection(2))
+
+    def retrieved(**options):
+        retriever = store.as_retriever(search_type=search_type, search_kwargs=options)
+        found = retriever.invoke("east")
+        assert asyncio.run(retriever.ainvoke("east")) == found
+        return {document.id for document in found}
+
+    assert retrieved(score_threshold=0.9) == retrieved(threshold=0.9) == {"east", "also east"}
+    assert retrieved(score_threshold=0.5) == {"east", "also east", "north"}
+    assert retrieved(k=1, fetch_k=3, lambda_mult=0.5) == {"east"}
+    assert retrieved(k=0) == set()
+
+
+def test_integer_ids_go_there_and_back(new_collection):
+    docs = new_collection(2)
+    store, texts = TilemulVectorStore(docs, Compass()), ["east", "north", "west", "also east"]
+    docs.upsert(
+        [7, -8, 2**64 - 1, "7"], Compass().embed_documents(texts), [{"page_content": x} for x in texts]
+    )
+    [hit] = store.similarity_search("east", 1)
+    assert (hit.id, store.get_by_ids([hit.id])) == ("7", [hit])
+    assert [each.page_content for each in store.get_by_ids(["7", "-8", "9" * 20])] == ["also east", "north"]
+    store.add_documents([hit])
+    store.add_texts(["west"], ids=["-8"])
+    assert docs.count() == 4
+    store.delete([hit.id, "-8", str(2**64 - 1)])
+    assert [batch.ids for batch in docs.rows()] == [["7"]]
+
+
+def test_of_two_texts_with_one_id_the_later_is_kept(new_collection):
+    store = TilemulVectorStore(new_collection(2), Compass())
+    assert store.add_texts(["east", "north", "west"], ids=["a", "b", "a"]) == ["a", "b", "a"]
+    assert [each.page_content for each in store.similarity_search("west")] == ["west", "north"]
+
+
+def test_text_in_another_field_is_an_error(new_collection):
+    docs = new_collection(2)
+    docs.upsert(["a"], [[1, 0]], [{"text": "half a pair: \ud83d"}])
+    with pytest.raises(tilemul.InvalidRequestError, match=r"text_key.*'text'"):
+        TilemulVectorStore(docs, Compass()).similarity_search("east")
+    [found] = TilemulVectorStore(docs, Compass(), text_key="text").similarity_search("east")
+    assert found.page_content == "half a pair: \ud83d"
+
+
+def test_dot_products_of_any_size_have_distinct_relevances(new_collection):
+    docs, products = new_collection(2, "dot"), [3000, 30, 5, 1, 0.995, 0.5, -1, -5, -30]
+    docs.upsert(range(9), [[x / 2, 0] for x in products], [{"page_content": ""}] * 9)
+    found = TilemulVectorStore(docs, Compass()).similarity_search_with_relevance_scores("east", 9)
+    relevances = [1, *(relevance for _, relevance in found), 0]
+    assert (relevances, relevances[6]) == (sorted(set(relevances), reverse=True), 0.75)
 
 
 def test_slips_are_refused_and_change_nothing(new_collection):

@@ -3,7 +3,9 @@
 import asyncio
 import datetime
 import inspect
+import itertools
 import pickle
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -63,6 +65,65 @@ def test_rows_come_back_as_they_went_in(docs):
     assert ids == IDS[1:3]
     assert_array_equal(matrix.download(), VECTORS[1:3])
     matrix.delete()
+
+
+def test_ids_of_every_form_and_half_a_surrogate_pair(docs):
+    given, half = [uuid.UUID(int=5), 2**63, np.uint64(2**64 - 1), "caf\udce9"], "\\\ud83d é"
+    ids, metadata = [str(given[0]), 2**63, 2**64 - 1, "caf\udce9"], [{half: [half]}] * 4
+    docs.upsert(given, VECTORS, metadata)
+    rows, where = docs.get(given), {half: half}
+    assert (rows.ids, rows.metadata, docs.get(np.uint64(ids[1:3])).ids) == (ids, metadata, ids[1:3])
+    hits = docs.search(VECTORS[0], where=where, exclude=given[:2])
+    assert (hits.ids, hits.metadata) == (ids[2:], metadata[2:])
+    matrix, exported = docs.to_matrix(where=where)
+    matrix.delete()
+    assert exported == ids == [id for batch in docs.rows(where, batch_rows=3) for id in batch.ids]
+    assert docs.delete(given) == 4
+    docs.upsert(["\ud83d" + "\ude00"], VECTORS[:1])
+    assert docs.delete(["\U0001f600"]) == 1
+
+
+@pytest.mark.parametrize(("before", "after"), [("float16", "float32"), ("float32", "float64")])
+def test_a_handle_rounds_nothing_for_its_collections_successor(any_tm, before, after):
+    stale = any_tm.create_collection("sdk-successor", 1, dtype=before)
+    stale.drop()
+    docs = any_tm.create_collection("sdk-successor", 1, dtype=after)
+    for call in (lambda: stale.upsert([1], [[0.1]]), lambda: stale.search([0.1])):
+        with pytest.raises(tilemul.ConflictError, match="open it anew"):
+            call()
+    assert docs.count() == 0
+    docs.drop()
+
+
+def test_rows_come_once_whatever_the_loop_writes(docs):
+    docs.delete(IDS)
+    docs.upsert(range(4097), np.ones((4097, 2)))
+    seen = []
+    for batch in itertools.islice(docs.rows(), 5):
+        docs.upsert(batch.ids, batch.vectors, [{"seen": True}] * len(batch))
+        seen += batch.ids
+    assert seen == list(range(4097))
+    seen = []
+    for batch in itertools.islice(docs.rows({"seen": True}, batch_rows=1000), 9):
+        docs.upsert([4000, f"new {len(seen)}", 3000], np.ones((3, 2)), [{"seen": True}, {"seen": True}, {}])
+        docs.delete([2000])
+        seen += batch.ids
+    assert seen == [id for id in range(4097) if id not in (2000, 3000)]
+
+
+def test_pages_miss_no_row_when_their_listing_is_lost(tmp_path):
+    def page(after, rewritten):
+        with tilemul.embedded(data_dir=tmp_path) as tm:
+            docs = tm.create_collection("docs", 1, exist_ok=True)
+            docs.upsert(rewritten, np.ones((len(rewritten), 1)))
+            rows, after = asyncio.run(docs._backend.page("docs", None, after, 2))
+            return rows.ids, after
+
+    first, after = page(None, range(6))
+    second, after = page(after, [0])
+    assert (first, second, page(after, [])) == ([0, 1], [2, 3], ([4, 5], None))
+    third, after = page(after, [4])
+    assert (third, page(after, [])) == ([5, 0], ([4], None))
 
 
 def test_searching(docs):

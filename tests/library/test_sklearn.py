@@ -99,6 +99,35 @@ def test_sparse_samples_that_share_no_feature_are_neighbours_too(monkeypatch, ex
         assert ask(ours).indices.tolist() == ask(dense).indices.tolist()
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("extent", [{"n_neighbors": 7}, {"radius": 1.7}], ids=str)
+@pytest.mark.parametrize(
+    "named",
+    [{}, {"metric": "minkowski", "p": 2, "n_jobs": 1}, {"metric": "l2", "algorithm": "brute"}],
+    ids=str,
+)
+def test_sparse_samples_have_euclidean_neighbours(monkeypatch, named, extent, dtype):
+    monkeypatch.setattr("tilemul._sdk.neighbours._BATCH_SCORES", 500)
+    kind, random = BOTH["radius" in extent], np.random.default_rng(0)
+    x = scipy.sparse.random_array((80, 40), density=0.1, rng=random, data_sampler=random.standard_normal)
+    x = x.tocsr().astype(dtype)
+    x, queries = x[:60], x[60:]
+    ours, theirs = kind(**named, **extent), getattr(neighbors, kind.__name__)(**named, **extent).fit(x)
+    expected = theirs.transform(queries)
+    expected.data = expected.data.astype(float)  # its type depends on the algorithm
+    for samples, asked in [(x.toarray(), queries), (x, queries.toarray()), (x, queries)]:
+        assert_same_graph(ours.fit(samples).transform(asked), expected)
+    graph = "kneighbors_graph" if kind is BOTH[0] else "radius_neighbors_graph"
+    found, expected = (getattr(each, graph)(mode="distance") for each in (ours, theirs))
+    np.testing.assert_allclose(found.toarray(), expected.toarray(), atol=1e-6)
+
+
+def test_sparse_samples_far_from_the_origin_keep_their_distances():
+    x = scipy.sparse.csr_matrix([[1e9, 0, 0], [1e9, 3, 4], [1e9, 0, 0], [0, 0, 0]])
+    row = KNeighborsTransformer(n_neighbors=2).fit_transform(x)[:1]
+    assert (row.indices.tolist(), row.data.tolist()) == ([0, 2, 1], [0, 0, 5])
+
+
 def test_a_pipeline_takes_the_graph_as_precomputed():
     x = normal(200, 2)
     pipeline = make_pipeline(RadiusNeighborsTransformer(radius=0.3), DBSCAN(0.3, metric="precomputed"))
@@ -178,7 +207,8 @@ def test_samples_that_someone_deleted_are_stored_again(lib):
         (KNeighborsTransformer(n_neighbors=0), np.eye(9), "n_neighbors == 0"),
         (KNeighborsTransformer(n_neighbors=9), np.eye(9), "n_neighbors = 10, n_samples_fit = 9"),
         (KNeighborsTransformer(client="localhost"), np.eye(9), "tilemul.Client"),
-        (KNeighborsTransformer(), scipy.sparse.eye_array(9), "needs metric='cosine'"),
+        (KNeighborsTransformer(metric="minkowski", p=1), np.eye(9), "only p=2"),
+        (KNeighborsTransformer(metric="minkowski", metric_params={"w": [1] * 9}), np.eye(9), "only p=2"),
         (RadiusNeighborsTransformer(radius=np.nan), np.eye(9), "radius is NaN"),
     ],
 )

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tilemul._contract.convert import convert
 from tilemul._contract.dtypes import Array, is_float
-from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.errors import ConflictError, InvalidRequestError
 from tilemul._contract.json_arrays import nests_deeper, outside_strings
 from tilemul._contract.json_text import to_json
 from tilemul._contract.long_json import LongList, LongObject
@@ -148,6 +148,15 @@ def check_lengths(ids: int, **others: int) -> None:
             raise InvalidRequestError(
                 f"ids has {ids:,} rows and {what} has {count:,}, so row {min(ids, count)} has no {lacking}"
             )
+
+
+def check_dtype(expected: Any, dtype: str) -> None:
+    """Refuses numbers that were rounded for a collection of another type. None expects any."""
+    if expected is not None and expected != dtype:
+        raise ConflictError(
+            f"the collection's dtype is {dtype}, not {_shown(expected)}; "
+            "if it was dropped and created again, open it anew"
+        )
 
 
 def checked_vectors(

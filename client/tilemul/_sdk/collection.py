@@ -127,11 +127,11 @@ class AsyncCollection(_BaseCollection):
 
         `threshold` keeps only scores at least that good. `exclude` lists ids, for each query of a matrix.
         """
-        queries = _vectors(queries, "queries")
+        queries, dtype = _vectors(queries, "queries"), None
         if not isinstance(queries, np.ndarray):
-            queries = checks.checked_queries(queries, self.dim, self._record.dtype)
+            queries = checks.checked_queries(queries, self.dim, dtype := self._record.dtype)
         options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return await self._backend.search(self.name, queries, {"k": k, **options})
+        return await self._backend.search(self.name, queries, {"k": k, "dtype": dtype, **options})
 
     async def to_matrix(
         self, name: str | None = None, *, where: Where = None
@@ -164,7 +164,10 @@ class Collection(_BaseCollection):
     drop = blocking(AsyncCollection.drop)
 
     def rows(self, where: Where = None, *, batch_rows: int = DEFAULT_PAGE_ROWS) -> Iterator[Rows]:
-        """Iterate over the rows that match, in batches, in the order in which they were last written."""
+        """Iterate over the rows that match now, in batches, in the order in which they were last written.
+
+        Each comes once, whatever is written meanwhile.
+        """
         after = None
         while True:
             rows, after = finish(self._backend.page(self.name, where, after, batch_rows))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tilemul._contract.collections import CollectionRecord, Id, checked_vectors
+from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_vectors
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
@@ -295,7 +295,8 @@ class InProcess:
     async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
         collection = self.library.collections[name]
         # The handle may be that of an earlier collection with this name, and other settings.
-        vectors = checked_vectors(vectors, collection.settings.dim, collection.settings.dtype)
+        checked_vectors(vectors, collection.settings.dim, collection.settings.dtype)
+        check_dtype(vectors.dtype.name, collection.settings.dtype)
         self.library.write(lambda: collection.upsert(ids, vectors, texts or [b"{}"] * len(ids)))
 
     async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:

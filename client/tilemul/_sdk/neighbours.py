@@ -22,6 +22,7 @@ _log = logging.getLogger("tilemul")
 
 _BATCH_SCORES = 1 << 22
 _DELETE_WAIT_SECONDS = 5
+_CANCELLED = 2.0**-10  # a squared distance below this share of the squared norms has lost too many bits
 _COSINE_SLACK = 1e-6  # more than rounding can move a threshold or a distance
 
 
@@ -41,6 +42,8 @@ class Index:
 
     def __init__(self, samples: Any, metric: str, client: Client | None) -> None:
         self._samples, self._metric, self._client = samples, metric, client
+        if self._is_sparse_euclidean:
+            self._samples = samples.astype(np.float64)
         self._stored: Matrix | None = self._store()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,8 +51,12 @@ class Index:
         return vars(self) | {"_client": client, "_stored": None}
 
     def nearest(self, queries: Any, k: int, *, skip_self: bool) -> Neighbours:
-        scores, indices = self._multiply(queries, top_k=k, pairs="off_diagonal" if skip_self else "all")
-        if self._are_both_sparse(queries):
+        if self._is_sparse_euclidean:
+            parts = [_least(every, k) for _, every in self._every_distance(queries, skip_self=skip_self)]
+            scores, indices = map(np.concatenate, zip(*parts, strict=True))
+        else:
+            scores, indices = self._multiply(queries, top_k=k, pairs="off_diagonal" if skip_self else "all")
+        if self._are_sparse_cosines(queries):
             short = np.flatnonzero(~(scores[:, -1] > 0))
             for rows, every in self._every_cosine(queries, short, skip_self=skip_self):
                 indices[rows] = np.argsort(-every, kind="stable")[:, :k]
@@ -59,10 +66,14 @@ class Index:
     def within(self, queries: Any, radius: float, *, skip_self: bool) -> Neighbours:
         count = (self._samples if queries is None else queries).shape[0]
         threshold = radius if self._metric == "euclidean" else 1 - radius - _COSINE_SLACK
-        if threshold <= 0 and self._are_both_sparse(queries):
+        if self._is_sparse_euclidean or (threshold <= 0 and self._are_sparse_cosines(queries)):
             parts = []
-            for batch, every in self._every_cosine(queries, np.arange(count), skip_self=skip_self):
-                row, column = np.nonzero(every >= threshold)
+            for batch, every in (
+                self._every_distance(queries, skip_self=skip_self)
+                if self._is_sparse_euclidean
+                else self._every_cosine(queries, np.arange(count), skip_self=skip_self)
+            ):
+                row, column = np.nonzero(every <= radius if self._is_sparse_euclidean else every >= threshold)
                 parts.append((batch[row], column, every[row, column]))
             rows, indices, scores = map(np.concatenate, zip(*parts, strict=True))
         else:
@@ -79,8 +90,33 @@ class Index:
         """Turns scores into distances, in the types that scikit-learn gives."""
         return 1 - scores if self._metric == "cosine" else scores.astype(np.float64)
 
-    def _are_both_sparse(self, queries: Any) -> bool:
-        return is_sparse(self._samples) and (queries is None or is_sparse(queries))
+    @property
+    def _is_sparse_euclidean(self) -> bool:
+        """True if the distances are made from dot products, since Tilemul's own take dense operands."""
+        return self._metric == "euclidean" and is_sparse(self._samples)
+
+    def _are_sparse_cosines(self, queries: Any) -> bool:
+        return (
+            self._metric == "cosine" and is_sparse(self._samples) and (queries is None or is_sparse(queries))
+        )
+
+    def _every_distance(self, queries: Any, *, skip_self: bool) -> Iterator[tuple[Array, Array]]:
+        """Batches of the queries, with their distances from every sparse sample."""
+        samples = self._samples
+        queries = samples if queries is None else type(samples)(queries, dtype=np.float64)
+        sample_squares, query_squares = _squared_norms(samples), _squared_norms(queries)
+        step = max(1, _BATCH_SCORES // samples.shape[0])
+        near_step = max(1, _BATCH_SCORES // (1 + sum(np.diff(x.indptr).max() for x in (samples, queries))))
+        for start in range(0, queries.shape[0], step):
+            batch = np.arange(start, min(start + step, queries.shape[0]))
+            norms = query_squares[batch, None] + sample_squares
+            every = norms - 2 * self._multiply(queries[batch]).toarray()
+            near = np.argwhere(every < _CANCELLED * norms)
+            for row, column in (near[at : at + near_step].T for at in range(0, len(near), near_step)):
+                every[row, column] = _squared_norms(queries[batch[row]] - samples[column])
+            if skip_self:
+                every[np.arange(len(batch)), batch] = np.nan
+            yield batch, np.sqrt(every, out=every)
 
     def _every_cosine(self, queries: Any, rows: Array, *, skip_self: bool) -> Iterator[tuple[Array, Array]]:
         """Batches of these sparse queries, with their cosines against every sample.
@@ -97,9 +133,13 @@ class Index:
             yield batch, every
 
     def _multiply(self, queries: Any, **options: Any) -> Any:
+        metric = "dot" if self._is_sparse_euclidean else self._metric
+        if metric == "euclidean" and is_sparse(queries):
+            queries = queries.toarray()  # as the samples are
+
         def against(stored: Matrix) -> Any:
             left = stored if queries is None else queries
-            return (self._client or _shared()).matmul(left, stored.T, metric=self._metric, **options)
+            return (self._client or _shared()).matmul(left, stored.T, metric=metric, **options)
 
         if self._stored is not None:
             with contextlib.suppress(NotFoundError):  # as in a forked child, once its parent has deleted it
@@ -114,6 +154,18 @@ class Index:
             client._backend.temporary_names.add(name)
         weakref.finalize(self, _release, client, name, os.getpid())
         return stored
+
+
+def _squared_norms(rows: Any) -> Array:
+    return np.asarray(rows.multiply(rows).sum(axis=1)).ravel()
+
+
+def _least(distances: Array, k: int) -> tuple[Array, Array]:
+    """Each row's k least distances in order, and their columns. Ties go to the earlier column."""
+    rows, columns = np.nonzero(distances <= np.partition(distances, k - 1)[:, k - 1 : k])
+    order = np.lexsort((distances[rows, columns], rows))
+    chosen = columns[order[rows.searchsorted(np.arange(len(distances)))[:, None] + np.arange(k)]]
+    return np.take_along_axis(distances, chosen, axis=1), chosen
 
 
 def _release(client: Client, name: str, owner_pid: int) -> None:

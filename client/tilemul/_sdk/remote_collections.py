@@ -44,7 +44,7 @@ class RemoteCollections(Channel):
         await self.delete(_path(name))
 
     async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
-        body = requests.encode_upsert(ids, vectors, texts)
+        body = requests.encode_upsert(ids, vectors, texts, vectors.dtype.name)
         (await self.fetch(post(_path(name, "upsert"), body))).parse(replies.Upserted)
 
     async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
@@ -68,8 +68,11 @@ class RemoteCollections(Channel):
     async def to_matrix(
         self, name: str, stored_as: str | None, where: Where
     ) -> tuple[MatrixRecord, list[Id]]:
-        exported = (await self._ask(name, "matrix", name=stored_as, where=where)).parse(replies.Exported)
-        return exported.matrix, exported.ids
+        reply = await self._ask(name, "matrix", name=stored_as, where=where)
+        try:
+            return replies.decode_exported(reply.body)
+        except ValueError:
+            raise reply.foreign() from None
 
     async def _ask(self, collection: str, action: str, **members: Any) -> Reply:
         return await self.fetch(post(_path(collection, action), requests.encode(members)))

@@ -98,22 +98,26 @@ def search(
 
 def _readings(id: str) -> list[Id]:
     """The ids that an argument may stand for: a string, or else an integer."""
-    is_whole = id.removeprefix("-").isdecimal() and len(id) < 21 and -(2**63) <= int(id) < 2**63
+    is_whole = id.removeprefix("-").isdecimal() and len(id) < 21 and -(2**63) <= int(id) < 2**64
     return [id, int(id)] if is_whole else [id]
 
 
 def _print_hits(found: Hits | list[Hits], as_json: bool) -> None:
     """Prints a search's hits as a table, or as JSON in the form of the route's reply."""
     results = [
-        {"ids": hits.ids, "scores": hits.scores.tolist(), "metadata": hits.metadata or []}
+        {
+            "ids": hits.ids,
+            "scores": json.loads(json_arrays.dumps(hits.scores)),
+            "metadata": hits.metadata or [],
+        }
         for hits in (found if isinstance(found, list) else [found])
     ]
     if as_json:
         several = {member: [each[member] for each in results] for member in ("ids", "scores", "metadata")}
-        print_json(json.loads(json_arrays.dumps(several if isinstance(found, list) else results[0])))
+        print_json(several if isinstance(found, list) else results[0])
         return
     rows = (
-        (query, id, f"{score:.6g}", json.dumps(fields, ensure_ascii=False))
+        (query, id, f"{float(score):.6g}", json.dumps(fields, ensure_ascii=False))
         for query, each in enumerate(results)
         for id, score, fields in zip(*each.values(), strict=True)
     )

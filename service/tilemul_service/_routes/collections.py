@@ -220,7 +220,7 @@ async def export_matrix(request: Request, name: _Name) -> Response:
         matrix_name, where = requests.decode_matrix(body)
         matrix, ids = to_matrix(collection, exchange.service.matrices, matrix_name, parse_filter(where))
         location = exchange.location(f"/v1/matrices/{matrix.id}")
-        return model_response(replies.Exported.model_construct(matrix=matrix, ids=ids), 201, location)
+        return Response(replies.encode_exported(matrix, ids), 201, location, "application/json")
 
     return await asyncio.to_thread(export)
 

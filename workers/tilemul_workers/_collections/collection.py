@@ -23,6 +23,7 @@ from tilemul_workers._collections import merge_policy, products, sealing
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Labels
+from tilemul_workers._collections.listings import Listings
 from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
@@ -72,7 +73,7 @@ class StoredCollection:
         self._writing = threading.RLock()  # held for a whole change
         self._merging = threading.Lock()  # held for a whole merge, and taken first
         self._in_merge: Sequence[Segment] = ()
-        self.searches = Searches(self)
+        self.searches, self.listings = Searches(self), Listings()
 
     def describe(self) -> CollectionRecord:
         """Describes the collection without reading a file, so it serves a damaged one too."""
@@ -341,7 +342,7 @@ class StoredCollection:
     def restart_in_child(self) -> None:
         """Forgets what the parent's other threads were doing at a fork."""
         self._waiting.clear()
-        self.searches = Searches(self)
+        self.searches, self.listings = Searches(self), Listings()
         for segment, *_ in self._snapshot.parts if self._snapshot else ():
             segment.parsing = threading.Lock()
 

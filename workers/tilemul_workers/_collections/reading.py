@@ -1,6 +1,5 @@
 """Reads rows out of a collection: by id, a page at a time, or into a stored matrix. All of it blocks."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,11 +7,11 @@ import numpy as np
 
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import DTYPES, Array
-from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.raw import check_size
 from tilemul._contract.records import MatrixRecord
 from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.filters import Filter
+from tilemul_workers._collections.listings import Cursor
 from tilemul_workers._collections.sealing import drafted_vectors
 from tilemul_workers._collections.snapshot import Snapshot
 from tilemul_workers._store.matrices import Matrices
@@ -44,16 +43,12 @@ def read_rows(collection: StoredCollection, ids: Sequence[Id]) -> StoredRows:
 
 
 def read_page(collection: StoredCollection, where: Filter, after: str | None, limit: int) -> StoredRows:
-    """The rows that match, in the order of their last write. `after` is a serial, which merges keep."""
-    if after is not None and not re.fullmatch("[0-9]{1,18}", after):
-        raise InvalidRequestError("after must be the `next` of the page before")
-    snapshot = collection.snapshot()
-    positions = snapshot.matching(where)
-    positions = positions[positions.searchsorted(snapshot.position_after(int(after or -1))) :]
+    """The next of the rows that matched at the first page, in the order of their last write by then."""
+    cursor, snapshot = None if after is None else Cursor.parse(after), collection.snapshot()
     row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
     limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
-    following = str(snapshot.serials(positions[limit - 1 : limit])[0]) if len(positions) > limit else None
-    return _rows(collection, snapshot, positions[:limit], following)
+    positions, rest = collection.listings.page(snapshot, where, cursor, limit)
+    return _rows(collection, snapshot, positions, None if rest is None else str(rest))
 
 
 def to_matrix(

@@ -83,6 +83,15 @@ class Hits:
         return len(self.ids)
 
 
+def encode_exported(matrix: MatrixRecord, ids: list[Id]) -> bytes:
+    return b'{"matrix":%s,"ids":%s}' % (matrix.model_dump_json().encode(), to_json(ids))
+
+
+def decode_exported(body: Buffer) -> tuple[MatrixRecord, list[Id]]:
+    exported = Exported.model_validate(from_json(bytes(body)))
+    return exported.matrix, exported.ids
+
+
 def encode_rows(
     ids: Sequence[Id], vectors: Array, texts: Sequence[bytes], next: str | None = None, *, binary: bool
 ) -> Body:

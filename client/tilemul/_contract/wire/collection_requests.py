@@ -40,6 +40,12 @@ _Where = Annotated[
 ]
 
 
+_DType = Annotated[
+    str | None,
+    Field(description="The type that the numbers were rounded for. If that lost digits, it is a 409."),
+]
+
+
 class _Body(BaseModel, extra="forbid", defer_build=True):
     """Names a body's members, for `_members` and for OpenAPI. The `decode_` functions check their values."""
 
@@ -48,6 +54,7 @@ class UpsertBody(_Body):
     ids: _Ids
     vectors: list[list[float | bool]]
     metadata: list[dict[str, Any] | None] | None = None
+    dtype: _DType = None
 
 
 class SearchBody(_Body):
@@ -57,6 +64,7 @@ class SearchBody(_Body):
     threshold: float | None = Field(None, description="Keep only scores at least this good.")
     exclude: _Ids | list[_Ids] | None = Field(None, description="Ids to leave out: a list for each query.")
     with_metadata: bool | None = True
+    dtype: _DType = None
 
 
 class DeleteBody(_Body):
@@ -129,9 +137,11 @@ def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
     return tensors.encode(arrays, {"options": text.decode()})
 
 
-def encode_upsert(ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | None) -> Body:
+def encode_upsert(
+    ids: Sequence[Id], vectors: Array, texts: Sequence[bytes] | None, dtype: str | None = None
+) -> Body:
     metadata = {} if texts is None else {"metadata": lines(texts)}
-    return encode({}, ids=id_tensor(ids), vectors=vectors, **metadata)
+    return encode({"dtype": dtype}, ids=id_tensor(ids), vectors=vectors, **metadata)
 
 
 def decode_settings(body: Buffer) -> CollectionSettings:
@@ -148,6 +158,7 @@ def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
     ids = _ids(members["ids"])
     checks.check_distinct(ids)
     vectors = checks.checked_vectors(members["vectors"], dim, dtype)
+    checks.check_dtype(members.get("dtype"), dtype)
     checks.check_lengths(len(ids), vectors=len(vectors))
     if "metadata" not in members:
         return Upsert(ids, vectors, [b"{}"] * len(ids))
@@ -159,6 +170,8 @@ def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
 def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
     members = _members(body, SearchBody)
     queries = checks.checked_queries(members["queries"], dim, dtype)
+    if dtype == "float64":  # against no other type would a list have kept more digits
+        checks.check_dtype(members.get("dtype"), dtype)
     single = queries.ndim == 1
     queries = queries.reshape(-1, dim)
     checks.check_count(len(queries), "queries")
