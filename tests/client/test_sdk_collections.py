@@ -83,16 +83,33 @@ def test_ids_of_every_form_and_half_a_surrogate_pair(docs):
     assert docs.delete(["\U0001f600"]) == 1
 
 
-@pytest.mark.parametrize(("before", "after"), [("float16", "float32"), ("float32", "float64")])
-def test_a_handle_rounds_nothing_for_its_collections_successor(any_tm, before, after):
-    stale = any_tm.create_collection("sdk-successor", 1, dtype=before)
-    stale.drop()
-    docs = any_tm.create_collection("sdk-successor", 1, dtype=after)
-    for call in (lambda: stale.upsert([1], [[0.1]]), lambda: stale.search([0.1])):
+def test_a_handle_rounds_nothing_for_its_collections_successor(any_tm):
+    stale = any_tm.create_collection("sdk-successor", 1, dtype="float16")
+    for dtype in ("float32", "float64"):
+        stale.drop()
+        docs = any_tm.create_collection("sdk-successor", 1, dtype=dtype)
         with pytest.raises(tilemul.ConflictError, match="open it anew"):
-            call()
-    assert docs.count() == 0
+            stale.upsert([1], [[0.1]])
+        assert docs.count() == 0
+    with pytest.raises(tilemul.ConflictError, match="open it anew"):
+        stale.search([0.1])
     docs.drop()
+
+
+def test_a_score_serves_as_a_threshold(docs):
+    docs.upsert(range(10, 30), np.random.default_rng(0).random((20, 2)))
+    for place, score in enumerate(docs.search([1, 3], 20).scores):
+        assert len(docs.search([1, 3], 20, threshold=score)) == place + 1
+
+
+def test_a_delete_whose_reply_is_lost_is_done_and_counted_once(tm, relay):
+    with tilemul.Client(relay.url) as relayed:
+        docs = relayed.create_collection("sdk-lost-delete", 2)
+        docs.upsert(IDS, VECTORS, METADATA)
+        relay.faults.append(Fault("/delete", lose_reply=True))
+        assert docs.delete(where={"n": {"$gt": 0}}) == 2
+        assert (relay.faults, docs.delete(where={"n": {"$gt": 0}})) == ([], 0)
+        docs.drop()
 
 
 def test_rows_come_once_whatever_the_loop_writes(docs):

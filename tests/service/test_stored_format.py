@@ -4,11 +4,14 @@ import contextlib
 import json
 import sqlite3
 import struct
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
 import pytest
 from blake3 import blake3
 
+import tilemul
 from tests.library.collections import stores
 from tilemul_service._jobs.ledger import Ledger
 from tilemul_workers._store.content_files import FileContents
@@ -152,6 +155,31 @@ def test_a_format_2_folder_has_its_collection(tmp_path):
         ]
         found = stores.search(docs, np.ones((1, 2), np.int8), where={"n": {"$gt": 0}})
         assert (found.ids, found.scores.tolist()) == ([7, "7"], [15, 11])
+
+
+def test_the_metadata_of_a_format_2_folder_compares_by_value(tmp_path):
+    labels = struct.pack("<2q", 0, 1) + (
+        b'"b"\n"c"\n'
+        b'{"at":"2025-03-01T20:00:00-08:00","day":"2025-03-01T00:00:00","price":"9.50","whole":"25",'
+        b'"lasts":"PT45M","rating":4.699999809265137,"src":{"site":"wiki"}}\n'
+        b'{"at":"2025-03-02T08:00:00+09:00","day":"2025-03-02","price":"120.00","whole":"100",'
+        b'"lasts":"PT9M","rating":4.599999904632568,"src":{"site":"blog"}}\n'
+    )
+    write_folder(
+        tmp_path, FILES_2, f"{SQL_2}INSERT INTO tail VALUES (1, 15, 2, x'01010101', x'{labels.hex()}');"
+    )
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        for where in [
+            {"at": {"$gte": datetime(2025, 3, 2, tzinfo=UTC)}},
+            {"day": {"$lte": date(2025, 3, 1)}},
+            *({name: {"$lt": bound}} for name in ("price", "whole") for bound in (30, Decimal(30))),
+            *({"price": value} for value in (9.5, Decimal("9.5"), "9.50")),
+            *({"whole": value} for value in (Decimal("25.0"), "25")),
+            {"lasts": {"$gt": timedelta(minutes=10)}},
+            *({"rating": value} for value in (4.7, np.float32(4.7), {"$gte": 4.7})),
+            {"src.site": "wiki"},
+        ]:
+            assert tm.collection("docs").search([1, 1], where=where).ids == ["b"], where
 
 
 def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):

@@ -23,6 +23,10 @@ def _path(name: str, *action: str) -> str:
     return "/".join(["/v1/collections", name, *action])  # a checked name needs no quoting
 
 
+def _idempotency() -> dict[str, str]:
+    return {"Idempotency-Key": os.urandom(16).hex()}
+
+
 class RemoteCollections(Channel):
     """The part of `Remote` that calls `/v1/collections`."""
 
@@ -30,8 +34,7 @@ class RemoteCollections(Channel):
         self, name: str, settings: Mapping[str, Any]
     ) -> tuple[CollectionRecord, bool]:
         """Returns the collection, and whether it is new."""
-        headers = {"Idempotency-Key": os.urandom(16).hex()}
-        reply = await self.fetch(post(_path(name), requests.encode(settings), headers, "PUT"))
+        reply = await self.fetch(post(_path(name), requests.encode(settings), _idempotency(), "PUT"))
         return reply.parse(CollectionRecord), reply.status == HTTPStatus.CREATED
 
     async def find_collection(self, name: str) -> CollectionRecord:
@@ -48,7 +51,8 @@ class RemoteCollections(Channel):
         (await self.fetch(post(_path(name, "upsert"), body))).parse(replies.Upserted)
 
     async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
-        return (await self._ask(name, "delete", ids=ids, where=where)).parse(replies.Deleted).deleted
+        body, headers = requests.encode({"ids": ids, "where": where}), _idempotency()
+        return (await self.fetch(post(_path(name, "delete"), body, headers))).parse(replies.Deleted).deleted
 
     async def get_rows(self, name: str, ids: list[Id]) -> Rows:
         body = requests.encode({}, ids=requests.id_tensor(ids))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Annotated
 
+from blake3 import blake3
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
@@ -118,7 +119,8 @@ async def upsert_rows(request: Request, name: _Name) -> Response:
 @router.post(
     "/v1/collections/{name}/delete",
     response_model=replies.Deleted,
-    openapi_extra=schema.collection_request(requests.DeleteBody, ids=["b"]),
+    openapi_extra=schema.collection_request(requests.DeleteBody, ids=["b"])
+    | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key deletes no more."}]},
 )
 async def delete_rows(request: Request, name: _Name) -> Response:
     """Deletes rows by id, by filter, or by both. A missing id is no error."""
@@ -128,7 +130,12 @@ async def delete_rows(request: Request, name: _Name) -> Response:
         ids, where = requests.decode_delete(body)
         return collection.delete(ids, parse_filter_to_delete(where))
 
-    return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete)), 200, {})
+    def delete_once() -> int:
+        if not (key := exchange_of(request).header(b"idempotency-key")):
+            return delete()
+        return collection.repeats.once(blake3(f"{key}\n".encode()).update(bytes(body)).digest(), delete)
+
+    return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete_once)), 200, {})
 
 
 @router.post(

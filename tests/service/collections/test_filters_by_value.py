@@ -14,10 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from click.testing import CliRunner
 
 import tilemul
-from tilemul_service._cli import main
+from tests.service.test_cli import cli, offline  # noqa: F401
 
 ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 ZONES = [UTC, ZoneInfo("America/New_York"), ZoneInfo("Asia/Kathmandu"), timezone(timedelta(hours=-8))]
@@ -111,7 +110,7 @@ def post(url, body, decimal):
 
 
 @pytest.mark.parametrize("way", ["dicts", "frame", "json", "parquet"])
-def test_filters_agree_with_pythons_own_comparison(server, tm, tmp_path, way):
+def test_filters_agree_with_pythons_own_comparison(server, tm, cli, way):  # noqa: F811
     rng, url = random.Random(way), f"{server.url}/v1/collections/by-value"
     rows, ids, vectors = [random_row(rng) for _ in range(ROWS)], list(range(ROWS)), [[1.0]] * ROWS
     docs = tm.create_collection("by-value", 1)
@@ -122,9 +121,9 @@ def test_filters_agree_with_pythons_own_comparison(server, tm, tmp_path, way):
         lists = pa.struct({name: pa.list_(kind) for name, kind in types.items()})
         types |= {"one": pa.struct(types), "many": pa.list_(pa.struct(types)), "lists": lists}
         table = pa.Table.from_pylist(rows, pa.schema(types)).append_column("id", [ids])
-        pq.write_table(table.append_column("vector", [vectors]), path := tmp_path / "by-value.parquet")
-        loaded = CliRunner().invoke(main, ["collections", "load", str(path)], env={"TILEMUL_URL": server.url})
-        assert loaded.exit_code == 0, loaded.output
+        pq.write_table(table.append_column("vector", [vectors]), "by-value.parquet")
+        loaded = cli("collections load by-value.parquet")
+        assert loaded.code == 0, loaded.err
     else:
         docs.upsert(ids, vectors, pd.DataFrame(rows) if way == "frame" else rows)
     telling = 0

@@ -24,6 +24,7 @@ from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Labels
 from tilemul_workers._collections.listings import Listings
+from tilemul_workers._collections.repeats import Repeats
 from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
@@ -59,6 +60,7 @@ class StoredCollection:
         self.changed: float | None = None  # when, if upkeep has not caught up with it since
         self.is_searched = False  # since the last large upsert; then merged segments are packed in advance
         self.creation_key: str | None = None  # the Idempotency-Key that made it, until a restart
+        self.repeats = Repeats()
         self._tables = Tables(context.database, number)
         self._files = {
             first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()

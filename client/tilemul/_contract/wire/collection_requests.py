@@ -126,7 +126,9 @@ def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
     """Encodes any route's body: as JSON, or as safetensors if there are arrays."""
     checks.check_filter_depth(members.get("where"))
     texts = []
-    for name, value in members.items():
+    for name, given in members.items():
+        # A float32 threshold is a score, which must keep its exact value.
+        value = given.tolist() if name == "threshold" and hasattr(given, "tolist") else given
         try:
             texts += [] if value is None else [b'"%s":%s' % (name.encode(), to_json(filter_value(value)))]
         except ValueError as error:
