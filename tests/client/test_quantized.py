@@ -99,6 +99,8 @@ def test_views_and_copies():
     assert np.shares_memory(q[1:4].codes, q.T.codes)
     with pytest.raises(IndexError, match="whole outputs"):
         q.T[:3]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(q.T)
     for twin in (pickle.loads(pickle.dumps(q.T, 4)), copy.deepcopy(q.T)):
         np.testing.assert_array_equal(twin.dequantize(), weights.T)
         assert not any(array.flags.writeable for array in twin.arrays.values())

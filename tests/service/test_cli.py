@@ -239,6 +239,9 @@ def test_put_quantizes_and_download_keeps_or_widens(cli, tm):
     assert_same(tm.put("q.safetensors").download(), q)
     assert cli("download cli-small -o q.npy").code == 0
     assert_array_equal(np.load("q.npy"), q.dequantize(), strict=True)
+    np.save("x.npy", x := weights[:2].astype(np.float32))
+    assert cli("matmul x.npy cli-small --transpose-b --quantize-activations -o y.npy").code == 0
+    assert_array_equal(np.load("y.npy"), tilemul.matmul(x, q.T, quantize_activations=True))
     assert "need --bits" in cli("put w.npy --group-size 16").err
     cli("put a.npy --name cli-plain")
     assert cli("download cli-plain").out == "0.0,1.0,2.0\n3.0,4.0,5.0\n"

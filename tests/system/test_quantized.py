@@ -38,7 +38,7 @@ def check_every_spelling(tm, q, tmp_path, **placed):
     w, flipped = tm.put(q), tm.put(q.T)
     path = w.download(tmp_path / "w.safetensors")
     for options in OPTIONS:
-        rounded = options | {"quantize_activations": True}
+        rounded = options | {"quantize_activations": options.get("metric") != "euclidean"}
         for given, wanted in (
             (options, tilemul.matmul(X, q.dequantize().T, **options)),
             (rounded, tilemul.matmul(X, q.T, **rounded)),
@@ -65,7 +65,7 @@ def test_rays_cache_holds_half_a_byte_a_value(ray_tm):
     for rounds in (False, True):
         found = ray_tm.matmul(x, w.T, placement="workers", cache_b="always", quantize_activations=rounds)
         assert_array_equal(found, tilemul.matmul(x, q.T, quantize_activations=rounds))
-    assert q.codes.nbytes <= ray_tm.cache_info().bytes < 1.3 * q.nbytes
+    assert q.codes.nbytes <= ray_tm.cache().bytes < 1.3 * q.nbytes
 
 
 def test_every_other_product_is_that_of_the_float_weights(any_tm):
@@ -95,7 +95,7 @@ def test_every_other_product_is_that_of_the_float_weights(any_tm):
         assert_array_equal(found, wanted)
     assert_array_equal(any_tm.matmul(X, w.T, store_as="quantized-result").download(), wanted)
     assert_same_result(any_tm.matmul(w, w.T, top_k=2), tilemul.matmul(weights, weights.T, top_k=2))
-    assert "4 bits" in str(any_tm.explain(X, w.T))
+    assert "4-bit groups" in str(any_tm.explain(X, w.T, cache_b="always"))
 
 
 @pytest.mark.parametrize("option", ["bias", "allow", "b_zero_point"])

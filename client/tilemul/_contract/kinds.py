@@ -82,8 +82,15 @@ KINDS: dict[type, Kind] = {
 }
 
 
+def kind_of(matrix: AnyMatrix) -> Kind | None:
+    """The matrix's row of `KINDS`, or None if it is dense."""
+    if isinstance(matrix, np.ndarray):
+        return None
+    return next((kind for container, kind in KINDS.items() if isinstance(matrix, container)), None)
+
+
 def kind_name(matrix: AnyMatrix) -> str:
-    return kind.name if (kind := KINDS.get(type(matrix))) else "dense"
+    return kind.name if (kind := kind_of(matrix)) else "dense"
 
 
 def in_type(

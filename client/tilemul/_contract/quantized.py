@@ -178,6 +178,8 @@ class Quantized:
         vars(twin).update(vars(self), transposed=not self.transposed)
         return twin
 
+    __iter__ = None  # or Python would take the `IndexError` of `q.T[0]` for the end of an empty list
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -232,6 +234,10 @@ class Quantized:
         return self.dequantize().astype(dtype or self.dtype, copy=False)
 
     def __matmul__(self, other: Any) -> Any:
+        if (
+            getattr(other, "__array_ufunc__", True) is None
+        ):  # it multiplies in its own way, as AsyncMatrix does
+            return NotImplemented
         return tilemul.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from tilemul._contract import json_arrays, long_json
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.kinds import KINDS, AnyMatrix, Kind
+from tilemul._contract.kinds import KINDS, AnyMatrix, Kind, kind_of
 from tilemul._contract.raw import Allocate, Body, Buffer, Shape, checked_shape, view
 
 MEDIA_TYPE = "application/x-safetensors"
@@ -114,7 +114,7 @@ def encode(matrices: Mapping[str, AnyMatrix], metadata: Mapping[str, str] | None
     """The file that holds these matrices."""
     arrays: dict[str, Array] = {}
     for name, matrix in matrices.items():
-        if kind := KINDS.get(type(matrix)):
+        if kind := kind_of(matrix):
             arrays |= {f"{name}.{part}": array for part, array in kind.parts(matrix).items()}
         else:
             arrays[name] = np.asarray(matrix)
