@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from tilemul._contract import reports
+from tilemul._contract.dtypes import quantized_text
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import NO_GPU, rejections
@@ -16,7 +17,9 @@ def _side(side: PackedSide, ready: Collection[ShardKey]) -> reports.SidePlan:
     anywhere = {key._replace(node_id="") for key in ready}
     prefix = max(layout.prefix for layouts in side.sharding.layouts for layout in layouts) if side.axes else 0
     grouping = side.side.grouping if side.conversion.keeps_groups else None
-    layout = f"{grouping.bits}-bit groups" if grouping else f"{side.conversion.dtype} {side.form}"
+    layout = (
+        quantized_text(grouping.bits, grouping.size) if grouping else f"{side.conversion.dtype} {side.form}"
+    )
     return reports.SidePlan(
         id=side.ids[0] if len(side.ids) == 1 else None,
         layout=layout + f" with PCA prefixes of {prefix}" * bool(prefix),

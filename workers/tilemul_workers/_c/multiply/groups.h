@@ -49,8 +49,6 @@ static inline int64_t tm_byte_group_depth(tm_grouping grouping) { return groupin
 #define TM_UNROLLED _Pragma("GCC unroll 16")
 
 #ifdef LANES /* what the tiles of both kinds share */
-#define VECTORS (TM_GROUP_LINES / LANES)
-
 /* These take the place of a vector's first line among all the panel's groups. */
 TARGET TM_INLINE f32v scales_at(const tm_group_tile *tile, int64_t at) {
     return tile->grouping.has_half_scales ? HALVES(tile->scales + 2 * at) : *(const f32v *)(tile->scales + 4 * at);

@@ -1,5 +1,5 @@
 /* Quantized rows against quantized weights. A group's integer sum is exact, and one fused multiply-add takes it to
-   the total. The including file defines LANES, HALVES, FMA, and DOT, which adds four products to each lane.
+   the total. The including file defines LANES, HALVES, FMA, PIN, and DOT, which adds four products to each lane.
 
    Without VNNI, x86's DOT gives 16-bit sums, and WIDEN adds them in pairs. A group of nibbles fits those, at
    16 * 15 * 127, so an 8-bit code is taken as two nibbles. Where DOT wants signed codes, they lose FLIP. */

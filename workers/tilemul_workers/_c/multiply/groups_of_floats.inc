@@ -1,5 +1,5 @@
 /* Float rows against quantized weights. Each weight is made in a register, as fma(scale, code - zero, offset), and
-   then enters the same chain as in a float32 tile. The including file defines LANES, HALVES and FMA. */
+   then enters the same chain as in a float32 tile. The including file defines LANES, HALVES, FMA and PIN. */
 #include "groups.h"
 
 #define MOST_HELD 4
@@ -28,8 +28,10 @@ TARGET TM_INLINE f32v weights_of(const int bits, const group *group, u32v word, 
 /* Adds one index of depth to the rows' sums. With no rows, it writes the weights out. */
 TARGET TM_INLINE void take(const int rows, const tm_group_tile *tile, int64_t at, int line, f32v weights, f32v *sums) {
     if (!rows) *(f32v *)(tile->sums + line / 16 * tile->sums_stride + at * TM_LINE + line % 16 * 4) = weights;
-    TM_UNROLLED for (int row = 0; row < rows; row++)
+    TM_UNROLLED for (int row = 0; row < rows; row++) {
         sums[row] = FMA(sums[row], spread(((const float *)tile->rows)[row * tile->rows_stride + at]), weights);
+        PIN(sums[row]);
+    }
 }
 
 /* One run of depth, for `held` vectors of lines from the `first`. */
@@ -66,7 +68,7 @@ TARGET TM_INLINE void add_run(const int bits, const int rows, const int held, co
 
 TARGET TM_INLINE void group_tile(const int bits, const int rows, const tm_group_tile *given) {
     const tm_group_tile tile = *given;
-    const int held = rows == 1 && VECTORS >= MOST_HELD ? MOST_HELD : 2;
+    const int held = rows == 1 && LANES == 4 ? MOST_HELD : 2; /* x86 would spill with more */
     for (int64_t at = 0; at < tile.count; at += TM_RUN)
         _Pragma("GCC unroll 1") for (int first = 0; first < TM_GROUP_LINES; first += held * LANES)
             add_run(bits, rows, held, &tile, first, at, tm_min(at + TM_RUN, tile.count));

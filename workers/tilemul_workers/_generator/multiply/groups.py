@@ -24,7 +24,6 @@ def _byte_macros(kernel: Kernel) -> dict[str, object]:
     macros: dict[str, object] = {
         "DOT(sum, a, b)": dot.format(**_OPERANDS),
         "FLIP": 128 * (kernel.instruction == "s8_quads"),
-        "PIN(sum)": "TM_PIN(sum)" if kernel.target.architecture == "x86_64" else "",
     }
     return macros | ({"WIDEN(sums)": _WIDEN[family]} if is_short else {})
 
@@ -34,6 +33,7 @@ def tiles(kernel: Kernel) -> str:
     target, takes_bytes = kernel.target, kernel.scheme.kind == "groups"
     macros = (_byte_macros(kernel) if takes_bytes else {}) | {
         "TARGET": attribute(kernel),
+        "PIN(sum)": "TM_PIN(sum)" if target.architecture == "x86_64" else "",
         "LANES": target.vector_bytes // 4,
         "HALVES(at)": float16_load(target.family, "f32v", "at"),
         "FMA(sum, a, b)": INSTRUCTIONS["f32"].formulas[target.family].format(**_OPERANDS),
