@@ -145,6 +145,8 @@ def test_an_idempotency_key_does_not_lead_to_anothers_job(owner, reader):
     assert ended(reader, own)["state"] == "succeeded"
     again = reader.post("/v1/matmul", json=TINY, headers=key | {"Prefer": "respond-async"})
     assert (again.headers["location"], submit(owner, json=TINY, headers=key)) == (own, foreign)
+    clash = reader.post("/v1/jobs", json=TINY | {"bias": 1}, headers=key)
+    assert own.rpartition("/")[2] not in problem(clash, 422, "invalid-request")
 
 
 def test_only_the_api_key_may_prune(keyed, owner):

@@ -1,4 +1,4 @@
-"""The dashboard in headless Chromium, against a real server."""
+"""The dashboard and `/docs` in headless Chromium, against a real server."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from datetime import datetime
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -29,6 +30,18 @@ from tests.wire import (
 KEY, READ_KEY = "dashboard key", "reading key"
 MARKUP = "<img src=x onerror=alert(1)>"
 PATIENCE_MS = 60_000
+_BROKEN_NUMBERS = r"""() => {
+  const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT), broken = [];
+  while (texts.nextNode()) {
+    for (const number of texts.currentNode.data.matchAll(/\d{1,3}(,\d{3})+|\d{16,}/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, number.index);
+      range.setEnd(texts.currentNode, number.index + number[0].length);
+      if (range.getClientRects().length > 1) broken.push(number[0]);
+    }
+  }
+  return broken;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -315,10 +328,9 @@ def test_the_key_form_goes_once_the_server_needs_no_key(page, server):
 
 def run_hint(page, panel, folder):
     """Runs the command that an empty panel offers, in a shell that knows of no server."""
-    command = page.locator(f"{panel} .command").text_content().replace("'KEY'", repr(KEY))
+    command = page.locator(f"{panel} .command").text_content().replace("YOUR_KEY", repr(KEY))
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     environment = clean_environment({"PATH": path, "TILEMUL_DATA_DIR": str(folder)})
-    command = command.replace("KEY", repr(KEY))
     return subprocess.check_output(command, shell=True, cwd=folder, env=environment, text=True)
 
 
@@ -348,6 +360,9 @@ def test_from_a_locked_empty_server_to_one_that_is_gone(page, tmp_path):
         assert run_hint(page, "#jobs", tmp_path) == "[[11]]\n"
         expect(page.locator("#jobs")).to_contain_text("succeeded")
         assert http.delete("/v1/matrices/weights").status_code == 204
+        np.save(tmp_path / "vectors.npy", whole_numbers(16, 32))
+        run_hint(page, "#collections", tmp_path)
+        expect(page.locator("#collections tbody tr")).to_contain_text("docs32 float32")
 
         id = put(http, "m00", whole_numbers(16, 32))
         for number in range(1, 25):
@@ -396,3 +411,139 @@ def test_collections_are_listed_and_a_filter_can_be_tried(page, server, tm):
     expect(page.get_by_label("Filter", exact=True)).to_have_value(where)
     docs.drop()
     expect(listed).to_have_count(0)
+
+
+def try_filter(page, name, text=""):
+    page.get_by_label("Collection", exact=True).select_option(name)
+    page.get_by_label("Filter", exact=True).fill(text)
+    page.get_by_role("button", name="Try filter").click()
+    return page.locator("#trial")
+
+
+def test_the_picker_offers_every_collection_and_keeps_its_choice(page, server, tm):
+    made = [tm.create_collection(f"0-pick-{number:02}", 2) for number in range(1, 13)]
+    page.goto(server.url)
+    picker = page.get_by_label("Collection", exact=True)
+    expect(picker).to_have_value("0-pick-01")
+    made.append(tm.create_collection("0-pick-00", 2))
+    expect(picker.locator("option").first).to_have_text("0-pick-00")
+    expect(picker).to_have_value("0-pick-01")
+    expect(try_filter(page, "0-pick-12")).to_contain_text("0 rows of 0-pick-12 match.")
+    for collection in made:
+        collection.drop()
+
+
+def test_a_filters_result_follows_its_rows_and_goes_with_its_collection(page, server, tm):
+    docs, other = (tm.create_collection(f"dashboard-{name}", 2) for name in ("followed", "other"))
+    docs.upsert(["a", "b"], np.ones((2, 2)), [{"n": 1}, {"n": 2}])
+    page.goto(server.url)
+    trial = try_filter(page, docs.name, '{"n": {"$gte": 1}}')
+    expect(trial).to_contain_text("2 rows")
+    docs.delete(["a"])
+    expect(trial.locator("td")).to_have_text(['"b"', '{"n":2}'])
+    docs.upsert(["b"], np.ones((1, 2)), [{"n": 3}])
+    expect(trial.locator("td")).to_have_text(['"b"', '{"n":3}'])
+    docs.drop()
+    expect(trial).to_be_empty()
+    other.drop()
+
+
+def test_a_result_keeps_its_spaces_and_characters_and_opens_in_full(page, server, tm):
+    family = "\N{MAN}\N{ZERO WIDTH JOINER}\N{WOMAN}\N{ZERO WIDTH JOINER}\N{GIRL}"
+    docs = tm.create_collection("dashboard-long", 2)
+    docs.upsert(["two  spaces"], np.ones((1, 2)), [{"t": family * 200}])
+    page.goto(server.url)
+    id, metadata = try_filter(page, docs.name).locator("code").first, page.locator("#trial code").last
+    assert id.inner_text() == '"two  spaces"'
+    assert metadata.inner_text() == '{"t":"' + family * 154 + "\N{HORIZONTAL ELLIPSIS}"
+    page.get_by_role("button", name="Show all").click()
+    with page.expect_response("**/overview?*"):
+        expect(page.get_by_role("button", name="Show less")).to_be_visible()
+    assert json.loads(metadata.inner_text()) == {"t": family * 200}
+    docs.drop()
+
+
+def test_a_timeline_shows_the_wait_for_a_worker(page, server, http, held_jobs):
+    [id] = held_jobs(1)
+    page.goto(f"{server.url}/#job={id}")
+    wait = page.locator("#timeline .legend li", has_text="wait for a worker")
+    expect(wait).to_contain_text(re.compile(r"\d s$"))
+    job = http.delete(f"/v1/jobs/{id}").json()
+    seconds = (
+        datetime.fromisoformat(job["finished"]) - datetime.fromisoformat(job["created"])
+    ).total_seconds()
+    spans = [event for event in http.get(f"/v1/jobs/{id}/trace").json()["traceEvents"] if event["ph"] == "X"]
+    assert max(span["ts"] + span["dur"] for span in spans) / 1e6 == pytest.approx(seconds, abs=1e-3)
+
+
+def test_a_timeline_shows_a_restart(page, tmp_path):
+    with local_server(data_dir=tmp_path) as server, connect(server) as http:
+        location = submit(http, json=endless_product(http))
+        job_in(http, location, "running")
+    with local_server(data_dir=tmp_path) as server:
+        page.goto(f"{server.url}/#job={id_of(location)}")
+        expect(page.locator("#timeline .legend")).to_contain_text("until the server restarted")
+        expect(page.locator("#timeline path.restart")).to_be_attached()
+
+
+def test_a_phone_shows_types_and_whole_numbers_and_has_room_for_a_finger(page, server, tm):
+    tall = tm.put(np.ones((1_234_567, 1), np.int8), "dashboard-tall-and-with-a-long-name")
+    tm.submit(tall, np.ones((1, 2), np.int8)).result()
+    docs = tm.create_collection("dashboard-phone", 2)
+    docs.upsert([2**62], np.ones((1, 2)), [{"a long name for a field": 9000000006000000001}])
+    page.set_viewport_size({"width": 320, "height": 700})
+    page.goto(server.url)
+    page.get_by_label("Search matrices").fill("dashboard-tall")
+    expect(page.locator("#matrices").get_by_text("int8")).to_be_visible()
+    expect(try_filter(page, docs.name)).to_contain_text("9000000006000000001")
+    expect(page.locator("#job")).to_contain_text("1,234,567")
+    for width in range(320, 440, 10):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate(_BROKEN_NUMBERS) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+    controls = page.locator("main").locator("button, input, select, a")
+    assert min(controls.evaluate_all("all => all.map(e => e.offsetHeight)")) >= 44
+    docs.drop()
+
+
+def executed(page, operation_id, body=None, query=None):
+    """Tries an operation on `/docs`, and returns its part of the page once the reply shows."""
+    operation = page.locator(f"#operations-{operation_id}")
+    operation.click()
+    operation.get_by_role("button", name="Try it out").click()
+    if body:
+        operation.locator("textarea.body-param__text").fill(json.dumps(body))
+    if query:
+        operation.locator("tr[data-param-in=query] textarea").fill(json.dumps(query))
+    operation.get_by_role("button", name="Execute").click()
+    expect(operation.locator(".live-responses-table")).to_be_visible()
+    return operation
+
+
+def shown_reply(operation):
+    return json.loads(operation.locator(".live-responses-table .highlight-code code").inner_text())
+
+
+def test_the_docs_page_keeps_every_digit(page, server, tm):
+    docs = tm.create_collection("docs", 2)
+    docs.upsert([2**62 + 1], np.ones((1, 2)))
+    page.goto(f"{server.url}/docs")
+    assert shown_reply(executed(page, "collections-list_rows"))["ids"] == [2**62 + 1]
+    side, large = {"data": [[3000000001]], "dtype": "int64"}, 2**53 + 1
+    assert shown_reply(executed(page, "products-matmul", {"a": side, "b": side}))["data"] == [[3000000001**2]]
+    with page.expect_request("**/v1/explain*") as asked:
+        executed(page, "products-explain", {"a": side, "b": side}, {"bias": large, "clamp": [0, None]})
+    assert parse_qs(urlsplit(asked.value.url).query) == {"bias": [str(large)], "clamp": ["[0,null]"]}
+    docs.drop()
+
+
+def test_the_docs_page_has_working_examples_and_documents_errors(page, server, http):
+    page.goto(f"{server.url}/docs")
+    missing = executed(page, "collections-get_collection")
+    assert "'docs'" in shown_reply(missing)["detail"]
+    expect(missing).not_to_contain_text("Undocumented")
+    created = executed(page, "collections-create_collection")
+    assert shown_reply(created)["dim"] == 2
+    expect(created).not_to_contain_text(re.compile("safetensors|queries"))
+    assert shown_reply(executed(page, "collections-upsert_rows")) == {"upserted": 2}
+    assert http.delete("/v1/collections/docs").status_code == 204

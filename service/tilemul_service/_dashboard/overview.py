@@ -10,9 +10,19 @@ _NEWEST = 2**63 - 1
 
 
 async def overview_of(
-    service: Service, most_matrices: int, most_collections: int, most_jobs: int, search: str
+    service: Service, most_matrices: int, most_collections: int, most_jobs: int, search: str, tried: str
 ) -> dict[str, object]:
-    """Lists the first matrices that match `search`, the first collections, and the new or running jobs."""
+    """Lists the first matrices that match `search`, the first collections, and the new or running jobs.
+
+    `tried` names the collection on which the page shows a filter's result.
+    """
+    named = {each.name: each for each in service.collections.all()}
+    # This changes whenever that result may have.
+    tried_state = (
+        (service.collections.context.counts["writes"], await asyncio.to_thread(named[tried].describe))
+        if tried in named
+        else None
+    )
     matrices, next_matrix = await asyncio.to_thread(service.matrices.page, most_matrices, None, search)
     matrix_count, matrix_bytes = await asyncio.to_thread(service.matrices.totals)
     collections, next_collection = await asyncio.to_thread(service.collections.page, most_collections, None)
@@ -35,6 +45,8 @@ async def overview_of(
         "matrix_bytes": matrix_bytes,
         "collections": collections,
         "more_collections": next_collection is not None,
+        "collection_names": sorted(named),
+        "tried_state": tried_state,
         "jobs": [known[id] for id in dict.fromkeys(listed)],
         "more_jobs": next_job is not None,
         "running_jobs": states["running"],

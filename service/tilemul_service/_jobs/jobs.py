@@ -45,7 +45,8 @@ class Jobs:
         self._key_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._paused = True
         for row in self._ledger.recover():
-            self._enqueue(JobTask(context, row))
+            self._enqueue(job_task := JobTask(context, row))
+            job_task.note_restart()
 
     @property
     def waiting(self) -> int:
@@ -78,8 +79,10 @@ class Jobs:
         async with self._key_locks.setdefault(key, asyncio.Lock()):
             row = await asyncio.to_thread(self._ledger.with_key, key)
             if row is not None and row.submission.fingerprint != submission.fingerprint:
+                # Among those who share the read key, a job's id is what opens its result.
+                job = "another job" if submission.by_read_key else f"job {row.job.id}"
                 raise InvalidRequestError(
-                    f"this Idempotency-Key belongs to job {row.job.id}, whose request was different; "
+                    f"this Idempotency-Key belongs to {job}, whose request was different; "
                     "use a new key for each product"
                 )
             yield None if row is None else self._current(row)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
 from tilemul._contract.errors import Error, JobCancelledError, ServerError, UnavailableError
 from tilemul._contract.records import JobRecord, Problem
@@ -14,7 +16,7 @@ from tilemul_service._jobs.row import JobRow
 from tilemul_service._logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import AcceptedProduct, Products
-from tilemul_service._requests.stages import chrome_trace
+from tilemul_service._requests.stages import chrome_trace, waits_between
 from tilemul_workers import Result, Run, Span
 
 # A job that brings the server down must not do so for ever.
@@ -60,9 +62,16 @@ class JobTask:
             return job.model_copy(update={"started": None})
         return job.model_copy(update={"state": "running", "progress": run.progress})
 
-    def trace(self) -> str:
+    def note_restart(self) -> None:
+        """Starts the trace with the time up to now. What an earlier process did in that time is lost."""
+        self._spans.append(Span("restart", "service", self.row.job.created.timestamp(), time.time()))
+
+    def trace(self, finished: datetime | None = None) -> str:
+        """The job's time up to its end, or up to now."""
         job, run = self.row.job, self._run
         spans = self._spans + (run.spans if run else [])
+        if not (run and run.is_trace_full):
+            spans += waits_between(spans, (finished or job.finished or datetime.now(UTC)).timestamp())
         origin = min([job.created.timestamp(), *(span.start for span in spans)])
         plane = (run.product.a.lines, run.product.b.lines) if run else None
         return chrome_trace(spans, origin, f"job {job.id}", plane, run.tiles if run else None)
@@ -75,7 +84,10 @@ class JobTask:
     async def run(self) -> None:
         try:
             await self._begin()
-            await self._finish(await self._keep(*await self._compute_when_possible()))
+            accepted, outputs = await self._compute_when_possible()
+            with self._traced("store"):
+                row = await self._keep(accepted, outputs)
+            await self._finish(row)
         except Exception as error:
             if isinstance(error, ServerError) and not self._context.is_going_down():
                 await asyncio.sleep(_NOTICE_SECONDS)
@@ -87,6 +99,14 @@ class JobTask:
             self._let_go()
             self.ended.set()
 
+    @contextlib.contextmanager
+    def _traced(self, stage: Literal["load", "store"]) -> Iterator[None]:
+        start = time.time()
+        try:
+            yield
+        finally:
+            self._spans.append(Span(stage, "service", start, time.time()))
+
     async def _begin(self) -> None:
         self._check_cancelled()
         if self.row.attempts >= _MAX_ATTEMPTS:
@@ -94,13 +114,15 @@ class JobTask:
         now, attempts = datetime.now(UTC), self.row.attempts + 1
         self.row = self.row.with_job(started=now).model_copy(update={"attempts": attempts})
         if self._accepted is None:
-            self._spans.append(Span("queue", "service", self.row.job.created.timestamp(), now.timestamp()))
+            since = self._spans[-1].stop if self._spans else self.row.job.created.timestamp()
+            self._spans.append(Span("queue", "service", since, now.timestamp()))
         await asyncio.to_thread(self._context.ledger.update, self.row)
 
     async def _compute(self) -> tuple[AcceptedProduct, Result]:
         if self._accepted is None:
-            asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
-            self._accepted = await self._context.products.accept(asked, resumed=True)
+            with self._traced("load"):
+                asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
+                self._accepted = await self._context.products.accept(asked, resumed=True)
             self._check_cancelled()
             await self._accepted.start()
         await self._accepted.finished_within(None)
@@ -142,7 +164,7 @@ class JobTask:
 
     async def _finish(self, row: JobRow) -> None:
         row = row.with_job(finished=datetime.now(UTC))
-        await asyncio.to_thread(lambda: self._context.ledger.update(row, self.trace()))
+        await asyncio.to_thread(lambda: self._context.ledger.update(row, self.trace(row.job.finished)))
         self.row = row
         for content in self._held:  # only now is it certain that the job will not run again
             content.release()

@@ -8,6 +8,7 @@ from typing import Any
 from tilemul_workers import Span
 
 _START = operator.attrgetter("start")
+_LEAST_WAIT_SECONDS = 0.05  # shorter gaps are the cost of handing work on
 
 
 def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
@@ -19,6 +20,16 @@ def seconds_by_stage(spans: Iterable[Span]) -> dict[str, float]:
         counted_until[span.stage] = stop = max(start, span.stop)
         seconds[span.stage] = seconds.get(span.stage, 0) + stop - start
     return seconds
+
+
+def waits_between(spans: Iterable[Span], end: float) -> list[Span]:
+    """A `wait` for each stretch, from the first span to `end`, in which no span was under way."""
+    waits, covered_until = [], None
+    for span in (*sorted(spans, key=_START), Span("wait", "service", end, end)):
+        if covered_until is not None and span.start - covered_until > _LEAST_WAIT_SECONDS:
+            waits.append(Span("wait", "service", covered_until, span.start))
+        covered_until = max(covered_until or span.stop, span.stop)
+    return waits
 
 
 def chrome_trace(

@@ -56,7 +56,12 @@ async def get_file(name: str) -> Response:
 
 @router.get("/dashboard/overview")
 async def get_overview(
-    request: Request, matrices: Limit = 100, collections: Limit = 100, jobs: Limit = 100, search: str = ""
+    request: Request,
+    matrices: Limit = 100,
+    collections: Limit = 100,
+    jobs: Limit = 100,
+    search: str = "",
+    tried: str = "",
 ) -> Response:
-    overview = await overview_of(service_of(request), matrices, collections, jobs, search)
+    overview = await overview_of(service_of(request), matrices, collections, jobs, search, tried)
     return Response(to_json(overview), 200, {"cache-control": "no-store"}, "application/json")

@@ -7,24 +7,29 @@ import copy
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 
 from tilemul_service._http.negotiation import JSON
 
 router = APIRouter(include_in_schema=False)
 
+_PAGE = """<!doctype html>
+<html lang="en">
+  <meta charset="utf-8">
+  <meta name="viewport" content="width=device-width, initial-scale=1">
+  <title>Tilemul - API reference</title>
+  <link rel="icon" href="dashboard/assets/icon.svg">
+  <link rel="stylesheet" href="docs/assets/swagger-ui.css">
+  <div id="swagger-ui"></div>
+  <script src="docs/assets/swagger-ui-bundle.js"></script>
+  <script type="module" src="dashboard/assets/docs.js"></script>
+</html>
+"""
+
 
 @router.get("/docs")
 async def get_docs_page() -> Response:
-    return get_swagger_ui_html(
-        openapi_url="docs/openapi.json",
-        title="Tilemul - Swagger UI",
-        swagger_js_url="docs/assets/swagger-ui-bundle.js",
-        swagger_css_url="docs/assets/swagger-ui.css",
-        swagger_favicon_url="docs/assets/favicon.png",
-        swagger_ui_parameters={"validatorUrl": None},
-    )
+    return HTMLResponse(_PAGE, headers={"content-security-policy": "frame-ancestors 'none'"})
 
 
 @router.get("/docs/openapi.json")
@@ -33,7 +38,23 @@ async def get_docs_document(request: Request) -> Response:
     for operations in document["paths"].values():
         for operation in operations.values():
             _fold_query(operation)
+            _fill_in_examples(operation)
+            _fold_errors(operation)
     return JSONResponse(document | {"servers": [{"url": "..", "description": "This server."}]})
+
+
+def _fill_in_examples(operation: dict[str, Any]) -> None:
+    """Swagger UI fills a field from its parameter's example, and not from those of its schema."""
+    for parameter in operation.get("parameters", []):
+        if examples := parameter.get("schema", {}).get("examples"):
+            parameter["example"] = examples[0]
+
+
+def _fold_errors(operation: dict[str, Any]) -> None:
+    """Swagger UI knows no ranges such as 4XX, and would call every error undocumented."""
+    responses = operation["responses"]
+    del responses["5XX"]
+    responses["default"] = responses.pop("4XX") | {"description": "An error, whose `detail` says why."}
 
 
 def _fold_query(operation: dict[str, Any]) -> None:

@@ -140,7 +140,8 @@ async def take_matrix_diagonal(
 
 @router.put("/v1/names/{name}", openapi_extra=schema.NAME_REQUEST)
 async def name_matrix(
-    request: Request, name: Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN})]
+    request: Request,
+    name: Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, examples=["weights"])],
 ) -> MatrixRecord:
     """Gives stored content a name, or moves the name to it."""
     service = service_of(request)

@@ -123,11 +123,16 @@ NAME_REQUEST: _Schema = {"requestBody": {"required": True, "content": json_form(
 
 
 def collection_request(model: type[BaseModel], **example: Any) -> _Schema:
+    tensors = [
+        f"`{name}`" for name in ("ids", "vectors", "metadata", "queries") if name in model.model_fields
+    ]
+    binary = (
+        f", or safetensors with the object in `__metadata__.options`. Tensors may hold {', '.join(tensors)}"
+    )
     body = {
         "required": any(field.is_required() for field in model.model_fields.values()),
-        "description": "A JSON object, or safetensors with the object in `__metadata__.options`, and any of "
-        "`ids`, `vectors`, `metadata` and `queries` as tensors. Null stands for a member's default.",
-        "content": json_form(model, example=example) | {SAFETENSORS: BINARY},
+        "description": f"A JSON object{binary if tensors else ''}. Null stands for a member's default.",
+        "content": json_form(model, example=example) | ({SAFETENSORS: BINARY} if tensors else {}),
     }
     return {"requestBody": body}
 

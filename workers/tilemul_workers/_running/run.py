@@ -15,7 +15,7 @@ from tilemul_workers._ops.epilogue import SumOverflowError
 from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
 
-Stage = Literal["queue", "plan", "pack", "tile", "unpack"]
+Stage = Literal["restart", "queue", "load", "plan", "pack", "wait", "tile", "unpack", "store"]
 
 POLL_SECONDS = 0.05
 """How often a product that waits looks for its cancellation and its deadline."""
@@ -124,8 +124,12 @@ class Run:
         """Adds a span of the service's own that ends now."""
         self.trace(Span(stage, "service", start, time.time(), extent))
 
+    @property
+    def is_trace_full(self) -> bool:
+        return len(self.spans) >= _MAX_SPANS
+
     def trace(self, span: Span) -> None:
-        if len(self.spans) < _MAX_SPANS:
+        if not self.is_trace_full:
             self.spans.append(span)
 
     def adopt(self, batch: "Run") -> None:

@@ -1,5 +1,7 @@
 // Talks to the server that sent this page. Addresses are relative, so a proxy may add a prefix.
 
+import { parseExactly } from "./json.js";
+
 const KEY = "tilemul-api-key";
 const PATIENCE_MS = 15_000;
 
@@ -29,15 +31,12 @@ export const job = async (id) => (await ask(jobPath(id))).json();
 export const trace = async (id) => (await ask(`${jobPath(id)}/trace`)).blob();
 export const cancel = async (id) => (await ask(jobPath(id), "DELETE")).json();
 
-// A number keeps its spelling where the browser can do that, since an id or a field may need all 64 bits.
-const exactly = (_, value, context) => (typeof value === "number" && context ? JSON.rawJSON(context.source) : value);
-
 // How many rows match, and the first of them. The filter goes as it was typed, once it is known to be one JSON value.
 export async function tryFilter(name, text, limit) {
   const [path, where] = [`v1/collections/${encodeURIComponent(name)}`, text.trim() || "null"];
   JSON.parse(where);
   const { count } = await (await ask(`${path}/count`, "POST", `{"where": ${where}}`)).json();
   const page = await ask(`${path}/rows`, "POST", `{"where": ${where}, "limit": ${limit}}`);
-  const { ids, metadata } = JSON.parse(await page.text(), exactly);
+  const { ids, metadata } = parseExactly(await page.text());
   return { count, rows: ids.map((id, at) => ({ id: JSON.stringify(id), metadata: JSON.stringify(metadata[at]) })) };
 }

@@ -13,6 +13,15 @@ export const shape = (sizes) => (sizes.length ? sizes.map(count).join(" × ") : 
 
 export const shortId = (id) => id.slice(0, id.indexOf(":") + 9);
 
+// The text's first characters as a reader counts them, so that no emoji or accent is cut in two.
+export function beginning(text, most) {
+  let seen = 0;
+  for (const { index } of new Intl.Segmenter().segment(text)) {
+    if (seen++ === most) return text.slice(0, index);
+  }
+  return text;
+}
+
 // One word for a POSIX shell.
 export const shellWord = (text) => (/^[\w%+,./:=@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 

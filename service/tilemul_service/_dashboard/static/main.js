@@ -23,14 +23,15 @@ const [status, notices, unlock, key, refusal] = ["status", "notices", "unlock", 
   document.getElementById(id),
 );
 
-const wanted = { jobs: 10, matrices: 20, collections: 10, search: "" };
+const wanted = { jobs: 10, matrices: 20, collections: 10, search: "", tried: "" };
 const pending = new Set(); // the buttons whose action is under way, as "action key"
 let overview = null;
 let outage = null; // why the overview is not current: "slow", or the error
 let shown = null; // the job that is drawn, its trace, and any trouble with that
 let missing = null; // why the job in the address cannot be shown
 let failure = null; // the latest action that failed
-let trial = null; // the filter last tried: its collection, and then its rows or its error
+let picked = null; // the collection in the filter's picker
+let trial = null; // the filter last tried: its collection, its text, the rows shown in full, and its result
 let cancelled = null; // the job last cancelled here keeps its row, so that no other slides under the pointer
 
 const chosenId = () => location.hash.match(/^#job=(\w+)$/)?.[1];
@@ -58,6 +59,8 @@ function draw() {
   const jobs = cancelled && !listed(cancelled.id) ? inOrder([...overview.jobs, cancelled]) : overview.jobs;
   const detail = shown && { ...shown, job: newer(shown.job), isChosen: Boolean(chosenId()) };
   show(main, panels({ ...overview, jobs }, detail, { pending, trial, search: wanted.search, hasKey: api.hasKey() }));
+  const picker = document.getElementById("picker");
+  if (picker && picker.value !== picked) picker.value = picked;
 }
 
 const inOrder = (jobs) => jobs.sort((a, b) => new Date(b.created) - new Date(a.created));
@@ -90,9 +93,27 @@ const overviews = new Poller({
     [overview, outage, unlock.hidden, refusal.textContent] = [value, null, true, ""];
     if (failure?.action === "cancel" && listed(failure.key)?.finished) failure = null;
     if (isFirst) details.now();
+    if (!value.collection_names.includes(picked)) pick(value.collection_names[0]);
+    if (trial && !trial.isRunning && trial.state !== JSON.stringify(value.tried_state)) runTrial(trial);
     draw();
   },
 });
+
+function pick(name) {
+  [picked, trial, wanted.tried] = [name, null, ""];
+}
+
+// A trial runs again when its collection may have changed, so the page never shows rows that are gone.
+async function runTrial(own) {
+  [own.isRunning, own.state] = [true, JSON.stringify(overview.tried_state)];
+  try {
+    own.result = await api.tryFilter(own.name, own.where, TRIED_ROWS);
+  } catch (error) {
+    own.result = { error: error instanceof SyntaxError ? `it is not JSON (${error.message})` : cause(error) };
+  }
+  own.isRunning = false;
+  draw();
+}
 
 // The job that the address names, by its whole or short id; otherwise the latest that runs, or just the latest.
 function candidate() {
@@ -107,7 +128,7 @@ async function loadDetail() {
   if (!overview) return null;
   const job = candidate() ?? (chosenId() && (await api.job(chosenId())));
   if (!job) return null;
-  const isSettled = traceOf(job) && !shown.trouble && shown.job.state === job.state && job.state !== "running";
+  const isSettled = traceOf(job) && !shown.trouble && shown.job.finished && job.finished;
   if (isSettled) return { job, trace: shown.trace };
   try {
     return { job, trace: parse(JSON.parse(await (await api.trace(job.id)).text())) };
@@ -152,6 +173,11 @@ const ACTIONS = {
       wanted[list] = Math.min(wanted[list] * 5, MOST_ROWS);
     },
   },
+  expand: {
+    run(id) {
+      if (!trial.expanded.delete(id)) trial.expanded.add(id);
+    },
+  },
   download: {
     what: "download the trace of job",
     // A plain link could not carry the API key.
@@ -192,21 +218,20 @@ main.addEventListener("click", async (event) => {
 });
 
 main.addEventListener("input", ({ target }) => {
+  if (target.id === "picker") {
+    pick(target.value);
+    draw();
+  }
   if (target.id !== "search") return;
   wanted.search = target.value.trim();
   overviews.now();
 });
 
-main.addEventListener("submit", async (event) => {
+main.addEventListener("submit", (event) => {
   event.preventDefault();
-  const { collection, where } = event.target.elements;
-  const own = (trial = { name: collection.value });
-  draw();
-  try {
-    Object.assign(own, await api.tryFilter(own.name, where.value, TRIED_ROWS));
-  } catch (error) {
-    own.error = error instanceof SyntaxError ? `it is not JSON (${error.message})` : cause(error);
-  }
+  trial = { name: picked, where: event.target.elements.where.value, expanded: new Set() };
+  wanted.tried = picked;
+  runTrial(trial);
   draw();
 });
 

@@ -5,13 +5,17 @@ import * as format from "./format.js";
 import { colourOf, swatch, tileMap, timeline } from "./trace.js";
 
 export const MOST_ROWS = 1000; // the server's limit for a list
-const MOST_CHARACTERS = 160; // of a row's id or metadata
+const MOST_CHARACTERS = 160; // of a row's id or metadata, until all of it is asked for
 
 const quiet = (...content) => html("span", { class: "quiet" }, content);
 const empty = (...content) => html("p", { class: "empty" }, content);
 const code = (text) => html("code", {}, text);
 // A long name breaks after its punctuation, before it breaks within a word.
 const breakable = (name) => name.split(/(?<=[._-])/).flatMap((part, index) => (index ? [html("wbr"), part] : part));
+// A line may break between numbers, but never within one.
+const unbroken = (text, number) => text.split(number).map((part, at) => (at % 2 ? html("span", { class: "whole" }, part) : part));
+const shape = (sizes) => unbroken(format.shape(sizes), /([\d,]+)/);
+const json = (text) => code(unbroken(text, /(-?\d{1,20}(?:\.\d{1,20})?)/));
 const bar = (share, label) => html("progress", { value: share, "aria-label": label });
 // Not `disabled`, which would take the focus away.
 const button = (action, key, label, pending) =>
@@ -22,11 +26,12 @@ const title = (...content) => html("h2", {}, content);
 
 export const badge = (kind, text) => html("span", { class: `badge ${kind}` }, text);
 
-// A column is its heading, its cell as a function of the item, and its class: `least`, then `minor`, go as the screen narrows.
+// A column is its heading, its cell as a function of the item, and its classes.
+// `least` goes as the screen narrows. On a phone a row's cells wrap, and a `labelled` one repeats its heading.
 function table(columns, items, attributesOf) {
   const head = columns.map(([heading, , kind]) => html("th", { scope: "col", class: kind }, heading));
   const row = (item) =>
-    html("tr", attributesOf(item), columns.map(([, cell, kind]) => html("td", { class: kind }, cell(item))));
+    html("tr", attributesOf(item), columns.map(([heading, cell, kind]) => html("td", { class: kind, "data-label": heading }, cell(item))));
   const whole = html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, items.map(row)));
   return html("div", { class: "scroller" }, whole);
 }
@@ -39,16 +44,14 @@ function more(list, items, hasMore) {
 
 // Commands that reach this very server, as the browser does.
 const serverUrl = () => new URL(".", location).href.slice(0, -1);
-const command = (text) => html("code", { class: "command" }, text);
+// The key goes in a variable, since other users can read a command's arguments.
+const command = (text, hasKey) => html("code", { class: "command" }, hasKey && "TILEMUL_API_KEY=YOUR_KEY ", text);
 
-function putCommand(hasKey) {
-  const flags = `--url ${format.shellWord(serverUrl())}${hasKey ? " --api-key KEY" : ""}`;
-  return command(`tilemul put weights.npy --name weights ${flags}`);
-}
+const shellCommand = (words, hasKey) => command(`tilemul ${words} --url ${format.shellWord(serverUrl())}`, hasKey);
 
 function submitCommand(hasKey) {
-  const client = `tilemul.Client('${serverUrl().replace(/['$!]/g, percentEncoded)}'${hasKey ? ", api_key='KEY'" : ""})`;
-  return command(`python -c "import tilemul; print(${client}.submit([[1, 2]], [[3], [4]]).result())"`);
+  const client = `tilemul.Client('${serverUrl().replace(/['$!]/g, percentEncoded)}')`;
+  return command(`python -c "import tilemul; print(${client}.submit([[1, 2]], [[3], [4]]).result())"`, hasKey);
 }
 
 const percentEncoded = (character) => `%${character.charCodeAt(0).toString(16)}`;
@@ -93,8 +96,8 @@ function operands(job) {
 }
 
 function result({ outputs, stored }) {
-  const { shape, dtype } = outputs.result ?? outputs.values;
-  return [format.shape(shape), quiet(`${outputs.result?.sparse ? " sparse" : ""} ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
+  const { shape: sizes, dtype } = outputs.result ?? outputs.values;
+  return [shape(sizes), quiet(`${outputs.result?.sparse ? " sparse" : ""} ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
 }
 
 function progress(job) {
@@ -132,11 +135,11 @@ function jobList({ jobs, more_jobs }, shownId, { pending, hasKey }) {
   const columns = [
     ["Job", (job) => html("a", { href: `#job=${job.id}`, title: job.id }, code(format.shortId(job.id)))],
     ["State", (job) => badge(job.state, job.state)],
-    ["Operands", operands, "minor name"],
-    ["Result", result, "minor name"],
+    ["Operands", operands, "name"],
+    ["Result", result, "name labelled"],
     ["Submitted", (job) => format.moment(job.created), "least"],
     ["Progress", progress],
-    ["", (job) => cancelButton(job, pending), "number"],
+    ["", (job) => cancelButton(job, pending), "number action"],
   ];
   const content = jobs.length
     ? table(columns, jobs, (job) => ({ "data-key": job.id, "aria-current": job.id === shownId }))
@@ -152,12 +155,13 @@ function matrixType({ dtype, sparse, bits, group_size }) {
 function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { search, hasKey }) {
   const columns = [
     ["Name", (matrix) => label(matrix.name, matrix.id), "name"],
-    ["Shape", (matrix) => format.shape(matrix.shape)],
-    ["Type", matrixType, "minor"],
+    ["Shape", (matrix) => shape(matrix.shape)],
+    ["Type", matrixType],
     ["Size", (matrix) => format.bytes(matrix.nbytes), "number"],
   ];
   if (!matrix_count && !search) {
-    return card("matrices", title("Stored matrices"), empty("Nothing is stored yet. To store a file:", putCommand(hasKey)));
+    const hint = shellCommand("put weights.npy --name weights", hasKey);
+    return card("matrices", title("Stored matrices"), empty("Nothing is stored yet. To store a file:", hint));
   }
   const heading = [
     title("Stored matrices"),
@@ -170,13 +174,21 @@ function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { s
   return card("matrices", heading, content, more("matrices", matrices, more_matrices));
 }
 
-function trialResult({ name, count, rows, error }) {
+function trialResult({ name, expanded, result }) {
+  if (!result) return html("p", { class: "verdict quiet" }, "Trying…");
+  const { count, rows, error } = result;
   if (error) return html("p", { class: "notice bad" }, `Cannot try that filter: ${error}.`);
-  if (!rows) return html("p", { class: "verdict quiet" }, "Trying…");
-  const shortened = (text) => code(text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text);
+  const value = (field) => (row) => {
+    const [whole, key] = [row[field], `${field} ${row.id}`];
+    const start = format.beginning(whole, MOST_CHARACTERS);
+    if (start === whole) return json(whole);
+    return expanded.has(key)
+      ? [code(whole), " ", button("expand", key, "Show less")]
+      : [json(`${start}…`), " ", button("expand", key, "Show all")];
+  };
   const columns = [
-    ["Id", (row) => shortened(row.id), "name"],
-    ["Metadata", (row) => shortened(row.metadata), "name"],
+    ["Id", value("id"), "name"],
+    ["Metadata", value("metadata"), "name"],
   ];
   const verdict = `${format.plural(count, "row")} of ${name} ${count === 1 ? "matches" : "match"}.`;
   return [
@@ -185,15 +197,20 @@ function trialResult({ name, count, rows, error }) {
   ];
 }
 
-function collectionList({ collections, more_collections }, { trial }) {
+function collectionList({ collections, more_collections, collection_names }, { trial, hasKey }) {
+  if (!collections.length) {
+    const hint = shellCommand("collections load vectors.npy --name docs", hasKey);
+    const offer = "No collections yet. A collection holds vectors that change, with ids and metadata. To make one:";
+    return card("collections", title("Collections"), empty(offer, hint));
+  }
   const columns = [
     ["Name", ({ name }) => breakable(name), "name"],
-    ["Vectors", ({ dim, dtype, metric }) => [format.count(dim), quiet(` ${dtype}, ${metric}`)], "minor"],
-    ["Rows", ({ rows }) => format.count(rows), "number"],
+    ["Vectors", ({ dim, dtype, metric }) => [format.count(dim), quiet(` ${dtype}, ${metric}`)], "labelled"],
+    ["Rows", ({ rows }) => format.count(rows), "number labelled"],
     ["Size", ({ bytes }) => format.bytes(bytes), "number"],
-    ["Segments", ({ segments }) => format.count(segments), "number"],
+    ["Segments", ({ segments }) => format.count(segments), "number labelled"],
   ];
-  const choices = collections.map(({ name }) => html("option", { "data-key": name }, name));
+  const choices = collection_names.map((name) => html("option", { "data-key": name }, name));
   const example = '{"year": {"$gte": 2020}}';
   return card(
     "collections",
@@ -203,7 +220,7 @@ function collectionList({ collections, more_collections }, { trial }) {
     html(
       "form",
       { id: "filter" },
-      html("select", { name: "collection", "aria-label": "Collection" }, choices),
+      html("select", { id: "picker", "aria-label": "Collection" }, choices),
       html("input", { name: "where", placeholder: example, "aria-label": "Filter", spellcheck: "false" }),
       html("button", {}, "Try filter"),
     ),
@@ -214,11 +231,11 @@ function collectionList({ collections, more_collections }, { trial }) {
 function workerList({ workers, unused_gpus }) {
   const columns = [
     ["Name", (worker) => [swatch(colourOf(worker.name)), worker.name]],
-    ["Node", (worker) => html("code", { title: worker.node }, worker.node.slice(0, 8)), "minor"],
+    ["Node", (worker) => html("code", { title: worker.node }, worker.node.slice(0, 8)), "labelled"],
     ["Kernels", (worker) => html("span", { title: worker.kernels.join(", ") }, worker.kernels[0])],
     ...(workers.some((worker) => worker.device !== "cpu") ? [["Device", (worker) => worker.device]] : []),
-    ["PID", (worker) => String(worker.pid), "number"],
-    ["Threads", (worker) => String(worker.threads), "number"],
+    ["PID", (worker) => String(worker.pid), "number labelled"],
+    ["Threads", (worker) => String(worker.threads), "number labelled"],
   ];
   const content = workers.length
     ? table(columns, workers, (worker) => ({ "data-key": worker.name }))
@@ -231,6 +248,6 @@ export const panels = (overview, shown, view) => [
   summary(overview),
   shown && jobDetail(shown, view),
   jobList(overview, shown?.job.id, view),
-  overview.collections.length > 0 && collectionList(overview, view),
+  collectionList(overview, view),
   html("div", { id: "inventory" }, matrixList(overview, view), workerList(overview)),
 ];

@@ -9,7 +9,8 @@ const MAP = { width: 320, height: 220, least: 70 };
 // Outlines would hide shapes that are thinner, or more, than this.
 const OUTLINED = { leastPixels: 3, mostBars: 100 };
 const TIMELINE_WIDTH = 1000;
-const STAGES = ["queue", "plan", "pack", "tile", "unpack"];
+const STAGES = ["restart", "queue", "load", "plan", "pack", "wait", "tile", "unpack", "store"];
+const LABELS = { restart: "until the server restarted", wait: "wait for a worker" };
 const MOST_SWATCHES = 4;
 
 // A worker keeps its colour in every job and table. Their names end in consecutive numbers.
@@ -108,7 +109,7 @@ export function timeline({ spans, tiles, seconds }) {
   );
   const stages = Map.groupBy(spans, (span) => span.stage);
   const tileColours = [...new Set(byLane(tiles).map(([lane]) => colourOf(lane)))].slice(0, MOST_SWATCHES);
-  const entry = (stage) => [stage === "tile" ? tileColours : [stage], stage, busy(stages.get(stage))];
+  const entry = (stage) => [stage === "tile" ? tileColours : [stage], LABELS[stage] ?? stage, busy(stages.get(stage))];
   const totals = STAGES.filter((stage) => stages.has(stage)).map(entry);
   return figure("timeline", "Timeline", format.duration(seconds), lanes, legend(totals));
 }
