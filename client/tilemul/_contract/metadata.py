@@ -211,6 +211,7 @@ _FORMS: list[tuple[Any, Callable[[Any], Any]]] = [
 
 def table_rows(table: Any) -> Any:
     """A dict for each row of a data frame, or an Arrow table or batch. Other values are left as they are."""
+    values_of: Callable[[Any], list[Any]]
     if _is_a(table, "pandas", "DataFrame"):
         names, values_of = list(table.columns), _series_values
         columns = [series for _, series in table.items()]

@@ -15,7 +15,7 @@ from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange
 
 _FIELD_OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$exists")
 _TRIED_CONDITIONS = 10  # in all their combinations, to find a filter that is true whatever a row holds
-_ALL_CASES = 2**2**_TRIED_CONDITIONS - 1  # a bit for each combination
+_ALL_CASES: int = 2**2**_TRIED_CONDITIONS - 1  # a bit for each combination
 
 
 @dataclass(frozen=True)
