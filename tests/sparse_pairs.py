@@ -69,14 +69,41 @@ def inverse_norms(lines, dtype):
         return inverses.clip(max=np.finfo(dtype).max).astype(dtype)
 
 
+def cosine_steps(a, b, dtype):
+    """The arrays of a cosine's epilogue."""
+    steps = {}
+    for name, lines, shape in [("row", a, (-1, 1)), ("column", b, (1, -1))]:
+        inverses, sums = inverse_norms(lines, dtype), np.zeros(lines.shape[0], dtype)
+        add, lengths = _fma32 if dtype == np.float32 else _fma64, np.diff(lines.indptr)
+        with np.errstate(all="ignore"):
+            for at in range(lengths.max(initial=0)):
+                values = lines.data[lines.indptr[:-1][lengths > at] + at].astype(dtype)
+                sums[lengths > at] = add(values, values, sums[lengths > at])
+            selves = sums * (inverses * inverses)
+        steps[f"{name}_norm"] = inverses.reshape(shape)
+        steps[f"{name}_self"] = np.where((selves > 0) & (selves < 1), selves, 1).reshape(shape)
+    return steps
+
+
+def _levelled(lines):
+    """The lines, with those of extreme norms scaled by a power of two."""
+    lines = lines.copy()
+    for row in np.split(lines.data, lines.indptr[1:-1]):
+        if 0 < np.linalg.norm(row.astype(np.float64)) < 2.0**-40:
+            row[:] = np.ldexp(row, -np.frexp(np.abs(row).max())[1])
+    return lines
+
+
 def exact_scores(a, b, options, fused=True):
     """The scores as they are ranked, and which of them are candidates."""
     is_whole = a.dtype.kind != "f"
+    if options.get("metric") == "cosine":
+        a, b = _levelled(a), _levelled(b)
     sums, shared = exact_sums(a, b, np.int64 if is_whole else a.dtype, fused)
     dtype, steps = sums.dtype, {}
     if options.get("metric") == "cosine":
         dtype = np.dtype(np.float64) if is_whole else dtype
-        steps = {"row_norm": inverse_norms(a, dtype)[:, None], "column_norm": inverse_norms(b, dtype)[None]}
+        steps = cosine_steps(a, b, dtype)
     steps |= {
         name: np.atleast_2d(options[name]).astype(dtype) for name in ("bias", "scale") if name in options
     }

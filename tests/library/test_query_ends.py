@@ -18,11 +18,12 @@ from tilemul_workers._ops.top_k import TopK
     st.sampled_from(["float32", "float64"]),
 )
 def test_native_inverse_norms_have_the_bits_of_their_specification(lines, dtype):
-    ours = norms.of_dense(lines, dtype)
+    summing = norms.Summing("float64" if lines.itemsize == 8 else dtype, in_runs=True)
+    ours = norms.of_dense(lines, summing)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(norms, "lib", None)
-        expected = norms.of_dense(lines, dtype)
-    np.testing.assert_array_equal(ours, expected)
+        expected = norms.of_dense(lines, summing)
+    np.testing.assert_equal((ours.inverses, ours.shifts), (expected.inverses, expected.shifts))
 
 
 @pytest.mark.parametrize("largest", [True, False])

@@ -148,10 +148,8 @@ def test_metrics_masks_and_thresholds_keep_the_8_bit_scan(lib, options, selectio
 
 
 def test_a_stored_matrixs_norms_are_computed_once_and_a_cosine_stays_prepared(lib, monkeypatch):
-    calls, find = [], DenseSide._inverse_norms
-    monkeypatch.setattr(
-        DenseSide, "_inverse_norms", lambda side, dtype: calls.append(side.name) or find(side, dtype)
-    )
+    calls, find = [], DenseSide._norms
+    monkeypatch.setattr(DenseSide, "_norms", lambda side, dtype: calls.append(side.name) or find(side, dtype))
     corpus = normal(150_000, 32)
     stored = lib.put(corpus).T
     found = [lib.topk(corpus[:2] * scale, stored, 1, metric="cosine") for scale in (1, 2, 4, 8, 16)]

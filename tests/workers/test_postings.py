@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tests.sparse_pairs import exact_scores, inverse_norms, skewed
+from tests.sparse_pairs import cosine_steps, exact_scores, skewed
 from tests.workers.tiles import bits, kernels, name_of
 from tests.workers.unpacking import unpack_shard
 from tilemul._contract.csr import Csr
@@ -31,8 +31,7 @@ def run(kernel, a, b, kind, *, shard_lines=10**6, cosine=False, **fields):
     scheme, epilogue = kernel.scheme, Epilogue(a.dtype, integer_sums=a.dtype.kind == "i")
     form = "unit_ranked" if cosine and scheme.kind == "pruned" else scheme.forms[1]
     if cosine:
-        row_norm, column_norm = (inverse_norms(lines, a.dtype) for lines in (a, b))
-        epilogue = Epilogue(a.dtype, row_norm=row_norm[:, None], column_norm=column_norm[None])
+        epilogue = Epilogue(a.dtype, **cosine_steps(a, b, a.dtype))
     starts = range(0, b.shape[0], shard_lines)
     wide, shards = zip(*(packed(form, scheme.wide, b[at : at + shard_lines]) for at in starts), strict=True)
     narrow, rows = packed("csr", scheme.narrow, a)

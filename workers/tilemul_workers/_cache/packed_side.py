@@ -23,6 +23,7 @@ class _Detail(NamedTuple):
     place: int
     layout: ShardLayout
     axes: bytes | None
+    scaled_for: Hashable  # the sums of a cosine, if the segment has lines that it scales
 
 
 class Axes(NamedTuple):
@@ -67,7 +68,8 @@ class PackedSide:
         place = self.sharding.edges[index] if zero is not None and zero.size > 1 else start
         layout = self.sharding.layouts[group][index]
         axes = self.axes.digest if self.axes and layout.prefix else None
-        detail = _Detail(self._variant, group, place, layout, axes)
+        is_scaled = self.segments[segment].shifts(self.conversion) is not None
+        detail = _Detail(self._variant, group, place, layout, axes, is_scaled and self.conversion.cosine)
         return ShardKey(self.ids[segment] if self.cached else f"{self.side.name}{segment}", detail, node_id)
 
     def has_lines_of(self, key: ShardKey, form: str) -> bool:

@@ -20,6 +20,7 @@ Fields = dict[str, Any]
 """Of a struct in `arguments.cuh`."""
 
 _INT64 = np.iinfo(np.int64)
+_LASTING = ("column_norm", "column_self")  # a stored matrix gives the same arrays each time
 
 
 class Resident(np.ndarray[Any, Any]):
@@ -120,7 +121,7 @@ def epilogue_fields(space: Workspace, epilogue: Epilogue) -> Fields:
         fields |= {"out_zero_point": epilogue.out_zero_point, "unbounded": high is None}
     for name, values in epilogue.channels().items():
         flat = (values.astype(np.int64) if name.endswith("_zero") else values).reshape(-1)
-        address = space.lasting_copy(name, flat) if name == "column_norm" else space.copy(name, flat)
+        address = space.lasting_copy(name, flat) if name in _LASTING else space.copy(name, flat)
         fields[name] = {"values": address, "by_row": values.shape[0] > 1, "by_column": values.shape[1] > 1}
     return fields
 

@@ -102,6 +102,11 @@ class Scores:
             first_column=columns.start,
             depth=tile.depth,
             **line_sums,
+            **(
+                {"narrow": self.narrow.lines(rows), "wide": self._lines(wide)}
+                if tile.epilogue.takes_root
+                else {}
+            ),
         )
         self.space.launch("finish", finishing, ceil_div(len(rows) * len(columns), shapes.THREADS))
         return (
@@ -143,6 +148,10 @@ class Scores:
             return steps.keys() == {"row_zero"} and bool(np.all(steps["row_zero"] == 128))
         return steps.keys() <= {"column_zero"} and not epilogue.takes_root and not epilogue.integer_sums
 
+    def _lines(self, wide: WideRun) -> Fields:
+        depth = row_depth(self.tile.depth)
+        return lines_at(wide.part("rows"), DTYPES[wide.layout.dtype], len(wide.columns), depth, depth)
+
     def _wide_zero(self, wide: WideRun) -> Fields:
         zero = self.epilogue.get("column_zero")
         return zero | {"values": zero["values"] + 8 * zero["by_column"] * wide.columns.start} if zero else {}
@@ -175,10 +184,9 @@ class Scores:
 
     def _sum_panels(self, rows: range, wide: WideRun, shape: Fields) -> Fields:
         depth, columns = row_depth(self.tile.depth), wide.columns
-        lines = lines_at(wide.part("rows"), DTYPES[wide.layout.dtype], len(columns), depth, depth)
         arguments = struct(
             "Multiplication",
-            wide=self._panels("wide panels", columns, lines, self._wide_zero(wide)),
+            wide=self._panels("wide panels", columns, self._lines(wide), self._wide_zero(wide)),
             narrow=self._panels("narrow panels", rows, self.narrow.lines(rows), {}),
             padded_depth=depth,
             **shape,

@@ -20,7 +20,7 @@ from tilemul_workers._ops.outputs import Arrays
 
 _INT64 = np.iinfo(np.int64)
 _SHORT_SECONDS = 0.03  # a shorter job does not wait for another to leave the pool
-_CHANNELS = ("bias", "scale", "multiplier", "exponent", "row_norm", "column_norm")
+_CHANNELS = ("bias", "scale", "multiplier", "exponent", "row_norm", "column_norm", "row_self", "column_self")
 _SHARD_PARTS: tuple[str, ...]
 _SHARD_PARTS = ("panels", "sums", "bounds", "rows", "copies", "prefix_panels", "prefix_sums", "prefix_bounds")
 _SHARD_PARTS += ("scales", "zero_points", "offsets")

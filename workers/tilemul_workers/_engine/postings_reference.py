@@ -11,8 +11,8 @@ from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.forms import CsrRows, unpack_shard
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.postings_jobs import as_result
+from tilemul_workers._engine.reference import finish_in_any_order, sums_dtype
 from tilemul_workers._engine.tile import Tile, TileTooFull
-from tilemul_workers._ops.epilogue import finish
 from tilemul_workers._ops.outputs import Arrays
 from tilemul_workers._ops.ranking import passing
 from tilemul_workers._ops.threshold import Threshold
@@ -25,7 +25,7 @@ class PostingsReferenceJob:
     def __init__(self, kernel: Kernel, tile: Tile, shards: Sequence[Array], pool: object) -> None:
         self._wide = tile.wide
         self._lists = [unpack_shard(*each) for each in zip(tile.wide, shards, strict=True)]
-        self._dtype = object if kernel.scheme.sums == "int128" else kernel.scheme.sums
+        self._dtype = sums_dtype(kernel.scheme.sums, tile.epilogue)
 
     def _sums(self, terms: Array, weights: Array) -> tuple[Array, Array]:
         """The columns that share a term with a row, and their sums."""
@@ -49,7 +49,8 @@ class PostingsReferenceJob:
         entries, own = slice(*narrow.indptr[row : row + 2]), slice(row, row + 1)
         with np.errstate(all="ignore"):
             columns, sums = self._sums(narrow.indices[entries], narrow.data[entries])
-        scores, width = finish(sums[None], tile.epilogue.part(own, columns)), len(tile.columns)
+        terms, width = entries.stop - entries.start, len(tile.columns)
+        scores = finish_in_any_order(sums[None], tile.epilogue.part(own, columns), terms)
         allowed = tile.mask.part(own, slice(0, width)).allowed(1, width)[:, columns] if tile.mask else None
         kept = passing(scores, allowed, kind.threshold, largest=kind.largest)
         return (columns, scores[0]) if kept is None else (columns[kept[0]], scores[kept])

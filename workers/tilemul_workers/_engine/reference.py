@@ -4,6 +4,7 @@ Its integers are exact too. Its float sums follow the order of NumPy's BLAS, so 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,11 +15,26 @@ from tilemul_workers._engine.groups import BYTE_GROUP
 from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
-from tilemul_workers._ops.epilogue import finish
+from tilemul_workers._ops.distances import distances
+from tilemul_workers._ops.epilogue import Epilogue, finish
 from tilemul_workers._ops.outputs import Arrays
 
 # float64 holds a group's 8-bit sums exactly, and BLAS is far faster than NumPy's integer loop.
 _COMPUTES_IN = {"float32": np.float32, "float64": np.float64, "int32": np.float64, "int128": object}
+
+
+def sums_dtype(sums: str, epilogue: Epilogue) -> type:
+    """The type to sum in. A cosine takes float64, so that the order hardly matters."""
+    return np.float64 if sums == "float32" and epilogue.row_norm is not None else _COMPUTES_IN[sums]
+
+
+def finish_in_any_order(sums: Array, epilogue: Epilogue, depth: int) -> Array:
+    """As `finish`. The lines' cosines with themselves become the least that any order could make them."""
+    if epilogue.row_norm is None or epilogue.integer_sums:
+        return finish(sums, epilogue)
+    dtype = epilogue.row_norm.dtype
+    least = np.full((1, 1), 1 - 3 * float(np.finfo(dtype).eps) - depth * 2.0**-52, dtype)
+    return finish(sums.astype(dtype), replace(epilogue, row_self=least, column_self=least))
 
 
 def _without(lines: Array, zero: Array | None, dtype: type) -> Array:
@@ -61,8 +77,8 @@ def _group_sums(rows: Array, weights: Quantized) -> Array:
 
 
 def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
-    """Narrow lines by wide lines. A stack has a first axis for its items."""
-    dtype, epilogue = _COMPUTES_IN[SCHEMES[tile.scheme].sums], tile.epilogue
+    """The sums or distances of narrow lines by wide lines. A stack has a first axis for its items."""
+    dtype, epilogue = sums_dtype(SCHEMES[tile.scheme].sums, tile.epilogue), tile.epilogue
     shards = [unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)]
     if SCHEMES[tile.scheme].kind == "groups":
         sums = [_group_sums(tile.narrow_lines(buffers[0]), weights) for weights in shards]
@@ -76,9 +92,12 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     narrow = _without(narrow, epilogue.row_zero, dtype)
     if not SCHEMES[tile.scheme].differences:
         return np.matmul(narrow, wide.mT)  # type: ignore[no-any-return]
-    return np.stack(
+    sums = np.stack(
         [np.square(narrow[..., [row], :] - wide).sum(axis=-1) for row in range(len(tile.rows))], -2
     )
+    if not epilogue.takes_root:
+        return sums
+    return distances(sums, lambda *at: narrow[at[:-1]] - wide[(*at[:-2], at[-1])])
 
 
 class ReferenceJob:
@@ -89,7 +108,7 @@ class ReferenceJob:
 
     def run(self, tile: Tile, buffers: Sequence[Array], out: Array | None = None) -> Arrays:
         with np.errstate(all="ignore"):
-            scores = finish(_sums(tile, buffers), tile.epilogue)
+            scores = finish_in_any_order(_sums(tile, buffers), tile.epilogue, tile.depth)
         scores = np.ascontiguousarray(scores.T if tile.transposed else scores).reshape(tile.result_shape)
         if out is not None:
             out[...] = scores

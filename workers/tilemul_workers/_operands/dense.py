@@ -7,6 +7,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._operands import norms
+from tilemul_workers._operands.norms import Norms, Summing
 from tilemul_workers._operands.operand import Segments
 from tilemul_workers._operands.side import Conversion, Side, count_of
 
@@ -33,17 +34,18 @@ class DenseSide(Side[Array]):
 
     def read(self, conversion: Conversion, lines: slice, depth: slice) -> Array:
         where = lines if self.picked is None else self.picked[lines]
-        return conversion.apply(self.dense[..., where, depth], self.zero_point_of(lines))
+        return self.converted(conversion, self.dense[..., where, depth], lines)
 
     def read_all(self, conversion: Conversion) -> Array:
-        lines = self.matrix.mT if self.transposed else self.matrix
-        return conversion.apply(lines if self.picked is None else lines[self.picked], self.zero_point)
+        if self.picked is not None or conversion.cosine:
+            return self.read(conversion, slice(None), slice(None))
+        return conversion.apply(self.matrix.mT if self.transposed else self.matrix, self.zero_point)
 
     def values(self) -> Array:
         return self.matrix
 
-    def _inverse_norms(self, dtype: str) -> Array:
-        return norms.of_dense(self.dense if self.picked is None else self.dense[self.picked], dtype)
+    def _norms(self, summing: Summing) -> Norms:
+        return norms.of_dense(self.dense if self.picked is None else self.dense[self.picked], summing)
 
     def centre(self) -> Array:
         return super().centre() if self.picked is not None else self.remembered("centre", super().centre)
@@ -68,7 +70,7 @@ class SegmentedSide(Side[Segments]):
 
     def read(self, conversion: Conversion, lines: slice, depth: slice) -> Array:
         rows = np.arange(*lines.indices(self.lines)) if self.picked is None else self.picked[lines]
-        return conversion.apply(self.matrix.take(rows)[:, depth], self.zero_point_of(lines))
+        return self.converted(conversion, self.matrix.take(rows)[:, depth], lines)
 
     def values(self) -> Array:
         return self.matrix.take(np.arange(self.matrix.shape[0]))
@@ -77,8 +79,8 @@ class SegmentedSide(Side[Segments]):
         lows, highs = zip(*(part.value_range() for part in self._parts()), strict=True)
         return min(lows), max(highs)
 
-    def _inverse_norms(self, dtype: str) -> Array:
-        return np.concatenate([part.inverse_norms(dtype) for part in self._parts()])
+    def _norms(self, summing: Summing) -> Norms:
+        return norms.joined([part.norms(summing) for part in self._parts()])
 
     def centre(self) -> Array:
         """The one that it was given, or that of its first segment, so that the side can grow."""

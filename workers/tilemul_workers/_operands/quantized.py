@@ -8,6 +8,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.quantized import Quantized, row_blocks
 from tilemul_workers._engine.forms import ShardLayout
 from tilemul_workers._operands import norms
+from tilemul_workers._operands.norms import Norms, Summing
 from tilemul_workers._operands.side import Conversion, Side
 
 _WORD_OF_ANY_GROUP = 128  # a cut along the inputs at a multiple of this splits no group and no byte
@@ -38,6 +39,16 @@ def _floats_of_inputs(weights: Quantized, inputs: slice | Array) -> Array:
     return floats.T
 
 
+def _shifted(weights: Quantized, shifts: Array) -> Quantized:
+    """The outputs times 2 to these powers. Only the scale of a group of zeros can overflow."""
+    arrays = {
+        name: norms.shifted(array, shifts).clip(np.finfo(array.dtype).min, np.finfo(array.dtype).max)
+        for name, array in weights.arrays.items()
+        if name in ("scales", "offsets")
+    }
+    return Quantized._trusted(**vars(weights) | arrays)
+
+
 class QuantizedSide(Side[Quantized]):
     """A `Quantized`. In the usual product, `x @ w.T`, its lines are the outputs."""
 
@@ -54,9 +65,11 @@ class QuantizedSide(Side[Quantized]):
         weights = self.matrix.T if self.matrix.transposed else self.matrix
         where = lines if self.picked is None else self.picked[lines]
         if not self.has_groups:
-            return conversion.apply(_floats_of_inputs(weights[depth], where))
+            return self.converted(conversion, _floats_of_inputs(weights[depth], where), lines)
         part = _inputs(weights[where], depth)
-        return part if conversion.keeps_groups else conversion.apply(part.dequantize())
+        if not conversion.keeps_groups:
+            return self.converted(conversion, part.dequantize(), lines)
+        return part if (shifts := self.shifts(conversion)) is None else _shifted(part, shifts[lines, None])
 
     def layout_like(self, layout: ShardLayout) -> ShardLayout:
         return super().layout_like(layout)._replace(grouping=layout.grouping)
@@ -64,8 +77,8 @@ class QuantizedSide(Side[Quantized]):
     def values(self) -> Array:
         return self.matrix.codes
 
-    def _inverse_norms(self, dtype: str) -> Array:
+    def _norms(self, summing: Summing) -> Norms:
         floats = Conversion("float32")
         blocks = [*row_blocks(self.lines, self.depth)] if self.has_groups else []
         parts = (np.asarray(self.read(floats, lines, slice(None))) for lines in blocks or [slice(None)])
-        return np.concatenate([norms.of_dense(part, dtype) for part in parts])
+        return norms.joined([norms.of_dense(part, summing) for part in parts])

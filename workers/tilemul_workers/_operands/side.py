@@ -17,6 +17,7 @@ from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.options import CachePolicy
 from tilemul_workers._engine.forms import Lines, ShardLayout
 from tilemul_workers._engine.groups import Grouping
+from tilemul_workers._operands.norms import Norms, Summing, shifted
 from tilemul_workers._operands.operand import Operand, Segments
 
 _Matrix = TypeVar("_Matrix", bound=Any)
@@ -31,6 +32,7 @@ class Conversion(NamedTuple):
     moved: int = 0  # added to every value: 128 turns int8 into uint8, and -128 turns it back
     subtracts_zero_point: bool = False  # if not, the epilogue takes it out
     keeps_groups: bool = False  # quantized weights stay so
+    cosine: Summing | None = None  # the side then scales its extreme lines, as its `Norms` say
 
     def apply(self, values: Array, zero_point: Array | None = None) -> Array:
         """`zero_point` has one value, or one for each of these lines."""
@@ -59,6 +61,7 @@ class Side(ABC, Generic[_Matrix]):
     lines: int = field(init=False)
     depth: int = field(init=False)
     is_reused: bool = field(init=False)
+    _known_norms: Norms | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         shape, policy = self.matrix.shape, self.policy
@@ -120,6 +123,12 @@ class Side(ABC, Generic[_Matrix]):
     def read(self, conversion: Conversion, lines: slice, depth: slice) -> Lines:
         """A part of a side of one segment, ready to be packed."""
 
+    def converted(self, conversion: Conversion, values: Array, lines: slice) -> Array:
+        """The dense values of these lines, as a kernel reads them."""
+        if (shifts := self.shifts(conversion)) is not None and shifts[..., lines].any():
+            values = shifted(values, shifts[..., lines, None])
+        return conversion.apply(values, self.zero_point_of(lines))
+
     def read_all(self, conversion: Conversion) -> Lines:
         """All of it, as a kernel reads it unpacked."""
         return self.read(conversion, slice(0, self.lines), slice(None))
@@ -168,16 +177,23 @@ class Side(ABC, Generic[_Matrix]):
         """Where each line's entries begin, for a side whose lines differ in length."""
         return None
 
-    def inverse_norms(self, dtype: str) -> Array:
-        """One over each line's norm, rounded once: 0 for a zero line, and NaN for one that is not finite."""
-        if self.operand.stored_id is None:
-            return self._inverse_norms(dtype)
-        if self.picked is None:
-            return self.remembered(("norms", dtype), lambda: self._inverse_norms(dtype))
-        return replace(self, zero_point=None, picked=None).inverse_norms(dtype)[self.picked]
+    def norms(self, summing: Summing) -> Norms:
+        """What a cosine needs of its lines. A side belongs to one product, so `summing` never changes."""
+        if self._known_norms is None:
+            if self.operand.stored_id is None:
+                self._known_norms = self._norms(summing)
+            elif self.picked is None:
+                self._known_norms = self.remembered(summing, lambda: self._norms(summing))
+            else:
+                self._known_norms = replace(self, zero_point=None, picked=None).norms(summing).of(self.picked)
+        return self._known_norms
 
     @abstractmethod
-    def _inverse_norms(self, dtype: str) -> Array: ...
+    def _norms(self, summing: Summing) -> Norms: ...
+
+    def shifts(self, conversion: Conversion) -> Array | None:
+        """The power of two that each line is scaled by as it is read, if any is."""
+        return None if conversion.cosine is None else self.norms(conversion.cosine).shifts
 
     def centre(self) -> Array:
         """A point among a dense side's lines, about which the Euclidean scan packs them."""

@@ -1,6 +1,7 @@
 """Sparse operands, in compressed rows."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.sparse import transposed
 from tilemul_workers._engine.forms import CsrRows, ShardLayout
 from tilemul_workers._operands import norms
+from tilemul_workers._operands.norms import Norms, Summing
 from tilemul_workers._operands.side import Conversion, Side
 
 _MAX_EMPTY_LINES = 1 << 26
@@ -32,7 +34,7 @@ class SparseSide(Side[Csr]):
     """A `Csr`, whose lines are its rows or its columns."""
 
     is_sparse = True
-    _transpose: Csr | None = None
+    _as_read: Csr | None = None
 
     @property
     def entries(self) -> int:
@@ -50,19 +52,21 @@ class SparseSide(Side[Csr]):
             return f"has {self.lines:,} columns for {self.entries:,} entries; drop empty ones"
         return None
 
-    @property
-    def _by_lines(self) -> Csr:
-        if self.transposed and self._transpose is None:
-            self._transpose = transposed(self.matrix)
-        return self._transpose or self.matrix
+    def _by_lines(self, conversion: Conversion) -> Csr:
+        if self._as_read is None:
+            matrix = self.matrix
+            if (shifts := self.shifts(conversion)) is not None:
+                matrix = replace(matrix, data=norms.shifted(matrix.data, shifts[self._line_of_entries()]))
+            self._as_read = transposed(matrix) if self.transposed else matrix
+        return self._as_read
 
     def read(self, conversion: Conversion, lines: slice, depth: slice) -> CsrRows:
         """A sparse sum is one chain, so the depth is always whole. Packing converts the values."""
-        matrix = self._by_lines
+        matrix = self._by_lines(conversion)
         return CsrRows(matrix.data, matrix.indices, matrix.indptr[lines.start : lines.stop + 1])
 
     def read_all(self, conversion: Conversion) -> CsrRows:
-        matrix = self._by_lines
+        matrix = self._by_lines(conversion)
         parts = conversion.apply(matrix.data), matrix.indices, matrix.indptr
         return CsrRows(
             *(part if part.flags.c_contiguous and part.flags.aligned else part.copy() for part in parts)
@@ -84,15 +88,13 @@ class SparseSide(Side[Csr]):
     def longest_line(self) -> int:
         return self.remembered("longest", lambda: int(np.diff(self.line_starts()).max(initial=0)))
 
-    def _inverse_norms(self, dtype: str) -> Array:
-        matrix = self.matrix
-        lines = (
-            matrix.indices if self.transposed else np.repeat(np.arange(self.lines), np.diff(matrix.indptr))
-        )
-        with np.errstate(all="ignore"):
-            return norms.of_squares(
-                np.bincount(lines, np.square(matrix.data.astype(np.float64)), self.lines), dtype
-            )
+    def _line_of_entries(self) -> Array:
+        if self.transposed:
+            return self.matrix.indices
+        return np.arange(self.lines, dtype=np.int32).repeat(np.diff(self.matrix.indptr))
+
+    def _norms(self, summing: Summing) -> Norms:
+        return norms.of_entries(self.matrix.data, self._line_of_entries(), self.lines, summing)
 
     def term_counts(self) -> TermCounts:
         return self.remembered("terms", self._term_counts)

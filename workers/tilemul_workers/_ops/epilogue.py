@@ -9,7 +9,10 @@ import numpy as np
 
 from tilemul._contract.dtypes import BFLOAT16, Array, DType, is_float
 
-_CHANNELS = ("row_zero", "column_zero", "row_norm", "column_norm", "bias", "scale", "multiplier", "exponent")
+_CHANNELS = (
+    *("row_zero", "column_zero", "row_norm", "column_norm", "row_self", "column_self"),
+    *("bias", "scale", "multiplier", "exponent"),
+)
 
 
 class SumOverflowError(ArithmeticError):
@@ -36,9 +39,11 @@ class Epilogue:
     out_zero_point: int = 0
     low: float | None = None
     high: float | None = None
-    takes_root: bool = False  # the sums are of squared differences
+    takes_root: bool = False  # the sums are of squared differences, and `distances` comes before `finish`
     row_norm: Array | None = None  # for a cosine, the lines' inverse norms
     column_norm: Array | None = None
+    row_self: Array | None = None  # and their cosines with themselves; see `_operands/norms.py`
+    column_self: Array | None = None
 
     @property
     def rescales(self) -> bool:
@@ -130,19 +135,25 @@ def _finish_integers(sums: Array, epilogue: Epilogue) -> Array:
     return _narrowed(exact, epilogue.out_dtype)
 
 
+def _cosines(
+    sums: Array, row_norm: Array, column_norm: Array, row_self: Array, column_self: Array, **_: Array
+) -> Array:
+    factors = row_norm * column_norm
+    values = sums * factors
+    are_parallel = np.abs(values) >= np.maximum(row_self, column_self)
+    return np.where(factors == 0, 0, np.where(are_parallel, np.sign(values), values))
+
+
 def finish(sums: Array, epilogue: Epilogue) -> Array:
-    """The result for whole sums, from which the zero points are already removed."""
+    """The result for distances, or for whole sums from which the zero points are already removed."""
     with np.errstate(all="ignore"):
         if epilogue.integer_sums:
             sums = _narrowed(sums, np.dtype(np.int64))
             if not is_float(epilogue.out_dtype):
                 return _finish_integers(sums, epilogue)
             sums = sums.astype(np.float64)
-        if epilogue.row_norm is not None and epilogue.column_norm is not None:
-            factors = (epilogue.row_norm * epilogue.column_norm).clip(max=np.finfo(sums.dtype).max)
-            sums = np.where(factors == 0, 0, (sums * factors).clip(-1, 1))
-        if epilogue.takes_root:
-            sums = np.sqrt(sums)
+        if epilogue.row_norm is not None:
+            sums = _cosines(sums, **epilogue.channels())
         if epilogue.scale is not None:
             sums = sums * epilogue.scale
         if epilogue.bias is not None:

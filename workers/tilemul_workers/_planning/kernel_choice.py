@@ -22,6 +22,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MIN_UNCACHED_SCAN_ROWS = 2048  # making the 8-bit copy costs as much as multiplying about 1,000
 _BANDS_SCHEMES = {"float32": "sparse_vector_f32", "float64": "sparse_vector_f64"}
 _MOST_NARROW_VECTORS = 4
+_FLOAT64_BITS = 53
 _MIN_SCAN_DEPTH = 32
 _MIN_SCAN_COLUMNS_PER_K = 512
 
@@ -117,15 +118,17 @@ def choose_kernel(
     facts, bands_refusal = facts_of(product), _bands_refusal(product, features, has_room=may_scan)
     transposed = _a_is_wide(product, in_bands=bands_refusal is None)
     narrow, wide = (product.b, product.a) if transposed else (product.a, product.b)
+    cosine = product.signature.cosine
+    is_rounded = cosine is not None and facts.sum_bits > _FLOAT64_BITS  # no cosine overflows
     needs = Needs(
-        product.signature.sums,
+        "float64" if is_rounded else product.signature.sums,
         _NAMES[narrow.matrix.dtype],
         _NAMES[wide.matrix.dtype],
         product.signature.sparse_sides,
         facts.fits_bytes,
-        facts.sum_bits,
+        0 if is_rounded else facts.sum_bits,
         _scan_refusal(product, wide, may_scan),
-        product.options.mode == "fast",
+        product.options.mode == "fast" and not cosine,  # its norms are summed in the fixed order
         product.options.kernel,
         product.epilogue.takes_root,
         bands_refusal=bands_refusal,
@@ -139,16 +142,17 @@ def choose_kernel(
     grouping = wide.grouping if scheme.reads_groups else None
     reading = Reading(
         transposed,
-        _conversion(narrow_type, narrow_values, as_bytes=scheme.name == "u8_s8"),
+        _conversion(narrow_type, narrow_values, as_bytes=scheme.name == "u8_s8")._replace(cosine=cosine),
         _conversion(wide_type, wide_values, as_bytes=wide_type == "int8")._replace(
-            keeps_groups=bool(grouping)
+            keeps_groups=bool(grouping), cosine=cosine
         ),
         facts.fits_int32,
+        needs.sums == "integer",
     )
     narrow_form, wide_form = kernel.forms
     if grouping:
         wide_form = "groups"
-    if wide_form == "ranked" and product.options.metric == "cosine":
+    if wide_form == "ranked" and cosine:
         wide_form = "unit_ranked"
     # A sparse sum is one chain, and a part of a huge sum may overflow int64 where the whole does not.
     group_depth = GROUP_DEPTH if scheme.kind == "dense" and needs.sum_bits < 64 else max(wide.depth, 1)

@@ -31,23 +31,25 @@ class Reading(NamedTuple):
     narrow: Conversion
     wide: Conversion
     fits_int32: bool
+    integer_sums: bool
 
     def epilogue(self, product: Product) -> Epilogue:
         """The product's epilogue as narrow lines by wide lines, with its zero points and norms."""
         epilogue, signature = product.epilogue, product.signature
         if self.transposed:
             epilogue = epilogue.transposed()
-        is_cosine = signature.options.metric == "cosine"
-        if not (signature.has_integers or is_cosine):
+        if not (signature.has_integers or signature.cosine):
             return epilogue
         narrow, wide = (product.b, product.a) if self.transposed else (product.a, product.b)
         epilogue = epilogue.copy()
         epilogue.fits_int32 = self.fits_int32
         epilogue.row_zero = _zero_left(narrow, self.narrow, (-1, 1))
         epilogue.column_zero = _zero_left(wide, self.wide, (1, -1))
-        if is_cosine:
-            epilogue.row_norm = narrow.inverse_norms(signature.real_type)[..., None]
-            epilogue.column_norm = wide.inverse_norms(signature.real_type)[..., None, :]
+        if signature.cosine:
+            rows, columns = narrow.norms(signature.cosine), wide.norms(signature.cosine)
+            epilogue.row_norm, epilogue.column_norm = rows.inverses[..., None], columns.inverses[..., None, :]
+            epilogue.row_self, epilogue.column_self = rows.selves[..., None], columns.selves[..., None, :]
+            epilogue.integer_sums = self.integer_sums
         return epilogue
 
 

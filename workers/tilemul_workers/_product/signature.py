@@ -12,6 +12,7 @@ from tilemul._contract.names import check_name
 from tilemul._contract.options import Options, parse_options
 from tilemul._contract.quantized import Quantized
 from tilemul_workers._operands.dense import DenseSide, SegmentedSide
+from tilemul_workers._operands.norms import Summing
 from tilemul_workers._operands.operand import Segments
 from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._operands.side import Side
@@ -66,6 +67,7 @@ class Signature:
         self.sums, default_dtype = self._types()
         self.real_type = "float64" if self.sums == "integer" else self.sums
         """The float type in which the steps after a sum are computed."""
+        self.cosine = Summing(self.real_type, not self.sparse_sides) if options.metric == "cosine" else None
         self.dtype = default_dtype if options.out_dtype is None else DTYPES[options.out_dtype]
         """The type of the result's values."""
         self.gives_floats = is_float(self.dtype)

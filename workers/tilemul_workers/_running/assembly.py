@@ -1,10 +1,14 @@
 """Turns one plan's tiles into its result as they arrive, in any order."""
 
+from typing import Any
+
 import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
+from tilemul_workers._operands.side import Conversion, Side
+from tilemul_workers._ops.distances import distances
 from tilemul_workers._ops.epilogue import finish
 from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, Result, ResultSpace
 from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
@@ -25,6 +29,16 @@ class _SplitSum:
             while self.added in self._early:
                 self.total = self.total + self._early.pop(self.added)
                 self.added += 1
+
+
+def _distances(product: Product, sums: Array, top: int, left: int) -> Array:
+    """The distances for the sums of a tile whose first row and column are these."""
+
+    def line(side: Side[Any], at: int) -> Array:
+        picked = side.narrowed_to(np.array([at]) if side.picked is None else side.picked[[at]])
+        return np.asarray(picked.read_all(Conversion(sums.dtype.name)))[0]
+
+    return distances(sums, lambda row, column: line(product.a, top + row) - line(product.b, left + column))
 
 
 def _joiner(product: Product, out: Arrays, allocate: Allocate, expected_entries: int = 0) -> Joiner:
@@ -77,10 +91,10 @@ class Assembly:
             if split.added < self._plan.groups:
                 return
             epilogue = self._plan.epilogue.transposed() if self._plan.transposed else self._plan.epilogue
-            scores = finish(
-                np.asarray(self._split.pop(extent).total),
-                epilogue.part(slice(top, bottom), slice(left, right)),
-            )
+            sums = np.asarray(self._split.pop(extent).total)
+            if epilogue.takes_root:
+                sums = _distances(self._plan.product, sums, top, left)
+            scores = finish(sums, epilogue.part(slice(top, bottom), slice(left, right)))
             mask = self._plan.mask_of(bounds)
             arrays = self._plan.product.output_kind.select(
                 scores, mask.allowed(*scores.shape) if mask else None

@@ -12,7 +12,7 @@ typedef struct {
 } Channel;
 
 typedef struct {
-    Channel row_zero, column_zero, row_norm, column_norm, scale, bias, multiplier, exponent;
+    Channel row_zero, column_zero, row_norm, column_norm, row_self, column_self, scale, bias, multiplier, exponent;
     double low, high;
     long long integer_low, integer_high, out_zero_point;
     int out_type, integer_sums, takes_root, unbounded;
@@ -64,6 +64,7 @@ typedef struct {
 typedef struct {
     Epilogue epilogue;
     Lines sums; /* its `depth` is the number of columns */
+    Lines narrow, wide; /* for distances */
     POINTER(const int) row_sums; /* of the 8-bit lines, for zero points */
     POINTER(const int) column_sums;
     POINTER(void) out;

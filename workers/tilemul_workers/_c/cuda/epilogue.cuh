@@ -16,12 +16,29 @@ template <class Real> struct LastSteps {
     }
 };
 
+/* The root of a sum of squared differences, as in `_ops/distances.py`. `gap` gives the difference at one depth. */
+template <class Real, class Gap> DEVICE Real distance(Real sum, int depth, Gap gap) {
+    constexpr bool IS_SINGLE = sizeof(Real) == 4;
+    Real plain = root(sum);
+    if (!(plain < (IS_SINGLE ? 0x1p-50 : 0x1p-450) || plain == infinity())) return plain;
+    double scale = IS_SINGLE ? 1 : plain < 1 ? 0x1p600 : 0x1p-600, total = 0;
+#pragma unroll 1
+    for (int at = 0; at < depth; at++) {
+        double scaled = gap(at) * scale;
+        total += scaled * scaled;
+    }
+    return (Real)(root(total) * (IS_SINGLE ? 1 : plain < 1 ? 0x1p-600 : 0x1p600));
+}
+
+/* From a sum, or a distance. */
 template <class Real> DEVICE u64 float_score(const Epilogue &epilogue, Real sum, int row, int column) {
     if (epilogue.row_norm.values) {
         Real factor = channel_at<Real>(epilogue.row_norm, row, column) * channel_at<Real>(epilogue.column_norm, row, column);
-        sum = factor == 0 ? 0 : limited<Real>(sum * (factor > greatest(sum) ? greatest(sum) : factor), -1, 1);
+        Real self = channel_at<Real>(epilogue.row_self, row, column), other_self = channel_at<Real>(epilogue.column_self, row, column);
+        Real value = sum * factor, parallel = self > other_self ? self : other_self;
+        sum = factor == 0 ? 0 : value >= parallel ? 1 : value <= -parallel ? -1 : value;
     }
-    return LastSteps<Real>(epilogue, row, column).bits(epilogue.takes_root ? root(sum) : sum);
+    return LastSteps<Real>(epilogue, row, column).bits(sum);
 }
 
 /* A whole number within 2**65, in two exact halves. */
@@ -61,6 +78,12 @@ DEVICE i64 integer_sum(const Finishing &job, int row, int column) {
     return ((const int *)job.sums.values)[at] - row_zero * job.column_sums[column] - column_zero * (job.row_sums[row] - row_zero * job.depth);
 }
 
+template <class Real> DEVICE Real float_sum(const Finishing &job, int row, int column) {
+    Real sum = value_at<Real>(job.sums, row, column);
+    if (!job.epilogue.takes_root) return sum;
+    return distance(sum, job.depth, [&](int at) { return value_at<Real>(job.narrow, row, at) - value_at<Real>(job.wide, column, at); });
+}
+
 /* A thread for each sum. */
 DEVICE void finish(const Finishing &job) {
     const Epilogue &epilogue = job.epilogue;
@@ -71,7 +94,7 @@ DEVICE void finish(const Finishing &job) {
     u64 bits;
     if (epilogue.out_type >= INT8) bits = integer_score(epilogue, integer_sum(job, row, column), tile_row, tile_column, job.overflowed);
     else if (epilogue.integer_sums) bits = float_score(epilogue, (double)integer_sum(job, row, column), tile_row, tile_column);
-    else if (job.sums.type == FLOAT64) bits = float_score(epilogue, value_at<double>(job.sums, row, column), tile_row, tile_column);
-    else bits = float_score(epilogue, value_at<float>(job.sums, row, column), tile_row, tile_column);
+    else if (job.sums.type == FLOAT64) bits = float_score(epilogue, float_sum<double>(job, row, column), tile_row, tile_column);
+    else bits = float_score(epilogue, float_sum<float>(job, row, column), tile_row, tile_column);
     store_bits(job.out, epilogue.out_type, row * job.row_stride + column * job.column_stride, bits);
 }

@@ -27,8 +27,6 @@ DEVICE double value_of(double x) { return x; }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
-DEVICE float greatest(float) { return 0x1.fffffep127f; }
-DEVICE double greatest(double) { return 0x1.fffffffffffffp1023; }
 DEVICE float root(float x) { return __fsqrt_rn(x); }
 DEVICE double root(double x) { return __dsqrt_rn(x); }
 DEVICE float fused(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }

@@ -71,9 +71,11 @@ DEVICE float numbered_float(int number) { return __uint_as_float(number < 0 ? 0x
    kept. NaN if there is none. The epilogue never reorders, so bisection finds it. */
 template <class Real> DEVICE float best_losing(const Scan &job, int row, u64 least_key) {
     LastSteps<Real> steps(job.epilogue, job.selection.first_row + row, 0);
+    Real self = job.epilogue.row_norm.values ? channel_at<Real>(job.epilogue.row_self, job.selection.first_row + row, 0) : 0;
     auto loses = [&](float goodness) {
-        Real value = job.selection.largest ? goodness : -goodness;
-        if (job.epilogue.row_norm.values) value = limited<Real>(value, -1, 1);
+        Real value = goodness;
+        if (job.epilogue.row_norm.values) value = value >= self ? 1 : value < -1 ? -1 : value; /* at best */
+        if (!job.selection.largest) value = -value;
         if (job.epilogue.takes_root) value = root(value < 0 ? 0 : value);
         return key_of(job.selection, steps.bits(value)) < least_key;
     };
@@ -218,11 +220,13 @@ template <class Real, bool DIFFERENCES> DEVICE void rescore(const Scan &job) {
         const ScannedShard &shard = shard_at(job, &ScannedShard::first_column, column);
         Real total = 0;
         with_type<Real>(shard.rows, job.wide_type, [&](auto *lines) {
+            auto *line = lines + (i64)(column - shard.first_column) * job.row_depth;
             for (int start = 0; start < job.row_depth; start += RUN_DEPTH) {
                 Real chain[1] = {};
-                chain_run<DIFFERENCES>(query, lines + (i64)(column - shard.first_column) * job.row_depth, (Real)0, start, job.row_depth, chain);
+                chain_run<DIFFERENCES>(query, line, (Real)0, start, job.row_depth, chain);
                 total += chain[0];
             }
+            if (DIFFERENCES) total = distance(total, job.depth, [&](int at) { return query[0][at] - (Real)value_of(line[at]); });
         });
         store_bits(selection.scores, selection.type, place, float_score(job.epilogue, total, selection.first_row + row, column));
     }

@@ -21,6 +21,7 @@ typedef struct {
     int32_t out_type;
     int32_t integer_sums, fits_int32;
     tm_channel row_norm, column_norm; /* inverse norms, for a cosine */
+    tm_channel row_self, column_self; /* and each line's cosine with itself */
     int32_t takes_root;               /* the sums are of squared differences */
     tm_channel bias, scale, multiplier, exponent;
     int64_t out_zero_point;
@@ -186,8 +187,21 @@ int32_t tm_multiply(tm_pool *pool, const tm_job *job);
 /* Writes a finished job's heaps as rows, best first, and gives how many blanks they have. */
 int64_t tm_order_best(const tm_job *job, char *values, int64_t *indices);
 
-/* Both types are TM_FLOAT32 or TM_FLOAT64. */
-void tm_inverse_norms(const void *lines, int32_t type, int64_t count, int64_t depth, void *inverses, int32_t inverse_type);
+/* Contiguous lines, or with `line_of` sparse entries. The first three arrays are all TM_FLOAT32 or all TM_FLOAT64. */
+typedef struct {
+    const void *values;
+    void *inverses, *selves;
+    int64_t count, depth, entries;
+    int32_t in_runs;
+    double least_inverse, most_inverse;
+    int32_t type;
+    uint32_t features;
+    const int32_t *line_of;
+    double *squares; /* for sparse lines: a zero for each */
+} tm_measuring;
+
+/* Finds each line's inverse norm, and its cosine with itself. Gives whether any inverse lies outside the two limits. */
+int32_t tm_measure(const tm_measuring *job);
 
 /* Copies a finished job's `sparse_rows`, first to last. */
 void tm_order_rows(const tm_job *job, int32_t *indices, char *values);

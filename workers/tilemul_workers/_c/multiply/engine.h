@@ -16,6 +16,9 @@
 /* A prepared row holds one run. The spare cache line keeps rows out of each other's cache sets. */
 #define TM_NARROW_STRIDE(unit_bytes) (TM_RUN * (unit_bytes) + TM_LINE)
 
+/* Below this, a distance of so many bytes may have lost squares to underflow. */
+#define TM_LEAST_ROOT(bytes) ((bytes) == 4 ? 0x1p-50 : 0x1p-450)
+
 /* A checked sum that overflowed stays at this value. */
 typedef __int128 tm_int128;
 #define TM_POISON ((tm_int128)((unsigned __int128)1 << 127))
@@ -90,15 +93,15 @@ typedef struct {
     float square, per_square;
 } tm_weights;
 
-/* A bound on one float sum, or its estimate, from the 8-bit one. It is inlined so that loops over it vectorize. */
+/* A bound on one float sum or distance, or its estimate, from the 8-bit sum. It is inlined so that loops over it vectorize. */
 static inline __attribute__((always_inline)) float tm_bound_at(const tm_weights *query, const tm_copies *lines, int32_t sum, int64_t at) {
     sum -= query->zero ? query->zero * lines->sums[at] : query->rest;
     float slack = query->per_error * lines->errors[at] + query->per_length * lines->lengths[at];
     float bound = (float)sum * lines->scales[at] * query->scale + (lines->extras ? slack + query->per_extra * lines->extras[at] : slack);
     if (!lines->squares) return bound;
     /* |q - x|^2 = |q|^2 + |x|^2 - 2 q.x, about the centre. */
-    float distance = (query->square + lines->squares[at]) * query->per_square - 2 * bound;
-    return distance < 0 ? 0 : distance;
+    float square = (query->square + lines->squares[at]) * query->per_square - 2 * bound;
+    return __builtin_sqrtf(square < 0 ? 0 : square);
 }
 
 /* What was taken out of one byte of a copied row. See excess.inc. */
@@ -116,6 +119,7 @@ typedef struct {
     /* From 8-bit sums to bounds on the float ones, of this type. */
     void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
+    int32_t (*take_roots)(int32_t type, void *sums, int64_t count); /* gives whether any is unreliable; see distances.c */
     void (*sum_across)(const tm_job *, const char *row, const char *lines, int64_t count, void *sums, void *spare);
     int32_t (*dot)(const int16_t *words, const int8_t *bytes, int64_t count);
     void (*add_scaled)(float *to, const float *values, float scale, int64_t count);
@@ -196,6 +200,8 @@ void tm_group_sums(const tm_thread *thread, const tm_block *block);
 void tm_dequantize(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count);
 void tm_row_major_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
+void tm_take_roots(const tm_thread *thread, const tm_block *block);
+void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots);
 int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);
 int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
@@ -255,7 +261,7 @@ static inline void tm_pack_panels(const tm_job *job, char *panels, int64_t panel
 
 static inline int tm_changes_nothing(const tm_epilogue *epilogue, int32_t sums_type) {
     return !epilogue->integer_sums && epilogue->out_type == sums_type && !epilogue->scale.values && !epilogue->bias.values &&
-           !epilogue->clamps && !epilogue->row_norm.values && !epilogue->takes_root;
+           !epilogue->clamps && !epilogue->row_norm.values;
 }
 
 static inline tm_int128 tm_checked_add(tm_int128 sum, tm_int128 term) {

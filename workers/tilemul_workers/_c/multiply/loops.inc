@@ -14,16 +14,14 @@
 #define REAL float
 #define OF_REAL(name) name##_floats
 #define REAL_FMA __builtin_fmaf
-#define REAL_SQRT __builtin_sqrtf
-#define REAL_MAX __FLT_MAX__
+#define REAL_NAMED(name) __builtin_##name##f
 #define TO_FLOAT(value) (value)
 #include "loops_float.inc"
 
 #define REAL double
 #define OF_REAL(name) name##_doubles
 #define REAL_FMA __builtin_fma
-#define REAL_SQRT __builtin_sqrt
-#define REAL_MAX __DBL_MAX__
+#define REAL_NAMED(name) __builtin_##name
 #define TO_FLOAT tm_to_odd_float
 #include "loops_float.inc"
 
@@ -127,6 +125,10 @@ TARGET static void rescore(const tm_job *job, const tm_pair *pairs, void *to) {
     (job->narrow_type == TM_FLOAT32 ? rescore_floats : rescore_doubles)(job, pairs, to);
 }
 
+TARGET static int32_t take_roots(int32_t type, void *sums, int64_t count) {
+    return type == TM_FLOAT32 ? take_roots_floats(sums, count) : take_roots_doubles(sums, count);
+}
+
 TARGET static void sum_across(const tm_job *job, const char *row, const char *lines, int64_t count, void *sums, void *spare) {
     if (job->narrow_type == TM_FLOAT32) sum_across_floats(job, row, lines, count, sums, spare);
     else sum_across_doubles(job, row, lines, count, sums, spare);
@@ -142,4 +144,4 @@ TARGET static void add_scaled(float *restrict to, const float *restrict values, 
     EACH(to[at] += scale * values[at])
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore, sum_across, dot, add_scaled, count_excess, take_excess, add_excess};
+const tm_loops LOOPS = {finish, filter, bound, rescore, take_roots, sum_across, dot, add_scaled, count_excess, take_excess, add_excess};

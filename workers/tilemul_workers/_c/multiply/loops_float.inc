@@ -1,14 +1,31 @@
 /* The float epilogue and the float half of the top-k scan, included once for each type of sums. */
 
+TARGET static inline REAL OF_REAL(cosine)(REAL sum, REAL factor, REAL self, REAL other_self) {
+    REAL value = sum * factor, parallel = self > other_self ? self : other_self;
+    value = REAL_NAMED(fabs)(value) >= parallel ? REAL_NAMED(copysign)(1, value) : value;
+    return factor == 0 ? 0 : value;
+}
+
+/* The roots of sums of squares, in place. Gives whether any is unreliable. */
+TARGET static int32_t OF_REAL(take_roots)(REAL *restrict sums, int64_t count) {
+    int32_t any = 0;
+    EACH(REAL root = sums[at] = REAL_NAMED(sqrt)(sums[at]); any |= (root < (REAL)TM_LEAST_ROOT(sizeof(REAL))) | (root == INFINITY))
+    return any;
+}
+
+/* Sums of squared differences are distances by now. */
 TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, REAL *restrict sums, void *restrict to) {
     int64_t count = span.count;
     if (epilogue->row_norm.values) {
         REAL own = ((const REAL *)epilogue->row_norm.values)[span.row * epilogue->row_norm.by_row];
-        EACH_WITH(REAL, other, epilogue->column_norm, REAL factor = own * other;
-                  REAL value = sums[at] * (factor > REAL_MAX ? REAL_MAX : factor); value = value < -1 ? -1 : value;
-                  value = value > 1 ? 1 : value; sums[at] = factor == 0 ? 0 : value);
+        REAL own_self = ((const REAL *)epilogue->row_self.values)[span.row * epilogue->row_self.by_row];
+        const REAL *others = epilogue->column_norm.values, *selves = epilogue->column_self.values;
+        if (epilogue->column_norm.by_column) {
+            EACH(sums[at] = OF_REAL(cosine)(sums[at], own * others[span.column + at], own_self, selves[span.column + at]))
+        } else {
+            EACH(sums[at] = OF_REAL(cosine)(sums[at], own * *others, own_self, *selves))
+        }
     }
-    if (epilogue->takes_root) EACH(sums[at] = REAL_SQRT(sums[at]))
     if (epilogue->scale.values) EACH_WITH(REAL, scale, epilogue->scale, sums[at] *= scale);
     if (epilogue->bias.values) EACH_WITH(REAL, bias, epilogue->bias, sums[at] += bias);
     if (epilogue->clamps) {
@@ -56,7 +73,7 @@ TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, voi
    take longer than summing them. */
 TARGET static void OF_REAL(sum_across)(const tm_job *job, const char *row, const char *lines, int64_t count,
                                        REAL *restrict sums, REAL *restrict chains) {
-    int64_t stride = job->unpacked.depth_stride, row_stride = job->depth_stride ? job->depth_stride : sizeof(REAL);
+    int64_t stride = job->unpacked.depth_stride, row_stride = job->depth_stride ? job->depth_stride : (int64_t)sizeof(REAL);
 #define ADD_STEP(step, sum) REAL_FMA(*(const REAL *)(row + (step) * row_stride), ((const REAL *)(lines + (step) * stride))[at], sum)
     EACH(sums[at] = 0)
     for (int64_t step = 0, stop; (stop = tm_min(step + TM_RUN, job->depth)) > step;) {
@@ -72,8 +89,7 @@ TARGET static void OF_REAL(sum_across)(const tm_job *job, const char *row, const
 #undef REAL
 #undef OF_REAL
 #undef REAL_FMA
-#undef REAL_SQRT
-#undef REAL_MAX
+#undef REAL_NAMED
 #undef IN_CASES
 #undef EACH_PAIR
 #undef TO_FLOAT

@@ -97,6 +97,7 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
                                        block->columns, thread->sums, thread->spare);
     else if (job->grouping.bits) tm_group_sums(thread, block);
     else (job->indptr ? tm_sparse_sums : job->row_major_lines ? tm_row_major_sums : tm_dense_sums)(thread, block);
+    if (job->epilogue.takes_root) tm_take_roots(thread, block);
     return tm_deliver(thread, block);
 }
 
@@ -114,6 +115,8 @@ static void move_to_item(tm_job *own, const tm_job *stack, int64_t item) {
     if (stack->epilogue.row_rest) own->epilogue.row_rest = stack->epilogue.row_rest + row;
     move_channel(&own->epilogue.row_norm, stack->epilogue.row_norm, item);
     move_channel(&own->epilogue.column_norm, stack->epilogue.column_norm, item);
+    move_channel(&own->epilogue.row_self, stack->epilogue.row_self, item);
+    move_channel(&own->epilogue.column_self, stack->epilogue.column_self, item);
 }
 
 static void work(void *context, int32_t index) {

@@ -42,7 +42,7 @@ static void spin_until(atomic_int *value, int wanted) {
 
 tm_float_mode tm_enter_default_mode(void) {
     tm_float_mode before = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(DEFAULT_CONTROL | (before & FE_ALL_EXCEPT));
+    __builtin_ia32_ldmxcsr(DEFAULT_CONTROL | (before & FE_ALL_EXCEPT & ~FE_UNDERFLOW)); /* distances.c reads that flag */
     return before;
 }
 

@@ -94,11 +94,11 @@ static inline void gather(void *to, const void *from, const int32_t *positions, 
 static int32_t finish(const tm_matcher *matcher, const int32_t *columns, void *sums, int64_t count, void *to) {
     const tm_kernel *kernel = matcher->job->kernel;
     tm_epilogue own = matcher->job->epilogue;
-    tm_channel *channels[] = {&own.column_norm, &own.bias, &own.scale, &own.multiplier, &own.exponent};
-    int64_t gathered[5][TM_CANDIDATE_BATCH], spare[2 * TM_CANDIDATE_BATCH];
-    for (int index = 0; index < 5; index++) {
+    tm_channel *channels[] = {&own.column_norm, &own.column_self, &own.bias, &own.scale, &own.multiplier, &own.exponent};
+    int64_t gathered[6][TM_CANDIDATE_BATCH], spare[2 * TM_CANDIDATE_BATCH];
+    for (int index = 0; index < 6; index++) {
         if (!channels[index]->by_column) continue;
-        int64_t bytes = index >= 3 ? 4 : own.integer_sums ? 8 : tm_type_bytes(kernel->sums_type);
+        int64_t bytes = index >= 4 ? 4 : own.integer_sums ? 8 : tm_type_bytes(kernel->sums_type);
         gather(gathered[index], channels[index]->values, columns, count, bytes);
         channels[index]->values = gathered[index];
     }

@@ -42,19 +42,23 @@ typedef struct {
 /* The rounding of a score and of a bound together is under this share of their products' absolute values. */
 static inline double slack_of(int64_t terms) { return (terms + 32) * 0x1p-21; }
 
-/* The row's cutoff, lowered for rounding, and for a cosine's products that vanish. */
+/* A line's inverse norm or its cosine with itself. 1 for a plain product. */
+static inline double of_line(const tm_job *job, const tm_channel *channel, int64_t at) {
+    if (!channel->values) return 1;
+    at *= channel->by_row | channel->by_column;
+    return sizeof(VALUE) == 8 || job->epilogue.integer_sums ? ((const double *)channel->values)[at] : ((const float *)channel->values)[at];
+}
+
+/* The row's cutoff, lowered for rounding, and for a cosine's products that vanish. A cosine that reaches the row's
+   with itself may become 1. */
 static inline float lowered_cutoff(const tm_matcher *matcher, int64_t terms) {
     const tm_candidate *worst = &matcher->job->heaps[matcher->row * matcher->job->k];
     union { uint64_t bits; float single; double real; int32_t narrow; int64_t wide; } top = {worst->bits};
     int32_t type = matcher->job->epilogue.out_type;
     double cutoff = type == TM_FLOAT32 ? top.single : type == TM_FLOAT64 ? top.real : type == TM_INT32 ? top.narrow : (double)top.wide;
+    const tm_channel *selves = &matcher->job->epilogue.row_self;
+    if (selves->values && cutoff > of_line(matcher->job, selves, matcher->row)) cutoff = of_line(matcher->job, selves, matcher->row);
     return worst->key == INT64_MIN ? -INFINITY : cutoff - fabs(cutoff) * slack_of(terms) - 0x1p-100;
-}
-
-static inline double inverse_norm(const tm_job *job, const tm_channel *norms, int64_t at) {
-    if (!norms->values) return 1;
-    at *= norms->by_row | norms->by_column;
-    return sizeof(VALUE) == 8 || job->epilogue.integer_sums ? ((const double *)norms->values)[at] : ((const float *)norms->values)[at];
 }
 
 /* Sets the row's weights, and fills `ranked` with its terms, rarest first, and an empty one after them. */
@@ -62,7 +66,7 @@ TARGET static void rank_terms(tm_matcher *matcher, const tm_lists *lists, int64_
     const tm_job *job = matcher->job;
     for (int64_t at = 0; at < count; at++) matcher->order[at] = (uint64_t)(matcher->terms[at].stop - matcher->terms[at].at) << 32 | at;
     tm_sort_keys(matcher->order, count);
-    double scale = inverse_norm(job, &job->epilogue.row_norm, matcher->row), squares = 0, peaks = 0;
+    double scale = of_line(job, &job->epilogue.row_norm, matcher->row), squares = 0, peaks = 0;
     matcher->ranked[count] = (tm_ranked_term){0};
     while (count--) {
         const tm_term *term = &matcher->terms[(uint32_t)matcher->order[count]];
@@ -132,7 +136,7 @@ TARGET static void score_waiting(tm_matcher *matcher, const tm_lists *lists, sea
     const survivor *waiting = state->waiting;
     int64_t count = state->terms, length = state->length;
     float cutoff = state->cutoff;
-    double scale = inverse_norm(job, &job->epilogue.row_norm, matcher->row);
+    double scale = of_line(job, &job->epilogue.row_norm, matcher->row);
     int32_t columns[WAITING + TM_POSTING_BATCH], kept = 0;
     VALUE sums[WAITING + TM_POSTING_BATCH];
     for (const survivor *each = waiting; each < waiting + length; each++) {
@@ -142,7 +146,7 @@ TARGET static void score_waiting(tm_matcher *matcher, const tm_lists *lists, sea
     for (const survivor *each = waiting; each < waiting + length; each++) {
         if (each->bound < cutoff) continue;
         columns[kept] = lists->first_column + each->line, sums[kept] = score(matcher, lists, count, each->line);
-        kept += sums[kept] * scale * inverse_norm(job, &job->epilogue.column_norm, columns[kept]) >= cutoff;
+        kept += sums[kept] * scale * of_line(job, &job->epilogue.column_norm, columns[kept]) >= cutoff;
         state->work += LINE_WORK + ENTRY_WORK * tm_min(lists->indptr[each->line + 1] - lists->indptr[each->line], SEARCHED_RATIO * count);
         matcher->scored++;
     }

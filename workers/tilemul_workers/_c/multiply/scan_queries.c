@@ -66,7 +66,7 @@ static float direction(const tm_job *job) { return job->largest == !job->scan->c
    spare half, and 16 more terms, cover the arithmetic of the bound and of the outliers.
 
    The sum of n squared differences is off by under (n + 3) * 2**-24 of itself, and is at most twice |q|^2 + |x|^2.
-   The spare half covers the line that forms it from those. */
+   The spare half covers the lines that form it from those, and take its root. */
 static tm_query weights_of(const tm_job *job, tm_size whole, tm_copy copy) {
     float sign = direction(job);
     float rounding = (job->depth + 16) * 0x1p-23f * whole.length;
