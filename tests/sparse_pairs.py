@@ -5,6 +5,7 @@ from fractions import Fraction
 import numpy as np
 import scipy.sparse
 
+from tilemul_workers._engine.reference import finish_in_any_order
 from tilemul_workers._ops.epilogue import Epilogue, finish
 
 
@@ -97,14 +98,16 @@ def _levelled(lines):
 def exact_scores(a, b, options, fused=True):
     """The scores as they are ranked, and which of them are candidates."""
     is_whole = a.dtype.kind != "f"
-    if options.get("metric") == "cosine":
+    if is_cosine := options.get("metric") == "cosine":
         a, b = _levelled(a), _levelled(b)
-    sums, shared = exact_sums(a, b, np.int64 if is_whole else a.dtype, fused)
-    dtype, steps = sums.dtype, {}
-    if options.get("metric") == "cosine":
+    dtype, steps = np.dtype(np.int64) if is_whole else a.dtype, {}
+    in_float64 = is_cosine and not (fused or is_whole)  # as the reference sums
+    sums, shared = exact_sums(a, b, np.float64 if in_float64 else dtype, fused)
+    if is_cosine:
         dtype = np.dtype(np.float64) if is_whole else dtype
         steps = cosine_steps(a, b, dtype)
     steps |= {
         name: np.atleast_2d(options[name]).astype(dtype) for name in ("bias", "scale") if name in options
     }
-    return finish(sums, Epilogue(dtype, is_whole, **steps)), shared
+    epilogue = Epilogue(dtype, is_whole, **steps)
+    return finish_in_any_order(sums, epilogue, 0) if in_float64 else finish(sums, epilogue), shared

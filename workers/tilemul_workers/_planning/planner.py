@@ -161,7 +161,7 @@ def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
 def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
     """How much of a side would have to be packed, or copied, for this node."""
     if not side.cached:
-        own, (dtype, moved, *_) = side.side, side.conversion
+        own, dtype, moved = side.side, side.conversion.dtype, side.conversion.moved
         is_copied = (
             own.picked is not None
             or own.matrix.dtype != dtype
