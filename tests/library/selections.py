@@ -27,7 +27,9 @@ def candidates(scores, options):
     if "allow" in options:
         kept &= options["allow"]
     if "exclude" in options:
-        kept &= options["exclude"].toarray() == 0
+        entries = options["exclude"].tocoo()
+        counts = entries.data if entries.dtype == bool else slice(None)
+        kept[entries.row[counts], entries.col[counts]] = False
     if "threshold" in options:
         kept &= scores >= options["threshold"] if is_largest(options) else scores <= options["threshold"]
     return kept

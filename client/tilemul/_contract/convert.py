@@ -15,6 +15,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import BFLOAT16, DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.json_arrays import EXACT_BELOW, LargeNumber
 from tilemul._contract.raw import Allocate, blocks
 
@@ -29,6 +30,7 @@ EXACT = np.dtype([("nearest", np.float64), ("excess", np.int16)])
 def convert(data: Array, dtype: Any, *, what: str = ..., allocate: Allocate = ...) -> Array: ...
 @overload
 def convert(data: Csr, dtype: Any, *, what: str = ..., allocate: Allocate = ...) -> Csr: ...
+@in_default_mode
 def convert(
     data: Array | Csr, dtype: Any, *, what: str = "the matrix", allocate: Allocate = np.empty
 ) -> Array | Csr:

@@ -6,6 +6,7 @@ an array until `for_product`. Other lists become a `Csr` at once, which is as wi
 
 import array
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.sparse import csr_from_parts
+from tilemul._contract.sparse import canonical, csr_from_parts
 
 _ANY_WIDTH = 2**31 - 1
 
@@ -45,6 +46,12 @@ def from_lists(lists: Iterable[Any]) -> Csr:
         indices.frombytes(columns.astype(np.int64).tobytes())
         indptr.append(len(indices))
     return _pattern(np.asarray(indices), np.asarray(indptr), _ANY_WIDTH)
+
+
+def from_scipy(given: Any) -> Csr:
+    """Reads a sparse matrix or vector. Bools stay bools, though duplicates are summed."""
+    matrix = canonical(given if given.ndim == 2 else given.reshape(1, -1), "exclude")
+    return replace(matrix, data=matrix.data != 0) if given.dtype == bool else matrix
 
 
 def from_array(given: Array) -> Csr | Array:

@@ -17,7 +17,7 @@ from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.json_arrays import NON_FINITE
 from tilemul._contract.long_json import LongList
-from tilemul._contract.sparse import canonical, csr_from_parts, is_sparse
+from tilemul._contract.sparse import csr_from_parts, is_sparse
 from tilemul._contract.torch_tensors import is_tensor
 
 _NUMBER_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
@@ -119,7 +119,7 @@ def _pattern(value: Any) -> Csr | Array | str:
     if isinstance(value, str | Csr):
         return value if isinstance(value, Csr) else _reference(value)
     if is_sparse(value):
-        return canonical(value if value.ndim == 2 else value.reshape(1, -1), "exclude")
+        return exclusions.from_scipy(value)
     if isinstance(value, dict):
         if missing := {"data", "indices", "indptr", "shape"} - value.keys():
             raise ValueError(f"a sparse matrix needs the member {min(missing)!r}")
@@ -249,13 +249,16 @@ class Options(BaseModel):
     allow: _Bools | None = Field(None, description="A bool for each column: only these may be returned.")
     exclude: _Pattern | None = Field(
         None,
-        description="Never returned: the non-zero entries of a matrix of the product's shape, "
-        "or for each row a list of column numbers.",
+        description="Never returned: the stored entries of a sparse matrix of the product's shape, "
+        "a dense one's non-zero entries, or for each row a list of column numbers.",
     )
     pairs: Literal["all", "off_diagonal", "upper"] = Field(
         "all", description="For a matrix against itself: which pairs may be returned."
     )
     sparse_result: bool = Field(False, description="Give a top-k result as a sparse matrix.")
+    as_vector: Literal["a", "b"] | None = Field(
+        None, description="This sparse operand, of one row, stands for a vector. The SDK sets it."
+    )
     cache_a: CachePolicy = Field("auto", description="When to keep `a` packed for later products.")
     cache_b: CachePolicy = Field("auto", description="When to keep `b` packed for later products.")
     store_as: str | None = Field(None, description="Keep the result on the server under this name.")

@@ -10,6 +10,7 @@ import tilemul
 from tilemul._contract import foreign_layouts, quantized_parts as parts
 from tilemul._contract.dtypes import DTYPES, Array, DType, quantized_text
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.raw import Allocate
 
 _BLOCK_VALUES = 1 << 16
@@ -43,6 +44,7 @@ class Quantized:
     inputs: int
     transposed: bool
 
+    @in_default_mode
     def __init__(
         self,
         values: Any,
@@ -210,6 +212,7 @@ class Quantized:
         """The weights as float32, each rounded once."""
         return self._dequantized(np.empty)
 
+    @in_default_mode
     def _dequantized(self, allocate: Allocate) -> Array:
         weights = allocate((len(self.codes), self.inputs), self.dtype)
         for rows in row_blocks(*weights.shape):

@@ -7,12 +7,14 @@ import numpy as np
 from tilemul._contract import quantized_parts as parts
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.quantized import Quantized, grouped, row_blocks
 
 _LARGEST_WEIGHT = 1e38  # half a step beyond it is still a float32
 _HALF = np.finfo(np.float16)
 
 
+@in_default_mode
 def quantize(
     weights: Any, bits: int = 4, group_size: int | None = 32, *, symmetric: bool = True
 ) -> Quantized:

@@ -49,6 +49,13 @@ def to_scipy(matrix: Csr) -> Any:
     )
 
 
+def dense_vector(row: Csr) -> Array:
+    """The values of a matrix of one row."""
+    dense = np.zeros(row.shape[1], row.dtype)
+    dense[row.indices] = row.data
+    return dense
+
+
 def transposed(matrix: Csr) -> Csr:
     """The transpose, by a counting sort of the columns."""
     moved = _positions(matrix.indices, matrix.indptr, matrix.shape).tocsc()

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import anyio.to_thread
 
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._http.blocking import BlockingTransport, Connection, Exchange
 from tilemul._http.endpoint import Endpoint
 from tilemul._http.transport import Request, T, silence
@@ -48,7 +49,7 @@ class AsyncTransport(BlockingTransport):
     async def compute(self, work: Callable[[], T]) -> T:
         # Unlike asyncio's threads, anyio's have no fixed number, and work after the main thread has returned.
         return await anyio.to_thread.run_sync(
-            work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+            in_default_mode(work), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
         )
 
 

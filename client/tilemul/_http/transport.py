@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tilemul._contract.errors import ConnectionFailedError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._http.endpoint import Endpoint
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class SilenceError(ConnectionFailedError):
     seconds = 0.0
 
 
+@in_default_mode
 def finish(operation: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that never suspends, and returns its value."""
     try:

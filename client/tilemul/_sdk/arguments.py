@@ -22,7 +22,7 @@ from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.alignment import check_order, labels_of
-from tilemul._sdk.foreign import adapted
+from tilemul._sdk.foreign import adapted, as_one_row, is_sparse_vector
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 
 _ARRAY = np.ndarray  # a module's attribute takes longer to look up
@@ -42,6 +42,10 @@ def to_multiply(
         check_order(labels_of({"a": a, "b": b, **given}), given)
     if options and not options.keys().isdisjoint(FILE_OPTIONS):
         file_options, options = split_file_options(options)
+    if type(a) is not _ARRAY and stays_sparse(a, options):
+        a, options["as_vector"] = as_one_row(a, "a"), "a"
+    elif type(b) is not _ARRAY and stays_sparse(b, options):
+        b, options["as_vector"] = as_one_row(b, "b"), "b"
     (first, transpose_a), (second, transpose_b) = resolve_pair(
         a, b, given.get("a_dtype"), given.get("b_dtype")
     )
@@ -50,6 +54,15 @@ def to_multiply(
     if transpose_b:
         _flip(options, "transpose_b")
     return first, second, options, file_options
+
+
+def stays_sparse(operand: OperandLike, options: Mapping[str, Any]) -> bool:
+    """True for a sparse vector, unless an option needs dense operands."""
+    return (
+        is_sparse_vector(operand)
+        and options.get("metric") != "euclidean"
+        and all(options.get(name) is None for name in ("a_zero_point", "b_zero_point", "as_vector"))
+    )
 
 
 def _flip(options: dict[str, Any], name: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 
 from tilemul._contract.errors import Error, InvalidRequestError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.records import MatrixRecord
 from tilemul._sdk import arguments
 from tilemul._sdk.backend import Backend
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _MOST_GPUS = 64
 
 
+@in_default_mode
 def embedded(
     threads: int | None = None,
     cache_bytes: int | str | None = None,

@@ -12,7 +12,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.sparse import canonical, csr_from_entries, is_sparse
+from tilemul._contract.sparse import canonical, csr_from_entries, dense_vector, is_sparse
 from tilemul._contract.torch_tensors import from_torch
 
 NATIVE_DTYPES = frozenset(DTYPES.values())
@@ -23,7 +23,7 @@ def as_matrix(value: Any, name: str) -> Array | Csr:
     if type(value) is np.ndarray and value.dtype in NATIVE_DTYPES:
         return value
     if is_sparse(value):
-        return _sparse_vector(value, name) if value.ndim == 1 else canonical(value, name)
+        return dense_vector(as_one_row(value, name)) if value.ndim == 1 else canonical(value, name)
     value = adapted(value, name)
     return value if isinstance(value, Csr) else _checked_array(value, name)
 
@@ -36,14 +36,15 @@ def adapted(value: Any, name: str) -> Any:
     return value
 
 
-def _sparse_vector(vector: Any, name: str) -> Array:
-    """Makes a sparse vector dense: a `Csr` has two dimensions, and the product must lose this axis."""
+def is_sparse_vector(value: Any) -> bool:
+    return is_sparse(value) and value.ndim == 1
+
+
+def as_one_row(vector: Any, name: str) -> Csr:
+    """A sparse vector as a matrix, since a `Csr` has two dimensions."""
     entries = vector.tocoo()
     [positions] = entries.coords
-    row = csr_from_entries(entries.data, np.zeros_like(positions), positions, (1, *vector.shape), name)
-    dense = np.zeros(vector.shape, row.dtype)
-    dense[row.indices] = row.data
-    return dense
+    return csr_from_entries(entries.data, np.zeros_like(positions), positions, (1, *vector.shape), name)
 
 
 def _stacked(items: Array, name: str) -> Array:

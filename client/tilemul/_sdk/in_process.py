@@ -15,6 +15,7 @@ from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
 from tilemul._contract.files import FileBytes, report_notes
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.kinds import in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
@@ -24,6 +25,7 @@ from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments
+from tilemul._sdk.foreign import as_one_row
 from tilemul._sdk.operands import FilePath, OperandLike, Out, Stored, Where, as_result, resolve
 from tilemul._sdk.result_arrays import ARRAYS, can_write_directly, checked_targets, copy_into
 from tilemul._sdk.result_file import result_file
@@ -113,6 +115,7 @@ class InProcess:
 
     # Products
 
+    @in_default_mode
     def multiply(
         self,
         a: OperandLike,
@@ -124,6 +127,7 @@ class InProcess:
         """The result, which with `store_as` is a `MatrixRecord`."""
         return self._run(self._check(a, b, options), out, progress)
 
+    @in_default_mode
     def bind(self, b: OperandLike, options: Mapping[str, Any]) -> Callable[[OperandLike, Out | None], Any]:
         """`multiply` for a right operand and options that never change, so that they are checked once."""
         _, right, given, file_options = arguments.to_multiply(np.empty(0), b, options)
@@ -132,13 +136,16 @@ class InProcess:
         if not isinstance(right, str):
             private = self.library.private_operand(self.library.operand(right, file_options).data)
 
+        @in_default_mode
         def multiply(x: OperandLike, out: Out | None) -> Any:
             if isinstance(x, Stored):  # its `.T` changes the options
                 return self.multiply(x, b, options, out)
-            library = self.library
+            library, own, known = self.library, given, checked
+            if type(x) is not np.ndarray and arguments.stays_sparse(x, given):
+                x, own, known = as_one_row(x, "a"), given | {"as_vector": "a"}, {}
             a = library.operand(resolve(x, "a", given.get("a_dtype"))[0], file_options)
             return self._run(
-                library.check(a, private or library.operand(right, file_options), given, checked), out, False
+                library.check(a, private or library.operand(right, file_options), own, known), out, False
             )
 
         return multiply

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, NotFoundError
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.sparse import is_sparse
 from tilemul._sdk.client import Client
 from tilemul._sdk.embedded import Embedded, _shared
@@ -50,6 +51,7 @@ class Index:
         client = None if isinstance(self._client, Embedded) else self._client
         return vars(self) | {"_client": client, "_stored": None}
 
+    @in_default_mode
     def nearest(self, queries: Any, k: int, *, skip_self: bool) -> Neighbours:
         if self._is_sparse_euclidean:
             parts = [_least(every, k) for _, every in self._every_distance(queries, skip_self=skip_self)]
@@ -63,6 +65,7 @@ class Index:
                 scores[rows] = np.take_along_axis(every, indices[rows], axis=1)
         return Neighbours(self._distances(scores).ravel(), indices.ravel(), np.arange(0, indices.size + 1, k))
 
+    @in_default_mode
     def within(self, queries: Any, radius: float, *, skip_self: bool) -> Neighbours:
         count = (self._samples if queries is None else queries).shape[0]
         threshold = radius if self._metric == "euclidean" else 1 - radius - _COSINE_SLACK

@@ -33,7 +33,7 @@ async def pinned(backend: Backend, b: OperandLike, given: Mapping[str, Any]) -> 
     if isinstance(b, str):
         b = Matrix(backend, await backend.find_matrix(b))
     elif not isinstance(b, Stored):
-        b = copy.deepcopy(content)
+        b = copy.deepcopy(b if "as_vector" in plain else content)
     await _check(backend, b, options)
     return b, {name: value for name, value in options.items() if value is not None}
 

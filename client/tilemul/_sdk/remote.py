@@ -11,6 +11,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.files import report_notes
+from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.options import parse_options
 from tilemul._contract.raw import Body
 from tilemul._contract.records import JobRecord, MatrixRecord
@@ -128,6 +129,7 @@ class Remote(RemoteMatrices, RemoteCollections):
     async def _encoded(self, a: OperandLike, b: OperandLike, options: Mapping[str, Any]) -> Body:
         """Encodes the request for `a @ b`, off the event loop if an operand must be converted."""
 
+        @in_default_mode
         def encode() -> Body:
             first, second, given, file_options = arguments.to_multiply(a, b, options)
             return encode_request(first, second, query.given(parse_options(given)) | file_options.given())

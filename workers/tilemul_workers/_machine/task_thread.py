@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from tilemul._contract.float_mode import in_default_mode
 from tilemul_workers._log import log
 
 _T = TypeVar("_T")
@@ -77,6 +78,7 @@ class TaskThread:
         """Closes it in a forked child, which has no such thread. Its tasks are the parent's."""
         self._is_open, self._closing = False, threading.Lock()
 
+    @in_default_mode
     def _run(self) -> None:
         for task in iter(self._tasks.get, None):
             try:

@@ -10,10 +10,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilemul._contract.float_mode import in_default_mode
+
 
 def start_thread(name: str, work: Callable[[], object], *, daemon: bool = True) -> None:
     """Returns at once. `Thread.start` takes such locks too, so it is called where no signal arrives."""
-    _thread.start_new_thread(threading.Thread(target=work, name=name, daemon=daemon).start, ())
+    _thread.start_new_thread(
+        threading.Thread(target=in_default_mode(work), name=name, daemon=daemon).start, ()
+    )
 
 
 def in_threads(threads: int, function: Callable[[Any], object], parts: Sequence[Any]) -> None:

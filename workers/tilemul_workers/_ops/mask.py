@@ -16,7 +16,7 @@ class Mask:
 
     allow: tuple[Array | None, ...] = (None,)  # bools, one a column
     allow_of_row: Array | None = None  # which of those each row heeds; without it, the first
-    exclude: Csr | None = None  # its non-zero entries are ruled out
+    exclude: Csr | None = None  # its stored entries are ruled out, but for a bool's False
     start: Array | None = None  # for each row, its first column that is not ruled out
     skip: Array | None = None  # for each row, one more column that is
     picked: Array | None = None  # if the product has only some columns: those, as `exclude` numbers them
@@ -38,7 +38,8 @@ class Mask:
     def _excluded(self, exclude: Csr, rows: slice, columns: slice) -> Csr:
         indptr = exclude.indptr[rows.start : rows.stop + 1]
         entries = slice(indptr[0], indptr[-1])
-        indices, counts, indptr = exclude.indices[entries], exclude.data[entries] != 0, indptr - indptr[0]
+        indices, indptr = exclude.indices[entries], indptr - indptr[0]
+        counts = exclude.data[entries] != 0 if exclude.dtype == bool else np.ones(len(indices), bool)
         if self.picked is not None:
             indices = _positions(indices, self.picked)
             counts &= indices >= 0

@@ -50,6 +50,10 @@ class Role:
         self.dtype = supported_dtype(dtype, f"the type of {name}")
         self.is_native = container in SIDE_KINDS and dtype == self.dtype
         self.transposed = options.transpose_a if name == "a" else not options.transpose_b
+        if options.as_vector == name:
+            if not self.kind.is_sparse:
+                raise InvalidRequestError(f"option 'as_vector' is for a sparse operand, and {name} is dense")
+            self.transposed = False
         self.policy = options.cache_a if name == "a" else options.cache_b
         if self.kind is SegmentedSide and (name == "a" or self.transposed):
             raise InvalidRequestError("a matrix in segments can only stand on the right, transposed")

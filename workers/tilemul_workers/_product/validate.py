@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
 from tilemul._contract.options import VALUE_CHECKS, parse_options
+from tilemul._contract.raw import check_size
+from tilemul._contract.sparse import dense_vector
 from tilemul_workers._operands.operand import Operand, Segments
 from tilemul_workers._operands.side import Side, count_of
 from tilemul_workers._ops.epilogue import Epilogue
@@ -94,6 +97,12 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
     signature, epilogue = values.signature, values.epilogue
     left, right = _side(signature.a, a, values.a_zero_point), _side(signature.b, b, values.b_zero_point)
     a_ndim, b_ndim, lines = a.data.ndim, b.data.ndim, (left.lines, right.lines)
+    if vector := signature.options.as_vector:
+        if (rows := lines[vector == "b"]) != 1:
+            raise InvalidRequestError(f"option 'as_vector' is for one row, and {vector} has {rows:,}")
+        if signature.sparse_sides == 2 and not signature.selects:
+            return _with_dense_vector(a, b, values, max_result_bytes)
+        a_ndim, b_ndim = (1, b_ndim) if vector == "a" else (a_ndim, 1)
     if left.depth != right.depth:
         hint = "; to use b's transpose, set transpose_b" if right.lines == left.depth and b_ndim > 1 else ""
         why = f"a has {left.depth} columns, and b has {right.depth} rows{hint}"
@@ -122,6 +131,17 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
     if not shape and options.store_as is not None:
         raise InvalidRequestError("store_as needs a matrix, and this product is a single number")
     return product
+
+
+def _with_dense_vector(a: Operand, b: Operand | Segments, values: Values, max_result_bytes: int) -> Product:
+    """The whole product of a sparse vector and a sparse matrix is a dense vector, as with a dense one."""
+    options, operands = values.signature.options, {"a": a, "b": b}
+    row, given = operands[str(options.as_vector)].data, options.model_dump(exclude_unset=True) | values.given
+    assert isinstance(row, Csr)
+    check_size(row.shape[1] * row.dtype.itemsize, max_result_bytes, "the vector, made dense,")
+    dense = Operand(dense_vector(row))
+    a, b = (dense, b) if given.pop("as_vector") == "a" else (a, dense)
+    return validate(a, b, given, max_result_bytes)
 
 
 def _side(role: Role, operand: Operand | Segments, zero_point: Array | None) -> Side[Any]:
