@@ -13,6 +13,7 @@
 import dataclasses
 import datetime
 import enum
+import functools
 import itertools
 import math
 import sys
@@ -74,32 +75,37 @@ def _converted(value: Any, level: int, *, is_filter: bool) -> Any:
         return value
     if level > _MOST_LEVELS:
         raise ValueError("it nests too deep, or holds itself")
-    if isinstance(value, Mapping):
+    kind: type = type(value)
+    if (form := _form_of(kind)) is dict:
         fields = {_name(name): _converted(x, level + 1, is_filter=is_filter) for name, x in value.items()}
         return fields if is_filter else {name: x for name, x in fields.items() if not _is_missing(x)}
-    if isinstance(value, list | tuple | range | Set | KeysView | ValuesView | Iterator):
-        items = [_converted(item, level + 1, is_filter=is_filter) for item in value]
+    if form is list:
+        items = [
+            x if type(x) in _AS_THEY_ARE else _converted(x, level + 1, is_filter=is_filter) for x in value
+        ]
         return items if is_filter else list(map(_or_null, items))
     if is_filter and isinstance(value, Decimal) and value.is_finite():
         return {"$decimal": str(value)}
-    return _converted(_simpler(value), level + 1, is_filter=is_filter)
+    return _converted(form(value), level + 1, is_filter=is_filter)
 
 
 def _name(name: Any) -> str:
     if type(name) is str:
         return name
-    [text] = pydantic_core.to_jsonable_python({name: 0}, fallback=_simpler)
+    [text] = pydantic_core.to_jsonable_python({name: 0}, fallback=metadata_value)
     return str(text)
 
 
-def _simpler(value: Any) -> Any:
-    """Takes a value one step towards JSON's types."""
+@functools.lru_cache(256)
+def _form_of(kind: type) -> Callable[[Any], Any]:
+    """The function that takes a value of this type one step towards JSON's types."""
+    return next((form for base, form in _FORMS if issubclass(kind, base)), _foreign)
+
+
+def _foreign(value: Any) -> Any:
     pandas = sys.modules.get("pandas")
-    if pandas and (value is pandas.NA or value is pandas.NaT):
+    if pandas and value is pandas.NA:
         return math.nan
-    for kind, simplify in _FORMS:
-        if isinstance(value, kind):
-            return simplify(value)
     if pandas and isinstance(value, pandas.Series | pandas.Index):
         return list(value.array)
     if _is_a(value, "pyarrow", "Array", "ChunkedArray"):
@@ -156,6 +162,11 @@ def _duration_text(nanoseconds: int) -> str:
     return f"{'-' * (nanoseconds < 0)}P{date}{'T' * bool(time)}{time}"
 
 
+def _time(time: datetime.datetime | datetime.time) -> str | float:
+    nanoseconds = getattr(time, "nanosecond", 0)  # pandas has them, and for NaT they are NaN
+    return math.nan if math.isnan(nanoseconds) else _time_text(time, nanoseconds)
+
+
 def _timedelta(duration: datetime.timedelta) -> Any:
     if _is_a(duration, "pandas", "Timedelta"):
         return duration.to_timedelta64()  # type: ignore[attr-defined]
@@ -192,7 +203,9 @@ def _array(array: Any) -> Any:
 
 
 _FORMS: list[tuple[Any, Callable[[Any], Any]]] = [
-    (datetime.datetime | datetime.time, lambda time: _time_text(time, getattr(time, "nanosecond", 0))),
+    (Mapping, dict),
+    (list | tuple | range | Set | KeysView | ValuesView | Iterator, list),
+    (datetime.datetime | datetime.time, _time),
     (datetime.date, datetime.date.isoformat),
     (datetime.timedelta, _timedelta),
     (Decimal, _decimal),

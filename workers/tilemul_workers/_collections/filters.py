@@ -155,8 +155,8 @@ class _Parser:
             if takes_list != isinstance(operand, list):
                 advice = "a list" if takes_list else "one value (for several, use $in or $nin)"
                 raise _invalid(f"{what} takes {advice}, not {_kind_of(operand)}")
-            values = (_checked_value(value, what) for value in (operand if takes_list else [operand]))
-            ranges = list({each for value in values for each in keys.equal_to(value)})
+            values = operand if takes_list else [operand]
+            ranges = keys.one_of(x if type(x) in (str, int) else _checked_value(x, what) for x in values)
             negated = operator in ("$ne", "$nin")
         else:
             if isinstance(operand, bool) or not (
@@ -168,7 +168,7 @@ class _Parser:
                 keys.beyond(_checked_value(operand, what), above=above, inclusive=inclusive),
                 False,
             )
-        found = Filter("keys", ranges=tuple(sorted(ranges)))
+        found = Filter("keys", ranges=tuple(ranges))
         return Filter("not", (found,)) if negated else found
 
 

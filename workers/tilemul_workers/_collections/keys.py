@@ -12,7 +12,7 @@ import hashlib
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
@@ -62,24 +62,25 @@ class Field:
     def every_value(self) -> KeyRange:
         return self.prefix, self.prefix + _END
 
-    def equal_to(self, value: Any) -> list[KeyRange]:
-        keys = (self.prefix + key for key in _asked_keys(value, is_order=False))
-        return [(key, key + b"\0") for key in keys]
+    def one_of(self, values: Iterable[Any]) -> list[KeyRange]:
+        """The keys that equal any of these values, rising."""
+        keys = {self.prefix + key for value in values for key in _asked_keys(value, is_order=False)}
+        return [(key, key + b"\0") for key in sorted(keys)]
 
     def beyond(self, value: Any, *, above: bool, inclusive: bool) -> list[KeyRange]:
-        """The keys on one side of a value, among those of the kinds that it compares with."""
+        """The keys on one side of a value, among the kinds that it compares with, rising."""
         ranges = []
         for key in _asked_keys(value, is_order=True):
             cut = self.prefix + key + (b"" if above == inclusive else b"\0")
             first, after_last = self.prefix + key[:1], self.prefix + bytes([key[0] + 1])
             ranges.append((cut, after_last) if above else (first, cut))
-        return ranges
+        return sorted(ranges)
 
 
 def value_key(value: Any) -> bytes:
     """A stored value's key, after its field. Objects and lists share one, which only `$exists` finds."""
     if isinstance(value, str):
-        return _STRING + _utf8(value)
+        return _STRING + value.encode(errors="surrogatepass")
     if isinstance(value, bool):
         return _BOOL + bytes([value])
     if isinstance(value, int | float):
@@ -89,7 +90,7 @@ def value_key(value: Any) -> bytes:
 
 def meaning_keys(text: str) -> list[bytes]:
     """The keys that a stored text has beside `value_key`, if it reads as a decimal, a time or a duration."""
-    if not _MAY_HAVE_MEANING.match(text):
+    if text[:1] not in _FIRST_CHARACTERS:
         return []
     keys = []
     if numeral := NUMERAL.fullmatch(text):
@@ -102,10 +103,11 @@ def meaning_keys(text: str) -> list[bytes]:
 
 def _asked_keys(value: Any, *, is_order: bool) -> list[bytes]:
     """The keys that a filter's value is compared with: one for each kind."""
-    if isinstance(value, Decimal):
+    if isinstance(value, str):
+        if value[:1] in _FIRST_CHARACTERS and (form := _form_of(value)) and (key := form.by_value(value)):
+            return [key, form.as_text(value)] if is_order else [key]
+    elif isinstance(value, Decimal):
         return [kind + _exact(value) for kind in (_DIGITS, _NUMBER)]
-    if isinstance(value, str) and (form := _form_of(value)) and (key := form.by_value(value)):
-        return [key, form.as_text(value)] if is_order else [key]
     key = value_key(value)
     return [_DIGITS + key[1:], key] if is_order and key.startswith(_NUMBER) else [key]
 
@@ -201,7 +203,7 @@ _FORMS = (
     _Form(r"-?PT?-?\d", _duration, b"d", b"D"),
 )
 _BEGINNINGS = re.compile("|".join(f"({form.beginning})" for form in _FORMS), re.ASCII)
-_MAY_HAVE_MEANING = re.compile(r"[-\dP]", re.ASCII)
+_FIRST_CHARACTERS = frozenset("-0123456789P")  # of these forms, and of numerals
 
 
 def _form_of(text: str) -> _Form | None:
