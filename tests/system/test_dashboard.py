@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import tilemul
 from tests.servers import clean_environment, local_server, wait_until
 from tests.wire import (
     connect,
@@ -547,3 +548,12 @@ def test_the_docs_page_has_working_examples_and_documents_errors(page, server, h
     expect(created).not_to_contain_text(re.compile("safetensors|queries"))
     assert shown_reply(executed(page, "collections-upsert_rows")) == {"upserted": 2}
     assert http.delete("/v1/collections/docs").status_code == 204
+
+
+def test_quantized_weights_show_their_bits_and_groups(page, server, tm):
+    tm.put(tilemul.quantize(np.ones((2, 64))), "0-quantized")
+    page.goto(server.url)
+    expect(page.locator("tr", has_text="0-quantized")).to_contain_text("4 bits in groups of 32")
+    for width in (900, 1400):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.locator(".scroller").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")

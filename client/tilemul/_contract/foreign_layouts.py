@@ -140,7 +140,7 @@ def _group_size(given: int | None, inputs: int, groups: int) -> int | None:
     for size in sizes:
         if groups == 1 and size == -1:
             return None
-        if isinstance(size, int | np.integer) and size > 0 and parts.group_count(inputs, size) == groups:
+        if isinstance(size, int | np.integer) and size > 0 and -(-inputs // size) == groups:
             if groups == 1:
                 return inputs if inputs in parts.GROUP_SIZES else None
             if size % parts.GROUP_SIZES[0] == 0:
