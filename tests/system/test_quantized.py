@@ -95,7 +95,7 @@ def test_every_other_product_is_that_of_the_float_weights(any_tm):
         assert_array_equal(found, wanted)
     assert_array_equal(any_tm.matmul(X, w.T, store_as="quantized-result").download(), wanted)
     assert_same_result(any_tm.matmul(w, w.T, top_k=2), tilemul.matmul(weights, weights.T, top_k=2))
-    assert "4-bit groups" in str(any_tm.explain(X, w.T, cache_b="always"))
+    assert "4 bits in groups of 16" in str(any_tm.explain(X, w.T, cache_b="always"))
 
 
 @pytest.mark.parametrize("option", ["bias", "allow", "b_zero_point"])
