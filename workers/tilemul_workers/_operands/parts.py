@@ -10,6 +10,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.quantized import Quantized, row_blocks
 from tilemul._contract.raw import check_size
+from tilemul_workers._operands.quantized import floats_of_inputs
 
 
 def take_rows(matrix: AnyMatrix, rows: AnyMatrix, *, transposed: bool, max_bytes: int) -> Array | Csr:
@@ -24,7 +25,7 @@ def take_rows(matrix: AnyMatrix, rows: AnyMatrix, *, transposed: bool, max_bytes
     if isinstance(matrix, Quantized):
         matrix = matrix.T if transposed else matrix
         check_size(len(rows) * matrix.shape[1] * matrix.dtype.itemsize, max_bytes, "so many rows")
-        return _inputs_as_rows(matrix.T, rows) if matrix.transposed else matrix._outputs(rows).dequantize()
+        return floats_of_inputs(matrix.T, rows) if matrix.transposed else matrix._outputs(rows).dequantize()
     if not isinstance(matrix, Csr):
         check_size(len(rows) * math.prod(matrix.shape[1:]) * matrix.itemsize, max_bytes, "so many rows")
         return matrix[rows]
@@ -36,13 +37,6 @@ def take_rows(matrix: AnyMatrix, rows: AnyMatrix, *, transposed: bool, max_bytes
     check_size(int(indptr[-1]) * (matrix.data.itemsize + matrix.indices.itemsize), max_bytes, "so many rows")
     entries = (starts - indptr[:-1]).repeat(lengths) + np.arange(indptr[-1])
     return Csr(matrix.data[entries], matrix.indices[entries], indptr, (len(rows), matrix.shape[1]))
-
-
-def _inputs_as_rows(weights: Quantized, inputs: Array) -> Array:
-    taken = np.empty((len(inputs), len(weights)), np.float32)
-    for block in row_blocks(*weights.shape):
-        taken[:, block] = weights[block].dequantize()[:, inputs].T
-    return taken
 
 
 def _quantized_diagonal(weights: Quantized, offset: int) -> Array:

@@ -26,7 +26,7 @@ def _inputs(weights: Quantized, inputs: slice) -> Quantized:
     return Quantized._trusted(**vars(weights) | arrays | {"inputs": stop - start})
 
 
-def _floats_of_inputs(weights: Quantized, inputs: slice | Array) -> Array:
+def floats_of_inputs(weights: Quantized, inputs: slice | Array) -> Array:
     """The float32 weights of any inputs, as rows."""
     wanted = np.arange(weights.inputs)[inputs]
     if not len(wanted):
@@ -65,7 +65,7 @@ class QuantizedSide(Side[Quantized]):
         weights = self.matrix.T if self.matrix.transposed else self.matrix
         where = lines if self.picked is None else self.picked[lines]
         if not self.has_groups:
-            return self.converted(conversion, _floats_of_inputs(weights[depth], where), lines)
+            return self.converted(conversion, floats_of_inputs(weights[depth], where), lines)
         part = _inputs(weights[where], depth)
         if not conversion.keeps_groups:
             return self.converted(conversion, part.dequantize(), lines)
