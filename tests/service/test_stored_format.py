@@ -207,5 +207,5 @@ def test_a_folder_of_each_format_opens(tmp_path, files, sql):
         [unfinished] = ledger.recover()
         order = ledger.read_request(unfinished)
         assert (order.a.data.tolist(), order.b, order.options.clamp) == ([[5, 6]], f"b3:{DENSE}", (0, None))
-        assert ledger.read_result(ledger.with_key("key-1"))["result"].tolist() == [[23, 34]]
+        assert ledger.read_result(ledger.with_key("key-1"))[0]["result"].tolist() == [[23, 34]]
         assert (ledger.trace("done"), ledger.trace("todo")) == ('{"traceEvents":[]}', None)

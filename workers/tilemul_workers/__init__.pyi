@@ -34,6 +34,11 @@ from ._machine.heap import reuse_freed_memory as reuse_freed_memory
 from ._machine.huge_pages import HugePages as HugePages
 from ._machine.open_files import raise_open_file_limit as raise_open_file_limit
 from ._machine.task_thread import TaskThread as TaskThread
+from ._operands.mapping import (
+    FileMapping as FileMapping,
+    check_mappings as check_mappings,
+    checked_after as checked_after,
+)
 from ._operands.operand import Operand as Operand
 from ._operands.parts import take_diagonal as take_diagonal, take_rows as take_rows
 from ._ops.outputs import Result as Result

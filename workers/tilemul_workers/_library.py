@@ -1,5 +1,6 @@
 """The library put together: a store, its collections and a scheduler, over any backend."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul_workers._collections.catalogue import Collections
 from tilemul_workers._collections.context import Context
+from tilemul_workers._operands.mapping import checked_after
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.validate import Values, checked_product, checked_values
@@ -103,6 +105,14 @@ class Library:
             return self.matrices.put(Csr(values, indices, indptr, data.shape), name)
         return self.matrices.put(owned(_plain_bools(data)), name)
 
+    def _option(self, ref: str) -> Operand:
+        """A stored matrix as an option's value. That may be kept for many products, so it leaves its file."""
+        stored = self.matrices.operand(ref)
+        if not stored.mappings:
+            return stored
+        with checked_after(stored.mappings):
+            return Operand(copy.deepcopy(stored.data))
+
     def check(
         self, a: Operand, b: Operand, given: Mapping[str, Any], checked: dict[Any, Values] | None = None
     ) -> Product:
@@ -110,7 +120,7 @@ class Library:
         if not (a.typed and b.typed) or "a_dtype" in given or "b_dtype" in given:
             a, b = _typed(a, b, given)
         if checked is None or (values := checked.get(kind := (type(a.data), a.data.dtype))) is None:
-            values = checked_values(a, b, given, self.matrices.operand)
+            values = checked_values(a, b, given, self._option)
             if values.signature.options.placement == "workers":
                 raise InvalidRequestError(
                     'placement="workers" needs a server; start one with tilemul.local()'

@@ -34,6 +34,7 @@ from tilemul_workers import (
     Product,
     Query,
     StoredRows,
+    checked_after,
     parse_filter,
     parse_filter_to_delete,
     parsed,
@@ -219,7 +220,8 @@ class InProcess:
         operand = self.library.operand(content, BY_CONTENT)
         report_notes(operand.notes)
         how = parse_tiling(Pack if direction == "pack" else Unpack, parameters)
-        return move(in_type(operand.data, None), how, self.library.max_result_bytes, np.empty)
+        with checked_after(operand.mappings):
+            return move(in_type(operand.data, None), how, self.library.max_result_bytes, np.empty)
 
     async def cache_info(self) -> CacheInfo:
         self.library.tidy()
@@ -268,18 +270,23 @@ class InProcess:
         self, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
     ) -> Any:
         arguments.expect_as_stored(record, transposed, out)
-        data = self.library.matrices.operand(record.id).data
-        with result_file(out, {}) as file:
-            if file.write({"matrix": data}):
+        stored = self.library.matrices.operand(record.id)
+        with result_file(out, {}) as file, checked_after(stored.mappings):
+            if file.write({"matrix": stored.data}):
                 return file.path
-        return arguments.oriented(as_result({"matrix": data}).copy(), transposed)
+            return arguments.oriented(as_result({"matrix": stored.data}).copy(), transposed)
 
     async def take_rows(self, id: str, rows: Array, transposed: bool) -> Any:
-        data, max_bytes = self.library.matrices.operand(id).data, self.library.max_result_bytes
-        return as_result({"result": take_rows(data, rows, transposed=transposed, max_bytes=max_bytes)})
+        stored, max_bytes = self.library.matrices.operand(id), self.library.max_result_bytes
+        with checked_after(stored.mappings):
+            return as_result(
+                {"result": take_rows(stored.data, rows, transposed=transposed, max_bytes=max_bytes)}
+            )
 
     async def take_diagonal(self, id: str, offset: int) -> Array:
-        return take_diagonal(self.library.matrices.operand(id).data, offset)
+        stored = self.library.matrices.operand(id)
+        with checked_after(stored.mappings):
+            return take_diagonal(stored.data, offset)
 
     # Collections
 
@@ -316,7 +323,7 @@ class InProcess:
 
     async def count_rows(self, name: str, where: Where) -> int:
         body, collection = _body({"where": where}), self.library.collections[name]
-        return collection.snapshot().count(parse_filter(requests.decode_count(body)))
+        return collection.count(parse_filter(requests.decode_count(body)))
 
     async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
         where, after, limit = requests.decode_rows(_body({"where": where, "after": after, "limit": limit}))

@@ -20,7 +20,7 @@ from tilemul_service._http.negotiation import choose_form, choose_safetensors
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_service._service import Service
 from tilemul_service._settings import PATH_PREFIX
-from tilemul_workers import ProductRequest
+from tilemul_workers import FileMapping, ProductRequest
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 _PROCESS_TAG = secrets.token_hex(4)
@@ -30,7 +30,17 @@ _numbers = itertools.count(1)
 class Exchange:
     """One request and its reply: who asks, and what must be released when it is over."""
 
-    __slots__ = ("began", "cleanups", "conditions", "headers", "id", "read_only", "service", "status")
+    __slots__ = (
+        "began",
+        "cleanups",
+        "conditions",
+        "headers",
+        "id",
+        "mappings",
+        "read_only",
+        "service",
+        "status",
+    )
 
     def __init__(self, service: Service, scope: Scope) -> None:
         self.service = service
@@ -42,6 +52,9 @@ class Exchange:
         self.read_only = True  # until the gate has seen its key
         self.status: int | None = None  # set when the reply starts
         self.cleanups: list[Callable[[], object]] = []  # called when the reply is over, however it went
+        self.mappings: list[
+            FileMapping
+        ] = []  # of the stored files that the reply comes from; the gate checks them
         scope["exchange"] = self
 
     def header(self, name: bytes) -> str:
@@ -70,7 +83,9 @@ class Exchange:
         """Returns a stored matrix's id and values, and holds it until the reply is over."""
         content = self.service.matrices.hold(ref)
         self.cleanups.append(content.release)
-        return content.id, (await asyncio.to_thread(content.load)).data
+        operand = await asyncio.to_thread(content.load)
+        self.mappings += operand.mappings
+        return content.id, operand.data
 
     def form_for(self, outputs: Collection[AnyMatrix], *, in_json: bool) -> str:
         """Chooses the media type for a reply of these arrays."""

@@ -20,6 +20,7 @@ from tilemul_service._logs import log
 from tilemul_service._requests.problem import explained
 from tilemul_service._requests.products import stopping_error
 from tilemul_service._service import Service
+from tilemul_workers import check_mappings, checked_after
 
 _HUNG_UP = 499  # nginx's number for it
 _PROBE_PATHS = HEALTH_PATHS | {"/metrics", "/dashboard/overview"}
@@ -47,6 +48,7 @@ class Gate:
         outcome: dict[str, str] = {}
 
         async def send_with_id(message: Message) -> None:
+            check_mappings(exchange.mappings)
             if exchange.status is None:
                 exchange.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
@@ -56,7 +58,8 @@ class Gate:
         try:
             self._admit(scope, exchange)
             if endpoint is None:
-                await self._app(scope, receive, send_with_id)
+                with checked_after(exchange.mappings):
+                    await self._app(scope, receive, send_with_id)
             else:
                 await (await endpoint(Request(scope, receive), *parameters))(scope, receive, send_with_id)
         except ClientDisconnect:
@@ -68,6 +71,7 @@ class Gate:
                 else stopping_error()
             )
             outcome["error"] = error.type
+            exchange.mappings.clear()
             if exchange.status is None:
                 await problem_response(error, path=path)(scope, receive, send_with_id)
         finally:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import mmap
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
@@ -142,13 +141,15 @@ async def _in_turn(body: Body) -> AsyncIterator[memoryview]:
 
 
 def _paged_in(body: Body, start: int, stop: int) -> Iterator[memoryview]:
-    """The bytes in a range, each page touched first. It runs in a thread, so the loop never waits."""
+    """The bytes in a range, copied out of their file, which may be damaged before they are sent.
+
+    It runs in a thread, so the loop never waits for the disk.
+    """
     offset = 0
     for chunk in body:
         part = chunk[max(0, start - offset) : stop - offset]
         if part:
-            np.frombuffer(part, np.uint8)[:: mmap.PAGESIZE].max()
-            yield part
+            yield np.frombuffer(part, np.uint8).copy().data
         offset += len(chunk)
         if offset >= stop:
             return

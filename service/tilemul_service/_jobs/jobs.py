@@ -15,7 +15,7 @@ from tilemul._contract.records import JobRecord, Output, SparseOutput
 from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
 from tilemul_service._requests.products import AcceptedProduct
-from tilemul_workers import Result
+from tilemul_workers import FileMapping, Result
 
 ID_LENGTH = 24
 
@@ -180,7 +180,7 @@ class Jobs:
             raise ConflictError(f"job {id} is {row.job.state}; wait for it to finish", retry_after=1)
         return row
 
-    async def read_result(self, row: JobRow) -> Result:
+    async def read_result(self, row: JobRow) -> tuple[Result, FileMapping]:
         return await asyncio.to_thread(self._ledger.read_result, row)
 
     async def drop_result(self, id: str) -> None:

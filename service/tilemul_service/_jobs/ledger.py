@@ -4,10 +4,10 @@ A file is published before the row that lists it is written, and removed after t
 crash can leave a file that no row lists, which the next start removes, but never a row without its file.
 """
 
+import copy
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import cast
 
 from blake3 import blake3
 
@@ -19,6 +19,7 @@ from tilemul_service._jobs.row import JobRow
 from tilemul_service._requests.products import AcceptedProduct
 from tilemul_workers import (
     Draft,
+    FileMapping,
     Folder,
     LedgerRow,
     Operand,
@@ -27,6 +28,7 @@ from tilemul_workers import (
     TraceRow,
     VerifiedFile,
     Writer,
+    checked_after,
     request_path,
     result_path,
 )
@@ -60,10 +62,10 @@ def _side(operand: Operand) -> messages.WireOperand:
     return operand.stored_id or operand.data
 
 
-def _as_given(side: messages.WireOperand | None) -> Operand | str:
+def _as_given(side: messages.WireOperand | None, mapping: FileMapping) -> Operand | str:
     assert side is not None
     assert not isinstance(side, FileBytes)
-    return side if isinstance(side, str) else Operand(side)
+    return side if isinstance(side, str) else Operand(side, mappings=[mapping])
 
 
 class Ledger:
@@ -108,6 +110,7 @@ class Ledger:
         body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
         try:
             with self._disk.draft_of(body) as draft:
+                accepted.check_files()  # stored options were copied into it
                 row = row.model_copy(update={"request_digest": _publish(draft, path).digest})
             self._database.write(lambda rows: rows.put(_stored(rows.number, row)))
         except BaseException:
@@ -117,22 +120,28 @@ class Ledger:
 
     def read_request(self, row: JobRow) -> ProductRequest:
         file = VerifiedFile(self._request_path(row.job.id), row.request_digest, _digest_of)
-        request = messages.decode_request(file.open("the job's request", _IF_DAMAGED).buffer)
-        assert request is not None
-        return ProductRequest(_as_given(request.a), _as_given(request.b), parse_options(request.options))
+        _, mapping = file.open("the job's request", _IF_DAMAGED)
+        with checked_after([mapping]):
+            request = messages.decode_request(mapping)
+            assert request is not None
+            options = parse_options(copy.deepcopy(request.options))
+        return ProductRequest(_as_given(request.a, mapping), _as_given(request.b, mapping), options)
 
     def publish_result(self, id: str, draft: Draft) -> str:
         """Makes the draft the job's result file, and returns its digest."""
         self._results[id] = file = _publish(draft, self._result_path(id))
         return file.digest
 
-    def read_result(self, row: JobRow) -> Result:
+    def read_result(self, row: JobRow) -> tuple[Result, FileMapping]:
+        """The result as views of its file, and that file's mapping."""
         job = row.job
         if job.expires is None or row.result_digest is None or job.expires.timestamp() <= time.time():
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
         unchecked = VerifiedFile(self._result_path(job.id), row.result_digest, _digest_of)
-        file = self._results.setdefault(job.id, unchecked).open(f"the result of job {job.id}", _IF_DAMAGED)
-        return cast(Result, {name: file.matrix(name) for name in job.outputs})
+        known = self._results.setdefault(job.id, unchecked)
+        file, mapping = known.open(f"the result of job {job.id}", _IF_DAMAGED)
+        with checked_after([mapping]):
+            return {name: file.matrix(name) for name in job.outputs}, mapping
 
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""

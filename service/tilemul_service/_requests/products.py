@@ -31,6 +31,7 @@ from tilemul_workers import (
     Disk,
     DiskScratch,
     Draft,
+    FileMapping,
     Matrices,
     Operand,
     Product,
@@ -38,6 +39,7 @@ from tilemul_workers import (
     Result,
     Run,
     Scheduler,
+    check_mappings,
     typed_operands,
     validate,
 )
@@ -69,6 +71,7 @@ class Products:
             stored = {name: each.warm() or await asyncio.to_thread(each.load) for name, each in held.items()}
             a = stored["a"] if isinstance(asked.a, str) else asked.a
             b = stored["b"] if isinstance(asked.b, str) else asked.b
+            mappings = [mapping for each in (a, b, *stored.values()) for mapping in each.mappings]
             types = options.a_dtype, options.b_dtype
             if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
                 a, b = typed_operands(a, b, *types)
@@ -83,7 +86,7 @@ class Products:
             for content in held.values():
                 content.release()
             raise
-        return AcceptedProduct(self, asked, a, b, options, product, list(held.values()))
+        return AcceptedProduct(self, asked, a, b, options, product, list(held.values()), mappings)
 
     def stop(self) -> None:
         """Ends every run, and refuses new ones."""
@@ -108,6 +111,7 @@ class AcceptedProduct:
         options: Options,
         product: Product,
         held: list[Content],
+        mappings: list[FileMapping],
     ) -> None:
         self.a, self.b, self.options, self.product = a, b, options, product
         # The name or id that each stored operand was given by.
@@ -116,7 +120,7 @@ class AcceptedProduct:
         self.run: Run | None = None
         self.stage_seconds: dict[str, float] = {}
         self._products = products
-        self._held = held
+        self._held, self._mappings = held, mappings
         self._owners = 1
         self._cancelled = False
         self._memory_bytes = 0
@@ -155,9 +159,14 @@ class AcceptedProduct:
                     await self._ended.wait()
         return self.run.future.done()
 
+    def check_files(self) -> None:
+        """Raises if a stored file was damaged since it was looked up."""
+        check_mappings(self._mappings)
+
     def outputs(self) -> Result:
         """The results of a finished run, or its error."""
         assert self.run is not None
+        self.check_files()
         try:
             outputs = self.run.future.result(timeout=0)
         except JobCancelledError:

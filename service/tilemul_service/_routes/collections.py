@@ -208,7 +208,7 @@ async def count_rows(request: Request, name: _Name) -> replies.Counted:
 
     def count() -> int:
         where = parse_filter(requests.decode_count(body))
-        return collection.snapshot().count(where)
+        return collection.count(where)
 
     return replies.Counted(count=await asyncio.to_thread(count))
 

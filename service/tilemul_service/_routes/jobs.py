@@ -60,7 +60,8 @@ async def download_result(request: Request, id: str) -> Response:
     row = await exchange.service.jobs.succeeded(id)
     if row.job.stored is not None:
         return model_response(row.job.stored, 200, {})
-    outputs = await exchange.service.jobs.read_result(row)
+    outputs, mapping = await exchange.service.jobs.read_result(row)
+    exchange.mappings.append(mapping)
     form = exchange.form_for(outputs.values(), in_json=row.submission.in_json)
     return await download_response(exchange, outputs, form, row.job.id)
 

@@ -1,6 +1,6 @@
 """One side as its kernel wants it: its packed form and type, its shards, and their names in the cache."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.sharding import Sharding
 from tilemul_workers._engine.forms import Framed, Lines, ShardLayout
 from tilemul_workers._machine.cached import cached_property
+from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._operands.side import Conversion, Side
 
 
@@ -81,6 +82,10 @@ class PackedSide:
             and detail.variant[:2] == self._variant[:2]
             and detail.layout[:2] == (form, self.conversion.dtype)
         )
+
+    def mappings_of(self, index: int) -> Sequence[FileMapping]:
+        """The stored file that a shard is packed from. It must pass its check before the shard is kept."""
+        return self.segments[self.sharding.origins[index][0]].operand.mappings
 
     def read(self, group: int, index: int, lines: slice | None = None) -> Lines | Framed:
         """One shard's lines by depth, or those of them in `lines`, ready to be packed."""

@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -24,12 +24,14 @@ from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Labels
 from tilemul_workers._collections.listings import Listings
+from tilemul_workers._collections.origin import Origin
 from tilemul_workers._collections.repeats import Repeats
 from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
 from tilemul_workers._log import log
+from tilemul_workers._operands.mapping import check_mappings, checked_after
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
 _PACKED_AT_ONCE_BYTES = 1 << 20  # a search packs so little without delay
@@ -62,11 +64,13 @@ class StoredCollection:
         self.creation_key: str | None = None  # the Idempotency-Key that made it, until a restart
         self.repeats = Repeats()
         self._tables = Tables(context.database, number)
+        self._origin = Origin(number, name, settings.metric)
         self._files = {
             first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()
         }
         self._tail_bytes = self._tables.tail_bytes()
         context.disk.count_existing(self._tail_bytes)
+        self._keep_room()
         self._snapshot: Snapshot | None = None
         self._trusted_until = 0.0
         self._next_serial = 0
@@ -98,6 +102,27 @@ class StoredCollection:
             self._trusted_until = time.monotonic() + _TRUST_SECONDS
         return snapshot
 
+    @contextlib.contextmanager
+    def reading(self, *, trusting: bool = False) -> Iterator[Snapshot]:
+        """The rows now, for a block that reads them. It fails if their files are damaged meanwhile."""
+        snapshot = self.snapshot(trusting=trusting)
+        try:
+            with checked_after(snapshot.mappings):
+                yield snapshot
+        except DamagedDataError:
+            self._trusted_until = 0.0
+            raise self._damaged() from None
+
+    def count(self, where: Filter) -> int:
+        with self.reading() as snapshot:
+            return snapshot.count(where)
+
+    def _damaged(self) -> DamagedDataError:
+        return DamagedDataError(
+            f"the collection {self.name!r} is damaged on the disk, and `tilemul check` says where; "
+            "restore that file, save the other rows with `tilemul check --repair`, or drop it"
+        )
+
     def warm_snapshot(self, *, trusting: bool) -> Snapshot | None:
         """Returns the snapshot without blocking, or None if it must be read from the disk."""
         snapshot = self._snapshot
@@ -115,10 +140,7 @@ class StoredCollection:
         try:
             snapshot = self._tables.read(DTYPES[self.settings.dtype], self._files)
         except DamagedDataError:
-            raise DamagedDataError(
-                f"the collection {self.name!r} is damaged on the disk, and `tilemul check` says where; "
-                "restore that file, save the other rows with `tilemul check --repair`, or drop it"
-            ) from None
+            raise self._damaged() from None
         self._next_serial = max([self._next_serial, *(part.segment.last + 1 for part in snapshot.parts)])
         self._publish(snapshot := self._centred(snapshot))
         return snapshot
@@ -153,7 +175,11 @@ class StoredCollection:
             if vectors.nbytes + labels.nbytes > merge_policy.MOST_UNSEALED_BYTES:
                 self.context.reap()
                 self.context.disk.settle()
-                segment = sealing.sealed(self.context, 0, self.context.contents.owned(vectors), labels, index)
+                origin, owned = (
+                    self._origin._replace(serial=self._next_serial),
+                    self.context.contents.owned(vectors),
+                )
+                segment = sealing.sealed(self.context, origin, owned, labels, index)
                 self.is_searched = False
                 for content in segment.files:
                     undo.callback(content.release)
@@ -194,7 +220,8 @@ class StoredCollection:
             found = found[found >= 0]
             return self._without_rows(snapshot, found if allowed is None else found[allowed[found]])
 
-        self.snapshot(trusting=True).allowed(where)  # so that columns are not built under the lock
+        with self.reading(trusting=True) as snapshot:
+            snapshot.allowed(where)  # so that columns are not built under the lock
         return self._write(without)
 
     def _write(self, write: _Write) -> int:
@@ -208,10 +235,11 @@ class StoredCollection:
 
     def _commit(self, batch: list[tuple[_Write, Future[int]]]) -> None:
         try:
-            snapshot, changes = self.snapshot(trusting=True), []
-            for write, _ in batch:
-                changes.append(write(snapshot))
-                snapshot = changes[-1].snapshot
+            changes = []
+            with self.reading(trusting=True) as snapshot:
+                for write, _ in batch:
+                    changes.append(write(snapshot))
+                    snapshot = changes[-1].snapshot
             added = [change.added for change in changes if change.added]
             self._tables.commit([each for change in changes for each in change.statements], adds=bool(added))
         except Exception as error:
@@ -236,6 +264,12 @@ class StoredCollection:
             gone = {segment.first for segment in removed}
             kept = {first: files for first, files in self._files.items() if first not in gone}
             self._files = kept | {segment.first: segment.files for segment in added if segment.files}
+            self._keep_room()
+
+    def _keep_room(self) -> None:
+        """Has the disk leave room to write the largest segment again without its dead rows."""
+        largest = max((sum(content.nbytes for content in own) for own in self._files.values()), default=0)
+        self.context.disk.keep_free(self._origin.collection, int(largest * (1 - merge_policy.DEAD_SHARE)))
 
     def merge(self, choose: Callable[[Snapshot], range | None] = merge_policy.next_merge) -> bool:
         """Writes the chosen segments again as one, without dead rows. False if none was chosen.
@@ -251,7 +285,8 @@ class StoredCollection:
                     return False
                 self._in_merge = [before.parts[at].segment for at in run]
             try:
-                self._merge(before, run)
+                with self.reading(trusting=True):
+                    self._merge(before, run)
             finally:
                 self._in_merge = ()
         self.context.count(merges=1)
@@ -259,10 +294,11 @@ class StoredCollection:
 
     def _merge(self, before: Snapshot, run: range) -> None:
         old, segments = Snapshot(before.parts[run.start : run.stop]), self._in_merge
-        new = [sealing.merged(self.context, old)] if old.live_rows else []
         with contextlib.ExitStack() as undo:
+            new = [sealing.merged(self.context, self._origin, old)] if old.live_rows else []
             for segment in new:
                 undo.callback(self.context.retire, segment)
+                check_mappings(old.mappings)
                 if self.is_searched:
                     self._pack(before.replaced(run, Part(segment)))
             with self._writing:
@@ -295,7 +331,8 @@ class StoredCollection:
         """Gives back the room of the dead rows now, as far as the disk allows."""
         with contextlib.suppress(StorageFullError):
             for _ in range(len(self.snapshot().parts)):
-                self.merge(lambda now: merge_policy.to_purge(now, merge_policy.LEAST_DEAD_SHARE))
+                if not self.merge(merge_policy.to_free):
+                    break
                 self.context.reap()
 
     def caught_up(self, changed: float) -> None:
@@ -356,6 +393,7 @@ class StoredCollection:
             self._tables.commit(self._tables.drop(), adds=False)
             self._dropped, files, self._files = True, self._files, {}
             self.context.disk.give_back(self._tail_bytes)
+            self._keep_room()
             for segment, *_ in self._snapshot.parts if self._snapshot else ():
                 if files.pop(segment.first, None):
                     self.context.retire(segment)

@@ -16,9 +16,7 @@ DEAD_SHARE = 0.2
 QUIET_DEAD_SHARE = 0.05
 """The same, in a pause of the writes to a collection that is searched, since a search reads dead rows too."""
 
-LEAST_DEAD_SHARE = 0.01
-"""The same, once an upsert has found no room."""
-
+_LEAST_DEAD_SHARE = 0.01  # the same, on a full disk
 _FULL_BYTES = 8 << 20  # such a segment is searched as fast as a part of one matrix, so it merges no further
 _MOST_FULL_SEGMENTS = 64  # in a larger collection, "full" grows instead
 _LEAST_MERGED = 4
@@ -29,17 +27,30 @@ def to_purge(snapshot: Snapshot, dead_share: float = DEAD_SHARE) -> range | None
     """The segment with the greatest share of dead rows, if that is over `dead_share`.
 
     Neighbours that have half that share go with it, as long as they make no more than a full segment.
+    Segments that are wholly dead go alone, since that needs no room.
     """
     shares = [part.dead_rows / part.segment.rows for part in snapshot.parts]
     if max(shares, default=0) <= dead_share:
         return None
     start = last = shares.index(max(shares))
+    if shares[start] == 1:
+        return range(start, next((at for at in range(start, len(shares)) if shares[at] < 1), len(shares)))
     room_bytes = _FULL_BYTES - snapshot.parts[start].live_bytes
     for at in (*range(start - 1, -1, -1), *range(start + 1, len(shares))):
         nbytes = snapshot.parts[at].live_bytes
         if at in (start - 1, last + 1) and shares[at] > dead_share / 2 and nbytes <= room_bytes:
             start, last, room_bytes = min(start, at), max(last, at), room_bytes - nbytes
     return range(start, last + 1)
+
+
+def to_free(snapshot: Snapshot) -> range | None:
+    """On a full disk: the one segment that takes least room to write again. What it frees serves the next."""
+    choices = [
+        (part.live_bytes, at)
+        for at, part in enumerate(snapshot.parts)
+        if part.dead_rows > _LEAST_DEAD_SHARE * part.segment.rows
+    ]
+    return next((range(at, at + 1) for _, at in sorted(choices)), None)
 
 
 def to_seal(snapshot: Snapshot) -> range | None:

@@ -37,25 +37,27 @@ def _rows(collection: StoredCollection, snapshot: Snapshot, positions: Array, ne
 
 
 def read_rows(collection: StoredCollection, ids: Sequence[Id]) -> StoredRows:
-    snapshot = collection.snapshot()
-    positions = snapshot.find(ids)
-    return _rows(collection, snapshot, positions[positions >= 0], None)
+    with collection.reading() as snapshot:
+        positions = snapshot.find(ids)
+        return _rows(collection, snapshot, positions[positions >= 0], None)
 
 
 def read_page(collection: StoredCollection, where: Filter, after: str | None, limit: int) -> StoredRows:
     """The next of the rows that matched at the first page, in the order of their last write by then."""
-    cursor, snapshot = None if after is None else Cursor.parse(after), collection.snapshot()
-    row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
-    limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
-    positions, rest = collection.listings.page(snapshot, where, cursor, limit)
-    return _rows(collection, snapshot, positions, None if rest is None else str(rest))
+    cursor = None if after is None else Cursor.parse(after)
+    with collection.reading() as snapshot:
+        row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
+        limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
+        positions, rest = collection.listings.page(snapshot, where, cursor, limit)
+        return _rows(collection, snapshot, positions, None if rest is None else str(rest))
 
 
 def to_matrix(
     collection: StoredCollection, matrices: Matrices, name: str | None, where: Filter
 ) -> tuple[MatrixRecord, list[Id]]:
-    snapshot = collection.snapshot()
-    if not len(positions := snapshot.matching(where)):
+    with collection.reading() as snapshot:
+        ids = snapshot.ids((positions := snapshot.matching(where)).tolist())
+    if not ids:
         return matrices.put(_rows(collection, snapshot, positions, None).vectors, name), []
     with drafted_vectors(matrices.contents, snapshot, positions) as (vectors, draft):
-        return matrices.put(vectors, name, draft), snapshot.ids(positions.tolist())
+        return matrices.put(vectors, name, draft), ids

@@ -57,7 +57,10 @@ class Searches:
     def _run(self, queries: Sequence[Query], check_wanted: Callable[[], None] | None = None) -> list[Found]:
         collection, context = self._collection, self._collection.context
         context.check_running()
-        snapshot, collection.is_searched = collection.snapshot(trusting=True), True
-        found = find(context, snapshot, collection.settings, queries, check_wanted or context.check_running)
+        with collection.reading(trusting=True) as snapshot:
+            collection.is_searched = True
+            found = find(
+                context, snapshot, collection.settings, queries, check_wanted or context.check_running
+            )
         context.count(searches=len(queries), passes=1)
         return found

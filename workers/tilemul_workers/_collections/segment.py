@@ -15,6 +15,8 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.columns import Columns
 from tilemul_workers._collections.labels import Labels, parsed
+from tilemul_workers._collections.origin import split_origin
+from tilemul_workers._operands.mapping import FileMapping, checked_after
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
 
@@ -64,12 +66,13 @@ class Segment:
     labels: Labels
     index: IdIndex
     files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
+    mappings: Sequence[FileMapping] = ()  # of those, in a data folder
     known_columns: Columns | None = None
     parsing: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
         self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"
-        self.operand = Operand(self.vectors, self.cache_id)
+        self.operand = Operand(self.vectors, self.cache_id, mappings=self.mappings)
         self.rows = len(self.vectors)
         self.nbytes = self.vectors.nbytes + self.labels.nbytes
         self.last = self.first + int(self.labels.offsets[-1])
@@ -82,21 +85,23 @@ class Segment:
         stored_labels: Array,
         files: tuple[Content, ...] = (),
         index: IdIndex | None = None,
+        mappings: Sequence[FileMapping] = (),
     ) -> "Segment":
         labels = Labels.decode(stored_labels, len(vectors))
         if index is None:
             runs = range(0, len(vectors), PARSED_AT_ONCE)
             hashes = [hashes_of(labels.ids.between(at, at + PARSED_AT_ONCE)) for at in runs]
             index = IdIndex.of(np.concatenate(hashes))
-        return cls(first, vectors, labels, index, files)
+        return cls(first, vectors, labels, index, files, mappings)
 
     @classmethod
     def of_files(cls, first: int, files: tuple[Content, ...], index: IdIndex | None = None) -> "Segment":
         """Maps the files, which the caller holds, and checks them unless they have passed before."""
-        vectors, labels = (content.load().data for content in files)
-        assert isinstance(vectors, np.ndarray)
-        assert isinstance(labels, np.ndarray)
-        return cls.decode(first, vectors, labels, files, index)
+        vectors, labels = (content.load() for content in files)
+        assert isinstance(vectors.data, np.ndarray)
+        assert isinstance(labels.data, np.ndarray)
+        with checked_after(mappings := [*vectors.mappings, *labels.mappings]):
+            return cls.decode(first, vectors.data, split_origin(labels.data)[0], files, index, mappings)
 
     @classmethod
     def joined(cls, parts: Sequence["Segment"]) -> "Segment":

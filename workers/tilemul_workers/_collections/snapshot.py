@@ -17,6 +17,7 @@ from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
 from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
 from tilemul_workers._machine.cached import cached_property
+from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._operands.operand import Operand, Segments
 
 _MOST_METADATA_BYTES = 1 << 30  # in one reply
@@ -71,6 +72,10 @@ class Snapshot:
             return [(0, self.matrix, "auto")]
         tail = self.edges[-2], last.operand, "never"
         return [(0, Segments([x.operand for x in settled], self.centre), "auto"), tail] if settled else [tail]
+
+    @cached_property
+    def mappings(self) -> list[FileMapping]:
+        return [mapping for part in self.parts for mapping in part.segment.mappings]
 
     @cached_property
     def edges(self) -> list[int]:

@@ -6,10 +6,10 @@ import time
 import traceback
 from collections.abc import Callable
 
-from tilemul._contract.errors import Error, NotFoundError
+from tilemul._contract.errors import Error, NotFoundError, StorageFullError
 from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.context import Context
-from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_purge
+from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_free, to_purge
 from tilemul_workers._log import log
 from tilemul_workers._machine import heap
 
@@ -61,8 +61,13 @@ class Upkeep:
     def _step(self, collection: StoredCollection) -> bool:
         """Does a collection's next piece of upkeep. Returns True if that was a merge."""
         changed = collection.changed or 0
-        if collection.merge():
-            return True
+        try:
+            if collection.merge():
+                return True
+        except StorageFullError:
+            if collection.merge(to_free):
+                return True
+            raise
         if time.monotonic() - changed > _QUIET_SECONDS:
             if collection.is_searched and collection.merge(lambda now: to_purge(now, QUIET_DEAD_SHARE)):
                 return True

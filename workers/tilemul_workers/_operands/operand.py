@@ -8,6 +8,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.kinds import AnyMatrix
+from tilemul_workers._operands.mapping import FileMapping
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +23,7 @@ class Operand:
     stored_id: str | None = None  # None for an operand that came with the request
     typed: bool = True
     notes: Sequence[str] = ()  # what its file's reader skipped or assumed
+    mappings: Sequence[FileMapping] = ()  # of the stored file that it lies in, to be checked after reading
     statistics: dict[Hashable, Any] | None = field(default=None, init=False)  # see `Side.remembered`
 
 
@@ -32,6 +34,7 @@ class Segments:
     """
 
     ndim = 2
+    mappings: Sequence[FileMapping] = ()  # its collection checks them, with those of its labels
 
     def __init__(self, parts: Sequence[Operand], centre: Array | None = None) -> None:
         """There is at least one part, and all have the same width and type.

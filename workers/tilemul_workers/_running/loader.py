@@ -12,6 +12,7 @@ from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.directory import ShardCache, ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import FORMS, ForEach, ShardLayout, aligned_bytes, pack_loose, pack_shard
+from tilemul_workers._operands.mapping import check_mappings
 from tilemul_workers._planning.cached_forms import SCAN_FORMS, is_shared
 from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._running.backend import Backend, Shard
@@ -52,6 +53,7 @@ class ShardLoader:
             if self._stays_loose(side)
             else pack_shard(layout, lines, into, each)
         )
+        check_mappings(side.mappings_of(index))
         self._run.record("pack", start)
         return shard
 

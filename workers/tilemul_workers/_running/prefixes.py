@@ -15,6 +15,7 @@ from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import Framed, pack_shard
 from tilemul_workers._machine import heap
 from tilemul_workers._machine.threads import start_thread
+from tilemul_workers._operands.mapping import checked_after
 from tilemul_workers._planning.axes import SAMPLED_LINES, find_axes
 from tilemul_workers._planning.cached_forms import may_have_prefixes, prefixed
 from tilemul_workers._planning.plan import ExecutionPlan
@@ -106,7 +107,9 @@ class PrefixBuilder:
         layout = side.sharding.layouts[0][index]
 
         def hold(node_id: str) -> Shard:
-            shard = self._backend.hold(pack_shard(layout, side.read(0, index)), node_id, self._check)
+            with checked_after(side.mappings_of(index)):
+                packed = pack_shard(layout, side.read(0, index))
+            shard = self._backend.hold(packed, node_id, self._check)
             shard.cached = True
             side.segments[segment].release_pages()
             return shard

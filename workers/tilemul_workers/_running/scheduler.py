@@ -13,6 +13,7 @@ from tilemul._contract.raw import Allocate
 from tilemul._contract.reports import CacheInfo
 from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._machine.threads import start_thread
+from tilemul_workers._operands.mapping import check_mappings
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.planner import SMALL_SECONDS
 from tilemul_workers._product.product import Product
@@ -65,6 +66,9 @@ class Scheduler:
             raise
         except Exception as error:
             raise explained(error, product) from error.__cause__
+        finally:
+            if product.a.operand.mappings or product.b.operand.mappings:
+                check_mappings([*product.a.operand.mappings, *product.b.operand.mappings])
 
     def submit(
         self,

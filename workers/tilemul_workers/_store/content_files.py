@@ -92,11 +92,11 @@ class FileContent(Content):
     def _map(self) -> Operand:
         self.operand = None
         try:
-            file = self._file.open(f"the file of {self.id}", "store it again")
+            file, mapping = self._file.open(f"the file of {self.id}", "store it again")
         except DamagedDataError:
             self._contents.forget(self.id)  # shards may have been packed while the damage happened
             raise
-        self.operand = operand = Operand(_matrix_in(file), self.id)
+        self.operand = operand = Operand(_matrix_in(file), self.id, mappings=[mapping])
         return operand
 
 

@@ -27,7 +27,7 @@ from tilemul_workers._store.space import Space
 from tilemul_workers._store.witness import Witness
 
 _ADVICE = "delete matrices, rows or results, or make more room"
-_HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still record a delete
+_HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still grow
 
 
 def sync(path: Path) -> None:
@@ -60,13 +60,20 @@ class Disk(Space):
         self.used_bytes = sum(self._file_bytes.values())
         self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
+        self._kept_free: dict[int, int] = {}
+        self._most_kept_free = 0
         self.janitor = TaskThread("tilemul-janitor")  # freeing a large file takes too long for a request
+
+    def keep_free(self, owner: int, nbytes: int) -> None:
+        with self._lock:
+            self._kept_free = {key: each for key, each in (self._kept_free | {owner: nbytes}).items() if each}
+            self._most_kept_free = max(self._kept_free.values(), default=0)
 
     def settle(self) -> None:
         self.janitor.call(lambda: None)
 
     def check_room(self, nbytes: int, *, overdraw: bool = False) -> None:
-        """Raises unless these bytes fit. With `overdraw` only the disk's size counts, and not the quota."""
+        """Raises unless these bytes fit. `overdraw` passes the quota, and may take the disk's last block."""
         try:
             self._check_room_now(nbytes, overdraw)
         except StorageFullError:
@@ -80,7 +87,8 @@ class Disk(Space):
                 f"{self._quota_bytes:,} are in use; {self._advice()}"
             )
         usage = shutil.disk_usage(self.scratch)
-        room = max(0, usage.free - min(_HEADROOM_BYTES, usage.total // 16))
+        headroom = 0 if overdraw else max(min(_HEADROOM_BYTES, usage.total // 16), self._most_kept_free)
+        room = max(0, usage.free - headroom)
         if nbytes > room:
             raise StorageFullError(
                 f"the disk is full: this needs {nbytes:,} bytes, and {room:,} are free; " + self._advice()

@@ -22,6 +22,9 @@ class Space:
         with self._lock:
             self.used_bytes -= nbytes
 
+    def keep_free(self, owner: int, nbytes: int) -> None:
+        """Asks that new data leave this much of a disk free, in place of what the owner asked before."""
+
     def settle(self) -> None:
         """Waits for the removals that were asked for so far. Memory is freed at once."""
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
-import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from tilemul._contract.errors import DamagedDataError, Error
 from tilemul._contract.wire import tensors
 from tilemul_workers._log import log
+from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._store.disk import Draft
 
 
@@ -32,17 +33,21 @@ class VerifiedFile:
         """True if the file is as it was when it passed. If it is mapped, the kernel answers from memory."""
         return self._stamp() == self._sound_stamp
 
-    def open(self, what: str, advice: str) -> tensors.TensorFile:
+    def open(self, what: str, advice: str) -> tuple[tensors.TensorFile, FileMapping]:
         """Maps the file. If it is damaged or missing, the error calls it `what`, and gives the `advice`."""
-        stamp = self._stamp()
+        stamp, message = self._stamp(), f"{what} is damaged on the disk; {advice}"
         with contextlib.suppress(Error, FileNotFoundError, TypeError, ValueError):
-            with self.path.open("rb") as opened:  # the mapping stays valid when the file is removed
-                file = tensors.decode(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
+            with self.path.open("rb") as opened:
+                file = tensors.decode(mapping := FileMapping.of(opened, lambda: self._fail(message)))
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
-                return file
+                return file, mapping
+        return self._fail(message)
+
+    def _fail(self, message: str) -> NoReturn:
+        self._sound_stamp = None
         log(logging.ERROR, "a stored file is damaged", path=str(self.path))
-        raise DamagedDataError(f"{what} is damaged on the disk; {advice}")
+        raise DamagedDataError(message)
 
     def _stamp(self) -> tuple[int, ...]:
         try:

@@ -13,3 +13,8 @@ enum {
 
 /* The features that this CPU has. A build by an old toolchain may hold no kernels for some. */
 uint32_t tm_cpu_features(void);
+
+/* While a read-only mapping of a file has a guard, pages that the file has lost read as zeros. */
+typedef struct tm_guard tm_guard;
+tm_guard *tm_guard_begin(const void *start, size_t nbytes);
+void tm_guard_end(tm_guard *guard);

@@ -102,6 +102,7 @@ tm_pool *tm_pool_new(int32_t threads) {
 static void start_helpers(tm_pool *pool) {
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* a thread's own fault, which would kill the process if it were blocked */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (pool->helper_count < pool->wanted_helpers && !pthread_create(&pool->helpers[pool->helper_count], NULL, help, pool))
         pool->helper_count++;
