@@ -128,6 +128,17 @@ def test_sparse_samples_far_from_the_origin_keep_their_distances():
     assert (row.indices.tolist(), row.data.tolist()) == ([0, 2, 1], [0, 0, 5])
 
 
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_radius_of_zero_finds_duplicates(metric, form):
+    x = form(np.tile(normal(100, 9, dtype="float32"), (2, 1)))
+    graph = RadiusNeighborsTransformer(radius=0, metric=metric).fit_transform(x)
+    assert (graph.indices.tolist(), graph.data.any()) == (
+        [at for n in range(100) for at in (n, n + 100)] * 2,
+        False,
+    )
+
+
 def test_a_pipeline_takes_the_graph_as_precomputed():
     x = normal(200, 2)
     pipeline = make_pipeline(RadiusNeighborsTransformer(radius=0.3), DBSCAN(0.3, metric="precomputed"))
