@@ -1,5 +1,6 @@
-"""Exact search on real vectors, against FAISS's exact and approximate indexes, and the full product."""
+"""Exact search on real vectors, against exact and approximate indexes, and the full product."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -111,6 +112,35 @@ def recall(tm: tilemul.Client) -> None:
     _plot(np.array(recalls), outcomes)
 
 
+def rabitq(_: tilemul.Client) -> None:
+    """All sides run in this process. A recall counts the true ten that are found, and their ties."""
+    import rabitqlib
+
+    (corpus, queries), threads = _split(), {"num_threads": 2}
+    indexes = {
+        "IVF, 9 bits": (rabitqlib.IvfIndex(corpus.shape[1], 1024, nbits=9, seed=0), (32, 128, 256)),
+        "SymphonyQG": (rabitqlib.SymqgIndex(corpus.shape[1], seed=0), (32, 128, 512)),
+    }
+    with tilemul.embedded() as tm:
+        ours = _stored(tm, corpus, queries)
+        worst = ours(queries[:1024])[0][:, -1:]
+        heading(f"Embedded: top {_K} of {len(corpus):,} real embeddings, against rabitqlib")
+        for name, (index, efforts) in indexes.items():
+            start = time.monotonic()
+            index.add(corpus, **threads)
+            label = f"{name}, built in {time.monotonic() - start:.0f} s"
+            for effort, count in itertools.product(efforts, (256, 1)):
+                theirs = functools.partial(_search_with, index, effort, **threads)
+                found = np.einsum("qd,qkd->qk", queries[:1024], corpus[theirs(queries[:1024])])
+                rival = {"rabitqlib": _varied(theirs, queries, count)}
+                outcome = race(_varied(ours, queries, count), rival, rounds=3)
+                row(f"{label}, recall {(found >= worst - 1e-6).mean():.3f}: {count} at once", outcome, None)
+
+
+def _search_with(index, effort: int, batch: np.ndarray, **options) -> np.ndarray:
+    return index.search(batch, _K, effort, **options)[0]
+
+
 def logits(tm: tilemul.Client) -> None:
     """The full product has a matrix of its own, with panels, so it is as fast as it can be."""
     states, table = real_data.output_layer(1024)
@@ -138,5 +168,5 @@ def one_form(tm: tilemul.Client) -> None:
         row(f"the full product, {count} rows", race(ours, rival, rounds=5), None)
 
 
-SUITES = {suite.__name__: suite for suite in (search, recall, logits, one_form)}
+SUITES = {suite.__name__: suite for suite in (search, recall, rabitq, logits, one_form)}
 CONTEXT = tilemul.local

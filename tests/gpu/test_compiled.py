@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from tests.gpu import emulator
-from tests.gpu.device import emulated
+from tests.gpu.device import IS_THOROUGH, emulated
 from tilemul_workers._generator.cuda import ENTRIES
 
 
 @emulated
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 90, 100, 120] if IS_THOROUGH else [80, 120])
 def test_every_kernel_compiles_and_keeps_to_its_registers(capability):
     from tilemul_workers._cuda.compiler import compile_kernels
 

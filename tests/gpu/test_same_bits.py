@@ -8,6 +8,7 @@ from hypothesis import example, given, settings, strategies as st
 import tilemul
 from tests.gpu.device import IS_THOROUGH
 from tests.gpu.products import assert_same_bits, normal, pieces_of
+from tests.library.test_metrics import of_all_sizes
 from tests.library.test_selection import requests
 from tests.workers.test_scan import KINDS, axes_of, tight_lines, vectors
 from tilemul_workers._cuda import searches
@@ -243,3 +244,14 @@ def test_segments_of_any_length(shared_lib, options):
     assert {name: x.tobytes() for name, x in found.items()} == {
         name: x.tobytes() for name, x in expected.items()
     }
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_extreme_lines_and_duplicates(shared_lib, metric, dtype):
+    corpus = of_all_sizes(1600, 40, dtype)
+    queries = np.vstack([corpus[:12], -corpus[:2], of_all_sizes(6, 40, dtype, 1)])
+    for rows in (queries[:4], queries):
+        assert_same_bits(shared_lib, rows, corpus[:70].T, metric=metric)
+    for options in ({"top_k": 3}, {"top_k": 3, "largest": metric != "cosine"}, {"threshold": 1}):
+        assert_same_bits(shared_lib, queries, corpus.T, metric=metric, **options)

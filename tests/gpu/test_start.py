@@ -1,5 +1,7 @@
 """An unfit GPU is not used, and the message says why."""
 
+import ctypes
+import os
 import subprocess
 import sys
 
@@ -8,6 +10,11 @@ import pytest
 
 import tilemul
 from tests.gpu.device import emulated
+from tests.gpu.products import gpu_of
+
+
+def retained_contexts():
+    return ctypes.c_int.in_dll(ctypes.CDLL(os.environ["EMULATED_LIBCUDA"]), "retained_contexts").value
 
 
 @emulated
@@ -16,19 +23,30 @@ from tests.gpu.device import emulated
     [
         ("FLUSH", "1", "Emulated GPU does not give the CPU's bits for a float32 product"),
         ("CAPABILITY", "75", "Emulated GPU has compute capability 7.5, and 8.0 is needed"),
-        ("DRIVER", "12040", "the NVIDIA driver is for CUDA 12.4, and 13 is needed"),
+        ("DRIVER", "11080", "the NVIDIA driver is for CUDA 11.8, and 1"),
         ("DEVICES", "0", "CUDA_ERROR_NO_DEVICE"),
         ("MEMORY_BYTES", "99999999", "MiB of its memory are free"),
     ],
 )
 def test_an_unfit_gpu_leaves_the_work_to_the_cpu(monkeypatch, caplog, variable, value, reason):
     monkeypatch.setenv(f"EMULATED_{variable}", value)
+    contexts = retained_contexts()
     with tilemul.embedded(gpus=1) as lib:
+        assert retained_contexts() == contexts
         [message] = caplog.messages
         assert (message.startswith("GPU 0 is not used: "), reason in message) == (True, True)
         assert lib.matmul(np.ones((300, 300)), lib.put(np.ones((300, 300))))[0, 0] == 300
         with pytest.raises(tilemul.InvalidRequestError, match="the log says why"):
             lib.matmul([[1.0]], [[1.0]], kernel="cuda")
+
+
+@emulated
+@pytest.mark.parametrize(("kib", "blocks"), [(228, 3), (164, 2), (100, 1)])  # an H100, an A100 and an L4
+def test_a_scan_launches_as_many_blocks_as_the_card_holds(monkeypatch, kib, blocks):
+    monkeypatch.setenv("EMULATED_SHARED_BYTES", str(kib << 10))
+    with tilemul.embedded(gpus=1) as lib:
+        space = gpu_of(lib).space
+        assert space.resident_blocks("scan_float32_16", 1000) == blocks * space.multiprocessors
 
 
 @pytest.mark.parametrize(

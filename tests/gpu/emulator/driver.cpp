@@ -5,6 +5,7 @@
 
        EMULATED_KERNELS      the library that holds the kernels, whatever code is loaded
        EMULATED_DEVICES, EMULATED_CAPABILITY, EMULATED_DRIVER, EMULATED_MEMORY_BYTES
+       EMULATED_SHARED_BYTES  of a multiprocessor
        EMULATED_FAULT        while the file of this name exists, launches fail
        EMULATED_FLUSH        1: kernels flush subnormals */
 #include <dlfcn.h>
@@ -25,6 +26,8 @@
 #include "block.h"
 
 void run_grid(void (*call)(const void *), const void *arguments, Index grid, int threads, size_t shared_bytes);
+
+int retained_contexts; /* which tests read */
 
 namespace {
 
@@ -132,7 +135,8 @@ CALL(cuDeviceGetAttribute, (int *value, int attribute, int), {
     if (!known.count(attribute)) return INVALID_VALUE;
     *value = known[attribute];
 })
-CALL(cuDevicePrimaryCtxRetain, (Memory **context, int device), *context = devices + device)
+CALL(cuDevicePrimaryCtxRetain, (Memory **context, int device), *context = devices + device, retained_contexts++)
+CALL(cuDevicePrimaryCtxRelease, (int), retained_contexts--)
 CALL(cuCtxPushCurrent, (Memory *context), contexts.push_back(context))
 CALL_IN_CONTEXT(cuCtxPopCurrent, (Memory **context), *context = contexts.back(), contexts.pop_back())
 
@@ -163,6 +167,9 @@ CALL_IN_CONTEXT(cuModuleGetFunction, (Function **function, void *module, const c
 CALL_IN_CONTEXT(cuFuncSetAttribute, (Function *function, int attribute, int value), {
     if (attribute != 8 || value > MOST_SHARED_BYTES) return INVALID_VALUE;
     function->shared_limit = value;
+})
+CALL_IN_CONTEXT(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int *blocks, Function *, int threads, size_t shared_bytes), {
+    *blocks = std::min<size_t>(2048 / threads, setting("EMULATED_SHARED_BYTES", 228 << 10) / (shared_bytes + 1024));
 })
 CALL_IN_CONTEXT(cuLaunchKernel,
                 (Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y, unsigned threads_z,

@@ -1,6 +1,7 @@
 """Every call to the CUDA driver. Device memory is an address, and work is queued on streams.
 
-All but the constructor must be called inside `with driver:`, which lends the thread the card's context.
+All but the constructor and `release` must be called inside `with driver:`, which lends the thread the
+card's context.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
-from cuda.bindings import driver as cuda
+from cuda.bindings import __version__ as bindings_version, driver as cuda
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.card import Card
@@ -17,7 +18,8 @@ from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
 Handle: TypeAlias = Any
 """Of a stream, an event, a module or a function."""
 
-_LEAST_DRIVER = 13000  # the major version of the NVRTC whose code it must load
+_MAJOR = int(bindings_version.partition(".")[0])  # and of the NVRTC whose code the driver must load
+_LEAST_DRIVERS = {12: 525, 13: 580}
 _SHARED_MEMORY_RATE = 1e11  # for a GPU in the host's memory, which may report no clock
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
@@ -34,10 +36,10 @@ def _find(index: int) -> Handle:
         version = _checked(cuda.cuDriverGetVersion())
     except (RuntimeError, OSError):
         raise DeviceError("no NVIDIA driver was found (libcuda.so.1)") from None
-    if version < _LEAST_DRIVER:
+    if version // 1000 < _MAJOR:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and "
-            f"{_LEAST_DRIVER // 1000} is needed (driver 580 or later)"
+            f"{_MAJOR} is needed (driver {_LEAST_DRIVERS[_MAJOR]} or later)"
         )
     _checked(cuda.cuInit(0))
     if index >= (count := _checked(cuda.cuDeviceGetCount())):
@@ -69,9 +71,9 @@ class Driver:
     """One card, through its primary context, which it shares with any PyTorch in the process."""
 
     def __init__(self, index: int) -> None:
-        device = _find(index)
-        self.card = _describe(device)
-        self._context = _checked(cuda.cuDevicePrimaryCtxRetain(device))  # for good: shards may outlive this
+        self._device = _find(index)
+        self.card = _describe(self._device)
+        self._context = _checked(cuda.cuDevicePrimaryCtxRetain(self._device))
         self._made = contextlib.ExitStack()
 
     def __enter__(self) -> None:
@@ -81,8 +83,14 @@ class Driver:
         cuda.cuCtxPopCurrent()
 
     def close(self) -> None:
-        """Destroys this driver's modules, streams and events."""
+        """Destroys this driver's modules, streams and events. The context stays: shards may outlive this."""
         self._made.close()
+
+    def release(self) -> None:
+        """Gives up the context of a card that holds no shard. It takes hundreds of MiB there."""
+        with contextlib.suppress(DeviceError), self:
+            self.close()
+        cuda.cuDevicePrimaryCtxRelease(self._device)
 
     def free_bytes(self) -> int:
         return int(_checked(cuda.cuMemGetInfo()[:2]))
@@ -112,6 +120,12 @@ class Driver:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(cuda.cuFuncSetAttribute(function, limit, shared_bytes))
         return function
+
+    def blocks_at_once(self, function: Handle, threads: int, shared_bytes: int) -> int:
+        """How many of a kernel's blocks one multiprocessor holds."""
+        return int(
+            _checked(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
+        )
 
     def stream(self) -> Handle:
         stream = _checked(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))

@@ -1,5 +1,6 @@
 """Opens a GPU, and takes it only if it gives the CPU's bits on a few small cases."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -95,16 +96,16 @@ def open_gpu(index: int, cache_bytes: int | None = None) -> GpuEngine:
         from tilemul_workers._cuda.driver import Driver
     except ModuleNotFoundError:
         raise DeviceError("the cuda extra is not installed; install Tilemul with [cuda]") from None
-    driver = Driver(index)
-    if (capability := driver.card.capability) < _LEAST_CAPABILITY:
-        raise DeviceError(
-            f"{driver.card.name} has compute capability {capability / 10}, "
-            f"and {_LEAST_CAPABILITY / 10} is needed"
-        )
-    gpu = GpuEngine(driver, compiler.machine_code(capability), cache_bytes)
-    try:
+    with contextlib.ExitStack() as if_refused:
+        driver = Driver(index)
+        if_refused.callback(driver.release)
+        if (capability := driver.card.capability) < _LEAST_CAPABILITY:
+            raise DeviceError(
+                f"{driver.card.name} has compute capability {capability / 10}, "
+                f"and {_LEAST_CAPABILITY / 10} is needed"
+            )
+        gpu = GpuEngine(driver, compiler.machine_code(capability), cache_bytes)
+        if_refused.callback(gpu.close)
         _check_bits(gpu)
-    except BaseException:
-        gpu.close()
-        raise
+        if_refused.pop_all()
     return gpu

@@ -27,6 +27,10 @@ class Workspace:
             name: (driver.function(module, f"{name}_entry", entry.shared_bytes), entry.shared_bytes)
             for name, entry in ENTRIES.items()
         }
+        self._resident_blocks = {
+            name: driver.blocks_at_once(function, THREADS, shared_bytes) * self.multiprocessors
+            for name, (function, shared_bytes) in self._functions.items()
+        }
         self._uploads, self._downloads = Uploads(driver, piece_bytes // 16), Downloads(driver)
         self._scratch: dict[str, tuple[int, int]] = {}  # addresses and sizes
         self._lasting: dict[str, Array] = {}
@@ -73,7 +77,7 @@ class Workspace:
 
     def resident_blocks(self, name: str, wanted: int) -> int:
         """The number of blocks to launch of a kernel whose blocks share out the work among themselves."""
-        return min(wanted, ENTRIES[name].blocks * self.multiprocessors)
+        return min(wanted, self._resident_blocks[name])
 
     def fetch(self, *parts: tuple[int, int]) -> Callable[[], list[Array]]:
         """Queues a download (see `Downloads.fetch`) behind all the kernels so far."""

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     arguments: str  # its struct in `arguments.cuh`
     shared_type: str = ""
     shared_bytes: int = 0
-    blocks: int = 1  # that should fit one multiprocessor together, which bounds its registers
+    blocks: int | str = 1  # that should fit one multiprocessor together, which bounds its registers
 
 
 def sums_name(sums: str, *, differences: bool) -> str:
@@ -39,7 +39,7 @@ def _float_entries(sums: str, differences: bool) -> Iterator[Entry]:
     yield Entry(f"widen_{sums}", f"widen<{real}>", "Conversion")
     padded = stage + shapes.PANEL_LINES * size
     yield Entry(f"spread_{sums}", f"spread<{real}>", "Conversion", f"SpreadShared<{real}>", padded)
-    panels = f"MultiplyShared<{real}>", 2 * shapes.STAGES * stage, 8 // size
+    panels = f"MultiplyShared<{real}>", 2 * shapes.STAGES * stage, f"(MULTIPLY_BLOCKS<{both}>)"
     yield Entry(f"multiply_{name}", f"multiply<{both}>", "Multiplication", *panels)
     chains = f"FewShared<{real}>", shapes.FEW_ROWS * shapes.THREADS * size
     yield Entry(f"multiply_few_{name}", f"multiply_few<{both}>", "Multiplication", *chains)

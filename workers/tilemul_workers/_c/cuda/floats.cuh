@@ -34,6 +34,14 @@ template <class Real> struct MultiplyShared {
     Vector<Real, 4> narrow[STAGES][STAGE_DEPTH][PANEL_LINES / 4], wide[STAGES][STAGE_DEPTH][PANEL_LINES / 4];
 };
 
+#if __CUDA_ARCH__ >= 1000
+constexpr bool DIFFERENCES_NEED_MORE = true; /* than the 128 registers that two blocks leave to a thread */
+#else
+constexpr bool DIFFERENCES_NEED_MORE = false;
+#endif
+template <class Real, bool DIFFERENCES>
+constexpr int MULTIPLY_BLOCKS = sizeof(Real) == 8 || (DIFFERENCES && DIFFERENCES_NEED_MORE) ? 1 : 2;
+
 /* A block for each pair of panels, and 8 x 8 chains in each thread's registers. There is no room beside them for
    the totals, which wait in `sums` between runs. Those are padded to whole panels. */
 template <class Real, bool DIFFERENCES> DEVICE void multiply(const Multiplication &job) {
