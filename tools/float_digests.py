@@ -13,7 +13,8 @@ from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import CsrRows, ShardLayout, pack_shard, panel_layout
 from tilemul_workers._engine.groups import Grouping
 from tilemul_workers._engine.kernel_table import KERNELS
-from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.native import FEATURES, families
+from tilemul_workers._engine.rows import MAPS
 from tilemul_workers._engine.schemes import GROUP_LINES
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._ops.epilogue import Epilogue
@@ -93,6 +94,32 @@ def digest_of(kernel, narrow, wide, buffers):
     return total.hexdigest()[:16]
 
 
+def row_results(rows):
+    """What each row function gives, on sizes that leave a tail after every family's vectors."""
+    wide = np.ldexp(numbers(9, (1, 4001), "int8"), np.arange(4001) % 277 - 156, dtype=np.float32)
+    x = numbers(10, (2, 4, 37, 43), "int8") / np.float32(23)
+    values = np.concatenate([wide.ravel(), x.ravel() * 9, np.float32([np.inf, -np.inf, -0.0])])
+    yield from (rows.map(name, values) for name in MAPS)
+    yield rows.power(values, values[::-1])
+    yield rows.power(np.abs(x), x[::-1])
+    for option in (False, True):
+        yield rows.normalize(x, (43,), x[0, 0, 0], x[0, 0, 1], 1e-5, centres=option)
+        yield rows.softmax(x, takes_log=option)
+        yield from (rows.sum(x, axes, averages=option) for axes in [(3,), (2,), (0, 3)])
+        for mask in (None, x[..., :37] > -3, x[..., :37]):
+            yield rows.attend(x, x[:, :2, ::-1], x[:, 2:], mask, 0.03, is_causal=option)
+    yield rows.matmul(x, x.mT)
+
+
+def row_digest(family):
+    total = hashlib.sha256()
+    for result in row_results(Engine(2, frozenset({family})).rows):
+        total.update(
+            np.where(np.isnan(result), np.float32(np.nan), result).tobytes()
+        )  # a NaN's sign may differ
+    return total.hexdigest()[:16]
+
+
 def promises_same_bits(kernel):
     is_float = kernel.scheme.sums.startswith("float")
     return is_float and kernel.target.family != "numpy" and kernel.instruction != "bf16_pairs"
@@ -108,6 +135,7 @@ def main():
         for k in kernels
         if k.scheme.reads_groups
     ]
+    digests += [(f"{family} rows", "rows", row_digest(family)) for family in families() if family != "numpy"]
     print(json.dumps({"features": sorted(FEATURES), "digests": digests}))
 
 

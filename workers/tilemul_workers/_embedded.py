@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 from tilemul._contract.errors import Error, InvalidRequestError
 from tilemul._contract.kinds import AnyMatrix
 from tilemul_workers._engine.device_errors import DeviceError
+from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
@@ -69,6 +70,11 @@ class EmbeddedLibrary(Library):
             self._close_folder = stack.pop_all().close
         self._writer = TaskThread("tilemul-writer")
         _open.add(self)
+
+    @property
+    def engine(self) -> Engine:
+        """What runs its products on the CPU. A forked child has a new one."""
+        return self._backend.engine
 
     def write(self, change: Callable[[], _T]) -> _T:
         """Makes a change to the store, which Ctrl-C cannot cut in half."""

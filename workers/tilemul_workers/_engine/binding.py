@@ -39,6 +39,13 @@ class Pool:
         self.native = lib and ffi.gc(
             lib.tm_pool_new(threads), functools.partial(_free_pool, owner_pid=os.getpid())
         )
+        self._borrowed = 0, threads
+
+    def borrow(self, parallel: int, team: int) -> None:
+        """Runs later jobs on at most `team` threads: OpenMP's, given the address of its `GOMP_parallel`."""
+        if lib and self._borrowed != (parallel, team):
+            lib.tm_pool_borrow(self.native, parallel, team)
+            self._borrowed = parallel, team
 
 
 @functools.cache

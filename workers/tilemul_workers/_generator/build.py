@@ -24,7 +24,7 @@ _REQUIRED = os.environ.get("TILEMUL_REQUIRE_KERNELS")
 KERNELS = Extension(
     "tilemul_workers._kernels",
     sources=[],
-    include_dirs=[str(_WRITTEN / folder) for folder in ("common", "layouts", "multiply")],
+    include_dirs=[str(_WRITTEN / folder) for folder in ("common", "layouts", "multiply", "rows")],
     libraries=["m"],
     # A contracted multiply-add would change bits; -fno-trapping-math lets compare-and-select vectorize.
     extra_compile_args=[

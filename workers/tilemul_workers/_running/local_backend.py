@@ -50,9 +50,9 @@ class LocalBackend:
         self, threads: int, cache_bytes: int, flight_bytes: int, gpus: Sequence["GpuEngine"] = ()
     ) -> None:
         self._gpus = {f"gpu-{index}": gpu for index, gpu in enumerate(gpus)}
-        self._engine, self._is_closed = Engine(threads), False
+        self.engine, self._is_closed = Engine(threads), False
         self._nodes = (
-            Node("local", True, cache_bytes, flight_bytes, 1, threads, FEATURES, None, self._engine),
+            Node("local", True, cache_bytes, flight_bytes, 1, threads, FEATURES, None, self.engine),
             *(
                 Node(id, True, gpu.cache_bytes, gpu.flight_bytes, 1, 1, GPU_FEATURES, gpu.card, gpu)
                 for id, gpu in self._gpus.items()
@@ -77,7 +77,7 @@ class LocalBackend:
                 "tilemul-gpu", functools.partial(run_here, gpu, tile, buffers, target, node_id, outcome)
             )
         else:
-            run_here(self._engine, tile, buffers, target, "worker", outcome)
+            run_here(self.engine, tile, buffers, target, "worker", outcome)
         return outcome
 
     def close(self) -> None:

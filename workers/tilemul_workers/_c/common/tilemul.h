@@ -8,6 +8,7 @@
 #include "api_base.h"
 #include "api_layout.h"
 #include "api_multiply.h"
+#include "api_rows.h"
 
 /* Instruction sets are enabled a function at a time, so that one build runs on every CPU of its kind. */
 #if defined(__x86_64__)

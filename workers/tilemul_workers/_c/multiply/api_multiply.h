@@ -180,6 +180,8 @@ typedef struct {
 const tm_kernel *tm_find_kernel(const char *name);
 tm_pool *tm_pool_new(int32_t threads);
 void tm_pool_free(tm_pool *pool);
+/* Later jobs take at most `team` threads: OpenMP's, if `parallel` is the address of its GOMP_parallel, and not 0. */
+void tm_pool_borrow(tm_pool *pool, uintptr_t parallel, int32_t team);
 
 /* Any thread may call it. Jobs take turns at the pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);

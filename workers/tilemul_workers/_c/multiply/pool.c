@@ -1,4 +1,6 @@
-/* Native threads that sleep between jobs. The caller works too, and never waits for one that has not woken. */
+/* Native threads that sleep between jobs. The caller works too, and never waits for one that has not woken.
+ *
+ * Beside a library that keeps an OpenMP team spinning, a pool borrows that team, and starts no thread of its own. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -12,6 +14,8 @@
 #define SPIN_NANOSECONDS 60000
 #define HUGE_PAGE_BYTES (2 << 20)
 
+typedef void openmp_parallel(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
+
 struct tm_pool {
     pthread_mutex_t turn; /* held for a whole job */
     pthread_mutex_t mutex;
@@ -23,7 +27,8 @@ struct tm_pool {
     int closing;
     char *scratch;
     size_t scratch_bytes;
-    int32_t helper_count, wanted_helpers;
+    openmp_parallel *parallel; /* NULL unless it borrows */
+    int32_t size, team, helper_count, wanted_helpers;
     pthread_t helpers[];
 };
 
@@ -94,7 +99,7 @@ tm_pool *tm_pool_new(int32_t threads) {
     pthread_cond_init(&pool->posted, NULL);
     pthread_cond_init(&pool->finished, NULL);
     pthread_mutex_init(&pool->turn, NULL);
-    pool->wanted_helpers = threads - 1;
+    pool->size = pool->team = threads, pool->wanted_helpers = threads - 1;
     return pool;
 }
 
@@ -112,7 +117,7 @@ static void start_helpers(tm_pool *pool) {
 
 int tm_pool_enter(tm_pool *pool, int waits) {
     if ((waits ? pthread_mutex_lock : pthread_mutex_trylock)(&pool->turn)) return 0;
-    if (pool->helper_count < pool->wanted_helpers) start_helpers(pool);
+    if (!pool->parallel && pool->helper_count < pool->wanted_helpers) start_helpers(pool);
     return 1;
 }
 
@@ -128,7 +133,13 @@ void tm_pool_free(tm_pool *pool) {
     free(pool);
 }
 
-int32_t tm_pool_threads(const tm_pool *pool) { return pool->helper_count + 1; }
+int32_t tm_pool_threads(const tm_pool *pool) { return tm_min(pool->team, pool->parallel ? pool->size : pool->helper_count + 1); }
+
+void tm_pool_borrow(tm_pool *pool, uintptr_t parallel, int32_t team) {
+    pthread_mutex_lock(&pool->turn);
+    pool->parallel = (openmp_parallel *)parallel, pool->team = team;
+    pthread_mutex_unlock(&pool->turn);
+}
 
 /* The second-level cache goes by physical address, so only within a huge page do rows spread evenly over it. */
 char *tm_pool_scratch(tm_pool *pool, size_t bytes) {
@@ -145,7 +156,24 @@ char *tm_pool_scratch(tm_pool *pool, size_t bytes) {
     return pool->scratch;
 }
 
+typedef struct {
+    void (*work)(void *context, int32_t thread);
+    void *context;
+    int32_t threads;
+    atomic_int arrivals;
+} team_job;
+
+static void work_in_team(void *argument) {
+    team_job *job = argument;
+    int32_t thread = job->arrivals++;
+    if (thread < job->threads) work_in_default_mode(job->work, job->context, thread);
+}
+
 void tm_pool_run(tm_pool *pool, int32_t threads, void (*work)(void *, int32_t), void *context) {
+    if (threads > 1 && pool->parallel) { /* always the whole team, since OpenMP ends the threads that a region leaves out */
+        pool->parallel(work_in_team, &(team_job){work, context, threads}, pool->team, 0);
+        return;
+    }
     if (threads > 1) {
         pthread_mutex_lock(&pool->mutex);
         pool->work = work, pool->context = context, pool->seats = threads - 1;
