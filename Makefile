@@ -14,14 +14,14 @@ PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run test test-system lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install \
-	check-lowest check-compose check-cuda dist soak bench clean
+	check-lowest check-compose check-cuda check-models dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
 
 # PyTorch's tests skip without it. It is large, so the test targets leave it out, and CI makes this first.
 .venv/torch: .venv/installed
-	$(INSTALL) torch
+	$(INSTALL) torch transformers sentence-transformers
 	touch $@
 
 test: .venv/installed
@@ -43,6 +43,9 @@ check-neon check-avx512 check-clang check-old-toolchain: check-%: .venv/installe
 
 check-cuda: .venv/cuda
 	$(BIN)/python tools/check_cuda.py
+
+check-models: .venv/torch
+	$(BIN)/python tools/check_models.py
 
 check-install: .venv/auditwheel
 	$(BIN)/python tools/check_install.py

@@ -13,7 +13,7 @@ __version__ = VERSION
 
 # `__init__.pyi` lists the names. Each is loaded on first use, so a Ray worker loads no client.
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in __all__ if name not in ("langchain", "sklearn")]  # these need another package
+__all__ = [name for name in __all__ if name not in ("langchain", "sklearn", "torch")]  # they need extras
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-from . import langchain as langchain, sklearn as sklearn
+from . import langchain as langchain, sklearn as sklearn, torch as torch
 from ._contract.errors import (
     BadFileError as BadFileError,
     BusyError as BusyError,
