@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from benchmarks import (
+    any_k,
     cliffs,
     collection,
     crowds,
@@ -34,6 +35,7 @@ GROUPS = {
     "narrow": narrow,
     "quantized": quantized,
     "searching": searching,
+    "any_k": any_k,
     "selecting": selecting,
     "sparse_pairs": sparse_pairs,
     "service": service,

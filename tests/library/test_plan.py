@@ -62,7 +62,7 @@ def test_a_longer_product_may_stay_unless_its_operand_needs_other_nodes_or_much_
     ("shape", "options"),
     [((900, 16, 200_000), {"top_k": 2000}), ((20, 16, 200_000), {"top_k": 200_000}), ((6000, 2, 6000), {})],
 )
-def test_large_heaps_and_results_go_to_the_workers_in_tiles_that_can_be_cancelled(shape, options):
+def test_large_selections_and_results_go_to_the_workers_in_tiles_that_can_be_cancelled(shape, options):
     plan = planned(*shape, ready=True, seconds=INLINE_SECONDS, **options)
     assert not plan.inline
     assert len(plan.tiles) > 2

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from tests.workers.tiles import assert_is_stable_sort
+from tests.workers.tiles import assert_is_stable_sort, bits
 from tilemul._contract.dtypes import BFLOAT16
 from tilemul_workers._ops.top_k import TopK
 
@@ -41,12 +41,35 @@ def test_selecting_in_numpy_is_a_stable_sort(dtype, columns, levels, kind):
     assert_is_stable_sort(kind.select(scores), scores, kind)
 
 
-def test_a_large_k_sorts_whole_rows_and_needs_no_heap(lib, monkeypatch):
-    a, b = np.random.default_rng(0).integers(-99, 99, (2, 100_000, 8)).astype(np.float32)
-    calls, select = [], TopK.select
-    monkeypatch.setattr(
-        TopK, "select", lambda kind, scores, _: calls.append(scores.shape) or select(kind, scores)
-    )
-    _, indices = lib.topk(a[:32], b.T, len(b))
-    assert np.array_equal(indices, np.argsort(-(a[:32] @ b.T), kind="stable"))
-    assert (sum(rows for rows, _ in calls), {columns for _, columns in calls}) == (32, {100_000})
+def rows_of_scores(random, columns, dtype):
+    """Rows that are shuffled, rising, falling, tied, of every size, and best where a sample looks."""
+    noise = random.normal(size=columns) * 1000
+    rows = [noise, np.sort(noise), -np.sort(noise), noise // 900, np.zeros(columns), noise * (noise > 1500)]
+    rows += [noise + 9000 * (np.arange(columns) % step == step // 2) for step in range(3, 60, 2)]
+    if np.dtype(dtype).kind == "f":
+        rows += [np.ldexp(noise, random.integers(-140, 100, columns)), np.where(noise > -900, np.nan, noise)]
+    return np.array(rows).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+@pytest.mark.parametrize("k", [1, 24, 25, 300, 2999, 3000])
+def test_any_k_is_a_stable_sort_without_numpy(lib, dtype, k, monkeypatch):
+    random = np.random.default_rng(k)
+    allow = random.random(3000) < 0.6
+    for number, row in enumerate(rows_of_scores(random, 3000, dtype)):
+        a, largest = np.array([[1], [-1]], dtype), bool(number % 2)
+        scores, excluded = lib.matmul(a, row[None]), np.stack([row > 2000, random.random(3000) < 0.1])
+        for allowed, masks in [(None, {}), (allow & ~excluded, {"allow": allow, "exclude": excluded})]:
+            kind = TopK(k, largest)
+            expected = kind.whole(kind.select(scores, allowed), scores.shape, scores.dtype)
+            with monkeypatch.context() as patch:
+                patch.delattr(TopK, "_sorted")
+                values, indices = lib.topk(a, row[None], k, largest=largest, **masks)
+            assert indices.tolist() == expected["indices"].tolist()
+            assert bits(values) == bits(expected["values"])
+
+
+def test_a_negative_zero_keeps_its_sign_and_its_place(lib):
+    values, indices = lib.topk(np.float32([0]), np.ones((1, 40), np.float32), 30, scale=[1, -1] * 20)
+    assert indices.tolist() == list(range(30))
+    assert np.signbit(values).tolist() == [False, True] * 15

@@ -16,12 +16,14 @@ from tilemul_workers._engine.kernel_table import Kernel
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._ops.top_k import TopK
 
 _BLOCKS_PER_THREAD = 8
 _MIN_BLOCK_COLUMNS = 64
 _MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
+_COLUMNS_PER_KEPT, _MOST_SELECTED_COLUMNS, _SELECTED_ROWS = 16, 8192, 16
 _SCAN_ROWS = 128
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
@@ -62,7 +64,9 @@ def _item_blocks(
     items: int,
     traversal: str,
     threads: int,
+    kept: int,
 ) -> tuple[Array, int]:
+    """`kept` is how many scores of each row are selected, if a fixed number is."""
     caches, depth, scheme = cache_sizes(), wide[0].depth, kernel.scheme
     line_bytes, sum_bytes = depth * PANELS[scheme.wide].element_bytes, _SUM_BYTES[scheme.sums]
     seconds = len(columns) * max(
@@ -76,6 +80,11 @@ def _item_blocks(
     # cache. The sums are touched once a run; with a single run they are best consumed while still there.
     max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
     max_sums = caches.private_bytes * (4 if depth > 2 * RUN_DEPTH else 1) / sum_bytes
+    # The wider a row's first block, the nearer the cutoff that it gives is to the last one.
+    least_columns = min(
+        _COLUMNS_PER_KEPT * kept, _MOST_SELECTED_COLUMNS, len(columns) * rows // (wanted * _SELECTED_ROWS)
+    )
+    max_sums = max(max_sums, 2 * _SELECTED_ROWS * least_columns)
 
     # An unpacked side's lines are packed into the private cache, a slab of depth at a time.
     slab_bytes = max(min(depth, PANELS[scheme.wide].slab_depth), 1) * PANELS[scheme.wide].element_bytes
@@ -88,7 +97,10 @@ def _item_blocks(
         return fits and candidate.blocks >= wanted
 
     # Wide blocks suit best: each block copies its rows afresh, while its panels arrive by prefetch for free.
-    unit_columns = round_up(_MIN_BLOCK_COLUMNS, math.lcm(kernel.columns(rows), wide[0].panel_lines))
+    unit_columns = round_up(
+        max(_MIN_BLOCK_COLUMNS, min(least_columns, max_columns)),
+        math.lcm(kernel.columns(rows), wide[0].panel_lines),
+    )
     chosen = block_map((rows, len(columns)), (kernel.rows, unit_columns), suits)
     if traversal == "auto":
         traversal = chosen.traversal(depth * np.dtype(scheme.narrow).itemsize, line_bytes, caches)
@@ -97,7 +109,11 @@ def _item_blocks(
 
 def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
     """One item's blocks, whose rows and sums fit the private cache, and how many threads they are worth."""
-    return _item_blocks(kernel, tile.wide, len(tile.rows), tile.columns, tile.items, tile.traversal, threads)
+    kind = tile.output_kind
+    kept = kind.k if isinstance(kind, TopK) and not tile.transposed else 0
+    return _item_blocks(
+        kernel, tile.wide, len(tile.rows), tile.columns, tile.items, tile.traversal, threads, kept
+    )
 
 
 @functools.lru_cache(maxsize=512)

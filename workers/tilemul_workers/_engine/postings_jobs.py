@@ -41,7 +41,7 @@ def as_result(tile: Tile, rows: Arrays) -> Arrays:
 
 
 class PostingsJob(NativeJob):
-    """Offers its candidates to the heaps, in any order. Both kernels can."""
+    """Offers its candidates to each row's best, in any order. Both kernels can."""
 
     has_all_scores = False
 

@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import Array
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """A score must pass every rule that is set. `allowed` is the specification of `_c/multiply/heap.c`."""
+    """A score must pass every rule that is set. `allowed` is the specification of `_c/multiply/mask.c`."""
 
     allow: tuple[Array | None, ...] = (None,)  # bools, one a column
     allow_of_row: Array | None = None  # which of those each row heeds; without it, the first

@@ -23,8 +23,7 @@ from tilemul_workers._ops.threshold import SparseJoiner, compressed, sparse_arra
 BLANK = np.iinfo(np.int64).max
 """The index of an empty place in a row. With the worst value beside it, every candidate beats it."""
 
-# Measured on a Zen 3. A heap's time includes its final sort.
-_HEAP_LEVEL_SECONDS, _SORTING_SECONDS_A_SCORE = 40e-9, 20e-9
+_KEEPING_SECONDS, _SORTING_SECONDS = 8e-9, 20e-9  # for one candidate, on a Zen 4
 _FINISHED_AT_ONCE = 1 << 20
 
 
@@ -77,18 +76,12 @@ class TopK(OutputKind):
     def kept(self, columns: int) -> int:
         return min(self.k, columns)
 
-    def uses_heap(self, columns: int) -> bool:
-        """When k is a large share of the row, it is faster to keep all its scores and sort them."""
-        return self.k <= 64 or columns >= 256 * self.k
-
     def held(self, columns: int) -> int:
-        return self.kept(columns) if self.uses_heap(columns) else columns
+        return min(2 * self.k, columns)
 
     def seconds(self, rows: int, columns: int) -> float:
-        if not self.uses_heap(columns):
-            return rows * columns * _SORTING_SECONDS_A_SCORE
-        k = self.kept(columns)  # of n scores in random order, about k (1 + ln(n / k)) enter the heap
-        return k and rows * k * (1 + math.log(columns / k)) * math.log2(k + 1) * _HEAP_LEVEL_SECONDS
+        k = self.kept(columns)  # of n scores in random order, about k (1 + log2(n / k)) beat a cutoff
+        return k and rows * k * (_SORTING_SECONDS + math.log2(columns / k) * _KEEPING_SECONDS)
 
     def whole(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Arrays:
         values, indices = arrays["values"], arrays["indices"]

@@ -24,7 +24,7 @@ _BANDS_SCHEMES = {"float32": "sparse_vector_f32", "float64": "sparse_vector_f64"
 _MOST_NARROW_VECTORS = 4
 _FLOAT64_BITS = 53
 _MIN_SCAN_DEPTH = 32
-_MIN_SCAN_COLUMNS_PER_K = 512
+_MIN_SCAN_COLUMNS_PER_K = 256
 
 
 def _bands_refusal(product: Product, features: frozenset[str], *, has_room: bool) -> str | None:

@@ -106,7 +106,7 @@ def pruning_refusal(product: Product, total: int, largest_sum: int) -> str | Non
 
 
 def a_is_listed(product: Product) -> bool:
-    """Whether `a` becomes the posting lists. A row's heap or mask needs that row whole, so then `b` does."""
+    """Whether `a` becomes the posting lists. A row's top-k or mask needs that row whole, so then `b` does."""
     is_longer = product.a.lines > 4 * product.b.lines  # enough to pay for turning each tile's result
     is_by_rows = isinstance(product.output_kind, TopK) or product.mask is not None
     return product.a.is_reused and not product.b.is_reused and is_longer and not is_by_rows

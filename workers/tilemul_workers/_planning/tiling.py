@@ -68,7 +68,7 @@ def _region_map(shape: tuple[int, int], cost: Cost, seconds: float, limits: Limi
     unit, columns = (16, LINE_UNIT), shape[1]
     if limits.selects and not cost.transposed:
         width = min(round_up(columns // (2 * limits.workers) + 1, LINE_UNIT), 1 << 18)
-        if 8 * kind.kept(columns) >= columns and columns <= limits.tile_scores:
+        if 64 * kind.kept(columns) >= columns and columns <= limits.tile_scores:
             unit = 1, round_up(columns, LINE_UNIT)  # joining parts of a row would cost more than sorting it
         elif 16 * kind.held(width) <= limits.tile_scores:
             unit = 16, width

@@ -96,6 +96,19 @@ typedef struct {
     uint64_t bits;
 } tm_candidate;
 
+/* A candidate as it is kept. See ranking.h. */
+typedef struct {
+    uint64_t words[2];
+} tm_rank;
+
+/* One line's best candidates so far. The cutoff starts as a blank, which loses to all that pass the threshold. */
+typedef struct {
+    tm_candidate cutoff;
+    tm_rank *ranks;
+    int64_t count;
+    int32_t lock;
+} tm_best;
+
 typedef struct {
     int32_t line, index;
     uint64_t bits;
@@ -152,25 +165,26 @@ typedef struct {
     int64_t cut_rows, cut_columns; /* the size that the blocks were cut for. They stretch to the job's own */
 
     tm_epilogue epilogue;
-    int32_t transposed; /* the result, or each heap, runs along rows */
+    int32_t transposed; /* each line of the result runs along rows */
     char *out;
     int64_t out_stride;
 
-    tm_candidate *heaps; /* k for each line of the result, with the worst first; NULL for a dense result */
-    int32_t *locks;
-    int64_t k, result_lines;
+    tm_best *best;         /* for each line of the result; NULL for a dense result */
+    tm_rank *ranks;        /* `room` for each line, which is more than k */
+    int64_t *best_indices; /* k for each line, best first, with their values in `out`. Blanks have INT64_MAX */
+    int64_t k, room, result_lines;
     int32_t largest;
     const char *threshold; /* one value of the result's type, or NULL */
     tm_mask mask;
 
-    /* With `found`, heaps keep their blanks, and whatever beats those is listed here in any order. The job ends
+    /* With `found`, cutoffs stay blank, and whatever beats those is listed here in any order. The job ends
        early once the count has passed the room. */
     tm_entry *found;
     int64_t *found_count, found_room;
 
     tm_scan *scan; /* or NULL */
 
-    /* Sparse times sparse: `lists` take the place of shards and blocks. Without heaps, what passes the threshold is
+    /* Sparse times sparse: `lists` take the place of shards and blocks. Without `best`, what passes the threshold is
        written to `sparse_rows`, and counted as for `found`. */
     const tm_lists *lists;
     int64_t list_count, *scored;
@@ -185,9 +199,6 @@ void tm_pool_borrow(tm_pool *pool, uintptr_t parallel, int32_t team);
 
 /* Any thread may call it. Jobs take turns at the pool. */
 int32_t tm_multiply(tm_pool *pool, const tm_job *job);
-
-/* Writes a finished job's heaps as rows, best first, and gives how many blanks they have. */
-int64_t tm_order_best(const tm_job *job, char *values, int64_t *indices);
 
 /* Contiguous lines, or with `line_of` sparse entries. The first three arrays are all TM_FLOAT32 or all TM_FLOAT64. */
 typedef struct {

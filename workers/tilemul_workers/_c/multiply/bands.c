@@ -6,7 +6,7 @@ int32_t tm_multiply_band(tm_thread *thread, const tm_block *block) {
     const char *shard = job->shards[block->shard].panels;
     const char *band = shard + ((const int64_t *)shard)[block->line / job->panel_lines];
     int64_t bytes = job->kernel->element_bytes, step = job->depth_stride, lanes = step / bytes;
-    int is_plain = !job->heaps && tm_changes_nothing(&job->epilogue, job->kernel->sums_type);
+    int is_plain = !job->best && tm_changes_nothing(&job->epilogue, job->kernel->sums_type);
     if (is_plain && block->rows == lanes && (job->transposed ? job->out_stride == step : lanes == 1))
         return job->kernel->band(lanes, band, job->narrow, job->out + block->column * step), TM_DONE;
     char *sums = lanes == 1 ? thread->sums : thread->widened;

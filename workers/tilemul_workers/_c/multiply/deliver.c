@@ -1,21 +1,5 @@
-/* Takes a block's sums through the epilogue, a row at a time, to the result or to the top-k heaps. */
+/* Takes a block's sums through the epilogue, a row at a time, to the result or to each line's best. */
 #include "engine.h"
-
-static void offer_hits(const tm_job *job, int64_t line, const char *values, int64_t first, const int32_t *hits, int64_t count) {
-    for (const int32_t *hit = hits; hit < hits + count; hit++)
-        tm_heap_offer(job, line, tm_candidate_at(job, values, *hit, first + *hit));
-}
-
-static void offer_line(const tm_thread *thread, int64_t line, const char *values, int64_t first, int64_t count) {
-    const tm_job *job = thread->job;
-    int64_t hits = tm_heap_filter(job, line, values, first, count, thread->hits);
-    if (hits > 2 * job->k + 32 && !job->found) {
-        /* Rising scores would each enter the heap in turn. The last few then set a cutoff that stops the rest. */
-        offer_hits(job, line, values, first, thread->hits + hits - job->k, job->k);
-        hits = tm_heap_filter(job, line, values, first, thread->hits[hits - job->k], thread->hits);
-    }
-    offer_hits(job, line, values, first, thread->hits, hits);
-}
 
 /* Copies a block that is rows by columns into lines that run along rows. */
 static void transpose(const tm_job *job, const tm_block *block, char *from, int64_t from_stride, char *to, int64_t to_stride) {
@@ -39,24 +23,24 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     if (!job->unpacked.values && job->epilogue.row_zero) line_sums = job->shards[block->shard].sums + block->line;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
     int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), transposes_sums = job->transposed && is_plain;
-    if (is_plain && !job->transposed && !job->heaps) return copy_sums(thread, block, bytes), TM_DONE;
+    if (is_plain && !job->transposed && !job->best) return copy_sums(thread, block, bytes), TM_DONE;
     char *staged = transposes_sums ? thread->sums : thread->staged;
     int64_t staged_stride = transposes_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
     for (int64_t row = 0; row < block->rows && !transposes_sums; row++) {
         tm_span span = {block->row + row, block->column, block->columns, line_sums};
         char *to = job->transposed ? staged + row * staged_stride
-                   : job->heaps    ? staged
+                   : job->best    ? staged
                                    : job->out + span.row * job->out_stride + span.column * bytes;
         char *sums = thread->sums + row * thread->sums_stride;
         if (job->kernel->loops->finish(&job->epilogue, job->kernel->sums_type, &span, sums, thread->spare, to))
             return TM_OVERFLOW;
-        if (job->heaps && !job->transposed) offer_line(thread, span.row, to, span.column, span.count);
+        if (job->best && !job->transposed) tm_offer_line(job, span.row, to, span.column, span.count, thread->hits);
     }
-    if (job->transposed && job->heaps) {
+    if (job->transposed && job->best) {
         transpose(job, block, staged, staged_stride, thread->transposed, block->rows * bytes);
         for (int64_t column = 0; column < block->columns; column++)
-            offer_line(thread, block->column + column, thread->transposed + column * block->rows * bytes, block->row,
-                       block->rows);
+            tm_offer_line(job, block->column + column, thread->transposed + column * block->rows * bytes, block->row,
+                          block->rows, thread->hits);
     } else if (job->transposed) {
         char *corner = job->out + block->column * job->out_stride + block->row * bytes;
         transpose(job, block, staged, staged_stride, corner, job->out_stride);

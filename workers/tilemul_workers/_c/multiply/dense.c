@@ -130,7 +130,7 @@ static lookahead needed_after(const tm_job *job, const tm_block *block, run run)
     if (count && !job->depth_stride) return (lookahead){rows + depth * bytes, block->rows, count * bytes, job->narrow_stride};
     if (count && job->narrow_stride == bytes)
         return (lookahead){rows + depth * job->depth_stride, count, block->rows * bytes, job->depth_stride};
-    if (count || job->heaps) return (lookahead){0};
+    if (count || job->best) return (lookahead){0};
     int64_t line = job->transposed ? block->column : block->row, first = job->transposed ? block->row : block->column;
     return (lookahead){job->out + line * job->out_stride + first * bytes, job->transposed ? block->columns : block->rows,
                        (job->transposed ? block->rows : block->columns) * bytes, job->out_stride};

@@ -207,14 +207,18 @@ int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job);
 
-void tm_start_heaps(const tm_job *job);
 int tm_is_allowed(const tm_mask *mask, int64_t line, int64_t index);
+/* Keeps those of some rising positions, counted from `first`, that are allowed. Gives their number. */
+int64_t tm_keep_allowed(const tm_mask *mask, int64_t line, int64_t first, int32_t *hits, int64_t count);
+
+void tm_start_best(const tm_job *job);
 tm_candidate tm_candidate_at(const tm_job *job, const char *values, int64_t position, int64_t index);
 int64_t tm_reaching_cutoff(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
-int64_t tm_keep_allowed(const tm_job *job, int64_t line, int64_t first, int32_t *hits, int64_t count);
-int64_t tm_heap_filter(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
-int tm_heap_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
-void tm_heap_offer(const tm_job *job, int64_t line, tm_candidate candidate);
+int tm_may_take(const tm_job *job, int64_t line, tm_candidate candidate);
+void tm_offer(const tm_job *job, int64_t line, tm_candidate candidate);
+/* Offers a run of one line's values, whose indices begin at `first`. `hits` has room for as many positions. */
+void tm_offer_line(const tm_job *job, int64_t line, const char *values, int64_t first, int64_t count, int32_t *hits);
+int32_t tm_write_best(tm_pool *pool, const tm_job *job);
 
 static inline int64_t tm_type_bytes(int32_t type) {
     static const int8_t bytes[] = {2, 2, 4, 8, 1, 1, 2, 2, 4, 4, 8, 8, 16};

@@ -46,7 +46,7 @@ tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t
     thread.sums = tm_take(next, rows * thread.sums_stride);
     thread.spare = tm_take(next, 2 * columns * sizeof(int64_t));
     thread.staged = tm_take(next, job->transposed ? out_bytes : columns * (int64_t)sizeof(int64_t));
-    thread.transposed = tm_take(next, job->transposed && job->heaps ? out_bytes : 0);
+    thread.transposed = tm_take(next, job->transposed && job->best ? out_bytes : 0);
     thread.hits = tm_take(next, tm_max(rows, columns) * sizeof(int32_t));
     return thread;
 }
@@ -79,7 +79,7 @@ void tm_clear_zeros(const tm_thread *thread) {
 /* Whether the block is empty, or every line of the result begins after it, as below the diagonal. */
 int tm_is_ruled_out(const tm_job *job, const tm_block *block) {
     if (!block->rows || !block->columns) return 1;
-    if (!job->mask.start || !job->heaps) return 0;
+    if (!job->mask.start || !job->best) return 0;
     int64_t first = job->transposed ? block->column : block->row, lines = job->transposed ? block->columns : block->rows;
     int64_t stop = job->transposed ? block->row + block->rows : block->column + block->columns;
     for (int64_t line = first; line < first + lines; line++)
@@ -110,7 +110,7 @@ static void move_to_item(tm_job *own, const tm_job *stack, int64_t item) {
     int64_t row = item * stack->rows;
     own->narrow = stack->narrow + item * stack->narrow_item_stride;
     own->unpacked.values = stack->unpacked.values + item * stack->unpacked.item_stride;
-    if (stack->heaps) own->heaps = stack->heaps + row * stack->k, own->locks = stack->locks + row;
+    if (stack->best) own->best = stack->best + row;
     else own->out = stack->out + row * stack->out_stride;
     if (stack->epilogue.row_rest) own->epilogue.row_rest = stack->epilogue.row_rest + row;
     move_channel(&own->epilogue.row_norm, stack->epilogue.row_norm, item);
@@ -136,8 +136,7 @@ static void work(void *context, int32_t index) {
         }
 }
 
-static int32_t run_job(tm_pool *pool, const tm_job *job) {
-    if (job->heaps) tm_start_heaps(job);
+static int32_t score(tm_pool *pool, const tm_job *job) {
     if (job->lists) return tm_match_rows(pool, job);
     if (!job->block_count) return TM_DONE;
     if (job->scan) return tm_run_scan(pool, job);
@@ -154,6 +153,12 @@ static int32_t run_job(tm_pool *pool, const tm_job *job) {
     if (!all.scratch) return TM_NO_MEMORY;
     tm_pool_run(pool, threads, work, &all);
     return all.status;
+}
+
+static int32_t run_job(tm_pool *pool, const tm_job *job) {
+    if (job->best) tm_start_best(job);
+    int32_t status = score(pool, job);
+    return status == TM_DONE && job->best_indices ? tm_write_best(pool, job) : status;
 }
 
 int32_t tm_multiply(tm_pool *pool, const tm_job *job) {

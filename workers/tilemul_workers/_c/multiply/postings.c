@@ -114,7 +114,7 @@ int32_t tm_keep(tm_matcher *matcher, const int32_t *columns, void *sums, int64_t
         if (finish(matcher, columns, sums, count, finished)) return TM_OVERFLOW;
         values = (const char *)finished;
     }
-    const tm_candidate *worst = job->heaps ? &job->heaps[row * job->k] : NULL;
+    const tm_candidate *worst = job->best ? &job->best[row].cutoff : NULL;
     if (worst ? worst->key != INT64_MIN : job->threshold != NULL) {
         uint64_t cutoff = worst ? worst->bits : tm_candidate_at(job, job->threshold, 0, 0).bits;
         kept = job->kernel->loops->filter(type, job->largest, values, count, cutoff, hits);
@@ -129,7 +129,7 @@ int32_t tm_keep(tm_matcher *matcher, const int32_t *columns, void *sums, int64_t
     }
     if (worst) {
         for (int64_t at = 0; at < kept; at++)
-            tm_heap_offer(job, row, tm_candidate_at(job, values, hits[at], columns[hits[at]]));
+            tm_offer(job, row, tm_candidate_at(job, values, hits[at], columns[hits[at]]));
         return TM_DONE;
     }
     int32_t *to_indices = matcher->row_indices + matcher->row_count;

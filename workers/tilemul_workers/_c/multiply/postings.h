@@ -55,7 +55,7 @@ struct tm_matcher {
 /* Fills `terms` with the row's entries that have a list in this shard. Gives their number. */
 int64_t tm_find_lists(tm_matcher *matcher, const tm_lists *lists, int64_t *products);
 
-/* Takes up to a batch of candidates through the epilogue and the mask, to the heap or the row. Overwrites `sums`. */
+/* Takes up to a batch of candidates through the epilogue and the mask, to the row's best or to its output. Overwrites `sums`. */
 int32_t tm_keep(tm_matcher *matcher, const int32_t *columns, void *sums, int64_t count);
 
 void tm_sort_keys(uint64_t *keys, int64_t count);

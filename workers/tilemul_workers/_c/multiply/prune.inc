@@ -52,7 +52,7 @@ static inline double of_line(const tm_job *job, const tm_channel *channel, int64
 /* The row's cutoff, lowered for rounding, and for a cosine's products that vanish. A cosine that reaches the row's
    with itself may become 1. */
 static inline float lowered_cutoff(const tm_matcher *matcher, int64_t terms) {
-    const tm_candidate *worst = &matcher->job->heaps[matcher->row * matcher->job->k];
+    const tm_candidate *worst = &matcher->job->best[matcher->row].cutoff;
     union { uint64_t bits; float single; double real; int32_t narrow; int64_t wide; } top = {worst->bits};
     int32_t type = matcher->job->epilogue.out_type;
     double cutoff = type == TM_FLOAT32 ? top.single : type == TM_FLOAT64 ? top.real : type == TM_INT32 ? top.narrow : (double)top.wide;

@@ -3,7 +3,7 @@
        |q.x - q'.x'|  <=  |q| |x - x'|  +  |q - q'| |x'|
 
    so each 8-bit sum gives a bound that the float score cannot beat. The bound goes through the epilogue, which
-   never reorders. Only a column whose bound could still enter the heap is scored: the answer is the plain
+   never reorders. Only a column whose bound could still beat the cutoff is scored: the answer is the plain
    product's, bit for bit.
 
    A line's prefix, Hx, is shorter still. H holds its matrix's principal axes, and lengthens no vector. So
@@ -149,7 +149,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
             loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
         int64_t hits = tm_reaching_cutoff(job, row, bounds, chunk->column, chunk->columns, thread->hits);
         if (!hits) continue;
-        int64_t count = tm_keep_allowed(job, row, chunk->column, thread->hits, hits);
+        int64_t count = tm_keep_allowed(&job->mask, row, chunk->column, thread->hits, hits);
         double read_share = fmax(least_read, (double)count / chunk->columns); /* but not if nearly all are candidates */
         spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
         if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;

@@ -1,6 +1,6 @@
 /* What the parts of the scan share.
 
-       scan.c -> scan_queries.c (once) -> for each chunk: 8-bit sums -> bounds -> scan_candidates.c -> heaps */
+       scan.c -> scan_queries.c (once) -> for each chunk: 8-bit sums -> bounds -> scan_candidates.c -> best.c */
 #pragma once
 #include "engine.h"
 

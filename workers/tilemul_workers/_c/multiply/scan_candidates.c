@@ -1,8 +1,8 @@
 /* Follows up the scores that a pass could not rule out. What passed by its prefix is checked against the line's whole
-   int8 copy. What passes that is scored in the fixed float order, and only those exact scores enter the heaps.
+   int8 copy. What passes that is scored in the fixed float order, and only those exact scores are kept.
 
-   Most candidates only look good against the low cutoff of an early heap. So one is followed up at once only if its
-   estimate would enter too. The others wait, and most lose to the final cutoff without being read. Those that are
+   Most candidates only look good against a low, early cutoff. So one is followed up at once only if its
+   estimate would beat it too. The others wait, and most lose to the final cutoff without being read. Those that are
    read go in batches, which hides the latency of memory and of a multiply-add. */
 #include "scan.h"
 
@@ -37,8 +37,8 @@ static inline int64_t key_of(const tm_job *job, const tm_pending *candidate, flo
 }
 
 static inline int may_take(const tm_job *job, const tm_pending *candidate, int64_t key) {
-    int64_t cutoff = __atomic_load_n(&job->heaps[candidate->row * job->k].key, __ATOMIC_RELAXED);
-    return key == cutoff ? tm_heap_may_take(job, candidate->row, (tm_candidate){key, candidate->column}) : key > cutoff;
+    int64_t cutoff = __atomic_load_n(&job->best[candidate->row].cutoff.key, __ATOMIC_RELAXED);
+    return key == cutoff ? tm_may_take(job, candidate->row, (tm_candidate){key, candidate->column}) : key > cutoff;
 }
 
 static inline int may_enter(const tm_job *job, const tm_pending *candidate) { return may_take(job, candidate, candidate->key); }
@@ -80,7 +80,7 @@ static void score(tm_candidates *own, const tm_pending *batch, int count) {
         char *sum = (char *)sums + (candidate - batch) * tm_type_bytes(job->narrow_type);
         if (needs_mending) tm_mend_distances(job, &(tm_block){candidate->row, 1, candidate->column, 1, candidate->shard, candidate->line}, sum);
         const char *value = finished(job, candidate, sum, &spare);
-        tm_heap_offer(job, candidate->row, tm_candidate_at(job, value, 0, candidate->column));
+        tm_offer(job, candidate->row, tm_candidate_at(job, value, 0, candidate->column));
     }
 }
 

@@ -86,10 +86,11 @@ static void check_copies(tm_candidates *own, const tm_block *chunk, int64_t row,
     tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], TM_BY_BYTES, chunk->line);
     job->kernel->loops->bound(job->narrow_type, &own->queries->for_words[row].bound, &lines, chunk->columns, sums, plain);
     job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
-    int64_t found = tm_heap_filter(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
+    int64_t found = tm_reaching_cutoff(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
+    found = tm_keep_allowed(&job->mask, row, chunk->column, hits, found);
     for (const int32_t *hit = hits; hit < hits + found; hit++) {
         tm_pending candidate = candidate_at(chunk, row, *hit);
-        if (tm_heap_may_take(job, row, tm_candidate_at(job, (char *)bounds, *hit, candidate.column))) tm_score_exactly(own, &candidate);
+        if (tm_may_take(job, row, tm_candidate_at(job, (char *)bounds, *hit, candidate.column))) tm_score_exactly(own, &candidate);
     }
 }
 
@@ -109,7 +110,7 @@ int64_t tm_take_allowed(tm_candidates *own, int pass, tm_block chunk, double pas
     for (int64_t count = 0, row = chunk.row; row < chunk.row + chunk.rows; row++) {
         if (has_more_rules || !has_mask_of_last(mask, &chunk, row))
             count = list_allowed(mask->allow[row] + chunk.column, chunk.columns, listed);
-        if (has_more_rules) count = tm_keep_allowed(own->job, row, chunk.column, listed, count);
+        if (has_more_rules) count = tm_keep_allowed(mask, row, chunk.column, listed, count);
         if (count) (pass == TM_BY_PREFIX ? check_copies : score_originals)(own, &chunk, row, listed, count);
     }
     return chunk.columns;

@@ -53,7 +53,7 @@ void tm_lay_out_projector(const tm_job *job, tm_projector *projector, uintptr_t 
     if (!job->scan->prefix_depth) return;
     projector->centred = tm_take(next, TM_MAX_ROWS * job->depth * sizeof(float));
     projector->job = (tm_job){
-        .kernel = job->scan->axes_kernel, .features = job->features, .depth = job->depth, .heaps = job->heaps,
+        .kernel = job->scan->axes_kernel, .features = job->features, .depth = job->depth, .best = job->best,
         .narrow = (char *)projector->centred, .narrow_stride = job->depth * sizeof(float), .narrow_type = TM_FLOAT32,
     };
     projector->thread = tm_lay_out(&projector->job, TM_MAX_ROWS, job->scan->prefix_depth, next);
