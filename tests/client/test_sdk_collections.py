@@ -1,10 +1,10 @@
 """Collections through both clients, on a server and embedded."""
 
 import asyncio
+import copy
 import datetime
 import inspect
 import itertools
-import pickle
 import uuid
 
 import numpy as np
@@ -57,7 +57,7 @@ def test_a_create_whose_reply_is_lost_conflicts_only_with_another(tm, relayed, r
 
 
 def test_rows_come_back_as_they_went_in(docs):
-    rows = pickle.loads(pickle.dumps(docs)).get(["missing", *IDS[::-1]])
+    rows = copy.deepcopy(docs).get(["missing", *IDS[::-1]])
     assert repr((rows.ids, rows.metadata)) == repr((IDS[::-1], METADATA[::-1]))
     assert_array_equal(rows.vectors, VECTORS[::-1], strict=True)
     assert [batch.ids for batch in docs.rows(batch_rows=3)] == [IDS[:3], IDS[3:]]

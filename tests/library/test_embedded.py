@@ -3,7 +3,6 @@
 import gc
 import json
 import multiprocessing
-import pickle
 import platform
 import subprocess
 import sys
@@ -145,6 +144,33 @@ def test_old_content_is_freed_after_its_last_handle_with_no_further_call(lib):
     wait_until(lambda: values() is None)
 
 
+def test_a_nameless_matrix_goes_with_its_last_handle(lib):
+    values = []
+    for version in range(20):
+        stored = lib.put(np.full((9, 9), version))
+        values.append(weakref.ref(lib._library.matrices.operand(stored.id).data))
+        assert (normal(9) @ stored).shape == (9,)
+    wait_until(lambda: not any(each() is not None for each in values[:-1]))
+    assert (lib.matrices(), lib.cache().entries) == ([stored], 1)
+    layer, twin = lib.prepare(stored.T), lib.matrix(stored.id)
+    del stored
+    assert lib.matrices() == [twin]
+    del twin
+    assert (len(lib.matrices()), layer(np.ones(9))[0]) == (1, 171)
+    del layer
+    wait_until(lambda: values[-1]() is None)
+
+
+@pytest.mark.parametrize("unname", [lambda lib: lib.delete("w"), lambda lib: lib.put([2], "w")])
+def test_a_matrix_that_was_also_stored_without_a_name_outlasts_its_name_by_its_handle(lib, unname):
+    nameless = lib.put([1])
+    lib.put([1], "w")
+    unname(lib)
+    assert nameless.download() == [1]
+    del nameless
+    assert all(matrix.name for matrix in lib.matrices())
+
+
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
 def test_changing_an_array_after_put_or_download_does_not_change_the_matrix(lib, form):
     x = form(np.ones((4, 4)))
@@ -274,14 +300,6 @@ def test_forked_children_share_what_was_packed_even_while_other_threads_multiply
         finally:
             stop.set()
     assert answers == [(([expected] * 3, expected), 0)] * 3
-    code = """
-import pickle, sys, tilemul
-try:
-    pickle.loads(bytes.fromhex(sys.argv[1]))
-except tilemul.Error as error:
-    print(error)
-"""
-    assert "forked" in run_python(code, pickle.dumps(stored).hex())
 
 
 def test_ctrl_c_stops_a_long_product_and_the_next_one_runs():

@@ -7,32 +7,44 @@ import sys
 import numpy as np
 import pytest
 
+import tilemul
+from tests.servers import wait_until
+
 WEIGHTS = np.random.default_rng(0).integers(-9, 9, (40, 600)).astype(np.float32)
 X = np.ones((2, 40), np.float32)
 
 
-def is_interrupted(work, at):
-    """Raises KeyboardInterrupt at the nth point where Python looks for signals: around every call."""
+def is_interrupted(work, at, handler):
+    """Calls the handler at the nth point where Python looks for signals: around every call."""
     points = itertools.count()
 
     def interrupt(frame, event, argument):
         if event in ("call", "c_return") and next(points) == at:
-            raise KeyboardInterrupt
+            handler()
 
     try:
         sys.setprofile(interrupt)
         work()
-    except KeyboardInterrupt:
-        return True
+    except (KeyboardInterrupt, TimeoutError):
+        pass
     finally:
         sys.setprofile(None)
-    return next(points) > at  # a finalizer swallowed it
+    return next(points) > at
+
+
+def raising(kind):
+    def handler():
+        raise kind
+
+    return handler
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("way", ["prepared", "planned", "queued", "in tiles", "search"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])  # the second is an ordinary exception
 def test_after_an_interrupt_at_any_point_the_next_product_works_and_nothing_stays_pinned(
-    lib, way, monkeypatch
+    lib, way, kind, monkeypatch
 ):
     w, scheduler = lib.put(WEIGHTS), lib._library.scheduler
     if way == "search":
@@ -54,7 +66,7 @@ def test_after_an_interrupt_at_any_point_the_next_product_works_and_nothing_stay
     for at in itertools.count():
         if way in ("planned", "in tiles"):
             lib.clear_cache()
-        if not is_interrupted(work, at):
+        if not is_interrupted(work, at, raising(kind)):
             break
         work()
     assert at > 50
@@ -63,6 +75,57 @@ def test_after_an_interrupt_at_any_point_the_next_product_works_and_nothing_stay
     cache, admission = scheduler.cache, scheduler._executor._admission
     assert (cache._entries, cache._pinned, sum(cache._used.values())) == ({}, {}, 0)
     assert (admission._small, admission._large) == ({}, {})
+
+
+@pytest.mark.parametrize("way", ["product", "prepared", "planned", "search", "listing"])
+def test_a_handler_may_multiply_search_and_read_at_any_point_of_another_call(way, tmp_path):
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        w, docs = tm.put(WEIGHTS, "w"), tm.create_collection("docs", dim=40, metric="dot")
+        docs.upsert(range(50), WEIGHTS.T[:50], [{"n": n} for n in range(50)])
+        layer, numbers = tm.prepare(w), itertools.count()
+
+        def search():
+            n = next(numbers)  # so that no filter is remembered
+            assert docs.search(X[0], where={"n": {"$in": [n % 50, -n - 1]}}).ids == [n % 50]
+
+        def product(x):
+            assert (x @ w == x @ WEIGHTS).all()
+
+        ways = {
+            "product": lambda: product(X),
+            "prepared": lambda: np.testing.assert_equal(layer(X)[0, 0], WEIGHTS[:, 0].sum()),
+            "planned": lambda: product(X),
+            "search": search,
+            "listing": lambda: (tm.matrices(), tm.collections(), tm.cache()),
+        }
+
+        def handler():
+            product(3 * X)
+            ways[way]()
+
+        ways[way]()
+        for at in itertools.count():
+            if way == "planned":
+                tm.clear_cache()
+            if not is_interrupted(ways[way], at, handler):
+                break
+        assert at > 30
+
+
+def test_a_handler_within_a_call_is_refused_a_write_and_may_close(lib, monkeypatch):
+    docs, scheduler = lib.create_collection("docs", dim=40), lib._library.scheduler
+    docs.upsert([1], X[:1])
+
+    def handler(*_):
+        with pytest.raises(tilemul.ConflictError, match="signal handler"):
+            docs.upsert([2], X[:1])
+        lib.close()
+        sys.exit()
+
+    monkeypatch.setattr(scheduler._executor, "run_small", handler)
+    with pytest.raises(SystemExit):
+        docs.search(X[0])
+    wait_until(lambda: scheduler._closed)
 
 
 _REAL_SIGNALS = """
@@ -79,6 +142,32 @@ for turn in range(2000):
     except KeyboardInterrupt:
         pass
 print((x @ w).sum())
+"""
+
+_HANDLER_THAT_MULTIPLIES = """
+import signal, numpy as np, tilemul
+tm, x, sums = tilemul.embedded(), np.ones((1, 64), np.float32), []
+w = tm.put(np.ones((64, 64), np.float32))
+x @ w
+signal.signal(signal.SIGALRM, lambda *_: sums.append((2 * x @ w).sum()))
+for turn in range(300):
+    signal.setitimer(signal.ITIMER_REAL, 1e-5 + turn % 97 * 1e-6)
+    while len(sums) == turn:
+        assert (x @ w).sum() == 4096
+print(*set(sums))
+"""
+
+_FIRST_USE_AFTER_THE_MAIN_THREAD = """
+import pathlib, tempfile, threading
+
+def work():
+    threading.main_thread().join()
+    import tilemul
+    with tempfile.TemporaryDirectory() as folder, tilemul.embedded(data_dir=folder + "/data") as tm:
+        (table := pathlib.Path(folder, "x.csv")).write_text("1,2")
+        print(tilemul.matmul([2], [3]), (tm.put(table) @ [1, 1]).sum())
+
+threading.Thread(target=work).start()
 """
 
 _AFTER_THE_MAIN_THREAD = """
@@ -104,8 +193,13 @@ threading.Thread(target=work).start()
 
 @pytest.mark.parametrize(
     ("script", "printed"),
-    [(_REAL_SIGNALS, "4096.0"), (_AFTER_THE_MAIN_THREAD, "2048.0 8.0 ['a']")],
-    ids=["signals", "exit"],
+    [
+        (_REAL_SIGNALS, "4096.0"),
+        (_HANDLER_THAT_MULTIPLIES, "8192.0"),
+        (_AFTER_THE_MAIN_THREAD, "2048.0 8.0 ['a']"),
+        (_FIRST_USE_AFTER_THE_MAIN_THREAD, "6 3.0"),
+    ],
+    ids=["signals", "handler", "exit", "first use at exit"],
 )
 def test_in_a_process_of_its_own(script, printed):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

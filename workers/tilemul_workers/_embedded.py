@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -13,8 +14,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from tilemul._contract.errors import Error, InvalidRequestError
+from tilemul._contract.errors import ConflictError, Error, InvalidRequestError
 from tilemul._contract.kinds import AnyMatrix
+from tilemul_workers._collections.products import Found, Query, find
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import LOAD_FAILURE
@@ -102,6 +104,16 @@ class EmbeddedLibrary(Library):
         """Removes now what only a handle kept in memory. The writer would do so in a moment."""
         self._uninterrupted(self._tidy)
 
+    def clear_cache(self) -> None:
+        self._uninterrupted(self.scheduler.clear_cache)
+
+    def search(self, name: str, query: Query) -> Found:
+        return self.collections[name].searches.search(query)
+
+    def nested(self) -> "EmbeddedLibrary":
+        """The library for one call that has interrupted another on the same thread."""
+        return _Nested(self)
+
     def close(self) -> None:
         try:
             self._uninterrupted(self._close)
@@ -157,10 +169,36 @@ class EmbeddedLibrary(Library):
         """
         self._writer = TaskThread("tilemul-writer")
         parent, self._backend = self.scheduler, self._new_backend()
-        self.scheduler = Scheduler(self._backend, self._threads, parent.cache.after_fork())
+        self.scheduler = Scheduler(self._backend, self._threads, parent.cache.unlocked_copy())
         self.scheduler.searches.inherit(parent.searches)
         self.matrices.restart_in_child(self.scheduler.forget)
         self.collections.restart_in_child(self.scheduler)
+
+
+class _Nested(EmbeddedLibrary):
+    """Serves a signal handler or a finalizer, beneath which a call may be holding any lock.
+
+    Products get a scheduler of their own, over the shards that are ready. The locks that reading takes are
+    reentrant. A write could only wait for ever, or change what the other call is in the middle of.
+    """
+
+    def __init__(self, outer: EmbeddedLibrary) -> None:
+        vars(self).update(vars(outer))
+        self.scheduler = Scheduler(self._new_backend(), self._threads, outer.scheduler.cache.unlocked_copy())
+
+    def tidy(self) -> None:
+        pass
+
+    def search(self, name: str, query: Query) -> Found:
+        collection = self.collections[name]
+        context = dataclasses.replace(collection.context, scheduler=self.scheduler)
+        return find(context, collection.snapshot(), collection.settings, [query], context.check_running)[0]
+
+    def _uninterrupted(self, work: Callable[[], _T]) -> _T:
+        raise ConflictError(
+            "a signal handler or finalizer that interrupts a call of this client cannot write; "
+            "raise an exception or set a flag there, and write afterwards"
+        )
 
 
 def _enter_folder(stack: contextlib.ExitStack, path: Path) -> Folder:

@@ -21,6 +21,7 @@ Error
 └── WaitTimeoutError             the job carries on
 """
 
+import errno
 from typing import ClassVar
 
 
@@ -98,6 +99,15 @@ class TooLargeError(Error):
     """A body, an operand or a result is past a limit."""
 
     status, type = 413, "urn:tilemul:too-large"
+
+
+def refuse_if_out_of_memory(error: MemoryError | OSError) -> None:
+    """Raises `TooLargeError` in place of a failure to allocate memory, or to map a file."""
+    if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+        detail = f" ({error})" if str(error) else ""
+        raise TooLargeError(
+            f"this process has too little memory{detail}; take fewer rows at a time"
+        ) from None
 
 
 class BusyError(Error):

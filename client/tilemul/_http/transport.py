@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from tilemul._contract.errors import ConnectionFailedError
+from tilemul._contract.errors import ConnectionFailedError, refuse_if_out_of_memory
 from tilemul._contract.float_mode import in_default_mode
 from tilemul._http.endpoint import Endpoint
 
@@ -62,6 +62,9 @@ def finish(operation: Coroutine[Any, Any, T]) -> T:
     except StopIteration as stop:
         value: T = stop.value
         return value
+    except (MemoryError, OSError) as error:
+        refuse_if_out_of_memory(error)
+        raise
     raise AssertionError("a blocking operation suspended")
 
 

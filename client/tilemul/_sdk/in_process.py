@@ -2,21 +2,23 @@
 
 import contextlib
 import functools
-import os
+import inspect
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
 from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_vectors
 from tilemul._contract.dtypes import Array, supported_dtype
-from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError
+from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError, refuse_if_out_of_memory
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
 from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
-from tilemul._contract.kinds import in_type
+from tilemul._contract.kinds import AnyMatrix, in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
@@ -25,6 +27,7 @@ from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments
+from tilemul._sdk.embedded_pickles import Home, Identity, Parcel
 from tilemul._sdk.foreign import as_one_row
 from tilemul._sdk.operands import FilePath, OperandLike, Out, Stored, Where, as_result, resolve
 from tilemul._sdk.result_arrays import ARRAYS, can_write_directly, checked_targets, copy_into
@@ -48,17 +51,40 @@ from tilemul_workers import (
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
 _CLOSED = "this client is closed"
-_instances: "weakref.WeakValueDictionary[str, InProcess]" = weakref.WeakValueDictionary()
 
 
 class _NeedsServerError(InvalidRequestError, AttributeError):
     """Says what only a server can do. As an `AttributeError`, it makes `hasattr(tm, "url")` False."""
 
 
-def _find_instance(token: str) -> "InProcess":
-    if token not in _instances:
-        raise Error("an embedded client lives in its own process and those forked from it; use a server")
-    return _instances[token]
+class _Thread(threading.local):
+    is_calling = False  # so a call that begins now comes from a signal handler or a finalizer
+
+
+def _reentrant(cls: type[_T]) -> type[_T]:
+    """Makes each coroutine that uses the library safe to call from within another, as `multiply` is."""
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        async def call(self: "InProcess", *arguments: Any) -> Any:
+            if (thread := self._thread).is_calling:
+                return await call(self._nested(), *arguments)
+            try:
+                thread.is_calling = True
+                return await method(self, *arguments)
+            finally:
+                thread.is_calling = False
+
+        return call
+
+    for name, member in list(vars(cls).items()):
+        if inspect.iscoroutinefunction(member) and name not in ("compute", "close"):
+            setattr(cls, name, guarded(member))
+    return cls
+
+
+def _refuse_closed() -> NoReturn:
+    raise Error(_CLOSED)
 
 
 def _body(members: Mapping[str, Any], **arrays: Array) -> bytes:
@@ -70,6 +96,7 @@ def _rows(stored: StoredRows) -> Rows:
     return Rows(stored.ids, stored.vectors, parsed(stored.metadata))
 
 
+@_reentrant
 class InProcess:
     """Owns a library, and closes it when the last client or handle goes. See `Backend`."""
 
@@ -86,18 +113,28 @@ class InProcess:
         self._finalizer = weakref.finalize(self, library.close_soon)
         self._finalizer.atexit = False
         self.temporary_names: set[str] = set()  # of matrices that must not outlast it in a data folder
-        self._token = os.urandom(16).hex()
-        _instances[self._token] = self
+        self.identity, self.has_folder, self._thread = Identity(self), data_dir is not None, _Thread()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A forked child finds its own copy."""
-        return _find_instance, (self._token,)
+    def __reduce__(self) -> NoReturn:
+        self.identity.refuse()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def pickled_home(self) -> Home:
+        return Home(self.identity.token)
+
+    def pickled_matrix(self, record: MatrixRecord) -> Parcel:
+        return Parcel(self, record)
+
+    def _nested(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), open_library=self.library.nested(), _thread=_Thread())
+        return twin
 
     @property
     def library(self) -> EmbeddedLibrary:
-        if self.open_library is None:
-            raise Error(_CLOSED)
-        return self.open_library
+        return self.open_library or _refuse_closed()
 
     def server(self, wanted: str) -> NoReturn:
         raise _NeedsServerError(f"{wanted} needs a server; start one with tilemul.local()")
@@ -111,7 +148,7 @@ class InProcess:
                 await self.delete_matrix(name)
         library, self.open_library = self.open_library, None
         if library is not None:
-            library.close()
+            library.close_soon() if self._thread.is_calling else library.close()
             self._finalizer.detach()
 
     # Products
@@ -126,33 +163,49 @@ class InProcess:
         progress: bool = False,
     ) -> Any:
         """The result, which with `store_as` is a `MatrixRecord`."""
-        return self._run(self._check(a, b, options), out, progress)
+        if (thread := self._thread).is_calling:
+            return self._nested().multiply(a, b, options, out, progress)
+        library = self.open_library or _refuse_closed()
+        try:
+            thread.is_calling = True
+            return self._run(library, self._check(a, b, options), out, progress)
+        except (MemoryError, OSError) as error:
+            refuse_if_out_of_memory(error)
+            raise
+        finally:
+            thread.is_calling = False
 
     @in_default_mode
     def bind(self, b: OperandLike, options: Mapping[str, Any]) -> Callable[[OperandLike, Out | None], Any]:
         """`multiply` for a right operand and options that never change, so that they are checked once."""
         _, right, given, file_options = arguments.to_multiply(np.empty(0), b, options)
         checked: dict[Any, Any] = {}
-        private = None
+        private, thread, a_dtype = None, self._thread, given.get("a_dtype")
         if not isinstance(right, str):
             private = self.library.private_operand(self.library.operand(right, file_options).data)
 
         @in_default_mode
         def multiply(x: OperandLike, out: Out | None) -> Any:
-            if isinstance(x, Stored):  # its `.T` changes the options
+            if thread.is_calling or isinstance(x, Stored):  # its `.T` changes the options
                 return self.multiply(x, b, options, out)
-            library, own, known = self.library, given, checked
-            if type(x) is not np.ndarray and arguments.stays_sparse(x, given):
-                x, own, known = as_one_row(x, "a"), given | {"as_vector": "a"}, {}
-            a = library.operand(resolve(x, "a", given.get("a_dtype"))[0], file_options)
-            return self._run(
-                library.check(a, private or library.operand(right, file_options), own, known), out, False
-            )
+            library, own, known = self.open_library or _refuse_closed(), given, checked
+            try:
+                thread.is_calling = True
+                if type(x) is not np.ndarray and arguments.stays_sparse(x, given):
+                    x, own, known = as_one_row(x, "a"), given | {"as_vector": "a"}, {}
+                a = library.operand(resolve(x, "a", a_dtype)[0], file_options)
+                product = library.check(a, private or library.operand(right, file_options), own, known)
+                return self._run(library, product, out, False)
+            except (MemoryError, OSError) as error:
+                refuse_if_out_of_memory(error)
+                raise
+            finally:
+                thread.is_calling = False
 
         return multiply
 
     def _check(self, a: OperandLike, b: OperandLike, given: Mapping[str, Any]) -> Product:
-        library = self.library
+        library = self.open_library or _refuse_closed()
         first, second, options, file_options = arguments.to_multiply(a, b, given)
         try:
             left = library.operand(first, file_options)
@@ -167,8 +220,8 @@ class InProcess:
             report_notes([*(f"a: {note}" for note in left.notes), *(f"b: {note}" for note in right.notes)])
         return library.check(left, right, options)
 
-    def _run(self, product: Product, out: Out | None, progress: bool) -> Any:
-        library, name = self.library, product.options.store_as
+    def _run(self, library: EmbeddedLibrary, product: Product, out: Out | None, progress: bool) -> Any:
+        name = product.options.store_as
         try:
             if out is not None:
                 arguments.expect_one_destination(name, out)
@@ -228,7 +281,7 @@ class InProcess:
         return self.library.scheduler.cache_info()
 
     async def clear_cache(self) -> None:
-        self.library.scheduler.clear_cache()
+        self.library.clear_cache()
 
     # Matrices
 
@@ -245,10 +298,19 @@ class InProcess:
         report_notes(record.notes)
         return record
 
-    def keep_for(self, record: MatrixRecord) -> None:
-        """Keeps a matrix in memory for a copy of its handle."""
-        if self.open_library is not None:
-            self.open_library.matrices.keep_for(record)
+    async def values_of(self, id: str) -> AnyMatrix:
+        return self.library.matrices.operand(id).data
+
+    async def adopt(self, record: MatrixRecord, values: AnyMatrix | None) -> MatrixRecord:
+        """Returns a pickle's record, once its content is here. Without `values`, it must be here already."""
+        library = self.library
+        library.tidy()
+        if values is None:
+            own = library.matrices.describe(record.id)
+        else:
+            own = library.store(functools.partial(library.put, values, None))
+        library.matrices.keep_for(record := record.model_copy(update={"created": own.created}))
+        return record
 
     async def find_matrix(self, id_or_name: str) -> MatrixRecord:
         if ":" in arguments.reference(id_or_name):
@@ -334,7 +396,7 @@ class InProcess:
         body, collection = _body(members, queries=queries), self.library.collections[name]
         search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
         try:
-            found = collection.searches.search(Query(search, parse_filter(search.where)))
+            found = self.library.search(name, Query(search, parse_filter(search.where)))
         except Error:
             if self.open_library is None:
                 raise Error(_CLOSED) from None
@@ -348,3 +410,6 @@ class InProcess:
         matrix_name, where = requests.decode_matrix(_body({"name": matrix_name, "where": where}))
         collection, matrices = self.library.collections[name], self.library.matrices
         return self.library.store(lambda: to_matrix(collection, matrices, matrix_name, parse_filter(where)))
+
+
+ForkingPickler.register(InProcess, lambda backend: backend.identity.for_workers())

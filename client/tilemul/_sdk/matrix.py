@@ -29,10 +29,14 @@ class _BaseMatrix(Stored):
         self._backend, self._record, self._transposed, self._axes = backend, record, transposed, axes
         take_matmul_from_pandas(Stored)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._backend.keep_for(self._record)
-        take_matmul_from_pandas(Stored)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (type(self), self._backend.pickled_matrix(self._record), self._transposed, self._axes)
+
+    def __copy__(self, _: object = None) -> Self:
+        """A handle never changes."""
+        return self
+
+    __deepcopy__ = __copy__
 
     @classmethod
     def _if_stored(cls, backend: Backend, result: Any) -> Any:
@@ -123,6 +127,12 @@ class _BaseMatrix(Stored):
     def __repr__(self) -> str:
         label = repr(self.name or self.id) + (".T" if self._transposed else "")
         return f"<{type(self).__name__} {label} {self.shape} {self._record.type_text}>"
+
+
+def _loaded(
+    kind: type[_BaseMatrix], stored: tuple[Backend, MatrixRecord], transposed: bool, axes: Axes
+) -> Any:
+    return kind(*stored, transposed, axes)
 
 
 class AsyncMatrix(_BaseMatrix):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -93,10 +93,23 @@ class PreparedProduct:
         return Matrix(self._backend, result) if type(result) is MatrixRecord else result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend, self._b, self._options, self._labels)
+        return _loaded, (type(self), self._backend.pickled_home(), self._b, self._options, self._labels)
+
+    def __copy__(self, _: object = None) -> Self:
+        return self
+
+    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} against {self._b.shape} {self._b.dtype} with {sorted(self._options)}>"
+
+
+def _loaded(
+    kind: type[PreparedProduct], home: Backend, b: Any, options: Mapping[str, Any], labels: Labels
+) -> Any:
+    """A prepared product from a pickle. It runs wherever its matrices have arrived."""
+    backends = (each._backend for each in (b, *options.values()) if isinstance(each, Matrix))
+    return kind(next(backends, home), b, options, labels)
 
 
 class AsyncPreparedProduct(PreparedProduct):

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -87,8 +87,13 @@ class RemoteMatrices(Channel):
         request = Request("GET", target("matrices", id, "diagonal", offset=offset))
         return np.asarray(result_of(await self.fetch(request)))
 
-    def keep_for(self, record: MatrixRecord) -> None:
-        """Does nothing: a server keeps content by its own rules, and not for handles."""
+    def pickled_home(self) -> Self:
+        """What a pickle holds for the backend of a prepared product."""
+        return self
+
+    def pickled_matrix(self, record: MatrixRecord) -> tuple[Self, MatrixRecord]:
+        """What a pickle holds for a matrix. It loads as a backend and a record."""
+        return self, record
 
 
 def _weights_in(file: FileBytes, options: FileOptions) -> tuple[AnyMatrix, list[str]] | None:

@@ -171,8 +171,8 @@ class ShardCache(Generic[_Shard]):
                     if not entry.pins:
                         self._remove(key)
 
-    def after_fork(self) -> "ShardCache[_Shard]":
-        """A directory of the same ready shards, without the locks and pins of threads that a child lacks."""
+    def unlocked_copy(self) -> "ShardCache[_Shard]":
+        """A directory of the same ready shards, for a caller that cannot wait for locks and pins."""
         fresh: ShardCache[_Shard] = ShardCache()
         for key, entry in list(self._entries.items()):
             if entry.ready and not entry.unwanted:

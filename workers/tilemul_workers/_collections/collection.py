@@ -383,7 +383,7 @@ class StoredCollection:
         self._waiting.clear()
         self.searches, self.listings = Searches(self), Listings()
         for segment, *_ in self._snapshot.parts if self._snapshot else ():
-            segment.parsing = threading.Lock()
+            segment.parsing = threading.RLock()
 
     def drop(self) -> None:
         """Searches that have begun finish."""

@@ -159,7 +159,7 @@ class Columns:
         self._index = metadata
         self._masks: OrderedDict[Filter, Array] = OrderedDict()  # as bits, the least recently used first
         self._cached_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @classmethod
     def joined(cls, parts: Iterable["Columns"]) -> Self:

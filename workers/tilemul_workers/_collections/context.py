@@ -34,11 +34,11 @@ class Context:
     deadline_seconds: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
     stopped: threading.Event = field(default_factory=threading.Event)
-    _counting: threading.Lock = field(default_factory=threading.Lock)
+    _counting: threading.RLock = field(default_factory=threading.RLock)
     _unused: queue.SimpleQueue[tuple[str, tuple[Content, ...]]] = field(default_factory=queue.SimpleQueue)
 
     def restart_in_child(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.stopped, self._counting = scheduler, threading.Event(), threading.Lock()
+        self.scheduler, self.stopped, self._counting = scheduler, threading.Event(), threading.RLock()
 
     def count(self, **counts: int) -> None:
         with self._counting:

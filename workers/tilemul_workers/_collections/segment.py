@@ -68,7 +68,7 @@ class Segment:
     files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
     mappings: Sequence[FileMapping] = ()  # of those, in a data folder
     known_columns: Columns | None = None
-    parsing: threading.Lock = field(default_factory=threading.Lock)
+    parsing: threading.RLock = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
         self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"

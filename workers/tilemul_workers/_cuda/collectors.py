@@ -149,7 +149,7 @@ class _Passing(Selector):
     def fetch(self, *also: tuple[int, int]) -> list[Array]:
         found, *others = self._space.fetch((self._found, 8), *also)()
         if (count := int(found.view(np.int64)[0])) > self._room:
-            raise TileTooFull
+            raise TileTooFull(count)
         self._fetched = self._space.fetch((self._kept, count * ENTRY.itemsize))()[0].view(ENTRY)
         return others
 

@@ -59,7 +59,7 @@ def _collect_passing(job: "NativeJob", tile: Tile, kind: Threshold, out: Array |
     native.found_room = len(found)
     _select(job, tile, kind)
     if count[0] > len(found):
-        raise TileTooFull
+        raise TileTooFull(int(count[0]))
     found = found[: count[0]]
     values = found["bits"][:, None].view(tile.epilogue.out_dtype)[:, 0]
     return compressed(found["line"], found["index"], values, tile.result_shape[0], in_order=False)

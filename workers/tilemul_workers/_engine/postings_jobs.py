@@ -84,7 +84,7 @@ class AccumulatingJob(PostingsJob):
         job.found_count, job.found_room = address(total), room
         self.multiply()
         if total[0] > room:
-            raise TileTooFull
+            raise TileTooFull(int(total[0]))
         indptr = np.append(0, counts.cumsum())
         # Threads write rows as they finish them. A copy also frees the room that a small result leaves.
         if 2 * total[0] < room or (starts != indptr[:-1]).any():

@@ -70,6 +70,6 @@ class PostingsReferenceJob:
             indptr.append(indptr[-1] + len(columns))
             parts.append((columns.astype(np.int32), scores))
             if indptr[-1] > tile.room:
-                raise TileTooFull
+                raise TileTooFull(indptr[-1])
         indices, data = map(np.concatenate, zip(*parts, strict=True))
         return as_result(tile, {"indptr": np.array(indptr), "indices": indices, "data": data})

@@ -20,6 +20,10 @@ PASSES = "passes"
 class TileTooFull(Exception):
     """More of a tile's scores pass than it has room for. The caller cuts it up."""
 
+    def __init__(self, entries: int) -> None:
+        super().__init__(entries)
+        self.entries = entries  # at least so many pass
+
 
 @dataclass(slots=True, eq=False)
 class Tile:

@@ -1,13 +1,15 @@
-"""How much of the machine this process may use: affinity, and the limits of its control groups."""
+"""How much of the machine this process may use: affinity, `ulimit`, and the limits of its control groups."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_ULIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
@@ -22,6 +24,7 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
 
 def usable_memory_bytes(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += {resource.getrlimit(kind)[0] for kind in _ULIMITS} - {resource.RLIM_INFINITY}
     for folder in _folders(cgroups, membership, "memory"):
         limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
     return min(limits)

@@ -8,6 +8,8 @@ import platform
 
 import numpy as np
 
+from tilemul_workers._machine.cores import usable_memory_bytes
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED_BYTES = 32 << 20
 
@@ -24,6 +26,15 @@ def reuse_freed_memory() -> None:
 def hint_at_reuse() -> None:
     """Makes glibc keep freed buffers, without changing its settings, by freeing one large untouched block."""
     np.empty(_LARGEST_REUSED_BYTES // 2, np.uint8)
+
+
+def can_allocate(*sizes: int) -> bool:
+    """True if each of these blocks fits in memory, and the system would grant them all. None is touched."""
+    try:
+        blocks = [np.empty(nbytes, np.uint8) for nbytes in sizes]
+    except MemoryError:
+        return False
+    return max(map(len, blocks)) <= usable_memory_bytes()
 
 
 def trim() -> None:

@@ -5,6 +5,7 @@ taken in Python code, where an interrupt can leave them held.
 """
 
 import _thread
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -14,28 +15,49 @@ from tilemul._contract.float_mode import in_default_mode
 
 
 def start_thread(name: str, work: Callable[[], object], *, daemon: bool = True) -> None:
-    """Returns at once. `Thread.start` takes such locks too, so it is called where no signal arrives."""
-    _thread.start_new_thread(
-        threading.Thread(target=in_default_mode(work), name=name, daemon=daemon).start, ()
-    )
+    """Returns at once, or raises `MemoryError` if the system has no thread to give.
+
+    `Thread.start` takes such locks too, so it is called from a bare thread, where no signal arrives.
+    """
+    work = in_default_mode(work)
+    thread = threading.Thread(target=work, name=name, daemon=daemon)
+
+    def start() -> None:
+        try:
+            thread.start()
+        except RuntimeError:  # this one was the last
+            work()
+
+    try:
+        _thread.start_new_thread(start, ())
+    except RuntimeError as error:
+        raise MemoryError(str(error)) from None
 
 
 def in_threads(threads: int, function: Callable[[Any], object], parts: Sequence[Any]) -> None:
-    """Calls the function with each part, on up to so many threads, this one too. Errors are raised."""
-    waiting, helpers = iter(parts), min(threads, len(parts)) - 1
-    ended: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    """Calls the function with each part, on up to so many threads, this one too. The first error is raised.
+
+    It waits for the parts and not for the threads, so one that never starts does no harm.
+    """
+    waiting = iter(parts)
+    errors: list[Exception] = []
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def work() -> None:
-        try:
-            for part in waiting:
-                function(part)
-        except Exception as error:
-            ended.put(error)
-        else:
+        for part in waiting:
+            try:
+                if not errors:
+                    function(part)
+            except Exception as error:
+                errors.append(error)
             ended.put(None)
 
-    for _ in range(helpers):
-        start_thread("tilemul-helper", work)
+    with contextlib.suppress(MemoryError):
+        for _ in range(min(threads, len(parts)) - 1):
+            start_thread("tilemul-helper", work)
     work()
-    if error := next(filter(None, [ended.get() for _ in range(max(helpers, 0) + 1)]), None):
-        raise error
+    for _ in parts:
+        ended.get()
+    if errors:
+        del errors[1:]
+        raise errors.pop()  # or its traceback would hold it in a cycle, with the parts

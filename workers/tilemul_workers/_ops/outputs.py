@@ -59,6 +59,9 @@ class Joiner(ABC):
     @abstractmethod
     def add(self, extent: Extent, arrays: Arrays) -> None: ...
 
+    def expect(self, entries: int) -> None:  # noqa: B027 - only a sparse result has no size beforehand
+        """Raises if the result cannot hold so many entries beside those that it has."""
+
     def finish(self) -> Result:
         """Called after the last tile. Gives the outputs that had no room beforehand."""
         return {}

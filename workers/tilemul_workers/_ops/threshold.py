@@ -10,6 +10,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array, DType
 from tilemul._contract.errors import TooLargeError
+from tilemul_workers._machine.heap import can_allocate
 from tilemul_workers._ops.epilogue import round_once
 from tilemul_workers._ops.outputs import (
     Arrays,
@@ -83,6 +84,7 @@ class SparseJoiner(Joiner):
     def __init__(self, mirrored: bool, scores: ArrayType, space: ResultSpace) -> None:
         super().__init__(None, scores, space)
         self._mirrored, self._entries = mirrored, 0
+        self._entry_bytes = 4 + space.first.dtype.itemsize
         self._waiting: list[_Part] = []
         self._put_away: list[_Part] = []
         self._waiting_bytes = 0
@@ -102,17 +104,31 @@ class SparseJoiner(Joiner):
             self._keep((0, top), left, top, compressed(*below, right - left, in_order=False))
         self._keep((1, left), top, left, arrays)
 
+    def expect(self, entries: int) -> None:
+        self._check_room(max(entries, 2 * entries - self._scores.shape[0]) if self._mirrored else entries)
+
+    def _check_room(self, coming: int = 0) -> None:
+        """In memory, the result is made while its parts are still there."""
+        space, entries = self._space, self._entries + coming
+        nbytes, coming_bytes = entries * self._entry_bytes, coming * self._entry_bytes
+        is_in_memory = space.allocate is np.empty and entries > len(self._data)
+        if space.first.nbytes + nbytes > space.max_bytes:
+            limit = f"passed the limit of {space.max_bytes:,} bytes"
+        elif is_in_memory and nbytes > _WAITING_BYTES and not can_allocate(nbytes, coming_bytes):
+            limit = "needs more memory than this process may have"
+        else:
+            return
+        raise TooLargeError(
+            f"the sparse result {limit}, with {entries:,} entries so far; "
+            "use a stricter threshold, keep only each row's top_k, or multiply fewer rows"
+        )
+
     def _keep(self, place: tuple[int, int], top: int, left: int, arrays: Arrays) -> None:
         space, indices = self._space, arrays["indices"]
         if not len(indices):
             return
         self._entries += len(indices)
-        entry_bytes = 4 + space.first.dtype.itemsize
-        if space.first.nbytes + self._entries * entry_bytes > space.max_bytes:
-            raise TooLargeError(
-                f"the sparse result passed the limit of {space.max_bytes:,} bytes, with {self._entries:,} "
-                "entries so far; use a stricter threshold, keep only each row's top_k, or multiply fewer rows"
-            )
+        self._check_room()
         indices = indices + left if left else indices
         indices = indices if space.picked is None else space.picked[indices].astype(np.int32)
         counts = np.diff(arrays["indptr"])
@@ -124,7 +140,7 @@ class SparseJoiner(Joiner):
             self._indices[own], self._data[own] = indices, data
             indices, data = self._indices[own], self._data[own]
         self._waiting.append(_Part(place, rows + top, counts[rows], indices, data))
-        self._waiting_bytes += len(indices) * entry_bytes
+        self._waiting_bytes += len(indices) * self._entry_bytes
         if self._waiting_bytes > _WAITING_BYTES and space.allocate is not np.empty:
             self._make_room()
 

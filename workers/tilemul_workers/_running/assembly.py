@@ -75,7 +75,7 @@ class Assembly:
         self._plan, self._joiner = plan, _joiner(plan.product, out, allocate, entries)
         self._split: dict[Extent, _SplitSum] = {}
         self.passes: Array | None = None  # of all the tiles of a scan
-        self.finish = self._joiner.finish
+        self.expect, self.finish = self._joiner.expect, self._joiner.finish
 
     def target(self, bounds: TileBounds) -> Array | None:
         """Where the tile may be written directly, if anywhere."""

@@ -52,6 +52,8 @@ class Feeder:
         self._sent: dict[Future[TileDone], _Sent] = {}
         self._answered: queue.SimpleQueue[Future[TileDone]] = queue.SimpleQueue()
         self._losses: Counter[TileBounds] = Counter()
+        self._whole_of: dict[TileBounds, TileBounds] = {}  # for the parts of tiles that were too full
+        self._counted: Counter[TileBounds] = Counter()  # the entries of those, until a part answers
 
     def feed(self, share: float) -> None:
         """Runs every tile. `share` is how much of the run's progress they make up."""
@@ -124,14 +126,26 @@ class Feeder:
         if isinstance(failure, WorkerLost | ShardLost):
             self._retry(sent, failure)
             return
+        del self._counted[self._whole_of.pop(sent.tile, sent.tile)]
         if isinstance(failure, TileTooFull):
-            self._waiting.setdefault(sent.node_id, deque()).extendleft(reversed(sent.tile.quarters()))
+            self._cut_up(sent, failure.entries)
             return
         done, start, extent = future.result(), time.time(), self._plan.extent(sent.tile)
         self._run.trace(Span("tile", done.worker, done.start, done.stop, extent))
         self._assembly.add(sent.tile, done.arrays)
         self._run.record("unpack", start, extent)
         self._run.advance(share_a_score * len(sent.tile.rows) * len(sent.tile.columns))
+
+    def _cut_up(self, sent: _Sent, entries: int) -> None:
+        """Queues the parts of a tile that was too full.
+
+        They go last: counting is far faster than gathering, so a result that cannot fit is refused early.
+        """
+        parts = sent.tile.quarters()
+        self._waiting.setdefault(sent.node_id, deque()).extend(parts)
+        self._whole_of.update(dict.fromkeys(parts, sent.tile))
+        self._counted[sent.tile] = entries
+        self._assembly.expect(self._counted.total())
 
     def _retry(self, sent: _Sent, loss: Exception) -> None:
         self._losses[sent.tile] += 1

@@ -33,8 +33,8 @@ def run_here(
         start = time.time()
         try:
             arrays = engine.run(tile, list(map(view_of, buffers)), target)
-        except TileTooFull:  # its traceback would tie the caller's frames, and so the result, into a cycle
-            outcome.set_exception(TileTooFull())
+        except TileTooFull as full:  # its traceback would tie the caller's frames and result into a cycle
+            outcome.set_exception(TileTooFull(full.entries))
         except Exception as error:
             outcome.set_exception(error)
         else:

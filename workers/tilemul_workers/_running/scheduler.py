@@ -175,7 +175,7 @@ class Scheduler:
         if outcome is None:
             try:
                 return start_thread("tilemul-product", functools.partial(self._execute, run))
-            except RuntimeError:
+            except MemoryError:
                 outcome = UnavailableError("no thread can be started; try again later", retry_after=1)
         with self._lock:
             self._submitted.discard(run)

@@ -31,7 +31,7 @@ class Content(contextlib.AbstractContextManager["Content"]):
         self.holders = 0
         self.used = 0.0
         self.operand: Operand | None = None
-        self.lock = threading.Lock()  # held while its file is mapped, written or removed
+        self.lock = threading.RLock()  # held while its file is mapped, written or removed
         self._contents = contents
 
     @property
@@ -82,7 +82,7 @@ class Contents:
     def __init__(self, space: Space, forget: Callable[[str], None]) -> None:
         """Starts empty. `forget` drops whatever was derived from a content."""
         self.space, self.forget = space, forget
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._by_id: dict[str, Content] = {}
 
     def hold(self, id: str) -> Content:
@@ -123,10 +123,10 @@ class Contents:
 
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         """Replaces the locks that the parent's other threads may have held at a fork."""
-        self.forget, self._lock = forget, threading.Lock()
+        self.forget, self._lock = forget, threading.RLock()
         self.space.restart_in_child()
         for content in self._by_id.values():
-            content.lock = threading.Lock()
+            content.lock = threading.RLock()
 
     def close(self) -> None:
         """Frees the memory of every content."""

@@ -50,7 +50,7 @@ class Database:
 
     def __init__(self, root: Path | None, audited: Summary | None = None) -> None:
         """Opens the database of a folder that has passed its `audit`, or else one in memory."""
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._is_closed = self._is_inherited = False
         self._connection = sqlite3.connect(root / DATABASE if root else ":memory:", check_same_thread=False)
         try:
@@ -168,7 +168,7 @@ class Database:
 
         SQLite would then remove the log that the parent is writing to. So the object is leaked.
         """
-        self._is_inherited, self.lock = True, threading.Lock()
+        self._is_inherited, self.lock = True, threading.RLock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
 
 

@@ -50,7 +50,7 @@ class Entry:
     @property
     def is_unused(self) -> bool:
         """True if only the catalogue holds it."""
-        return self.content.holders == 1 and not self.records
+        return self.content.holders == 1
 
 
 def _note_use(id: str, used: float, rows: Writer) -> None:
@@ -64,7 +64,7 @@ class Matrices:
     def __init__(self, database: Database, contents: Contents) -> None:
         self.contents, self._database = contents, database
         self.changing = threading.Lock()  # held for a whole change
-        self._lock = threading.Lock()  # held only while the copy is read or written
+        self._lock = threading.RLock()  # held only while the copy is read or written
         self._entries: dict[str, Entry] = {}  # by id
         self._named: dict[str, Entry] = {}
         for id, shape, dtype, sparse, nbytes, created, used, kept in database.select(MatrixRow):
@@ -176,6 +176,8 @@ class Matrices:
                 self._database.write_removal(lambda rows: rows.delete(NameRow, "WHERE name = ?", ref))
                 with self._lock:
                     self._named.pop(ref).names.remove(ref)
+                    if not entry.names:
+                        self._note_nameless(entry)
             else:
                 self._unlist(entry)
         self.contents.space.settle()
@@ -204,7 +206,7 @@ class Matrices:
 
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         """Replaces the locks that the parent's other threads may have held at a fork."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.contents.restart_in_child(forget)
 
     def close(self) -> None:
@@ -259,6 +261,8 @@ class Matrices:
                     self._entries[id] = new
                 if name is None:
                     entry.kept = True
+                    if not entry.names:
+                        self._note_nameless(entry)
                 else:
                     self._move_name(name, entry, now)
                 self._in_grace.pop(id, None)
@@ -268,10 +272,14 @@ class Matrices:
         if previous := self._named.get(name):
             previous.names.remove(name)
             previous.content.used = now
-            if not (previous.names or previous.kept):
-                self._in_grace[previous.content.id] = previous
+            if not previous.names:
+                self._note_nameless(previous)
         self._named[name] = entry
         entry.names.add(name)
+
+    def _note_nameless(self, entry: Entry) -> None:
+        if not entry.kept:
+            self._in_grace[entry.content.id] = entry
 
     def _unlist(self, entry: Entry) -> None:
         def change(rows: Writer) -> None:

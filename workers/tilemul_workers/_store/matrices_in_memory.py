@@ -5,11 +5,18 @@ import weakref
 from collections.abc import Callable
 
 from tilemul._contract.records import MatrixRecord
+from tilemul_workers._store.contents import Contents
+from tilemul_workers._store.database import Database
 from tilemul_workers._store.matrices import Entry, Matrices
 
 
 class MatricesInMemory(Matrices):
-    """Keeps content whose last name has moved away for as long as a record of it is alive."""
+    """Keeps content that has no name for as long as a record of it is alive."""
+
+    def __init__(self, database: Database, contents: Contents) -> None:
+        super().__init__(database, contents)
+        self._watchers: dict[str, tuple[weakref.ref[MatrixRecord], ...]] = {}  # on one record of each id
+        self._due: dict[str, object] = {}  # its keys are the ids that `tidy` has yet to look at
 
     def keep_for(self, record: MatrixRecord) -> None:
         if entry := self._entries.get(record.id):
@@ -17,11 +24,19 @@ class MatricesInMemory(Matrices):
 
     def tidy(self, on_dropped: Callable[[object], None]) -> None:
         with self.changing:
-            live = [ref() for entry in self._in_grace.values() for ref in entry.records.copy().values()]
-            self._watchers = [weakref.ref(record, on_dropped) for record in live if record is not None]
-            del live
-            for entry in self._prunable():
-                self._unlist(entry)
+            while self._due:
+                self._watchers.pop(id := self._due.popitem()[0], None)
+                if (entry := self._entries.get(id)) is None or entry.names:
+                    continue
+                if live := next(filter(None, (ref() for ref in entry.records.copy().values())), None):
+                    # Both callbacks are C alone, so neither can swallow Ctrl-C.
+                    note = functools.partial(self._due.__setitem__, id)
+                    self._watchers[id] = weakref.ref(live, on_dropped), weakref.ref(live, note)
+                else:
+                    self._unlist(entry)
+
+    def _note_nameless(self, entry: Entry) -> None:
+        self._due[entry.content.id] = None
 
     def _describe(self, entry: Entry, name: str | None) -> MatrixRecord:
         self.keep_for(record := super()._describe(entry, name))

@@ -178,7 +178,7 @@ typedef struct {
     tm_mask mask;
 
     /* With `found`, cutoffs stay blank, and whatever beats those is listed here in any order. The job ends
-       early once the count has passed the room. */
+       early once the count has passed four times the room. Up to there, the count tells the result's size. */
     tm_entry *found;
     int64_t *found_count, found_room;
 

@@ -235,7 +235,7 @@ static inline void *tm_take(uintptr_t *next, int64_t bytes) {
 }
 
 static inline int tm_is_too_full(const tm_job *job) {
-    return job->found_count && __atomic_load_n(job->found_count, __ATOMIC_RELAXED) > job->found_room;
+    return job->found_count && __atomic_load_n(job->found_count, __ATOMIC_RELAXED) > 4 * job->found_room;
 }
 
 static inline int tm_is_float(int32_t type) { return type <= TM_FLOAT64; }
