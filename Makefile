@@ -14,7 +14,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run test test-system lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install \
-	check-lowest check-compose check-cuda check-models dist soak bench clean
+	check-lowest check-newest check-compose check-cuda check-models dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -50,8 +50,8 @@ check-models: .venv/torch
 check-install: .venv/auditwheel
 	$(BIN)/python tools/check_install.py
 
-check-lowest: .venv/installed
-	$(BIN)/python tools/check_lowest.py
+check-lowest check-newest: check-%: .venv/installed
+	$(BIN)/python tools/check_versions.py $*
 
 dist: .venv/auditwheel
 	$(BIN)/python tools/build_dist.py

@@ -1,6 +1,7 @@
 """Real servers in child processes, for tests."""
 
 import contextlib
+import importlib.util
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 PATIENCE_SECONDS = 180
 TILEMUL = (sys.executable, "-m", "tilemul_service")
@@ -53,6 +55,8 @@ def clean_environment(extra=None):
 @contextlib.contextmanager
 def running_server(*flags, data_dir=None, env=None, program=TILEMUL):
     """Starts `tilemul serve` on a free port and waits until it answers. It ends when the test run does."""
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray has no build for this Python")
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         data_dir = Path(data_dir or scratch / "data")

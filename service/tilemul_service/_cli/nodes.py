@@ -1,6 +1,7 @@
 """`tilemul serve` and `tilemul worker`."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 from collections.abc import Mapping
@@ -41,7 +42,11 @@ Example:
 
 
 def _settings(model: type[_S], flags: Mapping[str, Any]) -> _S:
-    """Settings from the flags that were given, then from the environment."""
+    """Settings from the flags that were given, then from the environment. It also looks for Ray."""
+    if importlib.util.find_spec("ray") is None:
+        raise click.ClickException(
+            "a server needs Ray, which has builds for Python 3.11 to 3.14; use one of those"
+        )
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         return model(**given)

@@ -1,8 +1,10 @@
 """The setuptools step that writes the generated C beside the build's other products and compiles it all."""
 
+import functools
 import os
 import sysconfig
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ _WRITTEN = Path(os.path.relpath(Path(__file__).parent.parent / "_c"))
 # Unset, a build may end without kernels, and NumPy serves. With `1` that is an error. With `all`, so is an
 # instruction set that the toolchain does not know.
 _REQUIRED = os.environ.get("TILEMUL_REQUIRE_KERNELS")
+_ARCHITECTURES = {"arm64": ["aarch64"], "amd64": ["x86_64"], "universal2": ["aarch64", "x86_64"]}
 
 KERNELS = Extension(
     "tilemul_workers._kernels",
@@ -36,10 +39,27 @@ KERNELS = Extension(
 )
 
 
-def _architecture() -> str:
-    """The machine that the build is for, which in a cross build is not this one."""
+def _architectures() -> list[str]:
+    """The machines that the build is for, which in a cross build are not this one."""
     machine = sysconfig.get_platform().rpartition("-")[2]
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
+    return _ARCHITECTURES.get(machine, [machine])
+
+
+def _generated(sources_for: Callable[[str], dict[str, str]]) -> dict[str, str]:
+    """Name to text. A universal build compiles each file once for each machine, which sees its own part."""
+    architectures = _architectures()
+    if len(architectures) == 1:
+        return sources_for(*architectures)
+    joined: defaultdict[str, str] = defaultdict(str)
+    for architecture in architectures:
+        for name, text in sources_for(architecture).items():
+            joined[name] += f"#ifdef __{architecture}__\n{text}\n#endif\n"
+    return joined
+
+
+def _sources(left_out: Collection[str], architecture: str) -> dict[str, str]:
+    tiles = table_source(tile_functions(architecture, left_out))
+    return kernel_sources(architecture, left_out) | {"layout_tiles.c": tiles}
 
 
 def _write_sources(folder: Path, left_out: Collection[str]) -> list[str]:
@@ -47,8 +67,7 @@ def _write_sources(folder: Path, left_out: Collection[str]) -> list[str]:
     binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("*/api_*.h"))))
     binding.set_source(KERNELS.name, '#include "tilemul.h"')
     binding.emit_c_code(str(folder / "binding.c"))
-    generated = kernel_sources(_architecture(), left_out)
-    generated["layout_tiles.c"] = table_source(tile_functions(_architecture(), left_out))
+    generated = _generated(functools.partial(_sources, left_out))
     for name, text in generated.items():
         (folder / name).write_text(text)
     paths = [*(folder / name for name in [*generated, "binding.c"]), *sorted(_WRITTEN.glob("*/*.c"))]
@@ -67,7 +86,7 @@ class BuildKernels(build_ext):
     def _unknown_features(self, ext: Extension, folder: Path) -> list[str]:
         """The instruction sets whose probes do not compile."""
         unknown = []
-        for feature, text in probe_sources(_architecture()).items():
+        for feature, text in _generated(probe_sources).items():
             probe = folder / f"probe_{feature}.c"
             probe.write_text(text)
             flags = [*ext.extra_compile_args, "-w"]
