@@ -204,6 +204,36 @@ def test_the_port_variables_of_kubernetes_are_ignored(monkeypatch):
     assert (settings.http_port, settings.ray_port, settings.max_jobs) == (8000, 6379, 7)
 
 
+def test_check_names_the_damage_and_repair_saves_the_rest(offline, tmp_path):
+    assert "not a data folder" in offline("check --repair").err
+    root = tmp_path / "data"
+    assert not root.exists()
+    with tilemul.embedded(data_dir=root) as tm:
+        docs, vectors = tm.create_collection("docs", 64), np.ones((3000, 64), np.float32)
+        docs.upsert(range(3000), vectors)
+        [damaged] = [path for path in root.glob("matrices/*") if path.stat().st_size > vectors.nbytes]
+        docs.upsert(range(2900, 5900), 2 * vectors)
+        tm.put(B, "b")
+        for line in ("check", "check --repair"):
+            assert "another client or server is using" in offline(line).err
+    for line in ("check", "check data", "check --data-dir data", "check --repair"):
+        assert offline(line).out.endswith("data is sound: 5 files, and 5,900 rows in collections\n")
+    assert offline("check data --data-dir data").code == 2
+
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xbf")
+    fault = f"collection docs: matrices/{damaged.name} is damaged;"
+    ran = offline("check")
+    assert (ran.code, ran.out, ran.err.count("\n")) == (1, f"{fault} in a repair, 2,900 rows are lost\n", 1)
+    assert json.loads(offline("check --json").out)["rows_lost"] == 2900
+    ran = offline("check --repair")
+    assert (ran.code, ran.out.splitlines()[0]) == (0, f"{fault} 2,900 rows are lost")
+    assert offline("check --json").json["findings"] == []
+    assert len(list(root.glob(f"set-aside/*/{damaged.name}"))) == 1
+    with tilemul.embedded(data_dir=root) as tm:
+        assert tm.collection("docs").get(range(5900)).ids == list(range(2900, 5900))
+        assert_array_equal(tm.matrix("b").download(), B)
+
+
 def test_help_loads_nothing_heavy():
     def imported(*arguments):
         command = [sys.executable, "-X", "importtime", *TILEMUL[1:], *arguments, "--help"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import sqlite3
 import struct
 from datetime import UTC, date, datetime, timedelta
@@ -13,7 +14,11 @@ from blake3 import blake3
 
 import tilemul
 from tests.library.collections import stores
+from tests.library.damage.folders import digests
+from tests.servers import local_server
+from tests.wire import array_of, connect, ended, submit
 from tilemul_service._jobs.ledger import Ledger
+from tilemul_workers._check.folder import check_folder
 from tilemul_workers._store.content_files import FileContents
 from tilemul_workers._store.folder import open_folder
 from tilemul_workers._store.matrices import Matrices
@@ -136,6 +141,57 @@ PRAGMA user_version = 2;
 """
 
 
+VECTORS_3 = "a2f94c4ca339ff02e4e69dd0f7cab6a131254febca57807b79ec6854f28091cc"
+LABELS_3 = "581c02414977ece7564a925d3fb10b78f493a906cb05c907a20f93012d446bde"
+FILES_3 = FILES | {
+    f"matrices/b3-{VECTORS_3}.safetensors": safetensors(
+        b'{"matrix":{"dtype":"I8","shape":[2,2],"data_offsets":[0,4]}}', b"\1\2\5\6"
+    ),
+    f"matrices/b3-{LABELS_3}.safetensors": safetensors(
+        b'{"matrix":{"dtype":"U8","shape":[195],"data_offsets":[0,195]}}',
+        struct.pack("<2q", 0, 3)
+        + b'"a"\n"7"\n{}\n{"n":2}\n'
+        + b'{"collection": 1, "name": "docs", "metric": "dot", "serial": 10, "rows": 2, '
+        + b'"vectors": "b3:%s"}\x9d\0\0' % VECTORS_3.encode(),
+    ),
+    "tilemul.witness": b"62147be3c9d7e4cfa323b30532a4f869c3608c8ac09b5d6a958df4a6ea0baf73 "
+    b'["8c9c650b244c7578", 4, []]\n',
+}
+SQL_3 = f"""
+CREATE TABLE state (checksum, folder, commits, total, PRIMARY KEY (folder));
+CREATE TABLE dead (checksum, collection, block, bits, PRIMARY KEY (collection, block));
+CREATE TABLE matrices (checksum, id, shape, dtype, sparse, nbytes, created, used, kept, PRIMARY KEY (id));
+CREATE TABLE names (checksum, name, id, PRIMARY KEY (name));
+CREATE TABLE collections (checksum, number, name, dim, metric, dtype, created, PRIMARY KEY (number));
+CREATE TABLE segments (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
+CREATE TABLE tail (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
+CREATE TABLE jobs (checksum, number, id, idempotency_key, expires, finished, record, PRIMARY KEY (number));
+CREATE TABLE traces (checksum, id, trace, PRIMARY KEY (id));
+CREATE INDEX names_id ON names (id);
+CREATE INDEX jobs_id ON jobs (id);
+CREATE INDEX jobs_idempotency_key ON jobs (idempotency_key);
+CREATE INDEX jobs_expires ON jobs (expires);
+CREATE INDEX jobs_finished ON jobs (finished);
+INSERT INTO state VALUES (5651007804133108151, '8c9c650b244c7578', 4, 8018547767968248810);
+INSERT INTO dead VALUES (5242306555984376614, 1, 0, x'28156360611805A321301A022334040013FC0005');
+INSERT INTO matrices VALUES
+    (5323216134520892323, 'b3:{DENSE}', '[2, 2]', 'int8', 0, 4, 1767225600.0, 1767225600.0, 0),
+    (5941917008104811936, 'b3:{SPARSE}', '[1, 3]', 'int8', 1, 21, 1767225600.0, 1767225600.0, 1);
+INSERT INTO names VALUES (904132478591447433, 'w', 'b3:{DENSE}');
+INSERT INTO collections VALUES (167656122270864181, 1, 'docs', 2, 'dot', 'int8', 1767225600.0);
+INSERT INTO segments VALUES (6066316424158839611, 1, 10, 2, 'b3:{VECTORS_3}', 'b3:{LABELS_3}');
+INSERT INTO tail VALUES (965470544598200402, 1, 14, 1, x'0708', x'0000000000000000370a7b226e223a337d0a');
+INSERT INTO jobs VALUES
+    (8622918442414977392, 1, 'done', 'key-1', 32472144000.0, 1767225601.0, '{DONE}'),
+    (3087645853623482276, 2, 'todo', 'key-2', NULL, NULL, '{record("todo", "key-2")}');
+INSERT INTO traces VALUES (8590456351119459871, 'done', '{{"traceEvents":[]}}');
+PRAGMA user_version = 3;
+"""
+FORMATS = pytest.mark.parametrize(
+    ("files", "sql"), [(FILES, SQL), (FILES_2, SQL_2), (FILES_3, SQL_3)], ids="123"
+)
+
+
 def write_folder(root, files, sql):
     for name, content in files.items():
         (root / name).parent.mkdir(exist_ok=True)
@@ -193,7 +249,64 @@ def test_a_format_1_folder_takes_collections_and_keeps_its_matrices(tmp_path):
     assert [(tmp_path / name).read_bytes() for name in FILES] == list(FILES.values())
 
 
-@pytest.mark.parametrize(("files", "sql"), [(FILES, SQL), (FILES_2, SQL_2)], ids=["1", "2"])
+def test_a_format_3_folder_has_its_collection(tmp_path):
+    write_folder(tmp_path, FILES_3, SQL_3)
+    with stores.opened(tmp_path) as collections:
+        assert stores.everything(collections["docs"]) == [("a", b"\1\2", {}), (7, b"\7\10", {"n": 3})]
+
+
+@FORMATS
+def test_a_server_finishes_the_job_in_a_folder_of_each_format(tmp_path, files, sql):
+    write_folder(tmp_path, files, sql)
+    with local_server(data_dir=tmp_path) as server, connect(server) as http:
+        assert ended(http, "/v1/jobs/todo")["state"] == "succeeded"
+        assert array_of(http.get("/v1/jobs/todo/result")).tolist() == [[23, 34]]
+        new = submit(http, json={"a": [[1]], "b": [[2]]}).rpartition("/")[2]
+        assert [job["id"] for job in http.get("/v1/jobs").json()["items"]] == [new, "todo", "done"]
+    assert check_folder(tmp_path).findings == []
+
+
+@FORMATS
+def test_a_folder_of_each_format_is_checked_untouched_and_repaired(tmp_path, files, sql):
+    write_folder(tmp_path, files, sql)
+    before = digests(tmp_path)
+    assert (check_folder(tmp_path).findings, digests(tmp_path)) == ([], before)
+    (tmp_path / f"matrices/b3-{DENSE}.safetensors").unlink()
+    findings = check_folder(tmp_path, repair=True).findings
+    assert [(x.subject, x.outcome) for x in findings] == [
+        ("matrix w", "it is lost"),
+        ("job todo", "the job fails"),
+    ]
+    with open_folder(tmp_path) as folder:
+        assert Ledger(folder).get("todo").job.error.type == "urn:tilemul:damaged-data"
+        assert Ledger(folder).read_result(Ledger(folder).get("done"))[0]["result"].tolist() == [[23, 34]]
+
+
+def test_an_older_folder_keeps_the_files_that_its_database_does_not_list(tmp_path):
+    write_folder(tmp_path, FILES_2, SQL)
+    for _ in range(2):
+        with stores.opened(tmp_path):
+            assert digests(tmp_path).keys() >= FILES_2.keys()
+
+
+def test_an_older_folder_whose_log_is_damaged_is_refused(tmp_path):
+    (live := tmp_path / "live").mkdir()
+    write_folder(live, FILES, SQL + "PRAGMA journal_mode = WAL;")
+    with contextlib.closing(sqlite3.connect(live / "tilemul.sqlite", isolation_level=None)) as database:
+        for name in "xyz":
+            database.execute(f"INSERT INTO names VALUES ('{name}', 'b3:{DENSE}')")
+        root = shutil.copytree(live, tmp_path / "killed")
+    log = bytearray((root / "tilemul.sqlite-wal").read_bytes())
+    log[2000] ^= 1
+    (root / "tilemul.sqlite-wal").write_bytes(log)
+    with pytest.raises(tilemul.DamagedDataError, match="lacks changes"):
+        tilemul.embedded(data_dir=root)
+    check_folder(root, repair=True)
+    with tilemul.embedded(data_dir=root) as tm:
+        assert tm.matrix("w").shape == (2, 2)
+
+
+@FORMATS
 def test_a_folder_of_each_format_opens(tmp_path, files, sql):
     write_folder(tmp_path, files, sql)
     with open_folder(tmp_path) as folder:

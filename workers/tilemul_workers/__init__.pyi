@@ -1,3 +1,4 @@
+from ._check.folder import check_folder as check_folder
 from ._collections.collection import StoredCollection as StoredCollection
 from ._collections.context import COUNTS as COUNTS
 from ._collections.filters import (
@@ -72,4 +73,4 @@ from ._store.schema import (
     result_path as result_path,
 )
 from ._store.scratch import DiskScratch as DiskScratch
-from ._store.verified import VerifiedFile as VerifiedFile
+from ._store.verified import VerifiedFile as VerifiedFile, digest_of_bytes as digest_of_bytes

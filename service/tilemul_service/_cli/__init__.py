@@ -26,6 +26,7 @@ _COMMANDS = {  # each with its module and its summary
     "collections": ("collections", "Create, load, search and delete collections."),
     "jobs": ("monitoring", "List jobs, or cancel, trace or collect one."),
     "status": ("monitoring", "Show a server's workers and cache."),
+    "check": ("checking", "Verify a data folder, or repair it."),
 }
 
 _EXAMPLES = """\b

@@ -113,7 +113,7 @@ def _unwind(number: int, _: FrameType | None) -> None:
 
 
 @contextlib.contextmanager
-def _reporting() -> Iterator[None]:
+def reporting() -> Iterator[None]:
     """Notes, and then a failure or an interruption, each reach standard error as one line."""
     with contextlib.ExitStack() as stack:
         log, notes = logging.getLogger("tilemul"), _Notes()
@@ -132,24 +132,29 @@ def _reporting() -> Iterator[None]:
             fail(str(error) or type(error).__name__, 1)
 
 
+def data_dir_flag(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    default = Settings.model_fields["data_dir"].default_factory
+    return click.option(
+        "--data-dir",
+        envvar="TILEMUL_DATA_DIR",
+        metavar="DIR",
+        type=Path,
+        default=default,
+        show_envvar=True,
+        help=help,
+    )
+
+
 def connected(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command --url, --api-key and --data-dir as one `connection`, and --json as `as_json`."""
 
     @click.option("--url", envvar="TILEMUL_URL", metavar="URL", show_envvar=True, help="The server.")
     @click.option("--api-key", envvar="TILEMUL_API_KEY", metavar="KEY", show_envvar=True, help="Its key.")
-    @click.option(
-        "--data-dir",
-        envvar="TILEMUL_DATA_DIR",
-        metavar="DIR",
-        type=Path,
-        default=Settings.model_fields["data_dir"].default_factory,
-        show_envvar=True,
-        help="With no URL, the folder of stored matrices and jobs.",
-    )
+    @data_dir_flag("With no URL, the folder of stored matrices and jobs.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @functools.wraps(command)
     def run(url: str | None, api_key: str | None, data_dir: Path, **arguments: Any) -> None:
-        with _reporting():
+        with reporting():
             command(Connection(url, api_key, data_dir.expanduser()), **arguments)
 
     return run

@@ -9,8 +9,6 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from blake3 import blake3
-
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.files import FileBytes
 from tilemul._contract.options import parse_options
@@ -29,6 +27,7 @@ from tilemul_workers import (
     VerifiedFile,
     Writer,
     checked_after,
+    digest_of_bytes,
     request_path,
     result_path,
 )
@@ -37,12 +36,8 @@ _SHORT_ID_LENGTH = 8  # as the dashboard shows it
 _IF_DAMAGED = "submit the job again"
 
 
-def _digest_of(file: tensors.TensorFile) -> str:
-    return blake3(memoryview(file.buffer)).hexdigest()
-
-
 def _publish(draft: Draft, path: Path) -> VerifiedFile:
-    file = VerifiedFile(path, _digest_of(tensors.decode(draft.mapping())), _digest_of)
+    file = VerifiedFile(path, digest_of_bytes(tensors.decode(draft.mapping())))
     file.publish(draft)
     return file
 
@@ -119,7 +114,7 @@ class Ledger:
         return row
 
     def read_request(self, row: JobRow) -> ProductRequest:
-        file = VerifiedFile(self._request_path(row.job.id), row.request_digest, _digest_of)
+        file = VerifiedFile(self._request_path(row.job.id), row.request_digest)
         _, mapping = file.open("the job's request", _IF_DAMAGED)
         with checked_after([mapping]):
             request = messages.decode_request(mapping)
@@ -137,7 +132,7 @@ class Ledger:
         job = row.job
         if job.expires is None or row.result_digest is None or job.expires.timestamp() <= time.time():
             raise ExpiredError(f"the result of job {job.id} is no longer kept; submit the job again")
-        unchecked = VerifiedFile(self._result_path(job.id), row.result_digest, _digest_of)
+        unchecked = VerifiedFile(self._result_path(job.id), row.result_digest)
         known = self._results.setdefault(job.id, unchecked)
         file, mapping = known.open(f"the result of job {job.id}", _IF_DAMAGED)
         with checked_after([mapping]):

@@ -99,7 +99,7 @@ def audit(root: Path) -> Summary | None:
     testimony = witness.testimony_of(root)
     try:
         format, summary = _examine(root) if has_database(root) else (0, None)
-    except (sqlite3.DatabaseError, UnicodeError, TypeError) as error:  # the last two, for a damaged type
+    except (sqlite3.DatabaseError, KeyError, TypeError, ValueError) as error:  # a value may be of any kind
         raise UnsoundDatabaseError(root, f"cannot be read ({error})") from error
     if summary is None:
         # A crash can tear only the last commit of a log.

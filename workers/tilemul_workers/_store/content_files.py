@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
@@ -23,7 +24,7 @@ _TRUST_SECONDS = 0.002  # requests that come together share one `stat`, which wo
 _MOST_MAPPED = 256  # each mapping takes a file descriptor
 
 
-def _matrix_in(file: tensors.TensorFile) -> AnyMatrix:
+def matrix_in(file: tensors.TensorFile) -> AnyMatrix:
     """The matrix as views of the file. Sparse indices are not checked: the hash will vouch for them."""
     if f"{TENSOR}.indptr" not in file.entries:
         return file.matrix(TENSOR)
@@ -34,6 +35,10 @@ def _matrix_in(file: tensors.TensorFile) -> AnyMatrix:
     return Csr(data, indices, indptr, (rows, columns))
 
 
+def content_file(root: Path, id: str) -> VerifiedFile:
+    return VerifiedFile(root / content_path(id), id, lambda file: content_id(matrix_in(file)))
+
+
 class FileContent(Content):
     """A content and its file. It has an `operand` while that is mapped."""
 
@@ -41,8 +46,8 @@ class FileContent(Content):
 
     def __init__(self, contents: "FileContents", id: str) -> None:
         super().__init__(contents, id)
-        self.path = contents.space.root / content_path(id)
-        self._file = VerifiedFile(self.path, id, lambda file: content_id(_matrix_in(file)))
+        self._file = content_file(contents.space.root, id)
+        self.path = self._file.path
         self._trusted_until = 0.0
 
     @property
@@ -96,7 +101,7 @@ class FileContent(Content):
         except DamagedDataError:
             self._contents.forget(self.id)  # shards may have been packed while the damage happened
             raise
-        self.operand = operand = Operand(_matrix_in(file), self.id, mappings=[mapping])
+        self.operand = operand = Operand(matrix_in(file), self.id, mappings=[mapping])
         return operand
 
 

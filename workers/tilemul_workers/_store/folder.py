@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tilemul._contract.errors import ConflictError
 from tilemul_workers._log import log
+from tilemul_workers._store import witness
 from tilemul_workers._store.audit import DATABASE, audit, has_database, read_only, stored_files
 from tilemul_workers._store.database import Database
 from tilemul_workers._store.disk import Disk, sync
 from tilemul_workers._store.lock import locked, locked_to_read
 from tilemul_workers._store.schema import LedgerRow, operands_of
-from tilemul_workers._store.witness import testimony_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
                 part.mkdir(exist_ok=True)
             _remove_leftovers(root, database)
             database.witness.committed(database.summary.state.commits)
+            with contextlib.suppress(FileNotFoundError):  # on a full disk
+                sync(root / witness.NAME)
             sync(root)
             with contextlib.suppress(PermissionError):  # of a parent that may be entered, but not listed
                 sync(root.parent)
@@ -60,7 +62,7 @@ def _remove_leftovers(root: Path, database: Database) -> None:
     """Removes the files that a crash caught on their way in or out. Any other that no row lists stays."""
     for draft in (root / "scratch").iterdir():
         draft.unlink()
-    unlisted, testimony = stored_files(root) - database.summary.listed.keys(), testimony_of(root)
+    unlisted, testimony = stored_files(root) - database.summary.listed.keys(), witness.testimony_of(root)
     leftovers = unlisted.intersection(testimony.unlisted if testimony else ())
     for path in leftovers:
         (root / path).unlink()

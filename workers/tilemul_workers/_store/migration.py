@@ -36,7 +36,7 @@ def old_rows(connection: sqlite3.Connection, format: int, prefix: str = "") -> I
             yield from dead.rows_of(number, np.fromiter((serial for (serial,) in serials), np.int64))
 
 
-def create(connection: sqlite3.Connection, rows: Iterable[Row]) -> None:
+def create(connection: sqlite3.Connection, rows: Iterable[Row]) -> StateRow:
     """Creates the tables with these rows. The caller commits."""
     for definition in schema.definitions():
         connection.execute(definition)
@@ -45,8 +45,8 @@ def create(connection: sqlite3.Connection, rows: Iterable[Row]) -> None:
         writer.put(row)
         if isinstance(row, schema.CollectionRow | schema.LedgerRow):
             writer.number = max(writer.number, row.number)
-    writer.finish()
     connection.execute(f"PRAGMA user_version = {schema.FORMAT}")
+    return writer.finish()
 
 
 def upgrade(connection: sqlite3.Connection, format: int) -> None:

@@ -140,6 +140,12 @@ def content_path(id: str) -> str:
     return f"matrices/{id.replace(':', '-')}.safetensors"
 
 
+def content_id_of(path: str) -> str | None:
+    """The id of the content whose file this is. None for a job's file."""
+    folder, _, name = path.partition("/")
+    return name.removesuffix(".safetensors").replace("-", ":") if folder == "matrices" else None
+
+
 def request_path(job_id: str) -> str:
     return f"jobs/{job_id}.request"
 

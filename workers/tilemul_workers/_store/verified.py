@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from blake3 import blake3
+
 from tilemul._contract.errors import DamagedDataError, Error
 from tilemul._contract.wire import tensors
 from tilemul_workers._log import log
 from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._store.disk import Draft
+
+
+def digest_of_bytes(file: tensors.TensorFile) -> str:
+    return blake3(memoryview(file.buffer)).hexdigest()
 
 
 @dataclass
@@ -21,7 +27,7 @@ class VerifiedFile:
 
     path: Path
     digest: str
-    digest_of: Callable[[tensors.TensorFile], str]
+    digest_of: Callable[[tensors.TensorFile], str] = digest_of_bytes
     _sound_stamp: tuple[int, ...] | None = None
 
     def publish(self, draft: Draft) -> None:
@@ -33,16 +39,23 @@ class VerifiedFile:
         """True if the file is as it was when it passed. If it is mapped, the kernel answers from memory."""
         return self._stamp() == self._sound_stamp
 
+    def is_sound(self) -> bool:
+        return self._open_if_sound("") is not None
+
     def open(self, what: str, advice: str) -> tuple[tensors.TensorFile, FileMapping]:
         """Maps the file. If it is damaged or missing, the error calls it `what`, and gives the `advice`."""
-        stamp, message = self._stamp(), f"{what} is damaged on the disk; {advice}"
+        message = f"{what} is damaged on the disk; {advice}"
+        return self._open_if_sound(message) or self._fail(message)
+
+    def _open_if_sound(self, message: str) -> tuple[tensors.TensorFile, FileMapping] | None:
+        stamp = self._stamp()
         with contextlib.suppress(Error, FileNotFoundError, TypeError, ValueError):
             with self.path.open("rb") as opened:
                 file = tensors.decode(mapping := FileMapping.of(opened, lambda: self._fail(message)))
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
                 return file, mapping
-        return self._fail(message)
+        return None
 
     def _fail(self, message: str) -> NoReturn:
         self._sound_stamp = None

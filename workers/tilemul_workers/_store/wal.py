@@ -21,6 +21,7 @@ class Frame(NamedTuple):
     page_number: int  # from 1
     page: memoryview
     ends_commit: bool
+    is_intact: bool  # whether it matches its checksum, which goes on from that of the frame before
     is_accepted: bool  # whether SQLite reads this far
 
 
@@ -50,16 +51,17 @@ def frames(database: Path) -> Iterator[Frame]:
     starts = range(_HEADER_BYTES, len(log) - _FRAME_BYTES + 1, _FRAME_BYTES)
     if not starts:
         return
-    order, salt = _BYTE_ORDERS.get(bytes(log[:4])), log[16:24]
-    sums = _summed((0, 0), log[:24], order or "<")
-    is_accepted = order is not None and sums == struct.unpack(">II", log[24:32])
+    order, salt = _BYTE_ORDERS.get(bytes(log[:4]), "<"), log[16:24]
+    sums = struct.unpack(">II", log[24:32])
+    is_accepted = bytes(log[:4]) in _BYTE_ORDERS and sums == _summed((0, 0), log[:24], order)
     if not is_accepted:
         salt = log[_HEADER_BYTES + 8 : _HEADER_BYTES + 16]
     for start in starts:
         header, page = log[start : start + _FRAME_HEADER_BYTES], log[start:][_FRAME_HEADER_BYTES:_FRAME_BYTES]
-        number, pages_after, *stored_sums = struct.unpack(">II8xII", header)
-        if is_accepted and order:
-            sums = _summed(_summed(sums, header[:8], order), page, order)
-            is_accepted = number > 0 and header[8:16] == salt and sums == tuple(stored_sums)
-        if _is_near(header[8:16], salt):
-            yield Frame(number, page, pages_after > 0, is_accepted)
+        before, sums = sums, struct.unpack(">II", header[16:])
+        number, pages_after = struct.unpack(">II", header[:8])
+        is_ours = _is_near(header[8:16], salt)
+        is_intact = is_ours and sums == _summed(_summed(before, header[:8], order), page, order)
+        is_accepted = is_accepted and is_intact and number > 0 and header[8:16] == salt
+        if is_ours:
+            yield Frame(number, page, pages_after > 0, is_intact, is_accepted)

@@ -1,0 +1,1 @@
+"""Verifies a whole data folder, and repairs it: `tilemul check`."""
