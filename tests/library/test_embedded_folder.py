@@ -274,7 +274,7 @@ def test_opening_and_searching_start_no_process_and_import_nothing_heavy(tmp_pat
     run("docs.upsert(range(8000), VECTORS)", tmp_path)
     code = """
 assert docs.search(VECTORS[3], 1).ids == [3]
-heavy = {"scipy", "pyarrow", "pandas", "bs4", "rich", "httpx", "ssl", "asyncio", "ray", "tilemul_service"}
+heavy = {"scipy", "pyarrow", "pandas", "chardet", "rich", "httpx", "ssl", "asyncio", "ray", "tilemul_service"}
 print(sorted(heavy & sys.modules.keys()))
 import psutil
 print(psutil.Process().children())

@@ -23,10 +23,11 @@ from ._engine.engine import Engine as Engine
 from ._engine.kernel_table import GPU_FEATURES as GPU_FEATURES
 from ._engine.native import FEATURES as FEATURES, LOAD_FAILURE as LOAD_FAILURE, families as families
 from ._engine.tile import Tile as Tile
+from ._files.columns import Rows as Rows
 from ._files.conversion import convert as convert, typed_operands as typed_operands
-from ._files.detect import read_matrix as read_matrix
+from ._files.detect import read_file_rows as read_file_rows, read_matrix as read_matrix
 from ._files.json_values import from_json as from_json, with_option_arrays as with_option_arrays
-from ._files.parquet_rows import Batch as Batch, batches as batches
+from ._files.reading import Reading as Reading
 from ._files.scratch import Scratch as Scratch
 from ._files.writing import check_extension as check_extension, write_matrix as write_matrix
 from ._library import Library as Library

@@ -4,9 +4,11 @@ import contextlib
 import logging
 import mmap
 import os
+import re
 import shutil
 import stat
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,11 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
+
+# A part of a table, as Spark, Dask, Polars and PyArrow name one. What begins with `_` or `.` is bookkeeping.
+_PART = re.compile(
+    r"([^_./][^/]*/)*(part[-.]\d[^/]*|[^_./][^/]*\.(parquet|pq|arrow|feather|ipc)(\.gz)?)", re.I
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +54,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def map_file(path: str | os.PathLike[str]) -> FileBytes:
-    """A file's bytes, which are read only as they are sent."""
+    """A file's bytes, which are read only as they are sent. A folder of parts gives a zip archive of them."""
     try:
+        if os.path.isdir(path):
+            with tempfile.TemporaryFile() as copy:
+                with zipfile.ZipFile(copy, "w", strict_timestamps=False) as archive:
+                    for name in parts_of(Path(path)):
+                        archive.write(Path(path, name), name)
+                copy.flush()
+                return _mapped(copy, path)
         with open(path, "rb") as file:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return _mapped(file, path)
@@ -58,6 +72,25 @@ def map_file(path: str | os.PathLike[str]) -> FileBytes:
                 return _mapped(copy, path)
     except OSError as error:
         raise BadFileError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from None
+
+
+def parts_of(folder: Path) -> list[str]:
+    """The paths, within a folder, of the files that make one table."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()]
+    return parts_among(names, f"{str(folder)!r} is a folder that")
+
+
+def parts_among(names: list[str], what: str) -> list[str]:
+    """Of the paths in a folder or an archive, those of a table's parts, in the order of their numbers."""
+    if any(re.search(r"(^|/)(_delta_log|\.hoodie)/|\.metadata\.json$", name) for name in names):
+        raise BadFileError(
+            f"{what} keeps old versions, as Delta Lake and Iceberg do; export the table to Parquet"
+        )
+    if not (parts := [name for name in names if _PART.fullmatch(name)]):
+        raise BadFileError(
+            f"{what} holds no Parquet or Arrow files; unpack it or look into it, and name the file"
+        )
+    return sorted(parts, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
 def _mapped(file: IO[bytes], path: str | os.PathLike[str]) -> FileBytes:

@@ -101,8 +101,9 @@ def _weights_in(file: FileBytes, options: FileOptions) -> tuple[AnyMatrix, list[
     buffer = file.data.data
     if gguf_file.recognises(buffer) and importlib.util.find_spec("gguf"):
         return gguf_file.read(buffer, options)
-    if tensors.recognises(buffer):
-        name, is_layer = layers.pick(contents := tensors.decode(buffer), options)
+    contents = tensors.decode(buffer) if tensors.recognises(buffer) else None
+    if contents and (options.tensor or any(name.endswith("qweight") for name in contents.entries)):
+        name, is_layer = layers.pick(contents, options)
         return layers.read(contents, name) if is_layer else None
     return None
 

@@ -1,7 +1,7 @@
 """`tilemul collections load`. It reads the file twice: to check every row, and then to send them."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -12,22 +12,22 @@ from tilemul import Client, Collection, ConflictError, NotFoundError
 from tilemul._contract import collections as checks
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.file_options import parse_file_options
-from tilemul._contract.files import map_file, report_notes
+from tilemul._contract.files import map_file, parts_of, report_notes
+from tilemul._contract.metadata import metadata_value
 from tilemul._contract.names import check_name
-from tilemul._contract.raw import Buffer
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines
 
 if TYPE_CHECKING:
-    from tilemul_workers import Batch
+    from tilemul_workers import Reading, Rows
 
 METRIC, DTYPE = (
     click.Choice(get_args(CollectionSettings.model_fields[name].annotation)) for name in ("metric", "dtype")
 )
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES, _BATCH_ROWS = 32 << 20, 8192
 _EXAMPLES = """\b
 Examples:
   tilemul collections load docs.parquet --id-column url --vector-column embedding
@@ -35,12 +35,11 @@ Examples:
 """
 
 
-def dense_matrix(file: Path | Buffer, flags: Mapping[str, Any]) -> tuple[Array, bool]:
+def dense_matrix(file: Path, flags: Mapping[str, Any]) -> tuple[Array, bool]:
     """The vectors in any matrix file, and whether the file gave them a type."""
     from tilemul_workers import convert, read_matrix
 
-    buffer = map_file(file).data.data if isinstance(file, Path) else file
-    operand = read_matrix(buffer, parse_file_options(**flags))
+    operand = read_matrix(map_file(file).data.data, parse_file_options(**flags))
     report_notes(operand.notes)
     matrix = convert(operand.data, None)
     if not isinstance(matrix, np.ndarray) or matrix.ndim not in (1, 2):
@@ -48,24 +47,31 @@ def dense_matrix(file: Path | Buffer, flags: Mapping[str, Any]) -> tuple[Array, 
     return matrix, operand.typed
 
 
-def _is_parquet(buffer: Buffer) -> bool:
-    return bytes(buffer[:4]) == b"PAR1"
+def _batches(file: Path, reading: "Reading") -> Iterator["Rows"]:
+    """The rows of a file or a folder, in batches of a size that suits a request."""
+    from tilemul_workers import Rows, convert, read_file_rows
 
-
-def _reader(
-    buffer: Buffer, columns: Mapping[str, Any], flags: dict[str, Any]
-) -> Callable[[], Iterator["Batch"]]:
-    from tilemul_workers import Batch, batches
-
-    if _is_parquet(buffer):
-        if given := parse_file_options(**flags).given():
-            raise click.UsageError(f"--{min(given).replace('_', '-')} does not apply to Parquet here")
-        return lambda: batches(buffer, **columns)
-    if any(columns.values()):
-        raise click.UsageError("only a Parquet file has columns to name, and this is not one")
-    matrix = np.atleast_2d(dense_matrix(buffer, flags)[0])
-    step = max(1, _BATCH_BYTES // (matrix[:1].nbytes or 1))
-    return lambda: (Batch(None, matrix[at : at + step], None) for at in range(0, len(matrix), step))
+    names = parts_of(file) if file.is_dir() else [""]
+    vectors: list[Any] = []
+    ids: list[Any] = []
+    metadata: list[Any] = []
+    try:
+        for rows in read_file_rows(((name, map_file(file / name).data.data) for name in names), reading):
+            step = min(_BATCH_ROWS, _BATCH_BYTES // (rows.vectors[:1].nbytes or 1) + 1)
+            for part in (slice(at, at + step) for at in range(0, len(rows.vectors), step)):
+                vectors.append(convert(rows.vectors[part], None))
+                ids += map(metadata_value, (rows.ids or [])[part])
+                metadata += rows.metadata[part] if rows.metadata else [{}] * len(vectors[-1])
+                if len(metadata) >= step:
+                    yield Rows(np.concatenate(vectors), ids, metadata if any(metadata) else None)
+                    vectors, ids, metadata = [], [], []
+    except UnicodeDecodeError as error:
+        shown = error.object[max(0, error.start - 30) : error.end + 10]
+        raise BadFileError(
+            f"the text is not all {error.encoding}, as in {shown!r}; save it as UTF-8"
+        ) from None
+    if vectors:
+        yield Rows(np.concatenate(vectors), ids, metadata if any(metadata) else None)
 
 
 def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:
@@ -80,10 +86,10 @@ def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:
 
 
 def _checked(
-    batches: Iterator["Batch"], dim: int | None, dtype: str | None
-) -> tuple[list[Id], int, int, str]:
-    """The file's ids if it has any, its rows, and the dim and type of a collection for it."""
-    ids, rows = [], 0
+    batches: Iterator["Rows"], dim: int | None, dtype: str | None
+) -> tuple[list[Id], int, int, str, bool]:
+    """The file's ids if it has any, its rows, a dim and type for it, and whether it has metadata."""
+    ids, rows, has_metadata = [], 0, False
     for batch in batches:
         if not batch.vectors.shape[1]:
             raise InvalidRequestError("the file's vectors hold no numbers")
@@ -92,24 +98,26 @@ def _checked(
         checks.checked_vectors(batch.vectors, dim, dtype, first_row=rows)
         checks.metadata_texts(batch.metadata or (), rows)
         ids += batch.ids or []
-        rows += len(batch.vectors)
+        rows, has_metadata = rows + len(batch.vectors), has_metadata or bool(batch.metadata)
     if dim is None or dtype is None:
         raise InvalidRequestError("the file has no rows, so use `tilemul collections create`")
     checks.check_distinct(ids := checks.checked_ids(ids))
-    return ids, rows, dim, dtype
+    return ids, rows, dim, dtype, has_metadata
 
 
 @click.command(params=file_flags(), epilog=_EXAMPLES)
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("-n", "--name", metavar="NAME", help="The collection. [default: FILE without its extension]")
-@click.option("--id-column", metavar="NAME", help="Parquet: the ids. [default: `id`, or else row numbers]")
-@click.option("--vector-column", metavar="NAME", help="Parquet: the vectors. [default: the only lists]")
+@click.option("--id-column", metavar="NAME", help="The ids; '' for none. [default: `id`, or row labels]")
+@click.option(
+    "--vector-column", metavar="NAME", help="The vectors. [default: the only lists, or the numbers]"
+)
 @click.option(
     "--metadata-column",
     "metadata_columns",
     metavar="NAME",
     multiple=True,
-    help="Parquet: a column to keep as metadata; may be repeated. [default: all the others]",
+    help="A column to keep as metadata; may be repeated. [default: all the others]",
 )
 @click.option("--first-id", type=int, metavar="N", help="Without ids, number the rows from here.")
 @click.option("--metric", type=METRIC, help="For a new collection. [default: cosine]")
@@ -122,6 +130,9 @@ def load(
     connection: Connection,
     file: Path,
     name: str | None,
+    id_column: str | None,
+    vector_column: str | None,
+    metadata_columns: tuple[str, ...],
     first_id: int | None,
     metric: str | None,
     dtype: str | None,
@@ -131,21 +142,26 @@ def load(
 ) -> None:
     """Add or replace the rows in FILE, and create the collection if it is missing.
 
-    FILE is Parquet with a column of vectors, or any other matrix file. If a row is bad, nothing is written.
+    FILE is a table, such as Parquet, CSV or JSON Lines, a folder of parts, or any other matrix file. If a row
+    is bad, nothing is written.
     """
-    check_name(name := file.stem if name is None else name)
-    columns = {flag: flags.pop(flag) for flag in ("id_column", "vector_column", "metadata_columns")}
-    batches = _reader(buffer := map_file(file).data.data, columns, flags)
+    from tilemul_workers import Reading
+
+    check_name(name := Path(file.name.removesuffix(".gz")).stem if name is None else name)
+    options = parse_file_options(**flags | ({"tensor": vector_column} if vector_column else {}))
+    reading = Reading(options, for_collection=True, id_column=id_column, metadata_columns=metadata_columns)
     with connection.open() as tm:
         docs = _existing(tm, name, metric=metric, dtype=dtype)
-        ids, rows, dim, dtype = _checked(batches(), *((docs.dim, docs.dtype.name) if docs else (None, dtype)))
+        form = (docs.dim, docs.dtype.name) if docs else (None, dtype)
+        ids, rows, dim, dtype, has_metadata = _checked(_batches(file, reading), *form)
+        report_notes(dict.fromkeys(reading.notes))
         if ids and first_id is not None:
-            raise click.UsageError("the file has ids, so leave out --first-id")
+            raise click.UsageError("the file has ids, so leave out --first-id, or give --id-column ''")
         if rows and not ids and first_id is None and docs and docs._record.rows:
             raise click.UsageError(
                 f"the file has no ids, and row numbers could replace rows of {name!r}; give --first-id"
             )
-        if rows and not ids and first_id is None and _is_parquet(buffer):
+        if rows and not ids and first_id is None and has_metadata and id_column is None:
             report_notes(["there is no column `id`, so the ids are row numbers; --id-column names another"])
         ids = ids or checks.checked_ids(range(first_id or 0, (first_id or 0) + rows))
         docs = docs or tm.create_collection(name, dim, metric or "cosine", dtype, exist_ok=True)
@@ -153,7 +169,7 @@ def load(
             length=rows, label="rows", show_pos=True, file=sys.stderr, hidden=not progress
         ) as bar:
             done = 0
-            for _, vectors, metadata in batches():
+            for vectors, _, metadata, *_ in _batches(file, reading):
                 docs.upsert(ids[done : done + len(vectors)], vectors, metadata)
                 done += len(vectors)
                 bar.update(len(vectors))

@@ -10,12 +10,18 @@ import numpy as np
 from starlette.requests import Request
 
 from tilemul._contract import long_json
+from tilemul._contract.collections import LISTS, items
 from tilemul._contract.csr import Csr
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.file_options import FileOptions, expect_no_file_options, split_file_options
+from tilemul._contract.file_options import (
+    FILE_OPTIONS,
+    FileOptions,
+    expect_no_file_options,
+    split_file_options,
+)
 from tilemul._contract.files import FileBytes
 from tilemul._contract.kinds import AnyMatrix
-from tilemul._contract.options import ARRAY_OPTIONS, parse_options
+from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import messages, npy, query
@@ -26,6 +32,7 @@ from tilemul_service._service import Service
 from tilemul_workers import Operand, ProductRequest, convert, from_json, read_matrix, with_option_arrays
 
 _DEFAULTS = parse_options({})
+_OPTION_NAMES = {*Options.model_fields, *FILE_OPTIONS}
 
 
 def parameters_of(request: Request) -> Mapping[str, Any]:
@@ -70,15 +77,28 @@ def load_json(service: Service, body: Buffer, check_wanted: Callable[[], None] =
 
 
 def _members(
-    service: Service, body: Buffer, operands: tuple[str, ...], check_wanted: Callable[[], None] = lambda: None
+    service: Service,
+    body: Buffer,
+    operands: tuple[str, ...],
+    parameters: Mapping[str, Any],
+    check_wanted: Callable[[], None] = lambda: None,
 ) -> dict[str, Any] | Operand | None:
-    """The operands and options in a body. A bare JSON list gives an `Operand`, any other file None."""
+    """The operands and options in a body. A bare JSON matrix gives an `Operand`, any other file None."""
     max_bytes = service.settings.max_body_bytes
     if is_json(body):
-        members = load_json(service, body, check_wanted)
-        if isinstance(members, list | long_json.LongList):
+        may_be_file = sum(name not in parameters for name in operands) == 1
+        try:
+            members = load_json(service, body, check_wanted)
+        except BadFileError:
+            if may_be_file:  # such as JSON Lines. If not, the file's reader names the same fault
+                return None
+            raise
+        if isinstance(members, LISTS) and not isinstance(next(items(members), None), Mapping):
             return from_json(members, scratch=service.scratch, max_bytes=max_bytes)
-        if not isinstance(members, dict) or ("data" in members and members.keys().isdisjoint(operands)):
+        if not isinstance(members, dict):
+            return None
+        has_other_members = may_be_file and not members.keys() <= _OPTION_NAMES
+        if ("data" in members or has_other_members) and members.keys().isdisjoint(operands):
             return None
         for name, value in members.items():
             if name in operands and value is not None and not isinstance(value, str):
@@ -102,10 +122,11 @@ async def decode(
     """The named operands, and the options that remain. Each may come from the body or from the query."""
     service, parameters = service_of(request), parameters_of(request)
     members: dict[str, Any] | Operand | None = {}
+    find_members = functools.partial(_members, service, body, operands, parameters)
     if len(body) > ON_LOOP_BYTES or (len(body) > JSON_ON_LOOP_BYTES and is_json(body)):
-        members = await in_thread_while_wanted(request, functools.partial(_members, service, body, operands))
+        members = await in_thread_while_wanted(request, find_members)
     elif len(body):
-        members = _members(service, body, operands)
+        members = find_members()
     if not isinstance(members, dict):
         members = {_left_out(parameters, operands): members or FileBytes(np.frombuffer(body, np.uint8))}
     given = {name: value for name, value in members.items() if value is not None or name not in parameters}

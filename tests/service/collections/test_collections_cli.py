@@ -14,7 +14,8 @@ import pytest
 
 import tilemul
 from tests.service.test_cli import cli, offline  # noqa: F401
-from tilemul_workers._files import parquet_rows
+from tilemul._contract.file_options import BY_CONTENT
+from tilemul_workers import Reading, read_file_rows
 
 TABLE = {
     "url": ["a", "b", "\x1b[2Jc"],
@@ -29,7 +30,8 @@ TABLE = {
 
 @pytest.fixture
 def run(cli, tm, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(parquet_rows, "_BATCH_ROWS", 2)
+    monkeypatch.setattr("tilemul_workers._files.arrow_files._MOST_ROWS_WITH_METADATA", 2)
+    monkeypatch.setattr("tilemul_service._cli.collection_loading._BATCH_ROWS", 2)
     yield lambda line, *more: cli(f"collections {line}", *more)
     with contextlib.suppress(tilemul.NotFoundError):
         tm.collection("loaded").drop()
@@ -45,8 +47,8 @@ def test_parquet_is_loaded_searched_listed_and_deleted(run, tm):
     assert (ran.code, ran.out) == (0, "loaded 3 rows into loaded, which now has 3\n"), ran.err
     assert "rows" in ran.err
     assert tm.collection("loaded").get(TABLE["url"]).metadata == [
-        {"year": 2019, "tags": ["x"], "price": 1.5, "day": "2024-05-06"},
-        {"score": 0.5, "tags": [], "price": 2},
+        {"year": 2019, "tags": ["x"], "price": "1.50", "day": "2024-05-06"},
+        {"score": 0.5, "tags": [], "price": "2.00"},
         {"year": 2024, "score": 1.0},
     ]
     Path("queries.csv").write_text("1,0\n0,1\n")
@@ -94,10 +96,10 @@ def test_a_matrix_file_is_numbered_and_replaces_no_row_by_accident(run, tm):
         ({"embedding": [[1.0, 0.0], [3.0, 4.0], [1.0]]}, "", "row index 2"),
         ({"embedding": [[1.0, 0.0], [3.0, 4.0], [0.5, 1.0]]}, "--dtype int8", "vectors, row 2"),
         ({"score": [1.0, 2.0, np.inf]}, "", "metadata, row 2"),
-        ({"image": [b"", b"", b"\xff"]}, "", "'image' holds bytes"),
-        ({"image": [None, None, {"bytes": b"\xff"}]}, "", "'image' holds bytes"),
-        ({"day": pa.array([0, 0, 2**62], pa.timestamp("us"))}, "", "'day' holds a time out of range"),
-        ({"embedding": ["[1]", "[2]", "[3]"]}, "", "none of these is: 'url', 'embedding'"),
+        ({"image": [b"", b"", b"\xff"]}, "", "'image' cannot be metadata: it holds bytes"),
+        ({"image": [None, None, {"bytes": b"\xff"}]}, "", "'image' cannot be metadata: it holds bytes"),
+        ({"day": pa.array([0, 0, 2**62], pa.timestamp("us"))}, "", "'day' cannot be metadata"),
+        ({"embedding": ["[1]", "[2]", "[3]"]}, "", "'embedding' holds numbers as text"),
         ({"embedding": pa.array([[], [], []], pa.list_(pa.float32()))}, "", "hold no numbers"),
         ({"other": [[1], [2], [3]]}, "", "'embedding', 'other'"),
         ({}, "--vector-column url", "lists of numbers"),
@@ -120,7 +122,7 @@ def test_a_damaged_footer_is_an_error_and_never_a_crash(tmp_path):
         damaged = bytearray(whole)
         damaged[-8 - rng.randint(1, footer_bytes)] = rng.randrange(256)
         try:
-            list(parquet_rows.batches(damaged, "url", None, ()))
+            list(read_file_rows([("", damaged)], Reading(BY_CONTENT, for_collection=True, id_column="url")))
         except tilemul.InvalidRequestError:
             refused += 1
     assert refused > 50

@@ -60,7 +60,7 @@ def test_tensor_picks_a_parquet_column_and_notes_name_what_is_skipped():
     assert dense(file, tensor="id").tolist() == [[7], [3]]
     with pytest.raises(InvalidRequestError, match="pick one with `tensor`: 'title', 'body'"):
         read(file)
-    with pytest.raises(InvalidRequestError, match="'text' has the type 'string'"):
+    with pytest.raises(InvalidRequestError, match="'text' holds text"):
         read(file, tensor="text")
     assert read(parquet({"id": [7, 3], "v": ROWS})).notes == ["skipped the column 'id'"]
 
@@ -79,20 +79,20 @@ def test_tensor_picks_a_parquet_column_and_notes_name_what_is_skipped():
         ({"n": [1], "v": ["[0.5, 1.5]"]}, "'v' holds numbers as text"),
         ({"n": [1, 2, 3], "x": ["0.5", "n/a", "-1e3"]}, "'x' holds numbers as text"),
         ({"Unnamed: 0": [0], "x": [0.5]}, "pandas' index"),
-        ({"id": [2**53 + 1], "x": [0.5]}, "'id' holds whole numbers that float64"),
+        ({"n": [2**53 + 1], "x": [0.5]}, "'n' holds whole numbers that float64"),
         ({"word": ["a"]}, "no column of numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.parametrize("batch_bytes", [1, 1 << 20])
 def test_parquet_that_would_give_a_wrong_matrix_is_refused(columns, cause, batch_bytes, monkeypatch):
-    monkeypatch.setattr("tilemul_workers._files.parquet.CHUNK_BYTES", batch_bytes)
+    monkeypatch.setattr("tilemul_workers._files.arrow_files.CHUNK_BYTES", batch_bytes)
     with pytest.raises(BadFileError, match=cause):
         read(parquet(columns))
 
 
 def test_a_parquet_matrix_over_the_limit_is_refused_before_it_is_decoded(monkeypatch):
-    monkeypatch.delattr("tilemul_workers._files.reading.Reading.collect")
+    monkeypatch.delattr("tilemul_workers._files.arrow_files._numbers")
     for columns in ({"v": list(np.zeros((100, 200)))}, {"a": np.zeros(10_000, "u1"), "b": np.zeros(10_000)}):
         with pytest.raises(TooLargeError, match="160,000 bytes"):
             read(parquet(columns), max_bytes=159_999)
@@ -110,8 +110,8 @@ def test_a_footer_that_would_make_pyarrow_abort_is_only_an_error():
     assert refused
 
 
-def test_pyarrow_is_imported_only_for_parquet():
-    code = "import sys, tilemul_workers as f; f.read_matrix(b'1,2'); sys.exit('pyarrow' in sys.modules)"
+def test_a_text_table_is_read_without_the_slow_import_of_pandas():
+    code = "import sys, tilemul_workers as f; f.read_matrix(b'w,x\\na,2'); sys.exit('pandas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -125,7 +125,7 @@ def test_64_bit_integers_stay_exact(monkeypatch):
 
 
 def test_comments_and_encodings_across_pieces(monkeypatch):
-    monkeypatch.setattr("tilemul_workers._files.json_file._PIECE_CHARACTERS", 16)
+    monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", 16)
     text = '```json\n{"' + "#/" * 40 + '":\n// one\n[' + "[1],\n  # two\n\xa0\n" * 3 + "[1]]}\n```\n\x1a"
     for encoding in ("utf-8", "utf-16", "cp1252"):
         found = read(text.encode(encoding))

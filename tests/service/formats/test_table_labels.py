@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -163,7 +162,7 @@ def test_a_very_wide_table_has_labels_at_its_ends_and_is_not_examined_between(mo
 
 
 def test_notes_name_the_labels():
-    assert read('"V1"\n"1" 5\n').notes == ["skipped line 1: a title or header", "skipped column 1: labels"]
+    assert read('"V1"\n"1" 5\n').notes == ["skipped line 1: a title or header", "skipped the column 1"]
 
 
 @pytest.mark.parametrize("columns", [None, ["x", "y"]])
@@ -204,18 +203,15 @@ def test_a_character_may_lie_across_the_end_of_the_head(shift):
 @pytest.mark.parametrize(
     "row", ["1.5\n", "1.5\r\n\r\n", "1.5,\n", '"1.5","2"\n', "1,5;2\n", "1.5\t2\n", "é 1.5 2\n", "1.5," * 9]
 )
-def test_ordinary_rows_are_parsed_by_numpy_in_blocks(monkeypatch, row):
-    from tilemul_workers._files import dialect, table
+def test_ordinary_rows_are_parsed_by_pyarrow_in_blocks(monkeypatch, row):
+    from tilemul_workers._files import table
 
-    sizes, slow, loadtxt, why_skipped = [], [], np.loadtxt, table._Body._why_skipped
-    monkeypatch.setattr(dialect, "_PIECE_CHARACTERS", 2000)
+    slow, why_skipped = [], table._Table._why_skipped
     monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", 1000)
-    monkeypatch.setattr(table._Body, "_why_skipped", lambda *line: slow.append(1) or why_skipped(*line))
-    monkeypatch.setattr(table._Body, "_numbers", None)
-    monkeypatch.setattr(np, "loadtxt", lambda p, **form: sizes.append(len("".join(p))) or loadtxt(p, **form))
+    monkeypatch.setattr(table._Table, "_why_skipped", lambda *line: slow.append(1) or why_skipped(*line))
+    monkeypatch.setattr(table._Table, "_numbers", None)
     assert (dense(row * 5000)[:, 0] == 1.5).all()
     assert len(slow) < 1010  # those that tell the decimal mark
-    assert max(sizes) < 2100
 
 
 @pytest.mark.parametrize("top", ["", "%%MatrixMarket matrix array real general\n200000 1\n"])

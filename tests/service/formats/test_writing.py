@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import DTYPES, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.files import replacing
 from tilemul._contract.sparse import canonical
-from tilemul_workers._files import matrix_market, writing
+from tilemul_workers._files import writing
 from tilemul_workers._files.conversion import convert
 from tilemul_workers._files.writing import check_extension, write_matrix
 
@@ -25,7 +25,6 @@ TOP = {"values": np.array([[2.5, 1]], "float32"), "indices": np.array([[7, 3]])}
 def small_blocks(monkeypatch):
     monkeypatch.setattr("tilemul._contract.wire.json_writer.PIECE_ITEMS", 2)
     monkeypatch.setattr(writing, "_WRITTEN_CELLS", 2)
-    monkeypatch.setattr(matrix_market, "_WRITTEN_ENTRIES", 2)
 
 
 def extremes(dtype):

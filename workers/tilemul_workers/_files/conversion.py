@@ -1,41 +1,69 @@
 """The final type of what was read: the one asked for, or for untyped numbers one that suits the product."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tilemul._contract import convert as _convert
+import numpy as np
+
+from tilemul._contract.convert import EXACT, excess
 from tilemul._contract.csr import Csr
-from tilemul._contract.dtypes import DTYPES, DType, is_float, supported_dtype
+from tilemul._contract.dtypes import DTYPES, Array, DType, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.json_arrays import EXACT_BELOW
 from tilemul._contract.kinds import AnyMatrix, in_type
 from tilemul._contract.quantized import Quantized
-from tilemul._contract.raw import check_size
+from tilemul._contract.raw import Buffer, check_size
 from tilemul_workers._files.scratch import MEMORY, Scratch
 from tilemul_workers._operands.operand import Operand
 
 
 def convert(
-    data: AnyMatrix,
-    dtype: Any,
-    *,
-    what: str = "the matrix",
-    scratch: Scratch = MEMORY,
-    max_bytes: int = sys.maxsize,
+    data: AnyMatrix, dtype: Any, *, scratch: Scratch = MEMORY, max_bytes: int = sys.maxsize
 ) -> AnyMatrix:
     """Converts a matrix to another type. With None it keeps its own, and untyped numbers become float64.
 
     A conversion that would grow the matrix past `max_bytes` is refused before it begins.
     """
     if isinstance(data, Quantized) and dtype is not None:
-        check_size(4 * data.shape[0] * data.shape[1], max_bytes, f"{what} as float32")
+        check_size(4 * data.shape[0] * data.shape[1], max_bytes, "the matrix as float32")
         data = in_type(data, "float32", allocate=scratch.empty)
-    if isinstance(data, Quantized):
-        return data
-    values = data.data if isinstance(data, Csr) else data
+    values: Any = data.data if isinstance(data, Csr) else data
     if dtype is not None and (wider := supported_dtype(dtype)).itemsize > values.itemsize:
         nbytes = data.nbytes - values.nbytes + values.size * wider.itemsize
-        check_size(nbytes, max_bytes, f"{what} as {wider.name}")
-    return _convert.convert(data, dtype, what=what, allocate=scratch.empty)
+        check_size(nbytes, max_bytes, f"the matrix as {wider.name}")
+    return in_type(data, dtype, allocate=scratch.empty)
+
+
+def exact_vector(numbers: list[float]) -> Array:
+    """A vector of float64, or of the numbers themselves where float64 might have lost digits."""
+    try:
+        array = np.array(numbers, np.float64)
+    except OverflowError:
+        raise InvalidRequestError("a number is out of range for every type") from None
+    large = np.abs(array) >= EXACT_BELOW
+    return np.array(numbers, object) if large.any() and np.isfinite(array[large]).any() else array
+
+
+def joined(blocks: Iterable[Array], dtype: DType, scratch: Scratch) -> Array:
+    """The blocks end to end: in that type, or as `EXACT` if float64 would lose digits of a 64-bit integer."""
+    excesses = {}
+
+    def pieces(done: int = 0) -> Iterator[Buffer]:
+        for block in blocks:
+            if block.dtype.kind == "O":
+                excesses[done] = np.fromiter(map(excess, block.flat), np.int16)
+            done += block.size
+            yield block.astype(dtype, copy=False).ravel().view(np.uint8).data
+
+    nearest = np.frombuffer(scratch.join(pieces()), dtype)
+    if not any(halves.any() for halves in excesses.values()):
+        return nearest
+    exact = scratch.empty(nearest.shape, EXACT)
+    exact["nearest"], exact["excess"] = nearest, 0
+    for start, halves in excesses.items():
+        exact["excess"][start : start + len(halves)] = halves
+    return exact
 
 
 def typed_operands(
@@ -68,4 +96,4 @@ def _typed(operand: Operand, own: DType | None, other: DType | None, side: str, 
             )
         is_narrow_float = other is not None and is_float(other) and other.itemsize <= 4
         own = DTYPES["float32" if is_narrow_float else "float64"]
-    return Operand(convert(operand.data, own, what=side, scratch=scratch))
+    return Operand(in_type(operand.data, own, what=side, allocate=scratch.empty))

@@ -6,18 +6,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.json_arrays import EXACT_BELOW, parse_number
 from tilemul_workers._files.text import Line
 
 SPACES = " "  # as a delimiter: any run of spaces and tabs
+Parsed = tuple[Array, dict[int, list[str]]]  # rows of numbers, and the cells of other columns by position
 
 _DELIMITERS = ("\t", ";", "|", ",", SPACES)  # on a tie the earlier wins, since a comma may be a decimal one
 _CHARACTERS_TRIED = 400
-_PIECE_CHARACTERS = 1 << 18  # NumPy gets a longer line in pieces, so that it lets go of the GIL
-_SPACED_CELL = r'"(?:[^"]|"")*+"(?![^ \t])|[^ \t]+'
-_QUOTED = re.compile(r"""^(["'])(.*)\1$""")
+_QUOTED = r'"(?:[^"]|"")*+"'
+_PADDING, _ROW_END = " \t", "\x1e"
+_AS_TEXT = csv.ConvertOptions(column_types={"cells": pa.string()}, check_utf8=False)
 _TO_ASCII = {0x2212: "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d?\d?([, '\u2019\u00a0\u2009\u202f])\d\d\d(?:\1\d\d\d)*+(?=\.|$)")
@@ -25,49 +29,58 @@ NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d{1,9})?|nan|in
 
 
 class Dialect(NamedTuple):
-    """A delimiter and a decimal mark."""
+    """A delimiter, a decimal mark, and whether quotes enclose cells. In a list of words they do not."""
 
     delimiter: str
     decimal: str = "."
+    quotes: bool = True
 
-    def parse(self, lines: list[str], width: int, labels: dict[int, Any]) -> Array | None:
-        """The float64 rows, by NumPy's reader. `labels` has its converter for each column of text.
+    def parse(self, lines: list[str], width: int, numeric: Array, kept: Iterable[int] = ()) -> Parsed | None:
+        """Reads lines with PyArrow. None if one needs `cells` and `number`, which know more spellings.
 
-        None if a line needs `cells` and `number`, which know more spellings and keep 64-bit integers exact.
+        PyArrow takes time and memory for each column, and a table may have millions. So it gets one column:
+        each delimiter becomes a carriage return, which decoded text never holds, and a mark ends each row.
         """
-        if lines and lines[0].endswith(self.delimiter) and width - 1 not in labels:
-            lines = [line.rstrip(self.delimiter + " ") for line in lines]
-        text, delimiter = "\n".join(lines), self.delimiter
-        if not text.strip() or not (labels or text.isascii()):
+        text, is_spaced = "\n".join([*lines, ""]), self.delimiter == SPACES
+        if not lines or (not is_spaced and f'{self.delimiter} "' in text):
             return None
-        if self.decimal == ",":
-            lines, delimiter = text.translate(_SWAP_MARKS).split("\n"), delimiter.translate(_SWAP_MARKS)
-        cut = rf"(.{{{_PIECE_CHARACTERS}}}.*?|.+)(?:{re.escape(delimiter)}(?=.)|$)"
-        pieces = [lines] if len(lines) > 1 or labels else [[piece] for piece in re.findall(cut, lines[0])]
-        form: dict[str, Any] = {"delimiter": delimiter.strip(SPACES) or None, "converters": labels}
+        if lines[0].endswith(self.delimiter) and lines[0].count(self.delimiter) == width:
+            text = text.replace(self.delimiter + "\n", "\n")
+        text = (text.replace("\t", SPACES) if is_spaced else text).replace(self.delimiter, "\r")
+        source = pa.py_buffer(text.replace("\n", f"\r{_ROW_END}\r").encode())
+        read = csv.ReadOptions(use_threads=False, block_size=len(source) + 1, column_names=["cells"])
+        form = csv.ParseOptions(
+            delimiter="\x1f", quote_char=self.quotes and '"', ignore_empty_lines=is_spaced
+        )
         try:
-            rows = np.hstack([np.loadtxt(p, comments=None, quotechar='"', ndmin=2, **form) for p in pieces])
+            cells = csv.read_csv(source, read, form, _AS_TEXT)["cells"].combine_chunks()
+            cells = pc.replace_substring(cells, "\r", self.delimiter) if '"' in text else cells
+            rows = np.arange(len(cells)).reshape(len(lines), width + 1)
+            numbers = pc.ascii_trim_whitespace(_taken(cells, rows[:, numeric]))
+            if self.decimal == ",":
+                numbers = pc.replace_substring(pc.replace_substring(numbers, ".", "thousands"), ",", ".")
+            vectors = np.from_dlpack(numbers.cast(pa.float64())).reshape(len(lines), -1)
         except ValueError:
             return None
-        sizes = np.abs(rows)  # no integer type goes beyond 2**64, and an infinity may be an overflow
+        sizes = np.abs(vectors)  # no integer type goes beyond 2**64, and an infinity may be an overflow
         doubtful = ((sizes >= EXACT_BELOW) & (sizes <= 2.0**64)) | np.isinf(sizes)
-        return rows if rows.shape == (len(lines), width) and not doubtful.any() else None
+        if doubtful.any() or _taken(cells, rows[:, width]).unique().to_pylist() != [_ROW_END]:
+            return None
+        return vectors, {n: [x.strip(_PADDING) for x in _taken(cells, rows[:, n]).to_pylist()] for n in kept}
 
     def cells(self, text: str, fewest: int = 0) -> list[str]:
         """The cells of a line, without quotes and padding. Empty ones at the end go, down to `fewest`."""
         text = text.removeprefix("|") if self.delimiter == "|" else text  # a Markdown table
-        mark = re.escape(self.delimiter)
-        cell = rf'{mark} *+((?:"(?:[^"]|"")*+")?[^{mark}]*+)' if self.delimiter != SPACES else _SPACED_CELL
-        bare = '"' not in text and text.isascii()  # then splitting will do, and is much quicker
-        cells = (
-            text.split(self.delimiter.strip(SPACES) or None)
-            if bare
-            else re.findall(cell, self.delimiter + text)
-        )
+        mark, quoted = re.escape(self.delimiter), self.quotes and '"' in text
+        if self.delimiter == SPACES:
+            cells = re.findall(rf"{_QUOTED}(?![^ \t])|[^ \t]+" if quoted else r"[^ \t]+", text)
+        else:
+            cell = rf"{mark} *+((?:{_QUOTED})?[^{mark}]*+)"
+            cells = re.findall(cell, self.delimiter + text) if quoted else text.split(self.delimiter)
         while len(cells) > fewest and not cells[-1].strip():
             cells.pop()
-        quoted = '"' in text or "'" in text
-        return [(_QUOTED.sub(r"\2", cell.strip()) if quoted else cell).strip() for cell in cells]
+        cells = [cell.strip(_PADDING) for cell in cells]
+        return list(map(_unquoted, cells)) if quoted else cells
 
     def number(self, cell: str, line: Line) -> float | None:
         """The value of a cell, or None if it is not a number."""
@@ -78,13 +91,29 @@ class Dialect(NamedTuple):
         return parse_number(plain)
 
 
+def _taken(cells: Any, positions: Array) -> Any:
+    indices = pa.py_buffer(np.ascontiguousarray(positions))  # `pa.array` would import pandas, which is slow
+    return cells.take(pa.Array.from_buffers(pa.int64(), positions.size, [None, indices]))
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"').strip(_PADDING) if cell[1:] and cell[0] == cell[-1] == '"' else cell
+
+
 def _respelled(cell: str, decimal: str) -> str | None:
     """A number as Python spells it, or None if the cell is no number under that decimal mark."""
-    cell = (cell if cell.isascii() else cell.translate(_TO_ASCII)).lower()
+    cell = (cell if cell.isascii() else cell.translate(_TO_ASCII)).lower().strip().strip("'")
     cell = cell.translate(_SWAP_MARKS) if decimal == "," else cell
     if grouped := _THOUSANDS.match(cell):
         cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
     return cell.replace("d", "e") if NUMBER.fullmatch(cell) else {"true": "1", "false": "0"}.get(cell)
+
+
+def typed_label(cell: str) -> str | int:
+    """An integer if the cell is its own spelling, so that 007 stays text."""
+    return (
+        int(cell) if re.fullmatch(r"0|-?[1-9][0-9]{0,19}", cell) and -(2**63) <= int(cell) < 2**64 else cell
+    )
 
 
 def is_number(cell: str) -> bool:

@@ -16,12 +16,12 @@ from tilemul_workers._files.text import Line
 
 SPREADSHEET_ERROR = r"#(?:[A-Z/0]+[!?]|N/?[AV]\b|#{2,}(?=[,;\t]))"
 NUMERAL, MISSING, EMPTY, QUANTITY, WORD = "n", "m", " ", "q", "w"
-TEXT = MISSING + EMPTY + QUANTITY + WORD  # the kinds that a column of text may hold
 
 _MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]|{SPREADSHEET_ERROR}", re.IGNORECASE)
 _QUANTITY = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d|\W*+[lIOo]?\d*+[.,]\d+$")  # 5%, $5, 1st, l.5
 _MISTYPED = re.compile(r"(?=.*\d)\W*+(?:[lIOo\d]*+[.,]?[lIOo\d]*+|([^\WX]|\S+ )\d*+[.,]\d+)")  # l0, ca. 1.5
-_MOST_COLUMNS_NAMED = 10
+_DATE_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|[0-9a-f]{8}[-0-9a-f]{8}", re.IGNORECASE)
+_WORD2VEC_SIZES = re.compile(r"\s*([0-9]{1,18})\s+([1-9][0-9]{0,17})\s*")
 _END_CELLS = 5000
 _ROW_NAME = re.compile(r'"[^",]*".[^"].*')  # R quotes a row's name, and not its numbers
 _UNNAMED = ("", "Unnamed: 0")
@@ -44,6 +44,8 @@ class Heading(NamedTuple):
     indexed: bool  # whether the first column labels the rows, whatever it holds
     labels: set[int]  # the columns that are not data: the index, and named ones that hold only text
     notes: list[str]
+    has_words: bool = False  # whether the index is a vocabulary, in which a quote is a character like another
+    rows: int | None = None  # where the file states how many it has
 
 
 @functools.lru_cache(maxsize=1 << 8)
@@ -53,11 +55,13 @@ def kind(cell: str) -> str:
         return MISSING if cell[-1].isalpha() else NUMERAL
     if not cell or _MISSING.fullmatch(cell):
         return MISSING if cell else EMPTY
-    return QUANTITY if _QUANTITY.match(cell) else WORD
+    return QUANTITY if _QUANTITY.match(cell) and not _DATE_OR_HASH.match(cell) else WORD
 
 
 def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> Heading:
     table = [_row(line, dialect.cells(line.text, 1)) for line in sample]
+    if stated := _word2vec(table, options):
+        return stated
     widths = Counter(len(row.shape) for row in table if NUMERAL in row.shape)
     width = max(widths, key=lambda width: (widths[width], width), default=len(table[-1].shape))
     above = list(itertools.takewhile(lambda row: not _is_row(row, table, width, options), table))
@@ -67,6 +71,7 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     headers = [row.cells for row in above if len(row.cells) == width]
     if rows and not headers and options.header is not False:
         corner = rows[0].cells[0] in _UNNAMED and rows[1:] and all(row.cells[0] for row in rows[1:])
+        corner = corner and not (dialect.delimiter == SPACES and rows[0].line.text.count('"') == 2)  # a word
         words = dialect.cells(above[-1].line.text, width) if above and NUMERAL not in above[-1].shape else []
         if 0 < len(words) == width - 1 and not corner and _heads_row_names(above[-1], rows, index):
             headers, index = [["", *above[-1].cells]], index is not False
@@ -77,9 +82,11 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
 
     others = {0, *(cell.start() for cell in re.finditer(f"[^{NUMERAL}]", rows[0].shape.ljust(width)[:width]))}
     columns = {n: "".join(row.shape[n : n + 1] for row in rows) for n in others}  # those that may be labels
-    if index is None and not headers and dialect.delimiter == SPACES and rows[1:]:  # GloVe
-        index = _mostly_words(columns[0]) and not all(map(_is_whole, rows[0].cells[1:]))
-        index = index or (width > 1 and all(_ROW_NAME.fullmatch(row.line.text) for row in rows))
+    is_spaced, from_r = dialect.delimiter == SPACES, all(_ROW_NAME.fullmatch(row.line.text) for row in rows)
+    if index is None and not headers and is_spaced and rows[1:]:  # GloVe, whose words may be marks
+        marks = {row.cells[0] for row in rows if row.shape[0] != WORD and re.fullmatch(r"\W*", row.cells[0])}
+        index = _mostly_words(columns[0], len(marks)) and not all(map(_is_whole, rows[0].cells[1:]))
+        index = index or (width > 1 and from_r)
     text = {n for n, kinds in columns.items() if headers and NUMERAL not in kinds and _mostly_words(kinds)}
     labels = text if index is None else text | {0} if index else text - {0}
     labels = labels if len(labels) < width else set()
@@ -87,12 +94,22 @@ def find_heading(sample: list[Line], dialect: Dialect, options: FileOptions) -> 
     if unnamed and index is None and 0 not in labels and columns[0].strip():
         raise above[-1].line.error(f"the first column has no name or lacks a value, and {_MAY_BE_INDEX}")
     notes = [] if headers or options.header is False else _doubt_first_row(rows, len(labels))
-    last_line, names = above[-1].line.number if above else 0, headers[0] if headers else []
-    for column in sorted(labels)[:_MOST_COLUMNS_NAMED]:
-        name = "".join(f", {name[:40]!r}" for name in names[column : column + 1] if name)
-        notes.append(f"skipped column {column + 1}{name}: {'labels' if index and not column else 'text'}")
-    notes += [f"skipped {len(labels):,} columns in all"] * (len(labels) > _MOST_COLUMNS_NAMED)
-    return Heading(last_line, rows[0].line, width, names, bool(index and labels), labels, notes)
+    last_line = above[-1].line.number if above else 0
+    names = [name.strip("'") for name in headers[0]] if headers else []
+    has_words = bool(index) and is_spaced and not (headers or from_r)
+    return Heading(last_line, rows[0].line, width, names, bool(index and labels), labels, notes, has_words)
+
+
+def _word2vec(table: list[_Row], options: FileOptions) -> Heading | None:
+    """The heading, if the first line counts words and dimensions, and a word starts each row."""
+    sizes, rows = _WORD2VEC_SIZES.fullmatch(table[0].line.text), table[1:]
+    if not (sizes and rows) or False in (options.header, options.index_column):
+        return None
+    width, has_numerals = int(sizes[2]) + 1, any(row.shape[0] == NUMERAL for row in rows)
+    # With one dimension, line 1 is as wide as a row, so it takes more to tell it from one.
+    if len(rows[0].cells) != width or (width == 2 and has_numerals and not options.index_column):
+        return None
+    return Heading(table[0].line.number, rows[0].line, width, [], True, {0}, [], True, int(sizes[1]))
 
 
 def _row(line: Line, cells: list[str]) -> _Row:
@@ -154,8 +171,8 @@ def _doubt_first_row(rows: list[_Row], labels: int) -> list[str]:
     return [note] if counts and not start else []
 
 
-def _mostly_words(kinds: str) -> bool:
-    return 2 * kinds.count(WORD) > len(kinds) - kinds.count(EMPTY)
+def _mostly_words(kinds: str, more: int = 0) -> bool:
+    return 2 * (kinds.count(WORD) + more) > len(kinds) - kinds.count(EMPTY)
 
 
 def _is_whole(cell: str) -> bool:

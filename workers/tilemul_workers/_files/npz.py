@@ -1,24 +1,24 @@
-"""NumPy's .npz archives: arrays by name, or the parts that `scipy.sparse.save_npz` writes."""
+"""Zip archives: NumPy's arrays by name, what `scipy.sparse.save_npz` writes, or the parts of a table."""
 
 import itertools
+import re
 import zipfile
-import zlib
-from collections.abc import Callable, Mapping
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from tilemul._contract import sparse as _sparse
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.raw import CHUNK_BYTES, Buffer
+from tilemul._contract.files import parts_among
+from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import npy
-from tilemul_workers._files.reading import Reading
-from tilemul_workers._files.stream import open_buffer
+from tilemul_workers._files.columns import Rows
+from tilemul_workers._files.reading import Reading, blaming, chunks
+from tilemul_workers._files.records import from_arrays
 from tilemul_workers._operands.operand import Operand
-
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # an archive with members, and one without
 
 _SPARSE_FORMS: dict[str, tuple[Callable[..., Csr], tuple[str, ...]]] = {
     "csr": (_sparse.csr_from_parts, ("indices", "indptr")),
@@ -32,63 +32,38 @@ _FOREIGN_MEMBERS = {
     "[Content_Types].xml": "an Excel workbook or another Office file; save the sheet as CSV",
     "mimetype": "an OpenDocument file; save the sheet as CSV",
 }
-_HEAD_BYTES = 1 << 16
+# The header of a vector that can hold ids or metadata, but no matrix.
+_TEXT_OR_TIMES = re.compile(rb"(?s).{20}'([<>|][US][1-9]\d{0,5}|<[Mm]8\[[mun]?[Ds]])'[^(]*\(\d+,\).*?\n")
 _ENCRYPTED = 0x41  # zip's flag bits
 
-
-def read(buffer: Buffer, reading: Reading) -> Operand:
-    try:
-        with zipfile.ZipFile(open_buffer(buffer)) as archive:
-            return Operand(_matrix(archive, reading))
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        NotImplementedError,
-        OverflowError,
-        UnicodeError,
-    ) as error:
-        raise BadFileError(f"the .npz archive is truncated or damaged: {str(error)[:200]!r}") from None
+Parts = Iterable[tuple[str, Buffer]]  # the files that make one table, each with its path
 
 
-def write(file: IO[bytes], matrices: Mapping[str, Array | Csr]) -> None:
-    """Writes one sparse matrix as SciPy would save it, or arrays by name."""
-    arrays: dict[str, Array] = {}
-    for name, matrix in matrices.items():
-        if isinstance(matrix, Csr):
-            arrays |= {
-                "format": np.array(b"csr"),
-                "_is_array": np.array(True),
-                "shape": np.array(matrix.shape),
-            }
-            arrays |= {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
-        else:
-            arrays[name] = matrix
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                for piece in npy.encode(array):
-                    member.write(piece)
-
-
-def _matrix(archive: zipfile.ZipFile, reading: Reading) -> Array | Csr:
-    names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    if archive.namelist() and not names:
+def read(
+    buffer: Buffer, reading: Reading, rows_of: Callable[..., Iterator[Rows]]
+) -> Operand | Iterator[Rows]:
+    with blaming("the zip archive"):
+        archive = zipfile.ZipFile(pa.BufferReader(buffer))
+    members = archive.namelist()
+    names = [name.removesuffix(".npy") for name in members if name.endswith(".npy")]
+    if len(set(members)) < len(members):
+        raise BadFileError("the archive holds two files of the same name")
+    if members and not names:
         for ending, kind in _FOREIGN_MEMBERS.items():
-            if any(name.endswith(ending) for name in archive.namelist()):
+            if any(name.endswith(ending) for name in members):
                 raise BadFileError(f"the file is {kind}")
-        raise BadFileError("the file is a zip archive without .npy arrays; unpack it, and send the matrix")
-    if len(set(names)) < len(names):
-        raise BadFileError("the .npz archive holds two arrays of the same name")
-    if reading.tensor is None and {"format", "shape", "data"} <= set(names):
-        return _sparse_matrix(archive, names, reading)
-    return _array(archive, reading.pick(names), reading)
+        paths = parts_among(members, "the zip archive has no .npy arrays, and")
+        parts = ((path, reading.collect(_pieces(archive, path, reading), "a part")) for path in paths)
+        return rows_of(parts, reading)
+    if reading.options.tensor is None and {"format", "shape", "data"} <= set(names):
+        return Operand(_sparse_matrix(archive, names, reading))
+    rows = from_arrays(names, lambda name: _array(archive, name, reading, may_be_text=True), reading)
+    return rows or Operand(_array(archive, reading.options.pick(names), reading))
 
 
 def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], reading: Reading) -> Csr:
-    with _open(archive, "format") as member:
-        # Three letters after the header: bytes, or UTF-32 from older releases.
-        form = member.read(_HEAD_BYTES).rpartition(b"\n")[2].replace(b"\0", b"").decode("latin-1")
+    head = next(_pieces(archive, "format.npy", reading), b"")
+    form = head.rpartition(b"\n")[2].replace(b"\0", b"").decode("latin-1")  # bytes, or UTF-32 in old files
     if form not in _SPARSE_FORMS:
         raise BadFileError(f"the sparse format is {form[:20]!r}; expected one of {', '.join(_SPARSE_FORMS)}")
     build, parts = _SPARSE_FORMS[form]
@@ -109,22 +84,19 @@ def _sparse_matrix(archive: zipfile.ZipFile, names: list[str], reading: Reading)
     return build(data, *structure, shape, "matrix")
 
 
-def _array(archive: zipfile.ZipFile, name: str, reading: Reading) -> Array:
-    # zipfile stops at the size that the archive states, so that size is safe to judge by.
-    nbytes, what = archive.getinfo(f"{name}.npy").file_size, f"the inflated array {name[:60]!r}"
-    reading.admit(nbytes, what)
-    with _open(archive, name) as member:
-        head = member.read(_HEAD_BYTES)
-        npy.inspect(head, nbytes)
-        rest = iter(lambda: member.read(CHUNK_BYTES), b"")
-        return npy.decode(reading.collect(itertools.chain([head], rest), what), reading.scratch.empty)
+def _array(archive: zipfile.ZipFile, name: str, reading: Reading, *, may_be_text: bool = False) -> Array:
+    head = next(pieces := _pieces(archive, f"{name}.npy", reading), b"")
+    if may_be_text and (labels := _TEXT_OR_TIMES.match(head)):
+        content = reading.collect(itertools.chain([head[labels.end() :]], pieces), "the inflated array")
+        with blaming(f"the array {name[:60]!r}"):
+            return np.frombuffer(content, labels[1].decode())
+    npy.inspect(head, archive.getinfo(f"{name}.npy").file_size)
+    return npy.decode(reading.collect(itertools.chain([head], pieces), "the array"), reading.scratch.empty)
 
 
-def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    info = archive.getinfo(f"{name}.npy")
-    # For its other methods zipfile inflates without a bound.
+def _pieces(archive: zipfile.ZipFile, name: str, reading: Reading) -> Iterator[bytes]:
+    # zipfile stops at the size that the archive states, except with its other methods of compression.
+    reading.admit((info := archive.getinfo(name)).file_size, f"{name[:60]!r}, inflated,")
     if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise BadFileError(f"array {name[:60]!r} is encrypted, or compressed in a way that NumPy never uses")
-    if not 0 <= info.header_offset < archive.start_dir:
-        raise zipfile.BadZipFile("a member lies outside the file")
-    return archive.open(info)
+        raise BadFileError(f"{name[:60]!r} is encrypted, or compressed in a way that NumPy never uses")
+    return chunks(lambda: archive.open(info), "the zip archive")

@@ -1,4 +1,4 @@
-"""CSV, TSV, GloVe and other tables of numbers. Memory does not grow with the number of rows."""
+"""CSV, TSV, GloVe and other tables in text. Memory does not grow with the number of rows."""
 
 import itertools
 import re
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.json_arrays import LargeNumber
 from tilemul._contract.raw import Buffer
-from tilemul_workers._files import lookalikes, word2vec
-from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number
-from tilemul_workers._files.heading import NUMERAL, SPREADSHEET_ERROR, TEXT, WORD, Heading, find_heading, kind
+from tilemul_workers._files import lookalikes
+from tilemul_workers._files.columns import ID_NAME, LABELS, Rows, choose
+from tilemul_workers._files.conversion import exact_vector
+from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number, typed_label
+from tilemul_workers._files.heading import MISSING, NUMERAL, SPREADSHEET_ERROR, WORD, find_heading, kind
 from tilemul_workers._files.reading import Reading
 from tilemul_workers._files.text import Line, Skipped, Text
-from tilemul_workers._operands.operand import Operand
 
 _NO_ROW = re.compile(
     r'(?P<no_values>(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+$)|(?P<blank>\s*+$)|(?P<a_code_fence>\s*+```)'
@@ -25,40 +25,13 @@ _SEPARATOR_LINE = re.compile(r'"?sep=([\t;|, ])"?[,;\t]*', re.IGNORECASE)  # tel
 _MAYBE_DECIMAL_COMMA = {",": r'"[^",\n]*\d,\d', ";": "[.,]"}  # by delimiter; with others, any comma
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 5, 1 << 16
-_OBJECT_BYTES = 48  # a pointer, a Python float, and the float64 that it came from
 
 
-def read(buffer: Buffer, reading: Reading) -> Operand:
-    reading.expect_no_name()
-    text, options = Text(buffer, check_wanted=reading.check_wanted), reading.options
-    lookalikes.refuse_octave(text)
-    sample = _sample(line for line in text.lines() if not _NO_ROW.match(line.text))
-    if options.index_column and len(sample) < 2:  # every label may start as a comment does
-        sample = _sample(line for line in text.lines() if line.text.strip())
-    if not sample:
-        raise BadFileError("the file holds no numbers: it is empty but for blank lines and comments")
-    lookalikes.refuse_vectors(sample)
-    declared = _SEPARATOR_LINE.fullmatch(sample[0].text)
-    dialect = Dialect(options.delimiter or (declared[1] if declared else find_delimiter(sample)))
-    if not options.delimiter and not declared:
-        lookalikes.refuse_split_numbers(sample)
-    words = word2vec.find_heading(sample, dialect, options)
-    heading = words or find_heading(sample, dialect, options)
-
-    body = _Body(text, dialect, heading, reading)
-    values = reading.collect(body.values(), "the table")
-    data = np.frombuffer(values, np.float64).reshape(-1, heading.width - len(heading.labels))
-    totals = heading.labels and any(map(_TOTAL.fullmatch, dialect.cells(body.last.text)))
-    if words:
-        word2vec.check_count(sample[0], len(data))
-    elif totals and not options.index_column:
-        raise body.last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
-    elif not (heading.names or heading.labels) and options.header is None and dialect.delimiter.isspace():
-        lookalikes.refuse_entries(data, heading.first_row)
-    if body.large:
-        data = data.astype(object)
-        data.put(list(body.large), np.array(list(body.large.values()), object))
-    return Operand(data, typed=False, notes=body.skipped.notes() + heading.notes + body.assumed)
+def read(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
+    heading = (table := _Table(Text(buffer, reading), reading)).heading
+    is_bare = heading.width == 3 and not (heading.names or heading.labels) and reading.options.header is None
+    may_be_entries = is_bare and table.dialect.delimiter.isspace()
+    return lookalikes.refuse_entries(table.read(), heading.first_row) if may_be_entries else table.read()
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
@@ -71,58 +44,88 @@ def _sample(lines: Iterable[Line]) -> list[Line]:
     return sample
 
 
-class _Body:
-    """A table's rows. NumPy parses each block that it can; the others go a line, or a cell, at a time."""
+class _Table:
+    """A table's rows. PyArrow parses each block that it can; the others go a line, or a cell, at a time."""
 
-    def __init__(self, text: Text, dialect: Dialect, heading: Heading, reading: Reading) -> None:
-        self._text, self._dialect, self._heading, self._reading = text, dialect, heading, reading
+    def __init__(self, text: Text, reading: Reading) -> None:
+        self._text, self._reading, options = text, reading, reading.options
+        sample = _sample(line for line in text.lines() if not _NO_ROW.match(line.text))
+        if options.index_column and len(sample) < 2:  # every label may start as a comment does
+            sample = _sample(line for line in text.lines() if line.text.strip())
+        if not sample:
+            raise BadFileError("the file holds no numbers: it is empty but for blank lines and comments")
+        declared = _SEPARATOR_LINE.fullmatch(sample[0].text)
+        lookalikes.refuse(text, sample, knows_delimiter=bool(options.delimiter or declared))
+        delimiter = options.delimiter or (declared[1] if declared else find_delimiter(sample))
+        self.heading = heading = find_heading(sample, Dialect(delimiter), options)
+        self.dialect = Dialect(delimiter, quotes=not heading.has_words)
+        index, kinds = 0 if heading.indexed else None, dict.fromkeys(heading.labels, LABELS)
+        self._roles = roles = choose(heading.names or [""] * heading.width, kinds, reading, index)
+        # A column that passed for text by its first cells may yet be data, unless something else tells.
+        known = {n for n, x in enumerate(heading.names) if x in reading.named or ID_NAME.fullmatch(x)}
+        self._doubted = set() if options.tensor else heading.labels - {index, *known}
+        rows = (self.dialect.cells(row.text, heading.width) for row in sample if row >= heading.first_row)
+        self._has_text_ids = roles.ids is None or any(typed_label(x := row[roles.ids]) is x for row in rows)
+        mark, assumed = (options.decimal, []) if options.decimal else find_decimal(self._cells(), delimiter)
+        self.dialect, self._skipped = self.dialect._replace(decimal=mark), Skipped()
         self._gap: Line | None = None  # an empty row, which no other row may follow
-        self.skipped, self.last = Skipped(), heading.first_row
-        self.large: dict[int, LargeNumber] = {}  # by flat position: those whose digits float64 would lose
-        stated = reading.options.decimal
-        decimal, self.assumed = (stated, []) if stated else find_decimal(self._cells(), dialect.delimiter)
-        self._dialect = Dialect(dialect.delimiter, decimal)
+        reading.notes.extend(heading.notes + assumed)
 
-    def values(self) -> Iterator[bytes]:
-        """The rows as float64, a block at a time."""
-        heading, parse, done = self._heading, self._dialect.parse, 0
-        # NumPy's converters: any label will do for an index, but a numeral in a column of text is an error.
-        labels: dict[int, Any] = dict.fromkeys(heading.labels, lambda cell: TEXT.index(kind(cell.strip())))
-        labels |= {0: len} if heading.indexed else {}
+    def read(self) -> Iterator[Rows]:
+        heading, roles, last, count = self.heading, self._roles, self.heading.first_row, 0
+        numeric = np.delete(np.arange(heading.width), list(roles.others))
+        kept = {n for n in (roles.ids, *roles.metadata, *self._doubted) if n is not None}
         for block in self._text.blocks():
             texts = block.text.split("\n")
-            filled, plain = list(filter(None, texts)), block.first > heading.last_line and not self._gap
-            if plain and (rows := parse(filled, heading.width, labels)) is not None:
-                lines = [Line(block.first + block.text.rstrip("\n").count("\n"), filled[-1])]
+            filled, plain = list(filter(None, texts)), block.number > heading.last_line and not self._gap
+            if plain and (found := self.dialect.parse(filled, heading.width, numeric, kept)):
+                lines = [Line(block.number + block.text.rstrip("\n").count("\n"), filled[-1])]
                 if len(filled) < len(texts):
-                    self.skipped.add("blank", [n for n, text in enumerate(texts, block.first) if not text])
+                    self._skipped.add("blank", [n for n, text in enumerate(texts, block.number) if not text])
+            elif lines := list(self._rows(block.lines())):
+                found = self.dialect.parse([line.text for line in lines], heading.width, numeric, kept)
             else:
-                lines = list(self._rows(block.lines()))
-                rows = parse([line.text for line in lines], heading.width, labels)
-            if rows is None:
-                values = np.array(numbers := [n for line in lines for n in self._numbers(line)], np.float64)
-                large = ((at, n) for at, n in enumerate(numbers, done) if isinstance(n, LargeNumber))
-                self.large |= {position: number for position, number in large if abs(number) <= 2**64}
-            else:
-                values = np.delete(rows, list(labels), 1)
-            done, self.last = done + values.size, lines[-1] if lines else self.last
-            objects = done + 8 * len(self.large) if self.large else 0
-            self._reading.admit_in_memory(objects * _OBJECT_BYTES, "a table with numbers beyond 2**53")
-            yield values.tobytes()
+                continue
+            if not found or any(kind(cell) == NUMERAL for n in self._doubted for cell in found[1][n]):
+                lines = [line for line in block.lines() if not self._why_skipped(line)]
+                rows = [self.dialect.cells(line.text, heading.width) for line in lines]
+                numbers = [n for line, row in zip(lines, rows, strict=True) for n in self._numbers(line, row)]
+                found = exact_vector(numbers).reshape(len(rows), -1), {n: [r[n] for r in rows] for n in kept}
+            (vectors, cells), last, count = found, lines[-1], count + len(found[0])
+            given = cells[roles.ids] if roles.ids is not None else []
+            ids = [(x if self._has_text_ids else typed_label(x)) if x else None for x in given]
+            fields = [[(heading.names[n], self._value(n, x, last)) for x in cells[n]] for n in roles.metadata]
+            metadata = [{name: x for name, x in row if x != ""} for row in zip(*fields, strict=True)]
+            yield Rows(vectors, ids or None, metadata or None, False, roles.names)
+        if heading.rows not in (None, count):
+            cause = f"the word2vec file declares {heading.rows:,} words, and has {count:,}"
+            raise Line(heading.last_line, "").error(cause)
+        may_be_totals = roles.others and not (heading.rows or self._reading.options.index_column)
+        if may_be_totals and any(map(_TOTAL.fullmatch, self.dialect.cells(last.text))):
+            raise last.error("this row seems to hold totals; delete it, or set `index_column` if it is data")
+        self._reading.notes[:0] = self._skipped.notes()
+
+    def _value(self, column: int, cell: str, line: Line) -> Any:
+        """A cell as metadata. Empty text stands for a missing value."""
+        if column in self.heading.labels or re.fullmatch(r"-?[0-9]+", cell):
+            return cell if column in self.heading.labels else typed_label(cell)
+        if kind(cell) == MISSING:
+            return {"true": True, "false": False}.get(cell.lower(), "")
+        return cell if (number := self.dialect.number(cell, line)) is None else number
 
     def _cells(self) -> Iterator[tuple[Line, int, str]]:
         """The cells of data: only the first few, if the file has nothing that could be a decimal comma."""
-        comma, heading = _MAYBE_DECIMAL_COMMA.get(self._dialect.delimiter, ","), self._heading
+        comma, heading = _MAYBE_DECIMAL_COMMA.get(self.dialect.delimiter, ","), self.heading
         found = any(re.search(comma, block.text) for block in self._text.blocks(after=heading.last_line))
         rows = itertools.filterfalse(self._why_skipped, self._text.lines())
-        cells = ((row, n, cell) for row in rows for n, cell in enumerate(self._dialect.cells(row.text)))
-        return itertools.islice((c for c in cells if c[1] not in heading.labels), None if found else 1000)
+        cells = ((row, n, cell) for row in rows for n, cell in enumerate(self.dialect.cells(row.text)))
+        return itertools.islice((c for c in cells if c[1] not in self._roles.others), None if found else 1000)
 
     def _rows(self, lines: Iterable[Line]) -> Iterator[Line]:
-        heading = self._heading
+        heading = self.heading
         for line in lines:
             if reason := self._why_skipped(line):
-                self.skipped.add(reason.replace("_", " "), [line.number])
+                self._skipped.add(reason.replace("_", " "), [line.number])
                 # Spreadsheets leave empty rows around a table. Within one, pandas means a row of NaN.
                 within = line.number > (heading.last_line if heading.names[1:] else heading.first_row.number)
                 self._gap = self._gap or (line if within and reason == "no_values" else None)
@@ -132,33 +135,33 @@ class _Body:
                 yield line
 
     def _why_skipped(self, line: Line) -> str | None:
-        heading, reason = self._heading, (match := _NO_ROW.match(line.text)) and match.lastgroup
-        if reason and line.text.isspace() and (self._dialect.delimiter != "\t" or heading.width == 1):
+        heading, reason = self.heading, (match := _NO_ROW.match(line.text)) and match.lastgroup
+        if reason and line.text.isspace() and (self.dialect.delimiter != "\t" or heading.width == 1):
             return "blank"
         if line.number <= heading.last_line:
             return reason or "a title or header"
-        if reason in ("a_comment", "a_code_fence") and 0 in heading.labels:  # `##ing` may be a label
-            values = [kind(cell) != WORD for cell in self._dialect.cells(line.text, heading.width)[1:]]
+        if reason in ("a_comment", "a_code_fence") and 0 in self._roles.others:  # `##ing` may be a label
+            values = [kind(cell) != WORD for cell in self.dialect.cells(line.text, heading.width)[1:]]
             return None if any(values) and (all(values) or len(values) == heading.width - 1) else reason
         return reason
 
-    def _numbers(self, line: Line) -> Iterator[float]:
-        heading, cells = self._heading, self._dialect.cells(line.text, self._heading.width)
+    def _numbers(self, line: Line, cells: list[str]) -> Iterator[float]:
+        heading = self.heading
         if_header = ", or set `header` to true" * (line == heading.first_row and not heading.names)
         if len(cells) != heading.width:
             cause = f"the table is ragged: this row has {len(cells)} cells, and others {heading.width}"
             raise line.error(f"{cause}; mend it, or set `delimiter`{if_header}")
         for column, cell in enumerate(cells):
             self._reading.check_wanted()
-            if column not in heading.labels:
-                if (value := self._dialect.number(cell, line)) is not None:
+            if column not in self._roles.others:
+                if (value := self.dialect.number(cell, line)) is not None:
                     yield value
                     continue
-                cause = f"does not fit the decimal mark {self._dialect.decimal!r}" if is_number(cell) else ""
+                cause = f"does not fit the decimal mark {self.dialect.decimal!r}" if is_number(cell) else ""
                 cause = f"{cell[:40]!r} {cause or 'is not a number'}" if cell else "the cell is empty"
             elif column and cell[:1] == '"' and cell.count('"') % 2:
                 cause = "a quote is left open, and a cell cannot go on in the next line"
-            elif kind(cell) == NUMERAL and (column or not heading.indexed):
+            elif column in self._doubted and kind(cell) == NUMERAL:
                 cause = "a number stands in a column of text"
             else:
                 continue

@@ -50,7 +50,8 @@ def read(buffer: Buffer, reading: Reading) -> Operand:
     if not matrix.flags.aligned:
         words = view(buffer, 0, (len(buffer) // matrix.itemsize,), matrix.dtype, reading.scratch.empty)
         matrix = _interpretations(words.view(np.uint8).data)[name]
-    return Operand(matrix, notes=[f"read the file as {name}"])
+    reading.notes.append(f"read the file as {name}")
+    return Operand(matrix)
 
 
 def _interpretations(buffer: Buffer) -> dict[str, Array]:
