@@ -9,8 +9,8 @@ from torch import nn
 
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.quantizing import quantize
-from tilemul.torch._forwards import Method, Unfused
-from tilemul.torch._library import library, share_threads
+from tilemul.torch._forwards import Method, SavePretrained, Unfused
+from tilemul.torch._library import library
 from tilemul.torch._linear import Linear, TransposedLinear
 from tilemul.torch._norms import RmsNorm, is_rms_norm
 from tilemul.torch._operators import reproducibly
@@ -56,7 +56,8 @@ def convert(
             for name in _OUTER_METHODS:
                 if callable(getattr(type(module), name, None)):
                     _wrap(module, name, Method, reproducible)
-        share_threads()
+            if bits and isinstance(module, _loaded_class("transformers.modeling_utils", "PreTrainedModel")):
+                _wrap(module, "save_pretrained", SavePretrained, reproducible)
         for module, kind in layers.items():
             _pack(module, kind)
     return model
@@ -97,9 +98,20 @@ def _own_method(module: nn.Module, name: str) -> object:
     return own.replaced if isinstance(own, Method) else own
 
 
+class _Absent(nn.Module):
+    """Stands for a class of a package that the program has not imported, and so no model has."""
+
+    def forward(self) -> None:
+        raise NotImplementedError
+
+
+def _loaded_class(module_name: str, name: str) -> type[nn.Module]:
+    return getattr(sys.modules.get(module_name), name, _Absent)
+
+
 def _kind_of(module: nn.Module, reproducible: bool) -> type[Method]:
     forward = None if _own_method(module, "forward") else type(module).forward
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    conv1d = _loaded_class("transformers.pytorch_utils", "Conv1D")
     if forward in (nn.Linear.forward, conv1d.forward) and "weight" in module._parameters:
         return Linear if forward is nn.Linear.forward else TransposedLinear
     if isinstance(module, _FUSED):

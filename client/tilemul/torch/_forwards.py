@@ -1,4 +1,4 @@
-"""What `convert` puts in place of each module's `forward`."""
+"""What `convert` puts in place of each module's `forward`, and of a few other methods."""
 
 import threading
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch.overrides import BaseTorchFunctionMode
 from tilemul._contract.errors import InvalidRequestError
 from tilemul.torch._library import share_threads
 from tilemul.torch._operators import reproducibly
+from tilemul.torch._quantized import dequantized
 
 
 class _Depth(threading.local):
@@ -68,6 +69,14 @@ class Unfused(Method):
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         with BaseTorchFunctionMode():  # under any mode they take the plain way
             return super().__call__(*arguments, **options)
+
+
+class SavePretrained(Method):
+    """For a model of `transformers`, whose files hold plain tensors."""
+
+    def __call__(self, /, *arguments: Any, state_dict: Any = None, **options: Any) -> Any:
+        plain, _ = dequantized(self.module.state_dict() if state_dict is None else state_dict)
+        return self.__wrapped__(*arguments, state_dict=plain, **options)
 
 
 def _expect_plain_call() -> None:

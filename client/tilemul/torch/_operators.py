@@ -38,9 +38,12 @@ _MOVES = """cat clone constant_pad_nd copy embedding flip gather index index_cop
 _COMPARISONS = """all amax amin aminmax any argmax argmin _assert_async clamp clamp_max clamp_min eq equal ge
     gt hardtanh isin isinf isnan isneginf isposinf is_set_to le logical_and logical_not logical_or lt max
     maximum min minimum nan_to_num ne relu sort threshold topk"""
+_MASKS = "_nested_tensor_from_mask_left_aligned"
 _ROUNDED_ONCE = "abs ceil div floor leaky_relu mul neg reciprocal round.default sign trunc"
 _IN_ORDER = "cumsum"  # one running sum, in float64
-_EXACT = frozenset(" ".join([_VIEWS, _MAKERS, _MOVES, _COMPARISONS, _ROUNDED_ONCE, _IN_ORDER]).split())
+_EXACT = frozenset(
+    " ".join([_VIEWS, _MAKERS, _MOVES, _COMPARISONS, _MASKS, _ROUNDED_ONCE, _IN_ORDER]).split()
+)
 
 
 class NotReproducibleError(InvalidRequestError):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.quantizing import quantize
 
@@ -63,6 +64,19 @@ class QuantizedWeight(Tensor):
     def _dense(self) -> Tensor:
         return self._within(torch.from_numpy(self.quantized.dequantize()))
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise InvalidRequestError(
+                f"a quantized weight stays torch.float32 of shape {tuple(self.shape)} on the CPU, "
+                f"and cannot become {values.dtype} of shape {tuple(values.shape)} on {values.device}"
+            )
+        self.detach().copy_(values.detach())
+
     def numpy(self, *, force: bool = False) -> Any:
         """A copy, which is read-only so that no write is lost."""
         values = self._dense().numpy()
@@ -115,13 +129,16 @@ def _look_up(table: Quantized, indices: Tensor) -> Tensor:
     return torch.from_numpy(table[rows].dequantize().reshape(*indices.shape, table.inputs))
 
 
+def dequantized(tree: Any) -> tuple[Any, dict[_Storage, Tensor]]:
+    """Nested values with plain tensors for the quantized ones, and the matrices that those are views of."""
+    storages = {each._storage for each in tree_leaves(tree) if isinstance(each, QuantizedWeight)}
+    matrices = {storage: torch.from_numpy(storage.quantized.dequantize()) for storage in storages}
+    return tree_map_only(QuantizedWeight, lambda each: each._within(matrices[each._storage]), tree), matrices
+
+
 def _on_floats(operator: Any, arguments: Any, options: Any) -> Any:
     """Runs an operator on dequantized copies, and quantizes those that it wrote to."""
-    weights = [each for each in tree_leaves((arguments, options)) if isinstance(each, QuantizedWeight)]
-    matrices = {each._storage: torch.from_numpy(each.quantized.dequantize()) for each in weights}
-    dense, dense_options = tree_map_only(
-        QuantizedWeight, lambda each: each._within(matrices[each._storage]), (arguments, options)
-    )
+    (dense, dense_options), matrices = dequantized((arguments, options))
     result = operator(*dense, **dense_options)
     formals = operator._schema.arguments
     given = {formal.name: value for formal, value in zip(formals, arguments, strict=False)} | options
