@@ -5,10 +5,14 @@ import contextlib
 import os
 import socket
 import sys
+import tempfile
+from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
+import tilemul
 from tests.servers import local_server
 from tests.users import as_another_user, needs_root
 from tests.wire import connect, problem, put, whole_numbers
@@ -101,3 +105,22 @@ def test_a_connection_that_another_user_has_closed_does_not_pass_for_roots(check
 def test_the_kernel_is_asked_where_it_can_be(host):
     with listening_on(host) as listening:
         assert peers.peer_check_for(listening) is CHECKS[-1]
+
+
+@needs_root
+def test_another_user_cannot_read_a_data_folder_that_was_open_to_all():
+    def readable_bytes(root):
+        paths = [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
+        return b"".join(path.read_bytes() for path in paths if os.access(path, os.R_OK))
+
+    secret = b"for its owner's eyes"
+    with tempfile.TemporaryDirectory(dir="/tmp") as root:  # no other user can enter `tmp_path`
+        os.chmod(root, 0o755)
+        Path(root, "notes").write_bytes(b"open to all")
+        with tilemul.embedded(data_dir=root) as tm:
+            tm.put(np.frombuffer(secret, np.uint8).reshape(1, -1), "w")
+            tm.create_collection("docs", 1).upsert([1], [[1.0]], [{"text": secret.decode()}])
+            assert readable_bytes(root).count(secret) >= 2
+            with as_another_user(readable_bytes, root) as seen:
+                assert b"open to all" in seen
+                assert secret not in seen

@@ -46,6 +46,7 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
             assert database.witness is not None
             for part in parts:
                 part.mkdir(exist_ok=True)
+            _close_to_others([*parts, *root.glob(f"{DATABASE}*")])
             _remove_leftovers(root, database)
             database.witness.committed(database.summary.state.commits)
             with contextlib.suppress(FileNotFoundError):  # on a full disk
@@ -56,6 +57,13 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
             files = [root / path for path in stored_files(root)]
             with contextlib.closing(Disk(root, files, quota_bytes, database.witness)) as disk:
                 yield Folder(root, database, disk, post_url)
+
+
+def _close_to_others(paths: list[Path]) -> None:
+    """Keeps other users from the data, also in a folder that its user made, and that anyone may enter."""
+    for path in paths:
+        with contextlib.suppress(OSError):  # of a file system that has no modes, or of another owner's file
+            path.chmod(path.stat().st_mode & 0o700)
 
 
 def _remove_leftovers(root: Path, database: Database) -> None:
