@@ -282,6 +282,15 @@ def test_a_folder_of_each_format_is_checked_untouched_and_repaired(tmp_path, fil
         assert Ledger(folder).read_result(Ledger(folder).get("done"))[0]["result"].tolist() == [[23, 34]]
 
 
+def test_an_older_folder_is_upgraded_on_a_full_disk(small_disk):
+    write_folder(
+        small_disk, FILES_2 | {"tilemul.reserve": bytes(1 << 20)}, SQL_2 + "PRAGMA journal_mode = WAL;"
+    )
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free))
+    with stores.opened(small_disk) as collections:
+        assert stores.delete(collections["docs"], ["a", 7]) == 2
+
+
 def test_an_older_folder_keeps_the_files_that_its_database_does_not_list(tmp_path):
     write_folder(tmp_path, FILES_2, SQL)
     for _ in range(2):

@@ -8,6 +8,7 @@ import copy
 import time
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from tilemul._contract.errors import ConflictError, ExpiredError, NotFoundError
 from tilemul._contract.files import FileBytes
@@ -136,7 +137,7 @@ class Ledger:
         known = self._results.setdefault(job.id, unchecked)
         file, mapping = known.open(f"the result of job {job.id}", _IF_DAMAGED)
         with checked_after([mapping]):
-            return {name: file.matrix(name) for name in job.outputs}, mapping
+            return cast(Result, {name: file.matrix(name) for name in job.outputs}), mapping
 
     def update(self, row: JobRow, trace: str | None = None) -> None:
         """Saves the row, and removes the files that it no longer needs."""

@@ -93,6 +93,18 @@ def test_a_collection_is_neither_read_nor_changed(tmp_path, cut, which):
             assert stores.everything(docs) == rows
 
 
+def test_a_merge_does_not_pass_on_decay_that_left_no_trace_in_the_files_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_TRUST_SECONDS", 1000)
+    with stores.opened(tmp_path) as collections:
+        docs = stores.create(collections, dim=64)
+        stores.upsert(docs, range(8000), W)
+        stores.delete(docs, range(4000))
+        monkeypatch.setattr(VerifiedFile, "is_unchanged", lambda _: True)
+        np.memmap(max((tmp_path / "matrices").iterdir(), key=os.path.getsize), mode="r+")[-9] ^= 1
+        with pytest.raises(tilemul.DamagedDataError, match="'docs'"):
+            stores.tidy(docs)
+
+
 def test_a_server_breaks_off_a_download_and_goes_on():
     w = np.random.default_rng(0).integers(1, 9, (4000, 600)).astype(np.float64)  # more than sockets hold
     with local_server() as server, connect(server) as http:

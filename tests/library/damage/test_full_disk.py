@@ -35,7 +35,7 @@ def upsert_until_full(docs, each):
 
 @pytest.mark.parametrize(
     ("which", "by_another_program"),
-    [("oldest", True), ("oldest", False), ("newest", True), ("scattered", False)],
+    [("oldest", True), ("oldest", False), ("newest", True), ("scattered", True), ("scattered", False)],
 )
 def test_deleting_most_rows_frees_a_full_disk(small_disk, which, by_another_program):
     with tilemul.embedded(data_dir=small_disk / "data") as tm:
@@ -54,6 +54,16 @@ def test_deleting_most_rows_frees_a_full_disk(small_disk, which, by_another_prog
         wait_until(lambda: shutil.disk_usage(small_disk).free > free_bytes + 0.4 * before)
         docs.upsert(["new"], VECTORS[:1])
         assert docs.count() == rows * 0.4 + 1
+
+
+def test_a_lone_segment_is_written_again_on_a_disk_that_another_program_filled(small_disk):
+    with tilemul.embedded(data_dir=small_disk / "data") as tm:
+        docs = tm.create_collection("docs", 64)
+        docs.upsert(range(9000), np.hstack([VECTORS, VECTORS]))
+        before = docs.info().bytes
+        fill(small_disk)
+        docs.delete(range(5400))
+        wait_until(lambda: shutil.disk_usage(small_disk).free > 0.6 * before)
 
 
 def test_a_delete_of_any_size_fits_a_full_disk(tmp_path_factory, small_disk):

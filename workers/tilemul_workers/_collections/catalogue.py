@@ -23,7 +23,7 @@ class Collections:
         self._changing = threading.Lock()
         self._named: dict[str, StoredCollection] = {}
         for number, name, dim, metric, dtype, _ in context.database.select(CollectionRow):
-            settings = CollectionSettings(dim=dim, metric=metric, dtype=dtype)
+            settings = CollectionSettings.model_validate({"dim": dim, "metric": metric, "dtype": dtype})
             self._named[name] = StoredCollection(context, number, name, settings)
         self.upkeep = Upkeep(context, self.all)
 

@@ -299,6 +299,8 @@ class StoredCollection:
             for segment in new:
                 undo.callback(self.context.retire, segment)
                 check_mappings(old.mappings)
+                for content in (content for source in segments for content in source.files):
+                    content.check_again()  # or decay that shows in no `stat` would get a hash of its own
                 if self.is_searched:
                     self._pack(before.replaced(run, Part(segment)))
             with self._writing:

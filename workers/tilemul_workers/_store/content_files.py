@@ -68,6 +68,10 @@ class FileContent(Content):
         # A forked child keeps reading its mapping when the parent removes the file.
         return self._contents.is_inherited or self._file.is_unchanged()
 
+    def check_again(self) -> None:
+        if not content_file(self._contents.space.root, self.id).is_sound():
+            self._file.fail(f"the file of {self.id} is damaged on the disk; store it again")
+
     def fill(self, data: AnyMatrix, draft: Draft | None, *, overdraw: bool) -> None:
         """Writes the file, unless a sound one is there. A `draft` must hold this very content."""
         with self.lock:  # waits for a removal that is under way

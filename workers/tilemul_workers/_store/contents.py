@@ -53,6 +53,9 @@ class Content(contextlib.AbstractContextManager["Content"]):
         """True if the content is as it was when it was last checked."""
         return True
 
+    def check_again(self) -> None:
+        """Raises `DamagedDataError` unless the content matches its id now, whenever it was last checked."""
+
     def is_sound(self) -> bool:
         """True if `load` succeeds."""
         try:

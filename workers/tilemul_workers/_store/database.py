@@ -12,11 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilemul._contract.errors import ConflictError, Error, ServerError, StorageFullError
+from tilemul._contract.errors import ConflictError, DamagedDataError, Error, ServerError, StorageFullError
 from tilemul_workers._store import migration
 from tilemul_workers._store.audit import DATABASE, Summary, summary_of
 from tilemul_workers._store.reserve import Reserve
-from tilemul_workers._store.rows import Writer, select
+from tilemul_workers._store.rows import REPAIR, Writer, select
 from tilemul_workers._store.schema import FORMAT, AnyRow, files_of
 from tilemul_workers._store.wal import PAGE_BYTES
 from tilemul_workers._store.witness import Witness
@@ -40,8 +40,10 @@ def _no_room(cause: object) -> StorageFullError:
 
 
 def _explained(error: sqlite3.Error) -> ServerError:
-    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
+    if (code := getattr(error, "sqlite_errorcode", 0)) in _NO_ROOM:
         return _no_room(error)
+    if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):  # the low byte has its kind
+        return DamagedDataError(f"the database is damaged on the disk; {REPAIR}")
     return ServerError(f"could not write to the database: {error}")
 
 
@@ -53,13 +55,15 @@ class Database:
         self.lock = threading.RLock()
         self._is_closed = self._is_inherited = False
         self._connection = sqlite3.connect(root / DATABASE if root else ":memory:", check_same_thread=False)
+        self._reserve = Reserve(root) if root else None
         try:
             self.summary = self._prepare(audited)
-        except sqlite3.Error as error:
+        except BaseException as error:
             self._connection.close()
-            raise _explained(error) from error
+            if isinstance(error, sqlite3.Error):
+                raise _explained(error) from error
+            raise
         self.witness = Witness(root, self.summary.state.folder, self.summary.state.commits) if root else None
-        self._reserve = Reserve(root) if root else None
         if self._reserve:
             self._reserve.fill(self.summary.segment_rows)
             _in_folders.add(self)
@@ -75,11 +79,17 @@ class Database:
         )
         [(format,)] = self._connection.execute("PRAGMA user_version")
         if format < FORMAT:
-            migration.upgrade(self._connection, format)
+            self._whatever_the_room(lambda: self._upgrade(format))
             self._empty_log("TRUNCATE")
         summary = audited or summary_of(self._connection)
         assert summary is not None
         return summary
+
+    def _upgrade(self, format: int) -> None:
+        try:
+            migration.upgrade(self._connection, format)
+        except sqlite3.Error as error:
+            raise _explained(error) from error
 
     def check_usable(self) -> None:
         if self._is_closed:
@@ -110,15 +120,19 @@ class Database:
         """Commits a change that lets data go, and so must succeed even on a full disk. It may run again."""
         with self.lock:
             self.check_usable()
-            while True:
-                with contextlib.suppress(StorageFullError):
-                    return self._commit(change, adds=False)
-                self._empty_log("RESTART")  # it then reuses the blocks that it has
-                try:
-                    return self._commit(change, adds=False)
-                except StorageFullError:
-                    if not (self._reserve and self._reserve.spend()):
-                        raise
+            return self._whatever_the_room(lambda: self._commit(change, adds=False))
+
+    def _whatever_the_room(self, commit: Callable[[], _T]) -> _T:
+        """Tries a commit again and again, with more of the reserve given up each time."""
+        while True:
+            with contextlib.suppress(StorageFullError):
+                return commit()
+            self._empty_log("RESTART")  # it then reuses the blocks that it has
+            try:
+                return commit()
+            except StorageFullError:
+                if not (self._reserve and self._reserve.spend()):
+                    raise
 
     def _commit(self, change: Callable[[Writer], _T], *, adds: bool) -> _T:
         summary, writer = self.summary, Writer(self._connection, self.summary.state)

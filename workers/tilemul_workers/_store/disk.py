@@ -24,10 +24,12 @@ from tilemul._contract.raw import Body, Buffer, Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._store.space import Space
+from tilemul_workers._store.spare import SpareRoom
 from tilemul_workers._store.witness import Witness
 
 _ADVICE = "delete matrices, rows or results, or make more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still grow
+_BLOCK_BYTES = 64 << 10  # at most; a file takes whole blocks
 
 
 def sync(path: Path) -> None:
@@ -60,14 +62,12 @@ class Disk(Space):
         self.used_bytes = sum(self._file_bytes.values())
         self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
-        self._kept_free: dict[int, int] = {}
-        self._most_kept_free = 0
+        self._spare = SpareRoom(self.scratch)
         self.janitor = TaskThread("tilemul-janitor")  # freeing a large file takes too long for a request
 
     def keep_free(self, owner: int, nbytes: int) -> None:
         with self._lock:
-            self._kept_free = {key: each for key, each in (self._kept_free | {owner: nbytes}).items() if each}
-            self._most_kept_free = max(self._kept_free.values(), default=0)
+            self._spare.want(owner, nbytes)
 
     def settle(self) -> None:
         self.janitor.call(lambda: None)
@@ -87,8 +87,8 @@ class Disk(Space):
                 f"{self._quota_bytes:,} are in use; {self._advice()}"
             )
         usage = shutil.disk_usage(self.scratch)
-        headroom = 0 if overdraw else max(min(_HEADROOM_BYTES, usage.total // 16), self._most_kept_free)
-        room = max(0, usage.free - headroom)
+        headroom = 0 if overdraw else max(min(_HEADROOM_BYTES, usage.total // 16), self._spare.wanted_bytes)
+        room = max(0, usage.free + self._spare.held_bytes - headroom)
         if nbytes > room:
             raise StorageFullError(
                 f"the disk is full: this needs {nbytes:,} bytes, and {room:,} are free; " + self._advice()
@@ -105,11 +105,17 @@ class Disk(Space):
         self.check_room(nbytes, overdraw=overdraw)
         with self._lock:
             self._check_room_now(nbytes, overdraw)
+            if overdraw:
+                self._spare.give_up(nbytes + _BLOCK_BYTES)
+            elif not self._spare.fill():
+                raise StorageFullError(f"the file system's quota is full; {self._advice()}")
             self.used_bytes += nbytes
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         self.give_back(self._file_bytes.pop(path, 0))
+        with self._lock:
+            self._spare.fill()
         self._witness.removed(f"{path.parent.name}/{path.name}")
 
     def bytes_of(self, path: Path) -> int:
@@ -151,9 +157,11 @@ class Disk(Space):
     def restart_in_child(self) -> None:
         super().restart_in_child()
         self.janitor.abandon()
+        self._spare.abandon()
 
     def close(self) -> None:
         self.janitor.close()
+        self._spare.abandon()
 
 
 class Draft(contextlib.AbstractContextManager["Draft"]):

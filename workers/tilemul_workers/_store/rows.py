@@ -13,7 +13,8 @@ _INSERT = {
     kind: f"INSERT OR REPLACE INTO {table.name} VALUES (?{', ?' * len(kind._fields)})"
     for kind, table in TABLES.items()
 }
-_BY_KEY = {
+_NAMES: dict[type, str] = {kind: table.name for kind, table in TABLES.items()}
+_BY_KEY: dict[type, str] = {
     kind: "WHERE " + " AND ".join(f"{column} = ?" for column in kind._fields[: table.key_length])
     for kind, table in TABLES.items()
 }
@@ -27,11 +28,11 @@ def select(
     skip_damaged: bool = False,
 ) -> Iterator[AnyRow]:
     """Yields the rows that the clauses pick. A damaged one raises `DamagedDataError`."""
-    table = TABLES[kind].name
+    table = _NAMES[kind]
     try:
         for stored, *values in connection.execute(f"SELECT * FROM {table} {clauses}", parameters).fetchall():
             if stored == checksum(table, values):
-                yield kind(*values)  # type: ignore[misc]
+                yield kind(*values)
             elif not skip_damaged:
                 raise DamagedDataError(f"a row of the table `{table}` is damaged on the disk; {REPAIR}")
     except sqlite3.DatabaseError as error:

@@ -45,19 +45,20 @@ class VerifiedFile:
     def open(self, what: str, advice: str) -> tuple[tensors.TensorFile, FileMapping]:
         """Maps the file. If it is damaged or missing, the error calls it `what`, and gives the `advice`."""
         message = f"{what} is damaged on the disk; {advice}"
-        return self._open_if_sound(message) or self._fail(message)
+        return self._open_if_sound(message) or self.fail(message)
 
     def _open_if_sound(self, message: str) -> tuple[tensors.TensorFile, FileMapping] | None:
         stamp = self._stamp()
         with contextlib.suppress(Error, FileNotFoundError, TypeError, ValueError):
             with self.path.open("rb") as opened:
-                file = tensors.decode(mapping := FileMapping.of(opened, lambda: self._fail(message)))
+                file = tensors.decode(mapping := FileMapping.of(opened, lambda: self.fail(message)))
             if stamp == self._sound_stamp or self.digest_of(file) == self.digest:
                 self._sound_stamp = stamp
                 return file, mapping
         return None
 
-    def _fail(self, message: str) -> NoReturn:
+    def fail(self, message: str) -> NoReturn:
+        """Reports damage. The file is hashed again before its next use."""
         self._sound_stamp = None
         log(logging.ERROR, "a stored file is damaged", path=str(self.path))
         raise DamagedDataError(message)

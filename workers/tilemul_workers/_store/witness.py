@@ -1,7 +1,7 @@
 """A small file beside the database, which shows whether the database is behind the folder.
 
-It is written after each commit, with that commit's number, and is not synced then. So a power cut can leave it
-behind the database, which does no harm, but nothing short of damage leaves it ahead.
+It is written after each commit, with that commit's number, and no write waits for it to reach the disk. So a
+power cut can leave it behind the database, which does no harm, but only damage leaves it ahead.
 
 It also names the files that are on their way into or out of the database. A start removes no others.
 """
