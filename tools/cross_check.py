@@ -19,7 +19,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-ARM_PACKAGES = ["cffi", "hypothesis", "ml_dtypes", "numpy", "pytest", "pytest-timeout", "scipy", "setuptools"]
+ARM_PACKAGES = [
+    *("cffi", "lazy_loader", "setuptools"),
+    *("ml_dtypes", "numpy", "platformdirs", "pydantic", "scipy"),
+    *("hypothesis", "pytest", "pytest-timeout"),
+]
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class DenseSide(Side[Array]):
         return self.converted(conversion, self.dense[..., where, depth], lines)
 
     def read_all(self, conversion: Conversion) -> Array:
-        if self.picked is not None or conversion.cosine:
+        if self.picked is not None or (conversion.cosine and self.shifts(conversion) is not None):
             return self.read(conversion, slice(None), slice(None))
         return conversion.apply(self.matrix.mT if self.transposed else self.matrix, self.zero_point)
 

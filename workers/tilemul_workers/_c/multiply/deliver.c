@@ -22,7 +22,8 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
     const int32_t *line_sums = thread->line_sums;
     if (!job->unpacked.values && job->epilogue.row_zero) line_sums = job->shards[block->shard].sums + block->line;
     int64_t bytes = tm_type_bytes(job->epilogue.out_type);
-    int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type), transposes_sums = job->transposed && is_plain;
+    int is_plain = tm_changes_nothing(&job->epilogue, job->kernel->sums_type) && !job->epilogue.takes_root;
+    int transposes_sums = job->transposed && is_plain;
     if (is_plain && !job->transposed && !job->best) return copy_sums(thread, block, bytes), TM_DONE;
     char *staged = transposes_sums ? thread->sums : thread->staged;
     int64_t staged_stride = transposes_sums ? thread->sums_stride : tm_round_up(block->columns * bytes, TM_LINE) | TM_LINE;
@@ -32,6 +33,8 @@ int32_t tm_deliver(const tm_thread *thread, const tm_block *block) {
                    : job->best    ? staged
                                    : job->out + span.row * job->out_stride + span.column * bytes;
         char *sums = thread->sums + row * thread->sums_stride;
+        int32_t doubts = job->epilogue.takes_root ? job->kernel->loops->take_roots(job->kernel->sums_type, sums, span.count) : 0;
+        if (doubts) tm_mend_distances(job, &(tm_block){span.row, 1, span.column, span.count, block->shard, block->line}, sums, doubts);
         if (job->kernel->loops->finish(&job->epilogue, job->kernel->sums_type, &span, sums, thread->spare, to))
             return TM_OVERFLOW;
         if (job->best && !job->transposed) tm_offer_line(job, span.row, to, span.column, span.count, thread->hits);

@@ -55,11 +55,12 @@ static double distance_of(const tm_job *job, int64_t row, int64_t shard, int64_t
 }
 
 /* Replaces the unreliable ones among the roots of a block of one row. */
-void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots) {
+void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots, int32_t doubts) {
     int32_t type = job->kernel->sums_type;
     int64_t bytes = tm_type_bytes(type);
     /* If nothing has underflowed on this thread, a zero is a duplicate. Some data has very many. */
     int trusts_zeros = !fetestexcept(FE_UNDERFLOW);
+    if (doubts == TM_HAS_ZERO && trusts_zeros) return;
     for (int64_t at = 0; at < row->columns; at++) {
         double root = value_at((char *)roots + at * bytes, type);
         if (!(root < TM_LEAST_ROOT(bytes) || isinf(root)) || (root == 0 && trusts_zeros)) continue;
@@ -67,12 +68,4 @@ void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots) {
         if (type == TM_FLOAT32) ((float *)roots)[at] = root;
         else ((double *)roots)[at] = root;
     }
-}
-
-void tm_take_roots(const tm_thread *thread, const tm_block *block) {
-    const tm_job *job = thread->job;
-    tm_block row = *block;
-    row.rows = 1;
-    for (char *sums = thread->sums; row.row < block->row + block->rows; row.row++, sums += thread->sums_stride)
-        if (job->kernel->loops->take_roots(job->kernel->sums_type, sums, block->columns)) tm_mend_distances(job, &row, sums);
 }

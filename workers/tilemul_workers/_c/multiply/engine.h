@@ -18,6 +18,7 @@
 
 /* Below this, a distance of so many bytes may have lost squares to underflow. */
 #define TM_LEAST_ROOT(bytes) ((bytes) == 4 ? 0x1p-50 : 0x1p-450)
+enum { TM_HAS_ZERO = 1, TM_HAS_EXTREME = 2 };
 
 /* A checked sum that overflowed stays at this value. */
 typedef __int128 tm_int128;
@@ -119,7 +120,7 @@ typedef struct {
     /* From 8-bit sums to bounds on the float ones, of this type. */
     void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
-    int32_t (*take_roots)(int32_t type, void *sums, int64_t count); /* gives whether any is unreliable; see distances.c */
+    int32_t (*take_roots)(int32_t type, void *sums, int64_t count); /* gives the doubts for `tm_mend_distances` */
     void (*sum_across)(const tm_job *, const char *row, const char *lines, int64_t count, void *sums, void *spare);
     int32_t (*dot)(const int16_t *words, const int8_t *bytes, int64_t count);
     void (*add_scaled)(float *to, const float *values, float scale, int64_t count);
@@ -200,8 +201,7 @@ void tm_group_sums(const tm_thread *thread, const tm_block *block);
 void tm_dequantize(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t count);
 void tm_row_major_sums(const tm_thread *thread, const tm_block *block);
 void tm_sparse_sums(const tm_thread *thread, const tm_block *block);
-void tm_take_roots(const tm_thread *thread, const tm_block *block);
-void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots);
+void tm_mend_distances(const tm_job *job, const tm_block *row, void *roots, int32_t doubts);
 int32_t tm_multiply_band(tm_thread *thread, const tm_block *block);
 int32_t tm_match_rows(tm_pool *pool, const tm_job *job);
 int32_t tm_deliver(const tm_thread *thread, const tm_block *block);

@@ -1,31 +1,30 @@
 /* The float epilogue and the float half of the top-k scan, included once for each type of sums. */
 
-TARGET static inline REAL OF_REAL(cosine)(REAL sum, REAL factor, REAL self, REAL other_self) {
-    REAL value = sum * factor, parallel = self > other_self ? self : other_self;
-    value = REAL_NAMED(fabs)(value) >= parallel ? REAL_NAMED(copysign)(1, value) : value;
-    return factor == 0 ? 0 : value;
+/* From sums to cosines, in place. Few are near 1 in size, or come from an infinite bound, so those wait for a second pass. */
+TARGET static inline void OF_REAL(take_cosines)(const tm_epilogue *epilogue, tm_span span, REAL *restrict sums) {
+    int64_t count = span.count;
+    REAL own = ((const REAL *)epilogue->row_norm.values)[span.row * epilogue->row_norm.by_row];
+    REAL own_self = ((const REAL *)epilogue->row_self.values)[span.row * epilogue->row_self.by_row];
+    int32_t any = 0;
+    EACH_WITH(REAL, other, epilogue->column_norm, sums[at] *= own * other; any |= !(REAL_NAMED(fabs)(sums[at]) < own_self));
+    if (!any) return;
+    EACH_WITH(REAL, other, epilogue->column_norm, sums[at] = own * other == 0 ? 0 : sums[at]);
+    EACH_WITH(REAL, self, epilogue->column_self, REAL parallel = self > own_self ? self : own_self;
+              sums[at] = REAL_NAMED(fabs)(sums[at]) >= parallel ? REAL_NAMED(copysign)(1, sums[at]) : sums[at]);
 }
 
-/* The roots of sums of squares, in place. Gives whether any is unreliable. */
+/* The roots of sums of squares, in place. Gives the doubts about them. */
 TARGET static int32_t OF_REAL(take_roots)(REAL *restrict sums, int64_t count) {
     int32_t any = 0;
-    EACH(REAL root = sums[at] = REAL_NAMED(sqrt)(sums[at]); any |= (root < (REAL)TM_LEAST_ROOT(sizeof(REAL))) | (root == INFINITY))
+    EACH(REAL root = sums[at] = REAL_NAMED(sqrt)(sums[at]);
+         any |= root == 0 ? TM_HAS_ZERO : (root < (REAL)TM_LEAST_ROOT(sizeof(REAL))) | (root == INFINITY) ? TM_HAS_EXTREME : 0)
     return any;
 }
 
 /* Sums of squared differences are distances by now. */
 TARGET static void OF_REAL(finish)(const tm_epilogue *epilogue, tm_span span, REAL *restrict sums, void *restrict to) {
     int64_t count = span.count;
-    if (epilogue->row_norm.values) {
-        REAL own = ((const REAL *)epilogue->row_norm.values)[span.row * epilogue->row_norm.by_row];
-        REAL own_self = ((const REAL *)epilogue->row_self.values)[span.row * epilogue->row_self.by_row];
-        const REAL *others = epilogue->column_norm.values, *selves = epilogue->column_self.values;
-        if (epilogue->column_norm.by_column) {
-            EACH(sums[at] = OF_REAL(cosine)(sums[at], own * others[span.column + at], own_self, selves[span.column + at]))
-        } else {
-            EACH(sums[at] = OF_REAL(cosine)(sums[at], own * *others, own_self, *selves))
-        }
-    }
+    if (epilogue->row_norm.values) OF_REAL(take_cosines)(epilogue, span, sums);
     if (epilogue->scale.values) EACH_WITH(REAL, scale, epilogue->scale, sums[at] *= scale);
     if (epilogue->bias.values) EACH_WITH(REAL, bias, epilogue->bias, sums[at] += bias);
     if (epilogue->clamps) {

@@ -97,7 +97,6 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
                                        block->columns, thread->sums, thread->spare);
     else if (job->grouping.bits) tm_group_sums(thread, block);
     else (job->indptr ? tm_sparse_sums : job->row_major_lines ? tm_row_major_sums : tm_dense_sums)(thread, block);
-    if (job->epilogue.takes_root) tm_take_roots(thread, block);
     return tm_deliver(thread, block);
 }
 

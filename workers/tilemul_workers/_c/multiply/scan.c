@@ -160,12 +160,6 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     return chunk->rows;
 }
 
-static void score_in_full(const tm_thread *thread, const tm_block *chunk) {
-    tm_row_major_sums(thread, chunk);
-    if (thread->job->epilogue.takes_root) tm_take_roots(thread, chunk);
-    tm_deliver(thread, chunk);
-}
-
 static int is_ready(const scanner *own, int pass, const tm_block *block) {
     return own->done >= own->paces[pass].resume && (pass != TM_BY_PREFIX || own->job->shards[block->shard].prefix_panels);
 }
@@ -180,7 +174,7 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
     for (; chunk.rows; pass++) {
         if (!is_ready(own, pass, &chunk)) continue;
         int64_t rows = chunk.rows;
-        if (pass == TM_IN_FULL) score_in_full(&own->floats, &chunk);
+        if (pass == TM_IN_FULL) tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
         else sum_bytes(own, pass, chunk), rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
         own->scores[pass] += rows * chunk.columns;
         pace *pace = &own->paces[pass];

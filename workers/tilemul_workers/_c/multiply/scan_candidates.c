@@ -74,11 +74,11 @@ static void score(tm_candidates *own, const tm_pending *batch, int count) {
         pairs[index] = (tm_pair){candidate->row, next_read(job, TM_BY_BYTES, candidate)};
     }
     job->kernel->loops->rescore(job, pairs, sums);
-    int needs_mending = job->epilogue.takes_root && job->kernel->loops->take_roots(job->narrow_type, sums, count);
+    int32_t doubts = job->epilogue.takes_root ? job->kernel->loops->take_roots(job->narrow_type, sums, count) : 0;
     for (const tm_pending *candidate = batch; candidate < batch + count; candidate++) {
         double spare;
         char *sum = (char *)sums + (candidate - batch) * tm_type_bytes(job->narrow_type);
-        if (needs_mending) tm_mend_distances(job, &(tm_block){candidate->row, 1, candidate->column, 1, candidate->shard, candidate->line}, sum);
+        if (doubts) tm_mend_distances(job, &(tm_block){candidate->row, 1, candidate->column, 1, candidate->shard, candidate->line}, sum, doubts);
         const char *value = finished(job, candidate, sum, &spare);
         tm_offer(job, candidate->row, tm_candidate_at(job, value, 0, candidate->column));
     }
