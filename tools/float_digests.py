@@ -4,6 +4,7 @@ The inputs come from integers alone, so they too are the same bits on every mach
 """
 
 import hashlib
+import itertools
 import json
 
 import numpy as np
@@ -17,6 +18,7 @@ from tilemul_workers._engine.native import FEATURES, families
 from tilemul_workers._engine.rows import MAPS
 from tilemul_workers._engine.schemes import GROUP_LINES
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._operands import norms
 from tilemul_workers._ops.epilogue import Epilogue
 
 ROWS, DEPTH, COLUMNS = 29, 1100, 131
@@ -74,7 +76,7 @@ def digest_of(kernel, narrow, wide, buffers):
     scheme, total = kernel.scheme, hashlib.sha256()
     engine = Engine(2, frozenset({kernel.feature, kernel.target.family}))
     scale, bias = (numbers(seed, (wide.lines, 1), scheme.sums).T for seed in (4, 5))
-    epilogues = [Epilogue(np.dtype(scheme.sums))] + [
+    epilogues = [Epilogue(np.dtype(scheme.sums), takes_root=scheme.differences)] + [
         Epilogue(np.dtype(dtype), scale=scale, bias=bias, low=-9.0, high=9.0)
         for dtype in (scheme.sums, "float16", "bfloat16")
     ]
@@ -91,6 +93,14 @@ def digest_of(kernel, narrow, wide, buffers):
             )
             own = buffers if narrow else [buffers[0][:rows], *buffers[1:]]
             total.update(engine.run(tile, own)["result"].tobytes())
+    return total.hexdigest()[:16]
+
+
+def norms_digest():
+    total = hashlib.sha256()
+    for dtype, in_runs in itertools.product(("float32", "float64"), (True, False)):
+        for array in norms.of_dense(numbers(11, (ROWS, DEPTH), dtype), norms.Summing(dtype, in_runs)):
+            total.update(array.tobytes())
     return total.hexdigest()[:16]
 
 
@@ -136,6 +146,7 @@ def main():
         if k.scheme.reads_groups
     ]
     digests += [(f"{family} rows", "rows", row_digest(family)) for family in families() if family != "numpy"]
+    digests += [("norms", "norms", norms_digest())] if kernels else []
     print(json.dumps({"features": sorted(FEATURES), "digests": digests}))
 
 

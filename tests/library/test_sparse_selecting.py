@@ -34,6 +34,13 @@ def test_every_stored_entry_excludes_but_a_false(client, values, left):
             assert client.matmul(*pair, threshold=0, exclude=exclude).indices.tolist() == sorted(left)
 
 
+def test_lists_of_every_column_are_not_taken_for_a_mask(lib):
+    with pytest.raises(tilemul.InvalidRequestError, match="may list every column"):
+        lib.topk([1], [[1, 2, 3]], 1, exclude=[2, 0, 1])
+    assert lib.topk([1], [[1, 2, 3]], 1, exclude={2, 0, 1})[1].tolist() == [-1]
+    assert lib.topk([1], [[1, 2, 3]], 1, exclude=[2, 0, 2])[1].tolist() == [1]
+
+
 def test_duplicates_in_exclude(lib):
     places, scores = ([0, 0, 0], [1, 1, 2]), np.float32([[1, 2, 3]])
     for values, left in [([1, -1, 0], [0, -1]), ([True, True, False], [2, 0])]:

@@ -63,7 +63,14 @@ def from_array(given: Array) -> Csr | Array:
 def for_product(exclude: Csr | Array, rows: int, columns: int) -> Csr:
     """The excluded entries as a matrix of the product's shape."""
     if exclude.shape == (rows, columns):
-        return exclude if isinstance(exclude, Csr) else _non_zeros(exclude)
+        if isinstance(exclude, Csr):
+            return exclude
+        if columns > 2 and rows and (np.sort(exclude) == np.arange(columns)).all():
+            raise InvalidRequestError(
+                "option 'exclude' may be a matrix of the product's shape, or may list every column for each "
+                "row; give bools for a matrix, or sets for column numbers"
+            )
+        return _non_zeros(exclude)
     if not isinstance(exclude, Csr):
         indptr = np.arange(len(exclude) + 1) * exclude.shape[1]
         exclude = _pattern(exclude.ravel(), indptr, _ANY_WIDTH)
