@@ -11,7 +11,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.servers import local_server
-from tests.wire import connect, put, whole_numbers
+from tests.wire import connect, problem, put, whole_numbers
 
 LENGTH = "Inference-Header-Content-Length"
 INFER = "/v2/models/oip-weights/infer"
@@ -350,3 +350,10 @@ def test_limits_apply_after_inflation_and_to_json_replies(guarded):
     assert deflated(b"{" + b" " * 1_000_000, {}).startswith("413 the JSON is over")
     assert deflated(*binary_request(2_000_000, bytes(2_000_000), (100_000, 5))).startswith("413 the tensors")
     assert deflated(*binary_request(2000, bytes(2000), (100, 5))).startswith("413 C has 700 numbers")
+
+
+def test_an_option_on_a_tensor_is_refused(http):
+    inputs = [{"name": name, "datatype": "FP32", "shape": [2, 2], "data": [1, 2, 3, 4]} for name in "AB"]
+    inputs[1]["parameters"] = {"transpose_b": True}
+    reply = http.post("/v2/models/matmul/infer", json={"inputs": inputs})
+    assert "transpose_b is an option" in problem(reply, 422, "invalid-request")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 from tilemul._contract.dtypes import DTYPES, DType
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.long_json import LongList
+from tilemul._contract.options import Options
 
 # The protocol's names for number types.
 DATATYPES: dict[DType, str] = {
@@ -37,6 +38,8 @@ class _TensorParameters(_Message):
     def _refuse_unsupported(self) -> Self:
         for name in _UNSUPPORTED.keys() & (self.model_extra or {}):
             raise ValueError(_UNSUPPORTED[name])
+        for name in Options.model_fields.keys() & (self.model_extra or {}):
+            raise ValueError(f"{name} is an option of the product, so put it in the request's own parameters")
         return self
 
 
