@@ -22,7 +22,7 @@ from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
-from tilemul_workers._machine.heap import hint_at_reuse
+from tilemul_workers._machine.heap import hint_at_reuse, trim
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._running.local_backend import LocalBackend
@@ -119,6 +119,10 @@ class EmbeddedLibrary(Library):
             self._uninterrupted(self._close)
         finally:
             self._writer.close()
+
+    def trim_heap(self) -> None:
+        """Returns the process's freed memory to the system."""
+        trim()
 
     def private_operand(self, data: AnyMatrix) -> Operand:
         """An operand that is cached as a stored one is, for as long as `data` lives. That must not change."""

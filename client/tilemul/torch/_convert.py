@@ -60,6 +60,7 @@ def convert(
                 _wrap(module, "save_pretrained", SavePretrained, reproducible)
         for module, kind in layers.items():
             _pack(module, kind)
+    library.trim_heap()
     return model
 
 

@@ -68,7 +68,11 @@ class Linear(Method):
         if not is_fresh:
             self._prepared = Linear._prepared  # so that the old copy is freed first
             self._prepared = prepared = self._prepare(weight, bias)
-        return torch.from_numpy(prepared.multiply(x.numpy(), None))
+        rows = x.numpy()
+        if rows.ndim < 3 or not rows.size:
+            return torch.from_numpy(prepared.multiply(rows, None))
+        product = prepared.multiply(rows.reshape(-1, rows.shape[-1]), None)
+        return torch.from_numpy(product.reshape(*rows.shape[:-1], -1))
 
     def _prepare(self, weight: Tensor, bias: Tensor | None) -> _Prepared:
         for name, tensor in ("weight", weight), ("bias", bias):

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from tilemul.torch._forwards import Method, current
+from tilemul.torch._operators import KERNELS
 
 _FORMULA = "mul(mul(rsqrt(add(EPSILON, mean(pow(x, 2), -1, keepdim=True))), x), weight)"
+_rms_norm = KERNELS["rms_norm"]
 _CASTS = ("to", "type", "type_as", "float")
 
 
@@ -89,7 +91,7 @@ class RmsNorm(Method):
             return self.enter(*arguments, **options)
         module, x = self.module, arguments[0] if arguments else next(iter(options.values()), None)
         weight = module._parameters.get("weight")
-        if not isinstance(x, Tensor) or weight is None or weight.shape != x.shape[-1:]:
+        if not isinstance(x, Tensor) or weight is None or (shape := weight.shape) != x.shape[-1:]:
             return self.__wrapped__(*arguments, **options)
         name = self._epsilon = self._epsilon or _epsilon_name(module) or ""
-        return torch.rms_norm(x, weight.shape, weight, vars(module)[name])
+        return _rms_norm(x, shape, weight, vars(module)[name])

@@ -150,8 +150,10 @@ def _kernels() -> dict[str, Any]:
     return kernels | {name: _in_place(kernels[plain]) for name, plain in IN_PLACE.items()}
 
 
+KERNELS = _kernels()
+
 _aten = torch.library.Library("aten", "IMPL", _KEY_NAME)
 _others = torch.library.Library("_", "IMPL", _KEY_NAME)
-for _name, _kernel in _kernels().items():
+for _name, _kernel in KERNELS.items():
     _aten.impl(_name, _kernel)
 _others.fallback(_unlisted)

@@ -15,6 +15,7 @@ from tilemul.torch._library import client, library
 
 _FLOAT32 = DTYPES["float32"]
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+_PLAIN = (Tensor, torch.nn.Parameter)
 _Axes = Sequence[int] | None
 
 
@@ -24,7 +25,7 @@ class Unsupported(Exception):
 
 def floats_of(x: Any) -> Array:
     """A tensor's or a number's values as float32. Integers are converted."""
-    if type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu:
+    if type(x) in _PLAIN and x.dtype is torch.float32 and x.is_cpu:
         return x.numpy()
     if not isinstance(x, Tensor):
         return np.array(x, _FLOAT32)

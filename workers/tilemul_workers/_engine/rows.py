@@ -67,13 +67,10 @@ class RowFunctions:
         centres: bool,
     ) -> Array:
         """Layer normalization over the last axes, which have this shape. RMS, unless it `centres`."""
-        for name, own in (
-            ("the input", x.shape[-len(shape) :]),
-            ("weight", getattr(weight, "shape", shape)),
-            ("bias", getattr(bias, "shape", shape)),
-        ):
-            if own != shape:
-                raise InvalidRequestError(f"a norm over {shape} does not fit {name}, which has {own}")
+        if x.shape[-len(shape) :] != shape:
+            raise InvalidRequestError(f"a norm over {shape} does not fit an input of {x.shape}")
+        if (weight is not None and weight.shape != shape) or (bias is not None and bias.shape != shape):
+            raise InvalidRequestError(f"a norm over {shape} needs a weight and a bias of that shape")
         out, width = np.empty(x.shape, _FLOAT32), math.prod(shape)
         lib.tm_normalize(
             self._pool,

@@ -120,7 +120,8 @@ class Scheduler:
         if a.lines * b.lines > _SMALL_SCORES and not product.output_kind.selects:
             return None
         for side in (a, b):
-            if side.matrix.nbytes > _SMALL_UNSTORED_BYTES and (side.operand.stored_id is None or side.batch):
+            is_unstored = side.operand.stored_id is None or (product.batch and side.batch)
+            if is_unstored and side.matrix.nbytes > _SMALL_UNSTORED_BYTES:
                 return None
         if product.options.placement == "workers" or product.operations > self._small_operations:
             return None
