@@ -169,6 +169,13 @@ def test_a_sparse_duplicate_scores_exactly(lib, dtype):
         assert (lib.matmul(a, b, metric="cosine", threshold=1).diagonal() == 1).all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_scan_of_the_largest_floats(lib):
+    rows = np.random.default_rng(0).uniform(-0.5, 1, (1000, 40)) * np.finfo(np.float64).max
+    distances, ids = lib.topk(rows[:3], lib.put(rows).T, 1, metric="euclidean")
+    assert (distances.tolist(), ids.tolist()) == ([[0]] * 3, [[0], [1], [2]])
+
+
 def test_a_near_duplicate_stays_below_one(lib):
     a, b = np.float32([[1, 0]]), np.float32([[1, 1e-3], [1, 2e-3], [1, 0]])
     assert lib.topk(a, b.T, 3, metric="cosine")[1].tolist() == [[2, 0, 1]]

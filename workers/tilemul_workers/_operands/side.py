@@ -22,6 +22,7 @@ from tilemul_workers._operands.operand import Operand, Segments
 
 _Matrix = TypeVar("_Matrix", bound=Any)
 _Statistic = TypeVar("_Statistic")
+_MOST_CENTRE = 2.0**100  # so that no finite value overflows when it is subtracted
 _EIGHT_BIT_RANGES = {"b": (0, 1), "u": (0, 255), "i": (-128, 127)}
 
 
@@ -200,7 +201,8 @@ class Side(ABC, Generic[_Matrix]):
         sample = self.read(Conversion("float64"), slice(0, self.lines, 1 + self.lines // 1024), slice(None))
         if not self.lines:
             return np.zeros(self.depth)
-        median: Array = np.median(np.where(np.isfinite(sample), sample, 0), axis=0)  # no outlier moves it far
+        usual = np.where(np.abs(sample) < _MOST_CENTRE, sample, 0)
+        median: Array = np.median(usual, axis=0)  # no outlier moves it far
         return median
 
 
