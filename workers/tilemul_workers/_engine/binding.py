@@ -75,6 +75,24 @@ def _native_shard(layout: ShardLayout, shard: Array) -> list[Any]:
     return [*parts, layout.lines, layout.padded_lines]
 
 
+def bind_mask(native: Any, mask: Mask, rows: int) -> object:
+    """Fills a `tm_mask`, and gives the temporary array that it points to."""
+    native.is_set, pointers = True, None
+    if any(allow is not None for allow in mask.allow):
+        pointers = np.array(
+            [0 if x is None else int(ffi.cast("uintptr_t", address(x))) for x in mask.allow]
+        )
+        pointers = pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
+        native.allow = address(pointers)
+    if mask.exclude is not None:
+        native.exclude_indptr, native.exclude = (
+            address(mask.exclude.indptr),
+            address(mask.exclude.indices),
+        )
+    native.start, native.skip = (ffi.NULL if x is None else address(x) for x in (mask.start, mask.skip))
+    return pointers
+
+
 class NativeJob(ABC):
     """A tile bound on the CPU. What follows from its kernel and its wide side is filled in once.
 
@@ -124,7 +142,7 @@ class NativeJob(ABC):
         _in_use = (
             self._set_epilogue(tile.epilogue),
             self._set_operands(tile, buffers),
-            tile.mask and self._set_mask(tile.mask, tile.result_shape[0]),
+            tile.mask and bind_mask(job.mask, tile.mask, tile.result_shape[0]),
         )
         return self._collect(tile, out)
 
@@ -155,20 +173,3 @@ class NativeJob(ABC):
             native.clamps, native.unbounded = True, False
             setattr(native, "high" if self._gives_floats else "int_high", epilogue.high)
         return copies
-
-    def _set_mask(self, mask: Mask, rows: int) -> object:
-        native, pointers = self.struct.mask, None
-        native.is_set = True
-        if any(allow is not None for allow in mask.allow):
-            pointers = np.array(
-                [0 if x is None else int(ffi.cast("uintptr_t", address(x))) for x in mask.allow]
-            )
-            pointers = pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
-            native.allow = address(pointers)
-        if mask.exclude is not None:
-            native.exclude_indptr, native.exclude = (
-                address(mask.exclude.indptr),
-                address(mask.exclude.indices),
-            )
-        native.start, native.skip = (ffi.NULL if x is None else address(x) for x in (mask.start, mask.skip))
-        return pointers

@@ -65,7 +65,7 @@ def _sources(left_out: Collection[str], architecture: str) -> dict[str, str]:
 def _write_sources(folder: Path, left_out: Collection[str]) -> list[str]:
     binding = cffi.FFI()
     binding.cdef("".join(header.read_text() for header in sorted(_WRITTEN.glob("*/api_*.h"))))
-    binding.set_source(KERNELS.name, '#include "tilemul.h"')
+    binding.set_source(KERNELS.name, '#include "tilemul.h"\n#include "api_words.h"')
     binding.emit_c_code(str(folder / "binding.c"))
     generated = _generated(functools.partial(_sources, left_out))
     for name, text in generated.items():
