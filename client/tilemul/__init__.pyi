@@ -20,6 +20,7 @@ from ._contract.errors import (
     UnavailableError as UnavailableError,
     WaitTimeoutError as WaitTimeoutError,
 )
+from ._contract.hits import Hit as Hit, Hits as Hits
 from ._contract.quantized import Quantized as Quantized
 from ._contract.quantizing import quantize as quantize
 from ._contract.reports import (
@@ -29,7 +30,7 @@ from ._contract.reports import (
     SidePlan as SidePlan,
     WorkerInfo as WorkerInfo,
 )
-from ._contract.wire.collection_replies import Hits as Hits, Rows as Rows
+from ._contract.wire.collection_replies import Rows as Rows
 from ._display.plan import Plan as Plan
 from ._sdk.async_client import AsyncClient as AsyncClient
 from ._sdk.client import Client as Client

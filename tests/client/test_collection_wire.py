@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from tilemul import InvalidRequestError
-from tilemul._contract.collections import metadata_texts
+from tilemul._contract.collections import CollectionSettings, metadata_texts
 from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
 
 IDS = [1, "1", 'a,\n"b', "", "é\0", -(2**63)]
@@ -61,7 +61,9 @@ def test_long_json_is_read_in_spans():
     assert (upsert.ids, list(map(json.loads, upsert.texts))) == (ids, metadata)
     np.testing.assert_array_equal(upsert.vectors, vectors)
     where = {"a": {"$in": list(range(50_000))}}
-    search = requests.decode_search(as_json(queries=vectors[0].tolist(), where=where), 20_000, "float32")
+    search = requests.decode_search(
+        as_json(queries=vectors[0].tolist(), where=where), CollectionSettings(dim=20_000)
+    )
     assert (search.where, search.single, search.queries.dtype) == (where, True, np.float32)
 
 
@@ -115,7 +117,7 @@ def test_a_bad_line_of_metadata_is_refused(line):
 )
 def test_a_bad_search_is_refused_by_its_member(change):
     with pytest.raises(InvalidRequestError, match=f"^{min(change)} must"):
-        requests.decode_search(as_json(queries=[[1, 2]], **change), 2, "float32")
+        requests.decode_search(as_json(queries=[[1, 2]], **change), CollectionSettings(dim=2))
 
 
 @pytest.mark.parametrize("body", [b"", b"{}", b'{"where":{}}', b'{"ids":null}', b'{"ids":[1],"where":{}}'])

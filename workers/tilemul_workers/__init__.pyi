@@ -5,8 +5,8 @@ from ._collections.filters import (
     parse_filter as parse_filter,
     parse_filter_to_delete as parse_filter_to_delete,
 )
+from ._collections.finding import Query as Query
 from ._collections.labels import parsed as parsed
-from ._collections.products import Query as Query
 from ._collections.reading import (
     StoredRows as StoredRows,
     read_page as read_page,

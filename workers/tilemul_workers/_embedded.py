@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tilemul._contract.errors import ConflictError, Error, InvalidRequestError
 from tilemul._contract.kinds import AnyMatrix
-from tilemul_workers._collections.products import Found, Query, find
+from tilemul_workers._collections.finding import Found, Query, find
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.native import LOAD_FAILURE

@@ -15,7 +15,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
 
 from tilemul._contract.convert import convert
-from tilemul._contract.dtypes import Array, is_float
+from tilemul._contract.dtypes import DTYPES, Array, is_float
 from tilemul._contract.errors import ConflictError, InvalidRequestError
 from tilemul._contract.json_arrays import nests_deeper, outside_strings
 from tilemul._contract.json_text import to_json
@@ -30,6 +30,10 @@ MAX_CALL_ROWS = 100_000  # the rows, ids or queries of one request
 MAX_FILTER_DEPTH = 32  # of $and, $or and $not
 MAX_FILTER_OPERATORS = 2048
 MAX_FILTER_VALUES = 100_000
+MAX_FIELD_CHARACTERS = 1024  # of the name of a text field, or of a field to group by
+MAX_QUERY_CHARACTERS = 16_384
+MAX_OFFSET = 100_000
+MAX_GROUP_SIZE = 1000
 DEFAULT_PAGE_ROWS = 4096
 
 Id: TypeAlias = str | int
@@ -41,15 +45,28 @@ _METADATA_BATCH_ROWS = 128
 
 
 class CollectionSettings(BaseModel):
-    """What is fixed when a collection is created."""
+    """What is fixed when a collection is created. A text field may be added later."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    dim: int = Field(ge=1, le=MAX_DIM, strict=True, description="The length of each vector.")
+    dim: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_DIM,
+        strict=True,
+        description="The length of each vector. Without it, rows have none.",
+    )
     metric: Metric = Field("cosine", description="The score of a query and a row.")
     dtype: Literal["float32", "float16", "bfloat16", "float64", "int8"] = Field(
         "float32", description="The type in which vectors are stored."
     )
+    text_field: str | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_FIELD_CHARACTERS,
+        description="The field of the metadata that is searched by keyword.",
+    )
+    language: str | None = Field(None, description="Stems that field's words: `english`, `german` and so on.")
 
 
 class CollectionRecord(BaseModel):
@@ -58,9 +75,11 @@ class CollectionRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    dim: int
+    dim: int | None
     metric: Metric
     dtype: str
+    text_field: str | None = None
+    language: str | None = None
     rows: int = Field(description="Live rows.")
     bytes: int = Field(description="On the disk, with replaced and deleted rows that are not yet dropped.")
     segments: int
@@ -157,6 +176,29 @@ def check_dtype(expected: Any, dtype: str) -> None:
             f"the collection's dtype is {dtype}, not {_shown(expected)}; "
             "if it was dropped and created again, open it anew"
         )
+
+
+def check_has_vectors(dim: int | None, outcome: str) -> int:
+    """Returns the dim of a collection that has one."""
+    if dim is None:
+        raise InvalidRequestError(f"the collection's rows have no vectors, since it has no dim, so {outcome}")
+    return dim
+
+
+def checked_row_vectors(vectors: Any, rows: int, dim: int | None, dtype: str) -> Array:
+    """An upsert's vectors, as `checked_vectors` gives them. Rows without any have a matrix of no columns."""
+    if dim is None:
+        is_empty = getattr(vectors, "size", None) == 0 or (
+            isinstance(vectors, list) and all(x == [] for x in vectors)
+        )
+        if vectors is None or is_empty:
+            return np.empty((rows, 0), DTYPES[dtype])
+    dim = check_has_vectors(dim, "give only ids and metadata=")
+    if vectors is None:
+        raise InvalidRequestError(f"'vectors' is missing; give each row {dim} numbers")
+    matrix = checked_vectors(vectors, dim, dtype)
+    check_lengths(rows, vectors=len(matrix))
+    return matrix
 
 
 def checked_vectors(

@@ -114,13 +114,26 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         return await self._backend.prune()
 
     async def create_collection(
-        self, name: str, dim: int, metric: str = "cosine", dtype: Any = "float32", exist_ok: bool = False
+        self,
+        name: str,
+        dim: int | None = None,
+        metric: str = "cosine",
+        dtype: Any = "float32",
+        exist_ok: bool = False,
+        *,
+        text_field: str | None = None,
+        language: str | None = None,
     ) -> _Collection:
         """Create an empty collection. With `exist_ok`, open one that has this name and these settings.
 
-        docs = tm.create_collection("docs", dim=384)
+        docs = tm.create_collection("docs", dim=384, text_field="body", language="english")
+
+        `text_field` is searched by keyword, and `language` stems its words. With `exist_ok`, a collection
+        that has no text field gains it. Without `dim`, rows have no vectors.
         """
-        settings = {"dim": dim, "metric": metric, "dtype": supported_dtype(dtype).name}
+        settings = {"dim": dim, "metric": metric, "dtype": supported_dtype(dtype).name, "language": language}
+        if text_field is not None:
+            settings |= {"text_field": text_field, "may_change": bool(exist_ok)}
         record, is_new = await self._backend.create_collection(_checked_name(name), settings)
         if not (is_new or exist_ok):
             raise ConflictError(

@@ -24,6 +24,7 @@ _Metadata: TypeAlias = Iterable[Mapping[str, Any] | None] | None
 
 BATCH_BYTES = 64 << 20
 _ON_LOOP_ROWS = 256  # so few are checked sooner than a thread could start
+_DEFAULTS = {"group_by": None, "group_size": 1, "offset": 0, "with_metadata": True, "with_vectors": False}
 
 
 class _BaseCollection:
@@ -37,7 +38,7 @@ class _BaseCollection:
         return self._record.name
 
     @property
-    def dim(self) -> int:
+    def dim(self) -> int | None:
         return self._record.dim
 
     @property
@@ -48,8 +49,18 @@ class _BaseCollection:
     def dtype(self) -> DType:
         return supported_dtype(self._record.dtype)
 
+    @property
+    def text_field(self) -> str | None:
+        return self._record.text_field
+
+    @property
+    def language(self) -> str | None:
+        return self._record.language
+
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r} dim={self.dim} {self.metric} {self.dtype.name}>"
+        vectors = f" dim={self.dim} {self.metric} {self.dtype.name}" if self.dim else ""
+        text = f" text_field={self.text_field!r}" if self.text_field else ""
+        return f"<{type(self).__name__} {self.name!r}{vectors}{text}>"
 
 
 class AsyncCollection(_BaseCollection):
@@ -58,7 +69,7 @@ class AsyncCollection(_BaseCollection):
     async def upsert(
         self,
         ids: Iterable[Id],
-        vectors: Any,
+        vectors: Any = None,
         metadata: _Metadata = None,
         *,
         batch_rows: int = MAX_CALL_ROWS,
@@ -115,23 +126,38 @@ class AsyncCollection(_BaseCollection):
 
     async def search(
         self,
-        queries: Any,
+        queries: Any = None,
         k: int = 10,
         *,
+        text: str | Iterable[str] | None = None,
         where: Where = None,
         threshold: float | None = None,
         exclude: Iterable[Id] | Iterable[Iterable[Id]] | None = None,
+        group_by: str | None = None,
+        group_size: int = 1,
+        offset: int = 0,
         with_metadata: bool = True,
+        with_vectors: bool = False,
     ) -> Any:
-        """Find the k best rows that match, exactly: `Hits` for one vector, and a list of them for a matrix.
+        """Find the k best rows that match, exactly: `Hits` for one query, and a list of them for several.
 
-        `threshold` keeps only scores at least that good. `exclude` lists ids, for each query of a matrix.
+        A query is a vector, keywords in `text`, or both, whose rankings are fused.
+        `threshold` keeps only scores at least that good. `exclude` lists ids, for each of several queries.
+        `group_by` finds the k best values of a field, each with its `group_size` best rows.
+        `offset` skips so many hits, or groups.
         """
-        queries, dtype = _vectors(queries, "queries"), None
-        if not isinstance(queries, np.ndarray):
-            queries = checks.checked_queries(queries, self.dim, dtype := self._record.dtype)
-        options = {"where": where, "threshold": threshold, "exclude": exclude, "with_metadata": with_metadata}
-        return await self._backend.search(self.name, queries, {"k": k, "dtype": dtype, **options})
+        if isinstance(queries, str) or (isinstance(queries, list) and queries and type(queries[0]) is str):
+            raise InvalidRequestError("queries takes vectors; give keywords as text=")
+        queries, dtype = None if queries is None else _vectors(queries, "queries"), None
+        if queries is not None and not isinstance(queries, np.ndarray):
+            dim = checks.check_has_vectors(self.dim, "search it by text=")
+            queries = checks.checked_queries(queries, dim, dtype := self._record.dtype)
+        members = {"k": k, "dtype": dtype, "where": where, "threshold": threshold, "exclude": exclude}
+        members["text"] = text if isinstance(text, str | Mapping | None) else checks.listed(text, "text")
+        others = {"group_by": group_by, "group_size": group_size, "offset": offset}
+        others |= {"with_metadata": with_metadata, "with_vectors": with_vectors}
+        members |= {name: value for name, value in others.items() if value is not _DEFAULTS[name]}
+        return await self._backend.search(self.name, queries, members)
 
     async def to_matrix(
         self, name: str | None = None, *, where: Where = None
@@ -194,8 +220,8 @@ def _checked_rows(
 ) -> tuple[list[Id], Array, list[bytes] | None]:
     ids = checks.checked_ids(ids)
     checks.check_distinct(ids)
-    vectors = checks.checked_vectors(_vectors(vectors, "vectors"), record.dim, record.dtype)
-    checks.check_lengths(len(ids), vectors=len(vectors))
+    vectors = _vectors(vectors, "vectors") if record.dim and vectors is not None else vectors
+    vectors = checks.checked_row_vectors(vectors, len(ids), record.dim, record.dtype)
     if metadata is None:
         return ids, vectors, None
     texts = checks.metadata_texts(checks.listed(table_rows(metadata), "metadata"))

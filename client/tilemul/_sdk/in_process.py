@@ -12,17 +12,18 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_vectors
+from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_row_vectors
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError, refuse_if_out_of_memory
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
 from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
+from tilemul._contract.hits import Hits
 from tilemul._contract.kinds import AnyMatrix, in_type
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
-from tilemul._contract.wire.collection_replies import Hits, Rows, hits_of
+from tilemul._contract.wire.collection_replies import Rows, hits_of
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
@@ -87,7 +88,7 @@ def _refuse_closed() -> NoReturn:
     raise Error(_CLOSED)
 
 
-def _body(members: Mapping[str, Any], **arrays: Array) -> bytes:
+def _body(members: Mapping[str, Any], **arrays: Array | None) -> bytes:
     """A collection's request as a server receives it, so that the server's checks apply here too."""
     return b"".join(requests.encode(members, **arrays))
 
@@ -355,8 +356,10 @@ class InProcess:
     async def create_collection(
         self, name: str, settings: Mapping[str, Any]
     ) -> tuple[CollectionRecord, bool]:
-        checked = requests.decode_settings(_body(settings))
-        collection, is_new = self.library.write(lambda: self.library.collections.create(name, checked))
+        checked, may_change = requests.decode_settings(_body(settings))
+        collection, is_new = self.library.write(
+            lambda: self.library.collections.create(name, checked, may_change=may_change)
+        )
         return collection.describe(), is_new
 
     async def find_collection(self, name: str) -> CollectionRecord:
@@ -371,7 +374,7 @@ class InProcess:
     async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
         collection = self.library.collections[name]
         # The handle may be that of an earlier collection with this name, and other settings.
-        checked_vectors(vectors, collection.settings.dim, collection.settings.dtype)
+        checked_row_vectors(vectors, len(ids), collection.settings.dim, collection.settings.dtype)
         check_dtype(vectors.dtype.name, collection.settings.dtype)
         self.library.write(lambda: collection.upsert(ids, vectors, texts or [b"{}"] * len(ids)))
 
@@ -392,9 +395,9 @@ class InProcess:
         stored = read_page(self.library.collections[name], parse_filter(where), after, limit)
         return _rows(stored), stored.next
 
-    async def search(self, name: str, queries: Array, members: Mapping[str, Any]) -> Hits | list[Hits]:
+    async def search(self, name: str, queries: Array | None, members: Mapping[str, Any]) -> Hits | list[Hits]:
         body, collection = _body(members, queries=queries), self.library.collections[name]
-        search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
+        search = requests.decode_search(body, collection.settings)
         try:
             found = self.library.search(name, Query(search, parse_filter(search.where)))
         except Error:
@@ -402,7 +405,9 @@ class InProcess:
                 raise Error(_CLOSED) from None
             raise
         metadata = None if found.metadata is None else parsed(found.metadata)
-        return hits_of(found.ids, found.scores, metadata, None if search.single else found.counts)
+        return hits_of(
+            found.ids, found.scores, metadata, None if search.single else found.counts, found.vectors
+        )
 
     async def to_matrix(
         self, name: str, matrix_name: str | None, where: Where

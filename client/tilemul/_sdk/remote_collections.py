@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from tilemul._contract.collections import CollectionRecord, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError
+from tilemul._contract.hits import Hits
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import collection_replies as replies, collection_requests as requests, tensors
-from tilemul._contract.wire.collection_replies import Hits, Rows
+from tilemul._contract.wire.collection_replies import Rows
 from tilemul._http.channel import Channel, Reply
 from tilemul._sdk.bodies import post
 from tilemul._sdk.operands import Where
@@ -65,7 +66,7 @@ class RemoteCollections(Channel):
         body = requests.encode({"where": where, "after": after, "limit": limit})
         return await self._ask_for_tensors(name, "rows", body, replies.decode_rows)
 
-    async def search(self, name: str, queries: Array, members: Mapping[str, Any]) -> Hits | list[Hits]:
+    async def search(self, name: str, queries: Array | None, members: Mapping[str, Any]) -> Hits | list[Hits]:
         body = requests.encode(members, queries=queries)
         return await self._ask_for_tensors(name, "search", body, replies.decode_hits)
 

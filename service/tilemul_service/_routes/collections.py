@@ -7,7 +7,7 @@ from typing import Annotated
 from blake3 import blake3
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tilemul._contract.collections import CollectionRecord, CollectionSettings
+from tilemul._contract.collections import CollectionRecord
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
@@ -62,21 +62,25 @@ async def list_collections(
     status_code=201,
     response_model=CollectionRecord,
     responses={200: {"model": CollectionRecord, "description": "It exists already, with these settings."}},
-    openapi_extra=schema.collection_request(CollectionSettings, dim=2, metric="cosine")
+    openapi_extra=schema.collection_request(requests.CreateBody, dim=2, metric="cosine")
     | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key is a 201 too."}]},
 )
 async def create_collection(request: Request, name: _Name) -> Response:
-    """Creates an empty collection. If one of that name has other settings, it is a 409."""
+    """Creates an empty collection. If one of that name has other settings, it is a 409.
+
+    One that has no text field gains it, and keeps its rows.
+    """
     exchange, body = exchange_of(request), await receive_body(request)
 
     def create() -> Response:
-        settings, key = requests.decode_settings(body), exchange.header(b"idempotency-key")
+        (settings, may_change), key = requests.decode_settings(body), exchange.header(b"idempotency-key")
         collections, conditions = exchange.service.collections, exchange.conditions
         if conditions and all(each.name != name for each in collections.all()):
             conditions.check_id(None)
-        collection, is_new = collections.create(name, settings, key)
+        collection, is_new = collections.create(name, settings, key, may_change=may_change and not conditions)
         if conditions and not is_new:
             conditions.check_untagged()
+            collections.create(name, settings, key, may_change=may_change)
         location = exchange.location(f"/v1/collections/{name}")
         return model_response(collection.describe(), 201 if is_new else 200, location)
 
@@ -144,12 +148,12 @@ async def delete_rows(request: Request, name: _Name) -> Response:
     openapi_extra=schema.collection_request(requests.SearchBody, queries=[1, 0], k=5, where=_WHERE),
 )
 async def search_rows(request: Request, name: _Name) -> Response:
-    """Finds each query's best rows among those that match, exactly, and best first."""
+    """Finds each query's best rows among those that match, exactly: by vector, by keywords, or by both."""
     collection, body = await _receive(request, name)
     binary = _is_binary(request, body)
 
     def decode() -> SearchQuery:
-        search = requests.decode_search(body, collection.settings.dim, collection.settings.dtype)
+        search = requests.decode_search(body, collection.settings)
         return SearchQuery(search, parse_filter(search.where))
 
     query = await computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
@@ -160,9 +164,11 @@ async def search_rows(request: Request, name: _Name) -> Response:
 
     def encode() -> Body:
         counts = None if query.search.single else found.counts
-        return replies.encode_hits(found.id_texts, found.scores, found.metadata, counts, binary=binary)
+        return replies.encode_hits(
+            found.id_texts, found.scores, found.metadata, counts, found.vectors, binary=binary
+        )
 
-    is_short = len(found.id_texts) + len(found.counts) <= _ON_LOOP_HITS
+    is_short = len(found.id_texts) + len(found.counts) <= _ON_LOOP_HITS and found.vectors is None
     is_short = is_short and sum(map(len, found.metadata or ())) <= 16 * _ON_LOOP_BYTES
     return body_response(await computed(encode, on_loop=is_short), {})
 

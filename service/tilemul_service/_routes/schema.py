@@ -48,11 +48,14 @@ class TopK(BaseModel, extra="forbid"):
 
 
 class Hits(BaseModel, extra="forbid"):
-    """Best first: a list for one vector, and a list of those for a list of vectors."""
+    """Best first: a list for one query, and a list of those for several."""
 
     ids: list[Id] | list[list[Id]]
     scores: list[_Number] | list[list[_Number]]
     metadata: list[dict[str, Any]] | list[list[dict[str, Any]]] | None
+    vectors: list[list[float]] | list[list[list[float]]] | None = Field(
+        None, description="With `with_vectors`."
+    )
 
 
 class Rows(BaseModel, extra="forbid"):

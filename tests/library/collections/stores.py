@@ -8,8 +8,8 @@ from tilemul._contract.collections import CollectionSettings, metadata_texts
 from tilemul._contract.wire.collection_requests import Search
 from tilemul_workers._collections import reading
 from tilemul_workers._collections.filters import EVERY_ROW, parse_filter
+from tilemul_workers._collections.finding import Query
 from tilemul_workers._collections.labels import parsed
-from tilemul_workers._collections.products import Query
 from tilemul_workers._library import Library
 from tilemul_workers._running.local_backend import LocalBackend
 from tilemul_workers._store.folder import open_folder
@@ -36,8 +36,8 @@ def delete(collection, ids=None, where=None):
     return collection.delete(None if ids is None else list(ids), parse_filter(where))
 
 
-def query(vectors, k=10, where=None, threshold=None, exclude=None):
-    return Query(Search(vectors, False, k, where, threshold, exclude, True), parse_filter(where))
+def query(vectors, k=10, where=None, threshold=None, exclude=None, **others):
+    return Query(Search(vectors, False, k, where, threshold, exclude, True, **others), parse_filter(where))
 
 
 def search(collection, *arguments, **options):
@@ -77,3 +77,14 @@ class Model(dict):
             return [], b""
         scores, rows = topk(query, np.array([self[id][0] for id in ids]), k, transpose_b=True, **options)
         return [ids[row] for row in rows[rows >= 0]], scores[rows >= 0].tobytes()
+
+    def ranking(self, topk, query, ids, **options):
+        """Each of these ids that passes, with its score, best first."""
+        if not ids:
+            return []
+        scores, rows = topk(
+            query, np.array([self[id][0] for id in ids]), len(ids), transpose_b=True, **options
+        )
+        return [
+            (ids[row], score) for row, score in zip(rows.tolist(), scores.tolist(), strict=True) if row >= 0
+        ]

@@ -1,4 +1,4 @@
-"""A collection stays equal to a plain dictionary and `topk`, bit for bit, whatever is done to it."""
+"""A collection stays equal to a plain dictionary, `topk` and BM25, bit for bit, whatever is done to it."""
 
 import contextlib
 import itertools
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilemul
-from tests.library.collections import stores
+from tests.library.collections import rankings, stores
 from tilemul._contract.dtypes import DTYPES
 from tilemul_workers._collections import merge_policy, reading, sealing
 from tilemul_workers._collections.filters import parse_filter
@@ -44,6 +44,9 @@ class Walk:
         values[self.dice.random(count) < 0.1] = self.pick([0, 7])  # ties go to the row written first
         return values.clip(-128, 127).astype(DTYPES[self.settings["dtype"]])
 
+    def words(self, count):
+        return " ".join(f"w{n % 500}" for n in self.dice.zipf(1.3, count))
+
     def restart(self):
         self.stack.close()
         self.collection = stores.create(self.stack.enter_context(stores.opened(self.root)), **self.settings)
@@ -55,6 +58,9 @@ class Walk:
             {"group": int(n % 8), "text": "a\n" * int(n % 3)} | ({"rare": [1.5]} if n < 3 else {})
             for n in self.dice.integers(300, size=len(ids))
         ]
+        for fields in metadata:
+            fields |= {"body": self.words(self.pick([0, 1, 4, 4, 30]))} if self.dice.random() < 0.9 else {}
+            fields |= {"doc": int(self.dice.zipf(1.2) % 200)} if self.dice.random() < 0.8 else {}
         vectors = self.vectors(len(ids))
         stores.upsert(self.collection, ids, vectors, metadata)
         self.model.upsert(ids, vectors, metadata)
@@ -109,6 +115,63 @@ class Walk:
                 assert (found.ids[start:stop], found.scores[start:stop].tobytes()) == expected
             assert parsed(found.metadata) == [self.model[id][1] for id in found.ids]
 
+    def rankings(self, search, row, ids):
+        """One query's whole ranking of these rows by its vector, and that by its text."""
+        lists, threshold = [], search.threshold
+        if search.queries is not None:
+            options = {"metric": self.settings["metric"], "threshold": threshold}
+            lists, threshold = [self.model.ranking(self.topk, search.queries[row], ids, **options)], None
+        if search.texts is not None:
+            texts, allowed = {id: x["body"] for id, (_, x) in self.model.items() if "body" in x}, set(ids)
+            hits = rankings.by_keywords(texts, search.texts[row])
+            lists.append(
+                [(id, score) for id, score in hits if id in allowed and float(score) >= (threshold or 0)]
+            )
+        return lists
+
+    def retrieve(self):
+        """Searches by vector, by keywords or both, in groups and pages."""
+        by, group_by = (
+            self.pick(["vector", "text", "text", "both", "both"]),
+            self.pick([None, None, "doc", "group"]),
+        )
+        least = (
+            1.1 if by == "text" else {"dot": 500, "cosine": 0.1, "euclidean": 160}[self.settings["metric"]]
+        )
+        threshold, asked = self.pick([None, None, least]), []
+        for _ in range(1 if group_by else self.pick([1, 3])):
+            (where, holds), count = self.pick(FILTERS[:1] + FILTERS), self.pick([1, 2])
+            texts = None if by == "vector" else [self.words(self.pick([1, 3, 6, 80])) for _ in range(count)]
+            query = stores.query(
+                None if by == "text" else self.vectors(count),
+                self.pick([1, 5, 40]),
+                where,
+                threshold,
+                self.pick([None, [self.ids(600) for _ in range(count)]]),
+                texts=texts,
+                group_by=group_by,
+                group_size=self.pick([1, 3, 30]) if group_by else 1,
+                offset=self.pick([0, 0, 3, 90]),
+                with_vectors=True,
+            )
+            asked.append((query, holds))
+        founds = self.collection.searches._run([query for query, _ in asked])
+        values = group_by and {id: x[group_by] for id, (_, x) in self.model.items() if group_by in x}
+        for ((search, _), holds), found in zip(asked, founds, strict=True):
+            pages = []
+            for row in range(search.count):
+                excluded = set(search.exclude[row] if search.exclude else ())
+                ids = [
+                    id for id in self.matching(holds) if id not in excluded and (not group_by or id in values)
+                ]
+                lists = self.rankings(search, row, ids)
+                pages.append(rankings.page(lists, ids, values, search.k, search.offset, search.group_size))
+            assert found.counts == list(map(len, pages))
+            assert list(zip(found.ids, found.scores.tolist(), strict=True)) == [
+                x for page in pages for x in page
+            ]
+            assert found.vectors.tobytes() == b"".join(self.model[id][0].tobytes() for id in found.ids)
+
     def read(self):
         assert stores.everything(self.collection) == self.model.everything()
         ids = self.ids(10)
@@ -135,11 +198,20 @@ def test_a_random_walk(tmp_path, monkeypatch, dtype, metric):
     monkeypatch.setattr(merge_policy, "_TAIL_ROWS", 12)
     monkeypatch.setattr(merge_policy, "MOST_UNSEALED_BYTES", 16 << 10)
     with contextlib.ExitStack() as stack, tilemul.embedded(threads=2) as lib:
-        walk = Walk(tmp_path, stack, lib.topk, list(f"{dtype}{metric}".encode()), dtype=dtype, metric=metric)
+        walk = Walk(
+            tmp_path,
+            stack,
+            lib.topk,
+            list(f"{dtype}{metric}".encode()),
+            dtype=dtype,
+            metric=metric,
+            text_field="body",
+        )
         walk.search()
+        walk.retrieve()
         walk.upsert(1500)
         steps = [walk.upsert] * 5 + [walk.search] * 4 + [walk.delete, walk.merge, walk.tidy, walk.restart]
-        for step in walk.dice.permutation([*steps, walk.read] * 4):
+        for step in walk.dice.permutation([*steps, walk.read, *[walk.retrieve] * 6] * 4):
             step()
         walk.restart()
         walk.read()

@@ -66,14 +66,15 @@ def check_collections(survey: Survey, database: Salvage, unlisted: dict[str, Ori
 
 
 def _described(survey: Survey, rows: Iterable[SegmentRow | TailRow], taken: set[str]) -> CollectionRow | None:
-    """A collection's row, from what one of its segments says."""
-    for row in rows:
+    """A collection's row, from what one of its segments says. The last knows of an added text field."""
+    for row in sorted(rows, key=lambda row: -row.serial):
         origin = origin_of(survey, row.labels) if isinstance(row, SegmentRow) else None
         if origin and (vectors := survey.content(origin.vectors)) is not None:
             others = (f"{origin.name[:100]}-recovered-{n}" for n in itertools.count(1))
             name = next(x for x in itertools.chain([origin.name], others) if x not in taken)
+            settings = vectors.shape[1], origin.metric, vectors.dtype.name
             return CollectionRow(
-                row.collection, name, vectors.shape[1], origin.metric, vectors.dtype.name, time.time()
+                row.collection, name, *settings, time.time(), origin.text_field, origin.language
             )
     return None
 
@@ -139,8 +140,13 @@ def _damaged_tail(database: Salvage, collection: CollectionRow) -> Iterator[tupl
     row_bytes = collection.dim * DTYPES[collection.dtype].itemsize
     for values in () if database.is_whole else database.unproven:
         match values:
-            case [collection.number, int(serial), _, bytes(vectors), _]:
-                yield serial, len(vectors) // row_bytes, "a write in its tail is damaged"
+            case [collection.number, int(serial), rows, bytes(vectors), _]:
+                stated = rows if isinstance(rows, int) else 0
+                yield (
+                    serial,
+                    len(vectors) // row_bytes if row_bytes else stated,
+                    "a write in its tail is damaged",
+                )
 
 
 def _kill_replaced(survey: Survey, pieces: list[_Piece]) -> None:

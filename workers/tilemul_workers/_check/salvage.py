@@ -11,10 +11,10 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
-from tilemul._contract.collections import CollectionSettings
 from tilemul._contract.errors import ConflictError, DamagedDataError, Error
 from tilemul._contract.records import JobRecord
 from tilemul_workers._check.carving import Carved, Pages, carve
+from tilemul_workers._collections.catalogue import settings_of
 from tilemul_workers._collections.labels import Labels
 from tilemul_workers._store import migration, wal
 from tilemul_workers._store.audit import DATABASE, UnsoundDatabaseError, audit, has_database, read_only
@@ -69,9 +69,7 @@ def _is_well_formed(row: Row) -> bool:
                 len(labels.ids.between(0, row.rows)) == len(labels.metadata.between(0, row.rows)) == row.rows
             )
         elif isinstance(row, CollectionRow):
-            CollectionSettings.model_validate(
-                {name: getattr(row, name) for name in ("dim", "metric", "dtype")}
-            )
+            settings_of(row)
     except (Error, LookupError, ValueError):
         return False
     return True

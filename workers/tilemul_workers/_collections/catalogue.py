@@ -10,9 +10,23 @@ from tilemul._contract.names import check_name
 from tilemul_workers._collections.collection import StoredCollection, no_such_collection
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.upkeep import Upkeep
+from tilemul_workers._collections.words import check_language
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.rows import Writer
 from tilemul_workers._store.schema import CollectionRow
+
+
+def settings_of(row: CollectionRow) -> CollectionSettings:
+    values = {name: getattr(row, name) for name in CollectionSettings.model_fields}
+    return CollectionSettings.model_validate(values | {"dim": row.dim or None})
+
+
+def _conflict(name: str, own: CollectionSettings) -> ConflictError:
+    text = f", text_field {own.text_field!r}, language {own.language}" if own.text_field else ""
+    return ConflictError(
+        f"the collection {name!r} exists with dim {own.dim}{text}, metric {own.metric} and "
+        f"dtype {own.dtype}; drop it, or choose another name"
+    )
 
 
 class Collections:
@@ -22,9 +36,8 @@ class Collections:
         self.context = context
         self._changing = threading.Lock()
         self._named: dict[str, StoredCollection] = {}
-        for number, name, dim, metric, dtype, _ in context.database.select(CollectionRow):
-            settings = CollectionSettings.model_validate({"dim": dim, "metric": metric, "dtype": dtype})
-            self._named[name] = StoredCollection(context, number, name, settings)
+        for row in context.database.select(CollectionRow):
+            self._named[row.name] = StoredCollection(context, row.number, row.name, settings_of(row))
         self.upkeep = Upkeep(context, self.all)
 
     def __len__(self) -> int:
@@ -43,23 +56,31 @@ class Collections:
         later = sorted((each for each in self.all() if each.name > (after or "")), key=lambda each: each.name)
         return [each.describe() for each in later[:limit]], later[limit - 1].name if later[limit:] else None
 
-    def create(self, name: str, settings: CollectionSettings, key: str = "") -> tuple[StoredCollection, bool]:
+    def create(
+        self, name: str, settings: CollectionSettings, key: str = "", *, may_change: bool = True
+    ) -> tuple[StoredCollection, bool]:
         """The collection, and whether it is new, or was made by an earlier try with the same key.
 
-        One that exists must have these settings.
+        One that exists must have these settings. But it keeps a text field that they lack, and with
+        `may_change` it gains one that it lacks.
         """
         check_name(name)
+        if settings.language is not None:
+            check_language(settings.language)
+        text = settings.text_field, settings.language
         with self._changing:
             if known := self._named.get(name):
-                if (own := known.settings) != settings:
-                    raise ConflictError(
-                        f"the collection {name!r} exists with dim {own.dim}, metric {own.metric} and "
-                        f"dtype {own.dtype}; drop it, or choose another name"
-                    )
+                own = known.settings
+                if (own.dim, own.metric, own.dtype) != (settings.dim, settings.metric, settings.dtype):
+                    raise _conflict(name, own)
+                if settings.text_field and own.text_field and (own.text_field, own.language) != text:
+                    raise _conflict(name, own)
+                if settings.text_field and not own.text_field and may_change:
+                    known.add_text_field(*text)
                 return known, known.creation_key == key
 
             def add(rows: Writer) -> int:
-                values = name, settings.dim, settings.metric, settings.dtype, time.time()
+                values = name, settings.dim or 0, settings.metric, settings.dtype, time.time(), *text
                 rows.put(CollectionRow(rows.number, *values))
                 return rows.number
 

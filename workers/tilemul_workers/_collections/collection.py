@@ -19,7 +19,7 @@ import numpy as np
 from tilemul._contract.collections import CollectionRecord, CollectionSettings, Id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import DamagedDataError, Error, NotFoundError, StorageFullError
-from tilemul_workers._collections import merge_policy, products, sealing
+from tilemul_workers._collections import keywords, merge_policy, products, sealing
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Labels
@@ -64,7 +64,7 @@ class StoredCollection:
         self.creation_key: str | None = None  # the Idempotency-Key that made it, until a restart
         self.repeats = Repeats()
         self._tables = Tables(context.database, number)
-        self._origin = Origin(number, name, settings.metric)
+        self._origin = Origin(number, name, settings.metric, settings.text_field, settings.language)
         self._files = {
             first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()
         }
@@ -146,7 +146,11 @@ class StoredCollection:
         return snapshot
 
     def _centred(self, snapshot: Snapshot) -> Snapshot:
-        return snapshot.centred() if self.settings.metric == "euclidean" else snapshot
+        return snapshot.centred() if self._is_centred else snapshot
+
+    @property
+    def _is_centred(self) -> bool:
+        return self.settings.metric == "euclidean" and self.settings.dim is not None
 
     def _publish(self, snapshot: Snapshot | None) -> None:
         """Replaces the snapshot, and retires the unsealed segments that it lacks."""
@@ -156,6 +160,14 @@ class StoredCollection:
             if not segment.files and segment not in kept:
                 self.context.retire(segment)
         self.changed = time.monotonic()
+
+    def add_text_field(self, field: str | None, language: str | None) -> None:
+        """Gives a collection that has no text field one. Its rows are indexed from their metadata."""
+        with self._writing:
+            self._tables.commit([self._tables.set_text_field(field, language)], adds=True)
+            self.settings = self.settings.model_copy(update={"text_field": field, "language": language})
+            self._origin = self._origin._replace(text_field=field, language=language)
+            self.changed = time.monotonic()
 
     def upsert(self, ids: Sequence[Id], vectors: Array, metadata: Sequence[bytes]) -> None:
         """The ids are distinct, the vectors of the collection's type, and the metadata JSON objects."""
@@ -298,6 +310,7 @@ class StoredCollection:
             new = [sealing.merged(self.context, self._origin, old)] if old.live_rows else []
             for segment in new:
                 undo.callback(self.context.retire, segment)
+                keywords.carry_over(old, segment, self.settings)
                 check_mappings(old.mappings)
                 for content in (content for source in segments for content in source.files):
                     content.check_again()  # or decay that shows in no `stat` would get a hash of its own
@@ -346,8 +359,8 @@ class StoredCollection:
             self.prepare(may_evict=True)
 
     def prepare(self, *, may_evict: bool) -> None:
-        """Builds the columns and packs the shards that a search will need."""
-        if self.settings.metric == "euclidean":
+        """Builds the indexes and packs the shards that a search will need."""
+        if self._is_centred:
             with self._writing:
                 if (centred := self.snapshot().centred()) is not self._snapshot:
                     self._publish(centred)
@@ -355,14 +368,20 @@ class StoredCollection:
                         self.context.scheduler.forget(segment.cache_id)
         snapshot = self.snapshot()
         self._pack(snapshot, may_evict=may_evict)
-        for segment, *_ in snapshot.parts:
+        for part in snapshot.parts:
             self.context.check_running()
-            segment.columns()
+            part.segment.columns()
+            if self.settings.text_field is not None:
+                keywords.lists_of(part, self.settings)
 
     def _pack(self, snapshot: Snapshot, *, may_evict: bool = True) -> None:
         cache = self.context.scheduler.cache_info()
         room_bytes = cache.budget_bytes - (0 if may_evict else cache.bytes)
-        if snapshot.parts and snapshot.matrix.nbytes * _PACKED_BYTES_A_BYTE <= room_bytes:
+        if (
+            self.settings.dim
+            and snapshot.parts
+            and snapshot.matrix.nbytes * _PACKED_BYTES_A_BYTE <= room_bytes
+        ):
             try:
                 query, options = (
                     snapshot.parts[0].segment.vectors[:1].copy(),

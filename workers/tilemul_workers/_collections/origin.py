@@ -15,6 +15,8 @@ class Origin(NamedTuple):
     collection: int
     name: str
     metric: str
+    text_field: str | None = None
+    language: str | None = None
     serial: int = 0  # its first. That of a large upsert may be too low, if other writes came in between
     rows: int = 0
     vectors: str = ""  # the id of that content

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tilemul._contract.collections import Id
-from tilemul._contract.dtypes import DTYPES, Array
-from tilemul._contract.raw import check_size
+from tilemul._contract.collections import Id, check_has_vectors
+from tilemul._contract.dtypes import Array
 from tilemul._contract.records import MatrixRecord
 from tilemul_workers._collections.collection import StoredCollection
 from tilemul_workers._collections.filters import Filter
@@ -16,7 +13,6 @@ from tilemul_workers._collections.sealing import drafted_vectors
 from tilemul_workers._collections.snapshot import Snapshot
 from tilemul_workers._store.matrices import Matrices
 
-_MOST_VECTOR_BYTES = 1 << 30  # in one reply
 _PAGE_BYTES = 32 << 20
 
 
@@ -30,9 +26,7 @@ class StoredRows(NamedTuple):
 
 
 def _rows(collection: StoredCollection, snapshot: Snapshot, positions: Array, next: str | None) -> StoredRows:
-    shape, dtype = (len(positions), collection.settings.dim), DTYPES[collection.settings.dtype]
-    check_size(shape[0] * shape[1] * dtype.itemsize, _MOST_VECTOR_BYTES, "the vectors of so many rows")
-    listed, vectors = positions.tolist(), snapshot.copy_vectors(positions, np.empty(shape, dtype))
+    listed, vectors = positions.tolist(), snapshot.vectors(positions, collection.settings)
     return StoredRows(snapshot.ids(listed), vectors, snapshot.metadata(listed), next)
 
 
@@ -55,6 +49,7 @@ def read_page(collection: StoredCollection, where: Filter, after: str | None, li
 def to_matrix(
     collection: StoredCollection, matrices: Matrices, name: str | None, where: Filter
 ) -> tuple[MatrixRecord, list[Id]]:
+    check_has_vectors(collection.settings.dim, "it makes no matrix")
     with collection.reading() as snapshot:
         ids = snapshot.ids((positions := snapshot.matching(where)).tolist())
     if not ids:

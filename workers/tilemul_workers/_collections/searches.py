@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from tilemul._contract.wire.collection_requests import Search
-from tilemul_workers._collections.products import Found, Query, find
+from tilemul_workers._collections.finding import Found, Query, depth_of, find
 from tilemul_workers._running.batcher import MOST_ROWS, Batcher, Place
 
 if TYPE_CHECKING:
@@ -19,13 +19,14 @@ _SMALL_QUERIES, _SMALL_K = 16, 1024
 
 def is_small(search: Search) -> bool:
     """Whether it may be submitted. A larger one would keep the others waiting, and gain little."""
-    return len(search.queries) <= _SMALL_QUERIES and search.k <= _SMALL_K
+    return search.count <= _SMALL_QUERIES and depth_of(search) <= _SMALL_K
 
 
 def _place_of(query: Query) -> Place:
     search = query.search  # a much larger k would slow the others' scan
-    key = search.queries.dtype, repr(search.threshold), search.k.bit_length() // 3
-    return Place(key, len(search.queries) / MOST_ROWS)
+    kinds = None if search.queries is None else search.queries.dtype.name, search.texts is None
+    key = kinds, repr(search.threshold), depth_of(search).bit_length() // 3
+    return Place(key if search.group_by is None and search.count else None, search.count / MOST_ROWS)
 
 
 class Searches:

@@ -16,6 +16,7 @@ from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.columns import Columns
 from tilemul_workers._collections.labels import Labels, parsed
 from tilemul_workers._collections.origin import split_origin
+from tilemul_workers._engine.word_search import LiveLists
 from tilemul_workers._operands.mapping import FileMapping, checked_after
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
@@ -59,7 +60,7 @@ class IdIndex:
 
 @dataclass(eq=False)
 class Segment:
-    """An immutable run of one row or more, with their labels. Its columns are made on first use."""
+    """An immutable run of one row or more, with their labels. Its indexes are made on first use."""
 
     first: int  # no row of it has a lower serial, and every row before it has
     vectors: Array
@@ -68,6 +69,8 @@ class Segment:
     files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
     mappings: Sequence[FileMapping] = ()  # of those, in a data folder
     known_columns: Columns | None = None
+    known_words: LiveLists | None = None  # see `keywords.py`. They may cover only its first rows
+    known_groups: dict[str, IdIndex] = field(default_factory=dict)  # see `groups.py`
     parsing: threading.RLock = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
@@ -112,6 +115,7 @@ class Segment:
             np.concatenate([part.vectors for part in parts]),
             Labels.joined([part.labels for part in parts], [part.first - first for part in parts]),
             IdIndex.of(np.concatenate([part.index.by_row() for part in parts])),
+            known_words=parts[0].known_words,
         )
 
     def columns(self) -> Columns:

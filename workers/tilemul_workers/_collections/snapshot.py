@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
+from tilemul._contract.collections import CollectionSettings
+from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.raw import check_size
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
 from tilemul_workers._collections.labels import parsed
@@ -20,7 +21,7 @@ from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._operands.operand import Operand, Segments
 
-_MOST_METADATA_BYTES = 1 << 30  # in one reply
+_MOST_METADATA_BYTES = _MOST_VECTOR_BYTES = 1 << 30  # in one reply
 _CENTRE_SAMPLE = 255  # odd, so that a median is one of the values
 
 
@@ -72,6 +73,11 @@ class Snapshot:
             return [(0, self.matrix, "auto")]
         tail = self.edges[-2], last.operand, "never"
         return [(0, Segments([x.operand for x in settled], self.centre), "auto"), tail] if settled else [tail]
+
+    @cached_property
+    def derived(self) -> dict[type, Any]:
+        """What searches have made from its parts' indexes, by its class."""
+        return {}
 
     @cached_property
     def mappings(self) -> list[FileMapping]:
@@ -139,9 +145,15 @@ class Snapshot:
             serials[places] = self.parts[number].segment.serials(rows)
         return serials
 
+    def vectors(self, positions: Array, settings: CollectionSettings) -> Array:
+        """These rows' vectors, for a reply."""
+        shape, dtype = (len(positions), settings.dim or 0), DTYPES[settings.dtype]
+        check_size(shape[0] * shape[1] * dtype.itemsize, _MOST_VECTOR_BYTES, "the vectors of so many rows")
+        return self.copy_vectors(positions, np.empty(shape, dtype))
+
     def copy_vectors(self, positions: Array, out: Array) -> Array:
         """Fills `out` with their vectors, and takes little other memory."""
-        each = max(1, (4 << 20) // (out.shape[1] * out.itemsize))
+        each = max(1, (4 << 20) // (out.shape[1] * out.itemsize or 1))
         for start in range(0, len(positions), each):
             for number, places, rows in self._by_part(positions[start : start + each]):
                 out[start + places] = self.parts[number].segment.vectors[rows]

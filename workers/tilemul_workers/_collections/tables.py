@@ -63,6 +63,14 @@ class Tables:
 
         return [statement]
 
+    def set_text_field(self, field: str | None, language: str | None) -> Statement:
+        def statement(rows: Writer) -> None:
+            row = rows.get(CollectionRow, self._collection)
+            assert row is not None
+            rows.put(row._replace(text_field=field, language=language))
+
+        return statement
+
     def drop(self) -> list[Statement]:
         def statement(rows: Writer) -> None:
             for kind in (SegmentRow, TailRow, DeadRow):
@@ -101,7 +109,7 @@ class Tables:
         """Checks and maps the files too. They are given by their segment's first serial."""
         segments = [Segment.of_files(first, own) for first, own in files.items()]
         for _, first, rows, vectors, labels in self._select(TailRow):
-            values = np.frombuffer(vectors, dtype).reshape(rows, -1)
+            values = np.frombuffer(vectors, dtype).reshape(rows, len(vectors) // (rows * dtype.itemsize))
             segments.append(Segment.decode(first, values, np.frombuffer(labels, np.uint8)))
         gone, parts = dead.serials_of(self._select(DeadRow)), []
         for segment in _with_tail_joined(sorted(segments, key=lambda segment: segment.first)):

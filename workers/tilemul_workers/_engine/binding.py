@@ -79,9 +79,7 @@ def bind_mask(native: Any, mask: Mask, rows: int) -> object:
     """Fills a `tm_mask`, and gives the temporary array that it points to."""
     native.is_set, pointers = True, None
     if any(allow is not None for allow in mask.allow):
-        pointers = np.array(
-            [0 if x is None else int(ffi.cast("uintptr_t", address(x))) for x in mask.allow]
-        )
+        pointers = np.array([0 if x is None else int(ffi.cast("uintptr_t", address(x))) for x in mask.allow])
         pointers = pointers.repeat(rows) if mask.allow_of_row is None else pointers[mask.allow_of_row]
         native.allow = address(pointers)
     if mask.exclude is not None:

@@ -45,7 +45,7 @@ class Executor:
     def __init__(self, backend: Backend, cache: ShardCache[Shard], threads: int) -> None:
         self.counters: Counters = dict.fromkeys(MEANINGS, 0)
         self.searches, self.prepared = SearchHistory(), PreparedCache(cache)
-        self._backend, self._cache, self._engine = backend, cache, Engine(threads)
+        self._backend, self._cache, self.engine = backend, cache, Engine(threads)
         self._admission, self._fallback = Admission(), GpuFallback(cache, self.counters)
         self._long_turn = threading.Lock()  # one longer product runs inline; others go to the backend
         self._on_all_cores = functools.partial(in_threads, threads)
@@ -173,7 +173,7 @@ class Executor:
 
     def _prepare(self, run: Run, plan: ExecutionPlan) -> Prepared:
         with self._loader(run, plan) as loader:
-            return Prepared(plan, loader, self._engine, self._on_all_cores)
+            return Prepared(plan, loader, self.engine, self._on_all_cores)
 
     def _prepare_and_run(
         self, key: Hashable, out: Arrays | None, run: Run, plan: ExecutionPlan
@@ -217,7 +217,7 @@ class Executor:
         out = out or plan.product.allocate()
         assembly = Assembly(plan, out, run.allocate)
         with self._loader(run, plan) as loader:
-            Feeder(plan, loader, assembly, self._backend, run, self.counters, self._engine).feed(share)
+            Feeder(plan, loader, assembly, self._backend, run, self.counters, self.engine).feed(share)
         if plan.searches is not None and assembly.passes is not None:
             plan.searches.add(assembly.passes, plan.narrow.side.lines)
         return {**out, **assembly.finish()}

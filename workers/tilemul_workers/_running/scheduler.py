@@ -41,6 +41,7 @@ class Scheduler:
         self.cache = cache or ShardCache()
         self._backend, self._executor = backend, Executor(backend, self.cache, threads)
         self.counters, self.searches = self._executor.counters, self._executor.searches
+        self.engine = self._executor.engine  # this process's own threads
         self.explain, self.prepared = self._executor.explain, self._executor.prepared
         self.batcher = Batcher[_Call, Result | None](self._run_one, self._run_batch, _place_of, self.counters)
         has_gpus = any(node.card for node in backend.nodes())

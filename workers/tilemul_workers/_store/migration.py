@@ -4,6 +4,7 @@ Those had no checksums, kept each job's trace in its row, and had a row for each
 collections. Their files are read as they are.
 """
 
+import itertools
 import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -25,8 +26,10 @@ def old_rows(connection: sqlite3.Connection, format: int, prefix: str = "") -> I
     """Yields what a database of format 1 or 2 holds, as rows of the present format."""
     for kind, table in TABLES.items():
         if table.name in _OLD_TABLES[format] and kind is not schema.DeadRow:
-            rows = connection.execute(f"SELECT {', '.join(kind._fields)} FROM {prefix}{table.name}")
-            yield from map(kind._make, rows)
+            columns = ", ".join(name for name in kind._fields if name not in kind._field_defaults)
+            yield from itertools.starmap(
+                kind, connection.execute(f"SELECT {columns} FROM {prefix}{table.name}")
+            )
     if format >= 1:
         traces = connection.execute(f"SELECT id, trace FROM {prefix}jobs WHERE trace IS NOT NULL")
         yield from map(schema.TraceRow._make, traces)

@@ -54,10 +54,12 @@ class TraceRow(NamedTuple):
 class CollectionRow(NamedTuple):
     number: int
     name: str
-    dim: int
+    dim: int  # 0 where rows have no vectors
     metric: str
     dtype: str
     created: float
+    text_field: str | None = None  # format 2 lacks these
+    language: str | None = None
 
 
 class SegmentRow(NamedTuple):

@@ -6,7 +6,8 @@
     /count        {"count"}
     /matrix       {"matrix", "ids"}
     /get, /rows   {"ids", "vectors", "metadata", "next"}; `next` is null on the last page, and for /get
-    /search       {"ids", "scores", "metadata"}: lists for one vector, and lists of lists for a matrix
+    /search       {"ids", "scores", "metadata"}: lists for one query, and lists of lists for several.
+                  With `with_vectors`, also "vectors"
 
 The last two are safetensors when the caller accepts that. Then `ids` and `metadata` are tensors as in a
 request, and `next` is in `__metadata__`. A search lays its queries' hits end to end, and for a matrix the
@@ -26,6 +27,7 @@ from pydantic import BaseModel, Field
 from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.dtypes import Array
+from tilemul._contract.hits import Hits
 from tilemul._contract.json_text import from_json, to_json
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
@@ -71,18 +73,6 @@ class Rows:
         return len(self.ids)
 
 
-@dataclass(frozen=True, eq=False)
-class Hits:
-    """One query's results, best first. `metadata` is None if it was not asked for."""
-
-    ids: list[Id]
-    scores: Array
-    metadata: list[dict[str, Any]] | None
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
 def encode_exported(matrix: MatrixRecord, ids: list[Id]) -> bytes:
     return b'{"matrix":%s,"ids":%s}' % (matrix.model_dump_json().encode(), to_json(ids))
 
@@ -114,25 +104,32 @@ def encode_hits(
     scores: Array,
     texts: Sequence[bytes] | None,
     counts: Sequence[int] | None,
+    vectors: Array | None = None,
     *,
     binary: bool,
 ) -> Body:
-    """Encodes all queries' hits, given end to end with ids as JSON. `counts` is None for one vector."""
+    """Encodes all queries' hits, given end to end with ids as JSON. `counts` is None for one query."""
     if binary:
         arrays = {"scores": scores, "ids": lines(ids)}
         if counts is not None:
             arrays["counts"] = np.array(counts, np.int64)
         if texts is not None:
             arrays["metadata"] = lines(texts)
+        if vectors is not None:
+            arrays["vectors"] = vectors
         return tensors.encode(arrays)
     spans = _parts([len(ids)] if counts is None else counts)
-    members = (
-        [_list(ids[span]) for span in spans],
-        [json_arrays.dumps(scores[span]) for span in spans],
-        None if texts is None else [_list(texts[span]) for span in spans],
+    members = {
+        b"ids": [_list(ids[span]) for span in spans],
+        b"scores": [json_arrays.dumps(scores[span]) for span in spans],
+        b"metadata": None if texts is None else [_list(texts[span]) for span in spans],
+    }
+    if vectors is not None:
+        members[b"vectors"] = [b"".join(list_pieces(vectors[span])) for span in spans]
+    joined = (b"null" if x is None else x[0] if counts is None else _list(x) for x in members.values())
+    return Body(
+        json_arrays.MEDIA_TYPE, b"{%s}" % b",".join(b'"%s":%s' % x for x in zip(members, joined, strict=True))
     )
-    joined = (b"null" if each is None else each[0] if counts is None else _list(each) for each in members)
-    return Body(json_arrays.MEDIA_TYPE, b'{"ids":%s,"scores":%s,"metadata":%s}' % tuple(joined))
 
 
 def decode_hits(body: Buffer) -> Hits | list[Hits]:
@@ -140,17 +137,30 @@ def decode_hits(body: Buffer) -> Hits | list[Hits]:
     file = tensors.decode(body)
     ids, scores = _values(file, "ids"), file.array("scores")
     metadata = _values(file, "metadata") if "metadata" in file.entries else None
-    return hits_of(ids, scores, metadata, file.array("counts").tolist() if "counts" in file.entries else None)
+    counts = file.array("counts").tolist() if "counts" in file.entries else None
+    return hits_of(
+        ids, scores, metadata, counts, file.array("vectors") if "vectors" in file.entries else None
+    )
 
 
 def hits_of(
-    ids: list[Id], scores: Array, metadata: list[dict[str, Any]] | None, counts: Sequence[int] | None
+    ids: list[Id],
+    scores: Array,
+    metadata: list[dict[str, Any]] | None,
+    counts: Sequence[int] | None,
+    vectors: Array | None,
 ) -> Hits | list[Hits]:
-    """Splits hits that lie end to end among their queries. `counts` is None for one vector."""
+    """Splits hits that lie end to end among their queries. `counts` is None for one query."""
     if counts is None:
-        return Hits(ids, scores, metadata)
+        return Hits(ids, scores, metadata, vectors)
     return [
-        Hits(ids[part], scores[part], None if metadata is None else metadata[part]) for part in _parts(counts)
+        Hits(
+            ids[part],
+            scores[part],
+            None if metadata is None else metadata[part],
+            None if vectors is None else vectors[part],
+        )
+        for part in _parts(counts)
     ]
 
 

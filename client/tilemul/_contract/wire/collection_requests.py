@@ -31,6 +31,7 @@ _MAX_LINE_BYTES = 6 * checks.MAX_METADATA_BYTES  # another writer may escape eve
 
 
 _Ids = Annotated[list[Id], Field(max_length=checks.MAX_CALL_ROWS)]
+_Text = Annotated[str, Field(max_length=checks.MAX_QUERY_CHARACTERS)]
 _Where = Annotated[
     dict[str, Any] | None,
     Field(
@@ -50,20 +51,43 @@ class _Body(BaseModel, extra="forbid", defer_build=True):
     """Names a body's members, for `_members` and for OpenAPI. The `decode_` functions check their values."""
 
 
+class CreateBody(CollectionSettings, defer_build=True):
+    may_change: bool = Field(
+        True, strict=True, description="Whether a collection that exists without a text field gains this one."
+    )
+
+
 class UpsertBody(_Body):
     ids: _Ids
-    vectors: list[list[float | bool]]
+    vectors: list[list[float | bool]] | None = Field(
+        None, description="Needed if the collection has a `dim`."
+    )
     metadata: list[dict[str, Any] | None] | None = None
     dtype: _DType = None
 
 
 class SearchBody(_Body):
-    queries: list[float | bool] | list[list[float | bool]] = Field(description="A vector, or a list of them.")
+    queries: list[float | bool] | list[list[float | bool]] | None = Field(
+        None, description="A vector, or a list of them."
+    )
+    text: _Text | list[_Text] | None = Field(
+        None,
+        description="Keywords, or a text for each query. With `queries` too, the two rankings are fused.",
+    )
     k: int | None = Field(10, ge=1)
     where: _Where = None
     threshold: float | None = Field(None, description="Keep only scores at least this good.")
     exclude: _Ids | list[_Ids] | None = Field(None, description="Ids to leave out: a list for each query.")
+    group_by: str | None = Field(
+        None,
+        min_length=1,
+        max_length=checks.MAX_FIELD_CHARACTERS,
+        description="Find the k best values of this field, each with its best rows.",
+    )
+    group_size: int | None = Field(1, ge=1, le=checks.MAX_GROUP_SIZE, description="Rows for each value.")
+    offset: int | None = Field(0, ge=0, le=checks.MAX_OFFSET, description="Skip so many hits, or groups.")
     with_metadata: bool | None = True
+    with_vectors: bool | None = False
     dtype: _DType = None
 
 
@@ -100,15 +124,29 @@ class Upsert:
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """A search. `queries` is always a matrix, and `single` says that it was given as one vector."""
+    """A search by `queries`, a matrix, by `texts`, or by both. `single`: it was given as one query."""
 
-    queries: Array
+    queries: Array | None
     single: bool
     k: int
     where: Any
     threshold: float | None
     exclude: list[list[Id]] | None  # one list a query
     with_metadata: bool
+    texts: list[str] | None = None
+    group_by: str | None = None
+    group_size: int = 1
+    offset: int = 0
+    with_vectors: bool = False
+
+    @property
+    def count(self) -> int:
+        """How many queries it has."""
+        return len(self.texts or ()) if self.queries is None else len(self.queries)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.queries is not None and self.texts is not None
 
 
 def lines(texts: Sequence[bytes]) -> Array:
@@ -122,19 +160,21 @@ def id_tensor(ids: Sequence[Id]) -> Array:
     return lines(list(map(to_json, ids)))
 
 
-def encode(members: Mapping[str, Any], **arrays: Array) -> Body:
-    """Encodes any route's body: as JSON, or as safetensors if there are arrays."""
+def encode(members: Mapping[str, Any], **given_arrays: Array | None) -> Body:
+    """Encodes any route's body: as JSON, or as safetensors if there are arrays. None is left out."""
     checks.check_filter_depth(members.get("where"))
     texts = []
     for name, given in members.items():
+        if given is None:
+            continue
         # A float32 threshold is a score, which must keep its exact value.
         value = given.tolist() if name == "threshold" and hasattr(given, "tolist") else given
         try:
-            texts += [] if value is None else [b'"%s":%s' % (name.encode(), to_json(filter_value(value)))]
+            texts.append(b'"%s":%s' % (name.encode(), to_json(filter_value(value))))
         except ValueError as error:
             raise InvalidRequestError(f"{name} cannot be sent as JSON: {str(error)[:200]}") from None
     text = b"{%s}" % b",".join(texts)
-    if not arrays:
+    if not (arrays := {name: array for name, array in given_arrays.items() if array is not None}):
         return Body(json_arrays.MEDIA_TYPE, text)
     return tensors.encode(arrays, {"options": text.decode()})
 
@@ -146,22 +186,26 @@ def encode_upsert(
     return encode({"dtype": dtype}, ids=id_tensor(ids), vectors=vectors, **metadata)
 
 
-def decode_settings(body: Buffer) -> CollectionSettings:
-    members = _members(body, CollectionSettings)
+def decode_settings(body: Buffer) -> tuple[CollectionSettings, bool]:
+    """Decodes a collection's settings, and whether one that exists may change."""
     try:
-        return CollectionSettings.model_validate(members)
+        given = CreateBody.model_validate(_members(body, CreateBody))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise InvalidRequestError(f"{first['loc'][0]}: {first['msg']}") from None
+    if given.text_field is None and given.dim is None:
+        raise InvalidRequestError("give 'dim', or for rows without vectors a 'text_field'")
+    if given.text_field is None and given.language is not None:
+        raise InvalidRequestError("language applies to a text_field, so name that too")
+    return CollectionSettings(**given.model_dump(exclude={"may_change"})), given.may_change
 
 
-def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
+def decode_upsert(body: Buffer, dim: int | None, dtype: str) -> Upsert:
     members = _members(body, UpsertBody)
     ids = _ids(members["ids"])
     checks.check_distinct(ids)
-    vectors = checks.checked_vectors(members["vectors"], dim, dtype)
+    vectors = checks.checked_row_vectors(members.get("vectors"), len(ids), dim, dtype)
     checks.check_dtype(members.get("dtype"), dtype)
-    checks.check_lengths(len(ids), vectors=len(vectors))
     if "metadata" not in members:
         return Upsert(ids, vectors, [b"{}"] * len(ids))
     texts = checks.metadata_texts(_values(members["metadata"], "metadata"))
@@ -169,22 +213,77 @@ def decode_upsert(body: Buffer, dim: int, dtype: str) -> Upsert:
     return Upsert(ids, vectors, texts)
 
 
-def decode_search(body: Buffer, dim: int, dtype: str) -> Search:
+def decode_search(body: Buffer, settings: CollectionSettings) -> Search:
     members = _members(body, SearchBody)
-    queries = checks.checked_queries(members["queries"], dim, dtype)
-    if dtype == "float64":  # against no other type would a list have kept more digits
-        checks.check_dtype(members.get("dtype"), dtype)
-    single = queries.ndim == 1
-    queries = queries.reshape(-1, dim)
-    checks.check_count(len(queries), "queries")
-    threshold, with_metadata = members.get("threshold"), members.get("with_metadata", True)
+    queries, texts, single, count = _queries(members, settings)
+    threshold, group_by = members.get("threshold"), members.get("group_by")
     if threshold is not None and not _is_number(threshold):
         raise InvalidRequestError("threshold must be a finite number")
-    if not isinstance(with_metadata, bool):
-        raise InvalidRequestError("with_metadata must be true or false")
-    exclude = _exclusions(members["exclude"], len(queries), single) if "exclude" in members else None
-    k = _whole(members.get("k", 10), "k", 2**63 - 1)
-    return Search(queries, single, k, _where(members), threshold, exclude, with_metadata)
+    if group_by is not None and not (
+        isinstance(group_by, str) and 0 < len(group_by) <= checks.MAX_FIELD_CHARACTERS
+    ):
+        raise InvalidRequestError(
+            f"group_by must name a field, in up to {checks.MAX_FIELD_CHARACTERS:,} characters"
+        )
+    group_size = _whole(members.get("group_size", 1), "group_size", checks.MAX_GROUP_SIZE)
+    if group_by is None and group_size > 1:
+        raise InvalidRequestError("group_size needs group_by, which names the field to group by")
+    return Search(
+        queries,
+        single,
+        _whole(members.get("k", 10), "k", 2**63 - 1),
+        _where(members),
+        threshold,
+        _exclusions(members["exclude"], count, single) if "exclude" in members else None,
+        _flag(members.get("with_metadata", True), "with_metadata"),
+        texts,
+        group_by,
+        group_size,
+        _whole(members.get("offset", 0), "offset", checks.MAX_OFFSET, least=0),
+        _flag(members.get("with_vectors", False), "with_vectors"),
+    )
+
+
+def _queries(
+    members: Mapping[str, Any], settings: CollectionSettings
+) -> tuple[Array | None, list[str] | None, bool, int]:
+    """A search's vectors and texts, whether they were given as one query, and how many queries they make."""
+    given = members.get("text")
+    texts = None if given is None else _texts(given, settings)
+    if "queries" not in members:
+        if texts is None:
+            raise InvalidRequestError("a search needs a vector in 'queries', keywords in 'text', or both")
+        return None, texts, isinstance(given, str), len(texts)
+    dim = checks.check_has_vectors(settings.dim, "search it by text=")
+    queries = checks.checked_queries(members["queries"], dim, settings.dtype)
+    if settings.dtype == "float64":  # against no other type would a list have kept more digits
+        checks.check_dtype(members.get("dtype"), settings.dtype)
+    single, queries = queries.ndim == 1, queries.reshape(-1, dim)
+    checks.check_count(len(queries), "queries")
+    if texts is not None and (single, len(queries)) != (isinstance(given, str), len(texts)):
+        each = "one string, for one vector" if single else f"a list of {len(queries):,}, one for each vector"
+        raise InvalidRequestError(f"text must be {each}")
+    return queries, texts, single, len(queries)
+
+
+def _texts(given: Any, settings: CollectionSettings) -> list[str]:
+    if settings.text_field is None:
+        raise InvalidRequestError(
+            "the collection has no keyword index, so it cannot be searched by text; "
+            "create it again with text_field= and exist_ok=True, which keeps its rows"
+        )
+    texts = list(_values(given, "text")) if isinstance(given, checks.LISTS) else [given]
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InvalidRequestError(
+                f"text must be a string, or a list of them; only {settings.text_field!r} has an index"
+            )
+        if len(text) > checks.MAX_QUERY_CHARACTERS:
+            raise InvalidRequestError(
+                f"text, row {row}: it has {len(text):,} characters; "
+                f"the limit is {checks.MAX_QUERY_CHARACTERS:,}"
+            )
+    return texts
 
 
 def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
@@ -297,7 +396,13 @@ def _is_number(value: Any) -> bool:
     return abs(value) < 2**63 if type(value) is int else isinstance(value, float) and math.isfinite(value)
 
 
-def _whole(value: Any, what: str, most: int) -> int:
-    if not _is_number(value) or value % 1 or not 1 <= value <= most:
-        raise InvalidRequestError(f"{what} must be a whole number from 1 to {most:,}")
+def _whole(value: Any, what: str, most: int, least: int = 1) -> int:
+    if not _is_number(value) or value % 1 or not least <= value <= most:
+        raise InvalidRequestError(f"{what} must be a whole number from {least} to {most:,}")
     return int(value)
+
+
+def _flag(value: Any, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequestError(f"{what} must be true or false")
+    return value

@@ -1,0 +1,109 @@
+"""The keyword index: each segment's word lists, made from its text field on first use, and never stored.
+
+So a new release of Unicode or of a stemmer cannot leave an index that disagrees with its queries.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilemul._contract.collections import CollectionSettings
+from tilemul._contract.dtypes import Array
+from tilemul_workers._collections.fields import field_runs
+from tilemul_workers._collections.segment import Segment
+from tilemul_workers._collections.snapshot import Part, Snapshot
+from tilemul_workers._collections.words import words_of
+from tilemul_workers._engine.binding import Pool
+from tilemul_workers._engine.word_lists import WordLists
+from tilemul_workers._engine.word_search import Corpus, LiveLists, WordShard
+from tilemul_workers._ops.mask import Mask
+
+_QUERIES_AT_ONCE = 512  # a search can be stopped between such runs
+
+
+def _text_of(value: Any) -> str | None:
+    """A string, or the strings of a list. Any other value is no text."""
+    if isinstance(value, list):
+        texts = [text for text in map(_text_of, value) if text is not None]
+        return "\n".join(texts) if texts else None
+    return value if isinstance(value, str) else None
+
+
+def _indexed(values: list[Any], language: str | None) -> WordLists:
+    texts = [value if type(value) is str else _text_of(value) for value in values]
+    words = words_of([text or "" for text in texts], language)
+    lengths = np.fromiter(map(len, words), np.int64, len(words))
+    hashes = np.fromiter(map(hash, itertools.chain.from_iterable(words)), np.int64, lengths.sum())
+    return WordLists.of(hashes.view(np.uint64), lengths, np.array([text is not None for text in texts]))
+
+
+def lists_of(part: Part, settings: CollectionSettings) -> LiveLists:
+    """A part's word lists. A segment that has grown has those of its first rows, and reads only the rest."""
+    segment, known = part.segment, part.segment.known_words
+    if known is None or len(known.lists.lengths) < segment.rows:
+        with segment.parsing:
+            known = segment.known_words
+            if (done := len(known.lists.lengths) if known else 0) < segment.rows:
+                runs = field_runs(segment, settings.text_field or "", done)
+                lists = [*([known.lists] if known else []), *(_indexed(x, settings.language) for x in runs)]
+                known = segment.known_words = LiveLists(WordLists.joined(lists), part.live)
+    assert known is not None
+    if known.live is not part.live:
+        known = segment.known_words = LiveLists(known.lists, part.live)
+    return known
+
+
+def carry_over(run: Snapshot, merged: Segment, settings: CollectionSettings) -> None:
+    """Gives the segment that a run was merged into its lists, if the run has been searched."""
+    if any(part.segment.known_words for part in run.parts):
+        lists = [(lists_of(part, settings).lists, part.live) for part in run.parts]
+        joined = WordLists.joined([own if live is None else own.kept(live) for own, live in lists])
+        merged.known_words = LiveLists(joined, None)
+
+
+def _corpus(snapshot: Snapshot, settings: CollectionSettings) -> Corpus:
+    if (corpus := snapshot.derived.get(Corpus)) is None:
+        shards = [
+            WordShard(lists_of(x, settings), at)
+            for x, at in zip(snapshot.parts, snapshot.edges, strict=False)
+        ]
+        corpus = snapshot.derived[Corpus] = Corpus(shards, snapshot.edges[-1])
+    assert isinstance(corpus, Corpus)
+    return corpus
+
+
+def _least_float32(threshold: float) -> float:
+    """The least float32 that is at least this."""
+    with np.errstate(over="ignore"):
+        rounded = np.float32(max(threshold, 0))
+    return float(rounded if float(rounded) >= threshold else np.nextafter(rounded, np.float32(np.inf)))
+
+
+def best(
+    pool: Pool,
+    snapshot: Snapshot,
+    settings: CollectionSettings,
+    texts: Sequence[str],
+    k: int,
+    threshold: float | None,
+    mask: Mask | None,
+    check_wanted: Callable[[], None],
+) -> tuple[Array, Array]:
+    """Each text's best BM25 scores and their positions, padded with -1. The snapshot has a live row."""
+    corpus, k, least = (
+        _corpus(snapshot, settings),
+        min(k, snapshot.live_rows),
+        threshold and _least_float32(threshold),
+    )
+    found = []
+    for start in range(0, len(texts), _QUERIES_AT_ONCE):
+        check_wanted()
+        run = slice(start, min(start + _QUERIES_AT_ONCE, len(texts)))
+        queries = [list(map(hash, words)) for words in words_of(texts[run], settings.language)]
+        own = mask and (mask if len(queries) == len(texts) else mask.part(run, slice(0, snapshot.edges[-1])))
+        found.append(corpus.search(pool, queries, k, least or 0, own))
+    if len(found) == 1:
+        return found[0].scores, found[0].columns
+    return np.concatenate([x.scores for x in found]), np.concatenate([x.columns for x in found])
