@@ -162,7 +162,8 @@ CREATE TABLE state (checksum, folder, commits, total, PRIMARY KEY (folder));
 CREATE TABLE dead (checksum, collection, block, bits, PRIMARY KEY (collection, block));
 CREATE TABLE matrices (checksum, id, shape, dtype, sparse, nbytes, created, used, kept, PRIMARY KEY (id));
 CREATE TABLE names (checksum, name, id, PRIMARY KEY (name));
-CREATE TABLE collections (checksum, number, name, dim, metric, dtype, created, PRIMARY KEY (number));
+CREATE TABLE collections
+    (checksum, number, name, dim, metric, dtype, created, text_field, language, PRIMARY KEY (number));
 CREATE TABLE segments (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
 CREATE TABLE tail (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
 CREATE TABLE jobs (checksum, number, id, idempotency_key, expires, finished, record, PRIMARY KEY (number));
@@ -172,13 +173,13 @@ CREATE INDEX jobs_id ON jobs (id);
 CREATE INDEX jobs_idempotency_key ON jobs (idempotency_key);
 CREATE INDEX jobs_expires ON jobs (expires);
 CREATE INDEX jobs_finished ON jobs (finished);
-INSERT INTO state VALUES (5651007804133108151, '8c9c650b244c7578', 4, 8018547767968248810);
+INSERT INTO state VALUES (2318852937432245517, '8c9c650b244c7578', 4, 4143118958250781355);
 INSERT INTO dead VALUES (5242306555984376614, 1, 0, x'28156360611805A321301A022334040013FC0005');
 INSERT INTO matrices VALUES
     (5323216134520892323, 'b3:{DENSE}', '[2, 2]', 'int8', 0, 4, 1767225600.0, 1767225600.0, 0),
     (5941917008104811936, 'b3:{SPARSE}', '[1, 3]', 'int8', 1, 21, 1767225600.0, 1767225600.0, 1);
 INSERT INTO names VALUES (904132478591447433, 'w', 'b3:{DENSE}');
-INSERT INTO collections VALUES (167656122270864181, 1, 'docs', 2, 'dot', 'int8', 1767225600.0);
+INSERT INTO collections VALUES (5515599349408172534, 1, 'docs', 2, 'dot', 'int8', 1767225600.0, 't', 'english');
 INSERT INTO segments VALUES (6066316424158839611, 1, 10, 2, 'b3:{VECTORS_3}', 'b3:{LABELS_3}');
 INSERT INTO tail VALUES (965470544598200402, 1, 14, 1, x'0708', x'0000000000000000370a7b226e223a337d0a');
 INSERT INTO jobs VALUES
@@ -253,6 +254,20 @@ def test_a_format_3_folder_has_its_collection(tmp_path):
     write_folder(tmp_path, FILES_3, SQL_3)
     with stores.opened(tmp_path) as collections:
         assert stores.everything(collections["docs"]) == [("a", b"\1\2", {}), (7, b"\7\10", {"n": 3})]
+        assert (collections["docs"].settings.text_field, collections["docs"].settings.language) == (
+            "t",
+            "english",
+        )
+
+
+def test_a_format_2_collection_gains_a_keyword_index_of_its_rows(tmp_path):
+    labels = struct.pack("<q", 0) + b'"b"\n{"body":"Old words"}\n'
+    write_folder(tmp_path, FILES_2, f"{SQL_2}INSERT INTO tail VALUES (1, 15, 1, x'0101', x'{labels.hex()}');")
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        tm.create_collection("docs", 2, "dot", "int8", exist_ok=True, text_field="body")
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        assert tm.collection("docs").search(text="old").ids == ["b"]
+    assert check_folder(tmp_path).findings == []
 
 
 @FORMATS

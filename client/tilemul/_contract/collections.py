@@ -195,7 +195,7 @@ def checked_row_vectors(vectors: Any, rows: int, dim: int | None, dtype: str) ->
             return np.empty((rows, 0), DTYPES[dtype])
     dim = check_has_vectors(dim, "give only ids and metadata=")
     if vectors is None:
-        raise InvalidRequestError(f"'vectors' is missing; give each row {dim} numbers")
+        raise InvalidRequestError(f"the upsert lacks the member 'vectors'; give each row {dim} numbers")
     matrix = checked_vectors(vectors, dim, dtype)
     check_lengths(rows, vectors=len(matrix))
     return matrix
