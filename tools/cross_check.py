@@ -73,7 +73,7 @@ def avx512(_folder):
     build = compiler("gcc", f"-O1 -mavx2 -mfma -mf16c -Wno-psabi {headers}") | {
         "LDFLAGS": "-Wl,--wrap=tm_cpu_features"
     }
-    features = frozenset({"avx512", "avx512_vnni", "avx512_bf16", "avx_vnni"})
+    features = frozenset({"avx512", "avx512_vnni", "avx512_bf16", "avx_vnni", "amx_int8", "amx_bf16"})
     return Setup(build, features=features, skipped=("portable",))
 
 
@@ -81,7 +81,9 @@ def neon(folder):
     require("qemu-aarch64")
     build = compiler("aarch64-linux-gnu-gcc")
     python = str(arm_python(folder / "python"))
-    return Setup(build, python=python, features=frozenset({"neon", "neon_dot"}), skipped=("portable",))
+    return Setup(
+        build, python=python, features=frozenset({"neon", "neon_dot", "neon_i8mm"}), skipped=("portable",)
+    )
 
 
 def clang(_folder):
@@ -121,7 +123,7 @@ def arm_python(prefix):
     install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--only-binary=:all:"]
     run([*install, *platforms, "--target", target, *pins])
     # -0 makes the script Python's sys.executable, so that tests can start Python without binfmt_misc.
-    qemu = 'qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0"'
+    qemu = 'qemu-aarch64 -cpu max,sve=off,sme=off,pauth=off -L /usr/aarch64-linux-gnu -0 "$0"'
     script.write_text(f'#!/bin/sh\nexec {qemu} {shlex.quote(str(prefix / "bin" / "python"))} "$@"\n')
     script.chmod(0o755)
     record.write_text(json.dumps([release, *pins]))

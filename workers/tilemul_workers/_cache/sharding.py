@@ -82,9 +82,9 @@ def dense_sharding(
     return Sharding(tuple(edges), groups, layouts, tuple(origins))
 
 
-def in_one_piece(form: str, dtype: str, lines: int, depth: int) -> Sharding:
+def in_one_piece(form: str, dtype: str, lines: int, depth: int, group_depth: int = 0) -> Sharding:
     """The sharding of a dense side that is read where it lies, so that no size limits it."""
-    return dense_sharding(form, dtype, (lines,), depth, max(depth, 1), 1 << 60)
+    return dense_sharding(form, dtype, (lines,), depth, group_depth or max(depth, 1), 1 << 60)
 
 
 @functools.lru_cache(maxsize=256)

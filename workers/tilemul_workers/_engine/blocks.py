@@ -24,6 +24,7 @@ _MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
 _COLUMNS_PER_KEPT, _MOST_SELECTED_COLUMNS, _SELECTED_ROWS = 16, 8192, 16
+_LEAST_DEEP_ROWS = 16
 _SCAN_ROWS = 128
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
@@ -107,8 +108,23 @@ def _item_blocks(
     return _table(chosen.extents(traversal), wide, columns.start), min(threads, in_all)
 
 
+def is_deep(kernel: Kernel, rows: int, columns: int, depth: int) -> bool:
+    """Whether threads had better share a product's depth than its result (`_c/multiply/depth.c`)."""
+    scheme, lines = kernel.scheme, max(rows, columns)
+    is_plain = scheme.name in ("f32", "f32_f16", "f64", "f64_f32", "f64_f16")  # a slab is one run
+    fits = lines**2 * _SUM_BYTES[scheme.sums] <= cache_sizes().private_bytes
+    return is_plain and fits and rows > _LEAST_DEEP_ROWS and depth >= 8 * max(lines, RUN_DEPTH)
+
+
+def shares_depth(kernel: Kernel, tile: Tile) -> bool:
+    is_unpacked = tile.wide[0].form == "unpacked" and tile.items == 1 and not tile.epilogue.integer_sums
+    return is_unpacked and is_deep(kernel, len(tile.rows), len(tile.columns), tile.depth)
+
+
 def dense_blocks(kernel: Kernel, tile: Tile, threads: int) -> tuple[Array, int]:
     """One item's blocks, whose rows and sums fit the private cache, and how many threads they are worth."""
+    if shares_depth(kernel, tile):
+        return np.array([[0, len(tile.rows), 0, len(tile.columns), 0, tile.columns.start]]), threads
     kind = tile.output_kind
     kept = kind.k if isinstance(kind, TopK) and not tile.transposed else 0
     return _item_blocks(

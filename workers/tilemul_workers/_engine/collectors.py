@@ -21,7 +21,7 @@ _ENTRY = np.dtype([("line", np.int32), ("index", np.int32), ("bits", np.uint64)]
 def _collect_all(job: "NativeJob", tile: Tile, kind: OutputKind, out: Array | None) -> Arrays:
     native = job.struct
     if out is None:
-        out = np.empty(tile.result_shape, tile.epilogue.out_dtype)
+        out = (np.empty if tile.diagonal is None else np.zeros)(tile.result_shape, tile.epilogue.out_dtype)
     native.out = address(out)
     native.out_stride = stride = out.strides[0]
     if tile.transposed and stride == out.itemsize and out.shape[1] == 1:

@@ -3,7 +3,8 @@
 All of one instruction set's tuning is its row of `TARGETS`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilemul_workers._engine.schemes import GROUP_LINES, SCHEMES, Scheme
 
@@ -60,6 +61,23 @@ TARGETS = {
 }
 
 
+class MatrixUnit(NamedTuple):
+    """Instructions that multiply whole tiles. A kernel with them leaves few rows to that of `base`."""
+
+    base: str  # a feature
+    speedup: float  # a guess, for planning
+    source: str  # in `_c/multiply/`
+    multiply: str = ""
+
+
+MATRIX_UNITS = {
+    "amx_int8": MatrixUnit("avx512_vnni", 4, "amx.inc", "tm_amx_dpbusd"),
+    "amx_bf16": MatrixUnit("avx512_bf16", 4, "amx.inc", "tm_amx_dpbf16ps"),
+    "neon_i8mm": MatrixUnit("neon_dot", 1.5, "i8mm.inc"),
+}
+"""By feature."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One scheme in one family."""
@@ -97,7 +115,8 @@ class Kernel:
         if self.scheme.kind == "bands":  # bound by memory, at one operation for about six bytes
             return self.target.device.read_bytes_per_second / 6
         sparse = self.target.device.sparse_share if self.scheme.kind == "sparse" else 1
-        return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.instruction] * sparse
+        speedup = MATRIX_UNITS[self.feature].speedup if self.feature in MATRIX_UNITS else 1
+        return self.target.f32_gops * 1e9 * _RELATIVE_RATES[self.instruction] * sparse * speedup
 
 
 _RELATIVE_RATES = {"f32": 1, "f64": 0.5, "bf16_pairs": 2, "s16_pairs": 1.6, "byte_windows": 2.5}
@@ -138,6 +157,12 @@ def _kernels(target: Target, scheme: Scheme) -> list[Kernel]:
     ]
 
 
+def _with_matrix_units(kernel: Kernel) -> list[Kernel]:
+    """A kernel, after any that adds matrix instructions to it. Groups of 32 are too short for those."""
+    features = [name for name, unit in MATRIX_UNITS.items() if unit.base == kernel.feature]
+    return [*(replace(kernel, feature=name) for name in features if kernel.scheme.kind != "groups"), kernel]
+
+
 def unbuilt(feature: str) -> str:
     """What a machine lists in place of a feature that its CPU has, but its toolchain could not build for."""
     return f"unbuilt_{feature}"
@@ -147,5 +172,6 @@ KERNELS = tuple(
     kernel
     for target in TARGETS.values()
     for scheme in SCHEMES.values()
-    for kernel in _kernels(target, scheme)
+    for plain in _kernels(target, scheme)
+    for kernel in _with_matrix_units(plain)
 )

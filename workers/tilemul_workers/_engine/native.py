@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from tilemul_workers._engine.kernel_table import KERNELS, unbuilt
+from tilemul_workers._engine.kernel_table import KERNELS, MATRIX_UNITS, unbuilt
 
 ffi: Any = None
 lib: Any = None
@@ -15,7 +15,16 @@ except ImportError as error:
     LOAD_FAILURE = f"the compiled kernels are missing ({error}); reinstall with a C compiler at hand"
     LOAD_FAILURE += ". Until then NumPy serves: it is slower, and float bits differ"
 
-_FEATURE_NAMES = ("avx2", "avx512", "avx_vnni", "avx512_vnni", "avx512_bf16", "neon", "neon_dot")
+_FEATURE_NAMES = (
+    "avx2",
+    "avx512",
+    "avx_vnni",
+    "avx512_vnni",
+    "avx512_bf16",
+    "neon",
+    "neon_dot",
+    *MATRIX_UNITS,
+)
 FEATURE_BITS: dict[str, int] = (
     {"portable": 0} | {name: getattr(lib, f"TM_{name.upper()}") for name in _FEATURE_NAMES} if lib else {}
 )

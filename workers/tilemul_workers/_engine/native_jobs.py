@@ -8,7 +8,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.binding import NativeJob, type_code
 from tilemul_workers._engine.block_map import cache_sizes
-from tilemul_workers._engine.blocks import dense_blocks, row_major_lines, sparse_blocks
+from tilemul_workers._engine.blocks import dense_blocks, row_major_lines, shares_depth, sparse_blocks
 from tilemul_workers._engine.forms import copy_rows
 from tilemul_workers._engine.native import address
 from tilemul_workers._engine.schemes import PANELS
@@ -53,6 +53,7 @@ class DenseJob(RowsJob):
     def _set_up(self, tile: Tile) -> None:
         blocks, self.struct.most_threads = dense_blocks(self._kernel, tile, self._pool.threads)
         self._set_blocks(blocks)
+        self.struct.shares_depth = shares_depth(self._kernel, tile)
         if self._shards and "rows" in tile.wide[0].parts:
             self.struct.row_major_lines = row_major_lines(self._kernel, tile.depth)
         if grouping := tile.wide[0].grouping:
@@ -62,12 +63,14 @@ class DenseJob(RowsJob):
 
     def _set_operands(self, tile: Tile, buffers: Sequence[Any]) -> object:
         rows, epilogue, wide = self._set_rows(tile.narrow_lines(buffers[0])), tile.epilogue, None
+        if tile.diagonal is not None:
+            self.struct.is_triangular, self.struct.diagonal = True, tile.diagonal
         if not self._shards:
             job, wide = self.struct, buffers[1] if buffers[1].flags.aligned else buffers[1].copy()
             *item_stride, line_stride, depth_stride = wide.strides
             job.unpacked = address(wide), line_stride, depth_stride, sum(item_stride)
             job.items, job.narrow_item_stride = tile.items, rows.strides[0]
-            job.columns, job.depth = wide.shape[-2:]
+            job.columns, job.depth = len(tile.columns), wide.shape[-1]
             is_row_major = (line_stride, depth_stride) == (job.depth * wide.itemsize, wide.itemsize)
             if is_row_major and len(tile.rows) <= _MOST_ROWS_ACROSS_LINES and wide.itemsize > 1:
                 job.row_major_lines = row_major_lines(self._kernel, job.depth)

@@ -46,6 +46,7 @@ class Tile:
     expected_seconds: float = 0.0
     mask: Mask | None = None  # of the result, so it does not turn with `transposed`
     most_entries: int = MOST_ENTRIES
+    diagonal: int | None = None  # if set, a score whose row is past its column plus this may be any number
 
     @property
     def depth(self) -> int:

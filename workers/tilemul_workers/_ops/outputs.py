@@ -21,6 +21,8 @@ Result: TypeAlias = dict[str, Array | Csr]
 Extent: TypeAlias = tuple[int, int, int, int]
 """A rectangle of the product: row start, row stop, column start and column stop."""
 
+_MIRRORED_EDGE = 128
+
 
 class ArrayType(NamedTuple):
     """One array of a result, before it exists."""
@@ -71,6 +73,9 @@ class OutputKind(ABC):
     sparse: bool
     """Its result is a sparse matrix."""
 
+    mirrored: bool = False
+    """Its scores are symmetric, and those below the diagonal are copied from above it."""
+
     selects: ClassVar[bool]
     """It compares scores along rows. So they stay unrounded until then, and a row is best left uncut."""
 
@@ -99,7 +104,7 @@ class OutputKind(ABC):
 
     def whole(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Arrays:
         """A dense result in the shape and type asked for, from a tile that covers all its scores."""
-        return arrays if arrays["result"].shape == shape else {"result": arrays["result"].reshape(shape)}
+        raise NotImplementedError
 
     def part(self, result: Result, lines: slice, axis: int) -> Result:
         """One request's rows or columns of a batch's result."""
@@ -120,6 +125,7 @@ def _csr_rows(matrix: Csr, rows: slice) -> Csr:
 class Dense(OutputKind):
     """Every score."""
 
+    mirrored: bool = False
     selects = False
     sparse = False
 
@@ -132,6 +138,22 @@ class Dense(OutputKind):
     def joiner(self, scores: ArrayType, space: ResultSpace) -> Joiner:
         return _DenseJoiner(self, scores, space)
 
+    def whole(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Arrays:
+        if self.mirrored:
+            _mirror(arrays["result"])
+        return arrays if arrays["result"].shape == shape else {"result": arrays["result"].reshape(shape)}
+
+
+def _mirror(scores: Array) -> None:
+    """Copies the upper triangle to the lower one, in squares that stay in the cache."""
+    below = np.tri(_MIRRORED_EDGE, k=-1, dtype=bool)
+    for top in range(0, len(scores), _MIRRORED_EDGE):
+        rows = slice(top, top + _MIRRORED_EDGE)
+        for left in range(0, top, _MIRRORED_EDGE):
+            scores[rows, left : left + _MIRRORED_EDGE] = scores[left : left + _MIRRORED_EDGE, rows].T
+        square = scores[rows, rows]
+        np.copyto(square, square.T.copy(), where=below[: len(square), : len(square)])
+
 
 class _DenseJoiner(Joiner):
     def target(self, extent: Extent) -> Array:
@@ -140,6 +162,11 @@ class _DenseJoiner(Joiner):
 
     def add(self, extent: Extent, arrays: Arrays) -> None:
         self.target(extent)[...] = arrays["result"]  # NumPy skips this for a tile that was written there
+
+    def finish(self) -> Result:
+        if self._kind.mirrored:
+            _mirror(self._space.out["result"])
+        return {}
 
 
 DENSE = Dense()

@@ -1,4 +1,4 @@
-"""Rewrites a selection to need fewer scores: only the allowed columns, or each pair of lines once."""
+"""Rewrites a product to need fewer scores: only the allowed columns, or each pair of lines once."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,20 +6,23 @@ from collections.abc import Callable
 import numpy as np
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import DENSE, Dense
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._planning.cost import gather_cost, listing_cost, scan_cost
 from tilemul_workers._planning.kernel_choice import suits_scan
 from tilemul_workers._product.product import Product
 
 _MIN_MIRRORED_LINES = 1024
+_MIN_TRIANGLE_LINES = 96  # and twice the depth, or mirroring a score takes as long as summing it
 _LEAST_GATHERED_TERMS = 1 << 18  # a smaller product is done before its columns could be copied
 _MOST_GATHERED_SHARE = 0.5  # of a side that is not cached
 
 
 def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) -> Product:
-    """The same selection from fewer scores, if there is one. `is_cached` takes a content's id."""
+    """The same result from fewer scores, if there is one. `is_cached` takes a content's id."""
     kind, mask, a, b = product.output_kind, product.mask, product.a, product.b
     allow = None if mask is None or mask.allow_of_row is not None else mask.allow[0]
     if (
@@ -35,6 +38,8 @@ def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) ->
     if isinstance(kind, Threshold) and a.lines >= _MIN_MIRRORED_LINES and _is_symmetric(product):
         upper = Mask(start=np.arange(a.lines) + (mask is not None))
         return dataclasses.replace(product, output_kind=dataclasses.replace(kind, mirrored=True), mask=upper)
+    if kind is DENSE and _is_worth_mirroring(product) and _is_symmetric(product):
+        return dataclasses.replace(product, output_kind=Dense(mirrored=True))
     return product
 
 
@@ -49,6 +54,12 @@ def _should_gather(product: Product, allow: Array, is_cached: Callable[[str | No
     can_list = suits_scan(b.matrix.dtype, b.lines, b.depth, product.output_kind.kept(b.lines))
     largest = max(b.segments, key=lambda segment: segment.lines).operand.stored_id
     return gathering < listing_cost(rows, allowed, b.lines) or not (can_list and is_cached(largest))
+
+
+def _is_worth_mirroring(product: Product) -> bool:
+    """The parts of a split distance are checked for underflow, so none of those may be left out."""
+    a, is_split_distance = product.a, product.a.depth > GROUP_DEPTH and product.epilogue.takes_root
+    return min(a.lines, a.depth // 2) >= _MIN_TRIANGLE_LINES and not (product.batch or is_split_distance)
 
 
 def _is_symmetric(product: Product) -> bool:

@@ -33,6 +33,11 @@ class Reading(NamedTuple):
     fits_int32: bool
     integer_sums: bool
 
+    def is_triangular(self, product: Product) -> bool:
+        """Whether the kernel may leave out what lies below the diagonal of a dense result."""
+        kind = product.output_kind
+        return kind.mirrored and not (kind.selects or self.transposed)
+
     def epilogue(self, product: Product) -> Epilogue:
         """The product's epilogue as narrow lines by wide lines, with its zero points and norms."""
         epilogue, signature = product.epilogue, product.signature
@@ -154,4 +159,5 @@ class ExecutionPlan:
             expected_seconds=bounds.core_seconds / threads,
             mask=self.mask_of(bounds) if whole else None,
             most_entries=self.tile_entries,
+            diagonal=columns.start - rows.start if self.reading.is_triangular(self.product) else None,
         )

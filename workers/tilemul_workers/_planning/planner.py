@@ -9,6 +9,7 @@ from tilemul._contract.errors import InvalidRequestError, TooLargeError, Unavail
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._cache.sharding import in_one_piece
+from tilemul_workers._engine.blocks import is_deep
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
 from tilemul_workers._operands.quantized import QuantizedSide
@@ -140,36 +141,46 @@ def _choices(
     yield dataclasses.replace(plan, narrow=narrow, wide=wide)
 
 
+def _is_deep(plan: ExecutionPlan) -> bool:
+    """Whether threads should share its depth, reading both sides where they lie."""
+    narrow, wide = plan.narrow.side, plan.wide.side
+    is_plain = not (
+        plan.wide.cached or _is_copied(plan.narrow) or _is_copied(plan.wide) or plan.product.batch
+    )
+    is_float = plan.needs.sums != "integer" and len(wide.segments) == 1
+    return is_plain and is_float and is_deep(plan.kernel, narrow.lines, wide.lines, wide.depth)
+
+
+def _is_copied(side: PackedSide) -> bool:
+    """Whether reading a side for its kernel makes a copy."""
+    own, dtype, moved = side.side, side.conversion.dtype, side.conversion.moved
+    is_changed = own.matrix.dtype != dtype or moved or side.subtracted is not None
+    return bool(is_changed or own.picked is not None or isinstance(own, QuantizedSide))
+
+
 def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
     """The plan as it runs in this process, where a dense side that is not cached is read where it lies."""
+    deep = _is_deep(plan)
+    if plan.groups > 1 and not deep:
+        return plan
 
     def whole(side: PackedSide) -> PackedSide:
         packs_once = plan.narrow.side.lines > _UNPACKED_ROWS and side.sharding.nbytes > _UNPACKED_BYTES
-        form = "unpacked" if side.form == "panels" and not packs_once else side.form
+        form = "unpacked" if side.form == "panels" and (deep or not packs_once) else side.form
         if side.cached or not FORMS[form].optional or len(side.segments) > 1:
             return side
-        sharding = in_one_piece(form, side.conversion.dtype, side.side.lines, side.side.depth)
+        sharding = in_one_piece(
+            form, side.conversion.dtype, side.side.lines, side.side.depth, side.sharding.groups[0].stop
+        )
         return dataclasses.replace(side, form=form, sharding=sharding)
 
-    return (
-        plan
-        if plan.groups > 1
-        else dataclasses.replace(plan, narrow=whole(plan.narrow), wide=whole(plan.wide))
-    )
+    return dataclasses.replace(plan, narrow=whole(plan.narrow), wide=whole(plan.wide))
 
 
 def _cold_bytes(side: PackedSide, node: Node, cache: CacheView) -> int:
     """How much of a side would have to be packed, or copied, for this node."""
     if not side.cached:
-        own, dtype, moved = side.side, side.conversion.dtype, side.conversion.moved
-        is_copied = (
-            own.picked is not None
-            or own.matrix.dtype != dtype
-            or moved
-            or side.subtracted is not None
-            or isinstance(own, QuantizedSide)
-        )
-        return side.sharding.nbytes if is_copied or not FORMS[side.form].optional else 0
+        return side.sharding.nbytes if _is_copied(side) or not FORMS[side.form].optional else 0
     sizes = side.sharding.sizes.items()
     return sum(size for where, size in sizes if not cache.is_ready(side.key(*where, node.id)))
 
@@ -257,7 +268,9 @@ def _placed(
             f"the product would take about {core_seconds / 3600:,.0f} core hours; use fewer rows"
         )
     seconds, result_bytes = core_seconds / first.cores, product.result_bytes
-    if inline := _runs_inline(in_place := _in_place(plan), seconds, nodes, cache, inline_seconds):
+    inline = _runs_inline(in_place := _in_place(plan), seconds, nodes, cache, inline_seconds)
+    shares_memory = first.engine is not None and not first.card
+    if inline or (shares_memory and _is_deep(plan)):
         plan = in_place
     narrow, wide = plan.narrow.sharding, plan.wide.sharding
     by_wide = wide.nbytes >= narrow.nbytes
@@ -276,10 +289,14 @@ def _placed(
             for tile, (top, bottom, _, right) in extents
             if not plan.product.mask.rules_out(top, bottom, right)
         )
+    if plan.reading.is_triangular(plan.product):
+        tiles = tuple(tile for tile in tiles if tile.columns.stop > tile.rows.start)
     node_ids = tile_nodes(tiles, homes, nodes, by_wide=by_wide, heavy=heavy)
 
     flight_bytes = min(node.flight_bytes for node in nodes)
     streamed = [side.sharding for side in (plan.narrow, plan.wide) if not side.cached or len(nodes) > 1]
+    if plan.wide.form == "unpacked" and shares_memory and plan.product.items == 1:
+        streamed = []
     least_bytes = sum(max(sharding.sizes.values(), default=0) for sharding in streamed)
     if least_bytes > flight_bytes * 3 // 4 and not inline:
         raise TooLargeError(

@@ -60,7 +60,7 @@ def from_one_tile(product: Product, arrays: Arrays, out: Arrays | None) -> Resul
     kind = product.output_kind
     if out is None and not kind.sparse and product.b.picked is None:
         return kind.whole(arrays, product.shape, product.signature.dtype)  # type: ignore[return-value]
-    if out is None or kind.selects:  # every score was written to `out` already
+    if out is None or kind.selects or kind.mirrored:  # every score was written to `out` already
         joiner = _joiner(product, out := out or product.allocate(), np.empty)
         joiner.add((0, product.items * product.a.lines, 0, product.b.lines), arrays)
         return {**out, **joiner.finish()}

@@ -74,7 +74,7 @@ class Executor:
 
         None means that `execute` must run it: it is not small, its sparse result is large, or a GPU failed.
         """
-        if product.signature.selects:
+        if product.signature.selects or product.a.lines == product.b.lines > 1:
             product = with_less_work(product, self._cache.holds)
         key = key_of(product)
         try:

@@ -104,6 +104,8 @@ class Prepared:
             self._seconds,
             mask and mask.whole(product.a.lines, product.b.lines),
         )
+        if kind.mirrored and reading.is_triangular(product):
+            tile.diagonal = 0
         target = None if out is None or kind.selects else product.as_matrices(out)["result"]
         buffers: list[Any] = [rows, *shards]
         with self._lock:

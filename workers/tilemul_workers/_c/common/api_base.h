@@ -8,7 +8,10 @@ enum {
     TM_AVX512_VNNI = 8,
     TM_AVX512_BF16 = 16,
     TM_NEON = 32,
-    TM_NEON_DOT = 64
+    TM_NEON_DOT = 64,
+    TM_NEON_I8MM = 128,
+    TM_AMX_INT8 = 256, /* each with its AVX-512 counterpart */
+    TM_AMX_BF16 = 512
 };
 
 /* The features that this CPU has. A build by an old toolchain may hold no kernels for some. */

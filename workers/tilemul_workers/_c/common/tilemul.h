@@ -25,8 +25,10 @@
 #define TM_FOR_NEON
 #if defined(__clang__)
 #define TM_FOR_NEON_DOT __attribute__((target("dotprod")))
+#define TM_FOR_NEON_I8MM __attribute__((target("i8mm")))
 #else
 #define TM_FOR_NEON_DOT __attribute__((target("arch=armv8.2-a+dotprod")))
+#define TM_FOR_NEON_I8MM __attribute__((target("arch=armv8.2-a+i8mm")))
 #endif
 #endif
 #define TM_FOR_PORTABLE

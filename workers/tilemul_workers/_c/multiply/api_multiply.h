@@ -162,6 +162,9 @@ typedef struct {
     int64_t row_major_lines; /* if not 0, the kernel reads the shards' `rows`, packing so many at a time */
     const tm_block *blocks;
     int64_t block_count;
+    int32_t shares_depth;          /* there is one block, and threads take its runs. See depth.c */
+    int32_t is_triangular;         /* only the scores with column + diagonal >= row are needed */
+    int64_t diagonal;
     int64_t cut_rows, cut_columns; /* the size that the blocks were cut for. They stretch to the job's own */
 
     tm_epilogue epilogue;

@@ -18,6 +18,8 @@
 typedef struct {
     const tm_kernel *kernel;
     int64_t depth, count;
+    int64_t next;      /* where the thread's next run begins */
+    int32_t has_prior; /* the sums hold earlier runs */
     int64_t excess_count;
 } run;
 
@@ -119,18 +121,27 @@ typedef struct {
     int64_t panel, count, gap; /* its first panel, how many it has, and how far apart */
 } strip;
 
-static strip strip_at(int64_t number, int64_t lanes, int64_t lane_panels) {
+/* Across the diagonal, a strip takes neighbours, since its last panel decides how many rows it needs. */
+static strip strip_at(int64_t number, int64_t lanes, int64_t panel_count, int on_diagonal) {
+    int64_t lane_panels = panel_count / lanes, singles = panel_count % lanes;
+    if (on_diagonal) return number < singles ? (strip){number, 1, 1} : (strip){singles + (number - singles) * lanes, lanes, 1};
     return number < lane_panels ? (strip){number, lanes, lane_panels} : (strip){number + (lanes - 1) * lane_panels, 1, 1};
 }
 
+/* Whether tiles below the diagonal are left out of a block. Their sums stay 0, which only plain floats can bear. */
+static int is_on_diagonal(const tm_job *job, const tm_block *block) {
+    return job->is_triangular && block->column + job->diagonal < block->row + block->rows && !job->epilogue.integer_sums &&
+           !job->epilogue.takes_root;
+}
+
 static lookahead needed_after(const tm_job *job, const tm_block *block, run run) {
-    int64_t depth = run.depth + run.count, count = tm_min(run.count, job->depth - depth);
+    int64_t depth = run.next, count = tm_max(0, tm_min(run.count, job->depth - depth));
     int64_t bytes = tm_type_bytes(count ? job->narrow_type : job->epilogue.out_type);
     const char *rows = job->narrow + block->row * job->narrow_stride;
     if (count && !job->depth_stride) return (lookahead){rows + depth * bytes, block->rows, count * bytes, job->narrow_stride};
     if (count && job->narrow_stride == bytes)
         return (lookahead){rows + depth * job->depth_stride, count, block->rows * bytes, job->depth_stride};
-    if (count || job->best) return (lookahead){0};
+    if (count || job->best || job->shares_depth) return (lookahead){0};
     int64_t line = job->transposed ? block->column : block->row, first = job->transposed ? block->row : block->column;
     return (lookahead){job->out + line * job->out_stride + first * bytes, job->transposed ? block->columns : block->rows,
                        (job->transposed ? block->rows : block->columns) * bytes, job->out_stride};
@@ -139,6 +150,14 @@ static lookahead needed_after(const tm_job *job, const tm_block *block, run run)
 static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     const tm_job *job = thread->job;
     const tm_kernel *kernel = run.kernel;
+    if (kernel->matrix && block->rows >= TM_LEAST_MATRIX_ROWS) {
+        panels packed = panels_at(thread, block, run.depth);
+        return kernel->matrix(&(tm_matrix_run){
+            thread->narrow, packed.start, block->rows, tm_ceil_div(block->columns, kernel->panel_lines), packed.panel_bytes,
+            tm_ceil_div(run.count, kernel->step_depth), thread->sums, thread->sums_stride, run.has_prior, thread->widened,
+        });
+    }
+    int on_diagonal = is_on_diagonal(job, block);
     int direct = kernel->direct && block->rows <= kernel->direct->rows, widens = kernel->widen && !direct;
     const tm_tiles *tiles = direct ? kernel->direct : kernel->tiles;
     int64_t row_tiles = tm_ceil_div(block->rows, tiles->rows);
@@ -146,7 +165,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     int64_t tile_panels = tiles->strip_panels[tm_ceil_div(block->rows, row_tiles) - 1];
 
     panels packed = panels_at(thread, block, run.depth);
-    panels next_run = run.depth + run.count < job->depth ? panels_at(thread, block, run.depth + run.count) : packed;
+    panels next_run = run.next < job->depth ? panels_at(thread, block, run.next) : packed;
     int64_t packed_steps = tm_ceil_div(run.count, kernel->step_depth), sum_bytes = tm_type_bytes(kernel->sums_type);
     int64_t run_bytes = packed_steps * kernel->step_depth * kernel->panel_lines * kernel->element_bytes;
     int64_t steps = packed_steps * kernel->step_depth / tiles->step_depth;
@@ -156,11 +175,12 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
     zero = zero ? zero + block->column * sum_bytes : thread->zeros;
 
     int64_t panel_count = tm_ceil_div(block->columns, kernel->panel_lines), lanes = tile_panels > 1 ? tile_panels : 2;
-    int64_t lane_panels = panel_count / lanes, strips = lane_panels + panel_count % lanes;
+    int64_t strips = panel_count / lanes + panel_count % lanes;
     lookahead after = needed_after(job, block, run);
-    spread_over(&after, row_tiles * spread * (tile_panels > 1 ? strips : panel_count));
+    spread_over(&after, row_tiles * spread * (tile_panels > 1 ? strips : panel_count) / (1 + on_diagonal) + on_diagonal);
     for (int64_t number = 0, passed = 0; number < strips; number++) {
-        strip now = strip_at(number, lanes, lane_panels), next = strip_at(number + 1 < strips ? number + 1 : 0, lanes, lane_panels);
+        strip now = strip_at(number, lanes, panel_count, on_diagonal);
+        strip next = strip_at(number + 1 < strips ? number + 1 : 0, lanes, panel_count, on_diagonal);
         panels later = number + 1 < strips ? packed : next_run;
         int64_t width = tm_min(now.count, tile_panels);
         /* A tile of one panel prefetches two streams, which may be the halves of one panel. */
@@ -172,7 +192,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
             .panel_bytes = widens ? widened_bytes : now.gap * packed.panel_bytes,
             .ahead = later.start + next.panel * later.panel_bytes,
             .stream_bytes = halves ? run_bytes / 2 : next.gap * later.panel_bytes,
-            .prior_stride = run.depth ? thread->sums_stride : 0,
+            .prior_stride = run.has_prior ? thread->sums_stride : 0,
             .sums_stride = thread->sums_stride,
             .spacing = now.gap * panel_sum_bytes,
         };
@@ -190,6 +210,11 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
                 tile.stream_bytes = tm_tiles_share(width * run_bytes, block->rows) / streams;
                 ahead_bytes = tile.stream_bytes / spread, passed += width;
             }
+            if (on_diagonal) {
+                int64_t needed = block->column + (panel + width) * kernel->panel_lines + job->diagonal - block->row;
+                if (needed <= 0) continue;
+                split.tiles = tm_min(row_tiles, tm_ceil_div(needed, split.height));
+            }
             tile.zero = zero + panel * panel_sum_bytes;
             for (int64_t index = 0; widens && index < width; index++)
                 kernel->widen(thread->widened + index * widened_bytes, wide + index * now.gap * packed.panel_bytes,
@@ -197,7 +222,7 @@ static void add_run(const tm_thread *thread, const tm_block *block, run run) {
             for (int64_t part = 0; part < spread; part++, tile.ahead += ahead_bytes) {
                 tile.wide = widens ? thread->widened + part * steps * TM_LINE : wide;
                 tile.sums = thread->sums + panel * panel_sum_bytes + part * tiles->panel_lines * sum_bytes;
-                tile.prior = run.depth ? tile.sums : thread->zeros;
+                tile.prior = run.has_prior ? tile.sums : thread->zeros;
                 pass_strip(width > 1 ? tiles->strip : tiles->panel, split, tile, ahead_bytes, &after);
             }
             for (int64_t index = 0; run.excess_count && index < width; index++)
@@ -220,13 +245,13 @@ static int add_run_of_bytes(const tm_thread *thread, const tm_block *block, run 
 }
 
 static run run_at(const tm_job *job, const tm_kernel *kernel, int64_t depth) {
-    return (run){kernel, depth, tm_min(kernel->run_depth, job->depth - depth), 0};
+    return (run){kernel, depth, tm_min(kernel->run_depth, job->depth - depth), tm_min(depth + kernel->run_depth, job->depth), depth > 0};
 }
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_kernel *bytes = job->kernel->unwidened;
-    for (int64_t row = 0; row < block->rows && !job->depth; row++)
+    for (int64_t row = 0; row < block->rows && (!job->depth || is_on_diagonal(job, block)); row++)
         memset(thread->sums + row * thread->sums_stride, 0, block->columns * tm_type_bytes(job->kernel->sums_type));
     if (job->unpacked.values && job->epilogue.row_zero) memset(thread->line_sums, 0, tm_round_up(block->columns, 16) * sizeof(int32_t));
     run run;
@@ -239,4 +264,12 @@ void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
         prepare_rows(thread, block, run);
         add_run(thread, block, run);
     }
+}
+
+void tm_sum_one_run(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t next) {
+    run run = run_at(thread->job, thread->job->kernel, depth);
+    run.next = next, run.has_prior = 0;
+    pack_slab(thread, block, depth);
+    prepare_rows(thread, block, run);
+    add_run(thread, block, run);
 }

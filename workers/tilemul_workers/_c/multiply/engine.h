@@ -46,6 +46,21 @@ typedef struct {
     int32_t strip_panels[TM_MAX_ROWS];
 } tm_tiles;
 
+/* A whole block over one run, for a CPU's matrix instructions. Its panels have 16 lines, and steps of 32-bit words.
+   The prepared rows may be changed. They and the sums have room up to a multiple of TM_MATRIX_ROWS. */
+typedef struct {
+    char *rows;
+    const char *panels;
+    int64_t row_count, panel_count, panel_bytes, steps;
+    char *sums;
+    int64_t sums_stride;
+    int32_t has_prior; /* if so, it adds to the sums */
+    char *spare;       /* as large as a panel's run */
+} tm_matrix_run;
+
+#define TM_MATRIX_ROWS 16
+#define TM_LEAST_MATRIX_ROWS 7 /* fewer are bound by memory, even in register tiles */
+
 /* Continues each row's chain from its cursor, over the entries whose index is below `limit`.
    Against a panel of one line, it sums whole rows instead. */
 typedef struct {
@@ -124,6 +139,7 @@ typedef struct {
     void (*sum_across)(const tm_job *, const char *row, const char *lines, int64_t count, void *sums, void *spare);
     int32_t (*dot)(const int16_t *words, const int8_t *bytes, int64_t count);
     void (*add_scaled)(float *to, const float *values, float scale, int64_t count);
+    void (*add)(int32_t float_type, void *to, const void *values, int64_t count);
     int64_t (*count_excess)(const uint8_t *row, int64_t count);
     /* Gives how many it listed, or -1 for too many, and then the rows are spoilt. */
     int64_t (*take_excess)(char *rows, int64_t row_count, int64_t count, tm_excess *excess);
@@ -149,6 +165,7 @@ struct tm_kernel {
     const tm_tiles *direct;
     void (*widen)(char *to, const char *panel, int64_t steps, const char *zero);
     const tm_kernel *unwidened; /* a faster one for runs of bytes with little excess */
+    void (*matrix)(const tm_matrix_run *); /* takes the place of the tiles, if there are enough rows */
     const tm_group_tiles *groups; /* for a quantized wide side; see groups.h */
 
     tm_sparse_function *sparse[5]; /* for panels of 1, 8, 16, 32 and 64 lines */
@@ -195,6 +212,9 @@ void tm_clear_zeros(const tm_thread *thread);
 int tm_is_ruled_out(const tm_job *job, const tm_block *block);
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
+/* The sums of one run alone, of an unpacked float side. It prefetches for the run that begins at `next`. */
+void tm_sum_one_run(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t next);
+int32_t tm_share_depth(tm_pool *pool, const tm_job *job);
 void tm_lay_out_groups(tm_thread *thread, int64_t rows, uintptr_t *next);
 void tm_group_sums(const tm_thread *thread, const tm_block *block);
 /* Writes a run of the block's quantized lines into the thread's panels, as float32. */

@@ -144,4 +144,9 @@ TARGET static void add_scaled(float *restrict to, const float *restrict values, 
     EACH(to[at] += scale * values[at])
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore, take_roots, sum_across, dot, add_scaled, count_excess, take_excess, add_excess};
+TARGET static void add(int32_t type, void *restrict to, const void *restrict values, int64_t count) {
+    if (type == TM_FLOAT32) EACH(((float *)to)[at] += ((const float *)values)[at])
+    else EACH(((double *)to)[at] += ((const double *)values)[at])
+}
+
+const tm_loops LOOPS = {finish, filter, bound, rescore, take_roots, sum_across, dot, add_scaled, add, count_excess, take_excess, add_excess};

@@ -24,6 +24,7 @@ const tm_kernel *tm_find_kernel(const char *name) {
 
 tm_thread tm_lay_out(const tm_job *job, int64_t rows, int64_t columns, uintptr_t *next) {
     const tm_kernel *kernel = job->kernel;
+    if (kernel->matrix) rows = tm_round_up(rows, TM_MATRIX_ROWS);
     int64_t out_bytes = rows * (columns * tm_type_bytes(job->epilogue.out_type) + 2 * TM_LINE);
     int64_t row_bytes = columns * tm_type_bytes(kernel->sums_type);
     /* An odd number of cache lines keeps neighbouring rows in different sets. */
@@ -79,6 +80,7 @@ void tm_clear_zeros(const tm_thread *thread) {
 /* Whether the block is empty, or every line of the result begins after it, as below the diagonal. */
 int tm_is_ruled_out(const tm_job *job, const tm_block *block) {
     if (!block->rows || !block->columns) return 1;
+    if (job->is_triangular) return block->column + block->columns + job->diagonal <= block->row;
     if (!job->mask.start || !job->best) return 0;
     int64_t first = job->transposed ? block->column : block->row, lines = job->transposed ? block->columns : block->rows;
     int64_t stop = job->transposed ? block->row + block->rows : block->column + block->columns;
@@ -139,6 +141,7 @@ static int32_t score(tm_pool *pool, const tm_job *job) {
     if (job->lists) return tm_match_rows(pool, job);
     if (!job->block_count) return TM_DONE;
     if (job->scan) return tm_run_scan(pool, job);
+    if (job->shares_depth) return tm_share_depth(pool, job);
     shared all = {.job = job, .count = job->items * job->block_count};
     for (int64_t number = 0; number < job->block_count; number++) {
         tm_block block = tm_block_at(job, number);

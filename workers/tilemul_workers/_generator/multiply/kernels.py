@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from tilemul_workers._engine.kernel_table import KERNELS, Kernel
+from tilemul_workers._engine.kernel_table import KERNELS, MATRIX_UNITS, Kernel
 from tilemul_workers._engine.schemes import PANELS, RUN_DEPTH, SPARSE_PANEL_LINES
 from tilemul_workers._generator.multiply import dense, groups
 from tilemul_workers._generator.multiply.instructions import INSTRUCTIONS
@@ -36,6 +36,23 @@ _LOOPS = """/* Generated from the kernel table. */
 #define LOOPS tm_{family}_loops
 #include "loops.inc"
 """
+
+
+_MATRIX = """/* Generated from the kernel table. */
+#define NAME tm_{feature}_run
+#define MULTIPLY {unit.multiply}
+#include "{unit.source}"
+"""
+
+
+def matrix_source(feature: str) -> str:
+    return _MATRIX.format(feature=feature, unit=MATRIX_UNITS[feature])
+
+
+def _tiles_name(kernel: Kernel) -> str:
+    """The name of the file and of the register tiles that a kernel shares with others."""
+    unit = MATRIX_UNITS.get(kernel.feature)
+    return f"{unit.base if unit else kernel.feature}_{kernel.instruction}"
 
 
 def _unwidened(kernel: Kernel) -> Kernel | None:
@@ -73,7 +90,9 @@ def _fields(kernel: Kernel) -> dict[str, object]:
         }
     instruction = INSTRUCTIONS[kernel.instruction]
     fields |= {"unit_bytes": instruction.unit_bytes, "run_depth": RUN_DEPTH * instruction.depth}
-    fields |= {"prepare": instruction.prepare, "tiles": f"&{kernel.feature}_{kernel.instruction}_tiles"}
+    fields |= {"prepare": instruction.prepare, "tiles": f"&{_tiles_name(kernel)}_tiles"}
+    if kernel.feature in MATRIX_UNITS:
+        fields["matrix"] = f"tm_{kernel.feature}_run"
     if dense.needs_widening(kernel):
         fields |= {"direct": f"&{kernel.name}_direct_tiles", "widen": f"{kernel.name}_widen"}
     if quicker := _unwidened(kernel):
@@ -90,12 +109,14 @@ def file_header(kernel: Kernel) -> str:
 def _definition(kernel: Kernel) -> str:
     fields = "".join(f"    .{name} = {value},\n" for name, value in _fields(kernel).items())
     declaration = f"extern const tm_group_tiles {table};" if (table := groups.table_name(kernel)) else ""
+    if kernel.feature in MATRIX_UNITS:
+        declaration += f"void tm_{kernel.feature}_run(const tm_matrix_run *);"
     return f"{declaration}\nconst tm_kernel tm_{kernel.name} = {{\n{fields}}};\n"
 
 
 def _file(kernels: list[Kernel]) -> str:
     """The kernels of one feature and instruction."""
-    first = kernels[0]
+    first = next(kernel for kernel in kernels if kernel.feature not in MATRIX_UNITS)
     parts = [file_header(first)]
     parts.append(dense.CHECKED_TILES if first.instruction == "checked" else dense.instruction_tiles(first))
     for kernel in kernels:
@@ -124,16 +145,18 @@ def compiled_kernels(architecture: str) -> list[Kernel]:
 
 def kernel_sources(architecture: str, left_out: Collection[str]) -> dict[str, str]:
     """File name to text, without the kernels of the features in `left_out`."""
+    left_out = {*left_out, *(name for name, unit in MATRIX_UNITS.items() if unit.base in left_out)}
     kernels = [kernel for kernel in compiled_kernels(architecture) if kernel.feature not in left_out]
     by_file = defaultdict(list)
     for kernel in [*kernels, *filter(None, map(_unwidened, kernels))]:
         if kernel.scheme.kind != "groups":
-            by_file[f"{kernel.feature}_{kernel.instruction}.c"].append(kernel)
+            by_file[f"{_tiles_name(kernel)}.c"].append(kernel)
     sources = {
         f"{family}_loops.c": _LOOPS.format(family=family, family_upper=family.upper())
         for family in dict.fromkeys(kernel.target.family for kernel in kernels)
     }
     sources |= {name: _file(members) for name, members in by_file.items()}
+    sources |= {f"{k.feature}.c": matrix_source(k.feature) for k in kernels if k.feature in MATRIX_UNITS}
     for table, kernel in {groups.table_name(kernel): kernel for kernel in kernels}.items():
         if table:
             own = _definition(kernel) if kernel.scheme.kind == "groups" else ""
