@@ -23,6 +23,7 @@ except ImportError as error:
 
 from tilemul._contract.collections import Id, check_lengths, checked_ids, listed
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.hits import Hits
 from tilemul._sdk.collection import Collection
 from tilemul._sdk.operands import Where
 
@@ -43,16 +44,32 @@ class TilemulVectorStore(VectorStore):
     """Keeps each document as a row: its metadata as the row's, and its text in the field `text_key`.
 
     A `filter` is a collection's `where`, and a score is the collection's metric. The async methods run the
-    blocking ones in a thread, so give it a collection of a `Client`.
+    blocking ones in a thread, so give it a collection of a `Client`, or of `embedded()`.
+
+    `text_key` is by default the collection's text field, or else `page_content`. With `hybrid`, a search
+    by text fuses the ranking by vector with that by keywords, and gives the fused scores.
     """
 
-    def __init__(self, collection: Collection, embedding: Embeddings, *, text_key: str = _TEXT_KEY) -> None:
+    def __init__(
+        self,
+        collection: Collection,
+        embedding: Embeddings,
+        *,
+        text_key: str | None = None,
+        hybrid: bool = False,
+    ) -> None:
         if not isinstance(collection, Collection):
             raise InvalidRequestError(
                 f"collection must come from Client.collection(), which serves the async methods too, "
                 f"and not be a {type(collection).__name__}"
             )
-        self.collection, self._embedding, self._text_key = collection, embedding, text_key
+        self.collection, self._embedding, self._is_hybrid = collection, embedding, hybrid
+        self._text_key = (collection.text_field or _TEXT_KEY) if text_key is None else text_key
+        if hybrid and collection.text_field is None:
+            raise InvalidRequestError(
+                f"hybrid needs a keyword index; create the collection with text_field={self._text_key!r}, "
+                "and with exist_ok=True to keep its rows"
+            )
 
     @property
     def embeddings(self) -> Embeddings:
@@ -68,7 +85,7 @@ class TilemulVectorStore(VectorStore):
         ids: list[str] | None = None,
         **kwargs: Any,
     ) -> Self:
-        """A store with these texts added. It takes `collection=`, and perhaps `text_key=`."""
+        """A store with these texts added. It takes `collection=`, and perhaps `text_key=` and `hybrid=`."""
         store = cls(embedding=embedding, **kwargs)
         store.add_texts(texts, metadatas, ids=ids)
         return store
@@ -128,35 +145,48 @@ class TilemulVectorStore(VectorStore):
     def similarity_search_with_score(
         self, query: str, k: int = 4, **kwargs: Any
     ) -> list[tuple[Document, float]]:
-        return self.similarity_search_with_score_by_vector(self._embedding.embed_query(query), k, **kwargs)
+        return self._scored(self._search(self._embedding.embed_query(query), query, k, False, **kwargs))
 
     def similarity_search_with_score_by_vector(
         self, embedding: list[float], k: int = 4, **kwargs: Any
     ) -> list[tuple[Document, float]]:
         """The best documents and their scores: a similarity, or for `euclidean` a distance."""
-        return [
-            (self._document(id, fields), score) for id, fields, score in self._search(embedding, k, **kwargs)
-        ]
+        return self._scored(self._search(embedding, None, k, False, **kwargs))
 
     def max_marginal_relevance_search(
         self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
     ) -> list[Document]:
-        vector = self._embedding.embed_query(query)
-        return self.max_marginal_relevance_search_by_vector(vector, k, fetch_k, lambda_mult, **kwargs)
+        return self._diverse(self._embedding.embed_query(query), query, k, fetch_k, lambda_mult, kwargs)
 
     def max_marginal_relevance_search_by_vector(
         self, embedding: list[float], k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
     ) -> list[Document]:
-        hits = self._search(embedding, k and max(k, fetch_k), **kwargs)
-        found = {id: fields for id, fields, _ in hits}  # as they were when they matched
-        rows = self.collection.get(list(found))
-        chosen = maximal_marginal_relevance(np.array(embedding), rows.vectors.tolist(), lambda_mult, k)
-        return [self._document(rows.ids[at], found[rows.ids[at]]) for at in chosen]
+        return self._diverse(embedding, None, k, fetch_k, lambda_mult, kwargs)
+
+    def _scored(self, hits: Hits) -> list[tuple[Document, float]]:
+        return [(self._document(id, fields or {}), score) for id, score, fields in hits]
+
+    def _diverse(
+        self,
+        embedding: list[float],
+        query: str | None,
+        k: int,
+        fetch_k: int,
+        weight: float,
+        options: dict[str, Any],
+    ) -> list[Document]:
+        hits = self._search(embedding, query, k and max(k, fetch_k), True, **options)
+        vectors = [] if hits.vectors is None else hits.vectors.tolist()
+        chosen, found = maximal_marginal_relevance(np.array(embedding), vectors, weight, k), list(hits)
+        return [self._document(found[at].id, found[at].metadata or {}) for at in chosen]
 
     def _search(
         self,
         embedding: list[float],
+        query: str | None,
         k: int,
+        with_vectors: bool,
+        /,
         *,
         filter: Where = None,
         threshold: float | None = None,
@@ -164,18 +194,24 @@ class TilemulVectorStore(VectorStore):
         fetch_k: object = None,
         lambda_mult: object = None,
         **unknown: Any,
-    ) -> list[tuple[Id, dict[str, Any], float]]:
-        """Finds ids, metadata and scores. `fetch_k` and `lambda_mult` change nothing in an exact search."""
+    ) -> Hits:
+        """Finds the best rows. `fetch_k` and `lambda_mult` change nothing in an exact search."""
         _refuse(unknown)
         if k == 0:
-            return []
-        hits = self.collection.search(embedding, k, where=filter, threshold=threshold)
-        found = zip(hits.ids, hits.metadata, hits.scores.tolist(), strict=True)
-        relevance = self._select_relevance_score_fn()
-        return [hit for hit in found if score_threshold is None or relevance(hit[2]) >= score_threshold]
+            return Hits([], np.empty(0), [])
+        text = query if self._is_hybrid else None
+        hits: Hits = self.collection.search(
+            embedding, k, text=text, where=filter, threshold=threshold, with_vectors=with_vectors
+        )
+        if score_threshold is None:
+            return hits
+        relevance = _RELEVANCES[self.collection.metric if text is None else "fused"]
+        kept = slice(sum(relevance(score) >= score_threshold for score in hits.scores.tolist()))
+        vectors = None if hits.vectors is None else hits.vectors[kept]
+        return Hits(hits.ids[kept], hits.scores[kept], hits.metadata and hits.metadata[kept], vectors)
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        return _RELEVANCES[self.collection.metric]
+        return _RELEVANCES["fused" if self._is_hybrid else self.collection.metric]
 
     def _row_ids(self, ids: Iterable[Any]) -> list[Id]:
         """The rows that these ids name. Digits name the row with that integer id, unless one has the text."""
@@ -213,6 +249,7 @@ _RELEVANCES: dict[str, Callable[[float], float]] = {
     "cosine": lambda cosine: (1 + cosine) / 2,
     "dot": _dot_relevance,
     "euclidean": lambda distance: 1 / (1 + distance),
+    "fused": lambda score: score / (2 / 61),  # 1 for the first of both lists
 }
 
 

@@ -152,3 +152,37 @@ def test_slips_are_refused_and_change_nothing(new_collection):
         with pytest.raises(tilemul.InvalidRequestError, match=named):
             slip()
     assert store.collection.count() == 4
+
+
+def test_a_hybrid_store_finds_words_that_its_vectors_miss_and_lasts_in_a_folder(tmp_path):
+    class Blind(Compass):
+        def embed_query(self, text):
+            return super().embed_query("east" if text == "West?" else text)
+
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        store = compass_store(tm.create_collection("compass", 2))
+        with pytest.raises(tilemul.InvalidRequestError, match="text_field='page_content'"):
+            TilemulVectorStore(store.collection, Blind(), hybrid=True)
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        docs = tm.create_collection("compass", 2, text_field="page_content", exist_ok=True)
+        store = TilemulVectorStore(docs, Blind(), hybrid=True)
+        found = store.similarity_search_with_relevance_scores("West?", 2)
+        assert [(document.page_content, relevance) for document, relevance in found] == [
+            ("west", pytest.approx((1 + 61 / 64) / 2)),
+            ("east", pytest.approx(0.5)),
+        ]
+        for documents, expected in [
+            (asyncio.run(store.asimilarity_search("West?", 1, filter={"n": {"$lt": 3}})), ["east"]),
+            (store.similarity_search("West?", score_threshold=0.9), ["west"]),
+            (store.max_marginal_relevance_search("West?", 2, fetch_k=2), ["east", "west"]),
+            (store.similarity_search_by_vector([1, 0], score_threshold=0.9), ["east", "also east"]),
+            (TilemulVectorStore(docs, Blind()).similarity_search("West?", 1), ["east"]),
+        ]:
+            assert [document.page_content for document in documents] == expected
+
+
+def test_the_text_goes_into_the_collections_text_field(tm):
+    docs = tm.create_collection("langchain-body", 2, text_field="body")
+    compass_store(docs)
+    assert [hit.metadata for hit in docs.search(text="north")] == [{"body": "north", "n": 2}]
+    docs.drop()

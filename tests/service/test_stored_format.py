@@ -162,8 +162,8 @@ CREATE TABLE state (checksum, folder, commits, total, PRIMARY KEY (folder));
 CREATE TABLE dead (checksum, collection, block, bits, PRIMARY KEY (collection, block));
 CREATE TABLE matrices (checksum, id, shape, dtype, sparse, nbytes, created, used, kept, PRIMARY KEY (id));
 CREATE TABLE names (checksum, name, id, PRIMARY KEY (name));
-CREATE TABLE collections (checksum, number, name, dim, metric, dtype, created, text_field, language, \
-PRIMARY KEY (number));
+CREATE TABLE collections (checksum, number, name, dim, metric, dtype, created, \
+text_field, language, PRIMARY KEY (number));
 CREATE TABLE segments (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
 CREATE TABLE tail (checksum, collection, serial, rows, vectors, labels, PRIMARY KEY (collection, serial));
 CREATE TABLE jobs (checksum, number, id, idempotency_key, expires, finished, record, PRIMARY KEY (number));

@@ -421,6 +421,38 @@ def try_filter(page, name, text=""):
     return page.locator("#trial")
 
 
+def test_a_collection_with_a_text_field_is_searched_by_keywords(page, server, tm):
+    docs, plain = (
+        tm.create_collection("dashboard-words", text_field="t"),
+        tm.create_collection("dashboard-plain", 2),
+    )
+    docs.upsert(
+        ["a", "b", "c"], None, [{"t": "red fox", "n": 1}, {"t": f"red {MARKUP}", "n": 2}, {"t": "hen"}]
+    )
+    page.goto(server.url)
+    picker, keywords, trial = (
+        page.get_by_label("Collection", exact=True),
+        page.get_by_label("Keywords"),
+        page.locator("#trial"),
+    )
+    picker.select_option(docs.name)
+    keywords.fill('"Red\\')
+    keywords.press("Enter")
+    expect(trial).to_contain_text("3 rows of dashboard-words match. The best 2 by keywords:")
+    expect(trial.locator("td")).to_contain_text(
+        ['"a"', f"{docs.search(text='red').scores[0]:#.4g}", "red fox", '"b"']
+    )
+    page.get_by_label("Filter", exact=True).fill('{"n": 2}')
+    page.get_by_role("button", name="Search").click()
+    expect(trial.locator("td").first).to_have_text('"b"')
+    docs.upsert(["b"], None, [{"t": "blue", "n": 2}])
+    expect(trial).to_contain_text("None has any of those words.")
+    picker.select_option(plain.name)
+    expect(keywords).to_have_count(0)
+    docs.drop()
+    plain.drop()
+
+
 def test_the_picker_offers_every_collection_and_keeps_its_choice(page, server, tm):
     made = [tm.create_collection(f"0-pick-{number:02}", 2) for number in range(1, 13)]
     page.goto(server.url)

@@ -27,10 +27,13 @@ if TYPE_CHECKING:
 METRIC, DTYPE = (
     click.Choice(get_args(CollectionSettings.model_fields[name].annotation)) for name in ("metric", "dtype")
 )
+text_field_flag = click.option("--text-field", metavar="NAME", help="The field to search by keyword.")
+language_flag = click.option("--language", metavar="NAME", help="Stem that field's words: english and so on.")
 _BATCH_BYTES, _BATCH_ROWS = 32 << 20, 8192
 _EXAMPLES = """\b
 Examples:
   tilemul collections load docs.parquet --id-column url --vector-column embedding
+  tilemul collections load notes.jsonl --text-field body --language english
   tilemul collections load base.fvecs --name sift --metric euclidean
 """
 
@@ -80,26 +83,30 @@ def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:
     except NotFoundError:
         return None
     for setting, value in asked.items():
-        if value not in (None, has := getattr(docs._record, setting)):
-            raise ConflictError(f"the collection {name!r} has the {setting} {has}; leave out --{setting}")
+        if (has := getattr(docs._record, setting)) is not None and value not in (None, has):
+            flag = setting.replace("_", "-")
+            raise ConflictError(f"the collection {name!r} has the {setting} {has}; leave out --{flag}")
     return docs
 
 
 def _checked(
-    batches: Iterator["Rows"], dim: int | None, dtype: str | None
-) -> tuple[list[Id], int, int, str, bool]:
+    batches: Iterator["Rows"], docs: Collection | None, dtype: str | None, *, may_lack_vectors: bool
+) -> tuple[list[Id], int, int | None, str, bool]:
     """The file's ids if it has any, its rows, a dim and type for it, and whether it has metadata."""
     ids, rows, has_metadata = [], 0, False
+    dim, dtype = (docs.dim, docs.dtype.name) if docs else (None, dtype)
     for batch in batches:
-        if not batch.vectors.shape[1]:
+        if not (batch.vectors.shape[1] or may_lack_vectors):
             raise InvalidRequestError("the file's vectors hold no numbers")
-        dim, own = dim or batch.vectors.shape[1], batch.vectors.dtype.name
+        dim, own = dim if docs or rows else batch.vectors.shape[1] or None, batch.vectors.dtype.name
         dtype = dtype or (own if own in ("float16", "bfloat16", "int8") else "float32")
-        checks.checked_vectors(batch.vectors, dim, dtype, first_row=rows)
+        if dim or batch.vectors.size:
+            width = checks.check_has_vectors(dim, "name the file's numbers with --metadata-column")
+            checks.checked_vectors(batch.vectors, width, dtype, first_row=rows)
         checks.metadata_texts(batch.metadata or (), rows)
         ids += batch.ids or []
         rows, has_metadata = rows + len(batch.vectors), has_metadata or bool(batch.metadata)
-    if dim is None or dtype is None:
+    if dtype is None or not (docs or rows):
         raise InvalidRequestError("the file has no rows, so use `tilemul collections create`")
     checks.check_distinct(ids := checks.checked_ids(ids))
     return ids, rows, dim, dtype, has_metadata
@@ -124,6 +131,8 @@ def _checked(
 @click.option(
     "--dtype", type=DTYPE, help="For a new collection. [default: float32, or the file's if smaller]"
 )
+@text_field_flag
+@language_flag
 @progress_flag
 @connected
 def load(
@@ -136,6 +145,8 @@ def load(
     first_id: int | None,
     metric: str | None,
     dtype: str | None,
+    text_field: str | None,
+    language: str | None,
     progress: bool,
     as_json: bool,
     **flags: Any,
@@ -143,17 +154,25 @@ def load(
     """Add or replace the rows in FILE, and create the collection if it is missing.
 
     FILE is a table, such as Parquet, CSV or JSON Lines, a folder of parts, or any other matrix file. If a row
-    is bad, nothing is written.
+    is bad, nothing is written. With --text-field, the rows need not have vectors.
     """
     from tilemul_workers import Reading
 
     check_name(name := Path(file.name.removesuffix(".gz")).stem if name is None else name)
     options = parse_file_options(**flags | ({"tensor": vector_column} if vector_column else {}))
-    reading = Reading(options, for_collection=True, id_column=id_column, metadata_columns=metadata_columns)
     with connection.open() as tm:
-        docs = _existing(tm, name, metric=metric, dtype=dtype)
-        form = (docs.dim, docs.dtype.name) if docs else (None, dtype)
-        ids, rows, dim, dtype, has_metadata = _checked(_batches(file, reading), *form)
+        docs = _existing(tm, name, metric=metric, dtype=dtype, text_field=text_field)
+        may_lack_vectors = docs.dim is None if docs else text_field is not None
+        reading = Reading(
+            options,
+            for_collection=True,
+            id_column=id_column,
+            metadata_columns=metadata_columns,
+            may_lack_vectors=may_lack_vectors,
+        )
+        ids, rows, dim, dtype, has_metadata = _checked(
+            _batches(file, reading), docs, dtype, may_lack_vectors=may_lack_vectors
+        )
         report_notes(dict.fromkeys(reading.notes))
         if ids and first_id is not None:
             raise click.UsageError("the file has ids, so leave out --first-id, or give --id-column ''")
@@ -164,7 +183,11 @@ def load(
         if rows and not ids and first_id is None and has_metadata and id_column is None:
             report_notes(["there is no column `id`, so the ids are row numbers; --id-column names another"])
         ids = ids or checks.checked_ids(range(first_id or 0, (first_id or 0) + rows))
-        docs = docs or tm.create_collection(name, dim, metric or "cosine", dtype, exist_ok=True)
+        if docs is None or text_field or language:
+            metric, language = (docs.metric, language or docs.language) if docs else (metric, language)
+            docs = tm.create_collection(
+                name, dim, metric or "cosine", dtype, exist_ok=True, text_field=text_field, language=language
+            )
         with click.progressbar(
             length=rows, label="rows", show_pos=True, file=sys.stderr, hidden=not progress
         ) as bar:

@@ -10,7 +10,14 @@ from tilemul import Client, CollectionInfo, Hits
 from tilemul._contract import json_arrays
 from tilemul._contract.collections import Id
 from tilemul._contract.reports import size_text
-from tilemul_service._cli.collection_loading import DTYPE, METRIC, dense_matrix, load
+from tilemul_service._cli.collection_loading import (
+    DTYPE,
+    METRIC,
+    dense_matrix,
+    language_flag,
+    load,
+    text_field_flag,
+)
 from tilemul_service._cli.connection import Connection, connected
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines, print_records, print_table
@@ -24,6 +31,7 @@ _SEARCH_EXAMPLES = """\b
 Examples:
   tilemul collections search docs queries.npy -k 5 --where '{"tenant": "x"}'
   tilemul collections search docs --like intro.html --threshold 0.8
+  tilemul collections search docs --text 'tile cache' --group-by url --group-size 2
 """
 
 
@@ -34,9 +42,10 @@ def collections() -> None:
 
 def _print_collections(found: CollectionInfo | list[CollectionInfo], as_json: bool) -> None:
     def row(c: CollectionInfo) -> tuple[object, ...]:
-        return c.name, c.rows, c.dim, c.metric, c.dtype, size_text(c.bytes), c.segments
+        vectors = (c.dim, c.metric, c.dtype) if c.dim else ("-",) * 3
+        return c.name, c.rows, *vectors, size_text(c.bytes), c.segments, c.text_field or "-"
 
-    print_records(found, ("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS"), row, as_json)
+    print_records(found, ("NAME", "ROWS", "DIM", "METRIC", "TYPE", "SIZE", "SEGMENTS", "TEXT"), row, as_json)
 
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections ls --json")
@@ -48,10 +57,14 @@ def ls(connection: Connection, as_json: bool) -> None:
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections create docs --dim 384")
 @click.argument("name")
-@click.option("--dim", type=int, required=True, metavar="N", help="The length of each vector.")
+@click.option("--dim", type=int, metavar="N", help="The length of each vector. Without it, rows have none.")
 @click.option("--metric", type=METRIC, default="cosine", show_default=True, help="How rows are scored.")
 @click.option("--dtype", type=DTYPE, default="float32", show_default=True, help="How vectors are stored.")
-@click.option("--exist-ok", is_flag=True, help="Succeed if it exists with these settings.")
+@text_field_flag
+@language_flag
+@click.option(
+    "--exist-ok", is_flag=True, help="Succeed if it exists with these settings, and add --text-field."
+)
 @connected
 def create(connection: Connection, as_json: bool, **settings: Any) -> None:
     """Create an empty collection."""
@@ -63,24 +76,33 @@ def create(connection: Connection, as_json: bool, **settings: Any) -> None:
 @click.argument("name")
 @click.argument("queries", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--like", metavar="ID", help="Find the rows nearest to this row, in place of QUERIES.")
+@click.option("--text", "texts", metavar="WORDS", multiple=True, help="Keywords; repeat it for each query.")
 @click.option("-k", "--top-k", "k", default=10, show_default=True, help="How many rows for each query.")
 @click.option("--where", metavar="JSON", help="Only rows whose metadata matches this filter.")
 @click.option("--threshold", type=float, metavar="X", help="Only scores at least this good.")
+@click.option("--group-by", metavar="FIELD", help="Find the k best values of this field.")
+@click.option("--group-size", default=1, show_default=True, help="How many rows for each value.")
+@click.option("--offset", default=0, help="Skip so many hits, or groups.")
+@click.option("--with-vectors", is_flag=True, help="With --json, print each hit's vector too.")
 @connected
 def search(
     connection: Connection,
     name: str,
     queries: Path | None,
     like: str | None,
+    texts: tuple[str, ...],
     k: int,
     where: str | None,
     threshold: float | None,
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Search a collection for each vector in the file QUERIES."""
-    if (queries is None) == (like is None):
-        raise click.UsageError("give either a file of QUERIES or --like ID")
+    """Search a collection for each vector in the file QUERIES, for keywords, or for both."""
+    if (queries is None) == (like is None) and (queries or not texts):
+        raise click.UsageError("give either a file of QUERIES or --like ID, or --text with or without one")
+    options = {name: flags.pop(name) for name in ("group_by", "group_size", "offset", "with_vectors")}
+    if options["with_vectors"] and not as_json:
+        raise click.UsageError("a table has no room for vectors, so give --json too")
     parsed = None if where is None else json_arrays.loads(where, "--where", max_nesting=100)
     vectors, is_typed = (None, True) if queries is None else dense_matrix(queries, flags)
     with connection.open() as tm:
@@ -90,10 +112,13 @@ def search(
             if not own:
                 raise click.ClickException(f"{name!r} has no row with the id {like!r}")
             vectors, exclude = own.vectors[0], own.ids[:1]
-        assert vectors is not None
-        asked = vectors if is_typed else vectors.tolist()
-        found = docs.search(asked, k, where=parsed, threshold=threshold, exclude=exclude)
-    _print_hits(found, as_json)
+        is_single = len(texts) == 1 and (vectors is None or vectors.ndim == 1)
+        text = texts[0] if is_single else texts or None
+        asked = vectors if is_typed or vectors is None else vectors.tolist()
+        found = docs.search(
+            asked, k, text=text, where=parsed, threshold=threshold, exclude=exclude, **options
+        )
+    _print_hits(found, as_json, with_vectors=options["with_vectors"])
 
 
 def _readings(id: str) -> list[Id]:
@@ -102,7 +127,7 @@ def _readings(id: str) -> list[Id]:
     return [id, int(id)] if is_whole else [id]
 
 
-def _print_hits(found: Hits | list[Hits], as_json: bool) -> None:
+def _print_hits(found: Hits | list[Hits], as_json: bool, *, with_vectors: bool) -> None:
     """Prints a search's hits as a table, or as JSON in the form of the route's reply."""
     results = [
         {
@@ -110,10 +135,12 @@ def _print_hits(found: Hits | list[Hits], as_json: bool) -> None:
             "scores": json.loads(json_arrays.dumps(hits.scores)),
             "metadata": hits.metadata or [],
         }
+        | ({"vectors": json.loads(json_arrays.dumps(hits.vectors))} if with_vectors else {})
         for hits in (found if isinstance(found, list) else [found])
     ]
     if as_json:
-        several = {member: [each[member] for each in results] for member in ("ids", "scores", "metadata")}
+        members = ("ids", "scores", "metadata", "vectors")[: 3 + with_vectors]
+        several = {member: [each[member] for each in results] for member in members}
         print_json(several if isinstance(found, list) else results[0])
         return
     rows = (

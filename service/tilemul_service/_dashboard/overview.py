@@ -14,7 +14,7 @@ async def overview_of(
 ) -> dict[str, object]:
     """Lists the first matrices that match `search`, the first collections, and the new or running jobs.
 
-    `tried` names the collection on which the page shows a filter's result.
+    `tried` names the collection on which the page shows a filter's or a search's result.
     """
     named = {each.name: each for each in service.collections.all()}
     # This changes whenever that result may have.
@@ -46,6 +46,7 @@ async def overview_of(
         "collections": collections,
         "more_collections": next_collection is not None,
         "collection_names": sorted(named),
+        "text_collections": [name for name, each in named.items() if each.settings.text_field],
         "tried_state": tried_state,
         "jobs": [known[id] for id in dict.fromkeys(listed)],
         "more_jobs": next_job is not None,

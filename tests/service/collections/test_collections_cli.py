@@ -126,3 +126,42 @@ def test_a_damaged_footer_is_an_error_and_never_a_crash(tmp_path):
         except tilemul.InvalidRequestError:
             refused += 1
     assert refused > 50
+
+
+NOTES = [
+    {"id": "a", "body": "Tiles are cached", "year": 2019, "pages": 3},
+    {"id": "b", "body": "a cache of tiles", "year": 2024, "pages": 3},
+    {"id": "c", "body": "a tile", "year": 2019, "pages": 1},
+]
+
+
+@pytest.mark.parametrize("file", ["loaded.jsonl", "loaded.parquet"])
+def test_rows_of_text_alone_are_loaded_and_searched(run, tm, file):
+    pd.DataFrame(NOTES).to_json("loaded.jsonl", orient="records", lines=True)
+    pd.DataFrame(NOTES).to_parquet("loaded.parquet")
+    assert run(f"load {file} --text-field body --language english --json").json["dim"] is None
+    assert run(f"load {file}").out == "loaded 3 rows into loaded, which now has 3\n"
+    found = run("search loaded --json --text", "caching tiles").json
+    assert (found["ids"], found["metadata"][2]) == (
+        ["a", "b", "c"],
+        {"body": "a tile", "year": 2019, "pages": 1},
+    )
+    several = run("search loaded --json --text tile --text cache --group-by year --group-size 2 --offset 1")
+    assert several.json["ids"] == [["b"], ["b"]]
+    assert "leave out --text-field" in run(f"load {file} --text-field year").err
+    write()
+    assert "have no vectors" in run("load loaded.parquet --id-column url").err
+    pd.DataFrame(NOTES).to_csv("loaded.csv", index=False)
+    assert "JSON Lines or Parquet" in run("load loaded.csv").err
+
+
+def test_a_text_field_is_added_and_fused_with_vectors(run):
+    write(body=["red", "green", "blue"])
+    run("load loaded.parquet --id-column url")
+    assert "no keyword index" in run("search loaded --text red").err
+    assert run("create loaded --dim 2 --text-field body --exist-ok").out.split()[-1] == "body"
+    found = run("search loaded --like b --text red -k 1 --with-vectors --json").json
+    assert (found["ids"], found["vectors"]) == (["a"], [[1, 0]])
+    Path("queries.csv").write_text("0,1\n")
+    assert run("search loaded queries.csv --text green -k 1 --json").json["ids"] == [["b"]]
+    assert "--text" in run("search loaded").err

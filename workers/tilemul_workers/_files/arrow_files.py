@@ -76,14 +76,17 @@ def _rows(schema: Any, count: int | None, batches: Callable[..., Any], reading: 
             kinds |= {name: LABELS for name in types if name in index}
     roles = choose(names := list(kinds), dict(enumerate(kinds.values())), reading, None)
     id_name, fields = None if roles.ids is None else names[roles.ids], [names[n] for n in roles.metadata]
-    first, used, done = roles.names[0], {id_name, *fields, *roles.names}, 0
-    dtype = np.result_type(*{_dtype(types[name]) for name in roles.names})
-    width = getattr(types[first], "list_size", 0) if kinds[first] == VECTORS else len(roles.names)
+    first, used, done = [*roles.names, ""][0], {id_name, *fields, *roles.names}, 0
+    dtype = np.result_type(*{_dtype(types[name]) for name in roles.names} or [np.float32])
+    is_list = bool(roles.names) and kinds[first] == VECTORS
+    width = getattr(types[first], "list_size", 0) if is_list else len(roles.names)
     yield Rows(np.empty((0, width), dtype))
     for batch in batches([name for name in types if name in used], roles.names, dtype.itemsize):
         for name, numbers in unstored.items() if reading.for_collection else ():
             batch = batch.append_column(name, pa.array(numbers[done : done + len(batch)]))
-        if kinds[first] == VECTORS:
+        if not roles.names:
+            vectors = np.empty((len(batch), 0), dtype)
+        elif is_list:
             vectors = _vectors(_as_lists(batch[first], reading), first, done, dtype, done and width)
         else:
             vectors = np.stack([_numbers(batch[name], name, done, dtype) for name in roles.names], axis=1)

@@ -51,6 +51,8 @@ def choose(names: Sequence[str], kinds: Mapping[int, str], reading: Reading, ind
         if (kind := kinds.get(pool[name], NUMBERS)) not in (NUMBERS, VECTORS):
             raise InvalidRequestError(f"the column {name[:60]!r} {kind}, not numbers or lists of numbers")
         others = set(range(len(names))) - {pool[name]}
+    elif reading.may_lack_vectors and all(names) and not _has_numbered_columns(names, kinds, taken):
+        others = set(range(len(names)))
     else:
         reading.expect_no_name()
         others = _others(names, kinds, taken, reading)
@@ -66,6 +68,12 @@ def choose(names: Sequence[str], kinds: Mapping[int, str], reading: Reading, ind
     if any(at[names[n]] != n for n in rest):
         raise BadFileError("the file holds two columns of the same name")
     return Roles(others, own, ids, [at[name] for name in dict.fromkeys(reading.metadata_columns)] or rest)
+
+
+def _has_numbered_columns(names: Sequence[str], kinds: Mapping[int, str], taken: set[int]) -> bool:
+    """True if columns of numbers have names such as e0 and e1. A year and a price are no vector."""
+    numbers = [name for n, name in enumerate(names) if kinds.get(n, NUMBERS) == NUMBERS and n not in taken]
+    return len({name.rstrip("0123456789") for name in numbers}) < len(numbers)
 
 
 def _others(names: Sequence[str], kinds: Mapping[int, str], taken: set[int], reading: Reading) -> set[int]:

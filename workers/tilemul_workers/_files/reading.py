@@ -37,6 +37,7 @@ class Reading:
     for_collection: bool = False  # then ids and metadata are wanted too, perhaps from these columns
     id_column: str | None = None  # "" asks for none
     metadata_columns: tuple[str, ...] = ()
+    may_lack_vectors: bool = False  # as in a collection that is searched by keyword
     wrappers: int = 0  # the archives around the file
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
 

@@ -28,9 +28,14 @@ def from_records(values: Iterable[Any], reading: Reading) -> Iterator[Rows]:
     names = list(dict.fromkeys(name for record in sample for name in record))
     columns = {name: [r[name] for r in sample if r.get(name) is not None] or [""] for name in names}
     roles = choose(names, dict(enumerate(map(_kind, columns.values()))), reading, None)
-    id_name, first = None if roles.ids is None else names[roles.ids], roles.names[0]
-    is_list, own, named = _kind(columns[first]) == VECTORS, {id_name, *roles.names}, reading.metadata_columns
-    width, typed = len(columns[first][0] if is_list else roles.names), hasattr(columns[first][0], "dtype")
+    id_name, first = None if roles.ids is None else names[roles.ids], [*roles.names, ""][0]
+    cells, own, named = (
+        columns[first] if roles.names else [""],
+        {id_name, *roles.names},
+        reading.metadata_columns,
+    )
+    is_list, typed = _kind(cells) == VECTORS, not roles.names or hasattr(cells[0], "dtype")
+    width = len(cells[0] if is_list else roles.names)
     rest, done = itertools.chain(sample, records), 0
     while batch := list(itertools.islice(rest, _BATCH_NUMBERS // (width + 8) + 1)):
         lists = [r.get(first) if is_list else [r.get(name) for name in roles.names] for r in batch]

@@ -61,6 +61,8 @@ class _Table:
         self.dialect = Dialect(delimiter, quotes=not heading.has_words)
         index, kinds = 0 if heading.indexed else None, dict.fromkeys(heading.labels, LABELS)
         self._roles = roles = choose(heading.names or [""] * heading.width, kinds, reading, index)
+        if not roles.names:
+            raise BadFileError("the table has no vectors; save rows of text alone as JSON Lines or Parquet")
         # A column that passed for text by its first cells may yet be data, unless something else tells.
         known = {n for n, x in enumerate(heading.names) if x in reading.named or ID_NAME.fullmatch(x)}
         self._doubted = set() if options.tensor else heading.labels - {index, *known}

@@ -31,12 +31,20 @@ export const job = async (id) => (await ask(jobPath(id))).json();
 export const trace = async (id) => (await ask(`${jobPath(id)}/trace`)).blob();
 export const cancel = async (id) => (await ask(jobPath(id), "DELETE")).json();
 
-// How many rows match, and the first of them. The filter goes as it was typed, once it is known to be one JSON value.
-export async function tryFilter(name, text, limit) {
-  const [path, where] = [`v1/collections/${encodeURIComponent(name)}`, text.trim() || "null"];
+// How many rows match, and the first of them or the best for some keywords. The filter goes as it was typed, once it
+// is known to be one JSON value.
+export async function tryFilter(name, filter, keywords, limit) {
+  const [path, where] = [`v1/collections/${encodeURIComponent(name)}`, filter.trim() || "null"];
   JSON.parse(where);
   const { count } = await (await ask(`${path}/count`, "POST", `{"where": ${where}}`)).json();
-  const page = await ask(`${path}/rows`, "POST", `{"where": ${where}, "limit": ${limit}}`);
-  const { ids, metadata } = parseExactly(await page.text());
-  return { count, rows: ids.map((id, at) => ({ id: JSON.stringify(id), metadata: JSON.stringify(metadata[at]) })) };
+  const page = keywords
+    ? await ask(`${path}/search`, "POST", `{"where": ${where}, "k": ${limit}, "text": ${JSON.stringify(keywords)}}`)
+    : await ask(`${path}/rows`, "POST", `{"where": ${where}, "limit": ${limit}}`);
+  const { ids, scores, metadata } = parseExactly(await page.text());
+  const row = (id, at) => ({
+    id: JSON.stringify(id),
+    score: scores && Number(JSON.stringify(scores[at])),
+    metadata: JSON.stringify(metadata[at]),
+  });
+  return { count, rows: ids.map(row) };
 }

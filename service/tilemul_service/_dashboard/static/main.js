@@ -31,7 +31,7 @@ let shown = null; // the job that is drawn, its trace, and any trouble with that
 let missing = null; // why the job in the address cannot be shown
 let failure = null; // the latest action that failed
 let picked = null; // the collection in the filter's picker
-let trial = null; // the filter last tried: its collection, its text, the rows shown in full, and its result
+let trial = null; // the filter last tried: its collection, text and keywords, the rows shown in full, and its result
 let cancelled = null; // the job last cancelled here keeps its row, so that no other slides under the pointer
 
 const chosenId = () => location.hash.match(/^#job=(\w+)$/)?.[1];
@@ -58,7 +58,8 @@ function draw() {
   if (!overview) return show(main);
   const jobs = cancelled && !listed(cancelled.id) ? inOrder([...overview.jobs, cancelled]) : overview.jobs;
   const detail = shown && { ...shown, job: newer(shown.job), isChosen: Boolean(chosenId()) };
-  show(main, panels({ ...overview, jobs }, detail, { pending, trial, search: wanted.search, hasKey: api.hasKey() }));
+  const view = { pending, picked, trial, search: wanted.search, hasKey: api.hasKey() };
+  show(main, panels({ ...overview, jobs }, detail, view));
   const picker = document.getElementById("picker");
   if (picker && picker.value !== picked) picker.value = picked;
 }
@@ -107,7 +108,7 @@ function pick(name) {
 async function runTrial(own) {
   [own.isRunning, own.state] = [true, JSON.stringify(overview.tried_state)];
   try {
-    own.result = await api.tryFilter(own.name, own.where, TRIED_ROWS);
+    own.result = await api.tryFilter(own.name, own.where, own.keywords, TRIED_ROWS);
   } catch (error) {
     own.result = { error: error instanceof SyntaxError ? `it is not JSON (${error.message})` : cause(error) };
   }
@@ -229,7 +230,8 @@ main.addEventListener("input", ({ target }) => {
 
 main.addEventListener("submit", (event) => {
   event.preventDefault();
-  trial = { name: picked, where: event.target.elements.where.value, expanded: new Set() };
+  const { where, keywords } = event.target.elements;
+  trial = { name: picked, where: where.value, keywords: keywords?.value.trim(), expanded: new Set() };
   wanted.tried = picked;
   runTrial(trial);
   draw();

@@ -174,10 +174,10 @@ function matrixList({ matrices, more_matrices, matrix_count, matrix_bytes }, { s
   return card("matrices", heading, content, more("matrices", matrices, more_matrices));
 }
 
-function trialResult({ name, expanded, result }) {
+function trialResult({ name, keywords, expanded, result }) {
   if (!result) return html("p", { class: "verdict quiet" }, "Trying…");
   const { count, rows, error } = result;
-  if (error) return html("p", { class: "notice bad" }, `Cannot try that filter: ${error}.`);
+  if (error) return html("p", { class: "notice bad" }, `Cannot try that ${keywords ? "search" : "filter"}: ${error}.`);
   const value = (field) => (row) => {
     const [whole, key] = [row[field], `${field} ${row.id}`];
     const start = format.beginning(whole, MOST_CHARACTERS);
@@ -188,24 +188,30 @@ function trialResult({ name, expanded, result }) {
   };
   const columns = [
     ["Id", value("id"), "name"],
+    ...(keywords ? [["Score", ({ score }) => score.toPrecision(4), "number labelled"]] : []),
     ["Metadata", value("metadata"), "name"],
   ];
   const verdict = `${format.plural(count, "row")} of ${name} ${count === 1 ? "matches" : "match"}.`;
+  const found = rows.length ? ` The best ${rows.length} by keywords:` : " None has any of those words.";
+  const remark = keywords ? count > 0 && found : count > rows.length && ` The first ${rows.length}:`;
   return [
-    html("p", { class: "verdict" }, verdict, count > rows.length && quiet(` The first ${rows.length}:`)),
+    html("p", { class: "verdict" }, verdict, remark && quiet(remark)),
     rows.length > 0 && table(columns, rows, (row) => ({ "data-key": row.id })),
   ];
 }
 
-function collectionList({ collections, more_collections, collection_names }, { trial, hasKey }) {
+function collectionList({ collections, more_collections, collection_names, text_collections }, view) {
+  const { picked, trial, hasKey } = view;
   if (!collections.length) {
     const hint = shellCommand("collections load vectors.npy --name docs", hasKey);
     const offer = "No collections yet. A collection holds vectors that change, with ids and metadata. To make one:";
     return card("collections", title("Collections"), empty(offer, hint));
   }
+  const vectors = ({ dim, dtype, metric }) => (dim ? [format.count(dim), quiet(` ${dtype}, ${metric}`)] : "none");
+  const hasText = text_collections.includes(picked);
   const columns = [
     ["Name", ({ name }) => breakable(name), "name"],
-    ["Vectors", ({ dim, dtype, metric }) => [format.count(dim), quiet(` ${dtype}, ${metric}`)], "labelled"],
+    ["Vectors", vectors, "labelled"],
     ["Rows", ({ rows }) => format.count(rows), "number labelled"],
     ["Size", ({ bytes }) => format.bytes(bytes), "number"],
     ["Segments", ({ segments }) => format.count(segments), "number labelled"],
@@ -221,8 +227,9 @@ function collectionList({ collections, more_collections, collection_names }, { t
       "form",
       { id: "filter" },
       html("select", { id: "picker", "aria-label": "Collection" }, choices),
+      hasText && html("input", { id: "keywords", placeholder: "Keywords", "aria-label": "Keywords" }),
       html("input", { name: "where", placeholder: example, "aria-label": "Filter", spellcheck: "false" }),
-      html("button", {}, "Try filter"),
+      html("button", {}, hasText ? "Search" : "Try filter"),
     ),
     html("div", { id: "trial", "aria-live": "polite" }, trial && trialResult(trial)),
   );
