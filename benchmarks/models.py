@@ -234,9 +234,7 @@ def _nearest_definitions() -> dict[str, np.ndarray]:
 
 def model_quality(_: None) -> None:
     print("\n## What quantizing costs, on WordNet\n")
-    print(
-        "| weights | SmolLM2's perplexity | MiniLM's recall at 10 | float32's top 10 kept |\n|---|---|---|---|"
-    )
+    print("| weights | perplexity | recall at 10 | float32's top 10 kept |\n|---|---|---|---|")
     perplexities, nearest = _perplexities(), _nearest_definitions()
     for name, found in nearest.items():
         recall = (found == np.arange(len(found))[:, None]).any(1).mean()

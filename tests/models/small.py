@@ -49,5 +49,6 @@ def digests():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     check_models.use_family(sys.argv[1])
     print(json.dumps(digests()))

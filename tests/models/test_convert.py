@@ -148,7 +148,9 @@ def test_a_state_loads_with_the_same_bits_and_into_a_plain_model(weights):
 def test_a_copy_has_the_same_bits_and_weights_of_its_own(twin_of, weights):
     model = convert(network(), weights)
     twin, expected = twin_of(model), model(X)
+    misses = library.scheduler.cache_info().misses
     assert torch.equal(twin(X), expected)
+    assert library.scheduler.cache_info().misses == misses + 2  # it packs its weights too
     assert isinstance(twin[3].weight, nn.Parameter)
     twin[3].weight.zero_()
     assert not twin(X).any()
@@ -217,6 +219,8 @@ def test_a_gradient_that_cannot_be_given_is_an_error():
         torch.func.jacrev(model)(X)
     with pytest.raises(tilemul.InvalidRequestError, match="traced"):
         torch.jit.trace(model, X)
+    with pytest.raises(tilemul.InvalidRequestError, match="compiled"):
+        torch.compile(model, backend="eager")(X)
 
 
 @every_width
@@ -248,6 +252,7 @@ def test_a_forked_worker_packs_nothing_and_adds_no_threads_to_pytorchs(weights):
         convert(randomized(nn.Sequential(nn.Linear(512, 512), nn.GELU())), weights),
         torch.ones(256, 512),
     )
+    torch.set_num_threads(2)
     expected, context = model(x), multiprocessing.get_context("fork")
     answers = context.SimpleQueue()
 

@@ -12,11 +12,16 @@ from tests.servers import clean_environment
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HAS_MODELS = os.getenv("CI")  # PyTorch's examples need `make .venv/torch`, and download a model
 
 
 def blocks(page, *languages):
     fenced = re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [code for language, code in fenced if language in languages]
+    return [
+        code
+        for language, code in fenced
+        if language in languages and (HAS_MODELS or "tilemul.torch" not in code)
+    ]
 
 
 @pytest.fixture(scope="module")

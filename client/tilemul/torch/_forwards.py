@@ -1,5 +1,6 @@
 """What `convert` puts in place of each module's `forward`, and of a few other methods."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ class Method:
     def __init__(self, module: torch.nn.Module, name: str, replaced: Any, reproducible: bool) -> None:
         """`replaced` is the attribute that the module itself had under that name, if any."""
         self.module, self.name, self.replaced, self.level = module, name, replaced, 1 + reproducible
-        self.__wrapped__: Callable[..., Any] = replaced or getattr(type(module), name).__get__(module)
+        self.__wrapped__: Callable[..., Any] = replaced or _bound(module, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, self.name, self.replaced, self.level == 2)
@@ -77,6 +78,12 @@ class SavePretrained(Method):
     def __call__(self, /, *arguments: Any, state_dict: Any = None, **options: Any) -> Any:
         plain, _ = dequantized(self.module.state_dict() if state_dict is None else state_dict)
         return self.__wrapped__(*arguments, state_dict=plain, **options)
+
+
+def _bound(module: torch.nn.Module, name: str) -> Any:
+    """The class's own method, whatever attribute of that name the module has."""
+    method = inspect.getattr_static(type(module), name)
+    return method.__get__(module, type(module)) if hasattr(method, "__get__") else method
 
 
 def _expect_plain_call() -> None:
