@@ -25,7 +25,8 @@ names = sorted({line.split()[0].replace("_", " ") for line in lines})
 typed = sys.argv[1:] or ["abraham linkon", "missisipi river", "tyranosaurus", "ludwig van beethovan"]
 
 trigrams = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 3), dtype=np.float32)
-known, queries = trigrams.fit_transform(names), trigrams.transform(typed)
+both = trigrams.fit_transform(names + typed)  # so that a trigram which no name has still counts
+known, queries = both[: len(names)], both[len(names) :]
 
 with tilemul.embedded() as tm:
     stored = tm.put(known)

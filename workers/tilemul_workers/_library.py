@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
@@ -83,7 +84,7 @@ class Library:
 
     def operand(self, given: WireOperand, file_options: FileOptions) -> Operand:
         """Looks up a name or id, or reads a file."""
-        if isinstance(given, np.ndarray):
+        if isinstance(given, ndarray):
             return Operand(given if given.itemsize > 1 else _plain_bools(given))
         if isinstance(given, str):
             return self.matrices.operand(given)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
@@ -25,8 +26,7 @@ from tilemul._sdk.alignment import check_order, labels_of
 from tilemul._sdk.foreign import adapted, as_one_row, is_sparse_vector
 from tilemul._sdk.operands import FilePath, OperandLike, Stored, resolve, resolve_pair
 
-_ARRAY = np.ndarray  # a module's attribute takes longer to look up
-_OWN_TYPES = frozenset({bool, int, float, str, tuple, type(None), np.ndarray})  # which need no adapting
+_OWN_TYPES = frozenset({bool, int, float, str, tuple, type(None), ndarray})  # which need no adapting
 
 
 def to_multiply(
@@ -34,7 +34,7 @@ def to_multiply(
 ) -> tuple[WireOperand, WireOperand, dict[str, Any], FileOptions]:
     """A product's operands and options, yet to be checked. A handle's `.T` goes into the options."""
     file_options, options = BY_CONTENT, {**given}
-    may_have_labels = type(a) is not _ARRAY and type(b) is not _ARRAY
+    may_have_labels = type(a) is not ndarray and type(b) is not ndarray
     for name, value in given.items():
         if type(value) not in _OWN_TYPES:
             options[name], may_have_labels = _value(value, name), True
@@ -42,9 +42,9 @@ def to_multiply(
         check_order(labels_of({"a": a, "b": b, **given}), given)
     if options and not options.keys().isdisjoint(FILE_OPTIONS):
         file_options, options = split_file_options(options)
-    if type(a) is not _ARRAY and stays_sparse(a, options):
+    if type(a) is not ndarray and not isinstance(a, Stored) and stays_sparse(a, options):
         a, options["as_vector"] = as_one_row(a, "a"), "a"
-    elif type(b) is not _ARRAY and stays_sparse(b, options):
+    elif type(b) is not ndarray and not isinstance(b, Stored) and stays_sparse(b, options):
         b, options["as_vector"] = as_one_row(b, "b"), "b"
     (first, transpose_a), (second, transpose_b) = resolve_pair(
         a, b, given.get("a_dtype"), given.get("b_dtype")

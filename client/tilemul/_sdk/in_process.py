@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
 from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_row_vectors
 from tilemul._contract.dtypes import Array, supported_dtype
@@ -192,7 +193,7 @@ class InProcess:
             library, own, known = self.open_library or _refuse_closed(), given, checked
             try:
                 thread.is_calling = True
-                if type(x) is not np.ndarray and arguments.stays_sparse(x, given):
+                if type(x) is not ndarray and arguments.stays_sparse(x, given):
                     x, own, known = as_one_row(x, "a"), given | {"as_vector": "a"}, {}
                 a = library.operand(resolve(x, "a", a_dtype)[0], file_options)
                 product = library.check(a, private or library.operand(right, file_options), own, known)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
 from tilemul._contract.convert import convert
 from tilemul._contract.csr import Csr
@@ -44,7 +45,7 @@ def resolve(operand: OperandLike, name: str, dtype: Any = None) -> tuple[WireOpe
 
     `dtype` is the type of numbers that have none of their own, as in a list.
     """
-    if type(operand) is np.ndarray and operand.dtype in NATIVE_DTYPES:
+    if type(operand) is ndarray and operand.dtype in NATIVE_DTYPES:
         return operand, False
     if isinstance(operand, Stored):
         return operand._record.id, operand._transposed
@@ -94,6 +95,6 @@ def as_result(outputs: Mapping[str, AnyMatrix]) -> Any:
     if "indices" in outputs:
         return outputs["values"], outputs["indices"]
     [matrix] = outputs.values()
-    if isinstance(matrix, np.ndarray):
+    if isinstance(matrix, ndarray):
         return matrix if matrix.ndim else matrix[()]
     return to_scipy(matrix) if isinstance(matrix, Csr) else matrix
