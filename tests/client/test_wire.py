@@ -89,7 +89,7 @@ def test_npy_in_every_version_byte_order_and_axis_order(version):
 
 @pytest.mark.filterwarnings("ignore:.*created on Python 2")
 def test_npy_from_python_2_with_unaligned_data():
-    text = b"{'descr': '<i4', 'fortran_order': False, 'shape': (1L, 2L), }\n "
+    text = b"{'descr': '<i4', 'fortran_order': False, 'shape': (1L, 2L), } \n"
     file = npy.MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text + b"\7\0\0\0\x09\0\0\0"
     assert_same(npy.decode(file), np.array([[7, 9]], "int32"))
 
