@@ -13,7 +13,7 @@ Error
 ├── TooLargeError           413
 ├── BusyError               429
 ├── ServerError             500
-│   ├── DamagedDataError    500  a stored file no longer matches its id
+│   ├── DamagedDataError    500  stored data no longer matches its checksum
 │   ├── UnavailableError    503
 │   ├── DeadlineError       504
 │   └── StorageFullError    507
@@ -123,7 +123,7 @@ class ServerError(Error):
 
 
 class DamagedDataError(ServerError):
-    """A stored file no longer matches its id."""
+    """Stored data no longer matches its checksum."""
 
     status, type = 500, "urn:tilemul:damaged-data"
 
