@@ -1,7 +1,9 @@
 """`tilemul collections load`. It reads the file twice: to check every row, and then to send them."""
 
+import mmap
 import sys
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -13,10 +15,11 @@ from tilemul._contract import collections as checks
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.file_options import parse_file_options
+from tilemul._contract.file_options import FileOptions, parse_file_options
 from tilemul._contract.files import map_file, parts_of, report_notes
 from tilemul._contract.metadata import metadata_value
 from tilemul._contract.names import check_name
+from tilemul._contract.raw import Buffer
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines
@@ -48,6 +51,21 @@ def dense_matrix(file: Path, flags: Mapping[str, Any]) -> tuple[Array, bool]:
     if not isinstance(matrix, np.ndarray) or matrix.ndim not in (1, 2):
         raise InvalidRequestError("the file must hold one vector or a dense matrix of them")
     return matrix, operand.typed
+
+
+def _reading(options: FileOptions, **columns: Any) -> "Reading":
+    from tilemul_workers import Reading, Scratch
+
+    class TemporaryFiles(Scratch):
+        """Keeps an inflated file out of memory."""
+
+        def join(self, pieces: Iterable[Buffer]) -> Buffer:
+            with tempfile.TemporaryFile() as file:
+                file.writelines(pieces)
+                file.flush()
+                return memoryview(mmap.mmap(file.fileno(), 0) if file.tell() else b"")
+
+    return Reading(options, scratch=TemporaryFiles(), for_collection=True, **columns)
 
 
 def _batches(file: Path, reading: "Reading") -> Iterator["Rows"]:
@@ -156,19 +174,13 @@ def load(
     FILE is a table, such as Parquet, CSV or JSON Lines, a folder of parts, or any other matrix file. If a row
     is bad, nothing is written. With --text-field, the rows need not have vectors.
     """
-    from tilemul_workers import Reading
-
     check_name(name := Path(file.name.removesuffix(".gz")).stem if name is None else name)
     options = parse_file_options(**flags | ({"tensor": vector_column} if vector_column else {}))
     with connection.open() as tm:
         docs = _existing(tm, name, metric=metric, dtype=dtype, text_field=text_field)
         may_lack_vectors = docs.dim is None if docs else text_field is not None
-        reading = Reading(
-            options,
-            for_collection=True,
-            id_column=id_column,
-            metadata_columns=metadata_columns,
-            may_lack_vectors=may_lack_vectors,
+        reading = _reading(
+            options, id_column=id_column, metadata_columns=metadata_columns, may_lack_vectors=may_lack_vectors
         )
         ids, rows, dim, dtype, has_metadata = _checked(
             _batches(file, reading), docs, dtype, may_lack_vectors=may_lack_vectors

@@ -6,20 +6,18 @@ import json
 import subprocess
 import sys
 import uuid
-import zipfile
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
 import tilemul
-from tests.service.formats.samples import dense, parquet, read, saved
+from tests.service.formats.samples import dense, ipc, ipc_stream, parquet, read, saved, spark, zipped
 from tests.service.test_cli import cli, offline  # noqa: F401
 from tilemul._contract.errors import BadFileError, InvalidRequestError, TooLargeError
 
@@ -28,44 +26,14 @@ LISTS = {"id": IDS, "tag": ["Größe", None], "embedding": VECTORS}
 SPREAD = {"id": IDS, "tag": ["Größe", None], "e0": [0.5, 2.5], "e1": [1.5, -1]}
 RECORDS = [{"id": 101, "tag": "Größe", "embedding": [0.5, 1.5]}, {"embedding": [2.5, -1], "id": 102}]
 CSV = "id,tag,e0,e1\n101,Größe,0.5,1.5\n102,,2.5,-1\n"
-SPARK = pa.struct(
-    {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
-)
 
 
 def json_lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def ipc(columns, **options):
-    return saved(lambda file: pyarrow.feather.write_feather(pa.table(columns), file, **options))
-
-
-def ipc_stream(columns):
-    def save(file):
-        with pa.ipc.new_stream(file, (table := pa.table(columns)).schema) as writer:
-            writer.write_table(table, max_chunksize=1)
-
-    return saved(save)
-
-
-def zipped(members):
-    def save(file):
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, content in members.items():
-                archive.writestr(name, content)
-
-    return saved(save)
-
-
 def row(columns, at):
     return pa.table(columns)[at : at + 1]
-
-
-def spark(*vectors):
-    return pa.array(
-        [dict(zip(("type", "size", "indices", "values"), x, strict=True)) for x in vectors], SPARK
-    )
 
 
 TAGGED = {
@@ -246,6 +214,24 @@ def test_cells_of_a_csv_file_as_metadata(load):
     ]
 
 
+@pytest.mark.parametrize("block_characters", [1, 7, 40, 1 << 18])
+def test_text_that_goes_on_over_several_lines(load, monkeypatch, block_characters):
+    monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", block_characters)
+    texts = ['One,\n\n"two"\n# 3,4', 'a 5" disk', "\n9,x,1,2\n", 'end "', "plain"]
+    frame = pd.DataFrame({"id": range(5), "text": texts, "e0": 0.5, "e1": 1.5})
+    for file in (frame.to_csv(index=False), frame.to_csv(index=False, sep="\t", quoting=1)):
+        assert load(file) == (list(range(5)), [[0.5, 1.5]] * 5, [{"text": text} for text in texts])
+
+
+@pytest.mark.parametrize("day", ["01/03/2025", "3/1/2025", "01.03.2025", "2025/03/01", "1 Mar 2025"])
+def test_dates_as_people_write_them_and_ids_that_became_floats(day, load):
+    assert load(f"id,day,e0,e1\n101.0,{day},0.5,1.5\n102.0,{day},2.5,-1\n") == (
+        IDS,
+        VECTORS,
+        [{"day": day}] * 2,
+    )
+
+
 def test_ids_can_be_declined(load):
     assert "repeats row 0" in load("id,x\n7,1\n7,2\n")
     assert load("id,x\n7,1\n7,2\n", "--id-column= --first-id 5") == ([5, 6], [[1], [2]], [{"id": 7}] * 2)
@@ -285,7 +271,7 @@ def test_words_that_are_marks(first, top):
 
 
 def test_words_are_the_ids(load):
-    words = [*MARKS, "2008", "a\u00a0b"]
+    words = [*MARKS, '"in', ',"', 'out"', "2008", "a\u00a0b"]
     assert load("".join(f"{word} 0.5 1.5\n" for word in words))[0] == words
 
 
@@ -358,6 +344,8 @@ def test_a_flipped_bit_in_a_page_with_a_checksum_is_refused(load):
         (json_lines([{"v": [1, 2]}, {"v": [3]}]), r"v is ragged: \[1\] has length 1"),
         (json_lines([{"v": [1, 2]}, {"w": "a"}]), r"v is ragged: \[1\] is not a list"),
         (json_lines([{"v": [1, 2]}, {"v": [3, None]}]), r"v\[1\]\[1\] is null"),
+        (json_lines([{"v": ["n/a", 2]}, {"v": [3, 4]}]), r"v\[0\]\[0\] is the text 'n/a'"),
+        (json_lines([{"v": ["1", "2"]}] * 2), "'v' holds numbers as text"),
         (json_lines([{"x": 1, "y": 2}, {"x": 3}]), r"\[1\]\[1\] is null"),
         (json_lines([{"n": 1, "v": "[1, 2]"}] * 2), "'v' holds numbers as text"),
         (json_lines([{"v": [1], "w": [2]}] * 2), "pick one with `tensor`: 'v', 'w'"),
@@ -368,7 +356,7 @@ def test_a_flipped_bit_in_a_page_with_a_checksum_is_refused(load):
         (parquet({"v": spark((0, 2, [-1], [1]))}), "damaged"),
         (zipped({"part-0": zipped({"part-0": zipped({"part-0": b"1"})})}), "archives within archives"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_faults_are_named(file, cause):
     with pytest.raises(InvalidRequestError, match=cause):

@@ -1,20 +1,24 @@
 """Damaged files give a sound matrix or one of our own errors. FUZZ_ROUNDS makes the search longer."""
 
+import contextlib
 import gzip
 import os
 import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
-from tests.service.formats.samples import fbin, parquet, read, saved, vecs
+from tests.service.formats.samples import fbin, ipc, ipc_stream, parquet, read, saved, spark, vecs, zipped
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES
 from tilemul._contract.errors import InvalidRequestError, TooLargeError
+from tilemul._contract.file_options import BY_CONTENT
 from tilemul._contract.options import parse_options
 from tilemul._contract.sparse import canonical, to_scipy
 from tilemul._contract.wire import messages, tensors
+from tilemul_workers import Reading, read_file_rows
 from tilemul_workers._files.conversion import convert
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,6 +33,17 @@ SEEDS = {
     "safetensors": bytes(tensors.encode({"x": SPARSE}, {"k": "v"})),
     "parquet lists": parquet({"id": [1, 2], "v": MATRIX.tolist()}, store_schema=False, row_group_size=1),
     "parquet columns": parquet({"word": ["a", "b"], "x": MATRIX[0], "y": [1, 2]}, compression="none"),
+    "spark": parquet(
+        {"id": [1, 2], "v": spark((1, None, None, [1, 2]), (0, 2, [1], [3]))}, compression="none"
+    ),
+    "arrow": ipc({"id": ["a", "b"], "tag": pa.array(["u", None]).dictionary_encode(), "v": MATRIX.tolist()}),
+    "arrow stream": ipc_stream({"id": [1, 2], "x": MATRIX[0], "w": ["a", "b"]}),
+    "parts": zipped({"k=1/part-0.csv": b"id,x\n1,2\n", "k=2/part-1.csv": b"id,x\n3,4\n"}),
+    "npz with ids": saved(np.savez, ids=["a", "b"], x=MATRIX),
+    "json lines": b'{"id":1,"v":[1,2],"m":{"a":1}}\n{"id":"b","v":[3,4]}\n',
+    "json columns": b'{"ids":[1,2],"v":[[1],[2]],"x":[1,2],"w":["a","b"]}',
+    "json split": b'{"columns":["id","x"],"data":[[1,2],[3,4]]}',
+    "ids last": b'e0,e1,note,id\n1,2,"a\nb",7\n3,4,,8\n',
     "fvecs": vecs(MATRIX.astype(np.float32)),
     "bvecs": vecs(np.uint8([[1, 2, 3], [4, 5, 6]])),
     "fbin": fbin(MATRIX.astype(np.float32)),
@@ -80,6 +95,9 @@ def test_damaged_files(name):
             if isinstance(matrix, Csr):
                 to_scipy(matrix).check_format(full_check=True)
                 assert to_scipy(matrix).has_canonical_format
+        with contextlib.suppress(InvalidRequestError, TooLargeError, UnicodeDecodeError):
+            for rows in read_file_rows([("", file)], Reading(BY_CONTENT, 1 << 20, for_collection=True)):
+                assert {len(x) for x in (rows.ids, rows.metadata) if x} <= {len(rows.vectors)}
         assert message.isprintable(), file
         assert len(message) < 1000, file
 

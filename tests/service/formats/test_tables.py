@@ -89,6 +89,7 @@ def test_a_file_as_people_save_it(name):
         ("1\t1,234\n2\t3\n", "line 1: '1,234' is ambiguous"),
         ("1;2\n3;6.000\n", "line 2: '6.000' is ambiguous"),
         ("id,x\na,1\nb,2\nTotal,3\n", "line 4: this row seems to hold totals"),
+        ("1.000;2.500\n", "line 1: '1.000' is ambiguous"),
         ("1.234;1,234\n", "line 1: '1,234' is ambiguous"),
         ("1,5;2\n2.5;3\n", "line 2, column 1: '2.5' does not fit the decimal mark"),
         ("1,2\n1e999,3\n", "line 2: the number 1e999 is out of range"),
@@ -113,7 +114,6 @@ def test_doubt_names_the_line_and_the_cause(text, cause):
         ("id,x\na,1\nb,2\n", ["skipped line 1: a title or header", "skipped the column 'id'"]),
         (GERMAN, ["read commas as decimal marks, as in '1,5'"]),
         ("1,234;5\n", ["read '1,234' on line 1 as decimals, not thousands"]),
-        ("1.000;2.500\n", ["read '1.000' on line 1 as decimals, not thousands"]),
         ("0,1,2\n3,4,5\n", ["read line 1 as data, though 0, 1, 2, ... could be column numbers"]),
     ],
 )

@@ -42,9 +42,9 @@ class Dialect(NamedTuple):
         each delimiter becomes a carriage return, which decoded text never holds, and a mark ends each row.
         """
         text, is_spaced = "\n".join([*lines, ""]), self.delimiter == SPACES
-        if not lines or (not is_spaced and f'{self.delimiter} "' in text):
-            return None
-        if lines[0].endswith(self.delimiter) and lines[0].count(self.delimiter) == width:
+        if ' "' in text and not is_spaced and re.search(f'{re.escape(self.delimiter)} +"(?!")', text):
+            return None  # after padding, PyArrow would keep the quotes
+        if lines and lines[0].endswith(self.delimiter) and lines[0].count(self.delimiter) == width:
             text = text.replace(self.delimiter + "\n", "\n")
         text = (text.replace("\t", SPACES) if is_spaced else text).replace(self.delimiter, "\r")
         source = pa.py_buffer(text.replace("\n", f"\r{_ROW_END}\r").encode())
@@ -110,10 +110,9 @@ def _respelled(cell: str, decimal: str) -> str | None:
 
 
 def typed_label(cell: str) -> str | int:
-    """An integer if the cell is its own spelling, so that 007 stays text."""
-    return (
-        int(cell) if re.fullmatch(r"0|-?[1-9][0-9]{0,19}", cell) and -(2**63) <= int(cell) < 2**64 else cell
-    )
+    """An integer if the cell is its plain spelling, perhaps with `.0`. So 007 stays text."""
+    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,19})(\.0+)?", cell)
+    return int(whole[1]) if whole and -(2**63) <= int(whole[1]) < 2**64 else cell
 
 
 def is_number(cell: str) -> bool:
@@ -155,9 +154,7 @@ def find_decimal(cells: Iterable[tuple[Line, int, str]], delimiter: str) -> tupl
     mark = "," if "," in first else "."
     if not first or (mark == "." and delimiter != ";" and not whole & padded):
         return ".", []
-    # Semicolons come from lands with decimal commas. There a point means thousands, unless a program has
-    # given every cell three decimals.
     line, cell = first[mark]
-    if delimiter != ";" or len(first) > 1 or (mark == "." and whole):
+    if delimiter != ";" or "." in first:  # semicolons come from lands with decimal commas
         raise line.error(f"{cell!r} is ambiguous: decimals, or thousands? Set `decimal` to '.' or ','")
     return mark, [f"read {cell!r} on line {line.number} as decimals, not thousands"]

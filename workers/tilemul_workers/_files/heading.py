@@ -20,7 +20,7 @@ NUMERAL, MISSING, EMPTY, QUANTITY, WORD = "n", "m", " ", "q", "w"
 _MISSING = re.compile(rf"n/?a|n\.a\.|null|none|missing|<na>|[-.?]|{SPREADSHEET_ERROR}", re.IGNORECASE)
 _QUANTITY = re.compile(r"[-+\u2212(<>~$€£¥ ]*+\.?\d|\W*+[lIOo]?\d*+[.,]\d+$")  # 5%, $5, 1st, l.5
 _MISTYPED = re.compile(r"(?=.*\d)\W*+(?:[lIOo\d]*+[.,]?[lIOo\d]*+|([^\WX]|\S+ )\d*+[.,]\d+)")  # l0, ca. 1.5
-_DATE_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|[0-9a-f]{8}[-0-9a-f]{8}", re.IGNORECASE)
+_DATE_OR_HASH = re.compile(r"(?i)\d{4}([-/.]\d\d?){2}|\d\d?[-/. ]\w+[-/. ]\d{4}|[0-9a-f]{8}[-0-9a-f]{8}")
 _WORD2VEC_SIZES = re.compile(r"\s*([0-9]{1,18})\s+([1-9][0-9]{0,17})\s*")
 _END_CELLS = 5000
 _ROW_NAME = re.compile(r'"[^",]*".[^"].*')  # R quotes a row's name, and not its numbers

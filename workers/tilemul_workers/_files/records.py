@@ -12,8 +12,7 @@ import numpy as np
 
 from tilemul._contract.collections import LISTS, items
 from tilemul._contract.errors import BadFileError
-from tilemul._contract.json_arrays import NON_FINITE
-from tilemul_workers._files.columns import ID_NAME, LABELS, NUMBERS, VECTORS, Rows, choose, kind_of_text
+from tilemul_workers._files.columns import ID_NAME, NUMBERS, VECTORS, Rows, choose, kind_of_text
 from tilemul_workers._files.json_values import matrix_rows
 from tilemul_workers._files.reading import Reading
 
@@ -25,17 +24,12 @@ def from_records(values: Iterable[Any], reading: Reading) -> Iterator[Rows]:
     """The rows of a table that has an object, or a bare vector, for each. The first few show its columns."""
     records = (value if isinstance(value, Mapping) else {"": value} for value in values)
     sample = list(itertools.islice(records, _SAMPLED_ROWS))
-    names = list(dict.fromkeys(name for record in sample for name in record))
-    columns = {name: [r[name] for r in sample if r.get(name) is not None] or [""] for name in names}
-    roles = choose(names, dict(enumerate(map(_kind, columns.values()))), reading, None)
+    kinds = {name: _kind([r.get(name) for r in sample]) for name in {n: 0 for r in sample for n in r}}
+    roles = choose(names := list(kinds), dict(enumerate(kinds.values())), reading, None)
     id_name, first = None if roles.ids is None else names[roles.ids], [*roles.names, ""][0]
-    cells, own, named = (
-        columns[first] if roles.names else [""],
-        {id_name, *roles.names},
-        reading.metadata_columns,
-    )
-    is_list, typed = _kind(cells) == VECTORS, not roles.names or hasattr(cells[0], "dtype")
-    width = len(cells[0] if is_list else roles.names)
+    is_list, own, named = kinds.get(first) == VECTORS, {id_name, *roles.names}, reading.metadata_columns
+    example = next((r[first] for r in sample if isinstance(r.get(first), _SEQUENCES)), sample[0].get(first))
+    width, typed = len(example if is_list else roles.names), not roles.names or hasattr(example, "dtype")
     rest, done = itertools.chain(sample, records), 0
     while batch := list(itertools.islice(rest, _BATCH_NUMBERS // (width + 8) + 1)):
         lists = [r.get(first) if is_list else [r.get(name) for name in roles.names] for r in batch]
@@ -63,11 +57,10 @@ def from_arrays(names: Sequence[str], read: Callable[[str], Any], reading: Readi
 
 
 def _kind(values: list[Any]) -> str:
-    """The kind of a column that begins with these values."""
-    if isinstance(first := values[0], _SEQUENCES):
-        inner = _kind([next(items(x)) for x in values if isinstance(x, _SEQUENCES) and len(x)] or [""])
-        return {NUMBERS: VECTORS, VECTORS: _MATRICES}.get(inner, LABELS)
-    if isinstance(first, Mapping):
+    """The kind of a column that begins with these values. If one is data, the others must be."""
+    if lists := [x for x in values if isinstance(x, _SEQUENCES)]:
+        inner = _kind([item for x in lists for item in itertools.islice(items(x), 4)])
+        return {NUMBERS: VECTORS, VECTORS: _MATRICES}.get(inner, inner)
+    if any(isinstance(x, Mapping) for x in values):
         return "holds objects"
-    is_number = isinstance(first, int) or np.asarray(first).dtype.kind in "biufV" or first in NON_FINITE
-    return NUMBERS if is_number else kind_of_text(values)
+    return NUMBERS if any(np.asarray(x).dtype.kind in "biufV" for x in values) else kind_of_text(values)

@@ -15,7 +15,7 @@ from tilemul_workers._files.conversion import exact_vector
 from tilemul_workers._files.dialect import Dialect, find_decimal, find_delimiter, is_number, typed_label
 from tilemul_workers._files.heading import MISSING, NUMERAL, SPREADSHEET_ERROR, WORD, find_heading, kind
 from tilemul_workers._files.reading import Reading
-from tilemul_workers._files.text import Line, Skipped, Text
+from tilemul_workers._files.text import INNER_BREAK, Line, Skipped, Text
 
 _NO_ROW = re.compile(
     r'(?P<no_values>(?: *+(?:"")?+ *+[,;|\t])++ *+(?:"")?+ *+$)|(?P<blank>\s*+$)|(?P<a_code_fence>\s*+```)'
@@ -49,9 +49,9 @@ class _Table:
 
     def __init__(self, text: Text, reading: Reading) -> None:
         self._text, self._reading, options = text, reading, reading.options
-        sample = _sample(line for line in text.lines() if not _NO_ROW.match(line.text))
+        sample = _sample(line for line in text.lines(of_table=True) if not _NO_ROW.match(line.text))
         if options.index_column and len(sample) < 2:  # every label may start as a comment does
-            sample = _sample(line for line in text.lines() if line.text.strip())
+            sample = _sample(line for line in text.lines(of_table=True) if line.text.strip())
         if not sample:
             raise BadFileError("the file holds no numbers: it is empty but for blank lines and comments")
         declared = _SEPARATOR_LINE.fullmatch(sample[0].text)
@@ -67,7 +67,7 @@ class _Table:
         known = {n for n, x in enumerate(heading.names) if x in reading.named or ID_NAME.fullmatch(x)}
         self._doubted = set() if options.tensor else heading.labels - {index, *known}
         rows = (self.dialect.cells(row.text, heading.width) for row in sample if row >= heading.first_row)
-        self._has_text_ids = roles.ids is None or any(typed_label(x := row[roles.ids]) is x for row in rows)
+        self._has_text_ids = any(typed_label(x) is x for row in rows for x in row[roles.ids or 0 :][:1])
         mark, assumed = (options.decimal, []) if options.decimal else find_decimal(self._cells(), delimiter)
         self.dialect, self._skipped = self.dialect._replace(decimal=mark), Skipped()
         self._gap: Line | None = None  # an empty row, which no other row may follow
@@ -77,9 +77,10 @@ class _Table:
         heading, roles, last, count = self.heading, self._roles, self.heading.first_row, 0
         numeric = np.delete(np.arange(heading.width), list(roles.others))
         kept = {n for n in (roles.ids, *roles.metadata, *self._doubted) if n is not None}
-        for block in self._text.blocks():
+        for block in self._text.table_blocks():
             texts = block.text.split("\n")
             filled, plain = list(filter(None, texts)), block.number > heading.last_line and not self._gap
+            plain = plain and INNER_BREAK not in block.text
             if plain and (found := self.dialect.parse(filled, heading.width, numeric, kept)):
                 lines = [Line(block.number + block.text.rstrip("\n").count("\n"), filled[-1])]
                 if len(filled) < len(texts):
@@ -88,13 +89,14 @@ class _Table:
                 found = self.dialect.parse([line.text for line in lines], heading.width, numeric, kept)
             else:
                 continue
-            if not found or any(kind(cell) == NUMERAL for n in self._doubted for cell in found[1][n]):
+            doubted = (x for n in self._doubted if found for x in found[1][n] if not x[:1].isalpha())
+            if not found or NUMERAL in map(kind, doubted):
                 lines = [line for line in block.lines() if not self._why_skipped(line)]
                 rows = [self.dialect.cells(line.text, heading.width) for line in lines]
                 numbers = [n for line, row in zip(lines, rows, strict=True) for n in self._numbers(line, row)]
                 found = exact_vector(numbers).reshape(len(rows), -1), {n: [r[n] for r in rows] for n in kept}
             (vectors, cells), last, count = found, lines[-1], count + len(found[0])
-            given = cells[roles.ids] if roles.ids is not None else []
+            given = [x.replace(INNER_BREAK, "\n") for x in cells[roles.ids]] if roles.ids is not None else []
             ids = [(x if self._has_text_ids else typed_label(x)) if x else None for x in given]
             fields = [[(heading.names[n], self._value(n, x, last)) for x in cells[n]] for n in roles.metadata]
             metadata = [{name: x for name, x in row if x != ""} for row in zip(*fields, strict=True)]
@@ -109,8 +111,10 @@ class _Table:
 
     def _value(self, column: int, cell: str, line: Line) -> Any:
         """A cell as metadata. Empty text stands for a missing value."""
-        if column in self.heading.labels or re.fullmatch(r"-?[0-9]+", cell):
-            return cell if column in self.heading.labels else typed_label(cell)
+        if column in self.heading.labels or INNER_BREAK in cell:
+            return cell.replace(INNER_BREAK, "\n")
+        if re.fullmatch(r"-?[0-9]+", cell):
+            return typed_label(cell)
         if kind(cell) == MISSING:
             return {"true": True, "false": False}.get(cell.lower(), "")
         return cell if (number := self.dialect.number(cell, line)) is None else number
@@ -119,7 +123,7 @@ class _Table:
         """The cells of data: only the first few, if the file has nothing that could be a decimal comma."""
         comma, heading = _MAYBE_DECIMAL_COMMA.get(self.dialect.delimiter, ","), self.heading
         found = any(re.search(comma, block.text) for block in self._text.blocks(after=heading.last_line))
-        rows = itertools.filterfalse(self._why_skipped, self._text.lines())
+        rows = itertools.filterfalse(self._why_skipped, self._text.lines(of_table=True))
         cells = ((row, n, cell) for row in rows for n, cell in enumerate(self.dialect.cells(row.text)))
         return itertools.islice((c for c in cells if c[1] not in self._roles.others), None if found else 1000)
 
@@ -162,7 +166,7 @@ class _Table:
                 cause = f"does not fit the decimal mark {self.dialect.decimal!r}" if is_number(cell) else ""
                 cause = f"{cell[:40]!r} {cause or 'is not a number'}" if cell else "the cell is empty"
             elif column and cell[:1] == '"' and cell.count('"') % 2:
-                cause = "a quote is left open, and a cell cannot go on in the next line"
+                cause = "a quote is left open"
             elif column in self._doubted and kind(cell) == NUMERAL:
                 cause = "a number stands in a column of text"
             else:

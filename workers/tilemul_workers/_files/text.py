@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import chardet
@@ -12,7 +13,10 @@ from tilemul._contract.errors import BadFileError, TooLargeError
 from tilemul._contract.raw import CHUNK_BYTES, Buffer
 from tilemul_workers._files.reading import Reading
 
+INNER_BREAK = "\x1d"  # stands for a line break within a quoted cell
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_QUOTE = r'"(?<![^,;|\t\n]")(?!\S* [-+.\de ]+(?:\n|$))(?:[^"]++|"")*+'  # it opens a cell, and no GloVe word
+_QUOTED, _OPEN = re.compile(f'{_QUOTE}"'), re.compile(f'(?:[^"]++|{_QUOTE}"|(?!{_QUOTE})")*+"')
 _MAX_LINE_CHARACTERS = 16 << 20
 _BLOCK_CHARACTERS = 1 << 18  # Python holds the GIL for a block: about a millisecond
 _MOST_LINES_NAMED = 5
@@ -28,7 +32,10 @@ class Line(NamedTuple):
         return BadFileError(f"line {self.number}{'' if cell is None else f', column {cell + 1}'}: {cause}")
 
     def lines(self) -> Iterator["Line"]:
-        return (Line(*line) for line in enumerate(self.text.split("\n"), self.number))
+        number = self.number
+        for text in self.text.split("\n"):
+            yield Line(number, text)
+            number += 1 + text.count(INNER_BREAK)
 
 
 class Text:
@@ -63,8 +70,17 @@ class Text:
             if count > after:
                 yield Line(max(first, after + 1), text.split("\n", max(0, after + 1 - first))[-1])
 
-    def lines(self) -> Iterator[Line]:
-        return (line for block in self.blocks() for line in block.lines())
+    def table_blocks(self) -> Iterator[Line]:
+        """The blocks, in which lines count as one if the break between them stands within a cell's quotes."""
+        for number, text in (blocks := self.blocks()):
+            if '"' in text and any(line.count('"') % 2 for line in text.split("\n")):
+                while _OPEN.match(text) and len(text) < _MAX_LINE_CHARACTERS and (more := next(blocks, None)):
+                    text += "\n" + more.text
+                text = _QUOTED.sub(lambda cell: cell[0].replace("\n", INNER_BREAK), text)
+            yield Line(number, text)
+
+    def lines(self, *, of_table: bool = False) -> Iterator[Line]:
+        return chain.from_iterable(map(Line.lines, self.table_blocks() if of_table else self.blocks()))
 
 
 class Skipped(dict[str, tuple[list[int], int]]):
