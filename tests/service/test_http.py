@@ -320,7 +320,8 @@ def test_a_file_that_curl_stripped_of_line_breaks_is_refused(http):
         return http.post(path, content=content, headers=form)
 
     assert store(b"1\n2\n3\n").json()["shape"] == [3, 1]
-    for file in (b"1,2\n3,4\n", b"1\r\n2\r\n", b"x,y\n1,2\n", npy(X), safetensors.numpy.save({"x": X})):
+    texts = (b"1,2\n3,4\n", b"1\r\n2\r\n", b"x,y\n1,2\n", b'{"v": [1]}\n{"v": [2]}\n')
+    for file in (*texts, npy(X), safetensors.numpy.save({"x": X})):
         for path in ("/v1/matrices", "/v1/matmul?b=http-stripped", "/v1/pack?tile=[1,1]"):
             assert "--data-binary" in problem(store(file.translate(None, b"\0\r\n"), path), 400, "bad-file")
     for whole in (

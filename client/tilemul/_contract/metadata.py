@@ -266,6 +266,8 @@ def arrow_values(column: Any) -> list[Any]:
     if isinstance(column, pa.ChunkedArray):
         return [value for chunk in column.chunks for value in arrow_values(chunk)]
     if types.is_dictionary(kind):
+        if kind.value_type == pa.string_view():  # as Polars writes it, and PyArrow cannot decode it
+            column = pa.DictionaryArray.from_arrays(column.indices, column.dictionary.cast(pa.large_string()))
         return arrow_values(column.dictionary_decode())
     if isinstance(kind, pa.BaseExtensionType) and kind.extension_name not in ("arrow.uuid", "arrow.bool8"):
         return arrow_values(column.storage)

@@ -36,7 +36,7 @@ def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> N
 
 
 @click.command(params=file_flags(), epilog=_PUT_EXAMPLES)
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("-n", "--name", metavar="NAME", help="What to call it. A name in use moves to the new matrix.")
 @click.option("--dtype", metavar="TYPE", help="Convert it to this type.")
 @click.option("--bits", type=click.Choice(["4", "8"]), help="Quantize it, along its rows, to this many bits.")

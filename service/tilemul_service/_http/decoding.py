@@ -64,7 +64,12 @@ async def read_file(request: Request, content: Buffer, options: FileOptions) -> 
             check_wanted=check_wanted,
         )
 
-    return await in_thread_while_wanted(request, read)
+    try:
+        return await in_thread_while_wanted(request, read)
+    except BadFileError as error:
+        if "Extra data" in str(error):  # as JSON Lines has, run together
+            check_line_breaks(exchange_of(request), content)
+        raise
 
 
 def typed(service: Service, reading: Operand, dtype: Any) -> AnyMatrix:

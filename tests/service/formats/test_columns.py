@@ -77,6 +77,9 @@ TAGGED = {
         LISTS | {"tag": pa.array(LISTS["tag"]).dictionary_encode()}, compression="zstd"
     ),
     "arrow file with ids in the index": saved(pd.DataFrame(LISTS).set_index("id").to_feather),
+    "arrow stream with a dictionary of views, as polars writes it": ipc_stream(
+        LISTS | {"tag": pa.DictionaryArray.from_arrays([0, None], pa.array(["Größe"], pa.string_view()))}
+    ),
     "arrow stream": ipc_stream(LISTS),
 }
 BARE = {
@@ -284,7 +287,7 @@ def test_an_accountants_negative_number_is_shown(cell, form):
         read(form.format(cell))
 
 
-def test_a_folder_of_parts(load, any_tm, tmp_path):
+def test_a_folder_of_parts(load, any_tm, tmp_path, cli, tm):  # noqa: F811
     folder = tmp_path / "table.parquet"
     pq.write_to_dataset(
         pa.table(LISTS | {"year": [2019, 2024], "site": ["a b", None]}), folder, ["year", "site"]
@@ -294,6 +297,7 @@ def test_a_folder_of_parts(load, any_tm, tmp_path):
         (folder / name).write_text("not data")
     assert load(folder) == (IDS, VECTORS, [{"year": 2019, "site": "a b", "tag": "Größe"}, {"year": 2024}])
     assert any_tm.put(folder).download().tolist() == VECTORS
+    assert cli("put --json", str(folder)).json["id"] == tm.put(np.array(VECTORS)).id
 
 
 @pytest.mark.parametrize(
@@ -328,6 +332,11 @@ def test_nanosecond_times_are_loaded_without_pandas(tm, server, tmp_path):
     )
     assert tm.collection("times").get(IDS).metadata == [{"at": "2025-03-01T12:00:00.000000001Z"}, {}]
     tm.collection("times").drop()
+
+
+def test_an_arrow_file_is_read_by_its_footer():
+    file = ipc(LISTS)  # Polars leaves out what stands before the first copy of the schema
+    assert dense(file[:8] + bytes(8) + file[16:]).tolist() == VECTORS
 
 
 def test_a_flipped_bit_in_a_page_with_a_checksum_is_refused(load):

@@ -95,11 +95,16 @@ def test_damaged_files(name):
             if isinstance(matrix, Csr):
                 to_scipy(matrix).check_format(full_check=True)
                 assert to_scipy(matrix).has_canonical_format
+        assert message.isprintable(), file
+        assert len(message) < 1000, file
+
+
+@pytest.mark.parametrize("name", ["spark", "arrow", "json lines", "json columns", "ids last"])
+def test_damaged_files_for_a_collection(name):
+    for file in damaged(SEEDS[name]):
         with contextlib.suppress(InvalidRequestError, TooLargeError, UnicodeDecodeError):
             for rows in read_file_rows([("", file)], Reading(BY_CONTENT, 1 << 20, for_collection=True)):
                 assert {len(x) for x in (rows.ids, rows.metadata) if x} <= {len(rows.vectors)}
-        assert message.isprintable(), file
-        assert len(message) < 1000, file
 
 
 def test_damaged_requests():

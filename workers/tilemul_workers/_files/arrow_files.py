@@ -46,18 +46,18 @@ def read_parquet(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
 
 def read_ipc(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
     def batches(*_: Any) -> Iterator[Any]:
-        for batch in pa.ipc.open_stream(stream):
+        file = open_ipc(source)
+        for batch in map(file.get_batch, range(file.num_record_batches)) if has_footer else file:
             batch.validate(full=True)
             step = min(CHUNK_BYTES * len(batch) // (batch.nbytes + 1) + 1, _MOST_ROWS_WITH_METADATA)
             yield from (batch[at : at + step] for at in range(0, len(batch), step))
 
+    source, has_footer = pa.py_buffer(buffer), buffer[:6] == b"ARROW1"
     with blaming("the Arrow file"):
-        stream = pa.py_buffer(buffer)
-        if buffer[:6] == b"ARROW1" and pa.ipc.open_file(stream):  # a stream, and a footer that shows it whole
-            stream = stream[8:]
-        for message in itertools.islice(pa.ipc.MessageReader.open_stream(stream), 1, None):
-            reading.admit_in_memory(_inflated_bytes(message), "a batch of the Arrow file")
-        yield from _rows(pa.ipc.open_stream(stream).schema, None, batches, reading)
+        schema = (open_ipc := pa.ipc.open_file if has_footer else pa.ipc.open_stream)(source).schema
+        for nbytes in map(_inflated_bytes, _messages(source, has_footer)):
+            reading.admit_in_memory(nbytes, "a batch of the Arrow file")
+        yield from _rows(schema, None, batches, reading)
 
 
 def _rows(schema: Any, count: int | None, batches: Callable[..., Any], reading: Reading) -> Iterator[Rows]:
@@ -116,22 +116,37 @@ def _claimed_values(file: Any, name: str, file_bytes: int) -> int:
     return sum(group.column(leaf).num_values for group in groups for leaf in leaves)
 
 
+def _messages(source: Any, has_footer: bool) -> Iterator[Any]:
+    """The dictionaries and batches of an IPC file. The numbers of fields are those of File.fbs."""
+    if not has_footer:
+        return itertools.islice(pa.ipc.MessageReader.open_stream(source), 1, None)
+    footer = source[len(source) - 10 - _number(source, "<i", len(source) - 10) :]
+    blocks = (at for n in (2, 3) for at in _structs(footer, _field(footer, _number(footer, "<I", 0), n), 24))
+    return (pa.ipc.read_message(source[_number(footer, "<q", at) :]) for at in blocks)
+
+
 def _inflated_bytes(message: Any) -> int:
-    """What an IPC batch claims to inflate to. PyArrow has verified its header, but does not tell."""
+    """What a batch claims to inflate to, by Message.fbs. PyArrow verifies its header, but does not tell."""
+    batch = _field(head := message.metadata, _number(head, "<I", 0), 2)
+    batch = _field(head, batch, 1) if message.type == "dictionary" else batch
+    buffers = _structs(head, _field(head, batch, 3) and _field(head, batch, 2), 16)  # if they are compressed
+    starts = (_number(head, "<q", at) for at in buffers if _number(head, "<q", at + 8))
+    return sum(max(0, _number(message.body, "<q", start)) for start in starts)
 
-    def number(form: str, at: int, source: Any = message.metadata) -> int:
-        return int(struct.unpack_from(form, source, at)[0])
 
-    def field(table: int, n: int) -> int:  # where a FlatBuffer's field points, by its number in Message.fbs
-        offsets = table - number("<i", table)
-        offset = number("<H", offsets + 4 + 2 * n) if 4 + 2 * n < number("<H", offsets) else 0
-        return offset and table + offset + number("<I", table + offset)
+def _number(source: Any, form: str, at: int) -> int:
+    return int(struct.unpack_from(form, source, at)[0])
 
-    header = field(number("<I", 0), 2)
-    batch = field(header, 1) if message.type == "dictionary" else header
-    buffers = field(batch, 3) and field(batch, 2)  # if they are compressed
-    spans = [buffers + 4 + 16 * n for n in range(buffers and number("<I", buffers))]
-    return sum(max(0, number("<q", number("<q", at), message.body)) for at in spans if number("<q", at + 8))
+
+def _field(source: Any, table: int, n: int) -> int:
+    """Where a field of a FlatBuffer's table points, or 0 if it is absent."""
+    offsets = table - _number(source, "<i", table)
+    offset = _number(source, "<H", offsets + 4 + 2 * n) if 4 + 2 * n < _number(source, "<H", offsets) else 0
+    return offset and table + offset + _number(source, "<I", table + offset)
+
+
+def _structs(source: Any, vector: int, size: int) -> range:
+    return range(vector + 4, vector + 4 + size * (vector and _number(source, "<I", vector)), size)
 
 
 def _as_lists(column: Any, reading: Reading) -> Any:

@@ -83,7 +83,7 @@ def blaming(what: str) -> Iterator[None]:
     """Turns the errors of a library that unpacks a file into ours."""
     try:
         yield
-    except (*_DAMAGE, NotImplementedError) as error:
+    except (*_DAMAGE, NotImplementedError, TypeError) as error:
         ours = BadFileError(f"{what} is truncated or damaged: {str(error)[:200]!r}")
         raise error if isinstance(error, Error) else ours from None
 
