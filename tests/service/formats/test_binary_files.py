@@ -19,6 +19,7 @@ from tilemul_workers._files.conversion import convert
 from tilemul_workers._files.scratch import Scratch
 from tilemul_workers._store.disk import Disk
 from tilemul_workers._store.scratch import DiskScratch
+from tilemul_workers._store.witness import Witness
 
 MATRIX = np.array([[1, 0, 2, 0], [0, 0, 0, 3]], np.float32)
 CSR = {"format": b"csr", "shape": (1, 2), "data": [1.0], "indices": [0], "indptr": [0, 1]}
@@ -189,18 +190,23 @@ def test_what_inflates_too_far_is_refused_before_the_memory_is_taken(make, limit
     assert peak_bytes() < 16 << 20
 
 
+def disk_in(folder, quota_bytes):
+    (folder / "scratch").mkdir(exist_ok=True)
+    return Disk(folder, [], quota_bytes, Witness(folder, "", 0))
+
+
 def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(tmp_path, peak_bytes):
     shape = (2048, 5120)
     source = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", ">f4", shape, fortran_order=True)
     source[-1, -2] = 3
     with open(tmp_path / "big.npy", "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    scratch = DiskScratch(Disk(tmp_path, [], None))
+    scratch = DiskScratch(disk_in(tmp_path, None))
     matrix = convert(read(mapped, scratch=scratch).data, "float64", scratch=scratch)
     content_id(matrix)
     assert (matrix.shape, matrix[-1, -2], matrix.sum()) == (shape, 3, 3)
     assert peak_bytes() < 16 << 20
-    assert [path.name for path in tmp_path.iterdir()] == ["big.npy"]
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -214,17 +220,17 @@ def test_a_large_mapped_file_is_swapped_converted_and_hashed_in_bounded_memory(t
 )
 def test_what_spills_to_scratch_counts_against_the_quota_until_its_array_goes(tmp_path, monkeypatch, file):
     monkeypatch.setattr("tilemul_workers._store.scratch._IN_MEMORY_BYTES", 8)
-    disk = Disk(tmp_path, [], None)
+    disk = disk_in(tmp_path, None)
     row = dense(file, scratch=DiskScratch(disk))[1]
     np.testing.assert_array_equal(row, MATRIX[1])
     assert disk.used_bytes >= MATRIX.nbytes
     del row
     assert disk.used_bytes == 0
 
-    disk = Disk(tmp_path, [], MATRIX.nbytes - 1)
+    disk = disk_in(tmp_path, MATRIX.nbytes - 1)
     with pytest.raises(StorageFullError, match="quota"):
         read(file, scratch=DiskScratch(disk))
-    assert (disk.used_bytes, list(tmp_path.iterdir())) == (0, [])
+    assert (disk.used_bytes, list(disk.scratch.iterdir())) == (0, [])
 
 
 @pytest.mark.filterwarnings("ignore:.*created on Python 2")
