@@ -7,6 +7,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 RAY = ROOT / "service/tilemul_service/_ray"
 
@@ -34,22 +36,22 @@ def requirements(name):
     return declared["project"]["dependencies"] + declared["build-system"]["requires"] + optional
 
 
-def test_every_imported_package_is_declared_with_a_floor():
-    paths = [
-        path for folder in ("client/tilemul", "service", "workers") for path in (ROOT / folder).rglob("*.py")
-    ]
+@pytest.mark.parametrize(
+    ("project", "own"), [("pyproject.toml", "service"), ("library/pyproject.toml", "library")]
+)
+def test_every_imported_package_is_declared_with_a_floor(project, own):
+    paths = [path for folder in ("client/tilemul", "workers", own) for path in (ROOT / folder).rglob("*.py")]
     imported = {name.partition(".")[0] for path in paths for name in imported_names(path)}
     foreign = {name for name in imported - sys.stdlib_module_names if not name.startswith("tilemul")}
-    declared = {
-        canonical(requirement) for requirement in requirements("pyproject.toml") if ">=" in requirement
-    }
+    declared = {canonical(requirement) for requirement in requirements(project) if ">=" in requirement}
     owners = packages_distributions()
-    assert "starlette" in foreign
+    assert "cffi" in foreign
     assert [name for name in foreign if declared.isdisjoint(map(canonical, owners.get(name, [name])))] == []
 
 
-def test_the_sdk_alone_has_the_floors_that_are_checked_for_the_whole():
-    assert set(requirements("client/pyproject.toml")) <= set(requirements("pyproject.toml"))
+@pytest.mark.parametrize("part", ["client", "library"])
+def test_a_part_alone_has_the_floors_that_are_checked_for_the_whole(part):
+    assert set(requirements(f"{part}/pyproject.toml")) <= set(requirements("pyproject.toml"))
 
 
 def private_ray_names(path):

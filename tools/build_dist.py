@@ -1,7 +1,7 @@
-"""Builds what a release is made of, in dist/: an sdist, and from it one wheel for Python 3.11 and later.
+"""Builds what a release is made of, in dist/: an sdist, a wheel made from it, and the library's own wheel.
 
-The wheel holds every kernel of this kind of machine, and needs no compiler. Its manylinux tag follows from
-the C library that $CC builds against, so an older one there serves more systems.
+Each wheel serves Python 3.11 and later, holds every kernel of this kind of machine, and needs no compiler.
+Its manylinux tag follows from the C library that $CC builds against, so an older one serves more systems.
 """
 
 import os
@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def build(source: Path, folder: Path) -> None:
-    """Leaves just the two files in `folder`."""
+    """Leaves just the three files in `folder`."""
     variables = os.environ | {
         "TILEMUL_REQUIRE_KERNELS": "all",
         # Python's own link command may name folders of this machine.
@@ -34,6 +34,7 @@ def build(source: Path, folder: Path) -> None:
         (unpacked,) = Path(scratch).iterdir()
         abi3 = "--config-setting=--build-option=--py-limited-api=cp311"
         run("build", "--quiet", "--wheel", abi3, "--outdir", scratch, unpacked)
+        run("build", "--quiet", "--wheel", "--outdir", scratch, source / "library")
         run("auditwheel", "repair", "--wheel-dir", folder, *Path(scratch).glob("*.whl"))
 
 

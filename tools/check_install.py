@@ -1,6 +1,6 @@
 """Installs the last commit as users would, outside the checkout, and multiplies with each installation.
 
-It covers the release's wheel, an sdist with and without a compiler, a git URL, and the SDK alone.
+It covers the release's two wheels, an sdist with and without a compiler, a git URL, and the SDK alone.
 """
 
 import os
@@ -63,8 +63,12 @@ def main() -> None:
         folder = Path(name)
         run(folder, "git", "clone", ROOT, "source")
         build(folder / "source", folder / "dist")
-        (wheel,), (sdist,) = (list(folder.glob(f"dist/*.{ending}")) for ending in ("whl", "tar.gz"))
-        assert "-cp311-abi3-manylinux" in wheel.name, wheel
+        patterns = "tilemul-*-cp311-abi3-manylinux*", "tilemul_library-*-cp311-abi3-manylinux*", "*.tar.gz"
+        (wheel,), (light_wheel,), (sdist,) = (folder.glob(f"dist/{pattern}") for pattern in patterns)
+        light = install(folder, "light", light_wheel, **NO_COMPILER)
+        print(
+            run(folder, light / "python", folder / "source/tools/check_wheel.py").stdout, end="", flush=True
+        )
         a, b = np.random.default_rng(0).standard_normal((2, 300, 300))
         np.save(folder / "a.npy", a)
         np.save(folder / "b.npy", b)

@@ -89,7 +89,7 @@ def test_a_bad_keyword_is_named(flags, words):
 
 def test_the_client_alone_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tilemul_service", None)
-    with pytest.raises(tilemul.Error, match="only tilemul-client is installed"):
+    with pytest.raises(tilemul.Error, match="the server, which is not installed"):
         tilemul.local()
 
 

@@ -62,7 +62,7 @@ def embedded(
     except ModuleNotFoundError as error:
         raise Error(
             f"multiplying in this process needs {error.name}, which tilemul-client lacks; install "
-            "tilemul in its place, or connect to a server with tilemul.Client(url)"
+            "tilemul-library in its place, or connect to a server with tilemul.Client(url)"
         ) from None
     backend = InProcess(
         threads and int(threads),

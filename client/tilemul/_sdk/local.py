@@ -38,8 +38,8 @@ def local(**flags: Any) -> Client:
     """
     if importlib.util.find_spec("tilemul_service") is None:
         raise Error(
-            "tilemul.local() needs the server, and only tilemul-client is installed; "
-            "install tilemul in its place, or connect to a server with tilemul.Client(url)"
+            "tilemul.local() needs the server, which is not installed; "
+            "install the full tilemul, or connect to a server with tilemul.Client(url)"
         )
     given = {name: value for name, value in flags.items() if value is not None}
     keys = {name: given.pop(name, "") for name in ("api_key", "read_key")}
