@@ -170,6 +170,22 @@ def work():
 threading.Thread(target=work).start()
 """
 
+_FINALIZER_AT_EXIT = """
+import sys, tilemul
+
+class Owner:
+    def __init__(self):
+        self.tm = tilemul.embedded()
+        self.w, self.itself = self.tm.put([1], "w"), self
+
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        self.w.delete()
+        self.tm.close()
+        print(is_finalizing())
+
+owner = Owner()
+"""
+
 _AFTER_THE_MAIN_THREAD = """
 import threading, numpy as np, tilemul
 tm = tilemul.embedded(threads=2)
@@ -198,8 +214,9 @@ threading.Thread(target=work).start()
         (_HANDLER_THAT_MULTIPLIES, "8192.0"),
         (_AFTER_THE_MAIN_THREAD, "2048.0 8.0 ['a']"),
         (_FIRST_USE_AFTER_THE_MAIN_THREAD, "6 3.0"),
+        (_FINALIZER_AT_EXIT, "True"),
     ],
-    ids=["signals", "handler", "exit", "first use at exit"],
+    ids=["signals", "handler", "exit", "first use at exit", "finalizer"],
 )
 def test_in_a_process_of_its_own(script, printed):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

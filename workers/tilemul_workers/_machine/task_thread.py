@@ -7,6 +7,7 @@ Python code, where an interrupt could leave it held.
 import functools
 import logging
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -35,7 +36,7 @@ class TaskThread:
     def call(self, work: Callable[[], _T]) -> _T:
         """Does all of the work or none of it. Ctrl-C is raised after it, and a second Ctrl-C at once.
 
-        After `close`, the calling thread does the work.
+        After `close`, or once Python has stopped its threads to exit, the calling thread does the work.
         """
         results: list[_T] = []
         errors: list[BaseException] = []
@@ -53,7 +54,7 @@ class TaskThread:
         finished.acquire()
         try:
             with self._closing:
-                if is_queued := self._is_open:
+                if is_queued := self._is_open and not sys.is_finalizing():
                     self._tasks.put(run)
             if not is_queued:
                 run()
@@ -71,7 +72,7 @@ class TaskThread:
         with self._closing:
             self._is_open = False
             self._tasks.put(None)
-        if threading.get_ident() != self._thread.ident:
+        if threading.get_ident() != self._thread.ident and not sys.is_finalizing():
             self._thread.join()
 
     def abandon(self) -> None:
