@@ -160,6 +160,7 @@ FILES_3 = FILES | {
 SQL_3 = f"""
 CREATE TABLE state (checksum, folder, commits, total, PRIMARY KEY (folder));
 CREATE TABLE dead (checksum, collection, block, bits, PRIMARY KEY (collection, block));
+CREATE TABLE revisions (checksum, collection, serial, id, metadata, PRIMARY KEY (collection, serial));
 CREATE TABLE matrices (checksum, id, shape, dtype, sparse, nbytes, created, used, kept, PRIMARY KEY (id));
 CREATE TABLE names (checksum, name, id, PRIMARY KEY (name));
 CREATE TABLE collections (checksum, number, name, dim, metric, dtype, created, \

@@ -4,6 +4,7 @@ from ._collections.context import COUNTS as COUNTS
 from ._collections.filters import (
     parse_filter as parse_filter,
     parse_filter_to_delete as parse_filter_to_delete,
+    parse_filter_to_update as parse_filter_to_update,
 )
 from ._collections.finding import Query as Query
 from ._collections.labels import parsed as parsed

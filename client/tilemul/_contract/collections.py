@@ -32,6 +32,7 @@ MAX_FILTER_OPERATORS = 2048
 MAX_FILTER_VALUES = 100_000
 MAX_FIELD_CHARACTERS = 1024  # of the name of a text field, or of a field to group by
 MAX_QUERY_CHARACTERS = 16_384
+MAX_EDITED_FIELDS = 10_000  # by one update
 MAX_OFFSET = 100_000
 MAX_GROUP_SIZE = 1000
 DEFAULT_PAGE_ROWS = 4096
@@ -296,8 +297,10 @@ def _plain_texts(batch: list[Any]) -> list[bytes] | None:
         texts = [pydantic_core.to_json(item) for item in batch]
     except ValueError:
         return None
-    joined = b"".join(texts)
-    is_doubtful = len(joined) > MAX_METADATA_BYTES or b"NaN" in joined or b"Infinity" in joined
+    if max(map(len, texts)) > MAX_METADATA_BYTES:
+        return None
+    pieces = texts if sum(map(len, texts)) > MAX_METADATA_BYTES else [b"".join(texts)]
+    is_doubtful = any(b"NaN" in piece or b"Infinity" in piece for piece in pieces)
     return None if is_doubtful else texts
 
 

@@ -12,11 +12,13 @@ from tilemul._contract.dtypes import Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.metadata import table_rows
 from tilemul._contract.wire.collection_replies import Rows
+from tilemul._contract.wire.collection_requests import Edit
 from tilemul._display.progress import progress_bars
 from tilemul._http.transport import blocking, finish
 from tilemul._sdk.backend import Backend
 from tilemul._sdk.foreign import adapted, as_matrix
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
+from tilemul._sdk.metadata_texts import MetadataTexts
 from tilemul._sdk.operands import Where
 
 CollectionInfo: TypeAlias = CollectionRecord
@@ -87,7 +89,7 @@ class AsyncCollection(_BaseCollection):
         with progress_bars(progress) as meter:
             for batch in _batches(vectors, texts, batch_rows):
                 try:
-                    await self._backend.upsert(self.name, ids[batch], vectors[batch], texts and texts[batch])
+                    await self._send(ids[batch], vectors[batch], texts, batch)
                 except BaseException as error:
                     if batch.start:
                         error.add_note(f"The first {batch.start:,} rows were written.")
@@ -95,10 +97,30 @@ class AsyncCollection(_BaseCollection):
                 if meter:
                     meter("rows", batch.stop, len(ids))
 
+    async def _send(self, ids: list[Id], vectors: Array, texts: MetadataTexts | None, batch: slice) -> None:
+        own = texts and (texts.kept(batch) or await self._backend.compute(lambda: texts.encoded(batch)))
+        await self._backend.upsert(self.name, ids, vectors, own)
+
     async def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
         """Delete the rows with these ids, those that match, or those that do both. Returns how many."""
         batches = [None] if ids is None else _id_batches(ids)
         return sum([await self._backend.delete_rows(self.name, batch, where) for batch in batches])
+
+    async def update(
+        self,
+        ids: Iterable[Id] | None = None,
+        *,
+        where: Where = None,
+        set: Mapping[str, Any] | None = None,
+        unset: Iterable[str] | None = None,
+    ) -> int:
+        """Set and remove fields of metadata, in the rows that `delete` would take. Returns how many.
+
+        It is one write. The rows keep their other fields, their vectors and their place in the order.
+        """
+        edit = Edit.checked(set, unset)
+        batches = [None] if ids is None else _id_batches(dict.fromkeys(checks.checked_ids(ids)).keys())
+        return sum([await self._backend.update_rows(self.name, batch, where, edit) for batch in batches])
 
     async def get(self, ids: Iterable[Id]) -> Rows:
         """Fetch the rows with these ids, in the order asked, without the missing ones."""
@@ -181,8 +203,10 @@ class Collection(_BaseCollection):
     hits = docs.search(query, k=10, where={"year": {"$gte": 2020}})
     """
 
+    _send = AsyncCollection._send
     upsert = blocking(AsyncCollection.upsert)
     delete = blocking(AsyncCollection.delete)
+    update = blocking(AsyncCollection.update)
     get = blocking(AsyncCollection.get)
     count = blocking(AsyncCollection.count)
     search = blocking(AsyncCollection.search)
@@ -217,20 +241,20 @@ def _vectors(value: Any, what: str) -> Any:
 
 def _checked_rows(
     record: CollectionRecord, ids: Any, vectors: Any, metadata: Any
-) -> tuple[list[Id], Array, list[bytes] | None]:
+) -> tuple[list[Id], Array, MetadataTexts | None]:
     ids = checks.checked_ids(ids)
     checks.check_distinct(ids)
     vectors = _vectors(vectors, "vectors") if record.dim and vectors is not None else vectors
     vectors = checks.checked_row_vectors(vectors, len(ids), record.dim, record.dtype)
     if metadata is None:
         return ids, vectors, None
-    texts = checks.metadata_texts(checks.listed(table_rows(metadata), "metadata"))
-    checks.check_lengths(len(ids), metadata=len(texts))
+    texts = MetadataTexts(checks.listed(table_rows(metadata), "metadata"))
+    checks.check_lengths(len(ids), metadata=len(texts.lengths))
     return ids, vectors, texts
 
 
-def _batches(vectors: Array, texts: list[bytes] | None, most_rows: int) -> Iterator[slice]:
-    text_bytes = np.zeros(len(vectors), int) if texts is None else np.fromiter(map(len, texts), int)
+def _batches(vectors: Array, texts: MetadataTexts | None, most_rows: int) -> Iterator[slice]:
+    text_bytes = np.zeros(len(vectors), int) if texts is None else np.array(texts.lengths, int)
     ends = np.append(0, np.cumsum(text_bytes + vectors.shape[1] * vectors.itemsize))
     start = 0
     while start < len(vectors):

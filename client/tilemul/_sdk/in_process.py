@@ -42,6 +42,7 @@ from tilemul_workers import (
     checked_after,
     parse_filter,
     parse_filter_to_delete,
+    parse_filter_to_update,
     parsed,
     read_page,
     read_rows,
@@ -383,6 +384,13 @@ class InProcess:
         body, collection = _body({"ids": ids, "where": where}), self.library.collections[name]
         ids, where = requests.decode_delete(body)
         return self.library.write(functools.partial(collection.delete, ids, parse_filter_to_delete(where)))
+
+    async def update_rows(self, name: str, ids: list[Id] | None, where: Where, edit: requests.Edit) -> int:
+        body, collection = bytes(requests.encode_update(ids, where, edit)), self.library.collections[name]
+        ids, where, edit = requests.decode_update(body)
+        return self.library.write(
+            functools.partial(collection.update, ids, parse_filter_to_update(where), edit)
+        )
 
     async def get_rows(self, name: str, ids: list[Id]) -> Rows:
         return _rows(read_rows(self.library.collections[name], ids))

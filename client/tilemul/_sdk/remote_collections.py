@@ -55,6 +55,10 @@ class RemoteCollections(Channel):
         body, headers = requests.encode({"ids": ids, "where": where}), _idempotency()
         return (await self.fetch(post(_path(name, "delete"), body, headers))).parse(replies.Deleted).deleted
 
+    async def update_rows(self, name: str, ids: list[Id] | None, where: Where, edit: requests.Edit) -> int:
+        body, headers = requests.encode_update(ids, where, edit), _idempotency()
+        return (await self.fetch(post(_path(name, "update"), body, headers))).parse(replies.Updated).updated
+
     async def get_rows(self, name: str, ids: list[Id]) -> Rows:
         body = requests.encode({}, ids=requests.id_tensor(ids))
         return (await self._ask_for_tensors(name, "get", body, replies.decode_rows))[0]

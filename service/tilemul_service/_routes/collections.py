@@ -25,6 +25,7 @@ from tilemul_workers import (
     is_small,
     parse_filter,
     parse_filter_to_delete,
+    parse_filter_to_update,
     read_page,
     read_rows,
     to_matrix,
@@ -41,6 +42,18 @@ _Name = Annotated[str, Path(json_schema_extra={"pattern": NAME_PATTERN}, example
 async def _receive(request: Request, name: str) -> tuple[StoredCollection, Buffer]:
     body = await receive_body(request, json_advice="send safetensors, or fewer rows at a time")
     return service_of(request).collections[name], body
+
+
+async def _once(
+    request: Request, collection: StoredCollection, body: Buffer, write: Callable[[], int]
+) -> int:
+    """Does a write, unless the same request with the same `Idempotency-Key` has done it."""
+    if not (key := exchange_of(request).header(b"idempotency-key")):
+        return await asyncio.to_thread(write)
+    start = f"{write.__name__} {key}\n".encode()
+    return await asyncio.to_thread(
+        lambda: collection.repeats.once(blake3(start).update(bytes(body)).digest(), write)
+    )
 
 
 def _is_binary(request: Request, body: Buffer) -> bool:
@@ -134,12 +147,26 @@ async def delete_rows(request: Request, name: _Name) -> Response:
         ids, where = requests.decode_delete(body)
         return collection.delete(ids, parse_filter_to_delete(where))
 
-    def delete_once() -> int:
-        if not (key := exchange_of(request).header(b"idempotency-key")):
-            return delete()
-        return collection.repeats.once(blake3(f"{key}\n".encode()).update(bytes(body)).digest(), delete)
+    return model_response(replies.Deleted(deleted=await _once(request, collection, body, delete)), 200, {})
 
-    return model_response(replies.Deleted(deleted=await asyncio.to_thread(delete_once)), 200, {})
+
+@router.post(
+    "/v1/collections/{name}/update",
+    response_model=replies.Updated,
+    openapi_extra=schema.collection_request(
+        requests.UpdateBody, ids=["a"], set={"read": True}, unset=["draft"]
+    )
+    | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key changes no more."}]},
+)
+async def update_rows(request: Request, name: _Name) -> Response:
+    """Sets and removes fields of metadata, in rows that are chosen as for a delete. It is atomic."""
+    collection, body = await _receive(request, name)
+
+    def update() -> int:
+        ids, where, edit = requests.decode_update(body)
+        return collection.update(ids, parse_filter_to_update(where), edit)
+
+    return model_response(replies.Updated(updated=await _once(request, collection, body, update)), 200, {})
 
 
 @router.post(

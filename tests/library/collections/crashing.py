@@ -20,8 +20,11 @@ _VECTORS = np.random.default_rng(0).standard_normal((60, 8), np.float32)
 SCRIPT = [
     ("upsert", [1, 2, 3], _VECTORS[:3]),
     ("upsert", [3, "a"], _VECTORS[3:5]),
+    ("update", [1, "a"], {"n": 1}),
     ("merge",),  # seals the tail
     ("upsert", list(range(2, 40)), _VECTORS[5:43]),  # a segment at once
+    ("update", [1, 2], {"n": 2}),
+    ("update", list(range(40)), {"text": "new labels for two segments"}, ["n"]),
     ("delete", [1, 7, 8]),
     ("merge",),  # two files, with dead rows
     ("upsert", [9], _VECTORS[50:51]),
@@ -54,7 +57,7 @@ def _run(root, acknowledged, fatal_step):
 
 
 if __name__ == "__main__":
-    merge_policy.MOST_UNSEALED_BYTES = 1000
+    merge_policy.MOST_UNSEALED_BYTES, merge_policy._LEAST_REVISED_BYTES = 1000, 30
     folder = Path(sys.argv[1])
     for number in itertools.count():
         if not (child := os.fork()):

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from tilemul._contract.collections import CollectionSettings, metadata_texts
-from tilemul._contract.wire.collection_requests import Search
+from tilemul._contract.wire.collection_requests import Edit, Search
 from tilemul_workers._collections import reading
 from tilemul_workers._collections.filters import EVERY_ROW, parse_filter
 from tilemul_workers._collections.finding import Query
@@ -36,6 +36,11 @@ def delete(collection, ids=None, where=None):
     return collection.delete(None if ids is None else list(ids), parse_filter(where))
 
 
+def update(collection, ids=None, values=None, unset=None, where=None):
+    edit = Edit.checked(values, unset)
+    return collection.update(None if ids is None else list(ids), parse_filter(where), edit)
+
+
 def query(vectors, k=10, where=None, threshold=None, exclude=None, **others):
     return Query(Search(vectors, False, k, where, threshold, exclude, True, **others), parse_filter(where))
 
@@ -63,10 +68,16 @@ class Model(dict):
 
     def upsert(self, ids, vectors, metadata=None):
         self.delete(ids)
-        self.update(zip(ids, zip(vectors, metadata or [{}] * len(ids), strict=True), strict=True))
+        super().update(zip(ids, zip(vectors, metadata or [{}] * len(ids), strict=True), strict=True))
 
     def delete(self, ids):
         return sum(self.pop(id, None) is not None for id in ids)
+
+    def update(self, ids, values=None, unset=None):
+        for id in (found := [id for id in dict.fromkeys(ids) if id in self]):
+            kept = {name: value for name, value in self[id][1].items() if name not in (unset or ())}
+            self[id] = self[id][0], kept | (values or {})
+        return len(found)
 
     def everything(self):
         return [(id, vector.tobytes(), metadata) for id, (vector, metadata) in self.items()]

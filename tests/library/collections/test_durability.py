@@ -67,6 +67,8 @@ def test_a_disk_that_another_program_filled_still_searches_and_deletes(small_dis
         for count in (1, 8000):
             with pytest.raises(tilemul.StorageFullError):
                 stores.upsert(docs, range(count), -VECTORS[:count])
+            with pytest.raises(tilemul.StorageFullError):
+                stores.update(docs, range(count), {"text": "as revisions, and in new labels"})
         assert stores.delete(docs, range(3000)) == model.delete(range(3000))
         with pytest.raises(tilemul.StorageFullError):
             stores.tidy(docs)

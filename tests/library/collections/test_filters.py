@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from tilemul import InvalidRequestError
-from tilemul_workers._collections import columns
+from tilemul._contract.json_text import to_json
+from tilemul_workers._collections import columns, labels, matching
 from tilemul_workers._collections.columns import Columns
 from tilemul_workers._collections.filters import parse_filter
+from tilemul_workers._collections.revisions import Revision
 
 FIELDS = ["a", "ab", "", "a\0", "é", "a.b", "a.a", "'; DROP TABLE rows; --"]
 NUMBERS = [0, -0.0, 1, 1.0, -1, 0.5, -2.5, 5e-324, 1e308, -1e308, 2.0**53, 2.0**63, -(2.0**63), 2**64 + 300]
@@ -104,22 +106,54 @@ def test_columns_agree_with_a_plain_evaluator_however_they_were_made(seed, monke
             (taken, chosen),
             (odd, slice(1, None, 2)),
         ]:
-            assert made.matches(parse_filter(where)).tolist() == expected[part].tolist(), where
+            assert made.matches(parse_filter(where), None).tolist() == expected[part].tolist(), where
     assert telling > 100
+
+
+def test_ids_and_texts_of_any_length_agree_with_python(monkeypatch):
+    monkeypatch.setattr(labels, "RUN_BYTES", 3000)
+    rng, tests = random.Random(0), ORDERS | {"$eq": operator.eq}
+    tests |= {"$contains": operator.contains, "$prefix": str.startswith}
+    pieces = ["a", "b", "é", '"\n', "\ud83d", "a" * 127, "b" * 64]
+
+    def text():
+        return "".join(rng.choices(pieces, k=rng.randrange(4)))
+
+    ids = [*dict.fromkeys(text() for _ in range(200)), 7]
+    texts = [[text() for _ in range(rng.randrange(3))] for _ in ids]
+    forms = [lambda x: {"a.b": x}, lambda x: {"a": {"b": x}}, lambda x: {"a": [{"b": each} for each in x]}]
+    metadata = [rng.choice(forms)(own) | {"n": n % 2, "b": text()} for n, own in enumerate(texts)]
+    rows = Revision({n: (to_json(id), to_json(metadata[n])) for n, id in enumerate(ids)})
+    for name, test in list(tests.items()) * 25:
+        operand = text()
+        by_id = np.array([isinstance(id, str) and test(id, operand) for id in ids])
+        by_text = np.array([any(test(each, operand) for each in own) for own in texts])
+        on_id, on_text, is_odd = (
+            {"$id": {name: operand}},
+            {"a.b": {name: operand}},
+            np.arange(len(ids)) % 2 == 1,
+        )
+        for where, expected in [
+            (on_id, by_id),
+            (on_text, by_text),
+            ({"$not": on_text, "n": 1}, ~by_text & is_odd),
+            ({"$or": [on_text, {"n": 1}, {"$not": on_id}]}, by_text | is_odd | ~by_id),
+        ]:
+            assert matching.matches(rows, parse_filter(where)).tolist() == expected.tolist(), where
 
 
 def test_every_pair_of_numbers_compares_exactly():
     made = Columns([{"n": number} for number in NUMBERS])
     for bound in NUMBERS:
         for op, compare in {**ORDERS, "$eq": operator.eq}.items():
-            found = made.matches(parse_filter({"n": {op: bound}}))
+            found = made.matches(parse_filter({"n": {op: bound}}), None)
             assert found.tolist() == [compare(number, bound) for number in NUMBERS], (op, bound)
 
 
 def test_no_rows_and_no_metadata():
     for made in (Columns([]), Columns.joined([]), Columns([{"a": 1}]).take([])):
-        assert made.matches(parse_filter({"a": 1})).shape == (0,)
-    assert Columns([None, {}]).matches(parse_filter({"a": {"$ne": 1}})).tolist() == [True, True]
+        assert made.matches(parse_filter({"a": 1}), None).shape == (0,)
+    assert Columns([None, {}]).matches(parse_filter({"a": {"$ne": 1}}), None).tolist() == [True, True]
 
 
 def nested(op, depth):
@@ -141,6 +175,9 @@ def nested(op, depth):
         ({"a": {"$lte": None}}, "$lte"),
         ({"a": {"$lt": float("nan")}}, "$lt"),
         ({"a": {"$exists": 1}}, "$exists"),
+        ({"a": {"$contains": 1}}, "$contains on 'a' takes a string"),
+        ({"$id": {"$prefix": None}}, "$prefix on '$id' takes a string"),
+        ({"$id": True}, "an id is a string"),
         ({"$and": []}, "$and"),
         ({"$or": {"a": 1}}, "$or"),
         ({"$or": [1]}, "$or"),
@@ -161,10 +198,10 @@ def test_masks_are_cached_within_a_bound_and_cannot_be_spoilt(monkeypatch):
     made = Columns([{"n": n} for n in range(8000)])
     bare = made.nbytes
     for n in range(400):
-        made.matches(parse_filter({"n": {"$lt": n}}))[:] = True
+        made.matches(parse_filter({"n": {"$lt": n}}), None)[:] = True
     assert bare < made.nbytes <= bare + 16 * 8000
     monkeypatch.setattr(columns._Index, "mask", None)
-    assert made.matches(parse_filter({"n": {"$lt": 399.0}})).sum() == 399
+    assert made.matches(parse_filter({"n": {"$lt": 399.0}}), None).sum() == 399
 
 
 @pytest.mark.parametrize(

@@ -74,12 +74,28 @@ class Walk:
         gone = set(self.matching(holds)).intersection(ids or self.model)
         assert stores.delete(self.collection, ids, where) == self.model.delete(gone)
 
+    def update(self):
+        ids = self.pick([None, self.ids(1), self.ids(5) * 2, self.ids(5), self.ids(200)])
+        where, holds = self.pick(FILTERS[1:4] if ids is None else FILTERS[:1] + FILTERS)
+        values, unset = self.pick(
+            [
+                ({"group": int(self.dice.integers(8))}, ["rare"]),
+                ({"rare": "long " * self.pick([1, 50])}, None),
+                ({"body": self.words(4), "doc": 3}, None),
+                (None, ["body", "doc"]),
+            ]
+        )
+        chosen = set(self.matching(holds)).intersection(ids or self.model)
+        count = stores.update(self.collection, ids, values, unset, where)
+        assert count == self.model.update(chosen, values, unset)
+
     def merge(self):
         """Any run of segments, with writes between its start and its end."""
         merged = sealing.merged
 
         def interrupted(*arguments):
             segment = merged(*arguments)
+            self.update()
             self.delete()
             if not merge_policy.is_behind(self.collection.snapshot()):  # or it would wait for this merge
                 self.upsert(2)
@@ -197,6 +213,7 @@ class Walk:
 def test_a_random_walk(tmp_path, monkeypatch, dtype, metric):
     monkeypatch.setattr(merge_policy, "_TAIL_ROWS", 12)
     monkeypatch.setattr(merge_policy, "MOST_UNSEALED_BYTES", 16 << 10)
+    monkeypatch.setattr(merge_policy, "_LEAST_REVISED_BYTES", 8 << 10)
     with contextlib.ExitStack() as stack, tilemul.embedded(threads=2) as lib:
         walk = Walk(
             tmp_path,
@@ -210,7 +227,8 @@ def test_a_random_walk(tmp_path, monkeypatch, dtype, metric):
         walk.search()
         walk.retrieve()
         walk.upsert(1500)
-        steps = [walk.upsert] * 5 + [walk.search] * 4 + [walk.delete, walk.merge, walk.tidy, walk.restart]
+        steps = [walk.upsert, walk.update] * 5 + [walk.search] * 4
+        steps += [walk.delete, walk.merge, walk.tidy, walk.restart]
         for step in walk.dice.permutation([*steps, walk.read, *[walk.retrieve] * 6] * 4):
             step()
         walk.restart()

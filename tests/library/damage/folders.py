@@ -124,6 +124,7 @@ class History:
             docs = stores.create(library.collections, dim=512)
             upsert(docs, range(300), 0)
             upsert(docs, ["a", 5], 1)
+            stores.update(docs, ["a", 200], {"read": True})
             add_job(library, ledger, "done", finishes=True)
             note()
             copy()
@@ -140,6 +141,7 @@ class History:
             library.matrices.put(VECTORS[1:10, :9], "w")
             add_job(library, ledger, "todo", finishes=False)
             stores.delete(docs, range(300, 310))
+            stores.update(docs, [200, 500], {"read": False})
             for step in (3, 4, 5):
                 upsert(docs, [400, f"b{step}"], step)
             copy()  # a kill leaves just this, since every write has reached the operating system

@@ -16,7 +16,14 @@ from tilemul_workers._check.survey import Finding, Survey
 from tilemul_workers._collections.labels import Labels
 from tilemul_workers._collections.origin import Origin, split_origin
 from tilemul_workers._store import dead
-from tilemul_workers._store.schema import CollectionRow, DeadRow, SegmentRow, TailRow, content_path
+from tilemul_workers._store.schema import (
+    CollectionRow,
+    DeadRow,
+    RevisionRow,
+    SegmentRow,
+    TailRow,
+    content_path,
+)
 
 
 class _Piece(NamedTuple):
@@ -25,6 +32,7 @@ class _Piece(NamedTuple):
     row: SegmentRow | TailRow
     serials: Array
     is_live: Array
+    revisions: list[RevisionRow]
 
 
 def origin_of(survey: Survey, id: str) -> Origin | None:
@@ -106,16 +114,22 @@ def _check(
         survey.findings.append(Finding(f"collection {collection.name}", fault, outcome, rows_lost))
 
     pieces, damaged, recovered = list[_Piece](), list[tuple[int, int, str]](), list[_Piece]()
+    revised = {row.serial: row for row in database.of(RevisionRow) if row.collection == collection.number}
     for row in [*listed, *found]:
         if paths := _damaged_files(survey, row):
             damaged.append((row.serial, row.rows, " and ".join(map(survey.fault_of, paths))))
             continue
-        serials, is_found = _labels(survey, row).offsets + row.serial, row in found
+        labels = _labels(survey, row)
+        serials, is_later = labels.offsets + row.serial, row in found and not database.is_current
         # A database that is behind knows nothing of later segments, whose serials may have been used before.
-        is_live = ~np.isin(serials, gone[:0] if is_found and not database.is_current else gone)
-        pieces.append(_Piece(row, serials, is_live))
-        recovered += pieces[-1:] if is_found else ()
+        is_live = ~np.isin(serials, gone[:0] if is_later else gone)
+        pieces.append(
+            _Piece(row, serials, is_live, [] if is_later else _revisions_of(labels, serials, revised))
+        )
+        recovered += pieces[-1:] if row in found else ()
     damaged += _damaged_tail(database, collection)
+    if lost := _damaged_revisions(database, collection):
+        note(f"{lost:,} of its updates are damaged", "those rows get their earlier metadata back")
 
     firsts = sorted({piece.row.serial for piece in pieces} | {first for first, *_ in damaged})
     for first, rows, fault in sorted(damaged):
@@ -133,6 +147,20 @@ def _check(
         )
     survey.kept += collection, *_laid_out(collection.number, pieces)
     survey.rows += sum(int(piece.is_live.sum()) for piece in pieces)
+
+
+def _revisions_of(labels: Labels, serials: Array, revised: dict[int, RevisionRow]) -> list[RevisionRow]:
+    """The revisions of a segment's rows. One that names another id is of an earlier use of its serial."""
+    rows = np.flatnonzero(np.isin(serials, list(revised))).tolist()
+    found = zip(map(revised.__getitem__, serials[rows].tolist()), labels.ids.texts(rows), strict=True)
+    return [revision for revision, id in found if revision.id == id]
+
+
+def _damaged_revisions(database: Salvage, collection: CollectionRow) -> int:
+    unproven = [] if database.is_whole else database.unproven
+    return sum(
+        x[:1] == [collection.number] and list(map(type, x[1:])) == [int, bytes, bytes] for x in unproven
+    )
 
 
 def _damaged_tail(database: Salvage, collection: CollectionRow) -> Iterator[tuple[int, int, str]]:
@@ -162,12 +190,15 @@ def _kill_replaced(survey: Survey, pieces: list[_Piece]) -> None:
                 last[id] = serial, number, place
 
 
-def _laid_out(collection: int, pieces: list[_Piece]) -> Iterator[SegmentRow | TailRow | DeadRow]:
+def _laid_out(
+    collection: int, pieces: list[_Piece]
+) -> Iterator[SegmentRow | TailRow | DeadRow | RevisionRow]:
     """The rows for these pieces, with serials moved up where they would overlap."""
     free, gone = 0, [np.empty(0, np.int64)]
-    for row, serials, is_live in sorted(pieces, key=lambda piece: piece.row.serial):
+    for row, serials, is_live, revisions in sorted(pieces, key=lambda piece: piece.row.serial):
         shift = max(0, free - row.serial)
         yield row._replace(serial=row.serial + shift)
+        yield from (each._replace(serial=each.serial + shift) for each in revisions)
         gone.append(serials[~is_live] + shift)
         free = int(serials[-1]) + shift + 1
     yield from dead.rows_of(collection, np.concatenate(gone))

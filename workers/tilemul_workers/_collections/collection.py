@@ -19,10 +19,12 @@ import numpy as np
 from tilemul._contract.collections import CollectionRecord, CollectionSettings, Id
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import DamagedDataError, Error, NotFoundError, StorageFullError
+from tilemul._contract.json_text import to_json
+from tilemul._contract.wire.collection_requests import Edit
 from tilemul_workers._collections import keywords, merge_policy, products, sealing
 from tilemul_workers._collections.context import Context
-from tilemul_workers._collections.filters import Filter
-from tilemul_workers._collections.labels import Labels
+from tilemul_workers._collections.filters import EVERY_ROW, Filter
+from tilemul_workers._collections.labels import Labels, Lines
 from tilemul_workers._collections.listings import Listings
 from tilemul_workers._collections.origin import Origin
 from tilemul_workers._collections.repeats import Repeats
@@ -30,6 +32,7 @@ from tilemul_workers._collections.searches import Searches
 from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
+from tilemul_workers._collections.updating import Updater, revised_since
 from tilemul_workers._log import log
 from tilemul_workers._operands.mapping import check_mappings, checked_after
 
@@ -45,9 +48,11 @@ class _Change(NamedTuple):
     statements: list[Statement]
     rows: int
     added: Segment | None = None
+    updated: Sequence[tuple[Part, Part]] = ()  # before and after
 
 
-_Write = Callable[[Snapshot], _Change]
+_Write = Callable[[Snapshot, contextlib.ExitStack], _Change]
+"""The stack gives back what the write has taken, unless it is committed."""
 
 
 def no_such_collection(name: str) -> NotFoundError:
@@ -68,8 +73,8 @@ class StoredCollection:
         self._files = {
             first: tuple(map(context.contents.hold, ids)) for first, *ids in self._tables.content_ids()
         }
-        self._tail_bytes = self._tables.tail_bytes()
-        context.disk.count_existing(self._tail_bytes)
+        self._tail_bytes, self._revised_bytes = self._tables.held_bytes()
+        context.disk.count_existing(self._tail_bytes + self._revised_bytes)
         self._keep_room()
         self._snapshot: Snapshot | None = None
         self._trusted_until = 0.0
@@ -89,7 +94,7 @@ class StoredCollection:
             name=self.name,
             **self.settings.model_dump(),
             rows=self._tables.live_rows() if snapshot is None else snapshot.live_rows,
-            bytes=file_bytes + self._tail_bytes,
+            bytes=file_bytes + self._tail_bytes + self._revised_bytes,
             segments=len(files) + bool(self._tail_bytes) if snapshot is None else len(snapshot.parts),
         )
 
@@ -175,32 +180,46 @@ class StoredCollection:
             self._catch_up()
         if not ids:
             return
-        labels, index = Labels.of(ids, metadata), IdIndex.of(hashes_of(ids))
+        lines, index = Lines.of(map(to_json, ids)), IdIndex.of(hashes_of(ids))
+        self._with_room(lambda: self._add(ids, vectors, lines, metadata, index))
+
+    def _with_room(self, write: Callable[[], int]) -> int:
+        """Tries a write again on a full disk, after the dead rows have gone."""
         try:
-            self._add(ids, vectors, labels, index)
+            return write()
         except StorageFullError:
             self._purge()
-            self._add(ids, vectors, labels, index)
+            return write()
 
-    def _add(self, ids: Sequence[Id], vectors: Array, labels: Labels, index: IdIndex) -> None:
+    def _add(
+        self, ids: Sequence[Id], vectors: Array, id_lines: Lines, metadata: Sequence[bytes], index: IdIndex
+    ) -> int:
+        contents, label_bytes = (
+            self.context.contents,
+            9 * len(ids) + len(id_lines.text) + sum(map(len, metadata)),
+        )
         with contextlib.ExitStack() as undo:
-            if vectors.nbytes + labels.nbytes > merge_policy.MOST_UNSEALED_BYTES:
+            if vectors.nbytes + label_bytes > merge_policy.MOST_UNSEALED_BYTES:
                 self.context.reap()
                 self.context.disk.settle()
-                origin, owned = (
+                origin, stream = (
                     self._origin._replace(serial=self._next_serial),
-                    self.context.contents.owned(vectors),
+                    sealing.LabelStream.of(id_lines, metadata),
                 )
-                segment = sealing.sealed(self.context, origin, owned, labels, index)
+                segment = sealing.sealed(
+                    self.context, origin, contents.store(contents.owned(vectors)), stream, index
+                )
                 self.is_searched = False
                 for content in segment.files:
                     undo.callback(content.release)
             else:
-                segment = Segment(0, vectors.copy(), labels, index)
+                labels = Labels(np.arange(len(ids)), id_lines, Lines.of(metadata))
+                segment = Segment(0, vectors.copy(), index, labels=labels)
                 self.context.disk.take(segment.nbytes)
                 undo.callback(self.context.disk.give_back, segment.nbytes)
-            self._write(lambda snapshot: self._with_rows(snapshot, ids, segment))
+            self._write(lambda snapshot, _: self._with_rows(snapshot, ids, segment))
             undo.pop_all()
+        return len(ids)
 
     def _with_rows(self, snapshot: Snapshot, ids: Sequence[Id], rows: Segment) -> _Change:
         segment = dataclasses.replace(rows, first=self._next_serial)
@@ -212,6 +231,7 @@ class StoredCollection:
         if last and not segment.files and merge_policy.can_grow(last) and last.segment not in self._in_merge:
             joined, run = Segment.joined([last.segment, segment]), range(count - 1, count)
             part = Part.of(joined, np.append(last.mask(), part.mask())) if last.dead_rows else Part(joined)
+            part = part._replace(revisions=dataclasses.replace(last.revisions, known_groups={}))
         snapshot = snapshot.replaced(run, part)
         snapshot = self._centred(snapshot) if snapshot.centre is None else snapshot
         return _Change(snapshot, [*statements, self._tables.add(segment)], len(ids), segment)
@@ -224,17 +244,29 @@ class StoredCollection:
 
     def delete(self, ids: Sequence[Id] | None, where: Filter) -> int:
         """Deletes the rows that match, among `ids` if they are given, and says how many there were."""
+        self._index_for(where)
+        return self._write(lambda snapshot, _: self._without_rows(snapshot, snapshot.chosen(ids, where)))
 
-        def without(snapshot: Snapshot) -> _Change:
-            if ids is None:
-                return self._without_rows(snapshot, snapshot.matching(where))
-            found, allowed = np.unique(snapshot.find(ids)), snapshot.allowed(where)
-            found = found[found >= 0]
-            return self._without_rows(snapshot, found if allowed is None else found[allowed[found]])
+    def update(self, ids: Sequence[Id] | None, where: Filter, edit: Edit) -> int:
+        """Changes the metadata of the rows that `delete` would take, and says how many there were."""
 
-        with self.reading(trusting=True) as snapshot:
-            snapshot.allowed(where)  # so that columns are not built under the lock
-        return self._write(without)
+        def updated(snapshot: Snapshot, undo: contextlib.ExitStack) -> _Change:
+            updater = Updater(self.context, self._tables, self._origin, edit, undo)
+            positions, parts, statements = snapshot.chosen(ids, where), dict[int, Part](), list[Statement]()
+            for number, _, rows in snapshot.by_part(positions):
+                parts[number], own = updater.updated(snapshot.parts[number], rows)
+                statements += own
+            pairs = [(snapshot.parts[number], part) for number, part in parts.items()]
+            return _Change(snapshot.updated(parts), statements, len(positions), updated=pairs)
+
+        self._index_for(where)
+        return self._with_room(lambda: self._write(updated))
+
+    def _index_for(self, where: Filter) -> None:
+        """Builds the columns that a write needs before it takes the lock."""
+        if where != EVERY_ROW:
+            with self.reading(trusting=True) as snapshot:
+                snapshot.allowed(where)
 
     def _write(self, write: _Write) -> int:
         """Commits a write. Whoever has the lock commits all that wait, so they share one sync."""
@@ -248,24 +280,38 @@ class StoredCollection:
     def _commit(self, batch: list[tuple[_Write, Future[int]]]) -> None:
         try:
             changes = []
-            with self.reading(trusting=True) as snapshot:
-                for write, _ in batch:
-                    changes.append(write(snapshot))
-                    snapshot = changes[-1].snapshot
-            added = [change.added for change in changes if change.added]
-            self._tables.commit([each for change in changes for each in change.statements], adds=bool(added))
+            with contextlib.ExitStack() as undo:
+                with self.reading(trusting=True) as snapshot:
+                    for write, _ in batch:
+                        changes.append(write(snapshot, undo))
+                        snapshot = changes[-1].snapshot
+                statements = [each for change in changes for each in change.statements]
+                self._tables.commit(statements, adds=any(x.added or x.updated for x in changes))
+                undo.pop_all()
         except Exception as error:
             if len(batch) == 1:
                 return batch[0][1].set_exception(error)
             for each in batch:  # each error finds its own write, and a delete passes on a full disk
                 self._commit([each])
             return None
-        self._count_stored(added, [])
+        for change in changes:
+            self._count_stored([change.added] if change.added else [], [])
+            for before, after in change.updated:
+                self._count_updated(before, after)
         self._publish(snapshot)
         self.context.count(writes=len(batch), commits=1)
         for (_, outcome), change in zip(batch, changes, strict=True):
             outcome.set_result(change.rows)
         return None
+
+    def _count_updated(self, before: Part, after: Part) -> None:
+        more_bytes = after.revisions.nbytes - before.revisions.nbytes  # the update has taken those
+        self._revised_bytes += more_bytes
+        self.context.disk.give_back(max(0, -more_bytes))
+        if after.segment is not before.segment:
+            self._count_stored([after.segment], [before.segment])
+            if before.segment.files:
+                self.context.retire(before.segment)
 
     def _count_stored(self, added: Sequence[Segment], removed: Sequence[Segment]) -> None:
         """Notes what the database lists now."""
@@ -286,7 +332,7 @@ class StoredCollection:
     def merge(self, choose: Callable[[Snapshot], range | None] = merge_policy.next_merge) -> bool:
         """Writes the chosen segments again as one, without dead rows. False if none was chosen.
 
-        Writes go on meanwhile. The rows that they kill are dead in the new segment.
+        Writes go on meanwhile. The rows that they kill or update are dead or revised in the new segment.
         """
         with self._merging:
             if not choose(self.snapshot(trusting=True)):
@@ -319,16 +365,21 @@ class StoredCollection:
             with self._writing:
                 now = self.snapshot(trusting=True)
                 if [part.segment for part in now.parts[run.start : run.stop]] != segments:
-                    return  # it was read from the disk again
-                pairs = zip(old.parts, now.parts[run.start : run.stop], strict=True)
-                live = np.concatenate([part.mask()[was.mask()] for was, part in pairs])
-                statements = self._tables.remove(segments[0].first, segments[-1].last)
-                for segment in new:
-                    statements += self._tables.add(segment), *self._tables.mark_dead(segment.serials(~live))
-                self._tables.commit(statements, adds=False)
+                    return  # it was read from the disk again, or an update has written new labels
+                current = now.parts[run.start : run.stop]
+                live = np.concatenate(
+                    [x.mask()[was.mask()] for was, x in zip(old.parts, current, strict=True)]
+                )
+                parts = [Part.of(segment, live, revised_since(old.parts, current)) for segment in new]
+                self._tables.commit(self._tables.replace(segments, parts), adds=False)
                 undo.pop_all()
                 self._count_stored(new, segments)
-                self._publish(now.replaced(run, *(Part.of(segment, live) for segment in new)))
+                freed_bytes = sum(x.revisions.nbytes for x in current) - sum(
+                    x.revisions.nbytes for x in parts
+                )
+                self._revised_bytes -= freed_bytes
+                self.context.disk.give_back(freed_bytes)
+                self._publish(now.replaced(run, *parts))
         for segment in segments:
             if segment.files:
                 self.context.retire(segment)
@@ -372,7 +423,7 @@ class StoredCollection:
             self.context.check_running()
             part.segment.columns()
             if self.settings.text_field is not None:
-                keywords.lists_of(part, self.settings)
+                keywords.shards_of(part, self.settings)
 
     def _pack(self, snapshot: Snapshot, *, may_evict: bool = True) -> None:
         cache = self.context.scheduler.cache_info()
@@ -403,8 +454,9 @@ class StoredCollection:
         """Forgets what the parent's other threads were doing at a fork."""
         self._waiting.clear()
         self.searches, self.listings = Searches(self), Listings()
-        for segment, *_ in self._snapshot.parts if self._snapshot else ():
-            segment.parsing = threading.RLock()
+        for part in self._snapshot.parts if self._snapshot else ():
+            for rows in (part.segment, *part.revisions.runs):
+                rows.parsing = threading.RLock()
 
     def drop(self) -> None:
         """Searches that have begun finish."""
@@ -413,7 +465,7 @@ class StoredCollection:
                 raise no_such_collection(self.name)
             self._tables.commit(self._tables.drop(), adds=False)
             self._dropped, files, self._files = True, self._files, {}
-            self.context.disk.give_back(self._tail_bytes)
+            self.context.disk.give_back(self._tail_bytes + self._revised_bytes)
             self._keep_room()
             for segment, *_ in self._snapshot.parts if self._snapshot else ():
                 if files.pop(segment.first, None):

@@ -14,17 +14,20 @@ from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul_workers._collections.filters import Filter
-from tilemul_workers._collections.keys import Field, meaning_keys, value_key
+from tilemul_workers._collections.filters import Filter, TextTest
+from tilemul_workers._collections.keys import Field, KeyRange, meaning_keys, value_key
 
 _BUILD_ROWS = 1 << 16  # indexed at once: sorting their keys holds the GIL
 _CACHE_BYTES_PER_ROW = 16  # 128 masks, at a bit a row
 _LEAST_CACHE_BYTES = 64 << 10
+
+LookUp: TypeAlias = Callable[[Filter, Array], Array]
+"""Marks the rows that meet a condition on ids or long texts. Only its marks of the candidates count."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,20 +67,45 @@ class _Index:
         """Finds the place of the key of each entry of `rows`."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def mask(self, where: Filter) -> Array:
+    def mask(self, where: Filter, candidates: Array, look_up: LookUp) -> Array:
+        """Marks the rows that match. The marks of those that are not candidates may be wrong."""
+        if where.kind in ("ids", "id"):
+            return look_up(where, candidates)
         if where.kind == "not":
-            return ~self.mask(where.parts[0])
-        mask = np.full(self.length, where.kind == "and")
-        combine = np.logical_and if where.kind == "and" else np.logical_or
+            return ~self.mask(where.parts[0], candidates, look_up)
+        if where.kind == "keys":
+            mask = self._within(where.ranges)
+            if where.text:
+                self._add_texts(where, where.text, mask, candidates, look_up)
+            return mask
+        mask = np.full(self.length, is_and := where.kind == "and")
         for part in where.parts:
-            combine(mask, self.mask(part), out=mask)
-        stop = 0
-        for low, high in where.ranges:  # they rise
+            own = self.mask(part, candidates & (mask if is_and else ~mask), look_up)
+            (np.logical_and if is_and else np.logical_or)(mask, own, out=mask)
+        return mask
+
+    def _within(self, ranges: Iterable[KeyRange]) -> Array:
+        mask, stop = np.zeros(self.length, bool), 0
+        for low, high in ranges:  # they rise
             start = bisect.bisect_left(self, low, stop)
             if start < len(self) and self[start] < high:
                 stop = bisect.bisect_left(self, high, start)
                 mask[self.rows[self.starts[start] : self.starts[stop]].astype(np.intp)] = True
         return mask
+
+    def _add_texts(
+        self, where: Filter, test: TextTest, mask: Array, candidates: Array, look_up: LookUp
+    ) -> None:
+        keys = Field(test.field)
+        if test.operator == "$contains":
+            low, high = keys.short_texts()
+            start, stop = bisect.bisect_left(self, low), bisect.bisect_left(self, high)
+            find, wanted, skipped = self.text.find, test.operand.encode(errors="surrogatepass"), len(low)
+            bounds, starts = itertools.pairwise(self.bounds[start : stop + 1]), self.starts[start : stop + 1]
+            passes = np.fromiter((find(wanted, at + skipped, end) >= 0 for at, end in bounds), bool)
+            mask[self.rows[starts[0] : starts[-1]][passes.repeat(np.diff(starts))]] = True
+        if (unread := self._within([keys.long_texts()]) & candidates & ~mask).any():
+            mask |= look_up(where, unread)
 
 
 def _narrow(rising: Array) -> memoryview:
@@ -190,13 +218,13 @@ class Columns:
         arrays = index.bounds.nbytes + index.starts.nbytes + index.rows.nbytes
         return len(index.text) + arrays + self._cached_bytes
 
-    def matches(self, where: Filter) -> Array:
+    def matches(self, where: Filter, look_up: LookUp) -> Array:
         """Marks the rows that match, in an array that the caller may change."""
         with self._lock:
             if (bits := self._masks.get(where)) is not None:
                 self._masks.move_to_end(where)
                 return np.unpackbits(bits, count=len(self)).view(bool)
-        mask = self._index.mask(where)
+        mask = self._index.mask(where, np.ones(len(self), bool), look_up)
         self._remember(where, np.packbits(mask))
         return mask
 

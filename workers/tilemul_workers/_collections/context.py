@@ -14,7 +14,7 @@ from tilemul_workers._store.database import Database
 from tilemul_workers._store.space import Space
 
 COUNTS = {
-    "writes": "Upserts and deletes in collections.",
+    "writes": "Upserts, updates and deletes in collections.",
     "commits": "The transactions that those shared.",
     "searches": "Searches of collections.",
     "passes": "The products that searches shared.",

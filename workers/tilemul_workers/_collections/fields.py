@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilemul_workers._collections.segment import PARSED_AT_ONCE, Segment
-
-_PARSED_BYTES = 1 << 20
+from tilemul_workers._collections.segment import LabelledRows
 
 
-def field_runs(segment: Segment, name: str, start: int = 0) -> Iterator[list[Any]]:
+def field_runs(rows: LabelledRows, name: str, start: int = 0) -> Iterator[list[Any]]:
     """Yields the field's value in each row from `start`, a run of rows at a time. None is for no value."""
-    step = max(1, min(PARSED_AT_ONCE, _PARSED_BYTES * segment.rows // segment.labels.nbytes))
-    for at in range(start, segment.rows, step):
-        yield values_of(segment.labels.metadata.between(at, at + step), name)
+    return (values_of(run, name) for run in rows.labels.metadata.value_runs(start))
 
 
 def values_of(rows: list[dict[str, Any]], name: str) -> list[Any]:

@@ -4,42 +4,78 @@ import functools
 import math
 import operator as ops
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from tilemul._contract.collections import MAX_FILTER_OPERATORS, MAX_FILTER_VALUES, check_filter_depth
+from tilemul._contract.collections import (
+    MAX_FILTER_OPERATORS,
+    MAX_FILTER_VALUES,
+    Id,
+    check_filter_depth,
+    checked_ids,
+)
 from tilemul._contract.errors import InvalidRequestError
-from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange
+from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange, is_ordered_as_text
 
-_FIELD_OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$exists")
+ID = "$id"
+_TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
+    "$gt": ops.gt,
+    "$gte": ops.ge,
+    "$lt": ops.lt,
+    "$lte": ops.le,
+    "$contains": ops.contains,
+    "$prefix": str.startswith,
+}
+_FIELD_OPERATORS = ("$eq", "$ne", "$in", "$nin", "$exists", *_TEXT_TESTS)
 _TRIED_CONDITIONS = 10  # in all their combinations, to find a filter that is true whatever a row holds
 _ALL_CASES: int = 2**2**_TRIED_CONDITIONS - 1  # a bit for each combination
+
+
+class TextTest(NamedTuple):
+    """A test of a field's texts, for those that no range of keys decides."""
+
+    field: str
+    operator: str
+    operand: str
+
+    def passes(self, text: str) -> bool:
+        return _TEXT_TESTS[self.operator](text, self.operand)
 
 
 @dataclass(frozen=True)
 class Filter:
     """A checked filter. Equal ones match the same rows.
 
-    `keys` matches a row that has a key in one of `ranges`. The other kinds combine `parts`.
+    `keys` matches a row that has a key in one of `ranges`, or a text that passes `text`. `ids` matches the
+    rows with those ids, and `id` those whose id matches its one part. The other kinds combine `parts`.
     """
 
-    kind: Literal["keys", "and", "or", "not"]
+    kind: Literal["keys", "ids", "id", "and", "or", "not"]
     parts: tuple["Filter", ...] = ()
     ranges: tuple[KeyRange, ...] = ()
+    text: TextTest | None = None
+    ids: frozenset[Id] = frozenset()
 
     @property
     def nbytes(self) -> int:
         """An estimate of the filter's memory."""
         own = sum(150 + len(low) + len(high) for low, high in self.ranges)
+        own += sum(80 + len(str(each)) for each in (*self.ids, *(self.text or ())))
         return 200 + own + sum(part.nbytes for part in self.parts)
 
+    @property
+    def is_condition(self) -> bool:
+        """True if it combines no others, and a row can match it."""
+        return bool(self.ranges or self.text or self.ids) or self.kind == "id"
+
     def conditions(self) -> Iterator["Filter"]:
-        if self.ranges:
+        if self.is_condition:
             yield self
-        for part in self.parts:
-            yield from part.conditions()
+        else:
+            for part in self.parts:
+                yield from part.conditions()
 
 
 EVERY_ROW = Filter("and")
@@ -62,6 +98,17 @@ def parse_filter_to_delete(where: Any) -> Filter:
     return parsed
 
 
+def parse_filter_to_update(where: Any) -> Filter:
+    """As `parse_filter_to_delete`, but one filter says plainly that every row is meant."""
+    parsed = parse_filter(where)
+    if where not in (None, {ID: {"$exists": True}}) and _is_always_true(parsed):
+        raise InvalidRequestError(
+            "`where` matches every row, whatever it holds, as `{}` or `$nin` of an empty list does; "
+            'say which rows to update, or for all of them use {"$id": {"$exists": true}}'
+        )
+    return parsed
+
+
 def _is_always_true(where: Filter) -> bool:
     """Makes a truth table of the conditions that repeat. One that does not cannot cancel itself."""
     counts = Counter(where.conditions()).most_common(_TRIED_CONDITIONS)
@@ -71,8 +118,8 @@ def _is_always_true(where: Filter) -> bool:
 
 def _cases(where: Filter, columns: Mapping[Filter, int], unknown: int) -> int:
     """The cases in which a filter is true. A condition that has no column is true in `unknown`."""
-    if where.kind == "keys":
-        return columns.get(where, unknown) if where.ranges else 0
+    if where.kind in ("keys", "ids", "id"):
+        return columns.get(where, unknown) if where.is_condition else 0
     if where.kind == "not":
         return _ALL_CASES ^ _cases(where.parts[0], columns, _ALL_CASES ^ unknown)
     parts = [_cases(part, columns, unknown) for part in where.parts]
@@ -84,7 +131,10 @@ def _cases(where: Filter, columns: Mapping[Filter, int], unknown: int) -> int:
 
 
 def _combined(kind: Literal["and", "or"], parts: list[Filter]) -> Filter:
-    return parts[0] if len(parts) == 1 else Filter(kind, tuple(parts))
+    """Those that may read rows come last, so they read only the rows that the others leave open."""
+    if len(parts) == 1:
+        return parts[0]
+    return Filter(kind, tuple(sorted(parts, key=lambda part: any(x.text for x in part.conditions()))))
 
 
 def _invalid(fault: str) -> InvalidRequestError:
@@ -109,7 +159,7 @@ class _Parser:
             self._count(within, values=0)
         parts = []
         for name, operand in where.items():
-            if name.startswith("$"):
+            if name.startswith("$") and name != ID:
                 parts.append(self._logical(name, operand))
             elif not isinstance(operand, dict) or _is_decimal(operand):
                 parts.append(self._condition(name, "$eq", operand))
@@ -128,7 +178,9 @@ class _Parser:
 
     def _logical(self, operator: str, operand: Any) -> Filter:
         if operator not in ("$and", "$or", "$not"):
-            raise _invalid(f"{operator[:60]!r} is an unknown operator here; use a field, $and, $or or $not")
+            raise _invalid(
+                f"{operator[:60]!r} is an unknown operator here; use a field, $id, $and, $or or $not"
+            )
         self._count(operator, values=0)
         if operator == "$not":
             return Filter("not", (self.filter(operand, operator),))
@@ -145,31 +197,43 @@ class _Parser:
             )
         what = f"{operator} on {field[:60]!r}"
         self._count(what, len(operand) if isinstance(operand, list) else 1)
-        keys = Field(field)
         if operator == "$exists":
             if not isinstance(operand, bool):
                 raise _invalid(f"{what} takes true or false, not {_kind_of(operand)}")
-            ranges, negated = [keys.every_value()], not operand
-        elif operator in ("$eq", "$ne", "$in", "$nin"):
+            if field == ID:
+                return EVERY_ROW if operand else Filter("ids")
+            found, negated = Filter("keys", ranges=(Field(field).every_value(),)), not operand
+        elif operator in _TEXT_TESTS:
+            found = _ordered_or_searched(field, operator, operand, what)
+            return Filter("id", (found,)) if field == ID else found
+        else:
             takes_list = operator in ("$in", "$nin")
             if takes_list != isinstance(operand, list):
                 advice = "a list" if takes_list else "one value (for several, use $in or $nin)"
                 raise _invalid(f"{what} takes {advice}, not {_kind_of(operand)}")
-            values = operand if takes_list else [operand]
-            ranges = keys.one_of(x if type(x) in (str, int) else _checked_value(x, what) for x in values)
+            found = _one_of(field, operand if takes_list else [operand], what)
             negated = operator in ("$ne", "$nin")
-        else:
-            if isinstance(operand, bool) or not (
-                isinstance(operand, int | float | str) or _is_decimal(operand)
-            ):
-                raise _invalid(f"{what} takes a number or a string, not {_kind_of(operand)}")
-            above, inclusive = operator in ("$gt", "$gte"), operator in ("$gte", "$lte")
-            ranges, negated = (
-                keys.beyond(_checked_value(operand, what), above=above, inclusive=inclusive),
-                False,
-            )
-        found = Filter("keys", ranges=tuple(ranges))
         return Filter("not", (found,)) if negated else found
+
+
+def _one_of(field: str, values: list[Any], what: str) -> Filter:
+    if field == ID:
+        return Filter("ids", ids=frozenset(checked_ids(values, f"in the filter, {what}")))
+    checked = (x if type(x) in (str, int) else _checked_value(x, what) for x in values)
+    return Filter("keys", ranges=tuple(Field(field).one_of(checked)))
+
+
+def _ordered_or_searched(field: str, operator: str, operand: Any, what: str) -> Filter:
+    keys, test = Field(field), TextTest(field, operator, operand)
+    if operator in ("$contains", "$prefix"):
+        if not isinstance(operand, str):
+            raise _invalid(f"{what} takes a string, not {_kind_of(operand)}")
+        return Filter("keys", ranges=(keys.short_texts(operand),) if operator == "$prefix" else (), text=test)
+    if isinstance(operand, bool) or not (isinstance(operand, int | float | str) or _is_decimal(operand)):
+        raise _invalid(f"{what} takes a number or a string, not {_kind_of(operand)}")
+    value = _checked_value(operand, what)
+    ranges = keys.beyond(value, above=operator in ("$gt", "$gte"), inclusive=operator in ("$gte", "$lte"))
+    return Filter("keys", ranges=tuple(ranges), text=test if is_ordered_as_text(value) else None)
 
 
 def _is_decimal(value: Any) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.fields import field_runs
 from tilemul_workers._collections.keys import value_key
-from tilemul_workers._collections.segment import IdIndex, Segment
-from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._collections.segment import IdIndex, LabelledRows
+from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._ops.mask import Mask
 
 _MOST_FIELDS = 4  # whose codes a segment or a snapshot keeps
@@ -33,11 +33,25 @@ def _code(value: Any) -> int:
     return hash(value_key(value) if is_scalar else json.dumps(value, sort_keys=True)) or 1
 
 
-def _index_of(segment: Segment, field: str) -> IdIndex:
-    if (index := segment.known_groups.get(field)) is None:
-        codes = [np.fromiter(map(_code, run), np.int64, len(run)) for run in field_runs(segment, field)]
+def _index_of(rows: LabelledRows, field: str) -> IdIndex:
+    if (index := rows.known_groups.get(field)) is None:
+        codes = [np.fromiter(map(_code, run), np.int64, len(run)) for run in field_runs(rows, field)]
         index = IdIndex.of(np.concatenate(codes))
-        segment.known_groups = dict([*segment.known_groups.items(), (field, index)][-_MOST_FIELDS:])
+        rows.known_groups = dict([*rows.known_groups.items(), (field, index)][-_MOST_FIELDS:])
+    return index
+
+
+def _revised_index_of(part: Part, field: str) -> IdIndex:
+    if not part.revisions.touch(field):
+        return _index_of(part.segment, field)
+    known = part.revisions.known_groups
+    if (index := known.get(field)) is None:
+        codes = _index_of(part.segment, field).by_row()
+        for run in part.revisions.runs:
+            codes[run.labels.offsets] = _index_of(run, field).by_row()
+        if len(known) >= _MOST_FIELDS:
+            known.clear()
+        index = known[field] = IdIndex.of(codes)
     return index
 
 
@@ -52,7 +66,7 @@ class Grouping(NamedTuple):
     def of(cls, snapshot: Snapshot, field: str) -> "Grouping":
         known: dict[str, Grouping] = snapshot.derived.get(cls, {})
         if (grouping := known.get(field)) is None:
-            indexes = [_index_of(part.segment, field) for part in snapshot.parts]
+            indexes = [_revised_index_of(part, field) for part in snapshot.parts]
             codes = np.concatenate([index.by_row() for index in indexes])
             grouping = cls(
                 codes, None if codes.all() else codes != 0, list(zip(indexes, snapshot.edges, strict=False))

@@ -5,6 +5,8 @@ keys, whatever the type.
 
 JSON has no times, durations or decimals, so they are stored as text (see `tilemul._contract.metadata`).
 Such text has two keys: one as text, and one by its value. The value in a filter decides which is asked for.
+
+A long text's key is its digest, which finds equal ones. Any other test of it reads the row.
 """
 
 import datetime
@@ -17,6 +19,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from blake3 import blake3
 
 from tilemul._contract.metadata import as_printed
 
@@ -26,6 +29,7 @@ _END = b"\xff"  # UTF-8 never holds this byte, so it ends a name, and sorts afte
 _DIGEST = b"\xfe"  # nor this one, which begins what stands for a long name
 _LONGEST_NAME = 32
 _BOOL, _NUMBER, _STRING, _NULL, _OTHER = b"b", b"n", b"s", b"z", b"o"
+_LONG, _LONGEST_TEXT, _LONG_DIGEST_BYTES = b"l", 128, 12
 _DIGITS = b"i"  # text that is a whole number, by its value
 _DOUBLE, _SINGLE = struct.Struct(">d"), struct.Struct("f")
 _INVERTED = bytes(range(255, -1, -1))
@@ -62,6 +66,14 @@ class Field:
     def every_value(self) -> KeyRange:
         return self.prefix, self.prefix + _END
 
+    def long_texts(self) -> KeyRange:
+        return self.prefix + _LONG, self.prefix + _LONG + _END * (_LONG_DIGEST_BYTES + 1)
+
+    def short_texts(self, beginning: str = "") -> KeyRange:
+        """The keys of the short texts that begin so. The text is the rest of such a key."""
+        low = self.prefix + _STRING + _utf8(beginning)
+        return low, low + _END
+
     def one_of(self, values: Iterable[Any]) -> list[KeyRange]:
         """The keys that equal any of these values, rising."""
         keys = {self.prefix + key for value in values for key in _asked_keys(value, is_order=False)}
@@ -80,7 +92,10 @@ class Field:
 def value_key(value: Any) -> bytes:
     """A stored value's key, after its field. Objects and lists share one, which only `$exists` finds."""
     if isinstance(value, str):
-        return _STRING + value.encode(errors="surrogatepass")
+        text = value.encode(errors="surrogatepass")
+        return (
+            _STRING + text if len(value) <= _LONGEST_TEXT else _LONG + blake3(text).digest(_LONG_DIGEST_BYTES)
+        )
     if isinstance(value, bool):
         return _BOOL + bytes([value])
     if isinstance(value, int | float):
@@ -101,11 +116,18 @@ def meaning_keys(text: str) -> list[bytes]:
     return keys
 
 
+def is_ordered_as_text(value: Any) -> bool:
+    """True if a filter's value is ordered against all text, and so against long texts too."""
+    return _asked_keys(value, is_order=True)[0].startswith(_STRING)
+
+
 def _asked_keys(value: Any, *, is_order: bool) -> list[bytes]:
     """The keys that a filter's value is compared with: one for each kind."""
     if isinstance(value, str):
         if value[:1] in _FIRST_CHARACTERS and (form := _form_of(value)) and (key := form.by_value(value)):
             return [key, form.as_text(value)] if is_order else [key]
+        if is_order:
+            return [_STRING + _utf8(value)]
     elif isinstance(value, Decimal):
         return [kind + _exact(value) for kind in (_DIGITS, _NUMBER)]
     key = value_key(value)

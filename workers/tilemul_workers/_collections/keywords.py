@@ -12,7 +12,7 @@ import numpy as np
 from tilemul._contract.collections import CollectionSettings
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.fields import field_runs
-from tilemul_workers._collections.segment import Segment
+from tilemul_workers._collections.segment import LabelledRows, Segment
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.words import words_of
 from tilemul_workers._engine.binding import Pool
@@ -39,36 +39,52 @@ def _indexed(values: list[Any], language: str | None) -> WordLists:
     return WordLists.of(hashes.view(np.uint64), lengths, np.array([text is not None for text in texts]))
 
 
-def lists_of(part: Part, settings: CollectionSettings) -> LiveLists:
-    """A part's word lists. A segment that has grown has those of its first rows, and reads only the rest."""
-    segment, known = part.segment, part.segment.known_words
-    if known is None or len(known.lists.lengths) < segment.rows:
-        with segment.parsing:
-            known = segment.known_words
-            if (done := len(known.lists.lengths) if known else 0) < segment.rows:
-                runs = field_runs(segment, settings.text_field or "", done)
+def _lists_of(rows: LabelledRows, live: Array | None, settings: CollectionSettings) -> LiveLists:
+    """Some rows' word lists. A segment that has grown has its first rows' lists, and reads the rest."""
+    known = rows.known_words
+    if known is None or len(known.lists.lengths) < rows.rows:
+        with rows.parsing:
+            known = rows.known_words
+            if (done := len(known.lists.lengths) if known else 0) < rows.rows:
+                runs = field_runs(rows, settings.text_field or "", done)
                 lists = [*([known.lists] if known else []), *(_indexed(x, settings.language) for x in runs)]
-                known = segment.known_words = LiveLists(WordLists.joined(lists), part.live)
+                known = rows.known_words = LiveLists(WordLists.joined(lists), live)
     assert known is not None
-    if known.live is not part.live:
-        known = segment.known_words = LiveLists(known.lists, part.live)
+    if known.live is not live and (
+        known.live is None or live is None or not np.array_equal(known.live, live)
+    ):
+        known = rows.known_words = LiveLists(known.lists, live)
     return known
+
+
+def shards_of(part: Part, settings: CollectionSettings, first_column: int = 0) -> list[WordShard]:
+    """A part's word lists. A text that has been revised counts in its last revision alone."""
+    live, shards = part.live, []
+    if part.revisions.touch(settings.text_field or ""):
+        live = part.mask().copy()
+        for run in reversed(part.revisions.runs):
+            rows = run.labels.offsets
+            shards.append(WordShard(_lists_of(run, live[rows], settings), first_column, rows))
+            live[rows] = False
+    return [WordShard(_lists_of(part.segment, live, settings), first_column), *shards]
 
 
 def carry_over(run: Snapshot, merged: Segment, settings: CollectionSettings) -> None:
     """Gives the segment that a run was merged into its lists, if the run has been searched."""
-    if any(part.segment.known_words for part in run.parts):
-        lists = [(lists_of(part, settings).lists, part.live) for part in run.parts]
-        joined = WordLists.joined([own if live is None else own.kept(live) for own, live in lists])
-        merged.known_words = LiveLists(joined, None)
+    if not any(part.segment.known_words for part in run.parts):
+        return
+    if any(part.revisions.touch(settings.text_field or "") for part in run.parts):
+        _lists_of(merged, None, settings)
+        return
+    lists = [(_lists_of(part.segment, part.live, settings).lists, part.live) for part in run.parts]
+    joined = WordLists.joined([own if live is None else own.kept(live) for own, live in lists])
+    merged.known_words = LiveLists(joined, None)
 
 
 def _corpus(snapshot: Snapshot, settings: CollectionSettings) -> Corpus:
     if (corpus := snapshot.derived.get(Corpus)) is None:
-        shards = [
-            WordShard(lists_of(x, settings), at)
-            for x, at in zip(snapshot.parts, snapshot.edges, strict=False)
-        ]
+        parts = zip(snapshot.parts, snapshot.edges, strict=False)
+        shards = [shard for part, at in parts for shard in shards_of(part, settings, at)]
         corpus = snapshot.derived[Corpus] = Corpus(shards, snapshot.edges[-1])
     assert isinstance(corpus, Corpus)
     return corpus

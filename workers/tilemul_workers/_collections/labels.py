@@ -1,20 +1,26 @@
 """What a segment knows of its rows beside their vectors: their order of writing, ids and metadata.
 
 As stored, labels are one run of bytes: an int64 for each row, its serial less the segment's first; then a
-line of JSON for each id; then a line for each row's metadata. Only the lines that are asked for are parsed.
+line of JSON for each id; then a line for each row's metadata. Only the lines that are asked for are parsed,
+and whatever goes through them all does so in runs, whose pages it gives back. So long texts stay on the disk.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.json_text import from_json, to_json
+from tilemul._contract.json_text import from_json
 from tilemul_workers._machine.cached import cached_property
+from tilemul_workers._operands.mapping import release_pages
 
+PARSED_AT_ONCE = 8192  # rows; this bounds both the Python objects alive and the time that the GIL is held
+RUN_BYTES = 1 << 20
 _LINE_FEED = ord("\n")
+
+Text: TypeAlias = bytes | memoryview
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +32,14 @@ class Lines:
 
     @classmethod
     def split(cls, text: Array) -> "Lines":
-        return cls(text, np.concatenate([[0], np.flatnonzero(text == _LINE_FEED) + 1]))
+        edges = [np.zeros(1, np.int64)]
+        for start in range(0, len(text), RUN_BYTES):
+            edges.append((text[start : start + RUN_BYTES] == _LINE_FEED).nonzero()[0] + (start + 1))
+            release_pages(text)
+        return cls(text, np.concatenate(edges))
 
     @classmethod
-    def of(cls, texts: Iterable[bytes]) -> "Lines":
+    def of(cls, texts: Iterable[Text]) -> "Lines":
         return cls.split(np.frombuffer(b"\n".join([*texts, b""]), np.uint8))
 
     @classmethod
@@ -42,14 +52,16 @@ class Lines:
 
     def kept(self, live: Array) -> "Lines":
         lengths = np.diff(self.edges)
-        return Lines(self.text[live.repeat(lengths)], np.append(0, lengths[live].cumsum()))
+        text = self.text[live.repeat(lengths)]
+        release_pages(self.text)
+        return Lines(text, np.append(0, lengths[live].cumsum()))
 
     @cached_property
     def views(self) -> tuple[memoryview, memoryview]:
         """The text and offsets as memoryviews, which Python indexes fastest."""
         return self.text.data, self.edges.data
 
-    def texts(self, rows: Sequence[int]) -> list[memoryview]:
+    def texts(self, rows: Iterable[int]) -> list[memoryview]:
         text, edges = self.views
         return [text[edges[row] : edges[row + 1] - 1] for row in rows]
 
@@ -58,8 +70,56 @@ class Lines:
         text = self.text[self.edges[start] : self.edges[min(stop, len(self.edges) - 1)] - 1]
         return parsed([text.tobytes().replace(b"\n", b",")])
 
+    def runs(self, start: int = 0) -> Iterator[tuple[int, int]]:
+        """Yields the start and stop of runs that are short enough to parse at once."""
+        while start < len(self.edges) - 1:
+            yield start, (start := self._run_end(start))
+            release_pages(self.text)
 
-def parsed(texts: Sequence[bytes | memoryview]) -> list[Any]:
+    def runs_of(self, rows: Array) -> Iterator[list[int]]:
+        """Cuts rising rows into such runs."""
+        done = 0
+        while done < len(rows):
+            stop = int(rows.searchsorted(self._run_end(int(rows[done]))))
+            yield rows[done : (done := stop)].tolist()
+            if len(rows) > 1:
+                release_pages(self.text)
+
+    def _run_end(self, start: int) -> int:
+        edges = self.edges[start + 1 : start + 1 + PARSED_AT_ONCE]
+        last = min(int(self.edges[start]) + RUN_BYTES, len(self.text))
+        return start + max(1, int(edges.searchsorted(edges.dtype.type(last), "right")))
+
+    def value_runs(self, start: int = 0) -> Iterator[list[Any]]:
+        """Yields the values from that line on, a run at a time."""
+        return (self.between(*run) for run in self.runs(start))
+
+    def size(self, live: Array | None, replaced: Iterable[tuple[int, Text]] = ()) -> int:
+        """The number of bytes that `pieces` yields."""
+        edges = self.views[1]
+        own = len(self.text) if live is None else int(np.diff(self.edges)[live].sum(dtype=np.int64))
+        return own + sum(len(text) + 1 - (edges[row + 1] - edges[row]) for row, text in replaced)
+
+    def pieces(self, live: Array | None, replaced: Iterable[tuple[int, Text]] = ()) -> Iterator[Text]:
+        """Yields the text of the live lines. `replaced` has other texts for some of those, by rising row."""
+        others = iter(replaced)
+        other = next(others, None)
+        for start, stop in self.runs():
+            done = start
+            while other and other[0] < stop:
+                yield from (self._piece(done, other[0], live), other[1], b"\n")
+                done, other = other[0] + 1, next(others, None)
+            yield self._piece(done, stop, live)
+
+    def _piece(self, start: int, stop: int, live: Array | None) -> memoryview:
+        text, edges = self.views
+        piece = text[edges[start] : edges[stop]]
+        if live is None or not piece:
+            return piece
+        return np.asarray(piece)[live[start:stop].repeat(np.diff(self.edges[start : stop + 1]))].data
+
+
+def parsed(texts: Sequence[Text]) -> list[Any]:
     """The values of some JSON texts."""
     values: list[Any] = from_json(b"[%b]" % b",".join(texts))
     return values
@@ -72,10 +132,6 @@ class Labels:
     offsets: Array
     ids: Lines
     metadata: Lines
-
-    @classmethod
-    def of(cls, ids: Sequence[Any], metadata: Sequence[bytes]) -> "Labels":
-        return cls(np.arange(len(ids)), Lines.of(map(to_json, ids)), Lines.of(metadata))
 
     @classmethod
     def decode(cls, stored: Array, rows: int) -> "Labels":
@@ -94,9 +150,6 @@ class Labels:
     @property
     def nbytes(self) -> int:
         return self.offsets.nbytes + len(self.ids.text) + len(self.metadata.text)
-
-    def kept(self, live: Array) -> "Labels":
-        return Labels(self.offsets[live], self.ids.kept(live), self.metadata.kept(live))
 
     @classmethod
     def joined(cls, parts: Sequence["Labels"], shifts: Sequence[int]) -> "Labels":

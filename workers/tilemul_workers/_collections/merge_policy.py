@@ -21,6 +21,7 @@ _FULL_BYTES = 8 << 20  # such a segment is searched as fast as a part of one mat
 _MOST_FULL_SEGMENTS = 64  # in a larger collection, "full" grows instead
 _LEAST_MERGED = 4
 _MOST_MERGED = 64
+_LEAST_REVISED_BYTES, _REVISED_SHARE = 128 << 10, 1 / 64  # of a segment's labels
 
 
 def to_purge(snapshot: Snapshot, dead_share: float = DEAD_SHARE) -> range | None:
@@ -83,6 +84,14 @@ def to_join(snapshot: Snapshot) -> range | None:
 
 def next_merge(snapshot: Snapshot) -> range | None:
     return to_purge(snapshot) or to_seal(snapshot) or to_join(snapshot)
+
+
+def room_for_revisions(part: Part) -> int:
+    """The bytes of revisions that a part may gain before its labels are written again.
+
+    They are a share of the labels, so the cost of that for each update does not grow with the segment.
+    """
+    return max(_LEAST_REVISED_BYTES, int(part.segment.labels.nbytes * _REVISED_SHARE)) - part.revisions.nbytes
 
 
 def can_grow(last: Part) -> bool:

@@ -6,8 +6,6 @@ It is a JSON object, its length as two bytes, and a zero. Labels of format 2 lac
 import json
 from typing import NamedTuple
 
-import numpy as np
-
 from tilemul._contract.dtypes import Array
 
 
@@ -21,10 +19,9 @@ class Origin(NamedTuple):
     rows: int = 0
     vectors: str = ""  # the id of that content
 
-
-def with_origin(labels: Array, origin: Origin) -> Array:
-    text = json.dumps(origin._asdict()).encode()
-    return np.append(labels, np.frombuffer(text + len(text).to_bytes(2, "little") + b"\0", np.uint8))
+    def encode(self) -> bytes:
+        text = json.dumps(self._asdict()).encode()
+        return text + len(text).to_bytes(2, "little") + b"\0"
 
 
 def split_origin(stored: Array) -> tuple[Array, Origin | None]:

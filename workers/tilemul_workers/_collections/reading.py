@@ -11,9 +11,10 @@ from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.listings import Cursor
 from tilemul_workers._collections.sealing import drafted_vectors
 from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._operands.mapping import release_pages
 from tilemul_workers._store.matrices import Matrices
 
-_PAGE_BYTES = 32 << 20
+_PAGE_BYTES = 8 << 20
 
 
 class StoredRows(NamedTuple):
@@ -43,7 +44,10 @@ def read_page(collection: StoredCollection, where: Filter, after: str | None, li
         row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
         limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
         positions, rest = collection.listings.page(snapshot, where, cursor, limit)
-        return _rows(collection, snapshot, positions, None if rest is None else str(rest))
+        rows = _rows(collection, snapshot, positions, None if rest is None else str(rest))
+        for number, *_ in snapshot.by_part(positions):
+            release_pages(snapshot.parts[number].segment.labels.metadata.text)
+        return rows
 
 
 def to_matrix(

@@ -4,6 +4,7 @@ Every row that is written takes the collection's next serial number, and keeps i
 segment is two stored contents, its vectors and its labels. An unsealed one lies in the database's tail.
 """
 
+import abc
 import itertools
 import threading
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.columns import Columns
+from tilemul_workers._collections.filters import ID
 from tilemul_workers._collections.labels import Labels, parsed
 from tilemul_workers._collections.origin import split_origin
 from tilemul_workers._engine.word_search import LiveLists
@@ -21,7 +23,6 @@ from tilemul_workers._operands.mapping import FileMapping, checked_after
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
 
-PARSED_AT_ONCE = 8192  # rows; this bounds both the Python objects alive and the time that the GIL is held
 _unsealed_numbers = itertools.count()
 
 
@@ -58,25 +59,64 @@ class IdIndex:
         return places.repeat(counts), self.rows[np.arange(len(shifts)) + shifts]
 
 
-@dataclass(eq=False)
-class Segment:
-    """An immutable run of one row or more, with their labels. Its indexes are made on first use."""
+@dataclass(eq=False, kw_only=True)
+class LabelledRows(abc.ABC):
+    """The labels of one row or more, and the indexes that are made from them on first use."""
 
-    first: int  # no row of it has a lower serial, and every row before it has
-    vectors: Array
     labels: Labels
-    index: IdIndex
-    files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
-    mappings: Sequence[FileMapping] = ()  # of those, in a data folder
     known_columns: Columns | None = None
+    known_id_columns: Columns | None = None
     known_words: LiveLists | None = None  # see `keywords.py`. They may cover only its first rows
     known_groups: dict[str, IdIndex] = field(default_factory=dict)  # see `groups.py`
     parsing: threading.RLock = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
+        self.rows = len(self.labels.offsets)
+
+    @abc.abstractmethod
+    def id_index(self) -> IdIndex: ...
+
+    def columns(self) -> Columns:
+        if self.known_columns is None:
+            with self.parsing:
+                if self.known_columns is None:
+                    self.known_columns = Columns.joined(map(Columns, self.labels.metadata.value_runs()))
+        return self.known_columns
+
+    def id_columns(self) -> Columns:
+        """The ids as the values of a field, for the filters that do not look for equal ones."""
+        with self.parsing:
+            if self.known_id_columns is None:
+                runs = self.labels.ids.value_runs()
+                self.known_id_columns = Columns.joined(Columns([{ID: id} for id in run]) for run in runs)
+            return self.known_id_columns
+
+    def find(self, ids: Sequence[Any], wanted: IdIndex, live: Array | None) -> tuple[Array, Array] | None:
+        """The live rows that have one of these ids, whose index is `wanted`: each id's place, and its row."""
+        if (found := self.id_index().matches(wanted.hashes)) is None:
+            return None
+        places, rows = wanted.rows[found[0]], found[1]
+        if live is not None:
+            places, rows = places[live[rows]], rows[live[rows]]
+        own = parsed(self.labels.ids.texts(rows.tolist()))
+        same = np.array([id == ids[place] for id, place in zip(own, places.tolist(), strict=True)], bool)
+        return places[same], rows[same]
+
+
+@dataclass(eq=False)
+class Segment(LabelledRows):
+    """An immutable run of one row or more, with their vectors."""
+
+    first: int  # no row of it has a lower serial, and every row before it has
+    vectors: Array
+    index: IdIndex
+    files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
+    mappings: Sequence[FileMapping] = ()  # of those, in a data folder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.cache_id = self.files[0].id if self.files else f"unsealed:{next(_unsealed_numbers)}"
         self.operand = Operand(self.vectors, self.cache_id, mappings=self.mappings)
-        self.rows = len(self.vectors)
         self.nbytes = self.vectors.nbytes + self.labels.nbytes
         self.last = self.first + int(self.labels.offsets[-1])
 
@@ -92,10 +132,8 @@ class Segment:
     ) -> "Segment":
         labels = Labels.decode(stored_labels, len(vectors))
         if index is None:
-            runs = range(0, len(vectors), PARSED_AT_ONCE)
-            hashes = [hashes_of(labels.ids.between(at, at + PARSED_AT_ONCE)) for at in runs]
-            index = IdIndex.of(np.concatenate(hashes))
-        return cls(first, vectors, labels, index, files, mappings)
+            index = IdIndex.of(np.concatenate(list(map(hashes_of, labels.ids.value_runs()))))
+        return cls(first, vectors, index, files, mappings, labels=labels)
 
     @classmethod
     def of_files(cls, first: int, files: tuple[Content, ...], index: IdIndex | None = None) -> "Segment":
@@ -113,31 +151,14 @@ class Segment:
         return cls(
             first,
             np.concatenate([part.vectors for part in parts]),
-            Labels.joined([part.labels for part in parts], [part.first - first for part in parts]),
             IdIndex.of(np.concatenate([part.index.by_row() for part in parts])),
+            labels=Labels.joined([part.labels for part in parts], [part.first - first for part in parts]),
             known_words=parts[0].known_words,
         )
 
-    def columns(self) -> Columns:
-        if self.known_columns is None:
-            with self.parsing:
-                if self.known_columns is None:
-                    lines, runs = self.labels.metadata, range(0, self.rows, PARSED_AT_ONCE)
-                    parts = [Columns(lines.between(at, at + PARSED_AT_ONCE)) for at in runs]
-                    self.known_columns = parts[0] if len(parts) == 1 else Columns.joined(parts)
-        return self.known_columns
+    def id_index(self) -> IdIndex:
+        return self.index
 
     def serials(self, rows: Array) -> Array:
         serials: Array = self.labels.offsets[rows] + self.first
         return serials
-
-    def find(self, ids: Sequence[Any], wanted: IdIndex, live: Array | None) -> tuple[Array, Array] | None:
-        """The live rows that have one of these ids, whose index is `wanted`: each id's place, and its row."""
-        if (found := self.index.matches(wanted.hashes)) is None:
-            return None
-        places, rows = wanted.rows[found[0]], found[1]
-        if live is not None:
-            places, rows = places[live[rows]], rows[live[rows]]
-        own = parsed(self.labels.ids.texts(rows.tolist()))
-        same = np.array([id == ids[place] for id, place in zip(own, places.tolist(), strict=True)], bool)
-        return places[same], rows[same]

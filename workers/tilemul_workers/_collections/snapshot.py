@@ -5,7 +5,7 @@ A row's position counts every row of the segments in turn, dead ones too. It hol
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,30 +15,50 @@ from tilemul._contract.collections import CollectionSettings
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.raw import check_size
 from tilemul_workers._collections.filters import EVERY_ROW, Filter
-from tilemul_workers._collections.labels import parsed
-from tilemul_workers._collections.segment import PARSED_AT_ONCE, IdIndex, Segment, hashes_of
+from tilemul_workers._collections.labels import PARSED_AT_ONCE, Text, parsed
+from tilemul_workers._collections.matching import matches
+from tilemul_workers._collections.revisions import UNREVISED, Revisions
+from tilemul_workers._collections.segment import IdIndex, Segment, hashes_of
 from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._operands.mapping import FileMapping
 from tilemul_workers._operands.operand import Operand, Segments
 
 _MOST_METADATA_BYTES = _MOST_VECTOR_BYTES = 1 << 30  # in one reply
+_KEPT_BY_UPDATES = "matrix", "operands", "mappings", "edges", "live_rows", "_live", "_views"
 _CENTRE_SAMPLE = 255  # odd, so that a median is one of the values
 
 
 class Part(NamedTuple):
-    """A segment, and which of its rows have been neither deleted nor replaced."""
+    """A segment, which of its rows have been neither deleted nor replaced, and how some were updated."""
 
     segment: Segment
     live: Array | None = None  # None: all of them
     dead_rows: int = 0
+    revisions: Revisions = UNREVISED
 
     @classmethod
-    def of(cls, segment: Segment, live: Array) -> "Part":
+    def of(cls, segment: Segment, live: Array, revisions: Revisions = UNREVISED) -> "Part":
         dead_rows = len(live) - int(np.count_nonzero(live))
-        return cls(segment, live if dead_rows else None, dead_rows)
+        return cls(segment, live if dead_rows else None, dead_rows, revisions)
 
     def mask(self) -> Array:
         return np.ones(self.segment.rows, bool) if self.live is None else self.live
+
+    def matches(self, where: Filter) -> Array:
+        """Marks the rows that match, dead ones too."""
+        mask = matches(self.segment, where)
+        for run in self.revisions.runs:
+            mask[run.labels.offsets] = matches(run, where)
+        return mask
+
+    def metadata(self, rows: Sequence[int]) -> list[Text]:
+        own = self.segment.labels.metadata.texts(rows)
+        return [self.revisions.text(row) or text for row, text in zip(rows, own, strict=True)]
+
+    def revised_texts(self) -> list[tuple[int, Text]]:
+        """The live rows that have been revised, rising, each with its metadata."""
+        live, entries = self.live, self.revisions.entries()
+        return [(row, entries[row][1]) for row in sorted(entries) if live is None or live[row]]
 
     @property
     def dead_bytes(self) -> int:
@@ -101,10 +121,19 @@ class Snapshot:
         """Marks the positions whose rows are live and match. None stands for all. Do not change it."""
         if where == EVERY_ROW or not self.parts:
             return self._live
-        matches: Array = np.concatenate([part.segment.columns().matches(where) for part in self.parts])
+        mask: Array = np.concatenate([part.matches(where) for part in self.parts])
         if self._live is not None:
-            matches &= self._live
-        return matches
+            mask &= self._live
+        return mask
+
+    def chosen(self, ids: Sequence[Any] | None, where: Filter) -> Array:
+        """The rising positions of the live rows that match, among `ids` if they are given."""
+        if ids is None:
+            return self.matching(where)
+        found = np.sort(self.find(list(dict.fromkeys(ids))))
+        found = found[found >= 0]
+        allowed = None if where == EVERY_ROW else self.allowed(where)
+        return found if allowed is None else found[allowed[found]]
 
     def count(self, where: Filter) -> int:
         allowed = None if where == EVERY_ROW else self.allowed(where)
@@ -119,8 +148,8 @@ class Snapshot:
         """The position of each id's live row, or -1. `wanted` is their index, if it is at hand."""
         wanted = wanted or IdIndex.of(hashes_of(ids))
         positions = np.full(len(ids), -1)
-        for (segment, live, _), edge in zip(self.parts, self.edges, strict=False):
-            if found := segment.find(ids, wanted, live):
+        for part, edge in zip(self.parts, self.edges, strict=False):
+            if found := part.segment.find(ids, wanted, part.live):
                 positions[found[0]] = found[1].astype(np.int64) + edge
         return positions
 
@@ -131,7 +160,7 @@ class Snapshot:
                 return edge + int(segment.labels.offsets.searchsorted(serial - segment.first, "right"))
         return self.edges[-1]
 
-    def _by_part(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+    def by_part(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
         """Groups positions by part. Yields the part's number, their places in `positions`, and their rows."""
         order = positions.argsort(kind="stable")
         cuts = positions[order].searchsorted(self.edges).tolist()
@@ -141,7 +170,7 @@ class Snapshot:
 
     def serials(self, positions: Array) -> Array:
         serials = np.empty(len(positions), np.int64)
-        for number, places, rows in self._by_part(positions):
+        for number, places, rows in self.by_part(positions):
             serials[places] = self.parts[number].segment.serials(rows)
         return serials
 
@@ -155,7 +184,7 @@ class Snapshot:
         """Fills `out` with their vectors, and takes little other memory."""
         each = max(1, (4 << 20) // (out.shape[1] * out.itemsize or 1))
         for start in range(0, len(positions), each):
-            for number, places, rows in self._by_part(positions[start : start + each]):
+            for number, places, rows in self.by_part(positions[start : start + each]):
                 out[start + places] = self.parts[number].segment.vectors[rows]
         return out
 
@@ -168,9 +197,16 @@ class Snapshot:
 
     def metadata(self, positions: Sequence[int]) -> list[bytes]:
         """Returns these rows' metadata, as JSON text."""
-        texts = self._texts(positions, "metadata")
+        texts: list[Text] = [*self._texts(positions, "metadata")]
+        for place, position in enumerate(positions) if self._is_revised else ():
+            number = bisect_right(self.edges, position) - 1
+            texts[place] = self.parts[number].revisions.text(position - self.edges[number]) or texts[place]
         check_size(sum(map(len, texts)), _MOST_METADATA_BYTES, "the metadata of so many rows")
         return list(map(bytes, texts))
+
+    @cached_property
+    def _is_revised(self) -> bool:
+        return any(part.revisions.runs for part in self.parts)
 
     def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> list[memoryview]:
         edges, views, texts = self.edges, self._views[of], []
@@ -188,11 +224,23 @@ class Snapshot:
     def without(self, positions: Array) -> "Snapshot":
         """The snapshot in which these rows are dead."""
         parts = list(self.parts)
-        for number, _, rows in self._by_part(positions):
+        for number, _, rows in self.by_part(positions):
             live = parts[number].mask().copy()
             live[rows] = False
-            parts[number] = Part.of(parts[number].segment, live)
+            parts[number] = Part.of(parts[number].segment, live, parts[number].revisions)
         return Snapshot(tuple(parts), self.centre)
+
+    def updated(self, changed: Mapping[int, Part]) -> "Snapshot":
+        """The snapshot with these parts, by number, which have the same rows with other metadata."""
+        parts = list(self.parts)
+        for number, part in changed.items():
+            parts[number] = part
+        snapshot = Snapshot(tuple(parts), self.centre)
+        if all(part.segment is self.parts[number].segment for number, part in changed.items()):
+            vars(snapshot).update(
+                {name: x for name in _KEPT_BY_UPDATES if (x := vars(self).get(name)) is not None}
+            )
+        return snapshot
 
     def replaced(self, run: range, *parts: Part) -> "Snapshot":
         """The snapshot with these parts in place of a run of its own."""

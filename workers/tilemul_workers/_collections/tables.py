@@ -8,19 +8,20 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul_workers._collections.merge_policy import is_full_tail
+from tilemul_workers._collections.revisions import UNREVISED, Entries
 from tilemul_workers._collections.segment import Segment
 from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._store import dead
 from tilemul_workers._store.contents import Content
 from tilemul_workers._store.database import Database
 from tilemul_workers._store.rows import Writer
-from tilemul_workers._store.schema import AnyRow, CollectionRow, DeadRow, SegmentRow, TailRow
+from tilemul_workers._store.schema import AnyRow, CollectionRow, DeadRow, RevisionRow, SegmentRow, TailRow
 
 Statement: TypeAlias = Callable[[Writer], None]
 
 
 class Tables:
-    """One collection's share of the tables `segments`, `tail` and `dead`."""
+    """One collection's share of the tables `segments`, `tail`, `dead` and `revisions`."""
 
     def __init__(self, database: Database, collection: int) -> None:
         self._database, self._collection = database, collection
@@ -45,11 +46,27 @@ class Tables:
         else:
             rows.delete(DeadRow, "WHERE collection = ? AND block = ?", self._collection, block)
 
-    def remove(self, first: int, last: int) -> list[Statement]:
+    def revise(self, segment: Segment, entries: Entries) -> list[Statement]:
+        def statement(rows: Writer) -> None:
+            for row, (id, text) in entries.items():
+                serial = segment.first + int(segment.labels.offsets[row])
+                rows.put(RevisionRow(self._collection, serial, bytes(id), bytes(text)))
+
+        return [statement]
+
+    def replace(self, old: Sequence[Segment], new: Sequence[Part]) -> list[Statement]:
+        """Records these parts in place of some neighbouring segments."""
+        statements = self._remove(old[0].first, old[-1].last)
+        for part in new:
+            statements += self.add(part.segment), *self.mark_dead(part.segment.serials(~part.mask()))
+            statements += self.revise(part.segment, part.revisions.entries())
+        return statements
+
+    def _remove(self, first: int, last: int) -> list[Statement]:
         """Removes all that is recorded of these serials, which begin and end with whole segments."""
 
         def statement(rows: Writer) -> None:
-            for kind in (SegmentRow, TailRow):
+            for kind in (SegmentRow, TailRow, RevisionRow):
                 rows.delete(
                     kind, "WHERE collection = ? AND serial BETWEEN ? AND ?", self._collection, first, last
                 )
@@ -73,7 +90,7 @@ class Tables:
 
     def drop(self) -> list[Statement]:
         def statement(rows: Writer) -> None:
-            for kind in (SegmentRow, TailRow, DeadRow):
+            for kind in (SegmentRow, TailRow, DeadRow, RevisionRow):
                 rows.delete(kind, "WHERE collection = ?", self._collection)
             rows.delete(CollectionRow, "WHERE number = ?", self._collection)
 
@@ -97,8 +114,15 @@ class Tables:
         """Each sealed segment's first serial, and the ids of its vectors and labels."""
         return [(row.serial, row.vectors, row.labels) for row in self._select(SegmentRow)]
 
-    def tail_bytes(self) -> int:
-        return sum(len(row.vectors) + len(row.labels) for row in self._select(TailRow, skip_damaged=True))
+    def held_bytes(self) -> tuple[int, int]:
+        """The bytes of the tail, and those of the revisions."""
+        tail, revisions = (
+            self._select(TailRow, skip_damaged=True),
+            self._select(RevisionRow, skip_damaged=True),
+        )
+        return sum(len(x.vectors) + len(x.labels) for x in tail), sum(
+            len(x.id) + len(x.metadata) for x in revisions
+        )
 
     def live_rows(self) -> int:
         """Counts the rows without reading a file. Damaged rows of the database are left out."""
@@ -116,8 +140,14 @@ class Tables:
             own = gone[gone.searchsorted(segment.first) : gone.searchsorted(segment.last, "right")]
             live = np.ones(segment.rows, bool)
             live[segment.labels.offsets.searchsorted(own - segment.first)] = False
-            parts.append(Part.of(segment, live))
+            parts.append(Part.of(segment, live, UNREVISED.with_entries(self._revised(segment), None)))
         return Snapshot(tuple(parts))
+
+    def _revised(self, segment: Segment) -> Entries:
+        clauses = "WHERE collection = ? AND serial BETWEEN ? AND ?"
+        found = self._database.select(RevisionRow, clauses, self._collection, segment.first, segment.last)
+        rows = segment.labels.offsets.searchsorted([each.serial - segment.first for each in found]).tolist()
+        return {row: (each.id, each.metadata) for row, each in zip(rows, found, strict=True)}
 
 
 def _with_tail_joined(segments: list[Segment]) -> Iterator[Segment]:

@@ -11,13 +11,39 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NoReturn, Self
 
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.raw import chunks
 from tilemul_workers._engine.native import ffi, lib
 
 _TRUST_SECONDS = 0.05  # a cut shows at once. A write in place shows in a `stat`, which is made this often
 _SCANNED_BYTES = 1 << 16
+_KEPT_BYTES = 64 << 10  # so small a file is not worth a call to the system
 
 
-class FileMapping(mmap.mmap):
+class SharedMapping(mmap.mmap):
+    """A mapping whose pages are a file's, so a process may give them back at any time."""
+
+
+def release_pages(array: Array) -> None:
+    """Takes the file that an array lies in, if any, out of the process's memory until it is read again."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, SharedMapping) and len(owner) > _KEPT_BYTES:
+        with contextlib.suppress(OSError):  # the process has locked its pages
+            owner.madvise(mmap.MADV_DONTNEED)
+
+
+def passing_chunks(array: Array) -> Iterator[memoryview]:
+    """Yields an array's bytes, and leaves no more than a chunk of its file in the process's memory."""
+    for chunk in chunks(array):
+        yield chunk
+        release_pages(array)
+
+
+class FileMapping(SharedMapping):
     """A whole file, read-only. It stays valid when the file is removed or replaced."""
 
     # The last byte that is not zero, and its place. If a cut has spared that, it has changed no value.

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tilemul._contract.content_id import content_id
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import DamagedDataError
@@ -14,7 +13,7 @@ from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.raw import Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._operands.operand import Operand
-from tilemul_workers._store.contents import Content, Contents
+from tilemul_workers._store.contents import Content, Contents, id_of
 from tilemul_workers._store.disk import Disk, Draft
 from tilemul_workers._store.schema import content_path
 from tilemul_workers._store.verified import VerifiedFile
@@ -36,7 +35,7 @@ def matrix_in(file: tensors.TensorFile) -> AnyMatrix:
 
 
 def content_file(root: Path, id: str) -> VerifiedFile:
-    return VerifiedFile(root / content_path(id), id, lambda file: content_id(matrix_in(file)))
+    return VerifiedFile(root / content_path(id), id, lambda file: id_of(matrix_in(file)))
 
 
 class FileContent(Content):

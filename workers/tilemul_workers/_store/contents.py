@@ -18,9 +18,16 @@ from tilemul._contract.errors import DamagedDataError, NotFoundError
 from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.names import not_stored
 from tilemul._contract.raw import Shape
+from tilemul_workers._operands.mapping import passing_chunks
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.disk import Draft
 from tilemul_workers._store.space import Space
+
+
+def id_of(data: AnyMatrix) -> str:
+    """A content's id. A vector of bytes may be a segment's labels, which hashing leaves on the disk."""
+    is_bytes = isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8
+    return content_id(data, passing_chunks) if is_bytes else content_id(data)
 
 
 class Content(contextlib.AbstractContextManager["Content"]):
@@ -109,7 +116,7 @@ class Contents:
 
     def store(self, data: AnyMatrix, draft: Draft | None = None, *, overdraw: bool = False) -> Content:
         """Takes the data over, and holds it. `draft` may have it already. `overdraw` passes the quota."""
-        content = self.hold(content_id(data))
+        content = self.hold(id_of(data))
         try:
             content.fill(data, draft, overdraw=overdraw)
         except BaseException:

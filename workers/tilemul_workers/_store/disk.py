@@ -23,6 +23,7 @@ from tilemul._contract.errors import StorageFullError
 from tilemul._contract.raw import Body, Buffer, Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
+from tilemul_workers._operands.mapping import SharedMapping
 from tilemul_workers._store.space import Space
 from tilemul_workers._store.spare import SpareRoom
 from tilemul_workers._store.witness import Witness
@@ -199,7 +200,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
     def mapping(self) -> mmap.mmap:
         """The whole file, writable. It stays valid when the draft is published or discarded."""
         if self._mapping is None:
-            self._mapping = mmap.mmap(self._file.fileno(), self._reserved_bytes)
+            self._mapping = SharedMapping(self._file.fileno(), self._reserved_bytes)
         return self._mapping
 
     def detach(self) -> mmap.mmap:

@@ -84,9 +84,15 @@ class DeadRow(NamedTuple):
     bits: bytes  # see `dead.py`
 
 
-Row: TypeAlias = (
-    StateRow | MatrixRow | NameRow | LedgerRow | TraceRow | CollectionRow | SegmentRow | TailRow | DeadRow
-)
+class RevisionRow(NamedTuple):
+    collection: int
+    serial: int
+    id: bytes  # as JSON, like the metadata, which takes the place of that in the row's labels
+    metadata: bytes
+
+
+_OfCollection: TypeAlias = CollectionRow | SegmentRow | TailRow | DeadRow | RevisionRow
+Row: TypeAlias = StateRow | MatrixRow | NameRow | LedgerRow | TraceRow | _OfCollection
 AnyRow = TypeVar("AnyRow", bound=Row)
 
 
@@ -107,6 +113,7 @@ TABLES: dict[type[Row], Table] = {
     CollectionRow: Table("collections"),
     SegmentRow: Table("segments", 2),
     TailRow: Table("tail", 2, is_bulk=True),
+    RevisionRow: Table("revisions", 2, is_bulk=True),
     LedgerRow: Table("jobs", indexed=("id", "idempotency_key", "expires", "finished")),
     TraceRow: Table("traces", is_bulk=True),
 }

@@ -2,6 +2,7 @@
 
     PUT, GET      the collection's record. PUT gives 201; or 200 if it exists with these settings, else 409
     /upsert       {"upserted"}
+    /update       {"updated"}
     /delete       {"deleted"}
     /count        {"count"}
     /matrix       {"matrix", "ids"}
@@ -40,6 +41,12 @@ class Upserted(BaseModel, defer_build=True):
     """How many rows were written."""
 
     upserted: int
+
+
+class Updated(BaseModel, defer_build=True):
+    """How many rows were updated."""
+
+    updated: int
 
 
 class Deleted(BaseModel, defer_build=True):

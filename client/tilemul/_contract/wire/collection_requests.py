@@ -23,10 +23,11 @@ from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.json_text import from_json, to_json
 from tilemul._contract.metadata import filter_value
 from tilemul._contract.names import check_name
-from tilemul._contract.raw import Body, Buffer
+from tilemul._contract.raw import CHUNK_BYTES, Body, Buffer, chunks
 from tilemul._contract.wire import tensors
 
 _MAX_NESTING = 120  # room for a filter that is too deep, so that its error can name the operator
+_FOREIGN_OPERATORS = "$id", "$set", "$unset", "$inc", "$push"  # as fields, they could only be a mistake
 _MAX_LINE_BYTES = 6 * checks.MAX_METADATA_BYTES  # another writer may escape every character
 
 
@@ -35,7 +36,8 @@ _Text = Annotated[str, Field(max_length=checks.MAX_QUERY_CHARACTERS)]
 _Where = Annotated[
     dict[str, Any] | None,
     Field(
-        description="Maps fields to values, or to `$eq $ne $gt $gte $lt $lte $in $nin $exists`. "
+        description="Maps fields to values, or to `$eq $ne $gt $gte $lt $lte $in $nin $exists $contains "
+        "$prefix`. The field `$id` is the row's id. "
         "`$and` and `$or` take lists of filters, and `$not` takes one."
     ),
 ]
@@ -96,6 +98,11 @@ class DeleteBody(_Body):
     where: _Where = None
 
 
+class UpdateBody(DeleteBody):
+    set: dict[str, Any] | None = Field(None, description="Fields to add or replace, with their values.")
+    unset: list[str] | None = Field(None, description="Fields to remove.")
+
+
 class GetBody(_Body):
     ids: _Ids
 
@@ -120,6 +127,40 @@ class Upsert:
     ids: list[Id]
     vectors: Array  # may be a view of the body
     texts: list[bytes]  # each row's metadata as compact JSON, with no line break
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """What an update does to each row's metadata. The values are of JSON's own types."""
+
+    set: dict[str, Any]
+    unset: list[str]
+
+    @classmethod
+    def checked(cls, values: Any, unset: Any) -> "Edit":
+        """Either may be None. A value that is missing, such as NaN, removes its field."""
+        names = [] if unset is None else checks.listed(unset, "unset")
+        if not isinstance(values := {} if values is None else values, Mapping):
+            raise InvalidRequestError("set must map the names of fields to their values")
+        if not all(isinstance(name, str) for name in (*names, *values)):
+            raise InvalidRequestError("set and unset name fields by strings")
+        if not (values or names):
+            raise InvalidRequestError("say what to change, with fields in `set` or `unset`")
+        if both := next(([name] for name in names if name in values), None):
+            raise InvalidRequestError(f"the field {both[0][:60]!r} is in both set and unset")
+        if operator := next((name for name in values if name in _FOREIGN_OPERATORS), None):
+            raise InvalidRequestError(f"set takes fields and their values, and {operator} is none")
+        try:
+            fields = from_json(checks.metadata_texts([values])[0])
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"set: {str(error).partition(': ')[2]}") from None
+        if len(fields) + len(names) > checks.MAX_EDITED_FIELDS:
+            raise InvalidRequestError(f"one update changes at most {checks.MAX_EDITED_FIELDS:,} fields")
+        return cls(fields, [*names, *(name for name in values if name not in fields)])
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset([*self.set, *self.unset])
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +225,10 @@ def encode_upsert(
 ) -> Body:
     metadata = {} if texts is None else {"metadata": lines(texts)}
     return encode({"dtype": dtype}, ids=id_tensor(ids), vectors=vectors, **metadata)
+
+
+def encode_update(ids: list[Id] | None, where: Any, edit: Edit) -> Body:
+    return encode({"ids": ids, "where": where, "set": edit.set, "unset": edit.unset})
 
 
 def decode_settings(body: Buffer) -> tuple[CollectionSettings, bool]:
@@ -296,6 +341,15 @@ def decode_delete(body: Buffer) -> tuple[list[Id] | None, Any]:
     return _ids(members["ids"]) if "ids" in members else None, _where(members)
 
 
+def decode_update(body: Buffer) -> tuple[list[Id] | None, Any, Edit]:
+    """Decodes an update's ids and filter, of which at least one is not None, and its change."""
+    members = _members(body, UpdateBody)
+    if "ids" not in members and "where" not in members:
+        raise InvalidRequestError("say which rows to update, with `ids` or `where`")
+    edit = Edit.checked(checks.plain(members.get("set")), checks.plain(members.get("unset")))
+    return _ids(members["ids"]) if "ids" in members else None, _where(members), edit
+
+
 def decode_get(body: Buffer) -> list[Id]:
     return _ids(_members(body, GetBody)["ids"])
 
@@ -355,15 +409,30 @@ def _members(body: Buffer, model: type[BaseModel]) -> dict[str, Any]:
 def _values(given: Any, what: str) -> Iterable[Any]:
     """The items of a list, a vector or a tensor of JSON lines. Long text is parsed only as they are taken."""
     if isinstance(given, np.ndarray) and given.dtype == np.uint8:
-        text = given.tobytes().removesuffix(b"\n")
-        checks.check_count(text.count(b"\n") + 1, what)
-        return _parsed(text.split(b"\n") if text else [], what)
+        text = given.ravel()
+        text = text[:-1] if text[-1:].tobytes() == b"\n" else text
+        starts = range(0, len(text), CHUNK_BYTES)
+        checks.check_count(sum(text[at : at + CHUNK_BYTES].tobytes().count(b"\n") for at in starts) + 1, what)
+        return _parsed(_lines_of(text), what)
     if isinstance(given, np.ndarray | list | long_json.LongList):
         checks.check_count(given.size if isinstance(given, np.ndarray) else len(given), what)
     return checks.items(given) if isinstance(given, long_json.LongList) else checks.listed(given, what)
 
 
-def _parsed(texts: list[bytes], what: str) -> Iterator[Any]:
+def _lines_of(text: Array) -> Iterator[bytes]:
+    """Splits text at its line feeds, a chunk at a time."""
+    begun: list[bytes] = []
+    for chunk in chunks(text):
+        *whole, rest = bytes(chunk).split(b"\n")
+        if whole:
+            whole[0], begun = b"".join([*begun, whole[0]]), []
+        yield from whole
+        begun.append(rest)
+    if begun:
+        yield b"".join(begun)
+
+
+def _parsed(texts: Iterable[bytes], what: str) -> Iterator[Any]:
     for row, text in enumerate(texts):
         try:
             if len(text) > _MAX_LINE_BYTES:
