@@ -1,6 +1,7 @@
 """Posting lists of words: which lines hold each word, and how often. They hold no weight, so none goes stale.
 
-A word is its 64-bit hash. A posting costs 8 bytes, a distinct word about 30, and a line 5.
+A word is its 64-bit hash. A posting costs 8 bytes, a distinct word about 32, and a line 5. A common word
+also has a bitmap, at two bits a line, so that a search finds a line in its list at once.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._machine.cached import cached_property
+
+_COMMON_SHARE, _LEAST_COMMON_LINES = 1 / 64, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,3 +84,21 @@ class WordLists:
         ratios, firsts = self.lengths[self.lines], self.starts[:-1]
         ratios /= self.counts
         return np.maximum.reduceat(self.counts, firsts), np.minimum.reduceat(ratios, firsts)
+
+    @property
+    def common_lines(self) -> int:
+        """A word that so many lines hold is common."""
+        return max(_LEAST_COMMON_LINES, int(len(self.lengths) * _COMMON_SHARE))
+
+    @cached_property
+    def bitmaps(self) -> tuple[Array, Array]:
+        """Each common word's number, and by number, each 64 lines' bits with how many are set before them."""
+        is_common, padded = np.diff(self.starts) >= self.common_lines, -(-len(self.lengths) // 64) * 64
+        bitmaps = np.empty((np.count_nonzero(is_common), padded // 64, 2), np.uint64)
+        for bitmap, key in zip(bitmaps, np.flatnonzero(is_common), strict=True):
+            marks = np.zeros(padded, bool)
+            marks[self.lines[self.starts[key] : self.starts[key + 1]]] = True
+            bitmap[:, 0] = np.packbits(marks, bitorder="little").view("<u8")
+        set_bits = np.bitwise_count(bitmaps[..., 0])
+        bitmaps[..., 1] = set_bits.cumsum(axis=1) - set_bits
+        return is_common.cumsum(dtype=np.int32) - 1, bitmaps

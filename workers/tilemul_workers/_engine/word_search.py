@@ -28,14 +28,15 @@ class LiveLists:
             self._live_counts = np.zeros(0 if live is None else len(lists.words), np.uint32)
             arrays = lists.directory, lists.words, lists.starts, lists.lines, lists.counts, lists.lengths
             marks = [] if live is None else [live, self._live_counts]
-            pointers = map(address, [*arrays, *lists.peaks, *marks])
-            self.native = ffi.new("tm_word_lists *", [len(lists.lengths), lists.shift, *pointers])
+            sizes = len(lists.lengths), lists.shift, lists.common_lines
+            pointers = map(address, [*arrays, *lists.peaks, *lists.bitmaps, *marks])
+            self.native = ffi.new("tm_word_lists *", [*sizes, *pointers])
 
 
 class WordShard(NamedTuple):
     lines: LiveLists
     first_column: int
-    columns: Array | None = None  # each line's, as int32 from the first; without it, they follow each other
+    columns: Array | None = None  # each line's, as int64 from the first; without it, they follow each other
 
 
 class Ranked(NamedTuple):

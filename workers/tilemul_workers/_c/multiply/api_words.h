@@ -2,12 +2,14 @@
 
 typedef struct {
     int64_t line_count;
-    int32_t shift;
+    int32_t shift, common_lines;
     const uint32_t *directory;
     const uint64_t *words;
     const int64_t *starts;
     const int32_t *lines;
     const float *counts, *lengths, *most_counts, *least_ratios;
+    const int32_t *bitmap_numbers;
+    const void *bitmaps;
     const uint8_t *live;   /* for each line; NULL if all are */
     uint32_t *live_counts; /* for each word: 0, or once a search has counted its live lines, 1 more than those */
 } tm_word_lists;
@@ -15,7 +17,7 @@ typedef struct {
 typedef struct {
     const tm_word_lists *lists;
     int64_t first_column;
-    const int32_t *columns; /* each line's, counted from the first. With NULL, they follow each other */
+    const int64_t *columns; /* each line's, counted from the first. With NULL, they follow each other */
 } tm_word_shard;
 
 /* A word that a line holds f times adds  idf * (f / (f + (floor + slope * length)))  to the line's score. */

@@ -12,8 +12,8 @@
 
 #include "api_words.h"
 
-#define POSTINGS_A_PROBE 8 /* a binary search costs as much as adding so many postings */
-#define PROBED_AT_ONCE 32
+#define POSTINGS_A_BISECTION 8 /* it costs as much as adding so many */
+#define SOUGHT_AT_ONCE 128
 #define QUERIES_A_TURN 4
 #define LINES_ALONE (1 << 24) /* queries times lines, below which a search does not wait for a busy pool */
 
@@ -22,6 +22,7 @@ typedef struct {
     int64_t at;
     int32_t count;
     float peaks; /* at least what it and all later terms add to any line */
+    const tm_counted_bits *bitmap; /* or NULL */
 } word_list;
 
 typedef struct {
@@ -88,6 +89,8 @@ static int64_t find_lists(const tm_corpus *corpus, uint64_t word, word_list *fou
         if (key == stop) continue;
         float peak = 1 / (1 + corpus->floor / lists->most_counts[key] + corpus->slope * lists->least_ratios[key]);
         found[shard] = (word_list){lists->starts[key], lists->starts[key + 1] - lists->starts[key], peak};
+        if (found[shard].count >= lists->common_lines)
+            found[shard].bitmap = (const tm_counted_bits *)lists->bitmaps + lists->bitmap_numbers[key] * tm_ceil_div(lists->line_count, 64);
         live_lines += live_lines_of(lists, key);
     }
     return live_lines;
@@ -145,23 +148,47 @@ static int64_t add_new_lines(search *state, const tm_word_lists *lists, word_lis
     return count;
 }
 
-/* Adds a list to the candidates' sums. If they are few, it is searched for several side by side, with no branch. */
+/* The next two list the places of those wanted lines that a list holds, with no branch, and give their number. */
+static int32_t look_up(const tm_counted_bits *bitmap, const int32_t *wanted, int32_t count, int32_t *held, int32_t *places) {
+    int32_t found = 0;
+    for (int32_t at = 0; at < count; at++) {
+        uint32_t line = held[found] = wanted[at];
+        found += bitmap[line / 64].bits >> line % 64 & 1;
+    }
+    for (int32_t at = 0; at < found; at++) {
+        tm_counted_bits word = bitmap[held[at] / 64];
+        places[at] = word.before + __builtin_popcountll(word.bits & (((uint64_t)1 << held[at] % 64) - 1));
+    }
+    return found;
+}
+
+static int32_t bisect(const int32_t *lines, int32_t length, const int32_t *wanted, int32_t count, int32_t *held, int32_t *places) {
+    int32_t found = 0;
+    memset(places, 0, count * sizeof *places);
+    for (int32_t half; (half = length / 2); length -= half)
+        for (int32_t at = 0; at < count; at++) places[at] += half & -(lines[places[at] + half] <= wanted[at]);
+    for (int32_t at = 0; at < count; at++) {
+        held[found] = wanted[at], places[found] = places[at];
+        found += lines[places[at]] == wanted[at];
+    }
+    return found;
+}
+
+/* Adds a list to the candidates' sums: all of it, or if it is far longer than they are many, only their postings. */
 static void add_to_candidates(search *state, const tm_word_lists *lists, word_list list, float weight, int64_t count) {
     const tm_corpus corpus = *state->all->corpus;
     const int32_t *lines = lists->lines + list.at;
     const float *counts = lists->counts + list.at, *lengths = lists->lengths;
     float *sums = state->sums;
-    if (list.count <= POSTINGS_A_PROBE * count) {
+    if (list.count <= (list.bitmap ? 1 : POSTINGS_A_BISECTION) * count) {
         for (int64_t at = 0; at < list.count; at++) sums[lines[at]] += weighed(&corpus, weight, counts[at], lengths[lines[at]]);
         return;
     }
-    for (int64_t first = 0; first < count; first += PROBED_AT_ONCE) {
+    for (int64_t first = 0; first < count; first += SOUGHT_AT_ONCE) {
         const int32_t *wanted = state->candidates + first;
-        int32_t places[PROBED_AT_ONCE] = {0}, batch = tm_min(PROBED_AT_ONCE, count - first);
-        for (int32_t left = list.count, half; (half = left / 2); left -= half)
-            for (int at = 0; at < batch; at++) places[at] += half & -(lines[places[at] + half] <= wanted[at]);
-        for (int at = 0; at < batch; at++)
-            sums[wanted[at]] += (lines[places[at]] == wanted[at]) * weighed(&corpus, weight, counts[places[at]], lengths[wanted[at]]);
+        int32_t held[SOUGHT_AT_ONCE], places[SOUGHT_AT_ONCE], batch = tm_min(SOUGHT_AT_ONCE, count - first);
+        int32_t found = list.bitmap ? look_up(list.bitmap, wanted, batch, held, places) : bisect(lines, list.count, wanted, batch, held, places);
+        for (int32_t at = 0; at < found; at++) sums[held[at]] += weighed(&corpus, weight, counts[places[at]], lengths[held[at]]);
     }
 }
 
