@@ -17,7 +17,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_PACKAGES = ["gguf", "httpx", "hypothesis", "pytest", "pytest-timeout", "safetensors"]
+TEST_PACKAGES = ["bm25s", "gguf", "httpx", "hypothesis", "pytest", "pytest-timeout", "safetensors"]
 TESTS = [
     *("tests/client", "tests/library", "tests/service", "tests/workers"),
     *(f"tests/system/test_{name}.py" for name in ("cli", "local", "same_bits")),
