@@ -190,10 +190,10 @@ class Snapshot:
 
     def ids(self, positions: Sequence[int]) -> list[Any]:
         runs = (positions[at : at + PARSED_AT_ONCE] for at in range(0, len(positions), PARSED_AT_ONCE))
-        return [id for run in runs for id in parsed(self._texts(run, "ids"))]
+        return [id for run in runs for id in parsed(self.id_texts(run))]
 
     def id_texts(self, positions: Sequence[int]) -> list[bytes]:
-        return list(map(bytes, self._texts(positions, "ids")))
+        return list(map(memoryview.tobytes, self._texts(positions, "ids")))
 
     def metadata(self, positions: Sequence[int]) -> list[bytes]:
         """Returns these rows' metadata, as JSON text."""
@@ -208,18 +208,21 @@ class Snapshot:
     def _is_revised(self) -> bool:
         return any(part.revisions.runs for part in self.parts)
 
-    def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> list[memoryview]:
-        edges, views, texts = self.edges, self._views[of], []
+    def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> Iterator[memoryview]:
+        """Yields them one by one, since many views alive at once would start the cycle collector."""
+        stops, views = self.edges[1:], self._views[of]
         for position in positions:
-            number = bisect_right(edges, position) - 1
-            (text, starts), row = views[number], position - edges[number]
-            texts.append(text[starts[row] : starts[row + 1] - 1])
-        return texts
+            text, starts, edge = views[bisect_right(stops, position)]
+            row = position - edge
+            yield text[starts[row] : starts[row + 1] - 1]
 
     @cached_property
-    def _views(self) -> dict[str, list[tuple[memoryview, memoryview]]]:
-        labels = [part.segment.labels for part in self.parts]
-        return {"ids": [x.ids.views for x in labels], "metadata": [x.metadata.views for x in labels]}
+    def _views(self) -> dict[str, list[tuple[memoryview, memoryview, int]]]:
+        labels = list(zip([part.segment.labels for part in self.parts], self.edges, strict=False))
+        return {
+            "ids": [(*x.ids.views, edge) for x, edge in labels],
+            "metadata": [(*x.metadata.views, edge) for x, edge in labels],
+        }
 
     def without(self, positions: Array) -> "Snapshot":
         """The snapshot in which these rows are dead."""

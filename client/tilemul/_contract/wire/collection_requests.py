@@ -7,6 +7,7 @@ read without holding the GIL for long. `ids` may also be a vector of integers. N
 A `where` comes out as plain JSON, which `parse_filter` checks.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -378,9 +379,15 @@ def decode_matrix(body: Buffer) -> tuple[str | None, Any]:
     return name, _where(members)
 
 
+@functools.cache
+def _names_of(model: type[BaseModel]) -> tuple[list[str], list[str]]:
+    """The names of a body's members, and of those that it needs."""
+    return list(model.model_fields), [name for name, x in model.model_fields.items() if x.is_required()]
+
+
 def _members(body: Buffer, model: type[BaseModel]) -> dict[str, Any]:
     """The members that are not null, whichever form the body has. An empty body has none."""
-    fields = model.model_fields
+    fields, required = _names_of(model)
     arrays: dict[str, Any] = {}
     if tensors.recognises(body):
         file = tensors.decode(body)
@@ -397,8 +404,8 @@ def _members(body: Buffer, model: type[BaseModel]) -> dict[str, Any]:
         if name in arrays and members.get(name) is not None:
             raise InvalidRequestError(f"{name!r} is given twice: as a tensor, and in the options")
     given = {name: value for name, value in members.items() if value is not None} | arrays
-    for name, field in fields.items():
-        if name not in given and field.is_required():
+    for name in required:
+        if name not in given:
             raise InvalidRequestError(f"the body lacks the member {name!r}")
     for name in ("vectors", "queries"):
         if isinstance(given.get(name), long_json.LongList):
