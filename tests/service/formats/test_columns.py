@@ -220,7 +220,7 @@ def test_cells_of_a_csv_file_as_metadata(load):
 @pytest.mark.parametrize("block_characters", [1, 7, 40, 1 << 18])
 def test_text_that_goes_on_over_several_lines(load, monkeypatch, block_characters):
     monkeypatch.setattr("tilemul_workers._files.text._BLOCK_CHARACTERS", block_characters)
-    texts = ['One,\n\n"two"\n# 3,4', 'a 5" disk', "\n9,x,1,2\n", 'end "', "plain"]
+    texts = ['Step 1.5\nOne,\n\n"two"\n# 3,4', 'a 5" disk', "\n9,x,1,2\n", 'end "', "plain"]
     frame = pd.DataFrame({"id": range(5), "text": texts, "e0": 0.5, "e1": 1.5})
     for file in (frame.to_csv(index=False), frame.to_csv(index=False, sep="\t", quoting=1)):
         assert load(file) == (list(range(5)), [[0.5, 1.5]] * 5, [{"text": text} for text in texts])

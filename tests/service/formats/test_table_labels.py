@@ -33,6 +33,7 @@ def lines(text):
         "2 2 / cat 0.5 1.5 / dog 2.5 3.5",
         "2 2 / </s> 0.5 1.5  / 2008 2.5 3.5 ",
         "cat 0.5 1.5 / dog 2.5 3.5",
+        'cat 0.5 1.5 / "new york" 2.5 3.5',
         OCTAVE + OCTAVE_MATRIX,
         "# name: run 1 / # type: calibration / 0.5 1.5 / 2.5 3.5",
         "Results of run 3 /  0.5  1.5 /  2.5  3.5",

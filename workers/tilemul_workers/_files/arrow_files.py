@@ -49,7 +49,9 @@ def read_ipc(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
         file = open_ipc(source)
         for batch in map(file.get_batch, range(file.num_record_batches)) if has_footer else file:
             batch.validate(full=True)
-            step = min(CHUNK_BYTES * len(batch) // (batch.nbytes + 1) + 1, _MOST_ROWS_WITH_METADATA)
+            step = min(
+                CHUNK_BYTES * len(batch) // (batch.get_total_buffer_size() + 1) + 1, _MOST_ROWS_WITH_METADATA
+            )
             yield from (batch[at : at + step] for at in range(0, len(batch), step))
 
     source, has_footer = pa.py_buffer(buffer), buffer[:6] == b"ARROW1"
@@ -209,4 +211,4 @@ def _dtype(kind: Any) -> DType | None:
     kind = kind if _items(kind) is None else _items(kind)
     kind = pa.float64() if pa.types.is_decimal(kind) else kind
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    return np.dtype(kind.to_pandas_dtype()) if is_number else None
+    return pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype if is_number else None

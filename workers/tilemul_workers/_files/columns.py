@@ -46,12 +46,13 @@ def choose(names: Sequence[str], kinds: Mapping[int, str], reading: Reading, ind
         raise InvalidRequestError(f"the file has no column {missing[0][:60]!r}; it has {_listed(list(at))}")
     taken = {n for name, n in at.items() if name in reading.named or _NO_NAME.fullmatch(name)}
     lists = {names[n]: n for n, kind in kinds.items() if kind == VECTORS and n not in taken}
+    numbers = (name for name, n in at.items() if kinds.get(n, NUMBERS) == NUMBERS and n not in taken)
     if pool := lists if tensor is None else at:
         name = reading.options.pick(list(pool))
         if (kind := kinds.get(pool[name], NUMBERS)) not in (NUMBERS, VECTORS):
             raise InvalidRequestError(f"the column {name[:60]!r} {kind}, not numbers or lists of numbers")
         others = set(range(len(names))) - {pool[name]}
-    elif reading.may_lack_vectors and all(names) and not _has_numbered_columns(names, kinds, taken):
+    elif reading.may_lack_vectors and all(names) and not _numbered(list(numbers)):
         others = set(range(len(names)))
     else:
         reading.expect_no_name()
@@ -70,10 +71,10 @@ def choose(names: Sequence[str], kinds: Mapping[int, str], reading: Reading, ind
     return Roles(others, own, ids, [at[name] for name in dict.fromkeys(reading.metadata_columns)] or rest)
 
 
-def _has_numbered_columns(names: Sequence[str], kinds: Mapping[int, str], taken: set[int]) -> bool:
-    """True if columns of numbers have names such as e0 and e1. A year and a price are no vector."""
-    numbers = [name for n, name in enumerate(names) if kinds.get(n, NUMBERS) == NUMBERS and n not in taken]
-    return len({name.rstrip("0123456789") for name in numbers}) < len(numbers)
+def _numbered(names: Sequence[str]) -> set[str]:
+    """Those of the names that belong to a series, as e0 and e1 do. A year and a price make no vector."""
+    counts = Counter(name.rstrip("0123456789") for name in names if name)
+    return {name for name in names if name and counts[name.rstrip("0123456789")] > 1}
 
 
 def _others(names: Sequence[str], kinds: Mapping[int, str], taken: set[int], reading: Reading) -> set[int]:
@@ -87,10 +88,8 @@ def _others(names: Sequence[str], kinds: Mapping[int, str], taken: set[int], rea
     others |= keys if is_load or len(others | keys) < len(names) else set()
     if len(others) == len(names):
         raise BadFileError(f"the file has no column of numbers, or of lists of them, among {_listed(names)}")
-    stems = {name: name.rstrip("0123456789") for n, name in enumerate(names) if name and n not in others}
-    counts = Counter(stems.values())  # beside e0, e1 and e2, a year is hardly part of a vector
-    odd = [name for name, stem in stems.items() if counts[stem] < 2]
-    if is_load and may_skip and 0 < len(odd) < len(stems):
+    own = [name for n, name in enumerate(names) if n not in others] if is_load and may_skip else []
+    if (series := _numbered(own)) and (odd := [name for name in own if name not in series]):
         raise BadFileError(f"the column {odd[0][:60]!r} may be metadata; {advice}, or give --no-index-column")
     return others
 

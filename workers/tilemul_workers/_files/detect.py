@@ -54,7 +54,7 @@ def read_matrix(buffer: Buffer, options: FileOptions = BY_CONTENT, **limits: Any
         values = joined((rows.vectors for rows in itertools.chain([first], batches)), dtype, reading.scratch)
         found = Operand(values.reshape(-1 if width else count, width), typed=first.typed)
     reading.admit(found.data.nbytes, "the matrix")
-    return replace(found, notes=list(dict.fromkeys(reading.notes)))
+    return replace(found, notes=[*dict.fromkeys(reading.notes), *found.notes])
 
 
 def read_file_rows(parts: npz.Parts, reading: Reading) -> Iterator[Rows]:
@@ -115,14 +115,12 @@ def _read_tensors(buffer: Buffer, reading: Reading) -> _Found:
         return rows
     name, is_layer = layers.pick(file, reading.options)
     matrix, notes = layers.read(file, name) if is_layer else (file.matrix(name, reading.scratch.empty), [])
-    reading.notes.extend(notes)
-    return Operand(matrix)
+    return Operand(matrix, notes=notes)
 
 
 def _read_gguf(buffer: Buffer, reading: Reading) -> Operand:
     matrix, notes = gguf_file.read(buffer, reading.options, reading.scratch.empty)
-    reading.notes.extend(notes)
-    return Operand(matrix)
+    return Operand(matrix, notes=notes)
 
 
 def _read_gzip(buffer: Buffer, reading: Reading) -> _Found:

@@ -29,7 +29,7 @@ NUMBER = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d{1,9})?|nan|in
 
 
 class Dialect(NamedTuple):
-    """A delimiter, a decimal mark, and whether quotes enclose cells. In a list of words they do not."""
+    """A delimiter, a decimal mark, and whether quotes enclose cells. If not, a word keeps its own."""
 
     delimiter: str
     decimal: str = "."
@@ -71,7 +71,7 @@ class Dialect(NamedTuple):
     def cells(self, text: str, fewest: int = 0) -> list[str]:
         """The cells of a line, without quotes and padding. Empty ones at the end go, down to `fewest`."""
         text = text.removeprefix("|") if self.delimiter == "|" else text  # a Markdown table
-        mark, quoted = re.escape(self.delimiter), self.quotes and '"' in text
+        mark, quoted = re.escape(self.delimiter), '"' in (text if self.quotes else text.partition(" ")[2])
         if self.delimiter == SPACES:
             cells = re.findall(rf"{_QUOTED}(?![^ \t])|[^ \t]+" if quoted else r"[^ \t]+", text)
         else:

@@ -15,8 +15,10 @@ from tilemul_workers._files.reading import Reading
 
 INNER_BREAK = "\x1d"  # stands for a line break within a quoted cell
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_QUOTE = r'"(?<![^,;|\t\n]")(?!\S* [-+.\de ]+(?:\n|$))(?:[^"]++|"")*+'  # it opens a cell, and no GloVe word
-_QUOTED, _OPEN = re.compile(f'{_QUOTE}"'), re.compile(f'(?:[^"]++|{_QUOTE}"|(?!{_QUOTE})")*+"')
+# A quote opens a cell, unless it starts a label such as GloVe's `"` that only numbers follow in its line.
+_QUOTE = r'"(?<![^,;|\t\n]")(?![^\s,;|]*+(?:[ \t,;|]++[-+.\de]++){2,}+.?(?:\n|$))(?:[^"]++|"")*+'
+_QUOTED = re.compile(rf'{_QUOTE}"(?= *+(?:[,;|\t\n]|$))')
+_OPEN = re.compile(rf'(?:[^"]++|{_QUOTED.pattern}|(?!{_QUOTE}\Z)")*+"')  # text that ends within such a cell
 _MAX_LINE_CHARACTERS = 16 << 20
 _BLOCK_CHARACTERS = 1 << 18  # Python holds the GIL for a block: about a millisecond
 _MOST_LINES_NAMED = 5
@@ -53,12 +55,8 @@ class Text:
             while piece := file.read(_BLOCK_CHARACTERS) + file.readline(most_characters):
                 self._reading.check_wanted()
                 # Joined files keep their byte order marks, and DOS programs end a file with Ctrl-Z.
-                yield (
-                    piece.removeprefix("\xef\xbb\xbf")
-                    .lstrip("\ufeff")
-                    .replace("\n\ufeff", "\n")
-                    .rstrip("\x1a")
-                )
+                piece = piece.removeprefix("\xef\xbb\xbf").lstrip("\ufeff").rstrip("\x1a")
+                yield piece.replace("\n\ufeff", "\n").replace("\x1a\n", "\n")
 
     def blocks(self, after: int = 0) -> Iterator[Line]:
         """The lines after that number."""
