@@ -84,7 +84,7 @@ def _salvage(root: Path, testimony: Testimony | None) -> Salvage:
             raise  # it is of a later format indeed
         fault = "has a damaged header"
     except UnsoundDatabaseError as error:
-        fault = error.fault if has_database(root) else "is missing or empty"
+        fault = str(error) if has_database(root) else "is missing or empty"
     except (DamagedDataError, sqlite3.DatabaseError):
         fault = "has a damaged row"
     best = _best_carved(root, testimony)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tilemul._contract.errors import ConflictError, DamagedDataError
 from tilemul_workers._store import wal, witness
-from tilemul_workers._store.rows import REPAIR, select
+from tilemul_workers._store.rows import select
 from tilemul_workers._store.schema import (
     CHECKSUMS,
     FORMAT,
@@ -32,12 +32,8 @@ _OWN_FILE = re.compile(r"matrices/b3-[0-9a-f]{64}\.safetensors|jobs/\w+\.(reques
 _JOURNAL_MODE_BYTES = slice(18, 20)  # of the database's header
 
 
-class UnsoundDatabaseError(DamagedDataError):
-    """The database is damaged, or behind the rest of its folder."""
-
-    def __init__(self, root: Path, fault: str) -> None:
-        super().__init__(f"{root / DATABASE} {fault}; {REPAIR}")
-        self.fault = fault
+class UnsoundDatabaseError(Exception):
+    """The database is damaged, or behind the rest of its folder. The text says how, to follow its name."""
 
 
 @dataclass
@@ -100,22 +96,22 @@ def audit(root: Path) -> Summary | None:
     try:
         format, summary = _examine(root) if has_database(root) else (0, None)
     except (sqlite3.DatabaseError, KeyError, TypeError, ValueError) as error:  # a value may be of any kind
-        raise UnsoundDatabaseError(root, f"cannot be read ({error})") from error
+        raise UnsoundDatabaseError(f"cannot be read ({error})") from error
     if summary is None:
         # A crash can tear only the last commit of a log.
         unread = sum(frame.ends_commit and not frame.is_accepted for frame in wal.frames(root / DATABASE))
         if testimony or unread > 1 or (format == 0 and stored_files(root)):
-            raise UnsoundDatabaseError(root, "lacks changes that were made to the folder")
+            raise UnsoundDatabaseError("lacks changes that were made to the folder")
     elif testimony is None:
         if stored_files(root) - summary.listed.keys():
-            raise UnsoundDatabaseError(root, f"does not list all files, and {witness.NAME} cannot be read")
+            raise UnsoundDatabaseError(f"does not list all files, and {witness.NAME} cannot be read")
     elif testimony.folder != summary.state.folder:
-        raise UnsoundDatabaseError(root, f"does not belong with {witness.NAME}")
+        raise UnsoundDatabaseError(f"does not belong with {witness.NAME}")
     elif (lost := testimony.commits - summary.state.commits) > 0:
         fault = (
             f"is behind the folder by {lost:,} of its changes: its log is damaged or missing, or it is old"
         )
-        raise UnsoundDatabaseError(root, fault)
+        raise UnsoundDatabaseError(fault)
     return summary
 
 
@@ -123,7 +119,7 @@ def _examine(root: Path) -> tuple[int, Summary | None]:
     """Checks the database by itself. Returns its format, and in the present format its summary."""
     with (root / DATABASE).open("rb") as file:  # with another mode there, SQLite would never write again
         if set(file.read(_JOURNAL_MODE_BYTES.stop)[_JOURNAL_MODE_BYTES]) - {1, 2}:
-            raise UnsoundDatabaseError(root, "has a damaged header")
+            raise UnsoundDatabaseError("has a damaged header")
     with read_only(root) as connection:
         [(format,)] = connection.execute("PRAGMA user_version")
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
@@ -133,15 +129,15 @@ def _examine(root: Path) -> tuple[int, Summary | None]:
                 "upgrade Tilemul, or choose another folder"
             )
         if format < 0 or (format == FORMAT) != ("state" in tables) or (tables and not format):
-            raise UnsoundDatabaseError(root, "has a damaged header")
+            raise UnsoundDatabaseError("has a damaged header")
         if connection.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
-            raise UnsoundDatabaseError(root, "has damaged pages")
+            raise UnsoundDatabaseError("has damaged pages")
         if format < FORMAT:
             return format, None
         try:
             summary = summary_of(connection)
         except DamagedDataError as error:
-            raise UnsoundDatabaseError(root, "has a damaged row") from error
+            raise UnsoundDatabaseError("has a damaged row") from error
         if summary is None:
-            raise UnsoundDatabaseError(root, "does not match its checksum")
+            raise UnsoundDatabaseError("does not match its checksum")
         return format, summary

@@ -7,13 +7,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilemul._contract.errors import ConflictError
+from tilemul._contract.errors import ConflictError, DamagedDataError
 from tilemul_workers._log import log
 from tilemul_workers._store import witness
-from tilemul_workers._store.audit import DATABASE, audit, has_database, read_only, stored_files
+from tilemul_workers._store.audit import (
+    DATABASE,
+    UnsoundDatabaseError,
+    audit,
+    has_database,
+    read_only,
+    stored_files,
+)
 from tilemul_workers._store.database import Database
 from tilemul_workers._store.disk import Disk, sync
 from tilemul_workers._store.lock import locked, locked_to_read
+from tilemul_workers._store.rows import REPAIR
 from tilemul_workers._store.schema import LedgerRow, operands_of
 
 
@@ -42,7 +50,11 @@ def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
                 f"{root} holds files but no {DATABASE}; restore that, choose another folder, "
                 "or save what is intact with `tilemul check --repair`"
             )
-        with contextlib.closing(Database(root, audit(root))) as database:
+        try:
+            audited = audit(root)
+        except UnsoundDatabaseError as fault:
+            raise DamagedDataError(f"{root / DATABASE} {fault}; {REPAIR}") from None
+        with contextlib.closing(Database(root, audited)) as database:
             assert database.witness is not None
             for part in parts:
                 part.mkdir(exist_ok=True)
