@@ -40,7 +40,7 @@ class PostingsReferenceJob:
             )
             first += layout.lines
         candidates, places = np.unique(np.concatenate(columns), return_inverse=True)
-        sums = np.zeros(len(candidates), self._dtype)
+        sums: Array = np.zeros(len(candidates), self._dtype)
         np.add.at(sums, places, np.concatenate(products))
         return candidates, sums
 

@@ -81,8 +81,8 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
     dtype, epilogue = sums_dtype(SCHEMES[tile.scheme].sums, tile.epilogue), tile.epilogue
     shards = [unpack_shard(*shard) for shard in zip(tile.wide, buffers[1:], strict=True)]
     if SCHEMES[tile.scheme].kind == "groups":
-        sums = [_group_sums(tile.narrow_lines(buffers[0]), weights) for weights in shards]
-        return np.concatenate(sums, axis=1)[:, tile.columns.start : tile.columns.stop]
+        parts = [_group_sums(tile.narrow_lines(buffers[0]), weights) for weights in shards]
+        return np.concatenate(parts, axis=1)[:, tile.columns.start : tile.columns.stop]
     lines = np.concatenate([np.asarray(shard) for shard in shards])
     column_zero = None if epilogue.column_zero is None else epilogue.column_zero.T
     wide = _without(lines[..., tile.columns.start : tile.columns.stop, :], column_zero, dtype)

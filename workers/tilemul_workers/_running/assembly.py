@@ -36,7 +36,7 @@ def _distances(product: Product, sums: Array, top: int, left: int) -> Array:
 
     def line(side: Side[Any], at: int) -> Array:
         picked = side.narrowed_to(np.array([at]) if side.picked is None else side.picked[[at]])
-        return np.asarray(picked.read_all(Conversion(sums.dtype.name)))[0]
+        return np.ravel(np.asarray(picked.read_all(Conversion(sums.dtype.name))))
 
     return distances(sums, lambda row, column: line(product.a, top + row) - line(product.b, left + column))
 
