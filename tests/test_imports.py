@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +102,11 @@ def test_the_library_does_without_pythons_cached_property_whose_lock_can_hang_a_
         if "functools.cached_property" in names or "functools.cached_property" in (ROOT / path).read_text()
     ]
     assert [path for path in users if path.startswith("workers/")] == []
+
+
+def test_the_library_takes_its_locks_from_the_module_that_guards_them_against_ctrl_c(imports):
+    pattern = re.compile(r"threading(\.| import .*)R?Lock")
+    users = [
+        path for path in imports if path.startswith("workers/") and pattern.search((ROOT / path).read_text())
+    ]
+    assert users == ["workers/tilemul_workers/_machine/locks.py"]

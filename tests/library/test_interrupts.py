@@ -19,6 +19,8 @@ def is_interrupted(work, at, handler):
     points = itertools.count()
 
     def interrupt(frame, event, argument):
+        if event == "c_return" and argument.__name__ == "__enter__" and sys.version_info[:2] != (3, 14):
+            return  # no other version looks there
         if event in ("call", "c_return") and next(points) == at:
             handler()
 

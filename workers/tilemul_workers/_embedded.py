@@ -23,6 +23,7 @@ from tilemul_workers._engine.native import LOAD_FAILURE
 from tilemul_workers._library import Library
 from tilemul_workers._machine.cores import usable_cores, usable_memory_bytes
 from tilemul_workers._machine.heap import hint_at_reuse, trim
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.task_thread import TaskThread
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._running.local_backend import LocalBackend
@@ -41,7 +42,7 @@ _CACHE_SHARE_OF_MEMORY = 0.4
 _GRACE_SECONDS = 24 * 3600  # as a server's default
 
 _open: "weakref.WeakSet[EmbeddedLibrary]" = weakref.WeakSet()
-_forking = threading.Lock()
+_forking = Lock()
 _paused = threading.local()
 
 

@@ -6,13 +6,13 @@ need a missing shard packs it, and others wait for that. Unpinned shards leave l
 Ctrl-C may end any call here. No call stands between the two halves of a change, and `unpin` may be repeated.
 """
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tilemul._contract.reports import CacheInfo
+from tilemul_workers._machine.locks import Lock
 
 
 class Perishable(Protocol):
@@ -43,7 +43,7 @@ class Entry(Generic[_Shard]):
     dependents: set[Hashable] = field(default_factory=set)  # for `on_removal`
     shard: _Shard | None = None
     unwanted: bool = False  # it leaves with its last pin
-    packing: threading.Lock = field(default_factory=threading.Lock)
+    packing: Lock = field(default_factory=Lock)
 
     @property
     def ready(self) -> bool:
@@ -54,7 +54,7 @@ class ShardCache(Generic[_Shard]):
     """The directory itself. Claims map keys to bytes, and budgets map nodes to bytes."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._entries: dict[ShardKey, Entry[_Shard]] = {}
         self._pinned: dict[object, list[ShardKey]] = {}  # by owner
         self._used: defaultdict[str, int] = defaultdict(int)

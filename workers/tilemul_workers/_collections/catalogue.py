@@ -1,7 +1,6 @@
 """The collections by name. Lookups never block, and changes do."""
 
 import contextlib
-import threading
 import time
 
 from tilemul._contract.collections import CollectionRecord, CollectionSettings
@@ -11,6 +10,7 @@ from tilemul_workers._collections.collection import StoredCollection, no_such_co
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.upkeep import Upkeep
 from tilemul_workers._collections.words import check_language
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.rows import Writer
 from tilemul_workers._store.schema import CollectionRow
@@ -34,7 +34,7 @@ class Collections:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._changing = threading.Lock()
+        self._changing = Lock()
         self._named: dict[str, StoredCollection] = {}
         for row in context.database.select(CollectionRow):
             self._named[row.name] = StoredCollection(context, row.number, row.name, settings_of(row))

@@ -7,7 +7,6 @@ All of it blocks.
 import contextlib
 import dataclasses
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +33,7 @@ from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
 from tilemul_workers._collections.updating import Updater, revised_since
 from tilemul_workers._log import log
+from tilemul_workers._machine.locks import Lock, RLock
 from tilemul_workers._operands.mapping import check_mappings, checked_after
 
 _TRUST_SECONDS = 0.05  # for so long after a look at the files, writes and searches do not look again
@@ -81,8 +81,8 @@ class StoredCollection:
         self._next_serial = 0
         self._dropped = False
         self._waiting: deque[tuple[_Write, Future[int]]] = deque()
-        self._writing = threading.RLock()  # held for a whole change
-        self._merging = threading.Lock()  # held for a whole merge, and taken first
+        self._writing = RLock()  # held for a whole change
+        self._merging = Lock()  # held for a whole merge, and taken first
         self._in_merge: Sequence[Segment] = ()
         self.searches, self.listings = Searches(self), Listings()
 
@@ -456,7 +456,7 @@ class StoredCollection:
         self.searches, self.listings = Searches(self), Listings()
         for part in self._snapshot.parts if self._snapshot else ():
             for rows in (part.segment, *part.revisions.runs):
-                rows.parsing = threading.RLock()
+                rows.parsing = RLock()
 
     def drop(self) -> None:
         """Searches that have begun finish."""

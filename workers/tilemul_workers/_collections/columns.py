@@ -9,7 +9,6 @@ import bisect
 import functools
 import heapq
 import itertools
-import threading
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.filters import Filter, TextTest
 from tilemul_workers._collections.keys import Field, KeyRange, meaning_keys, value_key
+from tilemul_workers._machine.locks import RLock
 
 _BUILD_ROWS = 1 << 16  # indexed at once: sorting their keys holds the GIL
 _CACHE_BYTES_PER_ROW = 16  # 128 masks, at a bit a row
@@ -187,7 +187,7 @@ class Columns:
         self._index = metadata
         self._masks: OrderedDict[Filter, Array] = OrderedDict()  # as bits, the least recently used first
         self._cached_bytes = 0
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     @classmethod
     def joined(cls, parts: Iterable["Columns"]) -> Self:

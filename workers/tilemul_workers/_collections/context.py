@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tilemul._contract.errors import UnavailableError
 from tilemul_workers._collections.segment import Segment
+from tilemul_workers._machine.locks import RLock
 from tilemul_workers._running.scheduler import Scheduler
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.database import Database
@@ -34,11 +35,11 @@ class Context:
     deadline_seconds: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
     stopped: threading.Event = field(default_factory=threading.Event)
-    _counting: threading.RLock = field(default_factory=threading.RLock)
+    _counting: RLock = field(default_factory=RLock)
     _unused: queue.SimpleQueue[tuple[str, tuple[Content, ...]]] = field(default_factory=queue.SimpleQueue)
 
     def restart_in_child(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.stopped, self._counting = scheduler, threading.Event(), threading.RLock()
+        self.scheduler, self.stopped, self._counting = scheduler, threading.Event(), RLock()
 
     def count(self, **counts: int) -> None:
         with self._counting:

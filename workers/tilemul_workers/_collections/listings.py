@@ -5,7 +5,6 @@ so a row that is written meanwhile keeps its place, and neither comes twice nor 
 """
 
 import re
-import threading
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from tilemul._contract.errors import InvalidRequestError
 from tilemul_workers._collections.filters import Filter
 from tilemul_workers._collections.labels import Lines
 from tilemul_workers._collections.snapshot import Snapshot
+from tilemul_workers._machine.locks import Lock
 
 _MOST_KEPT = 64
 _KEPT_BYTES = 32 << 20  # but the newest two are kept at any size
@@ -70,7 +70,7 @@ class Listings:
 
     def __init__(self) -> None:
         self._recent: dict[tuple[Filter, int, int], _Listing] = {}  # the least recently read first
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def page(
         self, snapshot: Snapshot, where: Filter, cursor: Cursor | None, limit: int

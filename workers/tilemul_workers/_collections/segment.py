@@ -6,7 +6,6 @@ segment is two stored contents, its vectors and its labels. An unsealed one lies
 
 import abc
 import itertools
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +18,7 @@ from tilemul_workers._collections.filters import ID
 from tilemul_workers._collections.labels import Labels, parsed
 from tilemul_workers._collections.origin import split_origin
 from tilemul_workers._engine.word_search import LiveLists
+from tilemul_workers._machine.locks import RLock
 from tilemul_workers._operands.mapping import FileMapping, checked_after
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
@@ -68,7 +68,7 @@ class LabelledRows(abc.ABC):
     known_id_columns: Columns | None = None
     known_words: LiveLists | None = None  # see `keywords.py`. They may cover only its first rows
     known_groups: dict[str, IdIndex] = field(default_factory=dict)  # see `groups.py`
-    parsing: threading.RLock = field(default_factory=threading.RLock)
+    parsing: RLock = field(default_factory=RLock)
 
     def __post_init__(self) -> None:
         self.rows = len(self.labels.offsets)

@@ -12,6 +12,7 @@ from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.merge_policy import QUIET_DEAD_SHARE, to_free, to_purge
 from tilemul_workers._log import log
 from tilemul_workers._machine import heap
+from tilemul_workers._machine.locks import Lock
 
 _TICK_SECONDS = 0.1
 _QUIET_SECONDS = 0.5  # packing waits for such a pause in the writes, so that it does not slow a load
@@ -24,7 +25,7 @@ class Upkeep:
     def __init__(self, context: Context, collections: Callable[[], list[StoredCollection]]) -> None:
         self._context, self._collections = context, collections
         self._has_caught_up = False
-        self._starting = threading.Lock()
+        self._starting = Lock()
         self._thread: threading.Thread | None = None
 
     def start(self, *, warm: bool = True) -> None:

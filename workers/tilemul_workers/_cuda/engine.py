@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from tilemul_workers._cuda.workspace import KEPT_PIECES, Workspace
 from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import Tile
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._ops.outputs import Arrays
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class GpuEngine:
 
     def __init__(self, driver: "Driver", code: bytes, cache_bytes: int | None) -> None:
         self.card, self._driver = driver.card, driver
-        self._running, self._holding = threading.Lock(), threading.Lock()
+        self._running, self._holding = Lock(), Lock()
         self._is_closed = False
         with driver:
             if (free_bytes := driver.free_bytes()) < _LEAST_FREE_BYTES:
@@ -95,7 +95,7 @@ class GpuEngine:
             self._driver.close()
 
     @contextlib.contextmanager
-    def _turn(self, lock: threading.Lock) -> Iterator[None]:
+    def _turn(self, lock: Lock) -> Iterator[None]:
         with lock, self._driver:
             if self._is_closed:
                 raise DeviceError("the GPU was closed")

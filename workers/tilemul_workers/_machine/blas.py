@@ -5,8 +5,9 @@ waits for whoever holds this lock.
 """
 
 import os
-import threading
 
-NO_FORK = threading.Lock()
+from tilemul_workers._machine.locks import Lock
+
+NO_FORK = Lock()
 
 os.register_at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release)

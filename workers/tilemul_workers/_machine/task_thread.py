@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from tilemul._contract.float_mode import in_default_mode
 from tilemul_workers._log import log
+from tilemul_workers._machine.locks import Lock
 
 _T = TypeVar("_T")
 
@@ -21,7 +22,7 @@ _T = TypeVar("_T")
 class TaskThread:
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._is_open, self._closing = True, threading.Lock()
+        self._is_open, self._closing = True, Lock()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -40,7 +41,7 @@ class TaskThread:
         """
         results: list[_T] = []
         errors: list[BaseException] = []
-        running, finished, is_wanted = threading.Lock(), threading.Lock(), True
+        running, finished, is_wanted = Lock(), Lock(), True
 
         def run() -> None:
             with running:
@@ -77,7 +78,7 @@ class TaskThread:
 
     def abandon(self) -> None:
         """Closes it in a forked child, which has no such thread. Its tasks are the parent's."""
-        self._is_open, self._closing = False, threading.Lock()
+        self._is_open, self._closing = False, Lock()
 
     @in_default_mode
     def _run(self) -> None:

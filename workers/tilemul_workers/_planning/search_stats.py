@@ -1,12 +1,12 @@
 """What is remembered of the searches of each cached matrix: how many, how they went, and its axes."""
 
 import math
-import threading
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._cache.packed_side import Axes, PackedSide
+from tilemul_workers._machine.locks import Lock
 
 SEARCHES_BEFORE_PREFIXES = 16
 """PCA prefixes cost as much as some hundred searches. Whoever has come this often is likely to go on."""
@@ -50,7 +50,7 @@ class SearchHistory:
     """Finds them by any of a matrix's segments, so that they outlast changes to the others."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._known: dict[tuple[str | None, Hashable], SearchStats] = {}
 
     def find(self, side: PackedSide, form: str) -> SearchStats | None:

@@ -1,8 +1,8 @@
 """Queues products until the object store has room for their work in flight."""
 
-import threading
 import time
 
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._running.run import Run
 
 _POLL_SECONDS = 0.01
@@ -12,7 +12,7 @@ class Admission:
     """Large products enter in order, and leave a part of the room that only small ones may use."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._large: dict[object, int] = {}  # bytes by owner, in order of arrival: 0 while it waits
         self._small: dict[object, int] = {}
 

@@ -5,12 +5,12 @@ It serves a scheduler's products, and each collection's searches. A call that co
 
 import logging
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from tilemul._contract.errors import Error
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._running.counters import Counters
 
@@ -48,7 +48,7 @@ class Batcher(Generic[_Call, _Outcome]):
             place_of,
             counters,
         )
-        self._lock, self._serving, self.turn = threading.Lock(), threading.Lock(), threading.Lock()
+        self._lock, self._serving, self.turn = Lock(), Lock(), Lock()
         self._arrivals: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiting: dict[Hashable, deque[tuple[_Call, float, _OnEnd[_Outcome]]]] = {}
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import TypeVar
@@ -12,6 +11,7 @@ from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._engine.device_errors import DeviceError
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.threads import in_threads
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.explain import report
@@ -47,7 +47,7 @@ class Executor:
         self.searches, self.prepared = SearchHistory(), PreparedCache(cache)
         self._backend, self._cache, self.engine = backend, cache, Engine(threads)
         self._admission, self._fallback = Admission(), GpuFallback(cache, self.counters)
-        self._long_turn = threading.Lock()  # one longer product runs inline; others go to the backend
+        self._long_turn = Lock()  # one longer product runs inline; others go to the backend
         self._on_all_cores = functools.partial(in_threads, threads)
         self._prefixes = PrefixBuilder(backend, cache, self.searches, self.counters)
 

@@ -14,6 +14,7 @@ from tilemul_workers._cache.directory import ShardCache
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.forms import Framed, pack_shard
 from tilemul_workers._machine import heap
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._operands.mapping import checked_after
 from tilemul_workers._planning.axes import SAMPLED_LINES, find_axes
@@ -51,7 +52,7 @@ class PrefixBuilder:
         self, backend: Backend, cache: ShardCache[Shard], history: SearchHistory, counters: Counters
     ) -> None:
         self._backend, self._cache, self._history, self._counters = backend, cache, history, counters
-        self._building, self._closed = threading.Lock(), False
+        self._building, self._closed = Lock(), False
 
     def close(self) -> None:
         self._closed = True

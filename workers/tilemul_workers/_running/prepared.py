@@ -4,7 +4,6 @@ A prepared product serves every product with the same key. The key has only stru
 cached operand, the rough size of the others, and the planner's `Facts`. Values come with each call.
 """
 
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from tilemul_workers._cache.directory import Entry, ShardCache
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.forms import ForEach, Framed, ShardLayout, pack_loose
 from tilemul_workers._engine.tile import PASSES, BoundTile, Tile
+from tilemul_workers._machine.locks import Lock, RLock
 from tilemul_workers._operands.side import Side
 from tilemul_workers._ops.outputs import Arrays, Result
 from tilemul_workers._planning.cache_policy import is_settled
@@ -64,7 +64,7 @@ class Prepared:
     ) -> None:
         [bounds], node, narrow, wide = plan.tiles, plan.nodes[0], plan.narrow, plan.wide
         self.searches, self._reading, self._centre = plan.searches, plan.reading, wide.centre
-        self._engine, self._on_all_cores, self._lock = node.engine or engine, on_all_cores, threading.Lock()
+        self._engine, self._on_all_cores, self._lock = node.engine or engine, on_all_cores, Lock()
         self._scheme, self._family = plan.kernel.scheme.name, plan.needs.family
         self._traversal, self._seconds = (
             plan.product.options.traversal,
@@ -127,7 +127,7 @@ class PreparedCache:
     """The prepared products by key. Each leaves with any of its shards, and the oldest go when it is full."""
 
     def __init__(self, shards: ShardCache[Shard]) -> None:
-        self._shards, self._lock, self._nbytes = shards, threading.RLock(), 0
+        self._shards, self._lock, self._nbytes = shards, RLock(), 0
         self._kept: dict[Hashable, tuple[Prepared, Sequence[Entry[Shard]], object]] = {}
         shards.on_removal = self._discard_dependents
 

@@ -1,6 +1,5 @@
 """A product on its way: its progress, its trace, and the means to stop it."""
 
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import numpy as np
 
 from tilemul._contract.errors import DeadlineError, JobCancelledError, ResultOverflowError, TooLargeError
 from tilemul._contract.raw import Allocate
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._ops.epilogue import SumOverflowError
 from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._product.product import Product
@@ -78,7 +78,7 @@ class Run:
         self._deadline_seconds = deadline_seconds
         self._deadline = None if deadline_seconds is None else time.monotonic() + deadline_seconds
         self._stop: Exception | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def cancel(self) -> None:
         self.stop(JobCancelledError("the product was cancelled"))

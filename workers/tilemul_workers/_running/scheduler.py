@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import threading
 import time
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from tilemul._contract.errors import Error, UnavailableError
 from tilemul._contract.raw import Allocate
 from tilemul._contract.reports import CacheInfo
 from tilemul_workers._cache.directory import ShardCache
+from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._operands.mapping import check_mappings
 from tilemul_workers._ops.outputs import Arrays, Result
@@ -47,7 +47,7 @@ class Scheduler:
         has_gpus = any(node.card for node in backend.nodes())
         self._small_operations = SMALL_OPERATIONS * (_GPU_SPEEDUP if has_gpus else 1)
         self._tiny_operations = -1 if has_gpus else _TINY_OPERATIONS
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = Lock(), False
         self._submitted: set[Run] = set()
 
     def multiply(

@@ -6,7 +6,6 @@ subclasses in `content_files.py` keep them in a data folder.
 """
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -18,6 +17,7 @@ from tilemul._contract.errors import DamagedDataError, NotFoundError
 from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.names import not_stored
 from tilemul._contract.raw import Shape
+from tilemul_workers._machine.locks import RLock
 from tilemul_workers._operands.mapping import passing_chunks
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.disk import Draft
@@ -38,7 +38,7 @@ class Content(contextlib.AbstractContextManager["Content"]):
         self.holders = 0
         self.used = 0.0
         self.operand: Operand | None = None
-        self.lock = threading.RLock()  # held while its file is mapped, written or removed
+        self.lock = RLock()  # held while its file is mapped, written or removed
         self._contents = contents
 
     @property
@@ -92,7 +92,7 @@ class Contents:
     def __init__(self, space: Space, forget: Callable[[str], None]) -> None:
         """Starts empty. `forget` drops whatever was derived from a content."""
         self.space, self.forget = space, forget
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._by_id: dict[str, Content] = {}
 
     def hold(self, id: str) -> Content:
@@ -133,10 +133,10 @@ class Contents:
 
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         """Replaces the locks that the parent's other threads may have held at a fork."""
-        self.forget, self._lock = forget, threading.RLock()
+        self.forget, self._lock = forget, RLock()
         self.space.restart_in_child()
         for content in self._by_id.values():
-            content.lock = threading.RLock()
+            content.lock = RLock()
 
     def close(self) -> None:
         """Frees the memory of every content."""

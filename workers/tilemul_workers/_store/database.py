@@ -5,7 +5,6 @@ import ctypes
 import os
 import resource
 import sqlite3
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilemul._contract.errors import ConflictError, DamagedDataError, Error, ServerError, StorageFullError
+from tilemul_workers._machine.locks import RLock
 from tilemul_workers._store import migration
 from tilemul_workers._store.audit import DATABASE, Summary, summary_of
 from tilemul_workers._store.reserve import Reserve
@@ -52,7 +52,7 @@ class Database:
 
     def __init__(self, root: Path | None, audited: Summary | None = None) -> None:
         """Opens the database of a folder that has passed its `audit`, or else one in memory."""
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self._is_closed = self._is_inherited = False
         self._connection = sqlite3.connect(root / DATABASE if root else ":memory:", check_same_thread=False)
         self._reserve = Reserve(root) if root else None
@@ -182,7 +182,7 @@ class Database:
 
         SQLite would then remove the log that the parent is writing to. So the object is leaked.
         """
-        self._is_inherited, self.lock = True, threading.RLock()
+        self._is_inherited, self.lock = True, RLock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
 
 

@@ -7,7 +7,6 @@ only once it is on the disk.
 import functools
 import heapq
 import json
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from tilemul._contract.kinds import AnyMatrix, stored_type, type_members
 from tilemul._contract.names import check_name, check_storable, not_stored
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
+from tilemul_workers._machine.locks import Lock, RLock
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content, Contents
 from tilemul_workers._store.database import Database
@@ -63,8 +63,8 @@ class Matrices:
 
     def __init__(self, database: Database, contents: Contents) -> None:
         self.contents, self._database = contents, database
-        self.changing = threading.Lock()  # held for a whole change
-        self._lock = threading.RLock()  # held only while the copy is read or written
+        self.changing = Lock()  # held for a whole change
+        self._lock = RLock()  # held only while the copy is read or written
         self._entries: dict[str, Entry] = {}  # by id
         self._named: dict[str, Entry] = {}
         for id, shape, dtype, sparse, nbytes, created, used, kept in database.select(MatrixRow):
@@ -206,7 +206,7 @@ class Matrices:
 
     def restart_in_child(self, forget: Callable[[str], None]) -> None:
         """Replaces the locks that the parent's other threads may have held at a fork."""
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self.contents.restart_in_child(forget)
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Counts the bytes that a store holds."""
 
-import threading
+from tilemul_workers._machine.locks import RLock
 
 
 class Space:
@@ -8,7 +8,7 @@ class Space:
 
     def __init__(self) -> None:
         self.used_bytes = 0
-        self._lock = threading.RLock()  # the garbage collector may give bytes back at any moment
+        self._lock = RLock()  # the garbage collector may give bytes back at any moment
 
     def take(self, nbytes: int) -> None:
         """Counts bytes that are about to be stored. Raises `StorageFullError` if they do not fit."""
@@ -29,4 +29,4 @@ class Space:
         """Waits for the removals that were asked for so far. Memory is freed at once."""
 
     def restart_in_child(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()

@@ -9,12 +9,13 @@ It also names the files that are on their way into or out of the database. A sta
 import contextlib
 import json
 import os
-import threading
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
+
+from tilemul_workers._machine.locks import Lock
 
 NAME = "tilemul.witness"
 
@@ -42,7 +43,7 @@ class Witness:
     def __init__(self, root: Path, folder: str, commits: int) -> None:
         self._root, self._folder, self._commits = root, folder, commits
         self._unlisted: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._descriptor, self._nbytes = -1, 0
 
     def expect_unlisted(self, paths: Collection[str]) -> None:
