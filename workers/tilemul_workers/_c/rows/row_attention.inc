@@ -1,12 +1,19 @@
 /* Attention, for a strip of queries that share their keys. Each query has a lane, so its sums run along the keys, in order.
  * A masked key adds exactly nothing. So no bit depends on padding, on the other queries, or on which keys came from a cache. */
 
+#define PREFETCHED_KEYS 64
+
 typedef struct {
     int32_t first[STRIP], stop[STRIP]; /* no key outside these is allowed */
     const char *mask[STRIP];           /* NULL if those bounds say all */
     float *out[STRIP];
     int count;
 } query_strip;
+
+/* A head's features are a few cache lines in each position's row, which the hardware does not foresee. */
+TM_INLINE void prefetch_floats(const char *values, int64_t count) {
+    for (int64_t at = 0; at < count * (int64_t)sizeof(float); at += TM_LINE) __builtin_prefetch(values + at);
+}
 
 TM_INLINE int is_allowed(const tm_attention *call, const char *mask, int64_t key) {
     int64_t offset = key * call->mask.strides[3];
@@ -80,13 +87,21 @@ TARGET static void attend(const void *arguments, int64_t first, int64_t stop, fl
         query_strip strip = {.count = tm_min(STRIP, sharing - start)};
         int lanes = tm_round_up(strip.count, LANES);
         if (strip.count < lanes) memset(scratch, 0, call->depth * lanes * sizeof(float));
+        const char *features[STRIP];
         for (int lane = 0; lane < strip.count; lane++) {
             int64_t query = (start + lane) / group, head = key_head * group + (start + lane) % group;
-            const char *features = item_of(&call->query, item, head, query);
-            for (int64_t at = 0; at < call->depth; at++) scratch[at * lanes + lane] = float_at(features, at * call->query.strides[3]) * call->scale;
+            prefetch_floats(features[lane] = item_of(&call->query, item, head, query), call->depth);
             bound_keys(call, &strip, lane, call->mask.values ? item_of(&call->mask, item, head, query) : NULL, query);
             strip.out[lane] = (float *)item_of(&call->out, item, head, query);
         }
+        for (int64_t key = 0; !start && key < tm_min(call->keys, PREFETCHED_KEYS); key++) {
+            prefetch_floats(item_of(&call->key, item, key_head, key), call->depth);
+            prefetch_floats(item_of(&call->value, item, key_head, key), call->value_depth);
+        }
+        int64_t depth = call->depth, stride = call->query.strides[3];
+        float scale = call->scale;
+        for (int lane = 0; lane < strip.count; lane++)
+            for (int64_t at = 0; at < depth; at++) scratch[at * lanes + lane] = float_at(features[lane], at * stride) * scale;
         attend_strip(call, &strip, item, key_head, scratch, lanes);
     }
 }
