@@ -7,6 +7,7 @@ import sys
 
 from benchmarks import (
     any_k,
+    changing,
     cliffs,
     collection,
     crowds,
@@ -45,6 +46,7 @@ GROUPS = {
     "overhead": overhead,
     "collections": collection,
     "retrieval": retrieval,
+    "changing": changing,
     "cliffs": cliffs,
     "text": tables,
     "json": large_json,

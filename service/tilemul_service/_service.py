@@ -38,6 +38,7 @@ class Service:
             library.matrices,
             library.collections,
         )
+        self.backup = library.backup
         self.draining = False
         self.requests_in_progress = 0
         self.event_streams = 0  # the requests among them that only watch

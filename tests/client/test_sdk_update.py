@@ -100,8 +100,8 @@ def test_no_vector_is_written_or_packed_again(tmp_path):
         for _ in range(3):
             docs.search(vectors[7])
         file = max((tmp_path / "matrices").iterdir(), key=lambda path: path.stat().st_size)
-        written, cache = file.stat().st_mtime_ns, tm.cache_info()
+        written, cache = file.stat().st_mtime_ns, tm.cache()
         for chosen in ({"ids": [7]}, {"where": EVERY_ROW}):  # as a revision, and in new labels
             docs.update(**chosen, set={"text": str(chosen) * 5})
             assert docs.search(vectors[7]).metadata[0] == {"text": str(chosen) * 5}
-        assert (file.stat().st_mtime_ns, tm.cache_info().misses) == (written, cache.misses)
+        assert (file.stat().st_mtime_ns, tm.cache().misses) == (written, cache.misses)

@@ -196,6 +196,8 @@ def test_the_scan_rescores_few_columns_and_masks_act_inside_it(
     with pieces_of(shared_lib, 1 << 14 if rows == 2 else 1 << 20):
         a, b = offset + normal(rows, 40), offset + normal(40, 9000)
         assert_same_bits(shared_lib, a, b, top_k=3, metric=metric, allow=allow, exclude=exclude)
+        by_row = np.arange(rows * 9000).reshape(rows, 9000) % 7 > 0
+        assert_same_bits(shared_lib, a, b, top_k=3, metric=metric, allow=by_row)
     assert searched_again == []
 
 

@@ -276,12 +276,26 @@ def test_a_sparse_operand_takes_cosine_and_masks_too(lib, side, options):
     assert_selects(lib.matmul(a, b, **options), scores, scores, candidates(scores, options), options)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 9), (5, 1), (5, 9000), (700, 40), (300, 3000)])
+def test_allow_may_have_a_row_for_each_row(lib, rows, columns):
+    a, b, dice = normal(rows, 40), normal(40, columns), np.random.default_rng(0)
+    allow = dice.random((rows, columns)) < dice.choice([0, 0.01, 0.5, 1], (rows, 1))
+    stored, sparse = lib.put(b), scipy.sparse.csr_array
+    for left, right in [(a, b), (a, stored), (a, stored), (lib.put(a), b), (sparse(a), sparse(b))]:
+        scores = lib.matmul(left, right)
+        scores = scores.toarray() if scipy.sparse.issparse(scores) else scores
+        for options in ({"top_k": 3, "allow": allow}, {"threshold": 5, "allow": allow}):
+            found = lib.matmul(left, right, **options)
+            assert_selects(found, scores, scores, candidates(scores, options), options)
+    assert bits(lib.prepare(stored, top_k=3, allow=allow)(a)[0]) == bits(lib.topk(a, b, 3, allow=allow)[0])
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [
         ({"top_k": 1, "allow": [True, False]}, "2 values; give 3"),
         ({"top_k": 1, "allow": [0, 2, 1]}, "not a list of columns"),
-        ({"top_k": 1, "allow": np.ones((2, 3), bool)}, r"shape \(2, 3\)"),
+        ({"top_k": 1, "allow": np.ones((3, 3), bool)}, r"shape \(3, 3\), and the product has \(2, 3\)"),
         ({"top_k": 1, "exclude": scipy.sparse.eye_array(3)}, r"shape \(3, 3\), and the product has \(2, 3\)"),
         ({"top_k": 1, "pairs": "upper"}, "against itself, and the product is 2 x 3"),
         ({"allow": [True] * 3}, "'allow' needs top_k or threshold"),

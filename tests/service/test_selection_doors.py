@@ -302,6 +302,24 @@ def test_the_command_line(request, runs):
     )
 
 
+def test_an_allow_for_each_row_at_every_door(cli, http, tm):  # noqa: F811
+    best = {"top_k": 7, "allow": np.arange(36).reshape(4, 9) % 4 > 0}
+    listed = best["allow"].tolist()
+    check(tm.matmul(X, W, placement="workers", **best), best)
+    check(tm.submit(X, W, **best).result(), best)
+    check(tm.topk(X, W, 7, allow=tm.put(best["allow"])), best)
+    body = {"a": X.tolist(), "b": "doors-w", "top_k": 7, "allow": listed}
+    check(from_json(http.post("/v1/matmul", json=body).json()), best)
+    np.save("x.npy", X)
+    np.savetxt("allow.csv", best["allow"], "%d", ",")
+    check(from_json(cli("matmul x.npy doors-w --top-k 7 --allow allow.csv --json").json), best)
+    a = {"name": "A", "datatype": "FP32", "shape": X.shape, "data": X.ravel().tolist()}
+    allow = {"name": "allow", "datatype": "BOOL", "shape": [4, 9], "data": listed}
+    reply = http.post("/v2/models/doors-w/infer", json={"inputs": [a, allow], "parameters": {"top_k": 7}})
+    values, indices = (np.reshape(each["data"], each["shape"]) for each in reply.json()["outputs"])
+    check((values.astype(np.float32), indices), best)
+
+
 def test_the_command_line_collects_a_jobs_sparse_result(cli, tm):  # noqa: F811
     job = tm.submit(X, W, **ABOVE)
     for suffix, read in READERS.items():

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tilemul._contract.files import FileBytes
 from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import parse_options
 from tilemul._contract.quantized import Quantized
+from tilemul._contract.raw import Buffer
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul_workers._collections.catalogue import Collections
@@ -61,6 +62,7 @@ class Library:
     ) -> None:
         """Without a folder, everything lives in memory. The caller closes the backend and the folder."""
         self.scheduler, self.max_result_bytes = Scheduler(backend, threads), max_result_bytes
+        self._root = folder.root if folder else None
         self.matrices: Matrices
         if folder is None:
             self.database, contents = Database(None), Contents(Space(), self.scheduler.forget)
@@ -81,6 +83,12 @@ class Library:
         self.scheduler.clear_cache()
         self.matrices.close()
         self.database.close()
+
+    def backup(self) -> Generator[Buffer, None, None]:
+        """Yields an archive of all that is stored, while writes go on. It blocks."""
+        from tilemul_workers._store.backup import backup  # few programs need tar
+
+        return backup(self.database, self.matrices.contents, self._root)
 
     def operand(self, given: WireOperand, file_options: FileOptions) -> Operand:
         """Looks up a name or id, or reads a file."""

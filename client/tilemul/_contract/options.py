@@ -107,8 +107,10 @@ def _bools(value: Any) -> Array | str:
     if isinstance(value, str):
         return _reference(value)
     if isinstance(value, Csr) or is_sparse(value):
-        raise ValueError("expected a dense vector of bools; use toarray()")
-    array = _vector(_numeric(value))
+        raise ValueError("expected a dense vector or matrix of bools; use toarray()")
+    if (array := _numeric(value)).ndim > 2:
+        raise ValueError(f"expected a vector or a matrix of bools, got shape {array.shape}")
+    array = array.reshape(-1) if 1 in array.shape else array
     if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
         raise ValueError("expected a bool for each column, and not a list of columns")
     return np.ascontiguousarray(array, bool)
@@ -246,7 +248,9 @@ class Options(BaseModel):
         "dot", description="The score of a row of `a` and a column of `b`."
     )
     threshold: _Number | None = Field(None, description="Keep only scores at least this good.")
-    allow: _Bools | None = Field(None, description="A bool for each column: only these may be returned.")
+    allow: _Bools | None = Field(
+        None, description="A bool for each column, or a row of them for each row: only these may be returned."
+    )
     exclude: _Pattern | None = Field(
         None,
         description="Never returned: the stored entries of a sparse matrix of the product's shape, "

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from tilemul._contract.errors import ConnectionFailedError, Error, NotFoundError, WaitTimeoutError
 from tilemul._http.problems import reply_error
 from tilemul._http.retries import Backoff
-from tilemul._http.sinks import FileSink, MemorySink
+from tilemul._http.sinks import MemorySink, Sink
 from tilemul._http.transport import Body, Request
 
 if TYPE_CHECKING:  # an embedded client does without ssl
@@ -86,7 +86,7 @@ class Channel:
         self,
         request: Request,
         *,
-        sink: FileSink | None = None,
+        sink: Sink | None = None,
         meter: Meter | None = None,
         patient: bool = False,
         deadline: float = math.inf,
@@ -182,7 +182,7 @@ class Channel:
         self._closed = True
         await self.transport.close()
 
-    async def _receive(self, response: "Exchange", sink: FileSink | MemorySink, meter: Meter | None) -> None:
+    async def _receive(self, response: "Exchange", sink: Sink, meter: Meter | None) -> None:
         try:
             claimed = response.headers.get("content-length", "")
             length = int(claimed) if claimed.isdecimal() else None

@@ -6,11 +6,21 @@
 import contextlib
 import mmap
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
 
 from tilemul._http.transport import PIECE_BYTES
+
+
+class Sink(Protocol):
+    position: int
+
+    def restart(self, nbytes: int | None) -> None: ...
+
+    def window(self) -> memoryview: ...
+
+    def advance(self, nbytes: int) -> None: ...
 
 
 class MemorySink:

@@ -45,7 +45,7 @@ def check_order(labels: Labels, options: Mapping[str, Any]) -> None:
     follows |= {"a_zero_point": rows, "b_zero_point": columns, "allow": candidates, "exclude": candidates}
     for name in follows.keys() & labels.keys():
         for position, axis in enumerate(labels[name]):
-            is_by_row = name == "exclude" and position < len(labels[name]) - 1
+            is_by_row = name in ("allow", "exclude") and position < len(labels[name]) - 1
             _compare(*(rows if is_by_row else follows[name]), name, axis)
 
 

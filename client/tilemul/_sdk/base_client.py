@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tilemul._contract.dtypes import Array, supported_dtype
@@ -16,7 +17,7 @@ from tilemul._http.endpoint import Endpoint, find_endpoint
 from tilemul._sdk import remote_jobs
 from tilemul._sdk.alignment import axes_of, labels_of
 from tilemul._sdk.backend import Backend
-from tilemul._sdk.operands import OperandLike
+from tilemul._sdk.operands import FilePath, OperandLike
 from tilemul._sdk.prepared import pinned
 from tilemul._sdk.remote import Remote
 from tilemul._sdk.signatures import with_options
@@ -112,6 +113,18 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
     async def prune(self) -> Pruned:
         """Remove the old content of names that have moved, without waiting for its grace period to end."""
         return await self._backend.prune()
+
+    async def backup(self, folder: FilePath) -> Path:
+        """Copy all that is stored, as it is at one moment, into a new or empty folder. Writes may go on.
+
+        The copy is a data folder, for a server or for `embedded`.
+        """
+        from tilemul._sdk.backup_folder import backup_folder  # few programs need tar
+
+        with backup_folder(folder) as target:
+            await self._backend.backup(target)
+            await self._backend.compute(target.finish)
+        return target.path
 
     async def create_collection(
         self,

@@ -71,6 +71,7 @@ class Client(BaseClient):
     matrices = blocking(_Methods.matrices)
     delete = blocking(_Methods.delete)
     prune = blocking(_Methods.prune)
+    backup = blocking(_Methods.backup)
     create_collection = blocking(_Methods.create_collection)
     collection = blocking(_Methods.collection)
     collections = blocking(_Methods.collections)

@@ -1,15 +1,24 @@
 """Handles on collections."""
 
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilemul._contract import collections as checks
-from tilemul._contract.collections import DEFAULT_PAGE_ROWS, MAX_CALL_ROWS, CollectionRecord, Id
+from tilemul._contract.collections import (
+    DEFAULT_PAGE_ROWS,
+    MAX_CALL_ROWS,
+    CollectionRecord,
+    CollectionSettings,
+    Id,
+)
 from tilemul._contract.dtypes import Array, DType, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.files import replacing
 from tilemul._contract.metadata import table_rows
 from tilemul._contract.wire.collection_replies import Rows
 from tilemul._contract.wire.collection_requests import Edit
@@ -19,7 +28,7 @@ from tilemul._sdk.backend import Backend
 from tilemul._sdk.foreign import adapted, as_matrix
 from tilemul._sdk.matrix import AsyncMatrix, Matrix
 from tilemul._sdk.metadata_texts import MetadataTexts
-from tilemul._sdk.operands import Where
+from tilemul._sdk.operands import FilePath, Where
 
 CollectionInfo: TypeAlias = CollectionRecord
 _Metadata: TypeAlias = Iterable[Mapping[str, Any] | None] | None
@@ -187,6 +196,35 @@ class AsyncCollection(_BaseCollection):
         record, ids = await self._backend.to_matrix(self.name, name, where)
         return AsyncMatrix(self._backend, record), ids
 
+    async def export(self, path: FilePath, *, where: Where = None) -> int:
+        """Write the rows that match to a .parquet or .jsonl file, as `rows` yields them. Returns how many.
+
+        `tilemul collections load` reads the file back unchanged. It appears whole or not at all.
+        """
+        from tilemul._sdk import exports
+
+        kind, record = exports.writer_for(path), await self._backend.find_collection(self.name)
+        settings = CollectionSettings(**record.model_dump(include=set(CollectionSettings.model_fields)))
+
+        async def write(*, ids_as_json: bool) -> int:
+            with (
+                replacing(Path(path)) as file,
+                contextlib.closing(kind(file, settings, ids_as_json=ids_as_json)) as writer,
+            ):
+                count, after = 0, None
+                while True:
+                    rows, after = await self._backend.page(self.name, where, after, DEFAULT_PAGE_ROWS)
+                    if rows:
+                        await self._backend.compute(functools.partial(writer.write, rows))
+                    count += len(rows)
+                    if after is None:
+                        return count
+
+        try:
+            return await write(ids_as_json=False)
+        except exports.MixedIdsError:
+            return await write(ids_as_json=True)
+
     async def info(self) -> CollectionInfo:
         """Report the collection's `rows`, `bytes` and `segments` now."""
         return await self._backend.find_collection(self.name)
@@ -210,6 +248,7 @@ class Collection(_BaseCollection):
     get = blocking(AsyncCollection.get)
     count = blocking(AsyncCollection.count)
     search = blocking(AsyncCollection.search)
+    export = blocking(AsyncCollection.export)
     info = blocking(AsyncCollection.info)
     drop = blocking(AsyncCollection.drop)
 

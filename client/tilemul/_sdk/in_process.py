@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
@@ -50,6 +50,9 @@ from tilemul_workers import (
     take_rows,
     to_matrix,
 )
+
+if TYPE_CHECKING:
+    from tilemul._sdk.backup_folder import BackupFolder
 
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
@@ -285,6 +288,11 @@ class InProcess:
 
     async def clear_cache(self) -> None:
         self.library.clear_cache()
+
+    async def backup(self, target: "BackupFolder") -> None:
+        with contextlib.closing(self.library.backup()) as pieces:
+            for piece in pieces:
+                target.write(piece)
 
     # Matrices
 

@@ -46,6 +46,8 @@ def _rows_wanted(b_shape: tuple[int, ...], options: Mapping[str, Any]) -> int:
         masks = [b_shape[-2 if options.get("transpose_b") else -1]]
     else:
         masks = [] if options["exclude"] is None else [options["exclude"].shape[0]]
+        has_one_column = b_shape[-2 if options.get("transpose_b") else -1] == 1  # so `allow` is a vector
+        masks += np.shape(options["allow"])[: None if has_one_column else -1]
     by_row = ("bias", "scale", "multiplier", "exponent") if options.get("channel_axis") == 0 else ()
     return max([*masks, *(math.prod(np.shape(options[name])) for name in ("a_zero_point", *by_row))])
 

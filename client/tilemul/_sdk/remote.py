@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import InvalidRequestError, NotFoundError
+from tilemul._contract.errors import ConnectionFailedError, InvalidRequestError, NotFoundError
 from tilemul._contract.files import report_notes
 from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.options import parse_options
@@ -28,6 +28,9 @@ from tilemul._sdk.operands import OperandLike, Out, Stored
 from tilemul._sdk.remote_collections import RemoteCollections
 from tilemul._sdk.remote_matrices import RemoteMatrices
 from tilemul._sdk.result_arrays import ARRAYS, copy_into
+
+if TYPE_CHECKING:
+    from tilemul._sdk.backup_folder import BackupFolder
 
 # How long a request waits for its product before it becomes a job. A job costs writes to the server's
 # disk, and in return it reports progress and outlives a broken connection.
@@ -111,6 +114,15 @@ class Remote(RemoteMatrices, RemoteCollections):
 
     async def unpack(self, x4: OperandLike, shape: Sequence[int], inner: bool, outer: bool) -> Array:
         return await self._move("unpack", lambda: arguments.to_unpack(x4, shape, inner, outer))
+
+    async def backup(self, target: "BackupFolder") -> None:
+        backoff = self.backoff(patient=False)
+        while True:
+            await self.fetch(Request("GET", "/v1/backup"), sink=target)
+            if target.is_whole:
+                return
+            # Its length is not known beforehand, so a proxy may end it early and cleanly.
+            await self.pause(backoff, ConnectionFailedError("the backup ended before its database came"))
 
     async def cache_info(self) -> CacheInfo:
         return await self.fetch_json("GET", "/v1/cache", CacheInfo)

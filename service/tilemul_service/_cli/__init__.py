@@ -23,9 +23,10 @@ _COMMANDS = {  # each with its module and its summary
     "ls": ("matrices", "List the stored matrices."),
     "rm": ("matrices", "Delete stored matrices."),
     "prune": ("matrices", "Free the old content of names that have moved."),
-    "collections": ("collections", "Create, load, search and delete collections."),
+    "collections": ("collections", "Create, load, search and export collections."),
     "jobs": ("monitoring", "List jobs, or cancel, trace or collect one."),
     "status": ("monitoring", "Show a server's workers and cache."),
+    "backup": ("backup", "Copy all that is stored, while writes go on."),
     "check": ("checking", "Verify a data folder, or repair it."),
 }
 

@@ -1,5 +1,6 @@
 """`tilemul collections load`. It reads the file twice: to check every row, and then to send them."""
 
+import functools
 import mmap
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tilemul._contract.files import map_file, parts_of, report_notes
 from tilemul._contract.metadata import metadata_value
 from tilemul._contract.names import check_name
 from tilemul._contract.raw import Buffer
+from tilemul._sdk.exports import Export, open_export
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines
@@ -95,6 +97,12 @@ def _batches(file: Path, reading: "Reading") -> Iterator["Rows"]:
         yield Rows(np.concatenate(vectors), ids, metadata if any(metadata) else None)
 
 
+def _exported_batches(export: Export) -> Iterator["Rows"]:
+    from tilemul_workers import Rows
+
+    return (Rows(rows.vectors, rows.ids, rows.metadata) for rows in export.batches() if rows)
+
+
 def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:
     try:
         docs = tm.collection(name)
@@ -109,7 +117,7 @@ def _existing(tm: Client, name: str, **asked: str | None) -> Collection | None:
 
 def _checked(
     batches: Iterator["Rows"], docs: Collection | None, dtype: str | None, *, may_lack_vectors: bool
-) -> tuple[list[Id], int, int | None, str, bool]:
+) -> tuple[list[Id], int, int | None, str | None, bool]:
     """The file's ids if it has any, its rows, a dim and type for it, and whether it has metadata."""
     ids, rows, has_metadata = [], 0, False
     dim, dtype = (docs.dim, docs.dtype.name) if docs else (None, dtype)
@@ -124,8 +132,6 @@ def _checked(
         checks.metadata_texts(batch.metadata or (), rows)
         ids += batch.ids or []
         rows, has_metadata = rows + len(batch.vectors), has_metadata or bool(batch.metadata)
-    if dtype is None or not (docs or rows):
-        raise InvalidRequestError("the file has no rows, so use `tilemul collections create`")
     checks.check_distinct(ids := checks.checked_ids(ids))
     return ids, rows, dim, dtype, has_metadata
 
@@ -172,19 +178,37 @@ def load(
     """Add or replace the rows in FILE, and create the collection if it is missing.
 
     FILE is a table, such as Parquet, CSV or JSON Lines, a folder of parts, or any other matrix file. If a row
-    is bad, nothing is written. With --text-field, the rows need not have vectors.
+    is bad, nothing is written. With --text-field, the rows need not have vectors. A file from `export` gives
+    a new collection its settings too.
     """
     check_name(name := Path(file.name.removesuffix(".gz")).stem if name is None else name)
     options = parse_file_options(**flags | ({"tensor": vector_column} if vector_column else {}))
     with connection.open() as tm:
         docs = _existing(tm, name, metric=metric, dtype=dtype, text_field=text_field)
+        picks_columns = (
+            metadata_columns or id_column not in (None, "id") or vector_column not in (None, "vector")
+        )
+        export = None if picks_columns else open_export(file)
+        if export and not docs:
+            own = export.settings
+            metric, dtype = metric or own.metric, dtype or own.dtype
+            if text_field in (None, own.text_field):
+                text_field, language = own.text_field, language or own.language
         may_lack_vectors = docs.dim is None if docs else text_field is not None
         reading = _reading(
             options, id_column=id_column, metadata_columns=metadata_columns, may_lack_vectors=may_lack_vectors
         )
-        ids, rows, dim, dtype, has_metadata = _checked(
-            _batches(file, reading), docs, dtype, may_lack_vectors=may_lack_vectors
+        batches = (
+            functools.partial(_exported_batches, export)
+            if export
+            else functools.partial(_batches, file, reading)
         )
+        ids, rows, dim, dtype, has_metadata = _checked(
+            batches(), docs, dtype, may_lack_vectors=may_lack_vectors
+        )
+        if dtype is None or not (docs or rows or export):
+            raise InvalidRequestError("the file has no rows, so use `tilemul collections create`")
+        dim = export.settings.dim if export and not (docs or rows) else dim
         report_notes(dict.fromkeys(reading.notes))
         if ids and first_id is not None:
             raise click.UsageError("the file has ids, so leave out --first-id, or give --id-column ''")
@@ -204,7 +228,7 @@ def load(
             length=rows, label="rows", show_pos=True, file=sys.stderr, hidden=not progress
         ) as bar:
             done = 0
-            for vectors, _, metadata, *_ in _batches(file, reading):
+            for vectors, _, metadata, *_ in batches():
                 docs.upsert(ids[done : done + len(vectors)], vectors, metadata)
                 done += len(vectors)
                 bar.update(len(vectors))

@@ -1,4 +1,4 @@
-"""`tilemul collections`: `ls`, `create`, `search` and `rm`, and `load` from its own module."""
+"""`tilemul collections`. Its command `load` has a module of its own."""
 
 import json
 from pathlib import Path
@@ -26,6 +26,11 @@ _EXAMPLES = """\b
 Examples:
   tilemul collections load docs.parquet --name docs --id-column url --vector-column embedding
   tilemul collections search docs query.npy --where '{"year": {"$gte": 2020}}'
+"""
+_UPDATE_EXAMPLES = """\b
+Examples:
+  tilemul collections update docs --id intro.html --set '{"read": true}'
+  tilemul collections update docs --where '{"year": {"$lt": 2020}}' --unset draft
 """
 _SEARCH_EXAMPLES = """\b
 Examples:
@@ -103,7 +108,7 @@ def search(
     options = {name: flags.pop(name) for name in ("group_by", "group_size", "offset", "with_vectors")}
     if options["with_vectors"] and not as_json:
         raise click.UsageError("a table has no room for vectors, so give --json too")
-    parsed = None if where is None else json_arrays.loads(where, "--where", max_nesting=100)
+    parsed = _filter(where)
     vectors, is_typed = (None, True) if queries is None else dense_matrix(queries, flags)
     with connection.open() as tm:
         docs, exclude = tm.collection(name), None
@@ -149,6 +154,61 @@ def _print_hits(found: Hits | list[Hits], as_json: bool, *, with_vectors: bool) 
         for id, score, fields in zip(*each.values(), strict=True)
     )
     print_table(("QUERY", "ID", "SCORE", "METADATA"), rows)
+
+
+def _filter(text: str | None) -> Any:
+    return None if text is None else json_arrays.loads(text, "--where", max_nesting=100)
+
+
+@collections.command(epilog=_UPDATE_EXAMPLES)
+@click.argument("name")
+@click.option("--id", "ids", metavar="ID", multiple=True, help="A row to update; may be repeated.")
+@click.option("--where", metavar="JSON", help="Only rows whose metadata matches this filter.")
+@click.option("--set", "values", metavar="JSON", help="An object of the fields to add or replace.")
+@click.option("--unset", metavar="FIELD", multiple=True, help="A field to remove; may be repeated.")
+@connected
+def update(
+    connection: Connection,
+    name: str,
+    ids: tuple[str, ...],
+    where: str | None,
+    values: str | None,
+    unset: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Change the metadata of some rows, in one write.
+
+    An ID of digits is a string if the collection has that id, and else an integer.
+    """
+    parsed, fields = (
+        _filter(where),
+        None if values is None else json_arrays.loads(values, "--set", max_nesting=100),
+    )
+    with connection.open() as tm:
+        docs = tm.collection(name)
+        texts = set(docs.get(ids).ids)
+        chosen = [id if id in texts else _readings(id)[-1] for id in ids] or None
+        count = docs.update(chosen, where=parsed, set=fields, unset=unset)
+    if as_json:
+        print_json({"updated": count})
+    else:
+        print_lines(f"updated {count:,} rows of {name}")
+
+
+@collections.command(epilog="\b\nExample:\n  tilemul collections export docs docs.parquet")
+@click.argument("name")
+@click.argument("file", type=Path)
+@click.option("--where", metavar="JSON", help="Only rows whose metadata matches this filter.")
+@connected
+def export(connection: Connection, name: str, file: Path, where: str | None, as_json: bool) -> None:
+    """Write a collection to a .parquet or .jsonl FILE, which `load` reads back unchanged."""
+    parsed = _filter(where)
+    with connection.open() as tm:
+        count = tm.collection(name).export(file, where=parsed)
+    if as_json:
+        print_json({"exported": count, "file": str(file)})
+    else:
+        print_lines(f"exported {count:,} rows of {name} to {file}")
 
 
 @collections.command(epilog="\b\nExample:\n  tilemul collections rm docs")

@@ -1,6 +1,7 @@
 """Sends arrays in the chosen form. Large ones stream from where they lie, and `Range` picks a part."""
 
 import asyncio
+import itertools
 import json
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.kinds import AnyMatrix
-from tilemul._contract.raw import Body
+from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.wire import messages, tensors
 from tilemul._contract.wire.json_writer import PIECE_ITEMS, count_items, json_pieces
 from tilemul_service._http.conditions import entity_tag
@@ -85,6 +86,12 @@ def body_response(body: Body, headers: dict[str, str]) -> Response:
     if nbytes <= _WHOLE_BYTES:
         return Response(bytes(body), 200, headers, body.media_type)
     return _streamed(body, 0, nbytes, 200, headers)
+
+
+async def stream_response(pieces: Iterator[Buffer], media_type: str, headers: dict[str, str]) -> Response:
+    """Sends pieces that may block. An error before the first is still answered as a problem."""
+    first = await asyncio.to_thread(next, pieces)
+    return _ArrayStream(map(memoryview, itertools.chain([first], pieces)), 200, headers, media_type)
 
 
 async def download_response(

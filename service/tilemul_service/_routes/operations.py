@@ -1,4 +1,4 @@
-"""The routes for operators: health, metrics, the cache and the cluster."""
+"""The routes for operators: health, metrics, the cache, the cluster and backups."""
 
 import asyncio
 from typing import Literal
@@ -11,7 +11,9 @@ from pydantic import BaseModel
 from tilemul._contract.errors import UnavailableError
 from tilemul._contract.reports import CacheInfo, ClusterInfo
 from tilemul._contract.version import VERSION
+from tilemul._contract.wire import archive
 from tilemul_service._http.exchange import service_of
+from tilemul_service._http.replies import stream_response
 from tilemul_service._routes import schema
 
 router = APIRouter(tags=["operations"])
@@ -57,3 +59,17 @@ async def clear_cache(request: Request) -> None:
 @router.get("/v1/cluster")
 async def get_cluster(request: Request) -> ClusterInfo:
     return service_of(request).cluster.info()
+
+
+@router.get(
+    "/v1/backup",
+    response_class=Response,
+    responses={200: {"description": "A data folder.", "content": {archive.MEDIA_TYPE: schema.BINARY}}},
+)
+async def backup(request: Request) -> Response:
+    """A tar archive of all that is stored, as it is at one moment. Writes go on. It needs the full key."""
+    headers = {
+        "content-disposition": 'attachment; filename="tilemul-backup.tar"',
+        "cache-control": "no-store",
+    }
+    return await stream_response(service_of(request).backup(), archive.MEDIA_TYPE, headers)

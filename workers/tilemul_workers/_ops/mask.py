@@ -23,9 +23,13 @@ class Mask:
 
     def part(self, rows: slice, columns: slice) -> "Mask":
         """The mask of a tile. Its `exclude` lists only what is ruled out, and perhaps columns outside it."""
+        allows, own = self.allow, None if self.allow_of_row is None else self.allow_of_row[rows]
+        if own is not None and 0 < len(own) < len(allows):  # a worker or a GPU is sent only those in use
+            used, own = np.unique(own, return_inverse=True)
+            allows = tuple(allows[at] for at in used.tolist())
         return Mask(
-            tuple(None if allow is None else allow[columns] for allow in self.allow),
-            None if self.allow_of_row is None else self.allow_of_row[rows],
+            tuple(None if allow is None else allow[columns] for allow in allows),
+            own,
             None if self.exclude is None else self._excluded(self.exclude, rows, columns),
             None if self.start is None else self.start[rows] - columns.start,
             None if self.skip is None else self.skip[rows] - columns.start,

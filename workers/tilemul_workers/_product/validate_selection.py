@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract import exclusions
-from tilemul._contract.dtypes import DType, is_float
+from tilemul._contract.dtypes import Array, DType, is_float
 from tilemul._contract.errors import InvalidRequestError
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.outputs import OutputKind
@@ -33,6 +33,25 @@ def _threshold(given: float | None, dtype: DType, *, largest: bool) -> float | N
     )
 
 
+def _allowing(allow: Array, rows: int, columns: int, *, is_stack: bool) -> Mask:
+    if allow.shape == (columns,):
+        return Mask((allow,))
+    if allow.shape == (rows,) and columns == 1:  # the option's check has flattened its one column
+        allow = allow[:, None]
+    if allow.ndim == 1:
+        raise InvalidRequestError(
+            f"option 'allow' has {len(allow):,} values; give {columns:,}, one for each column of the product"
+        )
+    if is_stack:
+        raise InvalidRequestError("this product is a stack, so option 'allow' takes one bool for each column")
+    if allow.shape != (rows, columns):
+        raise InvalidRequestError(
+            f"option 'allow' has shape {allow.shape}, and the product has {(rows, columns)}; "
+            "give a row for each of its rows, or one row for all"
+        )
+    return Mask(tuple(allow), np.arange(rows)) if rows else Mask()
+
+
 def _mask(
     signature: Signature, given: Mapping[str, Any], rows: int, columns: int, *, is_stack: bool
 ) -> Mask | None:
@@ -46,10 +65,7 @@ def _mask(
         raise InvalidRequestError(
             "options 'exclude' and 'pairs' are for one matrix, and this product is a stack"
         )
-    if allow is not None and len(allow) != columns:
-        raise InvalidRequestError(
-            f"option 'allow' has {len(allow):,} values; give {columns:,}, one for each column of the product"
-        )
+    allows = Mask() if allow is None else _allowing(allow, rows, columns, is_stack=is_stack)
     if exclude is not None:
         exclude = exclusions.for_product(exclude, rows, columns)
     if pairs != "all" and rows != columns:
@@ -57,7 +73,8 @@ def _mask(
             f"option 'pairs' is for a matrix against itself, and the product is {rows} x {columns}"
         )
     start = np.arange(1, rows + 1) if pairs == "upper" else None
-    return Mask((allow,), None, exclude, start, np.arange(rows) if pairs == "off_diagonal" else None)
+    skip = np.arange(rows) if pairs == "off_diagonal" else None
+    return Mask(allows.allow, allows.allow_of_row, exclude, start, skip)
 
 
 def checked_selection(

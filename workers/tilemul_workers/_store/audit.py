@@ -29,7 +29,7 @@ from tilemul_workers._store.schema import (
 
 DATABASE = "tilemul.sqlite"
 _OWN_FILE = re.compile(r"matrices/b3-[0-9a-f]{64}\.safetensors|jobs/\w+\.(request|result)", re.ASCII)
-_JOURNAL_MODE_BYTES = slice(18, 20)  # of the database's header
+JOURNAL_MODE_BYTES = slice(18, 20)  # of the database's header
 
 
 class UnsoundDatabaseError(Exception):
@@ -100,7 +100,11 @@ def audit(root: Path) -> Summary | None:
     if summary is None:
         # A crash can tear only the last commit of a log.
         unread = sum(frame.ends_commit and not frame.is_accepted for frame in wal.frames(root / DATABASE))
-        if testimony or unread > 1 or (format == 0 and stored_files(root)):
+        if (
+            testimony
+            or unread > 1
+            or (format == 0 and (stored_files(root) or (root / witness.NAME).exists()))
+        ):
             raise UnsoundDatabaseError("lacks changes that were made to the folder")
     elif testimony is None:
         if stored_files(root) - summary.listed.keys():
@@ -118,7 +122,7 @@ def audit(root: Path) -> Summary | None:
 def _examine(root: Path) -> tuple[int, Summary | None]:
     """Checks the database by itself. Returns its format, and in the present format its summary."""
     with (root / DATABASE).open("rb") as file:  # with another mode there, SQLite would never write again
-        if set(file.read(_JOURNAL_MODE_BYTES.stop)[_JOURNAL_MODE_BYTES]) - {1, 2}:
+        if set(file.read(JOURNAL_MODE_BYTES.stop)[JOURNAL_MODE_BYTES]) - {1, 2}:
             raise UnsoundDatabaseError("has a damaged header")
     with read_only(root) as connection:
         [(format,)] = connection.execute("PRAGMA user_version")

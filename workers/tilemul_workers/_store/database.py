@@ -108,6 +108,15 @@ class Database:
             self.check_usable()
             return list(select(self._connection, kind, clauses, *parameters, skip_damaged=skip_damaged))
 
+    def image(self) -> bytearray:
+        """The bytes of a database file that has every commit so far."""
+        with self.lock:
+            self.check_usable()
+            try:
+                return bytearray(self._connection.serialize())
+            except sqlite3.Error as error:
+                raise _explained(error) from error
+
     def write(self, change: Callable[[Writer], _T]) -> _T:
         """Commits a change, and returns what it returned."""
         with self.lock:

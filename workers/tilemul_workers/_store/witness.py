@@ -27,6 +27,10 @@ class Testimony(NamedTuple):
     commits: int
     unlisted: list[str]  # files that the database does not list yet, or lists no longer
 
+    def encode(self) -> bytes:
+        text = json.dumps(self).encode()
+        return b"%b %b\n" % (blake3(text).hexdigest().encode(), text)
+
 
 def testimony_of(root: Path) -> Testimony | None:
     """Reads the witness. None if it is missing or damaged."""
@@ -72,8 +76,7 @@ class Witness:
             self._descriptor = -1
 
     def _write(self) -> None:
-        text = json.dumps([self._folder, self._commits, sorted(self._unlisted)]).encode()
-        line = b"%b %b\n" % (blake3(text).hexdigest().encode(), text)
+        line = Testimony(self._folder, self._commits, sorted(self._unlisted)).encode()
         with contextlib.suppress(OSError):  # a full disk must not stop a delete
             if self._descriptor < 0:
                 self._descriptor = os.open(self._root / NAME, os.O_WRONLY | os.O_CREAT, 0o666)
