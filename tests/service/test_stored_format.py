@@ -261,6 +261,22 @@ def test_a_format_3_folder_has_its_collection(tmp_path):
         )
 
 
+@pytest.mark.parametrize("text", ["short", "long " * 30_000], ids=["revisions", "new labels"])
+def test_a_format_2_collection_is_updated_and_backed_up(tmp_path, text):
+    (root := tmp_path / "data").mkdir()
+    write_folder(root, FILES_2, SQL_2)
+    with tilemul.embedded(data_dir=root) as tm:
+        [before] = (docs := tm.collection("docs")).rows()
+        assert docs.update(before.ids, set={"text": text}) == len(before) > 1
+        tm.backup(tmp_path / "copy")
+    for folder in (root, tmp_path / "copy"):
+        assert check_folder(folder).findings == []
+        with tilemul.embedded(data_dir=folder) as tm:
+            [after] = tm.collection("docs").rows()
+        assert (after.ids, after.vectors.tolist()) == (before.ids, before.vectors.tolist())
+        assert after.metadata == [fields | {"text": text} for fields in before.metadata]
+
+
 def test_a_format_2_collection_gains_a_keyword_index_of_its_rows(tmp_path):
     labels = struct.pack("<q", 0) + b'"b"\n{"body":"Old words"}\n'
     write_folder(tmp_path, FILES_2, f"{SQL_2}INSERT INTO tail VALUES (1, 15, 1, x'0101', x'{labels.hex()}');")
