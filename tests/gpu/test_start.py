@@ -23,7 +23,7 @@ def retained_contexts():
     [
         ("FLUSH", "1", "Emulated GPU does not give the CPU's bits for a float32 product"),
         ("CAPABILITY", "75", "Emulated GPU has compute capability 7.5, and 8.0 is needed"),
-        ("DRIVER", "11080", "the NVIDIA driver is for CUDA 11.8, and 1"),
+        ("DRIVER", "12040", "the NVIDIA driver is for CUDA 12.4, and 13 is needed"),
         ("DEVICES", "0", "CUDA_ERROR_NO_DEVICE"),
         ("MEMORY_BYTES", "99999999", "MiB of its memory are free"),
     ],

@@ -181,7 +181,6 @@ class InProcess:
         finally:
             thread.is_calling = False
 
-    @in_default_mode
     def bind(self, b: OperandLike, options: Mapping[str, Any]) -> Callable[[OperandLike, Out | None], Any]:
         """`multiply` for a right operand and options that never change, so that they are checked once."""
         _, right, given, file_options = arguments.to_multiply(np.empty(0), b, options)

@@ -9,7 +9,7 @@ import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
-from cuda.bindings import __version__ as bindings_version, driver as cuda
+from cuda.bindings import driver as cuda
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.card import Card
@@ -18,8 +18,7 @@ from tilemul_workers._engine.device_errors import DeviceError, DeviceFull
 Handle: TypeAlias = Any
 """Of a stream, an event, a module or a function."""
 
-_MAJOR = int(bindings_version.partition(".")[0])  # and of the NVRTC whose code the driver must load
-_LEAST_DRIVERS = {12: 525, 13: 580}
+_LEAST_DRIVER = 13000  # the major version of the NVRTC whose code it must load
 _SHARED_MEMORY_RATE = 1e11  # for a GPU in the host's memory, which may report no clock
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
@@ -36,10 +35,10 @@ def _find(index: int) -> Handle:
         version = _checked(cuda.cuDriverGetVersion())
     except (RuntimeError, OSError):
         raise DeviceError("no NVIDIA driver was found (libcuda.so.1)") from None
-    if version // 1000 < _MAJOR:
+    if version < _LEAST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and "
-            f"{_MAJOR} is needed (driver {_LEAST_DRIVERS[_MAJOR]} or later)"
+            f"{_LEAST_DRIVER // 1000} is needed (driver 580 or later)"
         )
     _checked(cuda.cuInit(0))
     if index >= (count := _checked(cuda.cuDeviceGetCount())):
