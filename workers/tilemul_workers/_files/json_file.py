@@ -77,6 +77,7 @@ def _without_comments(text: Text, reading: Reading) -> Iterator[bytes]:
     for piece in text.pieces():
         if _SKIPPED_LINE.search(lead + piece):
             list(content(Line(number, "." * (not lead) + piece).lines(), _COMMENT, skipped))
-        yield _SKIPPED_LINE.sub("\n", lead + piece)[len(lead) :].encode()
+            piece = _SKIPPED_LINE.sub("\n", lead + piece)[len(lead) :]
+        yield piece.encode()
         number, lead = number + piece.count("\n"), "\n" * piece.endswith("\n")
     reading.notes.extend(skipped.notes())

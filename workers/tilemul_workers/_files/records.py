@@ -28,7 +28,7 @@ def from_records(values: Iterable[Any], reading: Reading) -> Iterator[Rows]:
     roles = choose(names := list(kinds), dict(enumerate(kinds.values())), reading, None)
     id_name, first = None if roles.ids is None else names[roles.ids], [*roles.names, ""][0]
     is_list, own, named = kinds.get(first) == VECTORS, {id_name, *roles.names}, reading.metadata_columns
-    example = next((r[first] for r in sample if isinstance(r.get(first), _SEQUENCES)), sample[0].get(first))
+    example: Any = next((x for r in sample if isinstance(x := r.get(first), _SEQUENCES) == is_list), None)
     width, typed = len(example if is_list else roles.names), not roles.names or hasattr(example, "dtype")
     rest, done = itertools.chain(sample, records), 0
     while batch := list(itertools.islice(rest, _BATCH_NUMBERS // (width + 8) + 1)):
