@@ -27,7 +27,8 @@ docs = tm.create_collection("docs", 32, exist_ok=True)
 
 
 def python(code, folder):
-    return [sys.executable, "-c", PRELUDE + code, str(folder)]
+    forks = "-Wignore:This process:DeprecationWarning"  # Python 3.12 warns of any fork beside a thread
+    return [sys.executable, forks, "-c", PRELUDE + code, str(folder)]
 
 
 def run(code, folder=""):

@@ -12,8 +12,8 @@ from tilemul._contract.errors import InvalidRequestError
 _SCRIPTS = r"\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Hangul}\p{Line_Break=Complex_Context}"
 _SPACED = rf"[0-9a-z[[^\x00-\x7f]&&[\p{{L}}\p{{M}}\p{{N}}]--[{_SCRIPTS}]]]"  # ASCII is decided first
 _UNSPACED = rf"(?:[[^\x00-\x7f]&&[\p{{L}}\p{{N}}]&&[{_SCRIPTS}]]\p{{M}}*+)"
-_PAIR = rf"(?=({_UNSPACED}{{2}})){_UNSPACED}(?:{_UNSPACED}(?!{_UNSPACED}))?"  # pairs overlap
-_WORD = rf"(?V1)(?|({_SPACED}+)|{_PAIR}|({_UNSPACED}))"
+_STEP = rf"{_SPACED}++|{_UNSPACED}(?:{_UNSPACED}(?!{_UNSPACED}))?"  # pairs overlap
+_WORD = rf"(?V1)(?=({_SPACED}++|{_UNSPACED}{{1,2}}))(?:{_STEP})"
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 from tilemul._contract.errors import ConflictError, DamagedDataError
 from tilemul_workers._store import wal, witness
@@ -67,7 +68,8 @@ def read_only(root: Path) -> Iterator[sqlite3.Connection]:
     # Even a reader removes a log that it finds no commit in, so such a log is hidden from it.
     has_log = any(frame.ends_commit and frame.is_accepted for frame in wal.frames(path))
     how = "mode=ro&vfs=unix-none" if has_log else "mode=ro&immutable=1"
-    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{how}", uri=True)) as connection:
+    uri = f"file://{quote(os.fsencode(path))}?{how}"  # since Python 3.14, `as_uri` imports an HTTP client
+    with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that it needs no file for the log's index
         yield connection
 
