@@ -105,7 +105,7 @@ def _lance(data: _Data, folder: Path) -> Callable[[np.ndarray, str], list[int]]:
 
     def search(query: np.ndarray, text: str) -> list[int]:
         asked = table.search(query_type="hybrid").vector(query).text(text).distance_type("dot")
-        asked = asked.where("bucket = 0", prefilter=True).select(["id", "body"]).limit(K)
+        asked = asked.where("bucket = 0", prefilter=True).limit(K)
         return asked.to_arrow()["id"].to_pylist()
 
     return search

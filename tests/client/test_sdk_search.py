@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilemul
+from tilemul_workers._check.folder import check_folder
 
 ROWS = {
     "a": ([1, 0], {"body": "The tile cache keeps tiles", "doc": "x", "year": 2019}),
@@ -221,3 +222,19 @@ def test_a_folder_keeps_its_text_fields(tmp_path):
     with tilemul.embedded(data_dir=tmp_path) as tm:
         assert list(tm.collection("added").search(text="tile cache")) == before
         assert tm.collection("bare").search(text="haus 777").ids == ["h", 777]
+    assert check_folder(tmp_path).findings == []
+
+
+def test_a_repair_finds_the_text_field_without_the_database(tmp_path):
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        bare = tm.create_collection("bare", text_field="body", language="german")
+        for first in (0, 20_000):
+            bare.upsert(
+                range(first, first + 20_000), None, [{"body": f"Häuser {first + n}"} for n in range(20_000)]
+            )
+        before = list(bare.search(text="haus 777 30000"))
+    for path in tmp_path.glob("tilemul.sqlite*"):
+        path.unlink()
+    check_folder(tmp_path, repair=True)
+    with tilemul.embedded(data_dir=tmp_path) as tm:
+        assert list(tm.collection("bare").search(text="haus 777 30000")) == before

@@ -19,6 +19,7 @@ from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._ops.mask import Mask
 
 _MOST_FIELDS = 4  # whose codes a segment or a snapshot keeps
+_CODES = 2**63 - 2  # so that a code and the next number fit an int64
 _GROWTH, _MOST_DEPTH = 8, 1 << 16
 
 Rank: TypeAlias = Callable[[int, Mask], tuple[Array, Array]]
@@ -30,7 +31,7 @@ def _code(value: Any) -> int:
     if value is None:
         return 0
     is_scalar = not isinstance(value, list | dict)
-    return hash(value_key(value) if is_scalar else json.dumps(value, sort_keys=True)) or 1
+    return hash(value_key(value) if is_scalar else json.dumps(value, sort_keys=True)) % _CODES + 1
 
 
 def _index_of(rows: LabelledRows, field: str) -> IdIndex:
@@ -83,10 +84,11 @@ class Grouping(NamedTuple):
 
     def marks(self, codes: list[int]) -> Array:
         """Marks the positions that have one of these values."""
-        marks, wanted = np.zeros(len(self.codes), bool), np.array(codes, np.int64)
+        marks, bounds = np.zeros(len(self.codes), bool), np.array([codes, [x + 1 for x in codes]], np.int64)
         for index, edge in self.indexes:
-            if found := index.matches(wanted):
-                marks[edge:][found[1]] = True
+            spans = zip(*index.hashes.searchsorted(bounds).tolist(), strict=True)
+            if rows := [index.rows[start:stop] for start, stop in spans if start < stop]:
+                marks[edge:].put(np.concatenate(rows), True)
         return marks
 
 
@@ -104,17 +106,17 @@ class Groups:
 
     def take(self, scores: Array, positions: Array) -> int:
         """Takes what counts from the next rows, best first. Returns how many rows there were."""
-        positions = positions[positions >= 0]
+        rows, open_codes, positions = self._rows, self._open, positions[positions >= 0]
         hits = zip(scores.tolist(), positions.tolist(), strict=False)
         for code, hit in zip(self._grouping.codes[positions].tolist(), hits, strict=True):
-            if code not in self._rows and len(self._rows) < self._wanted:
-                if len(self._rows) >= self._skipped:
-                    self._open.add(code)
-                self._rows[code] = []
-            if code in self._open:
-                self._rows[code].append(hit)
-                if len(self._rows[code]) == self._size:
-                    self._open.remove(code)
+            if code not in rows and len(rows) < self._wanted:
+                if len(rows) >= self._skipped:
+                    open_codes.add(code)
+                rows[code] = []
+            if code in open_codes:
+                rows[code].append(hit)
+                if len(rows[code]) == self._size:
+                    open_codes.remove(code)
         return len(positions)
 
     def fill(self, first: tuple[Array, Array], depth: int, mask: Mask, rank: Rank) -> None:
