@@ -131,9 +131,11 @@ def _keywords(docs: tilemul.Collection, data: _Data) -> None:
     bodies = [fields["body"] for fields in data.metadata]
     peers = {"bm25s": _bm25s(bodies), "tantivy": _tantivy(bodies)}
     found = docs.search(text=data.texts, with_metadata=False)
-    for name, tolerance in (("bm25s", 1e-5), ("tantivy", 0.1)):  # tantivy rounds the lengths of long texts
-        for hits, scores in zip(found, peers[name](data.texts), strict=True):
-            np.testing.assert_allclose(hits.scores, scores[: len(hits)], rtol=tolerance)
+    # tantivy counts a query's repeated word once, and rounds the lengths of long texts.
+    for name, least_share in (("bm25s", 1), ("tantivy", 0.8)):
+        pairs = zip(found, peers[name](data.texts), strict=True)
+        same = [np.allclose(hits.scores, scores[: len(hits)], rtol=1e-5) for hits, scores in pairs]
+        assert np.mean(same) >= least_share, f"{name} has our scores for only {np.mean(same):.0%}"
     _one_at_a_time(
         "keywords, one query",
         data,

@@ -29,8 +29,9 @@ def test_pruning_changes_no_bit(seed):
     rng, shards, columns = np.random.default_rng(seed), [], 0
     for lines, longest in rng.permutation([(1, 0), (1, 3000), (64, 5), (700, 200), (9001, 20)]):
         lists, live = lists_of(rng, lines, longest), rng.random(lines) < 0.8 if rng.random() < 0.5 else None
+        order = rng.permutation(lines)
         shards.append(
-            WordShard(LiveLists(lists, live), columns, rng.permutation(lines) if seed % 2 else None)
+            WordShard(LiveLists(lists, live), columns, [None, order, order.astype(np.int32)][seed % 3])
         )
         columns += lines
     queries = [words(rng, count).tolist() for count in (0, 1, 1, 2, 2, 3, 5, 5, 8, 30, 400)] + [[12345]]
@@ -38,7 +39,7 @@ def test_pruning_changes_no_bit(seed):
     indptr = np.arange(len(queries) + 1) * (len(ruled_out) // len(queries))
     exclude = Csr(np.ones(len(ruled_out), bool), ruled_out, indptr, (len(queries), columns))
     masks = Mask((rng.random(columns) < 0.02, None), np.arange(len(queries)) % 2, exclude)
-    corpus, pool = Corpus(shards, columns), Pool(1 + seed % 3)
+    corpus, pool = Corpus(shards, columns), Pool(1 + seed % 2)
     for k, threshold, mask in [
         (1, 0, None),
         (10, 0, None),

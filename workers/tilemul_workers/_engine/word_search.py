@@ -36,7 +36,7 @@ class LiveLists:
 class WordShard(NamedTuple):
     lines: LiveLists
     first_column: int
-    columns: Array | None = None  # each line's, as int64 from the first; without it, they follow each other
+    columns: Array | None = None  # each line's, from the first; without it, they follow each other
 
 
 class Ranked(NamedTuple):
@@ -51,6 +51,7 @@ class Corpus:
     """Shards that are scored as one: by the number and the mean length of all their live texts."""
 
     def __init__(self, shards: Sequence[WordShard], columns: int) -> None:
+        shards = [x if x.columns is None else x._replace(columns=x.columns.astype(np.int64)) for x in shards]
         self._shards, self._columns = shards, columns
         self._texts, words = sum([x.lines.texts for x in shards]), sum([x.lines.words for x in shards])
         self._floor, self._slope = K1 * (1 - B), K1 * B * self._texts / max(words, 1)
