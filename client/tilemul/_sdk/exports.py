@@ -67,7 +67,9 @@ class ParquetWriter:
         columns["metadata"] = pa.array(list(map(to_json, rows.metadata)), pa.string())
         mark = to_json(settings.model_dump() | {"ids_as_json": self._ids_as_json})
         table = pa.table(columns, metadata={_MARK: mark})
-        self._writer = self._writer or pq.ParquetWriter(self._file, table.schema, use_dictionary=False)
+        self._writer = self._writer or pq.ParquetWriter(
+            self._file, table.schema, use_dictionary=False, write_page_checksum=True
+        )
         self._writer.write_table(table)
 
     def _ids(self, ids: list[checks.Id]) -> Any:
@@ -176,7 +178,7 @@ def _json_lines(path: Path, settings: CollectionSettings) -> Iterator[Rows]:
 def _parquet(path: Path, settings: CollectionSettings, *, ids_as_json: bool) -> Iterator[Rows]:
     import pyarrow.parquet as pq
 
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
         for group in range(file.num_row_groups):
             with _explained(f"row group {group}"):
                 table = file.read_row_group(group)

@@ -85,6 +85,18 @@ def test_an_export_is_a_plain_table_and_a_failed_one_changes_nothing(run, tm):
     assert "imported" not in [each.name for each in tm.collections()]
 
 
+def test_a_flipped_bit_in_an_export_is_refused(run, tm):
+    docs, vector = tm.create_collection("exported", 8), np.random.default_rng(0).random((1, 8), np.float32)
+    docs.upsert([1], vector)
+    docs.export("imported.parquet")
+    file = bytearray(Path("imported.parquet").read_bytes())
+    file[file.index(vector.tobytes())] ^= 1
+    Path("imported.parquet").write_bytes(file)
+    assert "checksum" in run("load imported.parquet").err
+    with pytest.raises(tilemul.BadFileError, match="checksum"):
+        tm.put(Path("imported.parquet"))
+
+
 def test_update_from_the_command_line(run, tm):
     docs = tm.create_collection("exported", 1)
     docs.upsert([1, "1", 2], np.ones((3, 1)), [{"draft": True}] * 3)
