@@ -86,6 +86,15 @@ def test_extreme_lines_that_are_deeper_than_a_group(lib, metric, dtype):
     a, b = of_all_sizes(4, 6, dtype), of_all_sizes(6, 6, dtype, 1)
     deep_a, deep_b = (np.insert(x, [3] * 70_000, 0, axis=1) for x in (a, b))
     assert_true(lib.matmul(deep_a, lib.put(deep_b).T, metric=metric), a, b, metric)
+    many, deep_many = np.tile(b, (8, 1)), np.tile(deep_b, (8, 1))
+    for right in (deep_many.T, np.ascontiguousarray(deep_many.T)):
+        assert_true(lib.matmul(deep_a[:1], right, metric=metric), a[:1], many, metric)
+
+
+def test_a_distance_to_quantized_weights_that_are_deeper_than_a_group(lib):
+    weights = tilemul.Quantized(np.ones((3, 90_000), np.int8), np.float32([[1], [2], [4]]))
+    found = lib.matmul(np.full(90_000, 2, np.float32), weights.T, metric="euclidean")
+    assert found.tolist() == [300, 0, 600]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -105,6 +105,7 @@ class NativeJob(ABC):
         self.struct = job = ffi.new("tm_job *")
         self._steps = job.epilogue
         job.kernel, job.features = native_kernel(kernel)
+        job.differences = kernel.scheme.differences
         job.depth, job.panel_lines, job.transposed = tile.depth, tile.wide[0].panel_lines, tile.transposed
         job.rows = job.cut_rows = len(tile.rows)
         job.columns = job.cut_columns = len(tile.columns)

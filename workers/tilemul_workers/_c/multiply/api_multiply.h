@@ -141,6 +141,7 @@ typedef struct {
 typedef struct {
     const tm_kernel *kernel;
     uint32_t features;
+    int32_t differences; /* the kernel sums their squares. A part of a split depth takes no root of those */
     int64_t rows, columns, depth;
     int64_t items;         /* a stack of so many products of that size, whose results lie one under another */
     int64_t most_threads;

@@ -131,7 +131,7 @@ static strip strip_at(int64_t number, int64_t lanes, int64_t panel_count, int on
 /* Whether tiles below the diagonal are left out of a block. Their sums stay 0, which only plain floats can bear. */
 static int is_on_diagonal(const tm_job *job, const tm_block *block) {
     return job->is_triangular && block->column + job->diagonal < block->row + block->rows && !job->epilogue.integer_sums &&
-           !job->epilogue.takes_root;
+           !job->differences;
 }
 
 static lookahead needed_after(const tm_job *job, const tm_block *block, run run) {

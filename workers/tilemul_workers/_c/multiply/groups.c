@@ -98,7 +98,7 @@ void tm_lay_out_groups(tm_thread *thread, int64_t rows, uintptr_t *next) {
 void tm_group_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_group_tiles *tiles = job->kernel->groups;
-    int is_dot = job->kernel->sums_type == TM_FLOAT32 && !job->epilogue.takes_root;
+    int is_dot = job->kernel->sums_type == TM_FLOAT32 && !job->differences;
     if (!job->depth || !(tiles->quantize || (is_dot && block->rows <= tiles->rows))) return sum_as_floats(thread, block);
     int64_t run_bytes = tiles->quantize ? TM_RUN / tm_byte_group_depth(job->grouping) * sizeof(tm_byte_group) : RUN_BYTES;
     int64_t runs = tm_ceil_div(job->depth, TM_RUN), chunks = tm_ceil_div(runs, tm_max(1, TM_CHUNK_BYTES / (block->rows * run_bytes)));

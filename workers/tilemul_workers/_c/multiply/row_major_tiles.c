@@ -64,7 +64,7 @@ int64_t tm_sum_in_registers(const tm_thread *thread, const tm_block *block, cons
     const tm_job *job = thread->job;
     row_tiles family = job->features & TM_AVX512 ? avx512_family : avx2_family;
     int is_plain = job->narrow_type == TM_FLOAT32 && job->kernel->sums_type == TM_FLOAT32 && job->kernel->wide_type == TM_FLOAT32;
-    if (!(job->features & TM_AVX2) || !is_plain || job->epilogue.takes_root || job->depth_stride || job->depth % 4) return 0;
+    if (!(job->features & TM_AVX2) || !is_plain || job->differences || job->depth_stride || job->depth % 4) return 0;
     int64_t tiles = tm_ceil_div(block->rows, family.most_rows);
     if (tiles > family.most_tiles || tiles * family.most_rows > job->row_major_lines) return 0;
     int64_t columns = block->columns / 16 * 16, panel_bytes = 16 * job->depth * sizeof(float);
