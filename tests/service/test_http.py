@@ -299,8 +299,10 @@ def test_the_server_s_own_pages_are_not_foreign(http, server):
 
 def test_the_api_page_loads_only_from_the_server(http):
     links = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
-    assert len(links) == 3
-    assert all(link.startswith("docs/") and http.get(link).status_code == 200 for link in links)
+    assert len(links) == 4
+    assert all(
+        link.startswith(("docs/", "dashboard/")) and http.get(link).status_code == 200 for link in links
+    )
 
 
 def test_requests_are_counted_by_route_and_logged_by_id(http, server):

@@ -76,6 +76,8 @@ def http(server, tm):
 def test_masks_in_json(http, tm, columns, spelling):
     w, allow = whole_numbers(6, columns, seed=73), np.arange(columns) % 4 > 0
     exclude = scipy.sparse.random_array((4, columns), density=0.3, rng=0).rint().tocsr()
+    if spelling == "nested":  # a dense matrix has no stored zeros, which would exclude
+        exclude.eliminate_zeros()
     masks = {
         "plain": {"allow": allow.tolist(), "exclude": sparse_json(exclude)},
         "nested": {

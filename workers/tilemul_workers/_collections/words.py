@@ -20,7 +20,8 @@ _WORD = rf"(?V1)(?=({_SPACED}++|{_UNSPACED}{{1,2}}))(?:{_STEP})"
 def _splitter() -> Callable[[str], list[str]]:
     import regex  # few programs need it
 
-    return regex.compile(_WORD).findall
+    split: Callable[[str], list[str]] = regex.compile(_WORD).findall
+    return split
 
 
 def check_language(language: str) -> None:
