@@ -87,7 +87,7 @@ def _peaks(steps: _Steps, folder: Path, length: int) -> dict[str, int]:
 def long_texts(_: None) -> None:
     print("\n## Memory for 1 GB of text in metadata\n")
     print("| texts of | peak up to | resident | goal |\n|---|---|---|---|")
-    for length in (2000, 100_000):
+    for length in (1000, 100_000):
         with tempfile.TemporaryDirectory() as folder:
             for steps in (_writing, _reading):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

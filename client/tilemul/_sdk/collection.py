@@ -107,7 +107,9 @@ class AsyncCollection(_BaseCollection):
                     meter("rows", batch.stop, len(ids))
 
     async def _send(self, ids: list[Id], vectors: Array, texts: MetadataTexts | None, batch: slice) -> None:
-        own = texts and (texts.kept(batch) or await self._backend.compute(lambda: texts.encoded(batch)))
+        own = None
+        if texts is not None:
+            own = texts.kept(batch) or await self._backend.compute(functools.partial(texts.encoded, batch))
         await self._backend.upsert(self.name, ids, vectors, own)
 
     async def delete(self, ids: Iterable[Id] | None = None, *, where: Where = None) -> int:
@@ -201,7 +203,7 @@ class AsyncCollection(_BaseCollection):
 
         `tilemul collections load` reads the file back unchanged. It appears whole or not at all.
         """
-        from tilemul._sdk import exports
+        from tilemul._contract import exports
 
         kind, record = exports.writer_for(path), await self._backend.find_collection(self.name)
         settings = CollectionSettings(**record.model_dump(include=set(CollectionSettings.model_fields)))

@@ -114,7 +114,7 @@ def test_ids_and_texts_of_any_length_agree_with_python(monkeypatch):
     monkeypatch.setattr(labels, "RUN_BYTES", 3000)
     rng, tests = random.Random(0), ORDERS | {"$eq": operator.eq}
     tests |= {"$contains": operator.contains, "$prefix": str.startswith}
-    pieces = ["a", "b", "é", '"\n', "\ud83d", "a" * 127, "b" * 64]
+    pieces = ["a", "b", "é", '"\n', "\ud83d", "a" * 127, "b" * 256]
 
     def text():
         return "".join(rng.choices(pieces, k=rng.randrange(4)))

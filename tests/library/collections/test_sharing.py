@@ -214,3 +214,29 @@ def test_a_row_takes_under_two_hundred_bytes_of_memory(tmp_path):
         held_bytes, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held_bytes < 100 * 8000
+
+
+def test_updates_from_several_threads_are_all_kept_beside_sealing_and_merges(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilemul_workers._collections.merge_policy._TAIL_ROWS", 8)
+    monkeypatch.setattr("tilemul_workers._collections.merge_policy._LEAST_REVISED_BYTES", 1000)
+    vectors = np.ones((60, 32), np.float32)
+
+    def update(name):
+        for id in range(60):
+            assert stores.update(docs, [id], {name: id}) == 1
+
+    def churn():
+        for turn in range(40):
+            stores.upsert(docs, range(100, 104 + turn % 9), vectors[: 4 + turn % 9])
+            docs.merge(lambda now: range(len(now.parts)))
+
+    with stores.opened(tmp_path) as collections, ThreadPoolExecutor(4) as pool:
+        stores.upsert(docs := stores.create(collections), range(60), vectors)
+        for done in [pool.submit(churn), *(pool.submit(update, name) for name in "abc")]:
+            done.result()
+        rows = stores.everything(docs)
+        stores.tidy(docs)
+        assert collections.context.disk.used_bytes == docs.describe().bytes
+    assert [row[2] for row in rows[:60]] == [dict.fromkeys("abc", id) for id in range(60)]
+    with stores.opened(tmp_path) as collections:
+        assert stores.everything(collections["docs"]) == rows

@@ -117,3 +117,19 @@ def test_after_sigkill_a_copy_is_whole_or_refuses_to_open(tmp_path):
             with pytest.raises((tilemul.DamagedDataError, tilemul.ConflictError)):
                 tilemul.embedded(1, data_dir=copy)
     assert outcomes == {True, False}
+
+
+def test_a_damaged_update_is_neither_served_nor_copied_and_a_repair_names_it(tmp_path):
+    with tilemul.embedded(1, data_dir=(root := tmp_path / "data")) as tm:
+        docs = tm.create_collection("docs", 1)
+        docs.upsert([1, 2], [[1], [2]], [{"n": "old"}] * 2)
+        docs.update([1], set={"n": "doomed"})
+        docs.update([2], set={"n": "new"})
+    (database := root / "tilemul.sqlite").write_bytes(database.read_bytes().replace(b"doomed", b"ruined"))
+    with tilemul.embedded(1, data_dir=root) as tm:
+        for use in (tm.collection("docs").count, lambda: tm.backup(tmp_path / "copy")):
+            with pytest.raises(tilemul.DamagedDataError):
+                use()
+    assert "1 of its updates" in str(check_folder(root, repair=True).findings)
+    with tilemul.embedded(1, data_dir=root) as tm:
+        assert tm.collection("docs").get([1, 2]).metadata == [{"n": "old"}, {"n": "new"}]

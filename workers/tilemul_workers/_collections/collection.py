@@ -50,6 +50,10 @@ class _Change(NamedTuple):
     added: Segment | None = None
     updated: Sequence[tuple[Part, Part]] = ()  # before and after
 
+    @property
+    def only_revises(self) -> bool:
+        return bool(self.updated) and all(before.segment is after.segment for before, after in self.updated)
+
 
 _Write = Callable[[Snapshot, contextlib.ExitStack], _Change]
 """The stack gives back what the write has taken, unless it is committed."""
@@ -298,7 +302,10 @@ class StoredCollection:
             self._count_stored([change.added] if change.added else [], [])
             for before, after in change.updated:
                 self._count_updated(before, after)
-        self._publish(snapshot)
+        if all(change.only_revises for change in changes):
+            self._snapshot = snapshot  # upkeep has nothing to merge or pack
+        else:
+            self._publish(snapshot)
         self.context.count(writes=len(batch), commits=1)
         for (_, outcome), change in zip(batch, changes, strict=True):
             outcome.set_result(change.rows)

@@ -19,7 +19,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._collections.filters import Filter, TextTest
-from tilemul_workers._collections.keys import Field, KeyRange, meaning_keys, value_key
+from tilemul_workers._collections.keys import Field, KeyRange, index_key, meaning_keys
 from tilemul_workers._machine.locks import RLock
 
 _BUILD_ROWS = 1 << 16  # indexed at once: sorting their keys holds the GIL
@@ -98,6 +98,7 @@ class _Index:
     ) -> None:
         keys = Field(test.field)
         if test.operator == "$contains":
+            assert isinstance(test.operand, str)
             low, high = keys.short_texts()
             start, stop = bisect.bisect_left(self, low), bisect.bisect_left(self, high)
             find, wanted, skipped = self.text.find, test.operand.encode(errors="surrogatepass"), len(low)
@@ -121,7 +122,7 @@ def _indexed(metadata: Sequence[Mapping[str, Any] | None]) -> _Index:
         if row:
             _find_values(row, None, field_of, codes, found)
         ends.append(len(found))
-    keys = [field.prefix + value_key(value) for field, _, value in codes]
+    keys = [field.prefix + index_key(value) for field, _, value in codes]
     entries, rows = np.array(found, np.intp), np.repeat(np.arange(len(metadata)), np.diff(ends))
     more_keys: list[bytes] = []
     counts = np.zeros(len(codes), np.intp)

@@ -17,10 +17,10 @@ from tilemul._contract.collections import (
     checked_ids,
 )
 from tilemul._contract.errors import InvalidRequestError
-from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange, is_ordered_as_text
+from tilemul_workers._collections.keys import NUMERAL, Field, KeyRange, is_ordered_as_text, is_unindexed
 
 ID = "$id"
-_TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
+_TEXT_TESTS: dict[str, Callable[[str, Any], bool]] = {
     "$gt": ops.gt,
     "$gte": ops.ge,
     "$lt": ops.lt,
@@ -38,10 +38,12 @@ class TextTest(NamedTuple):
 
     field: str
     operator: str
-    operand: str
+    operand: str | frozenset[str]  # a set for `$in`
 
     def passes(self, text: str) -> bool:
-        return _TEXT_TESTS[self.operator](text, self.operand)
+        return (
+            text in self.operand if self.operator == "$in" else _TEXT_TESTS[self.operator](text, self.operand)
+        )
 
 
 @dataclass(frozen=True)
@@ -220,7 +222,9 @@ def _one_of(field: str, values: list[Any], what: str) -> Filter:
     if field == ID:
         return Filter("ids", ids=frozenset(checked_ids(values, f"in the filter, {what}")))
     checked = (x if type(x) in (str, int) else _checked_value(x, what) for x in values)
-    return Filter("keys", ranges=tuple(Field(field).one_of(checked)))
+    texts = frozenset(filter(is_unindexed, values))
+    test = TextTest(field, "$in", texts) if texts else None
+    return Filter("keys", ranges=tuple(Field(field).one_of(checked)), text=test)
 
 
 def _ordered_or_searched(field: str, operator: str, operand: Any, what: str) -> Filter:

@@ -6,7 +6,8 @@ keys, whatever the type.
 JSON has no times, durations or decimals, so they are stored as text (see `tilemul._contract.metadata`).
 Such text has two keys: one as text, and one by its value. The value in a filter decides which is asked for.
 
-A long text's key is its digest, which finds equal ones. Any other test of it reads the row.
+A long text's key is its digest, which finds equal ones, and a field's longest texts all share one key. Any
+other test of them reads the row.
 """
 
 import datetime
@@ -29,7 +30,8 @@ _END = b"\xff"  # UTF-8 never holds this byte, so it ends a name, and sorts afte
 _DIGEST = b"\xfe"  # nor this one, which begins what stands for a long name
 _LONGEST_NAME = 32
 _BOOL, _NUMBER, _STRING, _NULL, _OTHER = b"b", b"n", b"s", b"z", b"o"
-_LONG, _LONGEST_TEXT, _LONG_DIGEST_BYTES = b"l", 128, 12
+_LONG, _LONG_DIGEST_BYTES = b"l", 12
+_LONGEST_TEXT, _LONGEST_DIGESTED = 128, 512  # characters
 _DIGITS = b"i"  # text that is a whole number, by its value
 _DOUBLE, _SINGLE = struct.Struct(">d"), struct.Struct("f")
 _INVERTED = bytes(range(255, -1, -1))
@@ -101,6 +103,15 @@ def value_key(value: Any) -> bytes:
     if isinstance(value, int | float):
         return _NUMBER + _sortable(value)
     return _NULL if value is None else _OTHER
+
+
+def is_unindexed(value: Any) -> bool:
+    """True for a text that is too long to have a key of its own in an index."""
+    return isinstance(value, str) and len(value) > _LONGEST_DIGESTED
+
+
+def index_key(value: Any) -> bytes:
+    return _LONG if is_unindexed(value) else value_key(value)
 
 
 def meaning_keys(text: str) -> list[bytes]:

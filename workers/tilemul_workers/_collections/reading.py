@@ -14,7 +14,7 @@ from tilemul_workers._collections.snapshot import Snapshot
 from tilemul_workers._operands.mapping import release_pages
 from tilemul_workers._store.matrices import Matrices
 
-_PAGE_BYTES = 8 << 20
+_PAGE_BYTES, _PAGE_LABEL_BYTES = 32 << 20, 8 << 20  # parsed metadata takes several times its size
 
 
 class StoredRows(NamedTuple):
@@ -41,8 +41,9 @@ def read_page(collection: StoredCollection, where: Filter, after: str | None, li
     """The next of the rows that matched at the first page, in the order of their last write by then."""
     cursor = None if after is None else Cursor.parse(after)
     with collection.reading() as snapshot:
-        row_bytes = max([part.segment.nbytes // part.segment.rows for part in snapshot.parts], default=1)
-        limit = max(1, min(limit, _PAGE_BYTES // row_bytes))
+        for segment, *_ in snapshot.parts:
+            share = min(_PAGE_BYTES / segment.nbytes, _PAGE_LABEL_BYTES / segment.labels.nbytes)
+            limit = max(1, min(limit, int(share * segment.rows)))
         positions, rest = collection.listings.page(snapshot, where, cursor, limit)
         rows = _rows(collection, snapshot, positions, None if rest is None else str(rest))
         for number, *_ in snapshot.by_part(positions):

@@ -147,10 +147,12 @@ class Snapshot:
     def find(self, ids: Sequence[Any], wanted: IdIndex | None = None) -> Array:
         """The position of each id's live row, or -1. `wanted` is their index, if it is at hand."""
         wanted = wanted or IdIndex.of(hashes_of(ids))
-        positions = np.full(len(ids), -1)
+        positions, missing = np.full(len(ids), -1), len(ids)
         for part, edge in zip(self.parts, self.edges, strict=False):
             if found := part.segment.find(ids, wanted, part.live):
                 positions[found[0]] = found[1].astype(np.int64) + edge
+                if not (missing := missing - len(found[0])):
+                    break
         return positions
 
     def position_after(self, serial: int) -> int:

@@ -27,6 +27,7 @@ from tilemul_workers._store.schema import (
     TABLES,
     LedgerRow,
     MatrixRow,
+    Row,
     SegmentRow,
     content_id_of,
     content_path,
@@ -42,11 +43,9 @@ def backup(database: Database, contents: Contents, root: Path | None) -> Generat
         own, jobs = dict[str, Content](), list[tuple[str, BinaryIO, str]]()
         with database.lock:
             image, state = database.image(), database.summary.state
-            for row in (
-                *database.select(MatrixRow),
-                *database.select(SegmentRow),
-                *database.select(LedgerRow),
-            ):
+            rows: list[Row] = [*database.select(MatrixRow), *database.select(SegmentRow)]
+            rows += database.select(LedgerRow)
+            for row in rows:
                 for path in files_of(row):
                     if id := content_id_of(path):
                         own[id] = held.enter_context(contents.hold(id))
