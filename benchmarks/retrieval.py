@@ -158,9 +158,12 @@ def _hybrid(docs: tilemul.Collection, data: _Data) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         lance = _lance(data, Path(folder))
-        ours, theirs = _in_turn(data, filtered)(), _in_turn(data, lance)()
-        shared = sum(len({*own} & {*other}) for own, other in zip(ours, theirs, strict=True))
-        assert shared > K * _TURN / 2, "it fuses lists of k, and not of 100, so only most hits are the same"
+        for query, text in zip(data.queries[:10], data.texts, strict=False):  # it fuses lists of only k
+            lists = (
+                docs.search(query, 100, where={"bucket": 0}),
+                docs.search(text=text, k=100, where={"bucket": 0}),
+            )
+            assert len({*lance(query, text)} & {*lists[0].ids, *lists[1].ids}) >= K - 1
         _one_at_a_time("hybrid with a 10% filter, one query", data, filtered, {"LanceDB": lance}, 5, 10)
     for k, options in ((100, {"with_metadata": False}), (K, {})):
 
