@@ -1,4 +1,4 @@
-"""Keywords, hybrid search, groups and loading, in an embedded collection of 100,000 real texts and embeddings.
+"""Keywords, hybrid search, groups and loading, embedded, on 100,000 real texts and embeddings.
 
 The texts are WordNet's entries. A query is the first five words of another entry's definition, common ones
 too, with that entry's embedding. Each side is given text, and splits it itself. None stems or drops a word.
