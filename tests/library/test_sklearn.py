@@ -72,8 +72,9 @@ def test_zero_distances_are_stored_and_the_radius_is_included():
     for row in (nearest, RadiusNeighborsTransformer(radius=5).fit_transform(x)[:1]):
         assert (row.indices.tolist(), row.data.tolist()) == ([0, 2, 1], [0, 0, 5])
     assert RadiusNeighborsTransformer(radius=5 - 1e-9).fit_transform(x)[:1].nnz == 2
-    with sklearn.config_context(sparse_interface="sparray"):
-        assert type(KNeighborsTransformer(n_neighbors=1).fit_transform(x)) is scipy.sparse.csr_array
+    if "sparse_interface" in sklearn.get_config():  # the lowest scikit-learn that we allow lacks it
+        with sklearn.config_context(sparse_interface="sparray"):
+            assert type(KNeighborsTransformer(n_neighbors=1).fit_transform(x)) is scipy.sparse.csr_array
 
 
 @pytest.mark.parametrize(
