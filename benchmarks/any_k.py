@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 import tilemul
-from benchmarks.harness import check, embedded_at_equal_threads, heading, normal, race, row
+from benchmarks.harness import check, dense_limit, embedded_at_equal_threads, heading, normal, race, row
 
 _ROUNDS, _QUERIES, _EXCLUDED = 3, 256, 100
 
@@ -31,13 +31,14 @@ def any_k(tm: tilemul.Embedded) -> None:
         heading(f"Embedded: top k of {columns:,} x {depth} Gaussian values, for {_QUERIES} queries")
         corpus, queries, seen = normal(columns, depth), normal(_QUERIES, depth, seed=1), _seen(columns)
         stored = tm.put(corpus, "corpus").T
+        limit = dense_limit(_QUERIES, depth, columns, "int8")
         for k in sorted({10, 30, 100, 300, 1000, columns // 10}):
             for exclude, rows in [(None, None), (seen, seen.tocsr())]:
                 ours = functools.partial(tm.topk, queries, stored, k, exclude=rows)
                 theirs = functools.partial(numpy_top_k, queries, corpus, k, exclude)
                 check(ours()[0], theirs()[0])
                 case = f"k = {k:,}" + (f", {_EXCLUDED} excluded" if exclude is not None else "")
-                row(case, race(ours, {"NumPy": theirs}, _ROUNDS), 1.5 if k <= 1000 else 1)
+                row(case, race(ours, {"NumPy": theirs}, _ROUNDS), 1.5 if k <= 1000 else 1, limit)
 
 
 SUITES = {"any_k": any_k}

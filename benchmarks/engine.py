@@ -43,7 +43,7 @@ def embedded_calls() -> Iterator[Callable[..., Call]]:
 def floats(ours) -> None:
     heading("Engine: floats")
     for dtype, m, size, goal in [
-        *[(dtype, size, size, 0.97) for dtype in ("float32", "float64") for size in (1024, 4096)],
+        *[(dtype, size, size, 1) for dtype in ("float32", "float64") for size in (1024, 4096)],
         *[("float32", m, 4096, goal) for m, goal in [(1, 1), (8, 1.5), (32, 1.3)]],
     ]:
         a, b = normal(m, size, dtype=dtype), normal(size, size, dtype=dtype, seed=1)

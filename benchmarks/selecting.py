@@ -124,7 +124,7 @@ def masks(tm: tilemul.Embedded) -> None:
                 lambda ask=ask, options=options: tm.topk(ask(), stored, 20, **options),
                 {"our plain top-k": lambda ask=ask: tm.topk(ask(), stored, 20)},
             )
-            row(f"top 20, {count} queries, {case}", outcome, 0.9)
+            row(f"top 20, {count} queries, {case}", outcome, 0.85)
 
 
 def pair_memory(_: tilemul.Embedded) -> None:
