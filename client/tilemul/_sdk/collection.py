@@ -203,7 +203,7 @@ class AsyncCollection(_BaseCollection):
 
         `tilemul collections load` reads the file back unchanged. It appears whole or not at all.
         """
-        from tilemul._contract import exports
+        from tilemul._contract.wire import exports
 
         kind, record = exports.writer_for(path), await self._backend.find_collection(self.name)
         settings = CollectionSettings(**record.model_dump(include=set(CollectionSettings.model_fields)))

@@ -16,12 +16,12 @@ from tilemul._contract import collections as checks
 from tilemul._contract.collections import CollectionSettings, Id
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, InvalidRequestError
-from tilemul._contract.exports import Export, open_export
 from tilemul._contract.file_options import FileOptions, parse_file_options
 from tilemul._contract.files import map_file, parts_of, report_notes
 from tilemul._contract.metadata import metadata_value
 from tilemul._contract.names import check_name
 from tilemul._contract.raw import Buffer
+from tilemul._contract.wire.exports import Export, open_export
 from tilemul_service._cli.connection import Connection, connected, progress_flag
 from tilemul_service._cli.flags import file_flags
 from tilemul_service._cli.terminal import print_json, print_lines

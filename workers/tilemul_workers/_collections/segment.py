@@ -19,7 +19,7 @@ from tilemul_workers._collections.labels import Labels, parsed
 from tilemul_workers._collections.origin import split_origin
 from tilemul_workers._engine.word_search import LiveLists
 from tilemul_workers._machine.locks import RLock
-from tilemul_workers._operands.mapping import FileMapping, checked_after
+from tilemul_workers._operands.mapping import FileMapping, checked_after, release_pages
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._store.contents import Content
 
@@ -142,7 +142,9 @@ class Segment(LabelledRows):
         assert isinstance(vectors.data, np.ndarray)
         assert isinstance(labels.data, np.ndarray)
         with checked_after(mappings := [*vectors.mappings, *labels.mappings]):
-            return cls.decode(first, vectors.data, split_origin(labels.data)[0], files, index, mappings)
+            segment = cls.decode(first, vectors.data, split_origin(labels.data)[0], files, index, mappings)
+        release_pages(labels.data)
+        return segment
 
     @classmethod
     def joined(cls, parts: Sequence["Segment"]) -> "Segment":
