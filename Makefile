@@ -64,7 +64,7 @@ soak: .venv/installed
 
 # The two variables would hold NumPy's BLAS below its best.
 bench: .venv/peers
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m benchmarks $(SUITES)
 
 clean:
 	rm -rf .venv build dist *.egg-info workers/tilemul_workers/*.so
