@@ -27,6 +27,9 @@ def test_scores_agree_with_bm25s_and_with_a_fresh_collection_after_writes(tmp_pa
             write(docs, new)
             texts = {id: text for id, text in texts.items() if id not in new} | new
             docs.search(text=QUERIES)
+            for ids in rng.choice(list(texts), (5, 4)).tolist():
+                docs.update(ids, set={"body": (text := TEXTS[rng.integers(len(TEXTS))])})
+                texts |= dict.fromkeys(ids, text)
             docs.delete(gone := rng.choice(2500, 60).tolist())
             texts = {id: text for id, text in texts.items() if id not in gone}
         write(fresh := tm.create_collection("fresh", text_field="body", language=language), texts)
