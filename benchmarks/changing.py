@@ -1,4 +1,7 @@
-"""What an update costs as a collection grows, and the memory that long texts take. Embedded, in a folder."""
+"""What an update costs as a collection grows, and the memory that long texts take. Embedded, in a folder.
+
+Beside its text, a row has a vector of one number. The memory includes the indexes, and the caller's batch.
+"""
 
 import contextlib
 import itertools
@@ -51,12 +54,12 @@ def updates(_: None) -> None:
 
 
 def _writing(tm: tilemul.Embedded, length: int) -> Iterator[str]:
-    docs, rows, step = tm.create_collection("texts", 4), TEXT_BYTES // length, BATCH_TEXT_BYTES // length
+    docs, rows, step = tm.create_collection("texts", 1), TEXT_BYTES // length, BATCH_TEXT_BYTES // length
     for start in range(0, rows, step):
         ids = range(start, start + step)
         texts = (f"{os.urandom(length // 2 - 5).hex()} {n:09}" for n in ids)
         docs.upsert(
-            ids, normal(step, 4), [{"body": text, "part": n % 4} for n, text in zip(ids, texts, strict=True)]
+            ids, normal(step, 1), [{"body": text, "part": n % 4} for n, text in zip(ids, texts, strict=True)]
         )
     yield "loading"
     assert docs.update(where={"part": 1}, set={"read": True}) == rows // 4
@@ -69,7 +72,7 @@ def _writing(tm: tilemul.Embedded, length: int) -> Iterator[str]:
 
 def _reading(tm: tilemul.Embedded, length: int) -> Iterator[str]:
     docs = tm.collection("texts")
-    assert len(docs.search(normal(4), where={"read": True})) == 10
+    assert len(docs.search(normal(1), where={"read": True})) == 10
     yield "opening, to the first filtered search"
     assert docs.count({"body": {"$contains": " 000000007"}}) == 1
     yield "`$contains` on every text"
@@ -78,7 +81,7 @@ def _reading(tm: tilemul.Embedded, length: int) -> Iterator[str]:
 def _peaks(steps: _Steps, folder: Path, length: int) -> dict[str, int]:
     """The greatest resident size by the end of each step, less that with an empty collection."""
     with tilemul.embedded(THREADS) as tm:
-        tm.create_collection("empty", 4).search(normal(4))
+        tm.create_collection("empty", 1).search(normal(1))
     before = proc_bytes(os.getpid(), "status", "VmRSS")
     with tilemul.embedded(THREADS, data_dir=folder) as tm:
         return {name: proc_bytes(os.getpid(), "status", "VmHWM") - before for name in steps(tm, length)}
