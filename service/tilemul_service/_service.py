@@ -16,7 +16,7 @@ from tilemul_service._ray.cluster import Cluster
 from tilemul_service._requests.memory_budget import MemoryBudget
 from tilemul_service._requests.products import Products
 from tilemul_service._settings import Settings
-from tilemul_workers import COUNTS, MEANINGS, DiskScratch, Folder, Library
+from tilemul_workers import COUNTS, MEANINGS, DiskScratch, Folder, Library, Storage
 
 # Only for guessing whether a product is long enough to be a job: a float32 rate that any recent core reaches.
 _OPERATIONS_A_THREAD_SECOND = 50e9
@@ -45,8 +45,9 @@ class Service:
         self.metrics = Metrics()
         self.memory = MemoryBudget()
         self.scratch = DiskScratch(folder.disk)
+        self.storage = Storage(settings.storage_roots, settings.max_body_bytes)
         self.products = Products(
-            settings, self.scheduler, self.matrices, self.disk, self.memory, self.metrics
+            settings, self.scheduler, self.matrices, self.disk, self.memory, self.metrics, self.storage
         )
         self._ledger = Ledger(folder)
         self.jobs = Jobs(JobContext(self.products, self._ledger, self._is_going_down), settings.max_jobs)

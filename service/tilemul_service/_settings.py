@@ -8,8 +8,15 @@ import platformdirs
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
+from tilemul._contract.locations import Location
+
 _DAY = 24 * 60 * 60
 PATH_PREFIX = r"^(/[A-Za-z0-9._~%@:+=-]+)+/?$"  # never `//host`, which would lead elsewhere
+
+
+def _roots(text: str | None) -> list[Location]:
+    """The locations in a list. Only a comma before another location separates, since a path may hold one."""
+    return [Location.parse(root) for root in re.split(r",\s*(?=\w+://)", text)] if text else []
 
 
 class _Variables(EnvSettingsSource):
@@ -67,6 +74,15 @@ class Settings(NodeSettings):
         "info", description="The least severe lines to log; `info` has one for each request."
     )
 
+    storage_root: str | None = Field(
+        None,
+        description="An s3:// or file:// prefix under which products may read and write. It may repeat.",
+        json_schema_extra={"repeats": True},
+    )
+    memory_bytes: ByteSize = Field(
+        ByteSize(512 << 20), ge=1 << 20, description="What each worker may hold of a product over locations."
+    )
+
     max_body_bytes: ByteSize = Field(ByteSize(64 << 30), description="The largest request body or operand.")
     max_json_bytes: ByteSize = Field(ByteSize(64 << 20), description="The largest JSON body.")
     max_json_depth: int = Field(40, ge=4, le=64, description="The deepest nesting in a JSON body.")
@@ -85,6 +101,16 @@ class Settings(NodeSettings):
     grace_seconds: float = Field(
         _DAY, ge=0, description="How long content whose last name moved away is kept unused."
     )
+
+    @property
+    def storage_roots(self) -> list[Location]:
+        return _roots(self.storage_root)
+
+    @field_validator("storage_root")
+    @classmethod
+    def _lists_locations(cls, text: str | None) -> str | None:
+        _roots(text)
+        return text
 
     @field_validator("api_key", "read_key")
     @classmethod

@@ -44,7 +44,9 @@ from ._operands.mapping import (
 )
 from ._operands.operand import Operand as Operand
 from ._operands.parts import take_diagonal as take_diagonal, take_rows as take_rows
+from ._operands.source import Source as Source
 from ._ops.outputs import Result as Result
+from ._ops.sink import Sink as Sink
 from ._planning.node import Node as Node
 from ._product.product import Product as Product
 from ._product.request import ProductRequest as ProductRequest
@@ -52,6 +54,7 @@ from ._product.signature import product_types as product_types
 from ._product.tiled_layouts import Pack as Pack, Unpack as Unpack, move as move, parse_tiling as parse_tiling
 from ._product.validate import validate as validate
 from ._running.backend import (
+    PieceDone as PieceDone,
     Shard as Shard,
     ShardLost as ShardLost,
     TileDone as TileDone,
@@ -59,8 +62,11 @@ from ._running.backend import (
     view_of as view_of,
 )
 from ._running.counters import MEANINGS as MEANINGS
+from ._running.piece_runner import PieceRunner as PieceRunner
+from ._running.pieces import Piece as Piece
 from ._running.run import Run as Run, Span as Span
 from ._running.scheduler import Scheduler as Scheduler
+from ._storage.storage import Storage as Storage
 from ._store.content_files import TENSOR as TENSOR
 from ._store.contents import Content as Content
 from ._store.disk import Disk as Disk, Draft as Draft

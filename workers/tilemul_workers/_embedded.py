@@ -56,17 +56,18 @@ class EmbeddedLibrary(Library):
         gpus: int,
         gpu_cache_bytes: int | None,
         data_dir: Path | None,
+        memory_bytes: int | None = None,
     ) -> None:
         if LOAD_FAILURE:
             logging.getLogger("tilemul").warning("%s", LOAD_FAILURE)
         hint_at_reuse()
-        self._threads = threads or usable_cores()
+        self._threads, self._memory_bytes = threads or usable_cores(), memory_bytes
         default_bytes = int(usable_memory_bytes() * _CACHE_SHARE_OF_MEMORY)
         self._cache_bytes = default_bytes if cache_bytes is None else cache_bytes
         with contextlib.ExitStack() as stack:
             folder = None if data_dir is None else _enter_folder(stack, data_dir)
             self._backend = self._new_backend(_open_gpus(gpus, gpu_cache_bytes) if gpus else ())
-            super().__init__(self._backend, self._threads, folder, MAX_RESULT_BYTES)
+            super().__init__(self._backend, self._threads, folder, MAX_RESULT_BYTES, None, memory_bytes)
             if folder is not None:
                 for id in folder.job_operands():  # the next server will finish those jobs
                     self.matrices.contents.hold(id)
@@ -159,7 +160,7 @@ class EmbeddedLibrary(Library):
             self.matrices.expire(time.time() - _GRACE_SECONDS)
 
     def _new_backend(self, gpus: Sequence["GpuEngine"] = ()) -> LocalBackend:
-        return LocalBackend(self._threads, self._cache_bytes, _FLIGHT_BYTES, gpus)
+        return LocalBackend(self._threads, self._cache_bytes, self._memory_bytes or _FLIGHT_BYTES, gpus)
 
     def pause_for_fork(self, locks: contextlib.ExitStack) -> None:
         """Waits for the changes in hand, and holds off others, so that the child inherits a whole state."""
@@ -174,7 +175,9 @@ class EmbeddedLibrary(Library):
         """
         self._writer = TaskThread("tilemul-writer")
         parent, self._backend = self.scheduler, self._new_backend()
-        self.scheduler = Scheduler(self._backend, self._threads, parent.cache.unlocked_copy())
+        self.scheduler = Scheduler(
+            self._backend, self._threads, parent.cache.unlocked_copy(), self._memory_bytes
+        )
         self.scheduler.searches.inherit(parent.searches)
         self.matrices.restart_in_child(self.scheduler.forget)
         self.collections.restart_in_child(self.scheduler)
@@ -189,7 +192,9 @@ class _Nested(EmbeddedLibrary):
 
     def __init__(self, outer: EmbeddedLibrary) -> None:
         vars(self).update(vars(outer))
-        self.scheduler = Scheduler(self._new_backend(), self._threads, outer.scheduler.cache.unlocked_copy())
+        self.scheduler = Scheduler(
+            self._new_backend(), self._threads, outer.scheduler.cache.unlocked_copy(), self._memory_bytes
+        )
 
     def tidy(self) -> None:
         pass

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -59,9 +60,13 @@ class Library:
         folder: Folder | None,
         max_result_bytes: int,
         deadline_seconds: float | None = None,
+        memory_bytes: int | None = None,
     ) -> None:
         """Without a folder, everything lives in memory. The caller closes the backend and the folder."""
-        self.scheduler, self.max_result_bytes = Scheduler(backend, threads), max_result_bytes
+        self.scheduler, self.max_result_bytes = (
+            Scheduler(backend, threads, None, memory_bytes),
+            max_result_bytes,
+        )
         self._root = folder.root if folder else None
         self.matrices: Matrices
         if folder is None:
@@ -123,9 +128,17 @@ class Library:
             return Operand(copy.deepcopy(stored.data))
 
     def check(
-        self, a: Operand, b: Operand, given: Mapping[str, Any], checked: dict[Any, Values] | None = None
+        self,
+        a: Operand,
+        b: Operand,
+        given: Mapping[str, Any],
+        checked: dict[Any, Values] | None = None,
+        has_room: bool = False,
     ) -> Product:
-        """The checked product. A caller whose `b` and options are fixed may keep `checked` between calls."""
+        """The checked product. A caller whose `b` and options are fixed may keep `checked` between calls.
+
+        If the caller `has_room` for a dense result, its size has no limit.
+        """
         if not (a.typed and b.typed) or "a_dtype" in given or "b_dtype" in given:
             a, b = _typed(a, b, given)
         if checked is None or (values := checked.get(kind := (type(a.data), a.data.dtype))) is None:
@@ -136,4 +149,6 @@ class Library:
                 )
             if checked is not None:
                 checked[kind] = values
+        if has_room and not (values.signature.selects or values.signature.sparse_sides == 2):
+            return checked_product(a, b, values, sys.maxsize)
         return checked_product(a, b, values, self.max_result_bytes)

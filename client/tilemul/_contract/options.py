@@ -9,13 +9,22 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from tilemul._contract import exclusions
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array, is_float, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.json_arrays import NON_FINITE
+from tilemul._contract.locations import Location
 from tilemul._contract.long_json import LongList
 from tilemul._contract.sparse import csr_from_parts, is_sparse
 from tilemul._contract.torch_tensors import is_tensor
@@ -155,6 +164,10 @@ def _dtype_name(value: Any) -> str:
     return supported_dtype(value, "the type").name
 
 
+def _location(text: str) -> str:
+    return Location.parse(text).text
+
+
 def _whole(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
@@ -266,6 +279,10 @@ class Options(BaseModel):
     cache_a: CachePolicy = Field("auto", description="When to keep `a` packed for later products.")
     cache_b: CachePolicy = Field("auto", description="When to keep `b` packed for later products.")
     store_as: str | None = Field(None, description="Keep the result on the server under this name.")
+    out: Annotated[str, AfterValidator(_location)] | None = Field(
+        None, description="Write the result as a Zarr array at this s3:// or file:// location."
+    )
+    overwrite: bool = Field(False, description="Replace the array that is at `out` already.")
     mode: Literal["reproducible", "fast"] = Field(
         "reproducible", description="`fast` allows kernels whose float bits differ."
     )

@@ -69,6 +69,17 @@ class SparseOutput(Output):
     sparse: Literal[True]
 
 
+class Streamed(BaseModel):
+    """How far a product has come that reads or writes locations. Bytes are decoded, and of this attempt."""
+
+    model_config = ConfigDict(frozen=True)
+
+    tiles: int
+    tiles_done: int
+    read_bytes: int = 0
+    written_bytes: int = 0
+
+
 class JobRecord(BaseModel):
     """A product that the server has promised to finish."""
 
@@ -88,12 +99,14 @@ class JobRecord(BaseModel):
     a_id: str | None = Field(description="The content that `a` stood for when the job was accepted.")
     b_id: str | None
     a_name: str | None = Field(
-        default=None, description="The name that `a` was given by. For an id, its only name at that time."
+        default=None, description="The name or location that `a` was given by. For an id, its only name then."
     )
     b_name: str | None = None
     transpose_a: bool = False
     transpose_b: bool = False
     stored: MatrixRecord | None = Field(default=None, description="The result, if `store_as` was given.")
+    out: str | None = Field(default=None, description="The location of the result, if one was given.")
+    streamed: Streamed | None = Field(default=None, description="Its tiles and bytes, if it has a location.")
 
     @property
     def is_sparse(self) -> bool:

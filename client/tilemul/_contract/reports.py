@@ -39,6 +39,10 @@ class PlanRecord(_Report):
     scan: str | None = Field(
         default=None, description="How the last search of this matrix went, and whether its scan gave up."
     )
+    read_bytes: int | None = Field(
+        default=None, description="What is read of sources, once decoded. Null unless the product streams."
+    )
+    written_bytes: int | None = Field(default=None, description="What is written to `out`, before encoding.")
 
 
 class CacheInfo(_Report):

@@ -37,9 +37,17 @@ class Plan(PlanRecord):
             ("placement", _PLACES.get(self.placement, self.placement)),
             ("tiles", f"{self.tiles:,}, {self.traversal} traversal{splits}"),
             ("memory", f"about {size_text(self.memory_bytes)}"),
+            *self._traffic(),
             *_side_facts("a", self.a),
             *_side_facts("b", self.b),
             *([("scan", self.scan)] if self.scan else []),
+        ]
+
+    def _traffic(self) -> list[tuple[str, str]]:
+        if self.read_bytes is None:
+            return []
+        return [
+            ("traffic", f"reads {size_text(self.read_bytes)}, writes {size_text(self.written_bytes or 0)}")
         ]
 
     def _rejections(self) -> list[tuple[str, list[str]]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
-from tilemul._contract.dtypes import Array
+from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import (
     BY_CONTENT,
@@ -19,6 +19,7 @@ from tilemul._contract.file_options import (
     split_file_options,
 )
 from tilemul._contract.files import FileBytes, map_file
+from tilemul._contract.locations import is_location, is_sliceable
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
@@ -83,6 +84,22 @@ def top_k_options(k: int, largest: bool | None, options: Mapping[str, Any]) -> d
     return {**options, "top_k": k, "largest": largest}
 
 
+def is_source(value: Any) -> bool:
+    """True for a matrix that the library reads by slices, as it does one of Zarr, HDF5 or Dask."""
+    return (
+        not isinstance(value, Stored | str)
+        and is_sliceable(value)
+        and len(value.shape) == 2
+        and all(type(size) is int for size in value.shape)
+        and value.dtype.name in DTYPES
+    )
+
+
+def with_location(options: Mapping[str, Any], out: Any) -> tuple[Mapping[str, Any], Any]:
+    """The options and `out`. A location becomes an option, since whoever computes writes to it."""
+    return ({**options, "out": out}, None) if is_location(out) else (options, out)
+
+
 def expect_one_destination(store_as: str | None, out: object) -> None:
     if store_as is not None and out is not None:
         raise InvalidRequestError("give store_as or out, not both")
@@ -102,6 +119,8 @@ def to_store(x: OperandLike, name: str | None, dtype: str | None, options: FileO
     """What `put` was given: a matrix, a file's bytes, or the id of one that is stored."""
     if not isinstance(name, str | None):
         raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
+    if is_location(x):
+        return x
     content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
     if not isinstance(content, FileBytes):
         expect_no_file_options(options)

@@ -51,7 +51,7 @@ class Client(BaseClient):
             y = tm.matmul(x, "weights", bias=b, clamp=(0, None))
 
         With `store_as` it gives a `Matrix`, with `top_k` two arrays. With `out` it fills that array,
-        memory map or file, and gives it.
+        memory map, file or location, and gives it. An operand may be a location too: `"s3://data/x.zarr"`.
         """
         result = self._backend.multiply(a, b, options, out, progress)
         return Matrix(self._backend, result) if type(result) is MatrixRecord else result

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tilemul_workers import EmbeddedLibrary
 
 _MOST_GPUS = 64
+_LEAST_MEMORY_BYTES = 1 << 20
 
 
 @in_default_mode
@@ -33,6 +34,7 @@ def embedded(
     gpu_cache_bytes: int | str | None = None,
     *,
     data_dir: FilePath | None = None,
+    memory_bytes: int | str | None = None,
 ) -> "Embedded":
     """Run Tilemul in this process, with a `Client`'s methods, errors and bits.
 
@@ -41,7 +43,8 @@ def embedded(
             y = x @ w
 
     `threads` defaults to the usable cores. `cache_bytes`, such as `"2GiB"`, bounds the packed matrices, and
-    defaults to 40% of memory. It starts no process and opens no port.
+    defaults to 40% of memory. It starts no process and opens no port. `memory_bytes` bounds the memory of
+    work in flight, beside the cache and the results, and defaults to 1 GiB.
 
     Matrices and collections live in memory, or with `data_dir` in that folder. It has a server's format and
     crash safety, and one process may have it open at a time.
@@ -64,12 +67,16 @@ def embedded(
             f"multiplying in this process needs {error.name}, which tilemul-client lacks; install "
             "tilemul-library in its place, or connect to a server with tilemul.Client(url)"
         ) from None
+    budget = _byte_count("memory_bytes", memory_bytes)
+    if budget is not None and budget < _LEAST_MEMORY_BYTES:
+        raise InvalidRequestError(f"memory_bytes must be at least 1MiB, not {repr(memory_bytes)[:40]}")
     backend = InProcess(
         threads and int(threads),
         _byte_count("cache_bytes", cache_bytes),
         int(gpus),
         _byte_count("gpu_cache_bytes", gpu_cache_bytes),
         None if data_dir is None else _folder(data_dir),
+        budget,
     )
     return Embedded(backend)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.hits import Hits
 from tilemul._contract.kinds import AnyMatrix, in_type
+from tilemul._contract.locations import Sliced, is_location, is_sliceable
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
@@ -53,6 +55,7 @@ from tilemul_workers import (
 
 if TYPE_CHECKING:
     from tilemul._sdk.backup_folder import BackupFolder
+    from tilemul_workers import Storage
 
 _T = TypeVar("_T")
 _EVERY = 2**62  # as a page's limit
@@ -93,6 +96,16 @@ def _refuse_closed() -> NoReturn:
     raise Error(_CLOSED)
 
 
+def _streams(operand: OperandLike) -> bool:
+    return not isinstance(operand, Stored) and (is_location(operand) or arguments.is_source(operand))
+
+
+def _storage() -> "Storage":
+    from tilemul_workers import Storage  # few programs need it
+
+    return Storage()
+
+
 def _body(members: Mapping[str, Any], **arrays: Array | None) -> bytes:
     """A collection's request as a server receives it, so that the server's checks apply here too."""
     return b"".join(requests.encode(members, **arrays))
@@ -113,8 +126,9 @@ class InProcess:
         gpus: int,
         gpu_bytes: int | None,
         data_dir: Path | None,
+        memory_bytes: int | None = None,
     ) -> None:
-        library = EmbeddedLibrary(threads, cache_bytes, gpus, gpu_bytes, data_dir)
+        library = EmbeddedLibrary(threads, cache_bytes, gpus, gpu_bytes, data_dir, memory_bytes)
         self.open_library: EmbeddedLibrary | None = library
         self._finalizer = weakref.finalize(self, library.close_soon)
         self._finalizer.atexit = False
@@ -174,7 +188,11 @@ class InProcess:
         library = self.open_library or _refuse_closed()
         try:
             thread.is_calling = True
-            return self._run(library, self._check(a, b, options), out, progress)
+            if out is None:
+                return self._run(library, self._check(a, b, options), None, progress)
+            options, out = arguments.with_location(options, out)
+            has_room = not isinstance(out, str | os.PathLike) or not os.fspath(out).lower().endswith(".json")
+            return self._run(library, self._check(a, b, options, has_room), out, progress)
         except (MemoryError, OSError) as error:
             refuse_if_out_of_memory(error)
             raise
@@ -191,7 +209,8 @@ class InProcess:
 
         @in_default_mode
         def multiply(x: OperandLike, out: Out | None) -> Any:
-            if thread.is_calling or isinstance(x, Stored):  # its `.T` changes the options
+            is_plain = type(x) is ndarray or not (isinstance(x, Stored | str) or arguments.is_source(x))
+            if thread.is_calling or not is_plain or type(out) is str:  # these change the options, or stream
                 return self.multiply(x, b, options, out)
             library, own, known = self.open_library or _refuse_closed(), given, checked
             try:
@@ -209,8 +228,12 @@ class InProcess:
 
         return multiply
 
-    def _check(self, a: OperandLike, b: OperandLike, given: Mapping[str, Any]) -> Product:
+    def _check(
+        self, a: OperandLike, b: OperandLike, given: Mapping[str, Any], has_room: bool = False
+    ) -> Product:
         library = self.open_library or _refuse_closed()
+        if (type(a) is not ndarray and _streams(a)) or (type(b) is not ndarray and _streams(b)):
+            return self._check_sources(a, b, given, has_room)
         first, second, options, file_options = arguments.to_multiply(a, b, given)
         try:
             left = library.operand(first, file_options)
@@ -223,7 +246,25 @@ class InProcess:
             expect_no_file_options(file_options)
         if left.notes or right.notes:
             report_notes([*(f"a: {note}" for note in left.notes), *(f"b: {note}" for note in right.notes)])
-        return library.check(left, right, options)
+        return library.check(left, right, options, None, has_room)
+
+    def _check_sources(
+        self, a: OperandLike, b: OperandLike, given: Mapping[str, Any], has_room: bool
+    ) -> Product:
+        library, storage = self.library, _storage()
+        marked = {id(x): Sliced(x) if arguments.is_source(x) else x for x in (a, b)}
+        first, second, options, file_options = arguments.to_multiply(marked[id(a)], marked[id(b)], given)
+
+        def opened(x: Any, name: str) -> Any:
+            if isinstance(x, Sliced) or is_location(x):
+                return storage.operand(x, name, file_options)
+            return library.operand(x, file_options)
+
+        left = opened(first, "a")
+        is_same = second is first or (is_location(first) and is_location(second) and first == second)
+        right = left if is_same else opened(second, "b")
+        report_notes([*(f"a: {note}" for note in left.notes), *(f"b: {note}" for note in right.notes)])
+        return library.check(*storage.paired(left, right), options, None, has_room)
 
     def _run(self, library: EmbeddedLibrary, product: Product, out: Out | None, progress: bool) -> Any:
         name = product.options.store_as
@@ -231,6 +272,8 @@ class InProcess:
             if out is not None:
                 arguments.expect_one_destination(name, out)
                 return self._write(product, out, progress)
+            if product.options.out is not None:
+                return self._write(product, product.options.out, progress)
             arrays = (
                 self._multiply_with_bar(product, None) if progress else library.scheduler.multiply(product)
             )
@@ -244,6 +287,9 @@ class InProcess:
 
     def _write(self, product: Product, out: Out, progress: bool) -> Any:
         multiply = self._multiply_with_bar if progress else self.library.scheduler.multiply
+        if is_location(out) or is_sliceable(out):
+            multiply(product, None, sink=_storage().sink(out, product))
+            return out
         if not isinstance(out, ARRAYS):
             with result_file(out, product.outputs) as file:
                 file.write(multiply(product, file.mapped))
@@ -255,10 +301,10 @@ class InProcess:
         multiply(product, {name: np.asarray(target) for name, target in targets.items()})
         return out
 
-    def _multiply_with_bar(self, product: Product, out: dict[str, Array] | None) -> Any:
+    def _multiply_with_bar(self, product: Product, out: dict[str, Array] | None, sink: Any = None) -> Any:
         with progress_bars(True) as meter:
             report = functools.partial(meter or (lambda *_: None), "multiply")
-            arrays = self.library.scheduler.multiply(product, out, lambda done: report(done, 1))
+            arrays = self.library.scheduler.multiply(product, out, lambda done: report(done, 1), sink=sink)
             report(1, 1)
         return arrays
 
@@ -300,9 +346,12 @@ class InProcess:
     ) -> MatrixRecord:
         library, dtype = self.library, None if dtype is None else supported_dtype(dtype).name
         content = arguments.to_store(x, name, dtype, options)
-        if isinstance(content, str):
+        if is_location(content):
+            operand = _storage().loaded(_storage().operand(content, "x", options))
+        elif isinstance(content, str):
             return library.store(functools.partial(library.matrices.put_known, content, name))
-        operand = library.operand(content, options)
+        else:
+            operand = library.operand(content, options)
         record = library.store(functools.partial(library.put, in_type(operand.data, dtype), name))
         record.notes.extend(operand.notes)
         report_notes(record.notes)

@@ -72,6 +72,8 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            arguments += [f"--{flag}={each}" for each in value]
         else:
             arguments.append(f"--{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
     return arguments

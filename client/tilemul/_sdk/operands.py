@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
@@ -12,6 +12,7 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.locations import Sliced
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.sparse import is_sparse, to_scipy
@@ -25,8 +26,8 @@ FilePath: TypeAlias = str | os.PathLike[str]
 Where: TypeAlias = Mapping[str, Any] | None
 
 
-Out: TypeAlias = FilePath | Array | tuple[Array, Array]
-"""Where a result goes: a file, an array or memory map, or for top-k an array of values and one of indices."""
+Out: TypeAlias = FilePath | Array | tuple[Array, Array] | Any
+"""Where a result goes: a file, a location, any array with slices, or for top-k a pair of NumPy arrays."""
 
 Axes: TypeAlias = tuple[Any, ...]
 """A pandas index, or None, for each axis. It is empty for a value that has no labels."""
@@ -49,8 +50,8 @@ def resolve(operand: OperandLike, name: str, dtype: Any = None) -> tuple[WireOpe
         return operand, False
     if isinstance(operand, Stored):
         return operand._record.id, operand._transposed
-    if isinstance(operand, str | Quantized):
-        return operand, False
+    if isinstance(operand, str | Quantized | Sliced):
+        return cast(WireOperand, operand), False  # only an embedded client makes a `Sliced`
     if isinstance(operand, os.PathLike):
         return map_file(operand), False
     matrix = as_matrix(operand, name)

@@ -12,6 +12,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConnectionFailedError, InvalidRequestError, NotFoundError
 from tilemul._contract.files import report_notes
 from tilemul._contract.float_mode import in_default_mode
+from tilemul._contract.locations import is_sliceable
 from tilemul._contract.options import parse_options
 from tilemul._contract.raw import Body
 from tilemul._contract.records import JobRecord, MatrixRecord
@@ -27,7 +28,7 @@ from tilemul._sdk.bodies import destination, file_of, post, result_of
 from tilemul._sdk.operands import OperandLike, Out, Stored
 from tilemul._sdk.remote_collections import RemoteCollections
 from tilemul._sdk.remote_matrices import RemoteMatrices
-from tilemul._sdk.result_arrays import ARRAYS, copy_into
+from tilemul._sdk.result_arrays import ARRAYS, copy_into, copy_into_slices
 
 if TYPE_CHECKING:
     from tilemul._sdk.backup_folder import BackupFolder
@@ -70,6 +71,9 @@ class Remote(RemoteMatrices, RemoteCollections):
         """Multiplies, as a job if that takes long. With `store_as`, the result is a `MatrixRecord`."""
         store_as = options.get("store_as")
         arguments.expect_one_destination(store_as, out)
+        options, out = arguments.with_location(options, out)
+        if is_sliceable(out):
+            return copy_into_slices(out, await self.matmul(a, b, options, None, progress))
         if isinstance(out, ARRAYS):
             return copy_into(out, await self.matmul(a, b, options, None, progress))
         body = await self._encoded(a, b, options)
@@ -83,7 +87,7 @@ class Remote(RemoteMatrices, RemoteCollections):
             "Prefer": f"respond-async, wait={round(wait, 3):g}",
         }
         with destination(out) as to, progress_bars(progress) as meter, _paths_explained(a, b):
-            path = "/v1/jobs" if replaces_operand else "/v1/matmul"
+            path = "/v1/jobs" if replaces_operand or options.get("out") else "/v1/matmul"
             request = post(path, body, headers | {"Accept": to.accept})
             reply = _noted(await self.fetch(request, sink=to.sink, meter=meter))
             if reply.status == 202:

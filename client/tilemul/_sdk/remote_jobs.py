@@ -123,6 +123,10 @@ async def collect(
         raise JobCancelledError(f"job {job.id} was cancelled, so it has no result")
     if job.error:
         raise job.error.as_error()
+    if job.out is not None:
+        if to.path is not None:
+            raise InvalidRequestError(f"this job wrote its result to {job.out!r}, so it gives no file")
+        return job.out
     if job.stored is None:
         request = Request("GET", target("jobs", job.id, "result"), {"Accept": to.accept})
         reply = await channel.fetch(request, sink=to.sink, meter=meter, patient=True, deadline=deadline)

@@ -13,6 +13,7 @@ from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.kinds import AnyMatrix, in_type
+from tilemul._contract.locations import is_location
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul._contract.wire import npy, query, tensors
@@ -33,6 +34,11 @@ class RemoteMatrices(Channel):
     ) -> MatrixRecord:
         dtype = None if dtype is None else supported_dtype(dtype).name
         given = await self.transport.compute(lambda: arguments.to_store(x, name, dtype, options))
+        if is_location(given):
+            path = target("matrices", location=given, name=name, dtype=dtype, **query.encode(options.given()))
+            record = await self.fetch_json("POST", path, MatrixRecord)
+            report_notes(record.notes)
+            return record
         notes: list[str] = []
         if isinstance(file := given, FileBytes) and (
             weights := await self.transport.compute(lambda: _weights_in(file, options))

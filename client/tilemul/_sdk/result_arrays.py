@@ -54,3 +54,12 @@ def copy_into(out: Any, result: Any) -> Any:
     for target, part in zip(checked_targets(out, outputs).values(), parts, strict=True):
         target[...] = part
     return out
+
+
+def copy_into_slices(out: Any, result: Any) -> Any:
+    """Copies a dense result into another library's array, such as Zarr's, and gives `out`."""
+    if not isinstance(result, np.ndarray):
+        raise InvalidRequestError("only a dense matrix or vector is written to such an array; leave out= out")
+    checked_targets(np.empty(out.shape, out.dtype), {"result": (result.shape, result.dtype, False)})
+    out[...] = result
+    return out

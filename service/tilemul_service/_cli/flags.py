@@ -47,6 +47,14 @@ def _flag(name: str, field: FieldInfo, metavar: str | None) -> click.Option:
     flag = flag_name(name)
     if allowed == [bool]:
         return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=text)
+    if field.json_schema_extra == {"repeats": True}:
+        return click.Option(
+            [flag, name],
+            metavar=metavar,
+            help=text,
+            multiple=True,
+            callback=lambda _, __, each: ",".join(each) or None,
+        )
     if all(isinstance(choice, str) for choice in allowed):
         metavar = "|".join(allowed)
     long_form = "--" + name.replace("_", "-")

@@ -10,6 +10,7 @@ from tilemul._contract.dtypes import supported_dtype
 from tilemul._contract.file_options import BY_CONTENT, FileOptions, parse_file_options
 from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.locations import is_location
 from tilemul._contract.quantized_parts import GROUP_SIZES
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import shape_text, size_text
@@ -35,8 +36,16 @@ def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> N
     print_records(found, ("NAME", "SHAPE", "TYPE", "SIZE", "ID"), row, as_json)
 
 
+def _file_or_location(context: click.Context, parameter: click.Parameter, text: str) -> Any:
+    return (
+        text
+        if is_location(text)
+        else click.Path(exists=True, path_type=Path).convert(text, parameter, context)
+    )
+
+
 @click.command(params=file_flags(), epilog=_PUT_EXAMPLES)
-@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@click.argument("file", callback=_file_or_location)
 @click.option("-n", "--name", metavar="NAME", help="What to call it. A name in use moves to the new matrix.")
 @click.option("--dtype", metavar="TYPE", help="Convert it to this type.")
 @click.option("--bits", type=click.Choice(["4", "8"]), help="Quantize it, along its rows, to this many bits.")
@@ -50,7 +59,7 @@ def print_matrices(found: MatrixRecord | list[MatrixRecord], as_json: bool) -> N
 @connected
 def put(
     connection: Connection,
-    file: Path,
+    file: Path | str,
     name: str | None,
     dtype: str | None,
     bits: str | None,
@@ -60,18 +69,20 @@ def put(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Store the matrix in FILE.
+    """Store the matrix in FILE, or at a location under a --storage-root.
 
     It may be .npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
     """
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
-    source: Path | Quantized = file
+    source: Path | str | Quantized = file
     options = parse_file_options(**flags)
     if bits is None and (group_size or asymmetric):
         raise click.UsageError("--group-size and --asymmetric need --bits")
     if bits is not None:
         if dtype is not None:
             raise click.UsageError("give --bits or --dtype, not both")
+        if isinstance(file, str):
+            raise click.UsageError("--bits needs a file, not a location")
         size = None if group_size == "row" else int(group_size or 32)
         source, options = (
             quantize(_weights(file, options), int(bits), size, symmetric=not asymmetric),

@@ -21,6 +21,7 @@ _METAVARS = {
     "host": "ADDRESS",
     "api_key": "KEY",
     "read_key": "KEY",
+    "storage_root": "LOCATION",
 }
 
 _SERVE_EXAMPLES = """Every flag is also a variable: --cache-bytes is TILEMUL_CACHE_BYTES, and --port is

@@ -14,6 +14,7 @@ import tilemul
 from tilemul._contract.file_options import FileOptions, split_file_options
 from tilemul._contract.files import map_file, report_notes
 from tilemul._contract.kinds import AnyMatrix, kind_name
+from tilemul._contract.locations import is_location
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.wire import query
@@ -28,6 +29,7 @@ _METAVARS = {
     "clamp": "LOW,HIGH",
     "exclude": "MATRIX",
     "store_as": "NAME",
+    "out": "LOCATION",
 }
 _LARGEST_VECTOR_BYTES = 1 << 32
 _REFERENCE = f"{NAME_PATTERN}|b3:[0-9a-f]+"
@@ -39,6 +41,7 @@ Examples:
   tilemul matmul a.npy b.npy -o c.npy
   tilemul matmul x.csv weights --bias bias.npy --clamp 0,null -o y.csv
   tilemul matmul queries.npy corpus --transpose-b --top-k 10 --json
+  tilemul matmul s3://data/x.zarr weights --out s3://data/y.zarr
 """
 
 
@@ -51,10 +54,13 @@ Examples:
 def matmul(
     connection: Connection, a: str, b: str, output: Path | None, progress: bool, as_json: bool, **flags: Any
 ) -> None:
-    """Multiply A by B. Each is a file, or a stored name or id. Without --output, the result is printed."""
+    """Multiply A by B. Each is a file, a location, or a stored name or id. By default, print the result."""
     options = _options(flags)
     if output and "store_as" in options:
         raise click.UsageError("give --output or --store-as, not both")
+    location = options.pop("out", None)
+    if output and location:
+        raise click.UsageError("give --output or --out, not both")
     if output:
         check_output(
             output,
@@ -62,7 +68,11 @@ def matmul(
             sparse=bool(options.get("sparse_result")) or ("threshold" in options and "top_k" not in options),
         )
     with _operands(connection, a, b, options, stores="store_as" in options) as (tm, left, right):
-        deliver(lambda out: tm.matmul(left, right, out=out, progress=progress, **options), output, as_json)
+        deliver(
+            lambda out: tm.matmul(left, right, out=location or out, progress=progress, **options),
+            output,
+            as_json,
+        )
 
 
 @click.command(
@@ -141,14 +151,17 @@ def _operands(
     """Opens a client, and resolves each argument: to a path for a file, or text for a stored matrix."""
     doubtful = {argument for argument in (a, b) if connection.may_hold(argument)}
     for argument in (a, b):
-        if argument not in doubtful and not _is_file(argument):
+        if argument not in doubtful and not (_is_file(argument) or is_location(argument)):
             raise _unknown(argument)
     references = {name: options[name] for name in ARRAY_OPTIONS if isinstance(options.get(name), str)}
     _check_references(references, connection.may_hold)
     needs_folder, on_workers = doubtful or stores or references, options.get("placement") == "workers"
     with connection.open() if needs_folder else connection.open_for_files(on_workers=on_workers) as tm:
         _check_references(references, lambda reference: _is_stored(tm, reference))
-        left, right = (_file_or_name(tm, side) if side in doubtful else Path(side) for side in (a, b))
+        left, right = (
+            _file_or_name(tm, side) if side in doubtful else side if is_location(side) else Path(side)
+            for side in (a, b)
+        )
         yield tm, left, right
 
 

@@ -49,6 +49,8 @@ def deliver(fetch: Callable[[Path | None], Any], output: Path | None, as_json: b
     result = _fetched(fetch, output)
     if isinstance(result, Matrix):
         print_matrices(result._record, as_json)
+    elif isinstance(result, str):  # a location
+        print_json({"out": result}) if as_json else print_lines(f"wrote {result}")
     elif isinstance(result, Path):
         _print_written(result, decode_reply(map_file(result).data.data), as_json)
     elif output is None:

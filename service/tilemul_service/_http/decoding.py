@@ -21,6 +21,7 @@ from tilemul._contract.file_options import (
 )
 from tilemul._contract.files import FileBytes
 from tilemul._contract.kinds import AnyMatrix
+from tilemul._contract.locations import is_location
 from tilemul._contract.options import ARRAY_OPTIONS, Options, parse_options
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.raw import Buffer
@@ -140,7 +141,9 @@ async def decode(
     given |= parameters
     sides = [given.pop(name, None) for name in operands]
     file_options, given = split_file_options(given)
-    if not any(isinstance(side, FileBytes) for side in sides):
+    if operands == ("a", "b") and any(map(is_location, sides)):
+        given["tensor"] = file_options.tensor
+    elif not any(isinstance(side, FileBytes) for side in sides):
         expect_no_file_options(file_options)
     for index, side in enumerate(sides):
         if side is None:
@@ -166,6 +169,7 @@ def _left_out(parameters: Mapping[str, Any], operands: tuple[str, ...]) -> str:
 
 async def decode_product(request: Request, body: Buffer) -> ProductRequest:
     (a, b), options = await decode(request, body, ("a", "b"))
+    tensor = options.pop("tensor", None)
     if len(body) > ON_LOOP_BYTES and not options.keys().isdisjoint(ARRAY_OPTIONS):
-        return ProductRequest(a, b, await asyncio.to_thread(parse_options, options))
-    return ProductRequest(a, b, parse_options(options) if options else _DEFAULTS)
+        return ProductRequest(a, b, await asyncio.to_thread(parse_options, options), tensor)
+    return ProductRequest(a, b, parse_options(options) if options else _DEFAULTS, tensor)

@@ -75,6 +75,8 @@ class Exchange:
         """Checks a product, and holds it until the reply is over."""
         if self.read_only and asked.options.store_as is not None:
             raise read_only_error("use store_as")
+        if self.read_only and asked.options.out is not None:
+            raise read_only_error("write to a location")
         accepted = await self.service.products.accept(asked)
         self.cleanups.append(accepted.release)
         return accepted

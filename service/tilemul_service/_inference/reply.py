@@ -29,6 +29,8 @@ class Choice:
 
 
 def choose_outputs(request: InferenceRequest, product: Product, max_json_bytes: int) -> list[Choice]:
+    if product.options.out is not None:
+        raise InvalidRequestError("this protocol takes no `out`; send such a product to /v1/jobs")
     keys = {"C" if key == "result" else key: key for key in product.outputs}
     by_default = [] if product.options.store_as else [WantedOutput(name=name) for name in keys]
     if product.output_kind.sparse and (request.outputs or by_default):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from tilemul._contract.errors import BusyError, ConflictError, InvalidRequestError
+from tilemul._contract.locations import is_location
 from tilemul._contract.records import JobRecord, Output, SparseOutput
 from tilemul_service._jobs.row import JobRow, Submission
 from tilemul_service._jobs.task import JobContext, JobTask
@@ -111,12 +112,13 @@ class Jobs:
             },
             a_id=accepted.a.stored_id,
             b_id=accepted.b.stored_id,
-            a_name=self._context.products.matrices.name_of(accepted.a_ref, names[0]),
-            b_name=self._context.products.matrices.name_of(accepted.b_ref, names[1]),
+            a_name=self._name_of(accepted.a_ref, names[0]),
+            b_name=self._name_of(accepted.b_ref, names[1]),
+            out=accepted.options.out,
             transpose_a=accepted.options.transpose_a,
             transpose_b=accepted.options.transpose_b,
         )
-        is_short = accepted.product.operations < _SHORT_OPERATIONS
+        is_short = accepted.product.operations < _SHORT_OPERATIONS and not accepted.product.signature.streams
         row = JobRow(job=job, submission=submission, request_digest="", is_short=is_short)
         self._arriving += 1
         try:
@@ -197,6 +199,9 @@ class Jobs:
                 return row
         job_task = self._unfinished[id]
         return job_task.row.model_copy(update={"job": job_task.snapshot()})
+
+    def _name_of(self, ref: str | None, known_as: str) -> str | None:
+        return ref if is_location(ref) else self._context.products.matrices.name_of(ref, known_as)
 
     def _current(self, row: JobRow) -> JobRecord:
         job_task = self._unfinished.get(row.job.id)

@@ -24,6 +24,7 @@ from tilemul_workers import (
     Operand,
     ProductRequest,
     Result,
+    Source,
     TraceRow,
     VerifiedFile,
     Writer,
@@ -54,8 +55,9 @@ def _stored(number: int, row: JobRow) -> LedgerRow:
     )
 
 
-def _side(operand: Operand) -> messages.WireOperand:
-    return operand.stored_id or operand.data
+def _side(operand: Operand, ref: str | None) -> messages.WireOperand:
+    data: object = operand.data
+    return str(ref) if isinstance(data, Source) else operand.stored_id or operand.data
 
 
 def _as_given(side: messages.WireOperand | None, mapping: FileMapping) -> Operand | str:
@@ -102,8 +104,13 @@ class Ledger:
     def add(self, row: JobRow, accepted: AcceptedProduct) -> JobRow:
         """Keeps the job with its inline operands, and gives its row the request's digest."""
         path = self._request_path(row.job.id)
-        self._disk.check_room(accepted.product.result_bytes)
-        body = messages.encode_request(_side(accepted.a), _side(accepted.b), query.given(accepted.options))
+        self._disk.check_room(accepted.result_bytes)
+        options = query.given(accepted.options) | (
+            {} if accepted.tensor is None else {"tensor": accepted.tensor}
+        )
+        body = messages.encode_request(
+            _side(accepted.a, accepted.a_ref), _side(accepted.b, accepted.b_ref), options
+        )
         try:
             with self._disk.draft_of(body) as draft:
                 accepted.check_files()  # stored options were copied into it
@@ -120,8 +127,9 @@ class Ledger:
         with checked_after([mapping]):
             request = messages.decode_request(mapping)
             assert request is not None
+            tensor = request.options.pop("tensor", None)
             options = parse_options(copy.deepcopy(request.options))
-        return ProductRequest(_as_given(request.a, mapping), _as_given(request.b, mapping), options)
+        return ProductRequest(_as_given(request.a, mapping), _as_given(request.b, mapping), options, tensor)
 
     def publish_result(self, id: str, draft: Draft) -> str:
         """Makes the draft the job's result file, and returns its digest."""

@@ -60,7 +60,7 @@ class JobTask:
             return job
         if run is None or not (run.started or run.future.done()):
             return job.model_copy(update={"started": None})
-        return job.model_copy(update={"state": "running", "progress": run.progress})
+        return job.model_copy(update={"state": "running", "progress": run.progress, "streamed": run.streamed})
 
     def note_restart(self) -> None:
         """Starts the trace with the time up to now. What an earlier process did in that time is lost."""
@@ -122,11 +122,12 @@ class JobTask:
         if self._accepted is None:
             with self._traced("load"):
                 asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
-                self._accepted = await self._context.products.accept(asked, resumed=True)
+                self._accepted = await self._context.products.accept(asked, job_id=self.row.job.id)
             self._check_cancelled()
             await self._accepted.start()
         await self._accepted.finished_within(None)
-        self._check_cancelled()
+        if self.row.job.out is None:  # a result that has appeared cannot be called off
+            self._check_cancelled()
         return self._accepted, self._accepted.outputs()
 
     async def _compute_when_possible(self) -> tuple[AcceptedProduct, Result]:
@@ -148,7 +149,9 @@ class JobTask:
 
     async def _keep(self, accepted: AcceptedProduct, outputs: Result) -> JobRow:
         ledger = self._context.ledger
-        done = self.row.with_job(state="succeeded", progress=1.0)
+        done = self.row.with_job(state="succeeded", progress=1.0, streamed=self.snapshot().streamed)
+        if accepted.options.out is not None:
+            return done
         if accepted.options.store_as is not None:
             return done.with_job(stored=await accepted.store(outputs))
         draft = await asyncio.to_thread(accepted.draft_of, outputs)
@@ -186,6 +189,7 @@ class JobTask:
             error=Problem.of(error),
             progress=seen.progress,
             started=seen.started,
+            streamed=seen.streamed,
         )
         while True:
             try:

@@ -28,6 +28,8 @@ from tilemul_workers import (
     usable_cores,
 )
 
+_SECRETS = ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
 
 def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int | None = None) -> int:
     """Runs the server on the main thread, and gives the process's exit code.
@@ -49,7 +51,7 @@ def serve(settings: Settings, *, ready_fd: int | None = None, lifeline_fd: int |
             ready_fd = None
 
     keys = [key.get_secret_value() for key in (settings.api_key, settings.read_key) if key]
-    with logging_to_stderr(settings.log_level, [*keys, os.getenv("RAY_AUTH_TOKEN", "")]):
+    with logging_to_stderr(settings.log_level, [*keys, *(os.getenv(name, "") for name in _SECRETS)]):
         try:
             with (
                 _listen(settings) as listener,
@@ -97,7 +99,8 @@ def _run(
         from tilemul_workers import Library
 
         threads = min([usable_cores(), *(node.cores for node in cluster.nodes() if node.is_local)])
-        library = Library(cluster, threads, folder, settings.max_result_bytes, settings.deadline_seconds)
+        limits = settings.max_result_bytes, settings.deadline_seconds, settings.memory_bytes
+        library = Library(cluster, threads, folder, *limits)
         stack.callback(library.close)
         service = Service(settings, folder, cluster, library)
         uvloop.run(answer(service, listener, signals, on_ready))

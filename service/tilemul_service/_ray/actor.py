@@ -17,7 +17,7 @@ from tilemul_service._ray.shared_memory import require_room
 from tilemul_workers import FEATURES, Card, Engine, HugePages, reuse_freed_memory
 
 if TYPE_CHECKING:
-    from tilemul_workers import GpuEngine
+    from tilemul_workers import GpuEngine, PieceRunner
 
 Stored = tuple[Array, ...]
 """An object in Ray's store: the array, then perhaps padding."""
@@ -44,6 +44,8 @@ class TileWorker:
         reuse_freed_memory()
         self._engine: Engine | GpuEngine = Engine(threads)
         self._inline_bytes = inline_bytes
+        self._threads = threads
+        self._pieces: PieceRunner | None = None
         self._pages = HugePages()
         self._kept: dict[int | None, Array] = {}
 
@@ -64,6 +66,16 @@ class TileWorker:
         if nbytes > self._inline_bytes // 2:  # with its wrapping, it may well go through the store
             require_room(nbytes)
         return arrays, start, time.time()
+
+    def run_piece(self, pickled_piece: bytes) -> bytes:
+        """Reads, multiplies and writes a piece of a streamed product. Returns its steps' answers, pickled."""
+        from tilemul_workers import PieceRunner  # most workers never need the planner
+
+        self._pieces = self._pieces or PieceRunner(self._threads)
+        answers = pickle.dumps(self._pieces.run(pickle.loads(pickled_piece)), pickle.HIGHEST_PROTOCOL)
+        if len(answers) > self._inline_bytes // 2:
+            require_room(len(answers))
+        return answers
 
     def _view(self, key: int | None, shard: Stored | None) -> Array:
         view = self._kept[key] if shard is None else self._pages.view(shard[0])

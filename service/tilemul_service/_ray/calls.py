@@ -12,7 +12,7 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import UnavailableError
 from tilemul_service._ray.shared_memory import SharedMemoryFullError
-from tilemul_workers import Shard, ShardLost, Tile, TileDone, WorkerLost
+from tilemul_workers import Piece, PieceDone, Shard, ShardLost, Tile, TileDone, WorkerLost
 
 _log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 # Generous on purpose: estimates are rough, machines are shared, and a false alarm costs a worker.
 _SLOWDOWN_ALLOWED = 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
+_STORAGE_SECONDS = 120  # for a request to an object store to be retried, and then to fail by itself
 
 
 @dataclass(eq=False)
@@ -129,6 +130,25 @@ class RunTile(Call[TileDone]):
         worker.kept.update(key for key in self._keys if key is not None)
         arrays, start, stop = reply
         return TileDone({name: self._lend(array) for name, array in arrays.items()}, worker.name, start, stop)
+
+
+class RunPiece(Call[PieceDone]):
+    """Has a worker read, multiply and write a piece of a streamed product."""
+
+    def __init__(self, piece: Piece, seconds: float, node_id: str, owner: object) -> None:
+        cargo = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)
+        super().__init__(
+            node_id,
+            owner,
+            seconds * _SLOWDOWN_ALLOWED + _STORAGE_SECONDS + len(cargo) / _SLOWEST_BYTES_PER_SECOND,
+        )
+        self.cargo, self.cargo_bytes = cargo, len(cargo)
+
+    def send(self, worker: Worker) -> Any:
+        return worker.actor.run_piece.remote(self.cargo)
+
+    def result(self, worker: Worker, reply: Any) -> PieceDone:
+        return PieceDone(pickle.loads(reply), worker.name)
 
 
 class StoreArray(Call[Shard]):

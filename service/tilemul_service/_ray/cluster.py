@@ -19,7 +19,7 @@ from tilemul_service._ray.errors import StartError
 from tilemul_service._ray.node_process import NodeProcess
 from tilemul_service._ray.shared_memory import SharedMemoryFullError, require_room
 from tilemul_service._settings import Settings
-from tilemul_workers import Node, Shard, Tile, TileDone, WorkerLost, view_of
+from tilemul_workers import Node, Piece, PieceDone, Shard, Tile, TileDone, WorkerLost, view_of
 
 if TYPE_CHECKING:
     from tilemul_service._ray.calls import Call
@@ -145,6 +145,11 @@ class Cluster:
 
         buffers = [view_of(x) if isinstance(x, Shard) and x.reference is None else x for x in buffers]
         return self._queue(RunTile(tile, buffers, node_id, owner, self._store.lend))
+
+    def submit_piece(self, piece: Piece, seconds: float, node_id: str, owner: object) -> Future[PieceDone]:
+        from tilemul_service._ray.calls import RunPiece
+
+        return self._queue(RunPiece(piece, seconds, node_id, owner))
 
     def _queue(self, call: "Call[_Result]") -> Future[_Result]:
         """Hands the call to the dispatcher, once its cargo is in the store if it is large."""

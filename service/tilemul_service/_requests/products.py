@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import JobCancelledError, UnavailableError
+from tilemul._contract.file_options import parse_file_options
+from tilemul._contract.locations import is_location
 from tilemul._contract.options import Options, stored_references, with_values
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import PlanRecord
@@ -39,6 +41,8 @@ from tilemul_workers import (
     Result,
     Run,
     Scheduler,
+    Sink,
+    Storage,
     check_mappings,
     typed_operands,
     validate,
@@ -55,22 +59,24 @@ class Products:
     disk: Disk
     memory: MemoryBudget
     metrics: Metrics
+    storage: Storage
     started: set["AcceptedProduct"] = field(default_factory=set)
     stopped: bool = False
 
-    async def accept(self, asked: ProductRequest, *, resumed: bool = False) -> "AcceptedProduct":
-        """Looks up and checks the request. A `resumed` job names its contents by id, listed or not."""
+    async def accept(self, asked: ProductRequest, *, job_id: str | None = None) -> "AcceptedProduct":
+        """Looks up and checks the request. A job that is taken up names its contents by id, listed or not."""
         options = asked.options
-        hold = self.matrices.contents.hold if resumed else self.matrices.hold
+        hold = self.matrices.contents.hold if job_id else self.matrices.hold
         held: dict[str, Content] = {}
         try:
             references = stored_references(options)
             for side, given in (("a", asked.a), ("b", asked.b), *references.items()):
-                if isinstance(given, str):
+                if isinstance(given, str) and not (side in ("a", "b") and is_location(given)):
                     held[side] = hold(given)
             stored = {name: each.warm() or await asyncio.to_thread(each.load) for name, each in held.items()}
-            a = stored["a"] if isinstance(asked.a, str) else asked.a
-            b = stored["b"] if isinstance(asked.b, str) else asked.b
+            a, b = stored.get("a", asked.a), stored.get("b", asked.b)
+            if isinstance(a, str) or isinstance(b, str):
+                a, b = await asyncio.to_thread(self._opened, a, b, asked.tensor)
             mappings = [mapping for each in (a, b, *stored.values()) for mapping in each.mappings]
             types = options.a_dtype, options.b_dtype
             if sum(side.data.nbytes for side in (a, b) if not side.typed) <= _CONVERT_ON_LOOP_BYTES:
@@ -82,11 +88,29 @@ class Products:
                     with_values, options, {name: stored[name].data for name in references}
                 )
             product = validate(a, b, query.given(options), self.settings.max_result_bytes)
+            sink = None
+            if options.out is not None:
+                sink = await asyncio.to_thread(
+                    self.storage.sink, options.out, product, job_id, self._will_resume
+                )
         except BaseException:
             for content in held.values():
                 content.release()
             raise
-        return AcceptedProduct(self, asked, a, b, options, product, list(held.values()), mappings)
+        return AcceptedProduct(self, asked, a, b, options, product, list(held.values()), mappings, sink)
+
+    def _opened(self, a: Operand | str, b: Operand | str, tensor: str | None) -> tuple[Operand, Operand]:
+        """Opens the operands that are locations. Blocks."""
+        options, allocate = parse_file_options(tensor=tensor), DiskScratch(self.disk).empty
+        left = self.storage.operand(a, "a", options, allocate) if isinstance(a, str) else a
+        right = (
+            left if b == a else self.storage.operand(b, "b", options, allocate) if isinstance(b, str) else b
+        )
+        return self.storage.paired(left, right, allocate)
+
+    def _will_resume(self, error: BaseException) -> bool:
+        """Whether a job that ended so is run again, by this process or by the next."""
+        return self.stopped or isinstance(error, UnavailableError)
 
     def stop(self) -> None:
         """Ends every run, and refuses new ones."""
@@ -112,9 +136,11 @@ class AcceptedProduct:
         product: Product,
         held: list[Content],
         mappings: list[FileMapping],
+        sink: Sink | None,
     ) -> None:
+        self.tensor, self._sink = asked.tensor, sink
         self.a, self.b, self.options, self.product = a, b, options, product
-        # The name or id that each stored operand was given by.
+        # The name, id or location that each operand was given by.
         self.a_ref = asked.a if isinstance(asked.a, str) else None
         self.b_ref = asked.b if isinstance(asked.b, str) else None
         self.run: Run | None = None
@@ -127,13 +153,18 @@ class AcceptedProduct:
         self._draft: Draft | None = None
         self._ended = asyncio.Event()
 
+    @property
+    def result_bytes(self) -> int:
+        """The room that the server needs for the result."""
+        return 0 if self._sink else self.product.result_bytes
+
     async def explain(self) -> PlanRecord:
         return await asyncio.to_thread(self._products.scheduler.explain, self.product)
 
     async def start(self) -> None:
         products, out = self._products, None
-        if products.memory.take(self.product.result_bytes):
-            self._memory_bytes = self.product.result_bytes
+        if products.memory.take(self.result_bytes):
+            self._memory_bytes = self.result_bytes
         elif not self.product.output_kind.sparse:
             out = await asyncio.to_thread(self._map_results)
         if products.stopped:
@@ -143,6 +174,7 @@ class AcceptedProduct:
             out,
             deadline_seconds=products.settings.deadline_seconds,
             allocate=DiskScratch(products.disk).empty,
+            sink=self._sink,
         )
         products.started.add(self)
         loop, wake = asyncio.get_running_loop(), self._ended.set

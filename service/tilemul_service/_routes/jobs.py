@@ -58,8 +58,8 @@ async def download_result(request: Request, id: str) -> Response:
     """What `/v1/matmul` would have answered; 409 before the job ends, and 410 once the result has expired."""
     exchange = exchange_of(request)
     row = await exchange.service.jobs.succeeded(id)
-    if row.job.stored is not None:
-        return model_response(row.job.stored, 200, {})
+    if row.job.stored is not None or row.job.out is not None:
+        return model_response(row.job.stored or row.job, 200, {})
     outputs, mapping = await exchange.service.jobs.read_result(row)
     exchange.mappings.append(mapping)
     form = exchange.form_for(outputs.values(), in_json=row.submission.in_json)

@@ -12,6 +12,7 @@ from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import BY_CONTENT, FileOptions
 from tilemul._contract.names import NAME_PATTERN, check_name
+from tilemul._contract.raw import Buffer
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import Pruned
 from tilemul_service._http.bodies import is_json, receive_body
@@ -22,7 +23,7 @@ from tilemul_service._http.paging import AFTER, Limit, Page
 from tilemul_service._http.replies import array_response, download_response, model_response
 from tilemul_service._http.waiting import in_thread_while_wanted
 from tilemul_service._routes import schema
-from tilemul_workers import TENSOR, take_diagonal, take_rows
+from tilemul_workers import TENSOR, Operand, take_diagonal, take_rows
 
 router = APIRouter(tags=["matrices"])
 
@@ -36,10 +37,23 @@ class _Upload(FileOptions):
     )
     dtype: str | None = Field(None, description="Convert to this type. JSON and CSV are otherwise float64.")
     id: str | None = Field(None, description="With an empty body: store this known content again.")
+    location: str | None = Field(None, description="With an empty body: read the matrix at this location.")
 
 
 def created_response(exchange: Exchange, matrix: MatrixRecord, headers: dict[str, str]) -> Response:
     return model_response(matrix, 201, headers | exchange.location(f"/v1/matrices/{matrix.id}"))
+
+
+async def _read_location(request: Request, body: Buffer, upload: _Upload) -> Operand:
+    if len(body):
+        raise InvalidRequestError("give a file in the body, or `location`, not both")
+    storage, allocate = service_of(request).storage, service_of(request).scratch.empty
+    return await in_thread_while_wanted(
+        request,
+        lambda check: storage.loaded(
+            storage.operand(str(upload.location), "x", upload, allocate), allocate, check
+        ),
+    )
 
 
 @router.post("/v1/matrices", status_code=201, response_model=MatrixRecord, openapi_extra=schema.FILE_REQUEST)
@@ -54,13 +68,13 @@ async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response
     dtype = None if upload.dtype is None else supported_dtype(upload.dtype)
     body = await receive_body(request)
     if upload.id is not None:
-        if len(body) or upload.dtype or upload.given():
+        if len(body) or upload.dtype or upload.location or upload.given():
             raise InvalidRequestError(
                 "`id` stores known content as it is, so send no body, dtype or file option"
             )
         known = await asyncio.to_thread(service.matrices.put_known, upload.id, upload.name, exchange.check_id)
         return created_response(exchange, known, {})
-    reading = await read_file(request, body, upload)
+    reading = await (read_file if upload.location is None else _read_location)(request, body, upload)
 
     def store(check_wanted: Callable[[], None]) -> MatrixRecord:
         data = typed(service, reading, dtype)

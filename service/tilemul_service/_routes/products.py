@@ -36,7 +36,7 @@ _WAIT = re.compile(rb'\bwait\s*=\s*"?(\d{1,6}(?:\.\d{1,6})?)')
     responses={
         200: schema.ARRAYS,
         201: {"model": MatrixRecord, "description": "With `store_as`, the stored result."},
-        202: {"model": JobRecord, "description": "With `Prefer: respond-async`, a long product as a job."},
+        202: {"model": JobRecord, "description": "A job: with `out`, or with `Prefer: respond-async`."},
     },
 )
 async def matmul(request: Request) -> Response:
@@ -44,6 +44,8 @@ async def matmul(request: Request) -> Response:
     exchange = exchange_of(request)
     service, body = exchange.service, await receive_body(request)
     accepted, headers = await _accept(request, await decode_product(request, body))
+    if accepted.options.out is not None:  # only a job can go on after a restart
+        return await _turned_into_job(request, body, accepted, headers)
     dtypes = [output.dtype for output in accepted.product.outputs.values()]
     stores = accepted.options.store_as is not None
     accept, sparse = exchange.header(b"accept"), accepted.product.output_kind.sparse

@@ -44,6 +44,15 @@ def read_parquet(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
         yield from _rows(file.schema_arrow, rows, batches, reading)
 
 
+def read_row_groups(file: Any, groups: list[int], step: int, reading: Reading) -> Iterator[Rows]:
+    """The rows in some groups of an open Parquet file, `step` at a time."""
+
+    def batches(names: list[str], *_: Any) -> Any:
+        return file.iter_batches(step, row_groups=groups, columns=names, use_threads=False)
+
+    return _rows(file.schema_arrow, None, batches, reading)
+
+
 def read_ipc(buffer: Buffer, reading: Reading) -> Iterator[Rows]:
     def batches(*_: Any) -> Iterator[Any]:
         file = open_ipc(source)

@@ -8,7 +8,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._operands import norms
 from tilemul_workers._operands.norms import Norms, Summing
-from tilemul_workers._operands.operand import Segments
+from tilemul_workers._operands.operand import Operand, Segments
 from tilemul_workers._operands.side import Conversion, Side, count_of
 
 _MAX_EMPTY_EXTENT = 1 << 31
@@ -18,11 +18,21 @@ class DenseSide(Side[Array]):
     """An array with any strides. A stack keeps its leading dimensions."""
 
     __slots__ = ()
+    can_cut_lines = can_cut_depth = True
 
     @property
     def dense(self) -> Array:
         """Its lines by depth, as a view."""
         return self.matrix.mT if self.transposed else self.matrix
+
+    def cut(self, lines: slice, depth: slice) -> "DenseSide":
+        block = self.dense[lines, depth]
+        return DenseSide(self.name, Operand(block), block, False, "never", self.zero_point_of(lines))
+
+    def has_lines_of(self, other: Side[Any]) -> bool:
+        return (
+            isinstance(other, DenseSide) and self.dense.__array_interface__ == other.dense.__array_interface__
+        )
 
     def is_huge_but_empty(self) -> str | None:
         if self.matrix.size or count_of(self.matrix.shape) <= _MAX_EMPTY_EXTENT:

@@ -51,6 +51,8 @@ class Side(ABC, Generic[_Matrix]):
     """An operand seen as lines by depth: `a`'s lines are its rows, and `b`'s are its columns."""
 
     is_sparse: ClassVar[bool] = False
+    can_cut_lines: ClassVar[bool] = False  # see `cut`
+    can_cut_depth: ClassVar[bool] = False
     name: Literal["a", "b"]
     operand: Operand | Segments
     matrix: _Matrix  # the operand's data, or a view of it, with two dimensions or more
@@ -73,6 +75,14 @@ class Side(ABC, Generic[_Matrix]):
     def narrowed_to(self, picked: Array) -> Self:
         """A side with only these lines, which is never cached."""
         return replace(self, policy="never", zero_point=self.zero_point_of(picked), picked=picked)
+
+    def cut(self, lines: slice, depth: slice) -> "Side[Any]":
+        """A block as a side of its own, which can be pickled. An axis that cannot be cut is whole."""
+        return replace(self, operand=Operand(self.matrix), policy="never")
+
+    def has_lines_of(self, other: "Side[Any]") -> bool:
+        """Whether the two are known to be the same lines of the same data."""
+        return False
 
     def zero_point_of(self, lines: slice | Array) -> Array | None:
         zero = self.zero_point

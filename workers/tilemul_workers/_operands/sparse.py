@@ -12,6 +12,7 @@ from tilemul._contract.sparse import transposed
 from tilemul_workers._engine.forms import CsrRows, ShardLayout
 from tilemul_workers._operands import norms
 from tilemul_workers._operands.norms import Norms, Summing
+from tilemul_workers._operands.operand import Operand
 from tilemul_workers._operands.side import Conversion, Side
 
 _MAX_EMPTY_LINES = 1 << 26
@@ -33,7 +34,7 @@ class TermCounts(NamedTuple):
 class SparseSide(Side[Csr]):
     """A `Csr`, whose lines are its rows or its columns."""
 
-    is_sparse = True
+    is_sparse = can_cut_lines = True
     _as_read: Csr | None = None
 
     @property
@@ -46,6 +47,12 @@ class SparseSide(Side[Csr]):
 
     def key(self) -> Hashable:
         return Side.key(self), len(self.matrix.data).bit_length()
+
+    def cut(self, lines: slice, depth: slice) -> "SparseSide":
+        data, indices, indptr = self.read(Conversion(self.matrix.dtype.name), lines, depth)
+        entries = slice(indptr[0], indptr[-1])
+        block = Csr(data[entries], indices[entries], indptr - indptr[0], (len(indptr) - 1, self.depth))
+        return SparseSide(self.name, Operand(block), block, False, "never")
 
     def is_huge_but_empty(self) -> str | None:
         if self.transposed and self.lines > max(_MAX_EMPTY_LINES, 4 * self.entries):

@@ -7,7 +7,9 @@ from tilemul._contract.dtypes import quantized_text
 from tilemul_workers._cache.directory import ShardKey
 from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import NO_GPU, rejections
+from tilemul_workers._operands.source import SourceSide
 from tilemul_workers._planning.plan import ExecutionPlan
+from tilemul_workers._planning.streaming import StreamPlan
 from tilemul_workers._product.product import Product
 
 _LISTED_TILES = 1024
@@ -61,3 +63,28 @@ def report(
         b=sides["b"],
         scan=plan.searches.describe() if plan.searches else None,
     )
+
+
+def stream_report(product: Product, plan: StreamPlan, step: reports.PlanRecord) -> reports.PlanRecord:
+    """The report of a streamed product, from that of its first step."""
+    tiles = [bounds for bounds in plan.steps if bounds.group == 0]
+    sides = {
+        side.name: getattr(step, side.name).model_copy(
+            update={"reason": f"it is read {min(edge, side.lines):,} lines at a time"}
+        )
+        for side, edge in zip((product.a, product.b), plan.edges, strict=True)
+        if isinstance(side, SourceSide)
+    }
+    changes = {
+        "shape": next(iter(product.outputs.values())).shape,
+        "dtype": product.signature.dtype.name,
+        "placement": "workers",
+        "tiles": len(plan.steps),
+        "traversal": "linear",
+        "depth_splits": len(plan.depths),
+        "tile_extents": [tile.extent for tile in tiles[:_LISTED_TILES]],
+        "memory_bytes": plan.memory_bytes + product.result_bytes * (not plan.is_written),
+        "read_bytes": sum(sum(plan.read_bytes(piece)) for piece in plan.pieces(plan.steps)),
+        "written_bytes": sum(map(plan.written_bytes, tiles)),
+    }
+    return step.model_copy(update=changes | sides)

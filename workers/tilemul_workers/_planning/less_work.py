@@ -7,7 +7,6 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.schemes import GROUP_DEPTH
-from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.outputs import DENSE, Dense
 from tilemul_workers._ops.threshold import Threshold
@@ -23,7 +22,7 @@ _MOST_GATHERED_SHARE = 0.5  # of a side that is not cached
 
 def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) -> Product:
     """The same result from fewer scores, if there is one. `is_cached` takes a content's id."""
-    kind, mask, a, b = product.output_kind, product.mask, product.a, product.b
+    mask, a, b = product.mask, product.a, product.b
     allow = None if mask is None or mask.allow_of_row is not None else mask.allow[0]
     if (
         mask
@@ -35,6 +34,12 @@ def with_less_work(product: Product, is_cached: Callable[[str | None], bool]) ->
         picked = np.flatnonzero(allow) if allow.any() else np.zeros(1, np.intp)
         epilogue = product.epilogue.part(slice(None), picked)
         return product.with_sides(a, b.narrowed_to(picked), product.shape, epilogue, mask.over(picked))
+    return mirrored(product)
+
+
+def mirrored(product: Product) -> Product:
+    """The product with each pair of lines scored once, if it is symmetric and large enough."""
+    kind, mask, a = product.output_kind, product.mask, product.a
     if isinstance(kind, Threshold) and a.lines >= _MIN_MIRRORED_LINES and _is_symmetric(product):
         upper = Mask(start=np.arange(a.lines) + (mask is not None))
         return dataclasses.replace(product, output_kind=dataclasses.replace(kind, mirrored=True), mask=upper)
@@ -67,11 +72,9 @@ def _is_symmetric(product: Product) -> bool:
     a, b, mask = product.a, product.b, product.mask
     if mask and (mask.skip is None or mask.exclude is not None or any(x is not None for x in mask.allow)):
         return False
-    if not (isinstance(a, DenseSide) and isinstance(b, DenseSide)):
-        return False
     steps = [*product.epilogue.channels().values(), a.zero_point, b.zero_point]
     return (
-        a.dense.__array_interface__ == b.dense.__array_interface__
+        a.has_lines_of(b)
         and np.array_equal(np.asarray(a.zero_point), np.asarray(b.zero_point))
         and all(step is None or step.size == 1 for step in steps)
     )

@@ -12,6 +12,8 @@ from tilemul_workers._cache.sharding import in_one_piece
 from tilemul_workers._engine.blocks import is_deep
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
+from tilemul_workers._engine.schemes import PANELS
+from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._planning.cached_forms import as_cached
 from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND, PACK_BYTES_PER_SECOND, Cost, cost_of
@@ -158,6 +160,15 @@ def _is_copied(side: PackedSide) -> bool:
     return bool(is_changed or own.picked is not None or isinstance(own, QuantizedSide))
 
 
+def _turned_bytes(plan: ExecutionPlan) -> int:
+    """The copy that a kernel makes of a group of column-major rows, where it cannot turn them as it goes."""
+    side, scheme = plan.narrow.side, plan.kernel.scheme
+    if not isinstance(side, DenseSide) or side.dense.strides[-1] == side.dense.itemsize or plan.narrow.cached:
+        return 0
+    is_turned_on_the_way = side.matrix.dtype == scheme.narrow and PANELS[scheme.wide].step_depth == 1
+    return 0 if is_turned_on_the_way else plan.narrow.sharding.nbytes // plan.groups
+
+
 def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
     """The plan as it runs in this process, where a dense side that is not cached is read where it lies."""
     deep = _is_deep(plan)
@@ -205,6 +216,8 @@ def _runs_inline(
         return False
     # Only time bounds this process's memory: a device's temporaries, and shards that are packed but not kept.
     loose_bytes = sum(nbytes for side, nbytes in cold_bytes.items() if not side.cached)
+    if first.engine is not None and not first.card and loose_bytes > first.flight_bytes // 2:
+        return False  # the library's `memory_bytes`
     if not plan.kernel.target.device.works_in_blocks or loose_bytes > _IN_PROCESS_BYTES:
         most_seconds = min(most_seconds, SMALL_SECONDS)
     return seconds + pack_seconds < most_seconds
@@ -268,9 +281,10 @@ def _placed(
             f"the product would take about {core_seconds / 3600:,.0f} core hours; use fewer rows"
         )
     seconds, result_bytes = core_seconds / first.cores, product.result_bytes
-    inline = _runs_inline(in_place := _in_place(plan), seconds, nodes, cache, inline_seconds)
-    shares_memory = first.engine is not None and not first.card
-    if inline or (shares_memory and _is_deep(plan)):
+    shares_memory, in_place = first.engine is not None and not first.card, _in_place(plan)
+    has_room = not shares_memory or _turned_bytes(plan) <= first.flight_bytes // 2
+    inline = has_room and _runs_inline(in_place, seconds, nodes, cache, inline_seconds)
+    if inline or (has_room and shares_memory and _is_deep(plan)):
         plan = in_place
     narrow, wide = plan.narrow.sharding, plan.wide.sharding
     by_wide = wide.nbytes >= narrow.nbytes
@@ -299,9 +313,12 @@ def _placed(
         streamed = []
     least_bytes = sum(max(sharding.sizes.values(), default=0) for sharding in streamed)
     if least_bytes > flight_bytes * 3 // 4 and not inline:
+        room, setting = (
+            ("memory", "memory_bytes") if shares_memory else ("the object store", "--object-store-bytes")
+        )
         raise TooLargeError(
-            f"one tile needs {least_bytes:,} bytes of operands at once, and the object store has room for "
-            f"{flight_bytes * 3 // 4:,}; raise --object-store-bytes"
+            f"one tile needs {least_bytes:,} bytes of operands at once, and {room} has room for "
+            f"{flight_bytes * 3 // 4:,}; raise {setting}"
         )
     stream_bytes = max(least_bytes, min(sum(sharding.nbytes for sharding in streamed), flight_bytes // 2))
     most_results = (

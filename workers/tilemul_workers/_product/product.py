@@ -9,6 +9,7 @@ import numpy as np
 from tilemul._contract.csr import Csr
 from tilemul._contract.options import Options
 from tilemul_workers._operands.side import Side
+from tilemul_workers._operands.source import Reader, SourceSide
 from tilemul_workers._ops.epilogue import Epilogue
 from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.outputs import Arrays, ArrayType, OutputKind, Result
@@ -38,6 +39,11 @@ class Product:
     def items(self) -> int:
         """How many products a stack holds."""
         return math.prod(self.batch)
+
+    @property
+    def readers(self) -> list[Reader]:
+        """Those of its sources."""
+        return [*dict.fromkeys(x.matrix.reader for x in (self.a, self.b) if isinstance(x, SourceSide))]
 
     @property
     def outputs(self) -> dict[str, ArrayType]:

@@ -8,11 +8,12 @@ from tilemul_workers._operands.operand import Operand
 
 @dataclass(frozen=True, eq=False)
 class ProductRequest:
-    """Two operands and their options. A string is a stored name or id, which is yet to be looked up."""
+    """Two operands and their options. A string is a stored name or id, or a location, yet to be looked up."""
 
     a: Operand | str
     b: Operand | str
     options: Options
+    tensor: str | None = None  # the column to read, of Parquet files at a location
 
     @property
     def notes(self) -> list[str]:

@@ -16,6 +16,7 @@ from tilemul_workers._operands.norms import Summing
 from tilemul_workers._operands.operand import Segments
 from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._operands.side import Side
+from tilemul_workers._operands.source import Source, SourceSide
 from tilemul_workers._operands.sparse import SparseSide
 
 Sums = Literal["float32", "float64", "integer"]
@@ -25,6 +26,7 @@ SIDE_KINDS: dict[type, type[Side[Any]]] = {
     Csr: SparseSide,
     Segments: SegmentedSide,
     Quantized: QuantizedSide,
+    Source: SourceSide,
 }
 
 
@@ -65,6 +67,8 @@ class Signature:
     def __init__(self, a: Role, b: Role, options: Options, *, has_threshold: bool) -> None:
         self.a, self.b, self.options = a, b, options
         self.sparse_sides = a.kind.is_sparse + b.kind.is_sparse
+        self.streams = SourceSide in (a.kind, b.kind) or options.out is not None
+        """It is read or written a block at a time."""
         self.has_integers = not (is_float(a.dtype) and is_float(b.dtype))
         self.selects = has_threshold or options.top_k is not None
         self.largest = options.metric != "euclidean" if options.largest is None else options.largest
@@ -108,6 +112,8 @@ class Signature:
                 self.sums != "integer" and not self.gives_floats
             ),
             "out_dtype cannot be bool: take the counts, and compare them with zero": self.dtype.kind == "b",
+            "give store_as or out, not both": options.out is not None and options.store_as is not None,
+            "option 'overwrite' needs a location as out": options.overwrite and options.out is None,
             "option 'largest' needs top_k or threshold": is_plain and options.largest is False,
             "option 'sparse_result' needs top_k or threshold": (
                 is_plain and options.sparse_result and self.sparse_sides < 2

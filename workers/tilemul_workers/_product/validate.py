@@ -172,11 +172,12 @@ def _batch(a: Side[Any], b: Side[Any], ndims: tuple[int, int]) -> tuple[int, ...
 def _check_sizes(product: Product) -> None:
     (shape, dtype, sparse), nbytes = next(iter(product.outputs.values())), product.result_bytes
     # NumPy cannot even describe an empty array whose other dimensions multiply past this.
-    if nbytes > product.max_result_bytes or (not sparse and count_of(shape) >= 2**59):
+    is_too_large = nbytes > product.max_result_bytes and product.options.out is None
+    if is_too_large or (not sparse and count_of(shape) >= 2**59):
         raise TooLargeError(
             f"the result would be {' x '.join(map(str, shape))} {dtype}, {nbytes:,} bytes "
             f"({nbytes / 2**30:,.1f} GiB), and the limit is {product.max_result_bytes:,} bytes; "
-            "multiply fewer rows at a time, or keep only each row's top_k"
+            "multiply fewer rows at a time, keep only each row's top_k, or give a location as out"
         )
     _check_extents(product)
 

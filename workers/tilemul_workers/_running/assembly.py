@@ -15,7 +15,7 @@ from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._product.product import Product
 
 
-class _SplitSum:
+class SplitSum:
     """One tile's groups of depth, added in order from +0 whenever they come."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ def _distances(product: Product, sums: Array, top: int, left: int) -> Array:
     return distances(sums, lambda row, column: line(product.a, top + row) - line(product.b, left + column))
 
 
-def _joiner(product: Product, out: Arrays, allocate: Allocate, expected_entries: int = 0) -> Joiner:
+def joiner_of(product: Product, out: Arrays, allocate: Allocate, expected_entries: int = 0) -> Joiner:
     rows, first = product.items * product.a.lines, next(iter(product.outputs.values()))
     first = first._replace(shape=(rows, *first.shape[-1:]))
     space = ResultSpace(
@@ -61,7 +61,7 @@ def from_one_tile(product: Product, arrays: Arrays, out: Arrays | None) -> Resul
     if out is None and not kind.sparse and product.b.picked is None:
         return kind.whole(arrays, product.shape, product.signature.dtype)  # type: ignore[return-value]
     if out is None or kind.selects or kind.mirrored:  # every score was written to `out` already
-        joiner = _joiner(product, out := out or product.allocate(), np.empty)
+        joiner = joiner_of(product, out := out or product.allocate(), np.empty)
         joiner.add((0, product.items * product.a.lines, 0, product.b.lines), arrays)
         return {**out, **joiner.finish()}
     return {**out}
@@ -72,8 +72,8 @@ class Assembly:
 
     def __init__(self, plan: ExecutionPlan, out: Arrays, allocate: Allocate) -> None:
         entries = int(plan.row_work.held[-1]) if plan.row_work else 0
-        self._plan, self._joiner = plan, _joiner(plan.product, out, allocate, entries)
-        self._split: dict[Extent, _SplitSum] = {}
+        self._plan, self._joiner = plan, joiner_of(plan.product, out, allocate, entries)
+        self._split: dict[Extent, SplitSum] = {}
         self.passes: Array | None = None  # of all the tiles of a scan
         self.expect, self.finish = self._joiner.expect, self._joiner.finish
 
@@ -86,7 +86,7 @@ class Assembly:
         if (passes := arrays.pop(PASSES, None)) is not None:
             self.passes = passes if self.passes is None else self.passes + passes
         if self._plan.groups > 1:
-            split = self._split.setdefault(extent, _SplitSum())
+            split = self._split.setdefault(extent, SplitSum())
             split.add(bounds.group, arrays["result"])
             if split.added < self._plan.groups:
                 return

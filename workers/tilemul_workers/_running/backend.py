@@ -7,11 +7,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilemul._contract.dtypes import Array
 from tilemul_workers._engine.tile import Tile
 from tilemul_workers._planning.node import Node
+
+if TYPE_CHECKING:
+    from tilemul_workers._running.pieces import Piece, StepDone
 
 _keys = itertools.count()
 
@@ -53,6 +56,13 @@ class TileDone(NamedTuple):
     stop: float
 
 
+class PieceDone(NamedTuple):
+    """A worker's answer for each step of a piece."""
+
+    steps: "Sequence[StepDone]"
+    worker: str
+
+
 class Backend(Protocol):
     """Holds shards and runs tiles. Any thread may call it."""
 
@@ -75,4 +85,10 @@ class Backend(Protocol):
 
         A worker in this process writes straight into `target`, if there is one, and answers with it. The
         future fails with `WorkerLost`, `ShardLost` or the engine's error. Its callbacks must be brief.
+        """
+
+    def submit_piece(self, piece: "Piece", seconds: float, node_id: str, owner: object) -> Future[PieceDone]:
+        """Queues a piece of a streamed product, which should take about so long, as `submit` does a tile.
+
+        It is not called for a node whose engine lies in this process.
         """

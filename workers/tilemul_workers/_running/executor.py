@@ -1,6 +1,7 @@
 """Takes one product from its plan to its result, on the calling thread."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Hashable
@@ -31,6 +32,7 @@ from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.prefixes import PrefixBuilder
 from tilemul_workers._running.prepared import Prepared, PreparedCache, can_keep, can_prepare, key_of
 from tilemul_workers._running.run import Run
+from tilemul_workers._running.streamer import Streamer
 
 SMALL_OPERATIONS = 2e10
 """A product with more is not small on any CPU, so it need not be planned to tell."""
@@ -42,7 +44,9 @@ _T = TypeVar("_T")
 class Executor:
     """Runs a small product through the cache of prepared ones, and any other by a plan of its own."""
 
-    def __init__(self, backend: Backend, cache: ShardCache[Shard], threads: int) -> None:
+    def __init__(
+        self, backend: Backend, cache: ShardCache[Shard], threads: int, memory_bytes: int | None = None
+    ) -> None:
         self.counters: Counters = dict.fromkeys(MEANINGS, 0)
         self.searches, self.prepared = SearchHistory(), PreparedCache(cache)
         self._backend, self._cache, self.engine = backend, cache, Engine(threads)
@@ -50,11 +54,14 @@ class Executor:
         self._long_turn = Lock()  # one longer product runs inline; others go to the backend
         self._on_all_cores = functools.partial(in_threads, threads)
         self._prefixes = PrefixBuilder(backend, cache, self.searches, self.counters)
+        self._streamer = Streamer(backend, self.execute, self.counters, memory_bytes)
 
     def close(self) -> None:
         self._prefixes.close()
 
     def explain(self, product: Product) -> reports.PlanRecord:
+        if product.signature.streams:
+            return self._streamer.explain(product, self.explain)
         starts = range(0, product.items or 1, items_in_a_step(product))
         first = product
         if product.batch or not product.result_bytes:
@@ -94,6 +101,8 @@ class Executor:
     def execute(self, run: Run) -> Result:
         """Plans and runs any product."""
         product = run.product
+        if run.sink or product.signature.streams:
+            return self._streamer.execute(run)
         if not product.result_bytes:
             self.explain(product)  # for its refusals
             return {**(run.out or product.allocate())}
@@ -143,8 +152,10 @@ class Executor:
             seconds = 0
         return result
 
-    def _plan(self, product: Product, inline_seconds: float) -> ExecutionPlan:
+    def _plan(self, product: Product, inline_seconds: float, room: int | None = None) -> ExecutionPlan:
         nodes, failure = self._backend.nodes(), self._fallback.failure()
+        if room is not None:
+            nodes = [x if x.card else dataclasses.replace(x, flight_bytes=room) for x in nodes]
         return make_plan(
             product, nodes, self._cache, self.searches, inline_seconds=inline_seconds, gpu_failure=failure
         )
@@ -157,7 +168,7 @@ class Executor:
         owner, start = object(), time.time()
         try:
             while True:  # it goes round only if another product took the room meanwhile
-                plan = self._plan(product, inline_seconds)
+                plan = self._plan(product, inline_seconds, run.flight_bytes)
                 if self._cache.pin(plan.claims, {node.id: node.cache_bytes for node in plan.nodes}, owner):
                     break
             run.planned(start, time.time())

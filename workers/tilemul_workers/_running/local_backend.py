@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import UnavailableError
@@ -79,6 +79,9 @@ class LocalBackend:
         else:
             run_here(self.engine, tile, buffers, target, "worker", outcome)
         return outcome
+
+    def submit_piece(self, *_: object) -> NoReturn:
+        raise AssertionError("the scheduler runs this backend's pieces itself")
 
     def close(self) -> None:
         self._is_closed = True

@@ -10,9 +10,11 @@ import numpy as np
 
 from tilemul._contract.errors import DeadlineError, JobCancelledError, ResultOverflowError, TooLargeError
 from tilemul._contract.raw import Allocate
+from tilemul._contract.records import Streamed
 from tilemul_workers._machine.locks import Lock
 from tilemul_workers._ops.epilogue import SumOverflowError
 from tilemul_workers._ops.outputs import Arrays, Extent, Result
+from tilemul_workers._ops.sink import Sink
 from tilemul_workers._product.product import Product
 
 Stage = Literal["restart", "queue", "load", "plan", "pack", "wait", "tile", "unpack", "store"]
@@ -65,7 +67,13 @@ class Run:
         deadline_seconds: float | None = None,
         allocate: Allocate = np.empty,
         watch: Watch | None = None,
+        sink: Sink | None = None,
     ) -> None:
+        self.sink = sink  # takes the place of `out`
+        self.streamed: Streamed | None = None
+        self.flight_bytes: int | None = (
+            None  # less room than its nodes have, for a step of a streamed product
+        )
         self.product, self.out, self.allocate, self._watch = product, out, allocate, watch
         self.future: Future[Result] = Future()
         """Resolves only once nothing writes to `out` any more."""
@@ -104,6 +112,9 @@ class Run:
         if not self.spans:
             self.spans.append(Span("queue", "service", self._submitted, start))
             self.trace(Span("plan", "service", start, stop))
+
+    def planned_now(self) -> None:
+        self.planned(self._submitted, time.time())
 
     def begin(self) -> None:
         """Notes that its first tile is about to run."""

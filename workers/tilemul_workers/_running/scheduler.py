@@ -15,6 +15,7 @@ from tilemul_workers._machine.locks import Lock
 from tilemul_workers._machine.threads import start_thread
 from tilemul_workers._operands.mapping import check_mappings
 from tilemul_workers._ops.outputs import Arrays, Result
+from tilemul_workers._ops.sink import Sink
 from tilemul_workers._planning.planner import SMALL_SECONDS
 from tilemul_workers._product.product import Product
 from tilemul_workers._product.stacks import items_in_a_step, step
@@ -37,9 +38,16 @@ _Call = tuple[Product, Arrays | None, Run | None]
 class Scheduler:
     """Runs products on a backend. `threads` is how many this process itself may use for one of them."""
 
-    def __init__(self, backend: Backend, threads: int, cache: ShardCache[Shard] | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        threads: int,
+        cache: ShardCache[Shard] | None = None,
+        memory_bytes: int | None = None,
+    ) -> None:
+        """`memory_bytes` bounds what each worker holds of a product that has a source or a sink."""
         self.cache = cache or ShardCache()
-        self._backend, self._executor = backend, Executor(backend, self.cache, threads)
+        self._backend, self._executor = backend, Executor(backend, self.cache, threads, memory_bytes)
         self.counters, self.searches = self._executor.counters, self._executor.searches
         self.engine = self._executor.engine  # this process's own threads
         self.explain, self.prepared = self._executor.explain, self._executor.prepared
@@ -56,13 +64,14 @@ class Scheduler:
         out: Arrays | None = None,
         watch: Watch | None = None,
         deadline_seconds: float | None = None,
+        sink: Sink | None = None,
     ) -> Result:
         """Runs it on the calling thread, where Ctrl-C stops it. The arrays of `out` are C-contiguous."""
         try:
-            small = self._if_small(product)
+            small = None if sink else self._if_small(product)
             if small is not None and (result := self.batcher.call((small, out, None))) is not None:
                 return result
-            return self._executor.execute(Run(product, out, deadline_seconds, watch=watch))
+            return self._executor.execute(Run(product, out, deadline_seconds, watch=watch, sink=sink))
         except Error:
             raise
         except Exception as error:
@@ -78,9 +87,10 @@ class Scheduler:
         *,
         deadline_seconds: float | None = None,
         allocate: Allocate = np.empty,
+        sink: Sink | None = None,
     ) -> Run:
         """As `multiply`, but it never blocks. `allocate` makes room for outputs whose size is not known."""
-        run, small = Run(product, out, deadline_seconds, allocate), self._if_small(product)
+        run, small = Run(product, out, deadline_seconds, allocate, sink=sink), self._if_small(product)
         with self._lock:
             self._submitted.add(run)
             if self._closed:
@@ -116,6 +126,8 @@ class Scheduler:
     def _if_small(self, product: Product) -> Product | None:
         """The product as one step, if planning it is fast and might find it small."""
         a, b = product.a, product.b
+        if product.signature.streams:
+            return None
         if not (0 < a.lines <= _SMALL_LINES and 0 < b.lines <= _SMALL_LINES and a.depth <= _SMALL_LINES):
             return None
         if a.lines * b.lines > _SMALL_SCORES and not product.output_kind.selects:

@@ -8,7 +8,7 @@ from tilemul._contract.errors import BadFileError, InvalidRequestError
 from tilemul._contract.options import MASK_OPTIONS, Options
 
 # A stored matrix may well be called "2024" or "true".
-_NAMES = frozenset({"a", "b", "x", "store_as", "tensor", "delimiter", "decimal"})
+_NAMES = frozenset({"a", "b", "x", "store_as", "out", "tensor", "delimiter", "decimal"})
 
 
 def given(options: Options) -> dict[str, Any]:

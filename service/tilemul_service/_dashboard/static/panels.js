@@ -95,10 +95,15 @@ function operands(job) {
   return [side(job.a_id, job.a_name, job.transpose_a), quiet(" @ "), side(job.b_id, job.b_name, job.transpose_b)];
 }
 
-function result({ outputs, stored }) {
+function result({ outputs, stored, out }) {
   const { shape: sizes, dtype } = outputs.result ?? outputs.values;
-  return [shape(sizes), quiet(`${outputs.result?.sparse ? " sparse" : ""} ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`)];
+  return [shape(sizes), quiet(`${outputs.result?.sparse ? " sparse" : ""} ${dtype}`, !outputs.result && ", top\u2011k", stored && ` as ${stored.name}`),
+    out && [quiet(" at "), breakable(out)]].flat();
 }
+
+const traffic = ({ tiles, tiles_done, read_bytes, written_bytes }) =>
+  `${format.count(tiles_done)} of ${format.plural(tiles, "tile")} done. ` +
+  `The workers read ${format.bytes(read_bytes)} and wrote ${format.bytes(written_bytes)}.`;
 
 function progress(job) {
   if (!job.finished) return [bar(job.progress, "Progress"), quiet(format.percent(job.progress))];
@@ -126,6 +131,7 @@ function jobDetail({ job, trace, trouble, isChosen }, { pending }) {
     "job",
     heading,
     job.state === "failed" && html("p", { class: "notice bad" }, job.error.detail),
+    job.streamed && html("p", { class: "notice", id: "traffic" }, traffic(job.streamed)),
     trace && (trace.spans.length ? html("div", { class: "figures" }, tileMap(trace), timeline(trace)) : empty(nothing)),
     trouble && html("p", { class: "notice" }, trouble),
   );

@@ -1,0 +1,285 @@
+"""Plans a product that has a source or a sink: the blocks that are read, their order, and who takes which.
+
+A step multiplies one block of each side, in memory. One side's block stays while the other side streams past
+it, so the larger it is, the fewer times that side is read. A float sum may be cut only between groups of
+depth, so a step takes either all the depth or one group.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemul._contract.dtypes import Array
+from tilemul._contract.errors import TooLargeError
+from tilemul_workers._engine.rounding import ceil_div, round_up
+from tilemul_workers._engine.schemes import GROUP_DEPTH
+from tilemul_workers._operands.side import Side
+from tilemul_workers._operands.source import SLAB_BYTES, Source, SourceSide, runs
+from tilemul_workers._ops.outputs import Extent
+from tilemul_workers._planning.less_work import mirrored
+from tilemul_workers._product.product import Product
+
+# Reading is weighed as on a slow network, so that fewer passes win unless the blocks get too thin.
+_READ_BYTES_PER_SECOND = 100e6
+_OPERATIONS_PER_THREAD_SECOND = 50e9
+_STEP_SECONDS = 0.003
+_THIN_LINES = 32  # a block of so many lines runs at half speed
+_COSTLY_BYTES = 8 << 30  # holding so much counts as doubling the time, so memory does not grow with the data
+_WITHOUT_OVERLAP = 1.15
+_MOST_KERNEL_BYTES = 256 << 20
+_MOST_READERS = 4
+_CHUNK_BYTES, _CHUNK_EDGE = 4 << 20, 1024
+_MOST_STEPS = 1 << 21
+_PIECE_SECONDS = 30
+_RETURNED_BYTES = 32 << 20  # from one piece to the service
+
+
+class Bounds(NamedTuple):
+    """Where a step lies."""
+
+    rows: range
+    columns: range
+    group: int
+
+    @property
+    def extent(self) -> Extent:
+        return self.rows.start, self.rows.stop, self.columns.start, self.columns.stop
+
+
+class Room(NamedTuple):
+    """How a worker shares out its memory."""
+
+    block_bytes: int  # the next step's blocks are read ahead if they fit in this beside the present ones
+    kernel_bytes: int  # for packing and converting, within a step
+    readers: int  # threads that decode chunks
+    slab_bytes: int  # how much each of them decodes at a time, if chunks are small
+
+
+class Workers(NamedTuple):
+    """Who runs the steps."""
+
+    number: int
+    threads: int
+    memory_bytes: int  # for each
+    are_here: bool  # in this process, so that an operand in memory need not be sent
+
+
+@dataclass(frozen=True, eq=False)
+class StreamPlan:
+    product: Product
+    workers: Workers
+    steps: Sequence[Bounds]  # in order
+    depths: Sequence[slice]  # by group
+    edges: tuple[int, int]  # a tile's rows and columns
+    room: Room
+    memory_bytes: int
+    is_written: bool
+
+    @property
+    def tiles(self) -> int:
+        return len(self.steps) // len(self.depths)
+
+    @property
+    def chunks(self) -> tuple[int, int]:
+        """The chunks for a result that has none yet. A tile is made of whole ones."""
+        (height, width), product = self.edges, self.product
+        columns = _chunk_edge(width, product.b.lines, _CHUNK_EDGE * (1 if height > 1 else _CHUNK_EDGE))
+        if product.output_kind.mirrored:
+            return columns, columns
+        rows = _CHUNK_BYTES // (columns * product.signature.dtype.itemsize)
+        return _chunk_edge(height, product.a.lines, max(rows, 1)), columns
+
+    def blocks(self, step: Bounds) -> set[Source]:
+        """What a step reads of the sources."""
+        sides = (self.product.a, step.rows), (self.product.b, step.columns)
+        return {
+            side.window(slice(lines.start, lines.stop), self.depths[step.group])
+            for side, lines in sides
+            if isinstance(side, SourceSide)
+        }
+
+    def read_bytes(self, piece: Sequence[Bounds]) -> Iterator[int]:
+        """What each of one worker's steps reads, beyond the blocks of the step before."""
+        held: set[Source] = set()
+        for step in piece:
+            blocks = self.blocks(step)
+            yield sum(block.read_bytes for block in blocks - held)
+            held = blocks
+
+    def written_bytes(self, step: Bounds) -> int:
+        """What is written once this step's tile is whole."""
+        is_twice = self.product.output_kind.mirrored and step.rows != step.columns
+        nbytes = len(step.rows) * len(step.columns) * self.product.signature.dtype.itemsize
+        return nbytes * (1 + is_twice) * self.is_written
+
+    def seconds(self, step: Bounds) -> float:
+        """A step's time to multiply."""
+        terms = self.product.terms / len(self.depths)
+        operations = 2 * len(step.rows) * len(step.columns) * terms
+        return _STEP_SECONDS + operations / (_OPERATIONS_PER_THREAD_SECOND * self.workers.threads)
+
+    def pieces(self, steps: Sequence[Bounds]) -> list[Sequence[Bounds]]:
+        """These steps as runs, each for one worker. A run is whole tiles, unless those are few or long."""
+        if self.workers.are_here or not steps:
+            return [steps] if steps else []
+        first, groups, workers = steps[0], len(self.depths), self.workers.number
+        *_, moved = self.read_bytes(steps[:2])
+        most = max(1, int(_PIECE_SECONDS / (self.seconds(first) + moved / _READ_BYTES_PER_SECOND)))
+        unit = groups if groups <= most and len(steps) >= 2 * workers * groups else 1
+        if unit < groups or not self.is_written:
+            kept = len(first.columns) if unit < groups else self.product.output_kind.kept(len(first.columns))
+            most = min(most, unit * max(1, _RETURNED_BYTES // (16 * len(first.rows) * max(kept, 1))))
+        units = len(steps) // unit
+        count = min(units, round_up(ceil_div(len(steps), most), workers))
+        edges = [units * at // count * unit for at in range(count + 1)]
+        return [steps[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _chunk_edge(tile: int, length: int, wanted: int) -> int:
+    if tile >= length:
+        return max(1, min(length, wanted))
+    divisors = {
+        each for low in range(1, math.isqrt(tile) + 1) if tile % low == 0 for each in (low, tile // low)
+    }
+    return min(divisors, key=lambda edge: (abs(math.log(edge / wanted)), edge))
+
+
+def _depths(product: Product) -> list[slice]:
+    """The groups of depth, if their sums can be added afterwards. A norm or a distance needs whole lines."""
+    a, b = product.a, product.b
+    bits = 8 * (a.matrix.dtype.itemsize + b.matrix.dtype.itemsize) + a.depth.bit_length()
+    may_overflow = product.signature.sums == "integer" and bits >= 63  # a part, where the whole does not
+    if may_overflow or product.options.metric != "dot" or not (a.can_cut_depth and b.can_cut_depth):
+        return [slice(0, a.depth)]
+    return [slice(at, min(at + GROUP_DEPTH, a.depth)) for at in range(0, a.depth or 1, GROUP_DEPTH)]
+
+
+class _Axis(NamedTuple):
+    """The sizes that one side's blocks may have, and what follows from each."""
+
+    edges: Array
+    counts: Array
+    block_bytes: Array
+    pass_bytes: Array  # to read all of the side once
+
+
+def _axis(side: Side[Any], unit: int, depth: int, *, is_here: bool) -> _Axis:
+    """Blocks have a multiple of `unit` lines. Those that also follow a source's chunks waste no reading."""
+    length, chunk = max(side.lines, 1), side.chunks[0] if isinstance(side, SourceSide) else 1
+    aligned, sizes = math.lcm(unit, chunk if chunk > 1 else 64), {length}
+    if side.can_cut_lines:
+        sizes |= {round_up(ceil_div(length, parts), aligned) for parts in range(2, 9)}
+        sizes |= {each << power for each in (unit, aligned) for power in range(length.bit_length())}
+    edges = np.array(sorted(size for size in sizes if size <= length))
+    is_free = is_here and not isinstance(side, SourceSide)
+    value_bytes = 0 if is_free else side.matrix.nbytes / max(side.lines * side.depth, 1)
+    waste = np.where(edges < length, np.minimum(edges + chunk - np.gcd(edges, chunk), length) / edges, 1)
+    lines = edges.astype(float)
+    return _Axis(
+        lines, np.ceil(length / lines), lines * depth * value_bytes, waste * length * side.depth * value_bytes
+    )
+
+
+def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> Array:
+    """The memory for tiles: the one that is multiplied, and the one before, which is written or joined."""
+    kind = product.output_kind
+    if groups > 1:  # exact integers are finished as Python's
+        return rows * columns * (160 if product.signature.sums == "integer" else 48 if kind.selects else 32)
+    if kind.selects:
+        return rows * np.minimum(columns, kind.held(product.b.lines)) * 64
+    return rows * columns * product.signature.dtype.itemsize * 3
+
+
+class _Choice(NamedTuple):
+    cost: float
+    edges: tuple[int, int]
+    by_rows: bool  # `a`'s block stays while `b` streams
+    block_bytes: int
+    held_bytes: int
+
+
+def _best(
+    product: Product, workers: Workers, unit: tuple[int, int], room: int, *, is_written: bool
+) -> _Choice | None:
+    """The cheapest blocks that fit in `room`, from a table of all pairs of sizes."""
+    depths, is_square = _depths(product), product.output_kind.mirrored
+    groups, units = len(depths), [math.lcm(*unit)] * 2 if is_square else unit
+    a, b = (
+        _Axis(
+            *(column.reshape(shape) for column in _axis(side, own, depths[0].stop, is_here=workers.are_here))
+        )
+        for side, own, shape in zip((product.a, product.b), units, ((-1, 1), (1, -1)), strict=True)
+    )
+    share = (1 + 1 / a.counts) / 2 if is_square else 1
+    steps, tile_bytes = a.counts * b.counts * groups * share, _tile_bytes(product, a.edges, b.edges, groups)
+    is_shared = product.a.has_lines_of(product.b) & (a.counts * b.counts == 1)  # one block serves both
+    fits = (steps <= _MOST_STEPS) & ((a.edges == b.edges) | (not is_square))
+    if not (workers.are_here or (is_written and groups == 1)):
+        fits &= tile_bytes <= 8 * _RETURNED_BYTES
+    seconds = product.operations * share / (_OPERATIONS_PER_THREAD_SECOND * workers.threads)
+    seconds = seconds * (1 + _THIN_LINES / a.edges + _THIN_LINES / b.edges) + steps * _STEP_SECONDS
+    choices = []
+    for by_rows, overlaps in itertools.product((True, False), repeat=2):
+        staying, passing = (a, b) if by_rows else (b, a)
+        both = np.where(is_shared, a.block_bytes, a.block_bytes + b.block_bytes)
+        if groups > 1:
+            ahead, traffic = both, (a.pass_bytes * b.counts + b.pass_bytes * a.counts) * share
+        else:
+            ahead = np.where(
+                passing.counts > 1, passing.block_bytes, staying.block_bytes * (staying.counts > 1)
+            )
+            traffic = staying.pass_bytes * np.clip(workers.number / staying.counts, 1, passing.counts)
+            traffic = traffic + passing.pass_bytes * np.where(passing.counts > 1, staying.counts * share, 1)
+        blocks = both + ahead * overlaps
+        cost = (
+            (seconds + traffic / (1 + is_shared) / _READ_BYTES_PER_SECOND)
+            * np.ceil(steps / workers.number)
+            / steps
+        )
+        cost = cost * (1 + (blocks + tile_bytes) / _COSTLY_BYTES) * (1 if overlaps else _WITHOUT_OVERLAP)
+        cost = np.where(fits & (blocks + tile_bytes <= room), cost, np.inf)
+        if np.isfinite(cost[at := np.unravel_index(cost.argmin(), cost.shape)]):
+            edges = int(a.edges[at[0], 0]), int(b.edges[0, at[1]])
+            choices.append(
+                _Choice(cost[at], edges, by_rows, math.ceil(blocks[at]), int((blocks + tile_bytes)[at]))
+            )
+    return min(choices, key=lambda choice: choice.cost, default=None)
+
+
+def _steps(product: Product, choice: _Choice, groups: int) -> list[Bounds]:
+    rows, columns = map(runs, (range(product.a.lines), range(product.b.lines)), choice.edges)
+    tiles = itertools.product(rows, columns) if choice.by_rows else ((y, x) for x in columns for y in rows)
+    mask, is_square = product.mask, product.output_kind.mirrored
+    return [
+        Bounds(own_rows, own_columns, group)
+        for own_rows, own_columns in tiles
+        if not (is_square and own_columns.start < own_rows.start)
+        and not (mask and mask.rules_out(own_rows.start, own_rows.stop, own_columns.stop))
+        for group in range(groups)
+    ]
+
+
+def plan_stream(
+    product: Product, workers: Workers, chunks: tuple[int, int] | None, *, is_written: bool
+) -> StreamPlan:
+    """The plan for a result in memory, or one that `is_written` by these chunks or by any."""
+    budget, unit = workers.memory_bytes, chunks or (1, 1)
+    kernel_bytes = min(budget // 4, _MOST_KERNEL_BYTES)
+    slab_bytes = min(SLAB_BYTES, budget // 64)
+    # A reader holds a slab as it is stored, and again decoded.
+    reader_bytes = 2 * max((max(reader.chunk_bytes, slab_bytes) for reader in product.readers), default=0)
+    readers = max(1, min(_MOST_READERS, budget // 8 // max(reader_bytes, 1)))
+    fixed_bytes = kernel_bytes * 3 // 4 + readers * reader_bytes
+    for candidate in dict.fromkeys((mirrored(product), product)):
+        if choice := _best(candidate, workers, unit, budget - fixed_bytes, is_written=is_written):
+            depths, room = _depths(candidate), Room(choice.block_bytes, kernel_bytes, readers, slab_bytes)
+            steps, memory_bytes = _steps(candidate, choice, len(depths)), fixed_bytes + choice.held_bytes
+            return StreamPlan(candidate, workers, steps, depths, choice.edges, room, memory_bytes, is_written)
+    raise TooLargeError(
+        f"this product cannot be cut to fit in {budget:,} bytes of memory, where reading one chunk takes "
+        f"{reader_bytes:,}; raise memory_bytes, or store the operands and the result in smaller chunks"
+    )
