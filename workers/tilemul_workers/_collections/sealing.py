@@ -1,6 +1,7 @@
 """Writes segments' files. Each is whole and on the disk before the database lists it."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -126,4 +127,8 @@ def relabelled(
         itertools.chain(ids.pieces(None), metadata.pieces(None, replaced())),
     )
     vectors = contents.hold(old.files[0].id) if old.files else contents.store(old.vectors)
-    return sealed(context, origin._replace(serial=old.first), vectors, labels, old.index)
+    segment = sealed(context, origin._replace(serial=old.first), vectors, labels, old.index)
+    # Its ids are the same, and an update of every segment holds both until its commit.
+    segment.labels = dataclasses.replace(segment.labels, ids=Lines(segment.labels.ids.text, ids.edges))
+    segment.known_id_columns = old.known_id_columns
+    return segment
