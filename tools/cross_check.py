@@ -19,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+ARM_CPU = "max,sve=off,sme=off,pauth=off"  # it has i8mm, and the rest is slow to emulate
 ARM_PACKAGES = [
     *("cffi", "lazy_loader", "setuptools"),
     *("ml_dtypes", "numpy", "platformdirs", "pydantic", "scipy"),
@@ -112,7 +113,7 @@ def arm_python(prefix):
     release = "{}.{}".format(*sys.version_info)
     pins = [f"{name}=={version(name)}" for name in ARM_PACKAGES]
     script, record = prefix / "bin" / "emulated-python", prefix / "installed.json"
-    if record.exists() and json.loads(record.read_text()) == [release, *pins]:
+    if record.exists() and json.loads(record.read_text()) == [release, ARM_CPU, *pins]:
         return script
     require("micromamba")
     shutil.rmtree(prefix, ignore_errors=True)
@@ -123,10 +124,10 @@ def arm_python(prefix):
     install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--only-binary=:all:"]
     run([*install, *platforms, "--target", target, *pins])
     # -0 makes the script Python's sys.executable, so that tests can start Python without binfmt_misc.
-    qemu = 'qemu-aarch64 -cpu max,sve=off,sme=off,pauth=off -L /usr/aarch64-linux-gnu -0 "$0"'
+    qemu = f'qemu-aarch64 -cpu {ARM_CPU} -L /usr/aarch64-linux-gnu -0 "$0"'
     script.write_text(f'#!/bin/sh\nexec {qemu} {shlex.quote(str(prefix / "bin" / "python"))} "$@"\n')
     script.chmod(0o755)
-    record.write_text(json.dumps([release, *pins]))
+    record.write_text(json.dumps([release, ARM_CPU, *pins]))
     return script
 
 
