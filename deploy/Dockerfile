@@ -11,8 +11,8 @@ FROM base AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-venv
 COPY . /source
-# compose.gpu.yaml sets it to [cuda].
-ARG EXTRAS=""
+# compose.gpu.yaml adds cuda.
+ARG EXTRAS="[storage]"
 # Without a working compiler the install would fall back to NumPy; in an image that is a failure.
 RUN python3 -m venv /opt/tilemul \
     && pip install --no-cache-dir --constraint /source/constraints.txt "/source$EXTRAS" \

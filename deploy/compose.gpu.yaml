@@ -5,7 +5,7 @@ services:
   service:
     build:
       args:
-        EXTRAS: "[cuda]"
+        EXTRAS: "[cuda,storage]"
     environment:
       TILEMUL_GPUS: ${GPUS:-1}
     deploy:

@@ -13,6 +13,12 @@ services:
       TILEMUL_RAY_ADDRESS: ${HEAD_IP:?set it to the head's address on the private network}:6379
       TILEMUL_NODE_IP: ${NODE_IP:?set it to this host's address on the private network}
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to the head's token}
+      # For s3:// locations. Each is passed on only if it is set.
+      AWS_ENDPOINT_URL:
+      AWS_REGION:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
     network_mode: host
     shm_size: ${NODE_SHM_SIZE:-4gb}
     init: true

@@ -18,6 +18,14 @@ x-node: &node
   cap_drop: [ALL]
   security_opt: ["no-new-privileges=true"]
 
+# For s3:// locations. Each is passed on only if it is set.
+x-aws: &aws
+  AWS_ENDPOINT_URL:
+  AWS_REGION:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+
 services:
   service:
     <<: *node
@@ -27,6 +35,8 @@ services:
     pull_policy: build
     command: [serve, --head, --host, 0.0.0.0]
     environment:
+      <<: *aws
+      TILEMUL_STORAGE_ROOT:
       TILEMUL_API_KEY: ${TILEMUL_API_KEY:?set it to the key that clients must send}
       TILEMUL_READ_KEY: ${TILEMUL_READ_KEY:-}
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a secret that only the nodes know}
@@ -53,6 +63,7 @@ services:
     <<: *node
     command: [worker, --ray-address, "service:6379"]
     environment:
+      <<: *aws
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a secret that only the nodes know}
     depends_on: [service]
     healthcheck:
@@ -62,5 +73,36 @@ services:
       timeout: 5s
       start_period: 60s
 
+  s3:
+    profiles: [s3]
+    image: chrislusf/seaweedfs:4.18
+    # Without keys it would serve anyone. Only S3 asks for them, so its other parts stay on loopback.
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        test -n "$$AWS_ACCESS_KEY_ID" -a -n "$$AWS_SECRET_ACCESS_KEY"
+        || { echo set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; exit 1; };
+        exec weed server -dir=. -ip=127.0.0.1 -master.peers=none -master.telemetry=false
+        -master.volumeSizeLimitMB=1024 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
+    working_dir: /data
+    environment:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+    ports: ["${S3_ADDRESS:-127.0.0.1:8333}:8333"]
+    volumes: ["objects:/data"]
+    init: true
+    restart: unless-stopped
+    security_opt: ["no-new-privileges=true"]
+    healthcheck: # It also makes the bucket.
+      test:
+        - CMD-SHELL
+        - >-
+          ask() { echo "$$1" | weed shell -master=127.0.0.1:9333; };
+          ask s3.bucket.list | grep -qw data || { ask "s3.bucket.create -name data"; exit 1; }
+      interval: 10s
+      timeout: 10s
+      start_period: 60s
+
 volumes:
   data:
+  objects:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import tracemalloc
 
 import dask.array
@@ -15,6 +16,9 @@ import zarr
 
 import tilemul
 from tests.stored_arrays import read_zarr, save_zarr
+from tilemul._contract.file_options import BY_CONTENT
+from tilemul_workers import Storage
+from tilemul_workers._planning import streaming
 from tilemul_workers._storage.folder_place import FolderPlace
 
 DEEP = 2 * 65_536 + 300
@@ -93,11 +97,15 @@ def test_two_sources_give_the_bits_of_two_arrays(small, dtype, options):
         (np.float32, {"metric": "euclidean", "threshold": 512}),
     ],
 )
-def test_a_long_depth_is_cut_only_where_that_keeps_the_bits(lib, dtype, options):
+def test_a_long_depth_is_cut_only_where_that_keeps_the_bits(lib, dtype, options, monkeypatch):
     make = normal if np.dtype(dtype).kind == "f" else integers
-    a, b = make(5, DEEP, dtype=dtype), make(DEEP, 7, dtype=dtype)
+    a, b, ways = make(20, DEEP, dtype=dtype), make(DEEP, 18, dtype=dtype), streaming._ways_to_cut_depth
+    wanted = bits(lib.matmul(a, b, **options))
+    with tilemul.embedded(memory_bytes="20MiB") as tight:
+        assert bits(tight.matmul(Slices(a), Slices(b), **options)) == wanted
+    monkeypatch.setattr(streaming, "_ways_to_cut_depth", lambda product: [*ways(product)][-1:])
     assert lib.explain(Slices(a), b, **options).depth_splits == (1 if "metric" in options else 3)
-    assert bits(lib.matmul(Slices(a), Slices(b), **options)) == bits(lib.matmul(a, b, **options))
+    assert bits(lib.matmul(Slices(a), Slices(b), **options)) == wanted
 
 
 def test_a_source_multiplies_by_every_other_kind_of_operand(small):
@@ -290,6 +298,15 @@ def test_bad_locations_are_named_with_their_fault(lib, tmp_path):
         with pytest.raises(kind, match=words):
             lib.matmul(a, x.T, **options)
     assert files_under(tmp_path) == before
+
+
+def test_a_node_that_lacks_an_array_does_not_read_it_as_fill_values(tmp_path):
+    source = Storage().operand(save_zarr(tmp_path / "x", normal(9, 9)), "a", BY_CONTENT).data
+    sent = pickle.dumps(source)
+    assert bits(pickle.loads(sent).read(1)) == bits(normal(9, 9))
+    (tmp_path / "x").rename(tmp_path / "elsewhere")
+    with pytest.raises(tilemul.NotFoundError, match="every node must see the same storage"):
+        pickle.loads(sent)
 
 
 def test_a_result_that_is_not_in_memory_has_no_limit(lib):

@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import yaml
 
 import tilemul
 from tests.hosts import can_isolate, network
+from tests.object_store import needs_s3
 from tests.servers import PATIENCE_SECONDS, clean_environment, wait_until
 
 _DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -50,7 +53,8 @@ class Container:
     def _start(self, program, *arguments):
         shm_size = self._service["shm_size"].removesuffix("b")
         contain = ["unshare", "--mount", "--uts", "sh", "-c", f'{_CONTAIN} && exec "$@"', "-"]
-        variables = self._service["environment"] | {"TILEMUL_DATA_DIR": str(self._folder / self._name)}
+        given = {name: value for name, value in self._service["environment"].items() if value is not None}
+        variables = given | {"TILEMUL_DATA_DIR": str(self._folder / self._name)}
         variables |= {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}  # Nothing listens there.
         with self._host.entered():
             return subprocess.Popen(
@@ -84,10 +88,36 @@ def test_the_compose_file_makes_a_working_cluster(tmp_path):
     assert [container.process.returncode for container in containers] == [0, 0, 0]
 
 
+@needs_s3
+@pytest.mark.skipif(not can_isolate(), reason="needs the right to make network namespaces")
+def test_the_s3_profile_serves_a_bucket_to_those_who_have_its_key(tmp_path):
+    s3, keys = (
+        services()["s3"],
+        {"AWS_ACCESS_KEY_ID": "tilemul", "AWS_SECRET_ACCESS_KEY": "a-secret-for-tests"},
+    )
+    command = [*s3["entrypoint"], s3["command"][0].replace("$$", "$")]
+    check = ["sh", "-c", s3["healthcheck"]["test"][1].replace("$$", "$")]
+    bare = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+    with network(2) as (host, client), contextlib.ExitStack() as stack:
+        with host.entered():
+            assert subprocess.run(command, cwd=tmp_path, env=bare).returncode == 1
+            server = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=bare | keys))
+            stack.callback(server.kill)
+            wait_until(
+                lambda: subprocess.run(check, cwd=tmp_path, env=bare).returncode == 0, PATIENCE_SECONDS
+            )
+        code = "import tilemul; tilemul.matmul([[2.0]], [[3.0]], out='s3://data/y')"
+        code += "; assert tilemul.matmul('s3://data/y', [1.0]) == 6"
+        reach = {"AWS_ENDPOINT_URL": f"http://{host.ip}:8333"}
+        with client.entered():
+            wait_until(lambda: socket.socket().connect_ex((host.ip, 8333)) == 0)
+            subprocess.run([sys.executable, "-c", code], env=clean_environment(reach | keys), check=True)
+            assert httpx.get(f"http://{host.ip}:8333/data/y/zarr.json", trust_env=False).status_code == 403
+
+
 def test_only_the_http_port_is_published():
-    assert [port for service in services().values() for port in service.get("ports", [])] == [
-        "127.0.0.1:8000:8000"
-    ]
+    by_default = [service for service in services().values() if "profiles" not in service]
+    assert [port for service in by_default for port in service.get("ports", [])] == ["127.0.0.1:8000:8000"]
 
 
 def test_no_container_asks_for_limits_that_its_host_may_not_allow():

@@ -155,6 +155,23 @@ def test_a_finished_job_shows_its_tiles_and_timeline_and_gives_its_trace(page, s
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_job_over_locations_shows_them_with_its_tiles_and_bytes(page, tmp_path):
+    (tmp_path / "x.npy").write_bytes(npy(whole_numbers(512, 256)))
+    x, y = (tmp_path / "x.npy").as_uri(), (tmp_path / "y").as_uri()
+    with local_server("--storage-root", tmp_path.as_uri()) as server, connect(server) as http:
+        location = submit(http, json={"a": x, "b": x, "transpose_a": True, "out": y})
+        assert ended(http, location)["streamed"]["tiles"] == 1
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto(server.url)
+        expect(page.locator("#traffic")).to_have_text(
+            re.compile(r"1 of 1 tile done\. .* read \d+ .iB and wrote")
+        )
+        expect(page.locator("#job .product")).to_contain_text(f"{x}.T @ {x}")
+        expect(page.locator("#job .product")).to_contain_text(f"at {y}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.goto("about:blank")
+
+
 def test_a_running_job_fills_in_and_can_be_cancelled(page, server, http):
     location = submit(http, json=endless_product(http))
     try:

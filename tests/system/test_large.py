@@ -76,6 +76,7 @@ def test_every_node_takes_part_and_the_bits_are_those_in_memory(nodes):
     assert len(lanes) == 3
     np.testing.assert_array_equal(tm.topk(W, x, 4, transpose_b=True), tilemul.topk(W, X.T, 4))
     t = stored(tm, "tall", tall)
+    assert tm.explain(t, t, transpose_a=True).depth_splits == 5
     assert holds(
         tm, tm.matmul(t, t, transpose_a=True, out="s3://data/root/gram"), tilemul.matmul(tall.T, tall)
     )

@@ -71,3 +71,8 @@ def is_sliceable(value: Any) -> bool:
         and hasattr(value, "__getitem__")
         and not is_sparse(value)
     )
+
+
+def is_fillable(value: Any) -> bool:
+    """True for such an array that can be written by slices too."""
+    return is_sliceable(value) and hasattr(value, "__setitem__")

@@ -22,7 +22,7 @@ from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.hits import Hits
 from tilemul._contract.kinds import AnyMatrix, in_type
-from tilemul._contract.locations import Sliced, is_location, is_sliceable
+from tilemul._contract.locations import Sliced, is_fillable, is_location
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
 from tilemul._contract.wire import collection_requests as requests
@@ -287,7 +287,7 @@ class InProcess:
 
     def _write(self, product: Product, out: Out, progress: bool) -> Any:
         multiply = self._multiply_with_bar if progress else self.library.scheduler.multiply
-        if is_location(out) or is_sliceable(out):
+        if is_location(out) or is_fillable(out):
             multiply(product, None, sink=_storage().sink(out, product))
             return out
         if not isinstance(out, ARRAYS):

@@ -12,7 +12,7 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConnectionFailedError, InvalidRequestError, NotFoundError
 from tilemul._contract.files import report_notes
 from tilemul._contract.float_mode import in_default_mode
-from tilemul._contract.locations import is_sliceable
+from tilemul._contract.locations import is_fillable
 from tilemul._contract.options import parse_options
 from tilemul._contract.raw import Body
 from tilemul._contract.records import JobRecord, MatrixRecord
@@ -72,7 +72,7 @@ class Remote(RemoteMatrices, RemoteCollections):
         store_as = options.get("store_as")
         arguments.expect_one_destination(store_as, out)
         options, out = arguments.with_location(options, out)
-        if is_sliceable(out):
+        if is_fillable(out):
             return copy_into_slices(out, await self.matmul(a, b, options, None, progress))
         if isinstance(out, ARRAYS):
             return copy_into(out, await self.matmul(a, b, options, None, progress))

@@ -27,7 +27,7 @@ class Reader(ABC):
     dtype: DType  # in native byte order
     chunks: tuple[int, int]  # reading any of such a rectangle costs as much as reading all of it
     version = ""  # what `current_version` gave before anything was read
-    most_threads = 4
+    most_threads = 8
 
     @abstractmethod
     def read_into(self, out: Array, rows: slice, columns: slice) -> None: ...
@@ -97,7 +97,7 @@ class Source:
         """Its values. Each thread decodes a slab of whole chunks at a time, after calling `check`."""
         block, reader = np.empty(self.shape, self.dtype) if out is None else out, self.reader
         (height, width), count = reader.chunks, max(1, slab_bytes // max(reader.chunk_bytes, 1))
-        across = min(count, len(runs(self.columns, width)) or 1)
+        across = min(count, -(-_spanned(self.columns, width, reader.shape[1]) // width) or 1)
         top, left = self.rows.start, self.columns.start
 
         def read_slab(slab: tuple[range, range]) -> None:
@@ -154,7 +154,7 @@ class SourceSide(Side[Source]):
     def loaded(self, values: Array) -> DenseSide:
         return DenseSide(self.name, Operand(values), values, self.transposed, "never", self.zero_point)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise AssertionError("a source is loaded before it is planned")
 
     read = values = _norms = _refuse

@@ -20,6 +20,7 @@ from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._operands.side import Side
 from tilemul_workers._operands.source import SLAB_BYTES, Source, SourceSide, runs
 from tilemul_workers._ops.outputs import Extent
+from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND
 from tilemul_workers._planning.less_work import mirrored
 from tilemul_workers._product.product import Product
 
@@ -31,10 +32,12 @@ _THIN_LINES = 32  # a block of so many lines runs at half speed
 _COSTLY_BYTES = 8 << 30  # holding so much counts as doubling the time, so memory does not grow with the data
 _WITHOUT_OVERLAP = 1.15
 _MOST_KERNEL_BYTES = 256 << 20
-_MOST_READERS = 4
+_LEAST_KERNEL_LINES = 32  # a panel, and some rows beside it
+_LEAST_READERS = 2  # one waits for the store while another decodes
 _CHUNK_BYTES, _CHUNK_EDGE = 4 << 20, 1024
 _MOST_STEPS = 1 << 21
-_PIECE_SECONDS = 30
+_PIECE_SECONDS, _MOST_PIECE_SECONDS = 30, 300
+_FIRST_LOAD_SHARE = 0.02
 _RETURNED_BYTES = 32 << 20  # from one piece to the service
 
 
@@ -127,9 +130,13 @@ class StreamPlan:
         if self.workers.are_here or not steps:
             return [steps] if steps else []
         first, groups, workers = steps[0], len(self.depths), self.workers.number
-        *_, moved = self.read_bytes(steps[:2])
-        most = max(1, int(_PIECE_SECONDS / (self.seconds(first) + moved / _READ_BYTES_PER_SECOND)))
-        unit = groups if groups <= most and len(steps) >= 2 * workers * groups else 1
+        # Nothing hides the reading of a piece's first blocks, so large ones call for a long piece.
+        loads = [nbytes / NETWORK_BYTES_PER_SECOND for nbytes in self.read_bytes(steps[:2])]
+        piece_seconds = min(max(_PIECE_SECONDS, loads[0] / _FIRST_LOAD_SHARE), _MOST_PIECE_SECONDS)
+        step_seconds = max(self.seconds(first), loads[-1])
+        is_by_tiles = len(steps) >= 2 * workers * groups and groups * step_seconds <= _MOST_PIECE_SECONDS
+        unit = groups if is_by_tiles else 1
+        most = max(unit, int(piece_seconds / step_seconds))
         if unit < groups or not self.is_written:
             kept = len(first.columns) if unit < groups else self.product.output_kind.kept(len(first.columns))
             most = min(most, unit * max(1, _RETURNED_BYTES // (16 * len(first.rows) * max(kept, 1))))
@@ -148,14 +155,15 @@ def _chunk_edge(tile: int, length: int, wanted: int) -> int:
     return min(divisors, key=lambda edge: (abs(math.log(edge / wanted)), edge))
 
 
-def _depths(product: Product) -> list[slice]:
-    """The groups of depth, if their sums can be added afterwards. A norm or a distance needs whole lines."""
+def _ways_to_cut_depth(product: Product) -> Iterator[list[slice]]:
+    """Whole, and in groups if their sums can be added afterwards. A norm or a distance needs whole lines."""
     a, b = product.a, product.b
+    yield [slice(0, a.depth)]
     bits = 8 * (a.matrix.dtype.itemsize + b.matrix.dtype.itemsize) + a.depth.bit_length()
     may_overflow = product.signature.sums == "integer" and bits >= 63  # a part, where the whole does not
-    if may_overflow or product.options.metric != "dot" or not (a.can_cut_depth and b.can_cut_depth):
-        return [slice(0, a.depth)]
-    return [slice(at, min(at + GROUP_DEPTH, a.depth)) for at in range(0, a.depth or 1, GROUP_DEPTH)]
+    can_cut = a.can_cut_depth and b.can_cut_depth and product.options.metric == "dot" and not may_overflow
+    if can_cut and a.depth > GROUP_DEPTH:
+        yield [slice(at, min(at + GROUP_DEPTH, a.depth)) for at in range(0, a.depth, GROUP_DEPTH)]
 
 
 class _Axis(NamedTuple):
@@ -184,7 +192,7 @@ def _axis(side: Side[Any], unit: int, depth: int, *, is_here: bool) -> _Axis:
     )
 
 
-def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> Array:
+def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> Any:
     """The memory for tiles: the one that is multiplied, and the one before, which is written or joined."""
     kind = product.output_kind
     if groups > 1:  # exact integers are finished as Python's
@@ -197,16 +205,23 @@ def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> A
 class _Choice(NamedTuple):
     cost: float
     edges: tuple[int, int]
+    depths: list[slice]
     by_rows: bool  # `a`'s block stays while `b` streams
     block_bytes: int
     held_bytes: int
 
 
-def _best(
-    product: Product, workers: Workers, unit: tuple[int, int], room: int, *, is_written: bool
-) -> _Choice | None:
-    """The cheapest blocks that fit in `room`, from a table of all pairs of sizes."""
-    depths, is_square = _depths(product), product.output_kind.mirrored
+def _choices(
+    product: Product,
+    workers: Workers,
+    depths: list[slice],
+    unit: tuple[int, int],
+    room: int,
+    *,
+    is_written: bool,
+) -> Iterator[_Choice]:
+    """For each order of steps, the cheapest blocks that fit in `room`, from a table of all pairs of sizes."""
+    is_square = product.output_kind.mirrored
     groups, units = len(depths), [math.lcm(*unit)] * 2 if is_square else unit
     a, b = (
         _Axis(
@@ -222,7 +237,6 @@ def _best(
         fits &= tile_bytes <= 8 * _RETURNED_BYTES
     seconds = product.operations * share / (_OPERATIONS_PER_THREAD_SECOND * workers.threads)
     seconds = seconds * (1 + _THIN_LINES / a.edges + _THIN_LINES / b.edges) + steps * _STEP_SECONDS
-    choices = []
     for by_rows, overlaps in itertools.product((True, False), repeat=2):
         staying, passing = (a, b) if by_rows else (b, a)
         both = np.where(is_shared, a.block_bytes, a.block_bytes + b.block_bytes)
@@ -244,13 +258,11 @@ def _best(
         cost = np.where(fits & (blocks + tile_bytes <= room), cost, np.inf)
         if np.isfinite(cost[at := np.unravel_index(cost.argmin(), cost.shape)]):
             edges = int(a.edges[at[0], 0]), int(b.edges[0, at[1]])
-            choices.append(
-                _Choice(cost[at], edges, by_rows, math.ceil(blocks[at]), int((blocks + tile_bytes)[at]))
-            )
-    return min(choices, key=lambda choice: choice.cost, default=None)
+            held_bytes = int((blocks + tile_bytes)[at])
+            yield _Choice(cost[at], edges, depths, by_rows, math.ceil(blocks[at]), held_bytes)
 
 
-def _steps(product: Product, choice: _Choice, groups: int) -> list[Bounds]:
+def _steps(product: Product, choice: _Choice) -> list[Bounds]:
     rows, columns = map(runs, (range(product.a.lines), range(product.b.lines)), choice.edges)
     tiles = itertools.product(rows, columns) if choice.by_rows else ((y, x) for x in columns for y in rows)
     mask, is_square = product.mask, product.output_kind.mirrored
@@ -259,7 +271,7 @@ def _steps(product: Product, choice: _Choice, groups: int) -> list[Bounds]:
         for own_rows, own_columns in tiles
         if not (is_square and own_columns.start < own_rows.start)
         and not (mask and mask.rules_out(own_rows.start, own_rows.stop, own_columns.stop))
-        for group in range(groups)
+        for group in range(len(choice.depths))
     ]
 
 
@@ -268,17 +280,31 @@ def plan_stream(
 ) -> StreamPlan:
     """The plan for a result in memory, or one that `is_written` by these chunks or by any."""
     budget, unit = workers.memory_bytes, chunks or (1, 1)
-    kernel_bytes = min(budget // 4, _MOST_KERNEL_BYTES)
+    is_wide = product.signature.sums == "float64" or product.signature.dtype == np.int64
+    line_bytes = min(product.a.depth, GROUP_DEPTH) * (8 if is_wide else 4)
+    kernel_bytes = max(min(budget // 4, _MOST_KERNEL_BYTES), _LEAST_KERNEL_LINES * line_bytes)
     slab_bytes = min(SLAB_BYTES, budget // 64)
     # A reader holds a slab as it is stored, and again decoded.
     reader_bytes = 2 * max((max(reader.chunk_bytes, slab_bytes) for reader in product.readers), default=0)
-    readers = max(1, min(_MOST_READERS, budget // 8 // max(reader_bytes, 1)))
+    readers = max(1, min(max(_LEAST_READERS, workers.threads), budget // 8 // max(reader_bytes, 1)))
     fixed_bytes = kernel_bytes * 3 // 4 + readers * reader_bytes
     for candidate in dict.fromkeys((mirrored(product), product)):
-        if choice := _best(candidate, workers, unit, budget - fixed_bytes, is_written=is_written):
-            depths, room = _depths(candidate), Room(choice.block_bytes, kernel_bytes, readers, slab_bytes)
-            steps, memory_bytes = _steps(candidate, choice, len(depths)), fixed_bytes + choice.held_bytes
-            return StreamPlan(candidate, workers, steps, depths, choice.edges, room, memory_bytes, is_written)
+        choices = [
+            choice
+            for depths in _ways_to_cut_depth(product)
+            for choice in _choices(
+                candidate, workers, depths, unit, budget - fixed_bytes, is_written=is_written
+            )
+        ]
+        if best := min(choices, key=lambda choice: choice.cost, default=None):
+            room, memory_bytes = (
+                Room(best.block_bytes, kernel_bytes, readers, slab_bytes),
+                fixed_bytes + best.held_bytes,
+            )
+            steps = _steps(candidate, best)
+            return StreamPlan(
+                candidate, workers, steps, best.depths, best.edges, room, memory_bytes, is_written
+            )
     raise TooLargeError(
         f"this product cannot be cut to fit in {budget:,} bytes of memory, where reading one chunk takes "
         f"{reader_bytes:,}; raise memory_bytes, or store the operands and the result in smaller chunks"

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
@@ -214,7 +214,9 @@ def _sources(product: Product) -> list[Source]:
     return [*dict.fromkeys(x.matrix for x in (product.a, product.b) if isinstance(x, SourceSide))]
 
 
-def run_piece(piece: Piece, execute: Execute, check: Callable[[], None] = lambda: None) -> Iterator[StepDone]:
+def run_piece(
+    piece: Piece, execute: Execute, check: Callable[[], None] = lambda: None
+) -> Generator[StepDone, None, None]:
     """Runs the steps in order. When it ends, their chunks are written. `check` may raise to stop it."""
     blocks = _Blocks(piece.room, check)
     tiles = Tiles(piece.groups, piece.write, is_mirrored=piece.is_mirrored)

@@ -85,7 +85,7 @@ class ParquetReader(LocatedReader):
         return is_data(key)
 
     def read_into(self, out: Array, rows: slice, columns: slice) -> None:
-        rest, later = self._cursors.pop(rows.start, None) or (out[:0], self._rows_from(rows.start))
+        rest, later = self._cursors.pop(rows.start, (out[:0], self._rows_from(rows.start)))
         while len(out):
             if not len(rest):
                 rest = next(later)

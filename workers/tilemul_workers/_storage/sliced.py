@@ -25,7 +25,7 @@ def _is_zarr(array: Any) -> bool:
 def _folder_of(array: Any) -> str | None:
     """The folder of a Zarr array that lies in one."""
     if _is_zarr(array) and isinstance(array.store, sys.modules["zarr"].storage.LocalStore):
-        return os.path.realpath(array.store.root / array.path)
+        return os.path.realpath(str(array.store.root / array.path))
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilemul._contract.dtypes import Array, supported_dtype
-from tilemul._contract.errors import BadFileError, Error
+from tilemul._contract.errors import BadFileError, Error, NotFoundError
 from tilemul_workers._machine.cached import cached_property
 from tilemul_workers._storage import zarr_format
 from tilemul_workers._storage.located import LocatedReader
@@ -20,6 +20,7 @@ class ZarrReader(LocatedReader):
         metadata = zarr_format.read_metadata(place, entries)
         assert metadata is not None
         self._place, self._metadata = place, metadata
+        self._metadata_key = next(key for key in zarr_format.METADATA_KEYS if key in entries)
         array, self._spelling = self._array, zarr_format.spelling_of(metadata)
         super().__init__(
             place, entries, array.shape, supported_dtype(array.dtype, f"the type of {place.location}")
@@ -33,6 +34,14 @@ class ZarrReader(LocatedReader):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_array"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A node that lacks the array would find no chunk, and read only fill values. So it looks first."""
+        vars(self).update(state)
+        if self._place.get(self._metadata_key) is None:
+            raise NotFoundError(
+                f"a worker finds no array at {self.name}; every node must see the same storage"
+            )
 
     def owns(self, key: str) -> bool:
         """Chunks of another spelling are those of a result that is yet to replace this array."""

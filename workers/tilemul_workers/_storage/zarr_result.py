@@ -134,8 +134,9 @@ class ZarrResult(Sink):
             self._place.put(_CLAIM, claim.model_dump_json().encode())
             self._survey()
             _check_claim(self._place, self._writer)
-        else:
+        else:  # another writer came first
             self._survey()
+            self._keys.add(_CLAIM)
 
     def _new_metadata(self, claim: _Claim) -> dict[str, Any]:
         files: dict[str, Any] = {}

@@ -11,7 +11,7 @@ const quiet = (...content) => html("span", { class: "quiet" }, content);
 const empty = (...content) => html("p", { class: "empty" }, content);
 const code = (text) => html("code", {}, text);
 // A long name breaks after its punctuation, before it breaks within a word.
-const breakable = (name) => name.split(/(?<=[._-])/).flatMap((part, index) => (index ? [html("wbr"), part] : part));
+const breakable = (name) => name.split(/(?<=[._/-])/).flatMap((part, index) => (index ? [html("wbr"), part] : part));
 // A line may break between numbers, but never within one.
 const unbroken = (text, number) => text.split(number).map((part, at) => (at % 2 ? html("span", { class: "whole" }, part) : part));
 const shape = (sizes) => unbroken(format.shape(sizes), /([\d,]+)/);
@@ -131,7 +131,7 @@ function jobDetail({ job, trace, trouble, isChosen }, { pending }) {
     "job",
     heading,
     job.state === "failed" && html("p", { class: "notice bad" }, job.error.detail),
-    job.streamed && html("p", { class: "notice", id: "traffic" }, traffic(job.streamed)),
+    job.streamed && html("p", { class: "empty", id: "traffic" }, traffic(job.streamed)),
     trace && (trace.spans.length ? html("div", { class: "figures" }, tileMap(trace), timeline(trace)) : empty(nothing)),
     trouble && html("p", { class: "notice" }, trouble),
   );
