@@ -43,6 +43,7 @@ class Quantized:
     group_size: int | None
     inputs: int
     transposed: bool
+    ndim = 2
 
     @in_default_mode
     def __init__(
@@ -153,10 +154,6 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, int]:
         return (self.inputs, len(self.codes)) if self.transposed else (len(self.codes), self.inputs)
-
-    @property
-    def ndim(self) -> int:
-        return 2
 
     @property
     def dtype(self) -> DType:

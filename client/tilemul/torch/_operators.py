@@ -112,16 +112,16 @@ def _replaced(name: str) -> Callable[..., Tensor]:
     keeps_integers = ours in KEEP_INTEGERS
 
     def kernel(*arguments: Any, **options: Any) -> Tensor:
-        with unchecked():
-            try:
-                if keeps_integers and not _gives_floats(*arguments, **options):
-                    return theirs(*arguments, **options)
-                if wants_gradient(arguments):
-                    steps = functools.partial(ours, **options), functools.partial(theirs, **options)
-                    return with_gradient(*steps, *arguments)
-                return ours(*arguments, **options)
-            except Unsupported as error:
-                raise _refusal(name, str(error)) from None
+        if keeps_integers and not _gives_floats(*arguments, **options):
+            with unchecked():
+                return theirs(*arguments, **options)
+        try:
+            if wants_gradient(arguments):
+                steps = functools.partial(ours, **options), functools.partial(theirs, **options)
+                return with_gradient(*steps, *arguments)
+            return ours(*arguments, **options)
+        except Unsupported as error:
+            raise _refusal(name, str(error)) from None
 
     return kernel
 

@@ -107,7 +107,7 @@ def checked_product(a: Operand, b: Operand | Segments, values: Values, max_resul
         hint = "; to use b's transpose, set transpose_b" if right.lines == left.depth and b_ndim > 1 else ""
         why = f"a has {left.depth} columns, and b has {right.depth} rows{hint}"
         raise _mismatch(left, right, (a_ndim, b_ndim), why)
-    if signature.options.quantize_activations and not (left.has_groups or right.has_groups):
+    if signature.options.quantize_activations and not (right.has_groups or left.has_groups):
         raise InvalidRequestError(
             "quantize_activations needs the weights' groups to run along the summed axis, as in x @ w.T"
         )
