@@ -200,7 +200,7 @@ def cluster(_: Path, scale: float) -> None:
 def model(service_seconds: float) -> None:
     """Plays the real plan of a large product on clusters that were not run, at this cost for each tile."""
     from tilemul._contract.file_options import BY_CONTENT
-    from tilemul._contract.locations import Sliced
+    from tilemul._contract.sliced import Sliced
     from tilemul_workers import Storage, validate
     from tilemul_workers._planning.streaming import Workers, plan_stream
     from tilemul_workers._running.pieces import steps_of

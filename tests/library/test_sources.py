@@ -1,5 +1,6 @@
 """Products over sources and into sinks have the bits of the same products in memory."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -17,7 +18,7 @@ import zarr
 import tilemul
 from tests.stored_arrays import read_zarr, save_zarr
 from tilemul._contract.file_options import BY_CONTENT
-from tilemul_workers import Storage
+from tilemul_workers import Operand, Storage
 from tilemul_workers._planning import streaming
 from tilemul_workers._storage.folder_place import FolderPlace
 
@@ -343,3 +344,33 @@ def test_memory_bytes_holds(case, tmp_path):
             tracemalloc.stop()
             gc.enable()
     assert peak - getattr(result, "nbytes", 0) <= budget
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "a change", "the commit"])
+def test_an_attempt_goes_on_from_an_earlier_one_unless_a_source_changed(small, tmp_path, meanwhile):
+    x, w, out = normal(4000, 64), normal(64, 64), (tmp_path / "y").as_uri()
+    source, library, storage = save_zarr(tmp_path / "x", x, chunks=(100, 64)), small._library, Storage()
+
+    def attempt(share):
+        product = library.check(storage.operand(source, "a", BY_CONTENT), Operand(w), {"out": out})
+        sink = storage.sink(out, product, "a job", lambda error: isinstance(error, KeyboardInterrupt))
+        seen = []
+
+        def watch(progress):
+            seen.append(progress)
+            if progress > share:
+                raise KeyboardInterrupt
+
+        library.scheduler.multiply(product, None, watch, sink=sink)
+        return next(filter(None, seen))
+
+    with contextlib.suppress(KeyboardInterrupt):
+        attempt(1 if meanwhile == "the commit" else 0.6)
+    if meanwhile == "a change":
+        zarr.open_array(tmp_path / "x")[0] = 0
+        with pytest.raises(tilemul.ConflictError, match="x' changed after the job began"):
+            attempt(1)
+        assert not (tmp_path / "y").exists()
+    else:
+        assert attempt(1) > 0.6
+        assert bits(read_zarr(out)) == bits(small.matmul(x, w))

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import multiprocessing
 import os
 import subprocess
 import threading
@@ -219,6 +220,18 @@ def test_a_store_in_trouble_is_tried_again_and_then_named(aws, status, words, mo
             tilemul.matmul("s3://data/x", W)
     assert len(requests) > 1
     assert "127.0.0.1" not in str(failure.value)
+
+
+def test_a_child_forked_after_s3_was_used_says_so_and_does_not_hang(aws):
+    with answering(403) as (endpoint, _):
+        aws(KEYS | {"AWS_ENDPOINT_URL": endpoint})
+        with pytest.raises(tilemul.ForbiddenError):
+            tilemul.matmul("s3://data/x", W)
+        with (
+            multiprocessing.get_context("fork").Pool(1) as pool,
+            pytest.raises(tilemul.Error, match="forked"),
+        ):
+            pool.apply_async(tilemul.matmul, ("s3://data/x", W)).get(60)
 
 
 def test_a_redirect_leads_to_no_other_server(aws):

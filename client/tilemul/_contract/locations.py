@@ -1,15 +1,11 @@
-"""Operands and results that stay where they are: locations, and arrays that are read by slices."""
+"""Locations: the addresses of operands and results that stay where they are."""
 
 import re
 from dataclasses import dataclass
-from typing import Any, Self, TypeGuard
+from typing import Self, TypeGuard
 from urllib.parse import unquote
 
-import numpy as np
-
 from tilemul._contract.errors import InvalidRequestError
-from tilemul._contract.quantized import Quantized
-from tilemul._contract.sparse import is_sparse
 
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 _UNUSABLE_PART = re.compile(r"\.{0,2}|.*[\x00-\x1f\x7f\\\ud800-\udfff].*", re.DOTALL)
@@ -53,26 +49,3 @@ class Location:
 
     def __str__(self) -> str:
         return repr(self.text[:300])
-
-
-@dataclass(frozen=True, eq=False)
-class Sliced:
-    """Marks an operand that is to be read a block at a time, and not converted whole."""
-
-    array: Any
-
-
-def is_sliceable(value: Any) -> bool:
-    """True for another library's array that has a shape, a NumPy type and slices, such as Zarr's."""
-    return (
-        not isinstance(value, np.ndarray | np.generic | Quantized)
-        and isinstance(getattr(value, "dtype", None), np.dtype)
-        and isinstance(getattr(value, "shape", None), tuple)
-        and hasattr(value, "__getitem__")
-        and not is_sparse(value)
-    )
-
-
-def is_fillable(value: Any) -> bool:
-    """True for such an array that can be written by slices too."""
-    return is_sliceable(value) and hasattr(value, "__setitem__")

@@ -19,9 +19,10 @@ from tilemul._contract.file_options import (
     split_file_options,
 )
 from tilemul._contract.files import FileBytes, map_file
-from tilemul._contract.locations import is_location, is_sliceable
+from tilemul._contract.locations import is_location
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
+from tilemul._contract.sliced import is_sliceable
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.alignment import check_order, labels_of
 from tilemul._sdk.foreign import adapted, as_one_row, is_sparse_vector

@@ -22,9 +22,10 @@ from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
 from tilemul._contract.hits import Hits
 from tilemul._contract.kinds import AnyMatrix, in_type
-from tilemul._contract.locations import Sliced, is_fillable, is_location
+from tilemul._contract.locations import is_location
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.reports import CacheInfo, Pruned
+from tilemul._contract.sliced import Sliced, is_fillable
 from tilemul._contract.wire import collection_requests as requests
 from tilemul._contract.wire.collection_replies import Rows, hits_of
 from tilemul._contract.wire.messages import WireOperand

@@ -12,9 +12,9 @@ from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import Array
 from tilemul._contract.files import FileBytes, map_file
 from tilemul._contract.kinds import AnyMatrix
-from tilemul._contract.locations import Sliced
 from tilemul._contract.quantized import Quantized
 from tilemul._contract.records import MatrixRecord
+from tilemul._contract.sliced import Sliced
 from tilemul._contract.sparse import is_sparse, to_scipy
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.foreign import NATIVE_DTYPES, as_matrix

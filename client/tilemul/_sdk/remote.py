@@ -12,11 +12,11 @@ from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConnectionFailedError, InvalidRequestError, NotFoundError
 from tilemul._contract.files import report_notes
 from tilemul._contract.float_mode import in_default_mode
-from tilemul._contract.locations import is_fillable
 from tilemul._contract.options import parse_options
 from tilemul._contract.raw import Body
 from tilemul._contract.records import JobRecord, MatrixRecord
 from tilemul._contract.reports import CacheInfo
+from tilemul._contract.sliced import is_fillable
 from tilemul._contract.wire import query
 from tilemul._contract.wire.messages import WireOperand, encode_request
 from tilemul._display.plan import Plan

@@ -174,27 +174,33 @@ class _Blocks:
     def load(self, product: Product, following: Product | None) -> Product:
         """The product with its blocks in memory. It starts to read those of the following one."""
         self._wait()
-        wanted = _sources(product)
-        self._held = {source: self._held[source] for source in wanted if source in self._held}
-        self._read(wanted)
-        self._wait()
+        wanted, coming = _sources(product), _sources(following) if following else []
+        if sum(source.nbytes for source in {*wanted, *coming}) > self._room.block_bytes:
+            coming = []
+        spare = [self._held.pop(source) for source in list(self._held) if source not in wanted]
+        for sources in (wanted, coming):
+            self._wait()
+            self._read([source for source in sources if source not in self._held], spare)
         a, b = (
             x.loaded(self._held[x.matrix]) if isinstance(x, SourceSide) else x for x in (product.a, product.b)
         )
-        coming = _sources(following) if following else []
-        if sum(source.nbytes for source in {*wanted, *coming}) <= self._room.block_bytes:
-            self._read(coming)
         return dataclasses.replace(product, a=a, b=b)
 
-    def _read(self, sources: list[Source]) -> None:
-        def read() -> None:
-            for source in missing:
-                self._held[source] = source.read(
-                    self._room.readers, None, self._check_open, self._room.slab_bytes
-                )
+    def _read(self, sources: list[Source], spare: list[Array]) -> None:
+        """Starts to read them, into spare blocks where those fit, since fresh pages are slow. The rest go."""
+        if not sources:
+            return
+        rooms = {(block.shape, block.dtype): block for block in spare}
+        targets = {source: rooms.pop((source.shape, source.dtype), None) for source in sources}
+        spare.clear()
+        rooms.clear()
 
-        if missing := [source for source in sources if source not in self._held]:
-            self._ahead = _in_background("tilemul-reader", read)
+        def read() -> None:
+            for source in sources:
+                room, own = self._room, targets.pop(source)
+                self._held[source] = source.read(room.readers, own, self._check_open, room.slab_bytes)
+
+        self._ahead = _in_background("tilemul-reader", read)
 
     def _wait(self) -> None:
         while self._ahead and not wait([self._ahead], POLL_SECONDS).done:

@@ -36,7 +36,16 @@ _KEY_SERVICES = (
 _STATUS = re.compile(r"status code: (\d{3})")
 
 
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
 def store_of(bucket: str) -> S3Store:
+    if _first_user() != os.getpid():  # obstore's threads do not survive a fork, so a request would never end
+        raise Error(
+            "s3:// cannot be used in a process forked from one that used it; start workers by `spawn`"
+        )
     return _store(bucket, frozenset(pair for pair in os.environ.items() if pair[0].startswith("AWS_")))
 
 

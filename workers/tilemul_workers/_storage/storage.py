@@ -11,8 +11,9 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, ForbiddenError, InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import FileOptions
-from tilemul._contract.locations import Location, Sliced
+from tilemul._contract.locations import Location
 from tilemul._contract.raw import Allocate, check_size
+from tilemul._contract.sliced import Sliced
 from tilemul._contract.wire import npy
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._operands.source import Source
