@@ -102,12 +102,23 @@ static void lock(tm_best *best) {
 
 static void unlock(tm_best *best) { POKE(best->lock, 0); }
 
+static void set_if_higher(tm_best *best, tm_candidate cutoff) {
+    if (!beats(cutoff, best->cutoff)) return;
+    best->cutoff.bits = cutoff.bits;
+    POKE(best->cutoff.index, cutoff.index);
+    POKE(best->cutoff.key, cutoff.key);
+}
+
 static void raise_cutoff(const tm_job *job, tm_best *best) {
     tm_select_ranks(best->ranks, best->count, job->k);
-    tm_candidate worst = ranked(job->epilogue.out_type, job->largest, best->ranks[job->k - 1]);
-    best->count = job->k, best->cutoff.bits = worst.bits;
-    POKE(best->cutoff.index, worst.index);
-    POKE(best->cutoff.key, worst.key);
+    best->count = job->k;
+    set_if_higher(best, ranked(job->epilogue.out_type, job->largest, best->ranks[job->k - 1]));
+}
+
+void tm_assure_cutoff(const tm_job *job, int64_t line, int64_t key) {
+    lock(&job->best[line]);
+    set_if_higher(&job->best[line], (tm_candidate){key, INT64_MAX, bits_of(job->epilogue.out_type, job->largest, key)});
+    unlock(&job->best[line]);
 }
 
 /* The first cutoff does not wait for a full buffer. */

@@ -164,6 +164,14 @@ static int is_ready(const scanner *own, int pass, const tm_block *block) {
     return own->done >= own->paces[pass].resume && (pass != TM_BY_PREFIX || own->job->shards[block->shard].prefix_panels);
 }
 
+/* The width of a first chunk that seeds the cutoffs, or 0. Sums without their outliers would pick poor seeds. */
+static int64_t seeding_columns(const scanner *own) {
+    const tm_job *job = own->job;
+    int64_t columns = tm_min(tm_round_up(tm_max(4 * LEAST_CHUNK, 2 * TM_COLUMNS_A_SEED * job->k), LEAST_CHUNK), job->scan->chunk_columns);
+    int is_real = job->epilogue.out_type == TM_FLOAT32 || job->epilogue.out_type == TM_FLOAT64;
+    return is_real && !job->found && !own->queries->outlier_count && job->k * TM_COLUMNS_A_SEED <= columns ? columns : 0;
+}
+
 /* Does the first columns of a block, and gives their number. */
 static int64_t scan_chunk(scanner *own, tm_block chunk) {
     int pass = own->job->shards[chunk.shard].prefix_panels ? TM_BY_PREFIX : TM_BY_BYTES;
@@ -175,7 +183,11 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
         if (!is_ready(own, pass, &chunk)) continue;
         int64_t rows = chunk.rows;
         if (pass == TM_IN_FULL) tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
-        else sum_bytes(own, pass, chunk), rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
+        else {
+            sum_bytes(own, pass, chunk);
+            if (!own->done && seeding_columns(own)) tm_seed_cutoffs(own->job, own->queries, &own->bytes, &chunk);
+            rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
+        }
         own->scores[pass] += rows * chunk.columns;
         pace *pace = &own->paces[pass];
         int64_t most = own->job->scan->chunk_columns;
@@ -211,6 +223,7 @@ static void work(void *context, int32_t index) {
             tm_finish_waiting(&own.candidates);
             row = block.row, own.done = 0;
             for (int pass = 0; pass < TM_PASSES; pass++) own.paces[pass] = (pace){tm_min(LEAST_CHUNK, job->scan->chunk_columns)};
+            if (seeding_columns(&own)) own.paces[TM_BY_PREFIX].resume = 1, own.paces[TM_BY_BYTES].columns = seeding_columns(&own);
         }
         for (int64_t done; block.columns && !tm_is_too_full(job); block.column += done, block.line += done, block.columns -= done)
             done = scan_chunk(&own, block);

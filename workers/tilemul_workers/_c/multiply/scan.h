@@ -92,9 +92,15 @@ typedef struct {
 tm_candidates tm_lay_out_candidates(const tm_job *job, const tm_queries *queries, uintptr_t *next);
 /* Takes some positions in a row of sums, whose bounds reached the cutoff. Gives how many it followed up at once. */
 int64_t tm_consider(tm_candidates *, int pass, const tm_row *row, const int32_t *hits, int64_t count);
+/* The exact scores of up to TM_RESCORE_BATCH candidates. */
+void tm_score_batch(const tm_job *job, const tm_pending *batch, int count, tm_candidate *scored);
 void tm_finish_batches(tm_candidates *);
 void tm_finish_waiting(tm_candidates *);
 void tm_score_exactly(tm_candidates *, const tm_pending *candidate); /* with the next batch */
+
+/* Gives the rows of a chunk their first cutoffs, from the 8-bit sums that the thread holds. */
+#define TM_COLUMNS_A_SEED 16 /* at least */
+void tm_seed_cutoffs(const tm_job *job, const tm_queries *queries, const tm_thread *thread, const tm_block *chunk);
 
 /* Does the first columns of a block in place of its first pass, if so few are allowed that this costs less. Gives
    their number, or 0. `pass_cost` is for one column. */

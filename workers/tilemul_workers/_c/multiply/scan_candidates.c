@@ -65,8 +65,7 @@ static void check(tm_candidates *own, const tm_pending *batch, int count) {
     }
 }
 
-static void score(tm_candidates *own, const tm_pending *batch, int count) {
-    const tm_job *job = own->job;
+void tm_score_batch(const tm_job *job, const tm_pending *batch, int count, tm_candidate *scored) {
     tm_pair pairs[TM_RESCORE_BATCH];
     double sums[TM_RESCORE_BATCH];
     for (int index = 0; index < TM_RESCORE_BATCH; index++) {
@@ -80,8 +79,14 @@ static void score(tm_candidates *own, const tm_pending *batch, int count) {
         char *sum = (char *)sums + (candidate - batch) * tm_type_bytes(job->narrow_type);
         if (doubts) tm_mend_distances(job, &(tm_block){candidate->row, 1, candidate->column, 1, candidate->shard, candidate->line}, sum, doubts);
         const char *value = finished(job, candidate, sum, &spare);
-        tm_offer(job, candidate->row, tm_candidate_at(job, value, 0, candidate->column));
+        *scored++ = tm_candidate_at(job, value, 0, candidate->column);
     }
+}
+
+static void score(tm_candidates *own, const tm_pending *batch, int count) {
+    tm_candidate scored[TM_RESCORE_BATCH];
+    tm_score_batch(own->job, batch, count, scored);
+    for (int index = 0; index < count; index++) tm_offer(own->job, batch[index].row, scored[index]);
 }
 
 static void finish_batch(tm_candidates *own, int pass) {
