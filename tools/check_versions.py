@@ -17,7 +17,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_PACKAGES = ["bm25s", "gguf", "httpx", "hypothesis", "pytest", "pytest-timeout", "safetensors"]
+TEST_PACKAGES = ["bm25s", "dask", "gguf", "httpx", "hypothesis", "pytest", "pytest-timeout", "safetensors"]
 TESTS = [
     *("tests/client", "tests/library", "tests/service", "tests/workers"),
     *(f"tests/system/test_{name}.py" for name in ("cli", "local", "same_bits")),
@@ -37,7 +37,9 @@ def run(*command: object) -> None:
 def requirements() -> list[str]:
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project = declared["project"]
-    extra = [each for name in ("pandas", "sklearn") for each in project["optional-dependencies"][name]]
+    extra = [
+        each for name in ("pandas", "sklearn", "storage") for each in project["optional-dependencies"][name]
+    ]
     return sorted({*declared["build-system"]["requires"], *project["dependencies"], *extra})
 
 

@@ -29,6 +29,7 @@ def test_the_next_piece_is_sent_and_launched_before_the_last_is_waited_for(share
         return lambda: steps.append("wait") or arrived()
 
     a, b = normal(384, 2), normal(2, 128)
+    _handle = shared_lib.put(b.T)
     assert_same_bits(shared_lib, a[:1], b)  # which leaves `b` there
     monkeypatch.setattr(Driver, "upload", lambda *given: steps.append("send") or upload(*given))
     monkeypatch.setattr(Workspace, "launch", noted_launch)

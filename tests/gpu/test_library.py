@@ -48,7 +48,7 @@ def test_a_gpu_is_chosen_only_when_it_is_quicker(shared_lib):
         assert not plan.kernel.startswith("cuda")
         assert reason in plan.rejected["cuda"]
         assert plan.rejected["cuda_f32"] == plan.rejected["cuda"]
-    assert_same_bits(shared_lib, normal(128, 64), normal(64, 1000), kernel=None, top_k=9)
+    assert_same_bits(shared_lib, normal(512, 64), normal(64, 1500), kernel=None, top_k=9)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,7 @@ def test_shards_stay_within_the_gpus_own_budget_and_a_larger_matrix_streams():
     with tilemul.embedded(gpus=1, gpu_cache_bytes="5MiB", cache_bytes=0) as lib:
         idle, x = used_bytes(lib), normal(1, 512)
         first, second, third = (normal(512, 1024 + extra) for extra in range(3))
+        _handles = [lib.put(weights.T) for weights in (first, second, third)]  # each goes with its last
         for weights in (first, second, first, third, first):
             assert_same_bits(lib, x, weights)
         cache = lib.cache()
