@@ -17,7 +17,17 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_PACKAGES = ["bm25s", "dask", "gguf", "httpx", "hypothesis", "pytest", "pytest-timeout", "safetensors"]
+TEST_PACKAGES = [
+    "bm25s",
+    "dask",
+    "h5py",
+    "gguf",
+    "httpx",
+    "hypothesis",
+    "pytest",
+    "pytest-timeout",
+    "safetensors",
+]
 TESTS = [
     *("tests/client", "tests/library", "tests/service", "tests/workers"),
     *(f"tests/system/test_{name}.py" for name in ("cli", "local", "same_bits")),

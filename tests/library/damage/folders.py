@@ -85,7 +85,14 @@ def add_job(library, ledger, id, *, finishes):
     job = JobRecord(id=id, created=datetime.now(UTC), outputs=outputs, a_id=None, b_id=b.stored_id)
     submission = Submission(idempotency_key=id, fingerprint="f", in_json=False)
     accepted = SimpleNamespace(
-        a=a, b=b, options=parse_options({}), result_bytes=0, tensor=None, check_files=lambda: None
+        a=a,
+        b=b,
+        options=parse_options({}),
+        result_bytes=0,
+        tensor=None,
+        a_ref=None,
+        b_ref=None,
+        check_files=lambda: None,
     )
     row = ledger.add(JobRow(job=job, submission=submission, request_digest="", is_short=True), accepted)
     if finishes:
