@@ -138,7 +138,8 @@ def _interpolated(curve: list[tuple[float, Outcome]]) -> str:
     misses = -np.log1p(1e-9 - np.array([found for found, _ in curve]))
     equal = -np.expm1(-np.interp(0, ratios, misses, left=np.nan, right=np.nan))
     at_goal = np.exp(np.interp(-np.log1p(-_RECALL), misses, ratios, left=np.nan, right=np.nan))
-    return f"{at_goal:.2f}x at a recall of {_RECALL}, and equal times at {equal:.4f}"
+    ratio = "out of its reach" if np.isnan(at_goal) else f"{at_goal:.2f}x"
+    return f"{ratio} at a recall of {_RECALL}, and equal times at {equal:.4f}"
 
 
 def recall(tm: tilemul.Embedded) -> None:

@@ -52,6 +52,24 @@ def test_awq_and_gptq(inputs, group_size):
         assert_same(Quantized.from_gptq(**gptq(bits, 0, **shape)[0], checkpoint_format="gptq_v2"), q)
 
 
+@pytest.mark.parametrize(
+    ("name", "config", "less"),
+    [
+        ("config.json", '{"quantization_config": {"checkpoint_format": "gptq_v2"}}', 0),
+        ("quantize_config.json", '{"checkpoint_format": "gptq_v2"}', 0),
+        ("quantize_config.json", '{"checkpoint_format": "gptq"}', 1),
+    ],
+)
+def test_the_config_beside_a_model_names_its_format(any_tm, tmp_path, name, config, less):
+    parts, weights = gptq(less=less)
+    path = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file({f"up.{part}": x for part, x in parts.items()}, path)
+    (tmp_path / name).write_text(config)
+    stored = any_tm.put(path, tensor="up")
+    np.testing.assert_array_equal(stored.download().dequantize(), weights)
+    assert not stored.notes
+
+
 def test_a_layer_of_a_file_is_one_matrix(any_tm, tmp_path):
     made = {"awq": awq(), "gptq": gptq(), "m.v1": gptq(zero=8), "m.v2": gptq(less=0, zero=8), "int8": gptq(8)}
     tensors = {f"{name}.{part}": x for name, (parts, _) in made.items() for part, x in parts.items()}

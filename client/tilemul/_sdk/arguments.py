@@ -4,11 +4,13 @@ import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
+from tilemul._contract.checkpoints import layers
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import (
@@ -23,6 +25,7 @@ from tilemul._contract.locations import is_location
 from tilemul._contract.options import parse_options
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.sliced import is_sliceable
+from tilemul._contract.wire import tensors
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._sdk.alignment import check_order, labels_of
 from tilemul._sdk.foreign import adapted, as_one_row, is_sparse_vector
@@ -129,7 +132,18 @@ def to_store(x: OperandLike, name: str | None, dtype: str | None, options: FileO
         raise InvalidRequestError(
             "put() can only give a stored matrix another name; download() it to change it"
         )
+    if isinstance(content, FileBytes) and isinstance(x, str | os.PathLike):
+        return _configured_layer(Path(x), content, options)
     return content
+
+
+def _configured_layer(path: Path, content: FileBytes, options: FileOptions) -> WireOperand:
+    """The file, or a GPTQ layer of it whose format only the config beside the file can tell."""
+    if path.suffix != ".safetensors" or not (checkpoint_format := layers.configured_format(path)):
+        return content
+    file = tensors.decode(content.data.data)
+    name, is_layer = layers.pick(file, options)
+    return layers.read(file, name, checkpoint_format)[0] if is_layer else content
 
 
 def reference(id_or_name: object) -> str:

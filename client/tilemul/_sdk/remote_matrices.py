@@ -44,6 +44,8 @@ class RemoteMatrices(Channel):
             weights := await self.transport.compute(lambda: _weights_in(file, options))
         ):
             (given, notes), options = weights, BY_CONTENT
+        elif not isinstance(given, FileBytes):
+            options = BY_CONTENT
         record = await self._upload(given, name, dtype, options, progress)
         record.notes.extend(notes)
         report_notes(record.notes)

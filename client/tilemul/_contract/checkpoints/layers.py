@@ -1,5 +1,9 @@
 """A model's safetensors file, in which the tensors of an AWQ or GPTQ layer count as one matrix."""
 
+import contextlib
+import json
+from pathlib import Path
+
 from tilemul._contract.errors import InvalidRequestError
 from tilemul._contract.file_options import FileOptions
 from tilemul._contract.quantized import Quantized
@@ -25,13 +29,28 @@ def pick(file: TensorFile, options: FileOptions) -> tuple[str, bool]:
     return wanted, False
 
 
-def read(file: TensorFile, prefix: str) -> tuple[Quantized, list[str]]:
+def configured_format(path: Path) -> str | None:
+    """The GPTQ format that the config beside a model's file names, if there is one."""
+    for name in ("quantize_config.json", "config.json"):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            config = json.loads(path.with_name(name).read_bytes())
+            config = config.get("quantization_config", config)
+            if found := config.get("checkpoint_format", config.get("format")):
+                return found if found in ("gptq", "gptq_v2") else None
+    return None
+
+
+def read(file: TensorFile, prefix: str, checkpoint_format: str | None = None) -> tuple[Quantized, list[str]]:
     """The layer's weights, and notes on what was assumed."""
     qweight, qzeros, scales = (file.array(prefix + part) for part in _PARTS[:3])
     g_idx = file.array(f"{prefix}g_idx") if f"{prefix}g_idx" in file.entries else None
     try:
         if g_idx is None and qweight.shape[1:] != scales.shape[1:]:
             return Quantized.from_awq(qweight, qzeros, scales), []
+        if checkpoint_format:
+            return Quantized.from_gptq(
+                qweight, qzeros, scales, g_idx, checkpoint_format=checkpoint_format
+            ), []
         # Only the model's config.json names the format. But all zero points in the middle is symmetric.
         as_stored = Quantized.from_gptq(qweight, qzeros, scales, g_idx, checkpoint_format="gptq_v2")
         if as_stored.zero_points is None:
@@ -39,5 +58,5 @@ def read(file: TensorFile, prefix: str) -> tuple[Quantized, list[str]]:
         weights = Quantized.from_gptq(qweight, qzeros, scales, g_idx)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"layer {prefix[:-1][:200]!r}: {error}") from None
-    note = "read the zero points as checkpoint_format 'gptq'; for 'gptq_v2', use Quantized.from_gptq"
+    note = "read the zero points as checkpoint_format 'gptq'; for 'gptq_v2', put() it beside its config.json"
     return weights, [] if weights.zero_points is None else [note]
