@@ -3,8 +3,11 @@
    the total in their order. */
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "engine.h"
+
+enum { MOST_YIELDS = 64, NAP_NANOSECONDS = 20000 };
 
 typedef struct {
     const tm_job *job;
@@ -28,6 +31,13 @@ static void add_to_total(const shared *all, const tm_thread *thread) {
     }
 }
 
+/* A long wait means that the thread before has lost its core, as to one that decodes the next block. */
+static void wait_for_turn(const shared *all, int64_t depth) {
+    for (int tries = 0; all->added != depth; tries++)
+        if (tries < MOST_YIELDS) sched_yield();
+        else nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL);
+}
+
 static void work(void *context, int32_t index) {
     shared *all = context;
     tm_thread thread = lay_out(all, &(uintptr_t){(uintptr_t)all->scratch + index * all->thread_bytes});
@@ -37,7 +47,7 @@ static void work(void *context, int32_t index) {
     for (int64_t depth = atomic_fetch_add(&all->next, TM_RUN), next; depth < all->job->depth; depth = next) {
         next = atomic_fetch_add(&all->next, TM_RUN);
         tm_sum_one_run(&thread, &all->block, depth, next);
-        while (all->added != depth) sched_yield();
+        wait_for_turn(all, depth);
         add_to_total(all, &thread);
         all->added += TM_RUN;
     }
