@@ -39,7 +39,9 @@ class Deployment:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         changes = {"image": name, "environment": DEAD_PROXY}
         override = folder / "override.yaml"
-        override.write_text(json.dumps({"services": {"service": changes, "worker": changes}}))
+        # It uses no location, and an offline engine need then hold only the required packages.
+        service = changes | {"build": {"args": {"EXTRAS": ""}}}
+        override.write_text(json.dumps({"services": {"service": service, "worker": changes}}))
         files = ["-p", name, "-f", str(ROOT / "deploy/compose.yaml"), "-f", str(override)]
         self._command = f"{os.environ.get('COMPOSE', 'docker compose')} {shlex.join(files)}"
         self._folder = folder
