@@ -103,3 +103,12 @@ def report_notes(notes: Iterable[str]) -> None:
     """Tell the user what a reader skipped in a file."""
     for note in notes:
         logging.getLogger("tilemul").warning("%s", note)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -14,20 +14,13 @@ from tilemul._contract.errors import (
     InvalidRequestError,
     StorageFullError,
 )
+from tilemul._contract.files import sync
 from tilemul._contract.raw import Buffer
 from tilemul._contract.wire import archive
 from tilemul._http.transport import PIECE_BYTES
 from tilemul._sdk.operands import FilePath
 
 _PARTIAL_DATABASE = f"{archive.DATABASE}.partial"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class BackupFolder:
@@ -100,12 +93,12 @@ class BackupFolder:
         """Syncs the files, and only then gives the database its name."""
         assert self.is_whole
         for path in (*self._made, self.path):
-            _sync(path)
+            sync(path)
         self._made.append(self.path / archive.DATABASE)
         (self.path / _PARTIAL_DATABASE).replace(self._made[-1])
-        _sync(self.path)
+        sync(self.path)
         with contextlib.suppress(PermissionError):  # of a parent that may be entered, but not listed
-            _sync(self.path.absolute().parent)
+            sync(self.path.absolute().parent)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilemul._contract.errors import NotFoundError, StorageFullError
+from tilemul._contract.files import sync
 from tilemul_workers._check.collections import check_collections, origin_of
 from tilemul_workers._check.jobs import check_jobs
 from tilemul_workers._check.matrices import check_matrices, take_in
@@ -17,7 +18,7 @@ from tilemul_workers._check.salvage import Salvage, salvage
 from tilemul_workers._check.survey import Finding, Survey
 from tilemul_workers._store import migration, reserve, wal, witness
 from tilemul_workers._store.audit import DATABASE, has_database, stored_files
-from tilemul_workers._store.disk import full_disk_explained, sync
+from tilemul_workers._store.disk import full_disk_explained
 from tilemul_workers._store.lock import locked, locked_to_read
 from tilemul_workers._store.schema import content_id_of, files_of
 

@@ -20,6 +20,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import StorageFullError
+from tilemul._contract.files import sync
 from tilemul._contract.raw import Body, Buffer, Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
@@ -31,15 +32,6 @@ from tilemul_workers._store.witness import Witness
 _ADVICE = "delete matrices, rows or results, or make more room"
 _HEADROOM_BYTES = 256 << 20  # at most; left free so that the database can still grow
 _BLOCK_BYTES = 64 << 10  # at most; a file takes whole blocks
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilemul._contract.errors import ConflictError, DamagedDataError
+from tilemul._contract.files import sync
 from tilemul_workers._log import log
 from tilemul_workers._store import witness
 from tilemul_workers._store.audit import (
@@ -19,7 +20,7 @@ from tilemul_workers._store.audit import (
     stored_files,
 )
 from tilemul_workers._store.database import Database
-from tilemul_workers._store.disk import Disk, sync
+from tilemul_workers._store.disk import Disk
 from tilemul_workers._store.lock import locked, locked_to_read
 from tilemul_workers._store.rows import REPAIR
 from tilemul_workers._store.schema import LedgerRow, operands_of
