@@ -11,7 +11,6 @@ from tilemul_workers._engine.block_map import cache_sizes
 from tilemul_workers._engine.blocks import dense_blocks, row_major_lines, shares_depth, sparse_blocks
 from tilemul_workers._engine.forms import copy_rows
 from tilemul_workers._engine.native import address
-from tilemul_workers._engine.schemes import PANELS
 from tilemul_workers._engine.tile import Tile
 
 _MOST_ROWS_ACROSS_LINES = 16  # so few read whole row-major lines, in the order in which they lie
@@ -33,10 +32,7 @@ class RowsJob(NativeJob):
         """Points the job at these rows, or at a copy that it can read. Gives whichever it took."""
         job, strides = self.struct, rows.strides
         if strides[-1] != rows.itemsize or not rows.flags.aligned:
-            # Threads can transpose their own blocks as they copy them, unless they must convert or pad too.
-            scheme = self._kernel.scheme
-            is_plain = PANELS[scheme.wide].step_depth == 1 and not job.grouping.bits
-            if strides[-1] and rows.dtype == scheme.narrow and is_plain:
+            if strides[-1] and self._kernel.scheme.transposes_rows(rows.dtype) and not job.grouping.bits:
                 job.depth_stride = strides[-1]
             else:
                 rows = rows.copy() if rows.ndim > 2 else copy_rows(rows, np.empty(rows.shape, rows.dtype))

@@ -6,7 +6,10 @@ rows, and the wide side's lines, packed into panels, are the columns.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:  # the build reads this file without NumPy
+    from tilemul._contract.dtypes import DType
 
 RUN_DEPTH = 256
 """Float sums are chains of fused multiply-adds over this much depth. Changing it changes results."""
@@ -60,6 +63,10 @@ class Scheme:
     def reads_groups(self) -> bool:
         """Whether quantized weights may stay quantized in its wide side."""
         return self.kind == "groups" or (self.kind, self.wide) == ("dense", "float32")
+
+    def transposes_rows(self, dtype: "DType") -> bool:
+        """Whether threads can transpose such rows as they copy them: they need no converting or padding."""
+        return dtype == self.narrow and PANELS[self.wide].step_depth == 1
 
     @property
     def forms(self) -> tuple[str, str]:

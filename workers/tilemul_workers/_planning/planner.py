@@ -12,7 +12,6 @@ from tilemul_workers._cache.sharding import in_one_piece
 from tilemul_workers._engine.blocks import is_deep
 from tilemul_workers._engine.dispatch import NO_GPU, runs_alike
 from tilemul_workers._engine.forms import FORMS
-from tilemul_workers._engine.schemes import PANELS
 from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._operands.quantized import QuantizedSide
 from tilemul_workers._planning.cached_forms import as_cached
@@ -165,8 +164,7 @@ def _turned_bytes(plan: ExecutionPlan) -> int:
     side, scheme = plan.narrow.side, plan.kernel.scheme
     if not isinstance(side, DenseSide) or side.dense.strides[-1] == side.dense.itemsize or plan.narrow.cached:
         return 0
-    is_turned_on_the_way = side.matrix.dtype == scheme.narrow and PANELS[scheme.wide].step_depth == 1
-    return 0 if is_turned_on_the_way else plan.narrow.sharding.nbytes // plan.groups
+    return 0 if scheme.transposes_rows(side.matrix.dtype) else plan.narrow.sharding.nbytes // plan.groups
 
 
 def _in_place(plan: ExecutionPlan) -> ExecutionPlan:
