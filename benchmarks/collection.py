@@ -19,7 +19,7 @@ from benchmarks import load, real_data, vector_stores
 from benchmarks.harness import Outcome, heading, outcome_of, race, row, seconds_of, shown
 from benchmarks.vector_stores import K
 from tilemul._contract.raw import Body
-from tilemul._contract.wire import collection_requests, messages
+from tilemul._contract.wire import collection_encoding, messages
 from tilemul._http.transport import Request, finish
 
 _QUERIES = 256
@@ -241,13 +241,13 @@ def race_filtered_crowd(tm: tilemul.Client, corpus: np.ndarray, queries: np.ndar
         posts = []
         for number, share in enumerate(shares, 1):
             bodies = [
-                collection_requests.encode({"where": _below(3 * number)}, queries=each) for each in share
+                collection_encoding.encode({"where": _below(3 * number)}, queries=each) for each in share
             ]
             posts.append(post("collections/crowd/search", bodies))
         for _ in range(10):
             added = itertools.islice(fresh, 11 * _CROWD_SECONDS)
             bodies = [
-                collection_requests.encode_upsert([n], each[None], [b'{"bucket":0}']) for n, each in added
+                collection_encoding.encode_upsert([n], each[None], [b'{"bucket":0}']) for n, each in added
             ]
             posts.append(post("collections/crowd/upsert", bodies, pace_seconds=0.1))
         return (await asyncio.gather(*posts))[:_CONNECTIONS]

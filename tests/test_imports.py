@@ -18,7 +18,7 @@ ONLY_IMPORTED_BY = {
     "tilemul_workers": (
         "workers/",
         "service/",
-        "client/tilemul/_sdk/in_process.py",
+        "client/tilemul/_sdk/in_process",
         "client/tilemul/_sdk/embedded.py",
     ),
     "tilemul_service": ("service/",),

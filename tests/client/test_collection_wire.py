@@ -8,7 +8,11 @@ import safetensors.numpy
 
 from tilemul import InvalidRequestError
 from tilemul._contract.collections import CollectionSettings, metadata_texts
-from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
+from tilemul._contract.wire import (
+    collection_decoding as decoding,
+    collection_encoding as encoding,
+    collection_replies as replies,
+)
 
 IDS = [1, "1", 'a,\n"b', "", "é\0", -(2**63)]
 METADATA = [
@@ -29,7 +33,7 @@ def as_json(**members):
 @pytest.mark.parametrize(
     "body",
     [
-        bytes(requests.encode_upsert(IDS, VECTORS.astype(np.float64), metadata_texts(METADATA))),
+        bytes(encoding.encode_upsert(IDS, VECTORS.astype(np.float64), metadata_texts(METADATA))),
         as_json(ids=IDS, vectors=VECTORS.tolist(), metadata=[item or None for item in METADATA]),
         safetensors.numpy.save(
             {"vectors": VECTORS}, {"options": json.dumps({"ids": IDS, "metadata": METADATA})}
@@ -38,7 +42,7 @@ def as_json(**members):
     ids=["ours", "json", "safetensors"],
 )
 def test_an_upsert_arrives_as_it_was_sent(body):
-    upsert = requests.decode_upsert(body, 2, "float32")
+    upsert = decoding.decode_upsert(body, 2, "float32")
     assert upsert.ids == IDS
     assert repr([json.loads(text) for text in upsert.texts]) == repr(METADATA)
     np.testing.assert_array_equal(upsert.vectors, VECTORS, strict=True)
@@ -55,13 +59,13 @@ def test_plain_metadata_is_checked_in_bulk(monkeypatch):
 def test_long_json_is_read_in_spans():
     ids, vectors = list(range(3)), np.arange(60_000.0).reshape(3, -1)
     metadata = [{"tags": list(range(30_000))}, {f"f{n}": n for n in range(20_000)}, {}]
-    upsert = requests.decode_upsert(
+    upsert = decoding.decode_upsert(
         as_json(ids=ids, vectors=vectors.tolist(), metadata=metadata), 20_000, "float64"
     )
     assert (upsert.ids, list(map(json.loads, upsert.texts))) == (ids, metadata)
     np.testing.assert_array_equal(upsert.vectors, vectors)
     where = {"a": {"$in": list(range(50_000))}}
-    search = requests.decode_search(
+    search = decoding.decode_search(
         as_json(queries=vectors[0].tolist(), where=where), CollectionSettings(dim=20_000)
     )
     assert (search.where, search.single, search.queries.dtype) == (where, True, np.float32)
@@ -96,7 +100,7 @@ def test_long_json_is_read_in_spans():
 )
 def test_a_bad_upsert_is_refused_by_its_row(change, named):
     with pytest.raises(InvalidRequestError) as refusal:
-        requests.decode_upsert(
+        decoding.decode_upsert(
             as_json(**{"ids": ["a", "b"], "vectors": [[1, 2], [3, 4]], **change}), 2, "float32"
         )
     assert named in str(refusal.value)
@@ -105,8 +109,8 @@ def test_a_bad_upsert_is_refused_by_its_row(change, named):
 @pytest.mark.parametrize("line", [b'{"a":1e999}', b"{},{}", b"3", b'{"a":"\xff"}'])
 def test_a_bad_line_of_metadata_is_refused(line):
     with pytest.raises(InvalidRequestError, match="metadata, row 1"):
-        requests.decode_upsert(
-            bytes(requests.encode_upsert([1, 2], VECTORS[:2], [b"{}", line])), 2, "float32"
+        decoding.decode_upsert(
+            bytes(encoding.encode_upsert([1, 2], VECTORS[:2], [b"{}", line])), 2, "float32"
         )
 
 
@@ -117,13 +121,13 @@ def test_a_bad_line_of_metadata_is_refused(line):
 )
 def test_a_bad_search_is_refused_by_its_member(change):
     with pytest.raises(InvalidRequestError, match=f"^{min(change)} must"):
-        requests.decode_search(as_json(queries=[[1, 2]], **change), CollectionSettings(dim=2))
+        decoding.decode_search(as_json(queries=[[1, 2]], **change), CollectionSettings(dim=2))
 
 
 @pytest.mark.parametrize("body", [b"", b"{}", b'{"where":{}}', b'{"ids":null}', b'{"ids":[1],"where":{}}'])
 def test_a_delete_must_say_which_rows(body):
     with pytest.raises(InvalidRequestError, match="which rows"):
-        requests.decode_delete(body)
+        decoding.decode_delete(body)
 
 
 @pytest.mark.parametrize("ids", [IDS, list(range(6)), []])

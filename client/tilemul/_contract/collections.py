@@ -1,7 +1,7 @@
 """Collections: their record, their limits, and the checks of ids, vectors and metadata.
 
 The SDK and the server run the same checks, and each error names the row. The bodies that carry these values
-are in `wire/collection_requests.py` and `wire/collection_replies.py`.
+are in `wire/collection_schemas.py` and `wire/collection_replies.py`.
 """
 
 import itertools

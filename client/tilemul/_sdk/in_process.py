@@ -1,10 +1,8 @@
-"""The backend of an embedded client. No other module of the SDK imports the library."""
+"""The backend of an embedded client. This part opens the library, and multiplies."""
 
 import contextlib
 import functools
-import inspect
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -14,110 +12,46 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
-from tilemul._contract.collections import CollectionRecord, Id, check_dtype, checked_row_vectors
-from tilemul._contract.dtypes import Array, supported_dtype
+from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import Error, InvalidRequestError, NotFoundError, refuse_if_out_of_memory
-from tilemul._contract.file_options import BY_CONTENT, FileOptions, expect_no_file_options
+from tilemul._contract.file_options import BY_CONTENT, expect_no_file_options
 from tilemul._contract.files import FileBytes, report_notes
 from tilemul._contract.float_mode import in_default_mode
-from tilemul._contract.hits import Hits
-from tilemul._contract.kinds import AnyMatrix, in_type
+from tilemul._contract.kinds import in_type
 from tilemul._contract.locations import is_location
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.reports import CacheInfo, Pruned
+from tilemul._contract.reports import CacheInfo
 from tilemul._contract.sliced import Sliced, is_fillable
-from tilemul._contract.wire import collection_requests as requests
-from tilemul._contract.wire.collection_replies import Rows, hits_of
 from tilemul._contract.wire.messages import WireOperand
 from tilemul._display.plan import Plan
 from tilemul._display.progress import progress_bars
 from tilemul._sdk import arguments
 from tilemul._sdk.embedded_pickles import Home, Identity, Parcel
 from tilemul._sdk.foreign import as_one_row
-from tilemul._sdk.operands import FilePath, OperandLike, Out, Stored, Where, as_result, resolve
+from tilemul._sdk.in_process_collections import InProcessCollections
+from tilemul._sdk.in_process_library import CLOSED, new_storage, reentrant, refuse_closed
+from tilemul._sdk.in_process_matrices import InProcessMatrices
+from tilemul._sdk.operands import OperandLike, Out, Stored, as_result, resolve
 from tilemul._sdk.result_arrays import ARRAYS, can_write_directly, checked_targets, copy_into
 from tilemul._sdk.result_file import result_file
-from tilemul_workers import (
-    EmbeddedLibrary,
-    Product,
-    Query,
-    StoredRows,
-    checked_after,
-    parse_filter,
-    parse_filter_to_delete,
-    parse_filter_to_update,
-    parsed,
-    read_page,
-    read_rows,
-    take_diagonal,
-    take_rows,
-    to_matrix,
-)
+from tilemul_workers import EmbeddedLibrary, Product, checked_after
 
 if TYPE_CHECKING:
     from tilemul._sdk.backup_folder import BackupFolder
-    from tilemul_workers import Storage
 
 _T = TypeVar("_T")
-_EVERY = 2**62  # as a page's limit
-_CLOSED = "this client is closed"
 
 
 class _NeedsServerError(InvalidRequestError, AttributeError):
     """Says what only a server can do. As an `AttributeError`, it makes `hasattr(tm, "url")` False."""
 
 
-class _Thread(threading.local):
-    is_calling = False  # so a call that begins now comes from a signal handler or a finalizer
-
-
-def _reentrant(cls: type[_T]) -> type[_T]:
-    """Makes each coroutine that uses the library safe to call from within another, as `multiply` is."""
-
-    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        async def call(self: "InProcess", *arguments: Any) -> Any:
-            if (thread := self._thread).is_calling:
-                return await call(self._nested(), *arguments)
-            try:
-                thread.is_calling = True
-                return await method(self, *arguments)
-            finally:
-                thread.is_calling = False
-
-        return call
-
-    for name, member in list(vars(cls).items()):
-        if inspect.iscoroutinefunction(member) and name not in ("compute", "close"):
-            setattr(cls, name, guarded(member))
-    return cls
-
-
-def _refuse_closed() -> NoReturn:
-    raise Error(_CLOSED)
-
-
 def _streams(operand: OperandLike) -> bool:
     return not isinstance(operand, Stored) and (is_location(operand) or arguments.is_source(operand))
 
 
-def _storage() -> "Storage":
-    from tilemul_workers import Storage  # few programs need it
-
-    return Storage()
-
-
-def _body(members: Mapping[str, Any], **arrays: Array | None) -> bytes:
-    """A collection's request as a server receives it, so that the server's checks apply here too."""
-    return b"".join(requests.encode(members, **arrays))
-
-
-def _rows(stored: StoredRows) -> Rows:
-    return Rows(stored.ids, stored.vectors, parsed(stored.metadata))
-
-
-@_reentrant
-class InProcess:
+@reentrant
+class InProcess(InProcessMatrices, InProcessCollections):
     """Owns a library, and closes it when the last client or handle goes. See `Backend`."""
 
     def __init__(
@@ -130,11 +64,11 @@ class InProcess:
         memory_bytes: int | None = None,
     ) -> None:
         library = EmbeddedLibrary(threads, cache_bytes, gpus, gpu_bytes, data_dir, memory_bytes)
-        self.open_library: EmbeddedLibrary | None = library
+        super().__init__(library)
         self._finalizer = weakref.finalize(self, library.close_soon)
         self._finalizer.atexit = False
         self.temporary_names: set[str] = set()  # of matrices that must not outlast it in a data folder
-        self.identity, self.has_folder, self._thread = Identity(self), data_dir is not None, _Thread()
+        self.identity, self.has_folder = Identity(self), data_dir is not None
 
     def __reduce__(self) -> NoReturn:
         self.identity.refuse()
@@ -147,15 +81,6 @@ class InProcess:
 
     def pickled_matrix(self, record: MatrixRecord) -> Parcel:
         return Parcel(self, record)
-
-    def _nested(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), open_library=self.library.nested(), _thread=_Thread())
-        return twin
-
-    @property
-    def library(self) -> EmbeddedLibrary:
-        return self.open_library or _refuse_closed()
 
     def server(self, wanted: str) -> NoReturn:
         raise _NeedsServerError(f"{wanted} needs a server; start one with tilemul.local()")
@@ -172,8 +97,6 @@ class InProcess:
             library.close_soon() if self._thread.is_calling else library.close()
             self._finalizer.detach()
 
-    # Products
-
     @in_default_mode
     def multiply(
         self,
@@ -186,7 +109,7 @@ class InProcess:
         """The result, which with `store_as` is a `MatrixRecord`."""
         if (thread := self._thread).is_calling:
             return self._nested().multiply(a, b, options, out, progress)
-        library = self.open_library or _refuse_closed()
+        library = self.open_library or refuse_closed()
         try:
             thread.is_calling = True
             if out is None:
@@ -213,7 +136,7 @@ class InProcess:
             is_plain = type(x) is ndarray or not (isinstance(x, Stored | str) or arguments.is_source(x))
             if thread.is_calling or not is_plain or type(out) is str:  # these change the options, or stream
                 return self.multiply(x, b, options, out)
-            library, own, known = self.open_library or _refuse_closed(), given, checked
+            library, own, known = self.open_library or refuse_closed(), given, checked
             try:
                 thread.is_calling = True
                 if type(x) is not ndarray and arguments.stays_sparse(x, given):
@@ -232,7 +155,7 @@ class InProcess:
     def _check(
         self, a: OperandLike, b: OperandLike, given: Mapping[str, Any], has_room: bool = False
     ) -> Product:
-        library = self.open_library or _refuse_closed()
+        library = self.open_library or refuse_closed()
         if (type(a) is not ndarray and _streams(a)) or (type(b) is not ndarray and _streams(b)):
             return self._check_sources(a, b, given, has_room)
         first, second, options, file_options = arguments.to_multiply(a, b, given)
@@ -252,7 +175,7 @@ class InProcess:
     def _check_sources(
         self, a: OperandLike, b: OperandLike, given: Mapping[str, Any], has_room: bool
     ) -> Product:
-        library, storage = self.library, _storage()
+        library, storage = self.library, new_storage()
         marked = {id(x): Sliced(x) if arguments.is_source(x) else x for x in (a, b)}
         first, second, options, file_options = arguments.to_multiply(marked[id(a)], marked[id(b)], given)
 
@@ -280,7 +203,7 @@ class InProcess:
             )
         except Error:
             if self.open_library is None:
-                raise Error(_CLOSED) from None
+                raise Error(CLOSED) from None
             raise
         if name is None:
             return as_result(arrays)
@@ -289,7 +212,7 @@ class InProcess:
     def _write(self, product: Product, out: Out, progress: bool) -> Any:
         multiply = self._multiply_with_bar if progress else self.library.scheduler.multiply
         if is_location(out) or is_fillable(out):
-            multiply(product, None, sink=_storage().sink(out, product))
+            multiply(product, None, sink=new_storage().sink(out, product))
             return out
         if not isinstance(out, ARRAYS):
             with result_file(out, product.outputs) as file:
@@ -339,148 +262,6 @@ class InProcess:
         with contextlib.closing(self.library.backup()) as pieces:
             for piece in pieces:
                 target.write(piece)
-
-    # Matrices
-
-    async def put(
-        self, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
-    ) -> MatrixRecord:
-        library, dtype = self.library, None if dtype is None else supported_dtype(dtype).name
-        content = arguments.to_store(x, name, dtype, options)
-        if is_location(content):
-            operand = _storage().loaded(_storage().operand(content, "x", options))
-        elif isinstance(content, str):
-            return library.store(functools.partial(library.matrices.put_known, content, name))
-        else:
-            operand = library.operand(content, options)
-        record = library.store(functools.partial(library.put, in_type(operand.data, dtype), name))
-        record.notes.extend(operand.notes)
-        report_notes(record.notes)
-        return record
-
-    async def values_of(self, id: str) -> AnyMatrix:
-        return self.library.matrices.operand(id).data
-
-    async def adopt(self, record: MatrixRecord, values: AnyMatrix | None) -> MatrixRecord:
-        """Returns a pickle's record, once its content is here. Without `values`, it must be here already."""
-        library = self.library
-        library.tidy()
-        if values is None:
-            own = library.matrices.describe(record.id)
-        else:
-            own = library.store(functools.partial(library.put, values, None))
-        library.matrices.keep_for(record := record.model_copy(update={"created": own.created}))
-        return record
-
-    async def find_matrix(self, id_or_name: str) -> MatrixRecord:
-        if ":" in arguments.reference(id_or_name):
-            self.library.tidy()
-        return self.library.matrices.describe(id_or_name)
-
-    async def find_matrices(self) -> list[MatrixRecord]:
-        self.library.tidy()
-        return self.library.matrices.page(_EVERY, None)[0]
-
-    async def delete_matrix(self, id_or_name: str) -> None:
-        self.library.write(functools.partial(self.library.matrices.delete, arguments.reference(id_or_name)))
-
-    async def prune(self) -> Pruned:
-        self.library.tidy()
-        return self.library.write(self.library.matrices.prune)
-
-    async def download(
-        self, record: MatrixRecord, transposed: bool, out: FilePath | None, progress: bool
-    ) -> Any:
-        arguments.expect_as_stored(record, transposed, out)
-        stored = self.library.matrices.operand(record.id)
-        with result_file(out, {}) as file, checked_after(stored.mappings):
-            if file.write({"matrix": stored.data}):
-                return file.path
-            return arguments.oriented(as_result({"matrix": stored.data}).copy(), transposed)
-
-    async def take_rows(self, id: str, rows: Array, transposed: bool) -> Any:
-        stored, max_bytes = self.library.matrices.operand(id), self.library.max_result_bytes
-        with checked_after(stored.mappings):
-            return as_result(
-                {"result": take_rows(stored.data, rows, transposed=transposed, max_bytes=max_bytes)}
-            )
-
-    async def take_diagonal(self, id: str, offset: int) -> Array:
-        stored = self.library.matrices.operand(id)
-        with checked_after(stored.mappings):
-            return take_diagonal(stored.data, offset)
-
-    # Collections
-
-    async def create_collection(
-        self, name: str, settings: Mapping[str, Any]
-    ) -> tuple[CollectionRecord, bool]:
-        checked, may_change = requests.decode_settings(_body(settings))
-        collection, is_new = self.library.write(
-            lambda: self.library.collections.create(name, checked, may_change=may_change)
-        )
-        return collection.describe(), is_new
-
-    async def find_collection(self, name: str) -> CollectionRecord:
-        return self.library.collections[name].describe()
-
-    async def find_collections(self) -> list[CollectionRecord]:
-        return self.library.collections.page(_EVERY, None)[0]
-
-    async def drop_collection(self, name: str) -> None:
-        self.library.write(lambda: self.library.collections.drop(name))
-
-    async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
-        collection = self.library.collections[name]
-        # The handle may be that of an earlier collection with this name, and other settings.
-        checked_row_vectors(vectors, len(ids), collection.settings.dim, collection.settings.dtype)
-        check_dtype(vectors.dtype.name, collection.settings.dtype)
-        self.library.write(lambda: collection.upsert(ids, vectors, texts or [b"{}"] * len(ids)))
-
-    async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
-        body, collection = _body({"ids": ids, "where": where}), self.library.collections[name]
-        ids, where = requests.decode_delete(body)
-        return self.library.write(functools.partial(collection.delete, ids, parse_filter_to_delete(where)))
-
-    async def update_rows(self, name: str, ids: list[Id] | None, where: Where, edit: requests.Edit) -> int:
-        body, collection = bytes(requests.encode_update(ids, where, edit)), self.library.collections[name]
-        ids, where, edit = requests.decode_update(body)
-        return self.library.write(
-            functools.partial(collection.update, ids, parse_filter_to_update(where), edit)
-        )
-
-    async def get_rows(self, name: str, ids: list[Id]) -> Rows:
-        return _rows(read_rows(self.library.collections[name], ids))
-
-    async def count_rows(self, name: str, where: Where) -> int:
-        body, collection = _body({"where": where}), self.library.collections[name]
-        return collection.count(parse_filter(requests.decode_count(body)))
-
-    async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
-        where, after, limit = requests.decode_rows(_body({"where": where, "after": after, "limit": limit}))
-        stored = read_page(self.library.collections[name], parse_filter(where), after, limit)
-        return _rows(stored), stored.next
-
-    async def search(self, name: str, queries: Array | None, members: Mapping[str, Any]) -> Hits | list[Hits]:
-        body, collection = _body(members, queries=queries), self.library.collections[name]
-        search = requests.decode_search(body, collection.settings)
-        try:
-            found = self.library.search(name, Query(search, parse_filter(search.where)))
-        except Error:
-            if self.open_library is None:
-                raise Error(_CLOSED) from None
-            raise
-        metadata = None if found.metadata is None else parsed(found.metadata)
-        return hits_of(
-            found.ids, found.scores, metadata, None if search.single else found.counts, found.vectors
-        )
-
-    async def to_matrix(
-        self, name: str, matrix_name: str | None, where: Where
-    ) -> tuple[MatrixRecord, list[Id]]:
-        matrix_name, where = requests.decode_matrix(_body({"name": matrix_name, "where": where}))
-        collection, matrices = self.library.collections[name], self.library.matrices
-        return self.library.store(lambda: to_matrix(collection, matrices, matrix_name, parse_filter(where)))
 
 
 ForkingPickler.register(InProcess, lambda backend: backend.identity.for_workers())

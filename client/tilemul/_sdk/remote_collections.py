@@ -11,8 +11,9 @@ from tilemul._contract.errors import BadFileError
 from tilemul._contract.hits import Hits
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
-from tilemul._contract.wire import collection_replies as replies, collection_requests as requests, tensors
+from tilemul._contract.wire import collection_encoding as encoding, collection_replies as replies, tensors
 from tilemul._contract.wire.collection_replies import Rows
+from tilemul._contract.wire.collection_requests import Edit
 from tilemul._http.channel import Channel, Reply
 from tilemul._sdk.bodies import post
 from tilemul._sdk.operands import Where
@@ -35,7 +36,7 @@ class RemoteCollections(Channel):
         self, name: str, settings: Mapping[str, Any]
     ) -> tuple[CollectionRecord, bool]:
         """Returns the collection, and whether it is new."""
-        reply = await self.fetch(post(_path(name), requests.encode(settings), _idempotency(), "PUT"))
+        reply = await self.fetch(post(_path(name), encoding.encode(settings), _idempotency(), "PUT"))
         return reply.parse(CollectionRecord), reply.status == HTTPStatus.CREATED
 
     async def find_collection(self, name: str) -> CollectionRecord:
@@ -48,30 +49,30 @@ class RemoteCollections(Channel):
         await self.delete(_path(name))
 
     async def upsert(self, name: str, ids: list[Id], vectors: Array, texts: list[bytes] | None) -> None:
-        body = requests.encode_upsert(ids, vectors, texts, vectors.dtype.name)
+        body = encoding.encode_upsert(ids, vectors, texts, vectors.dtype.name)
         (await self.fetch(post(_path(name, "upsert"), body))).parse(replies.Upserted)
 
     async def delete_rows(self, name: str, ids: list[Id] | None, where: Where) -> int:
-        body, headers = requests.encode({"ids": ids, "where": where}), _idempotency()
+        body, headers = encoding.encode({"ids": ids, "where": where}), _idempotency()
         return (await self.fetch(post(_path(name, "delete"), body, headers))).parse(replies.Deleted).deleted
 
-    async def update_rows(self, name: str, ids: list[Id] | None, where: Where, edit: requests.Edit) -> int:
-        body, headers = requests.encode_update(ids, where, edit), _idempotency()
+    async def update_rows(self, name: str, ids: list[Id] | None, where: Where, edit: Edit) -> int:
+        body, headers = encoding.encode_update(ids, where, edit), _idempotency()
         return (await self.fetch(post(_path(name, "update"), body, headers))).parse(replies.Updated).updated
 
     async def get_rows(self, name: str, ids: list[Id]) -> Rows:
-        body = requests.encode({}, ids=requests.id_tensor(ids))
+        body = encoding.encode({}, ids=encoding.id_tensor(ids))
         return (await self._ask_for_tensors(name, "get", body, replies.decode_rows))[0]
 
     async def count_rows(self, name: str, where: Where) -> int:
         return (await self._ask(name, "count", where=where)).parse(replies.Counted).count
 
     async def page(self, name: str, where: Where, after: str | None, limit: int) -> tuple[Rows, str | None]:
-        body = requests.encode({"where": where, "after": after, "limit": limit})
+        body = encoding.encode({"where": where, "after": after, "limit": limit})
         return await self._ask_for_tensors(name, "rows", body, replies.decode_rows)
 
     async def search(self, name: str, queries: Array | None, members: Mapping[str, Any]) -> Hits | list[Hits]:
-        body = requests.encode(members, queries=queries)
+        body = encoding.encode(members, queries=queries)
         return await self._ask_for_tensors(name, "search", body, replies.decode_hits)
 
     async def to_matrix(
@@ -84,7 +85,7 @@ class RemoteCollections(Channel):
             raise reply.foreign() from None
 
     async def _ask(self, collection: str, action: str, **members: Any) -> Reply:
-        return await self.fetch(post(_path(collection, action), requests.encode(members)))
+        return await self.fetch(post(_path(collection, action), encoding.encode(members)))
 
     async def _ask_for_tensors(self, name: str, action: str, body: Body, decode: Callable[[Buffer], T]) -> T:
         reply = await self.fetch(post(_path(name, action), body, {"Accept": tensors.MEDIA_TYPE}))

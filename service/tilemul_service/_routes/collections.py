@@ -10,7 +10,11 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from tilemul._contract.collections import CollectionRecord
 from tilemul._contract.names import NAME_PATTERN
 from tilemul._contract.raw import Body, Buffer
-from tilemul._contract.wire import collection_replies as replies, collection_requests as requests
+from tilemul._contract.wire import (
+    collection_decoding as decoding,
+    collection_replies as replies,
+    collection_schemas as models,
+)
 from tilemul_service._http.bodies import is_json, receive_body
 from tilemul_service._http.exchange import exchange_of, service_of
 from tilemul_service._http.negotiation import wants_binary
@@ -75,7 +79,7 @@ async def list_collections(
     status_code=201,
     response_model=CollectionRecord,
     responses={200: {"model": CollectionRecord, "description": "It exists already, with these settings."}},
-    openapi_extra=schema.collection_request(requests.CreateBody, dim=2, metric="cosine")
+    openapi_extra=schema.collection_request(models.CreateBody, dim=2, metric="cosine")
     | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key is a 201 too."}]},
 )
 async def create_collection(request: Request, name: _Name) -> Response:
@@ -86,7 +90,7 @@ async def create_collection(request: Request, name: _Name) -> Response:
     exchange, body = exchange_of(request), await receive_body(request)
 
     def create() -> Response:
-        (settings, may_change), key = requests.decode_settings(body), exchange.header(b"idempotency-key")
+        (settings, may_change), key = decoding.decode_settings(body), exchange.header(b"idempotency-key")
         collections, conditions = exchange.service.collections, exchange.conditions
         if conditions and all(each.name != name for each in collections.all()):
             conditions.check_id(None)
@@ -115,7 +119,7 @@ async def drop_collection(request: Request, name: _Name) -> None:
     "/v1/collections/{name}/upsert",
     response_model=replies.Upserted,
     openapi_extra=schema.collection_request(
-        requests.UpsertBody,
+        models.UpsertBody,
         ids=["a", "b"],
         vectors=[[1, 0], [0, 1]],
         metadata=[{"tenant": "x", "year": 2024}, {}],
@@ -126,7 +130,7 @@ async def upsert_rows(request: Request, name: _Name) -> Response:
     collection, body = await _receive(request, name)
 
     def upsert() -> int:
-        rows = requests.decode_upsert(body, collection.settings.dim, collection.settings.dtype)
+        rows = decoding.decode_upsert(body, collection.settings.dim, collection.settings.dtype)
         collection.upsert(rows.ids, rows.vectors, rows.texts)
         return len(rows.ids)
 
@@ -136,7 +140,7 @@ async def upsert_rows(request: Request, name: _Name) -> Response:
 @router.post(
     "/v1/collections/{name}/delete",
     response_model=replies.Deleted,
-    openapi_extra=schema.collection_request(requests.DeleteBody, ids=["b"])
+    openapi_extra=schema.collection_request(models.DeleteBody, ids=["b"])
     | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key deletes no more."}]},
 )
 async def delete_rows(request: Request, name: _Name) -> Response:
@@ -144,7 +148,7 @@ async def delete_rows(request: Request, name: _Name) -> Response:
     collection, body = await _receive(request, name)
 
     def delete() -> int:
-        ids, where = requests.decode_delete(body)
+        ids, where = decoding.decode_delete(body)
         return collection.delete(ids, parse_filter_to_delete(where))
 
     return model_response(replies.Deleted(deleted=await _once(request, collection, body, delete)), 200, {})
@@ -153,9 +157,7 @@ async def delete_rows(request: Request, name: _Name) -> Response:
 @router.post(
     "/v1/collections/{name}/update",
     response_model=replies.Updated,
-    openapi_extra=schema.collection_request(
-        requests.UpdateBody, ids=["a"], set={"read": True}, unset=["draft"]
-    )
+    openapi_extra=schema.collection_request(models.UpdateBody, ids=["a"], set={"read": True}, unset=["draft"])
     | {"parameters": [schema.IDEMPOTENCY_KEY | {"description": "A repeat with this key changes no more."}]},
 )
 async def update_rows(request: Request, name: _Name) -> Response:
@@ -163,7 +165,7 @@ async def update_rows(request: Request, name: _Name) -> Response:
     collection, body = await _receive(request, name)
 
     def update() -> int:
-        ids, where, edit = requests.decode_update(body)
+        ids, where, edit = decoding.decode_update(body)
         return collection.update(ids, parse_filter_to_update(where), edit)
 
     return model_response(replies.Updated(updated=await _once(request, collection, body, update)), 200, {})
@@ -172,7 +174,7 @@ async def update_rows(request: Request, name: _Name) -> Response:
 @router.post(
     "/v1/collections/{name}/search",
     responses=schema.collection_reply(schema.Hits),
-    openapi_extra=schema.collection_request(requests.SearchBody, queries=[1, 0], k=5, where=_WHERE),
+    openapi_extra=schema.collection_request(models.SearchBody, queries=[1, 0], k=5, where=_WHERE),
 )
 async def search_rows(request: Request, name: _Name) -> Response:
     """Finds each query's best rows among those that match, exactly: by vector, by keywords, or by both."""
@@ -180,7 +182,7 @@ async def search_rows(request: Request, name: _Name) -> Response:
     binary = _is_binary(request, body)
 
     def decode() -> SearchQuery:
-        search = requests.decode_search(body, collection.settings)
+        search = decoding.decode_search(body, collection.settings)
         return SearchQuery(search, parse_filter(search.where))
 
     query = await computed(decode, on_loop=len(body) <= _ON_LOOP_BYTES)
@@ -208,39 +210,39 @@ async def _rows_response(request: Request, body: Buffer, read: Callable[[], Stor
 @router.post(
     "/v1/collections/{name}/get",
     responses=schema.collection_reply(schema.Rows),
-    openapi_extra=schema.collection_request(requests.GetBody, ids=["a"]),
+    openapi_extra=schema.collection_request(models.GetBody, ids=["a"]),
 )
 async def get_rows(request: Request, name: _Name) -> Response:
     """The rows with these ids, in the order asked, without the missing ones."""
     collection, body = await _receive(request, name)
-    return await _rows_response(request, body, lambda: read_rows(collection, requests.decode_get(body)))
+    return await _rows_response(request, body, lambda: read_rows(collection, decoding.decode_get(body)))
 
 
 @router.post(
     "/v1/collections/{name}/rows",
     responses=schema.collection_reply(schema.Rows),
-    openapi_extra=schema.collection_request(requests.PageBody, limit=100),
+    openapi_extra=schema.collection_request(models.PageBody, limit=100),
 )
 async def list_rows(request: Request, name: _Name) -> Response:
     """A page of the rows that match, in the order in which they were last written."""
     collection, body = await _receive(request, name)
 
     def read() -> StoredRows:
-        where, after, limit = requests.decode_rows(body)
+        where, after, limit = decoding.decode_rows(body)
         return read_page(collection, parse_filter(where), after, limit)
 
     return await _rows_response(request, body, read)
 
 
 @router.post(
-    "/v1/collections/{name}/count", openapi_extra=schema.collection_request(requests.CountBody, where=_WHERE)
+    "/v1/collections/{name}/count", openapi_extra=schema.collection_request(models.CountBody, where=_WHERE)
 )
 async def count_rows(request: Request, name: _Name) -> replies.Counted:
     """Counts the rows that match."""
     collection, body = await _receive(request, name)
 
     def count() -> int:
-        where = parse_filter(requests.decode_count(body))
+        where = parse_filter(decoding.decode_count(body))
         return collection.count(where)
 
     return replies.Counted(count=await asyncio.to_thread(count))
@@ -250,14 +252,14 @@ async def count_rows(request: Request, name: _Name) -> replies.Counted:
     "/v1/collections/{name}/matrix",
     status_code=201,
     response_model=replies.Exported,
-    openapi_extra=schema.collection_request(requests.MatrixBody, name="corpus"),
+    openapi_extra=schema.collection_request(models.MatrixBody, name="corpus"),
 )
 async def export_matrix(request: Request, name: _Name) -> Response:
     """Stores the vectors of the rows that match as an ordinary matrix, and gives each row's id."""
     exchange, (collection, body) = exchange_of(request), await _receive(request, name)
 
     def export() -> Response:
-        matrix_name, where = requests.decode_matrix(body)
+        matrix_name, where = decoding.decode_matrix(body)
         matrix, ids = to_matrix(collection, exchange.service.matrices, matrix_name, parse_filter(where))
         location = exchange.location(f"/v1/matrices/{matrix.id}")
         return Response(replies.encode_exported(matrix, ids), 201, location, "application/json")

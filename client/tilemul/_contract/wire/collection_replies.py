@@ -33,7 +33,7 @@ from tilemul._contract.json_text import from_json, to_json
 from tilemul._contract.raw import Body, Buffer
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire import tensors
-from tilemul._contract.wire.collection_requests import id_tensor, lines
+from tilemul._contract.wire.collection_encoding import id_tensor, lines
 from tilemul._contract.wire.json_writer import list_pieces
 
 
