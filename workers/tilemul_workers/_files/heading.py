@@ -1,4 +1,8 @@
-"""Tells a table's titles, header and labels from its data, by its first lines. docs/files.md has the rules.
+"""Tells a table's titles, header and labels from its data, by its first lines.
+
+Lines of words above the first row are titles or a header, and so are captions such as `Rows:,3`. Labels are
+named columns that hold no numbers, R's row names under a header that is one name short, and the words of
+word2vec and GloVe.
 
 A line or column that could be data is never dropped, and a label never becomes data: in doubt, an error
 names the option that settles it. A line's `shape` is a string with the `kind` of each of its cells.
