@@ -1,5 +1,6 @@
 """What a call's arguments mean, the same for a server and for the embedded library."""
 
+import importlib.util
 import operator
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is slow to look up, for a small product
 
-from tilemul._contract.checkpoints import layers
+from tilemul._contract.checkpoints import gguf_file, layers
 from tilemul._contract.dtypes import DTYPES, Array
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
 from tilemul._contract.file_options import (
@@ -119,12 +120,14 @@ def path_explained(error: NotFoundError, *operands: OperandLike) -> NotFoundErro
     return error
 
 
-def to_store(x: OperandLike, name: str | None, dtype: str | None, options: FileOptions) -> WireOperand:
-    """What `put` was given: a matrix, a file's bytes, or the id of one that is stored."""
+def to_store(
+    x: OperandLike, name: str | None, dtype: str | None, options: FileOptions
+) -> tuple[WireOperand, list[str]]:
+    """What `put` was given, as a matrix, a file's bytes, a location or an id; and notes on reading it."""
     if not isinstance(name, str | None):
         raise InvalidRequestError(f"a name is a string, not {type(name).__name__}; the order is put(x, name)")
     if is_location(x):
-        return x
+        return x, []
     content, transposed = (map_file(x), False) if isinstance(x, str) else resolve(x, "x", dtype)
     if not isinstance(content, FileBytes):
         expect_no_file_options(options)
@@ -133,17 +136,23 @@ def to_store(x: OperandLike, name: str | None, dtype: str | None, options: FileO
             "put() can only give a stored matrix another name; download() it to change it"
         )
     if isinstance(content, FileBytes) and isinstance(x, str | os.PathLike):
-        return _configured_layer(Path(x), content, options)
-    return content
+        return _weights_in(content, Path(x), options) or (content, [])
+    return content, []
 
 
-def _configured_layer(path: Path, content: FileBytes, options: FileOptions) -> WireOperand:
-    """The file, or a GPTQ layer of it whose format only the config beside the file can tell."""
-    if path.suffix != ".safetensors" or not (checkpoint_format := layers.configured_format(path)):
-        return content
-    file = tensors.decode(content.data.data)
-    name, is_layer = layers.pick(file, options)
-    return layers.read(file, name, checkpoint_format)[0] if is_layer else content
+def _weights_in(file: FileBytes, path: Path, options: FileOptions) -> tuple[WireOperand, list[str]] | None:
+    """Reads a GGUF tensor, or an AWQ or GPTQ layer. None if the file is to be read in another way.
+
+    So the rest of a model is not sent to a server, and the config beside the file can name a GPTQ format.
+    """
+    buffer = file.data.data
+    if gguf_file.recognises(buffer) and importlib.util.find_spec("gguf"):
+        return gguf_file.read(buffer, options)
+    contents = tensors.decode(buffer) if tensors.recognises(buffer) else None
+    if contents and (options.tensor or any(name.endswith("qweight") for name in contents.entries)):
+        name, is_layer = layers.pick(contents, options)
+        return layers.read(contents, name, layers.configured_format(path)) if is_layer else None
+    return None
 
 
 def reference(id_or_name: object) -> str:

@@ -25,7 +25,7 @@ class InProcessMatrices(LibraryAccess):
         self, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
     ) -> MatrixRecord:
         library, dtype = self.library, None if dtype is None else supported_dtype(dtype).name
-        content = arguments.to_store(x, name, dtype, options)
+        content, notes = arguments.to_store(x, name, dtype, options)
         if is_location(content):
             operand = new_storage().loaded(new_storage().operand(content, "x", options))
         elif isinstance(content, str):
@@ -33,7 +33,7 @@ class InProcessMatrices(LibraryAccess):
         else:
             operand = library.operand(content, options)
         record = library.store(functools.partial(library.put, in_type(operand.data, dtype), name))
-        record.notes.extend(operand.notes)
+        record.notes.extend([*notes, *operand.notes])
         report_notes(record.notes)
         return record
 

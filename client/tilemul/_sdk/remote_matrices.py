@@ -1,12 +1,10 @@
 """Storing, finding, fetching and deleting matrices."""
 
 import contextlib
-import importlib.util
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from tilemul._contract.checkpoints import gguf_file, layers
 from tilemul._contract.content_id import content_id
 from tilemul._contract.dtypes import Array, supported_dtype
 from tilemul._contract.errors import InvalidRequestError, NotFoundError
@@ -33,18 +31,13 @@ class RemoteMatrices(Channel):
         self, x: OperandLike, name: str | None, dtype: Any, options: FileOptions, progress: bool
     ) -> MatrixRecord:
         dtype = None if dtype is None else supported_dtype(dtype).name
-        given = await self.transport.compute(lambda: arguments.to_store(x, name, dtype, options))
+        given, notes = await self.transport.compute(lambda: arguments.to_store(x, name, dtype, options))
         if is_location(given):
             path = target("matrices", location=given, name=name, dtype=dtype, **query.encode(options.given()))
             record = await self.fetch_json("POST", path, MatrixRecord)
             report_notes(record.notes)
             return record
-        notes: list[str] = []
-        if isinstance(file := given, FileBytes) and (
-            weights := await self.transport.compute(lambda: _weights_in(file, options))
-        ):
-            (given, notes), options = weights, BY_CONTENT
-        elif not isinstance(given, FileBytes):
+        if not isinstance(given, FileBytes):
             options = BY_CONTENT
         record = await self._upload(given, name, dtype, options, progress)
         record.notes.extend(notes)
@@ -102,18 +95,6 @@ class RemoteMatrices(Channel):
     def pickled_matrix(self, record: MatrixRecord) -> tuple[Self, MatrixRecord]:
         """What a pickle holds for a matrix. It loads as a backend and a record."""
         return self, record
-
-
-def _weights_in(file: FileBytes, options: FileOptions) -> tuple[AnyMatrix, list[str]] | None:
-    """Reads a GGUF tensor, or an AWQ or GPTQ layer, so that the rest of the model need not be sent."""
-    buffer = file.data.data
-    if gguf_file.recognises(buffer) and importlib.util.find_spec("gguf"):
-        return gguf_file.read(buffer, options)
-    contents = tensors.decode(buffer) if tensors.recognises(buffer) else None
-    if contents and (options.tensor or any(name.endswith("qweight") for name in contents.entries)):
-        name, is_layer = layers.pick(contents, options)
-        return layers.read(contents, name) if is_layer else None
-    return None
 
 
 def _content(
