@@ -47,7 +47,7 @@ def _run(root, acknowledged, fatal_step):
         os.fsync, os.replace, os.unlink = map(stepping, (os.fsync, os.replace, os.unlink))
         for name, *arguments in SCRIPT:
             if name == "merge":
-                collection.merge(lambda snapshot: range(len(snapshot.parts)))
+                collection.merger.merge(lambda snapshot: range(len(snapshot.parts)))
                 collections.context.reap()
                 collections.context.disk.settle()
             else:

@@ -57,7 +57,7 @@ def everything(collection):
 
 def tidy(collection):
     """All that upkeep would do about its segments."""
-    while collection.merge():
+    while collection.merger.merge():
         pass
     collection.context.reap()
     collection.context.disk.settle()

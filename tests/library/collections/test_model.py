@@ -104,7 +104,7 @@ class Walk:
         count = len(self.collection.snapshot().parts)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sealing, "merged", interrupted)
-            self.collection.merge(lambda _: range(count // 2, count))
+            self.collection.merger.merge(lambda _: range(count // 2, count))
 
     def tidy(self):
         stores.tidy(self.collection)
@@ -195,7 +195,7 @@ class Walk:
         (where, holds), listed, after = self.pick(FILTERS), [], None
         while (page := reading.read_page(self.collection, parse_filter(where), after, 400)).next:
             listed, after = listed + page.ids, page.next
-            self.collection.merge()
+            self.collection.merger.merge()
         assert listed + page.ids == self.matching(holds)
         assert self.collection.snapshot().count(parse_filter(where)) == len(self.matching(holds))
 

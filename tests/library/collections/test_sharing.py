@@ -60,7 +60,7 @@ def test_searches_during_writes_and_merges_never_see_half_of_one(collections, do
 
 def test_writes_that_wait_share_a_commit_and_see_one_another(docs):
     counts, writes = docs.context.counts, []
-    with ThreadPoolExecutor(3) as pool, docs._writing:
+    with ThreadPoolExecutor(3) as pool, docs.writing:
         for write, *rows in [(stores.upsert, VECTORS[:1]), (stores.delete,), (stores.upsert, VECTORS[1:2])]:
             writes.append(pool.submit(write, docs, ["new"], *rows))
             wait_until(lambda: len(docs._waiting) == len(writes))
@@ -228,7 +228,7 @@ def test_updates_from_several_threads_are_all_kept_beside_sealing_and_merges(tmp
     def churn():
         for turn in range(40):
             stores.upsert(docs, range(100, 104 + turn % 9), vectors[: 4 + turn % 9])
-            docs.merge(lambda now: range(len(now.parts)))
+            docs.merger.merge(lambda now: range(len(now.parts)))
 
     with stores.opened(tmp_path) as collections, ThreadPoolExecutor(4) as pool:
         stores.upsert(docs := stores.create(collections), range(60), vectors)

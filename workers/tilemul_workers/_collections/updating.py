@@ -1,4 +1,4 @@
-"""Gives some rows of one part new metadata: as revisions if they are few, and else in new labels."""
+"""Gives some rows new metadata: as revisions if a part has few of them, and else in new labels."""
 
 import contextlib
 import heapq
@@ -8,13 +8,14 @@ from typing import NamedTuple
 from tilemul._contract.dtypes import Array
 from tilemul._contract.wire.collection_requests import Edit
 from tilemul_workers._collections import merge_policy, sealing
+from tilemul_workers._collections.changes import Change
 from tilemul_workers._collections.context import Context
 from tilemul_workers._collections.edits import edited
 from tilemul_workers._collections.labels import Text
 from tilemul_workers._collections.origin import Origin
 from tilemul_workers._collections.paths import may_overlap
 from tilemul_workers._collections.revisions import UNREVISED, Entries, Revisions
-from tilemul_workers._collections.snapshot import Part
+from tilemul_workers._collections.snapshot import Part, Snapshot
 from tilemul_workers._collections.tables import Statement, Tables
 
 
@@ -27,7 +28,16 @@ class Updater(NamedTuple):
     edit: Edit
     undo: contextlib.ExitStack
 
-    def updated(self, part: Part, rows: Array) -> tuple[Part, list[Statement]]:
+    def applied(self, snapshot: Snapshot, positions: Array) -> Change:
+        """The change that updates the rows at these rising positions."""
+        parts, statements = dict[int, Part](), list[Statement]()
+        for number, _, rows in snapshot.by_part(positions):
+            parts[number], own = self._updated(snapshot.parts[number], rows)
+            statements += own
+        pairs = [(snapshot.parts[number], part) for number, part in parts.items()]
+        return Change(snapshot.updated(parts), statements, len(positions), updated=pairs)
+
+    def _updated(self, part: Part, rows: Array) -> tuple[Part, list[Statement]]:
         """The part after an update of these rising rows, and the statements that record it."""
         if (entries := self._entries(part, rows)) is None:
             return self._relabelled(part, rows)

@@ -63,14 +63,16 @@ class Upkeep:
         """Does a collection's next piece of upkeep. Returns True if that was a merge."""
         changed = collection.changed or 0
         try:
-            if collection.merge():
+            if collection.merger.merge():
                 return True
         except StorageFullError:
-            if collection.merge(to_free):
+            if collection.merger.merge(to_free):
                 return True
             raise
         if time.monotonic() - changed > _QUIET_SECONDS:
-            if collection.is_searched and collection.merge(lambda now: to_purge(now, QUIET_DEAD_SHARE)):
+            if collection.is_searched and collection.merger.merge(
+                lambda now: to_purge(now, QUIET_DEAD_SHARE)
+            ):
                 return True
             collection.caught_up(changed)
             self._has_caught_up = True
