@@ -14,7 +14,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run test test-system lint sanitize check-neon check-avx512 check-clang check-old-toolchain check-install \
-	check-lowest check-newest check-compose check-cuda check-models dist soak bench clean
+	check-lowest check-newest check-compose check-cuda check-macos check-models dist soak bench clean
 
 run: .venv/installed
 	$(BIN)/python examples/first_product.py
@@ -43,6 +43,9 @@ check-neon check-avx512 check-clang check-old-toolchain: check-%: .venv/installe
 
 check-cuda: .venv/cuda
 	$(BIN)/python tools/check_cuda.py
+
+check-macos: .venv/zig
+	$(BIN)/python tools/check_macos.py
 
 check-models: .venv/torch
 	$(BIN)/python tools/check_models.py
@@ -82,6 +85,10 @@ $(BIN)/pip:
 
 .venv/cuda: .venv/installed
 	$(INSTALL) nvidia-cuda-nvrtc
+	touch $@
+
+.venv/zig: .venv/installed
+	$(INSTALL) ziglang
 	touch $@
 
 .venv/peers: .venv/installed

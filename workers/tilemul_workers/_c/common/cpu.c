@@ -3,8 +3,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#if defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
+#endif
 
 static int has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
