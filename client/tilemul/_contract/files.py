@@ -1,12 +1,14 @@
 """The user's own files: mapping one to be read, and writing one so that nobody ever sees half of it."""
 
 import contextlib
+import errno
 import logging
 import mmap
 import os
 import re
 import shutil
 import stat
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -105,10 +107,23 @@ def report_notes(notes: Iterable[str]) -> None:
         logging.getLogger("tilemul").warning("%s", note)
 
 
+def sync_descriptor(descriptor: int) -> None:
+    """Waits until an open file or folder is on the disk. macOS's `fsync` stops at the drive's cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl  # the SDK also runs where there is no such module
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # a network share may lack it
+                raise
+
+
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)

@@ -16,6 +16,7 @@ from tilemul_workers._check.jobs import check_jobs
 from tilemul_workers._check.matrices import check_matrices, take_in
 from tilemul_workers._check.salvage import Salvage, salvage
 from tilemul_workers._check.survey import Finding, Survey
+from tilemul_workers._machine.open_files import raise_open_file_limit
 from tilemul_workers._store import migration, reserve, wal, witness
 from tilemul_workers._store.audit import DATABASE, has_database, stored_files
 from tilemul_workers._store.disk import full_disk_explained
@@ -38,6 +39,7 @@ def check_folder(root: Path, *, repair: bool = False) -> Report:
     """Reads every stored byte of a folder that is not in use. Only a `repair` changes any."""
     if not (has_database(root) or (root / witness.NAME).exists() or stored_files(root)):
         raise NotFoundError(f"{root} is not a data folder: it has no {DATABASE}, and no stored files")
+    raise_open_file_limit()
     with locked(root) if repair else locked_to_read(root):
         _look(survey := Survey(root, stored_files(root)))
         set_aside = _repair(survey) if repair and survey.findings else None
@@ -103,6 +105,7 @@ def _repair(survey: Survey) -> Path:
             raise StorageFullError(
                 f"could not write the repaired database ({error}); free some space"
             ) from None
+        sync(new)
         aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root / _SET_ASIDE))
 
         def move_aside(*paths: Path) -> None:

@@ -18,6 +18,7 @@ from tilemul._contract.errors import (
     ServerError,
     StorageFullError,
 )
+from tilemul._contract.files import sync_descriptor
 from tilemul._contract.locations import Location
 from tilemul._contract.raw import Buffer
 from tilemul_workers._storage.place import Entry, Place
@@ -92,14 +93,14 @@ class FolderPlace(Place):
                 ) as file:
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_descriptor(file.fileno())
                 (os.replace if replace else os.link)(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
             except FileExistsError:
                 return False
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=folder)
-            os.fsync(folder)
+            sync_descriptor(folder)
         return True
 
     def delete(self, keys: Collection[str]) -> None:
@@ -134,7 +135,7 @@ class FolderPlace(Place):
                 if create:
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(name, dir_fd=descriptor)
-                        os.fsync(descriptor)
+                        sync_descriptor(descriptor)
                 parent = descriptor
                 descriptor = self._open_in(parent, name, flags if count == len(rest) else _FOLDER)
                 os.close(parent)

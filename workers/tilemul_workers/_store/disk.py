@@ -20,7 +20,7 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import StorageFullError
-from tilemul._contract.files import sync
+from tilemul._contract.files import sync, sync_descriptor
 from tilemul._contract.raw import Body, Buffer, Shape
 from tilemul._contract.wire import tensors
 from tilemul_workers._machine.task_thread import TaskThread
@@ -207,7 +207,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         with full_disk_explained():
             if self._mapping is not None:
                 self._mapping.flush()
-            os.fsync(self._file.fileno())
+            sync_descriptor(self._file.fileno())
 
     def publish(self, path: Path) -> None:
         """Gives the file its name, atomically and durably."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from tilemul._contract.errors import ConflictError, DamagedDataError
 from tilemul._contract.files import sync
 from tilemul_workers._log import log
+from tilemul_workers._machine.open_files import raise_open_file_limit
 from tilemul_workers._store import witness
 from tilemul_workers._store.audit import (
     DATABASE,
@@ -43,6 +44,7 @@ class Folder:
 
 @contextlib.contextmanager
 def open_folder(root: Path, quota_bytes: int | None = None) -> Iterator[Folder]:
+    raise_open_file_limit()  # each mapped file stays open, and macOS starts with a limit of 256
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     parts = [root / name for name in ("matrices", "jobs", "scratch")]
     with locked(root) as post_url:
