@@ -95,6 +95,32 @@ def test_an_rms_norm_is_known_by_its_formula():
     assert check.distance(check.outputs(model, TOKENS), check.outputs(plain, TOKENS)) < 1e-5
 
 
+class OptionalNorm(torch.nn.Module):
+    """An RMS norm, unless it is given a gate or has an offset."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.arange(8.0)), 1e-6
+
+    def forward(self, x, gate=None):
+        if gate is not None:
+            x = x * gate
+        y = self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+        return y + self.offset if hasattr(self, "offset") else y
+
+
+def test_an_rms_norm_keeps_its_optional_arguments_and_attributes():
+    x, gate = torch.linspace(-2, 3, 48).reshape(2, 3, 8)
+    plain, fused = OptionalNorm(), convert(OptionalNorm())
+    assert type(fused.forward) is RmsNorm
+    fused.dropout_rate = 0.1
+    torch.testing.assert_close(fused(x), plain(x))
+    torch.testing.assert_close(fused(x, gate), plain(x, gate))
+    torch.testing.assert_close(fused(gate=gate, x=x), plain(x, gate))
+    plain.register_buffer("offset", torch.ones(8))
+    torch.testing.assert_close(convert(copy.deepcopy(plain))(x), plain(x))
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -44,6 +44,12 @@ SERVED = {
         x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True
     ),
     "broadcast attention": lambda x: F.scaled_dot_product_attention(x, x[:1, :1], x[0], MASK[None]),
+    "attention with shared values": lambda x: (
+        F.scaled_dot_product_attention(x, x, x[0])
+        + F.scaled_dot_product_attention(x, x, x[:1])
+        + F.scaled_dot_product_attention(x, x, x[:, :1])
+        + F.scaled_dot_product_attention(x, x[:, :2], x[:, :1], enable_gqa=True)
+    ),
     "flat attention": lambda x: F.scaled_dot_product_attention(x[0], x[1], x[1], is_causal=True),
     "moves": lambda x: F.pad(x, (1, 1)).roll(1, 0).flip(1).tril()[:, [1, 0]].cumsum(-1).sort().values.amax(0),
 }

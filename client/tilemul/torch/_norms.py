@@ -1,5 +1,6 @@
 """RMS norms that a model spells out in steps, as one call. They are known by their formula, not by name."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -57,17 +58,19 @@ def _term(name: str, *arguments: Any, **options: Any) -> _Term:
 
 
 class _StandIn:
-    """Takes a module's place in its own `forward`. It has a weight, an epsilon, its methods, and no more."""
+    """Takes a module's place in its own `forward`, with only its weight, its epsilon and its methods."""
 
-    def __init__(self, kind: type, epsilon_name: str) -> None:
-        vars(self).update({"kind": kind, "weight": _Term("weight"), epsilon_name: _Term("EPSILON")})
+    def __init__(self, module: torch.nn.Module, epsilon_name: str) -> None:
+        vars(self).update({"_module": module, "weight": _Term("weight"), epsilon_name: _Term("EPSILON")})
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.kind, name).__get__(self)
+        if inspect.isfunction(method := getattr(getattr(self._module, name), "__func__", None)):
+            return method.__get__(self)
+        raise TypeError  # after an `AttributeError`, `hasattr` would say that the module lacks it
 
 
 def _epsilon_name(module: torch.nn.Module) -> str | None:
-    """The name of its one attribute that is a float."""
+    """The name of a module's only attribute that is a float."""
     names = [name for name, value in vars(module).items() if type(value) is float]
     return names[0] if len(names) == 1 else None
 
@@ -76,7 +79,7 @@ def is_rms_norm(module: torch.nn.Module) -> bool:
     if list(module._parameters) != ["weight"] or (name := _epsilon_name(module)) is None:
         return False
     try:
-        return repr(type(module).forward(_StandIn(type(module), name), _Term("x"))) == _FORMULA
+        return repr(type(module).forward(_StandIn(module, name), _Term("x"))) == _FORMULA
     except Exception:  # whatever it tried, an RMS norm does not
         return False
 
@@ -89,9 +92,10 @@ class RmsNorm(Method):
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if current.level < self.level:
             return self.enter(*arguments, **options)
-        module, x = self.module, arguments[0] if arguments else next(iter(options.values()), None)
+        module, given = self.module, (*arguments, *options.values())
         weight = module._parameters.get("weight")
+        name = self._epsilon = self._epsilon or _epsilon_name(module) or ""
+        x = given[0] if name and len(given) == 1 else None  # another argument may change the formula
         if not isinstance(x, Tensor) or weight is None or (shape := weight.shape) != x.shape[-1:]:
             return self.__wrapped__(*arguments, **options)
-        name = self._epsilon = self._epsilon or _epsilon_name(module) or ""
         return _rms_norm(x, shape, weight, vars(module)[name])

@@ -161,7 +161,8 @@ def _attend(
     allowed = None if mask is None else mask.numpy() if mask.dtype is torch.bool else floats_of(mask)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     attend = library.engine.rows.attend
-    if q.ndim == k.ndim == 4 and len(q) == len(k) and (enable_gqa or q.shape[1] == k.shape[1]):
+    is_batch = q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) and k.shape[:2] == v.shape[:2]
+    if is_batch and (enable_gqa or q.shape[1] == k.shape[1]):
         return from_numpy(attend(q, k, v, allowed, scale, is_causal=is_causal))
     # Otherwise the leading dimensions broadcast, and become one batch of single heads.
     if enable_gqa:
