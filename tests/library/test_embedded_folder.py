@@ -224,6 +224,24 @@ os._exit(0)
     assert run(code) == "600\n"
 
 
+def test_a_child_forked_while_a_thread_reads_a_cached_mask_can_filter():
+    code = """
+docs.upsert(range(600), VECTORS[:600], [{"n": n} for n in range(600)])
+tm._library.collections.stop_upkeep()
+where = {"n": {"$lt": 9}, "$id": {"$gte": 2}}
+assert docs.count(where=where) == 7
+def hold():
+    for segment, *_ in tm._library.collections["docs"].snapshot().parts:
+        segment.columns()._lock.acquire(), segment.id_columns()._lock.acquire()
+(holder := threading.Thread(target=hold)).start(), holder.join()
+if not (child := os.fork()):
+    signal.alarm(100)
+    os._exit(docs.count(where=where))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    assert run(code) == "7\n"
+
+
 def test_an_interrupt_in_a_write_leaves_no_lock_held_and_memory_as_the_database(folder_or_memory):
     code = """
 import random

@@ -293,7 +293,7 @@ class StoredCollection:
         self.searches, self.listings = Searches(self), Listings()
         for part in self._snapshot.parts if self._snapshot else ():
             for rows in (part.segment, *part.revisions.runs):
-                rows.parsing = RLock()
+                rows.restart_in_child()
 
     def drop(self) -> None:
         """Removes the collection. Searches that have begun finish."""

@@ -76,6 +76,12 @@ class LabelledRows(abc.ABC):
     @abc.abstractmethod
     def id_index(self) -> IdIndex: ...
 
+    def restart_in_child(self) -> None:
+        """Replaces the locks that another thread may have held at a fork."""
+        self.parsing = RLock()
+        self.known_columns = self.known_columns and Columns.joined([self.known_columns])
+        self.known_id_columns = self.known_id_columns and Columns.joined([self.known_id_columns])
+
     def columns(self) -> Columns:
         if self.known_columns is None:
             with self.parsing:
