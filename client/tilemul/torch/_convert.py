@@ -94,7 +94,7 @@ def _check(model: object, weights: object, reproducible: object) -> None:
 
 
 def _own_method(module: nn.Module, name: str) -> object:
-    """What others have put in place of the class's method."""
+    """The attribute with which other code has overridden a module's method, or None."""
     own = vars(module).get(name)
     return own.replaced if isinstance(own, Method) else own
 
@@ -125,7 +125,7 @@ def _wrap(module: nn.Module, name: str, kind: type[Method], reproducible: bool) 
 
 
 def _rebuilt_constants(module: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Its buffers that follow from its configuration, such as rotary frequencies, and their new values."""
+    """Pairs each buffer that follows from a config, as rotary frequencies do, with reproducible values."""
     buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
     floats = {
         name: each for name, each in buffers.items() if each is not None and each.dtype is torch.float32

@@ -39,7 +39,7 @@ class Method:
         return type(self), (self.module, self.name, self.replaced, self.level == 2)
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `__name__` and `__func__`, for those who look at a model's methods."""
+        """Forwards attributes such as `__name__` and `__func__`, for code that inspects methods."""
         if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -65,7 +65,7 @@ class Method:
 
 
 class Unfused(Method):
-    """For PyTorch's own transformer layers, whose fused kernels would pass their linear layers by."""
+    """The `forward` of PyTorch's transformer layers, kept off fused kernels that skip linear layers."""
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         with BaseTorchFunctionMode():  # under any mode they take the plain way
@@ -73,7 +73,7 @@ class Unfused(Method):
 
 
 class SavePretrained(Method):
-    """For a model of `transformers`, whose files hold plain tensors."""
+    """The `save_pretrained` of a `transformers` model, which writes quantized weights as floats."""
 
     def __call__(self, /, *arguments: Any, state_dict: Any = None, **options: Any) -> Any:
         plain, _ = dequantized(self.module.state_dict() if state_dict is None else state_dict)
@@ -87,7 +87,7 @@ def _bound(module: torch.nn.Module, name: str) -> Any:
 
 
 def _expect_plain_call() -> None:
-    """These would not see what Tilemul computes, and so take it for a constant."""
+    """Refuses tracing and transforms, which would take what Tilemul computes for a constant."""
     for is_active, what in (
         (torch.compiler.is_compiling(), "compiled or exported"),
         (torch._C._is_tracing(), "traced"),

@@ -24,7 +24,7 @@ def share_threads() -> None:
 
 
 def _end_openmp_threads() -> None:
-    """A forked child would wait for ever for its parent's. The parent starts new ones when it needs them."""
+    """Ends OpenMP's threads before a fork, or the child would wait for them for ever."""
     _runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 

@@ -49,7 +49,7 @@ class Linear(Method):
         return self.multiply(*operands)
 
     def _call_unusually(self, /, *arguments: Any, **options: Any) -> Any:
-        """By keyword, or with a weight that is computed, as after pruning."""
+        """Serves a call by keyword, or a layer whose weight is computed, as after pruning."""
         if not arguments and len(options) == 1:
             return self(*options.values())
         return self.__wrapped__(*arguments, **options)

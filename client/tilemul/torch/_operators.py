@@ -73,7 +73,7 @@ def _gives_floats(*arguments: Any, dtype: torch.dtype | None = None, **_: Any) -
 
 
 def _unscaled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An addition. Its product by `alpha` would be fused on some CPUs only."""
+    """Wraps an addition to multiply by `alpha` first, since only some CPUs would fuse the two."""
 
     def add(a: Tensor, b: Tensor, scalar_alpha: float = 1, *, alpha: float = 1) -> Tensor:
         with unchecked():

@@ -16,7 +16,7 @@ _aten = torch.ops.aten
 
 @dataclass(eq=False)
 class _Storage:
-    """What a weight shares with its views. Its rows are a layer's outputs."""
+    """The matrix, of outputs by inputs, that a weight shares with its views. A write replaces it."""
 
     quantized: Quantized
 
@@ -54,7 +54,7 @@ class QuantizedWeight(Tensor):
         return self._storage.quantized
 
     def is_whole(self, *, transposed: bool) -> bool:
-        """Whether it is the whole matrix, or its whole transpose."""
+        """True if this view is the whole matrix, or with `transposed` its whole transpose."""
         order, shape = -1 if transposed else 1, self.quantized.shape
         return self.shape[::order] == shape and self.stride()[::order] == (shape[1], 1)
 
@@ -78,7 +78,7 @@ class QuantizedWeight(Tensor):
         self.detach().copy_(values.detach())
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy, which is read-only so that no write is lost."""
+        """A dequantized copy, which is read-only so that no write is lost."""
         values = self._dense().numpy()
         values.flags.writeable = False
         return values
@@ -90,7 +90,7 @@ class QuantizedWeight(Tensor):
         return f"<QuantizedWeight {tuple(self.shape)} of {self.quantized}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Only tensors and numbers, so that `torch.load` takes it with `weights_only`."""
+        """Pickles as tensors and numbers only, so that `torch.load` takes it with `weights_only`."""
         q, place = self.quantized, (tuple(self.shape), self.stride(), self.storage_offset())
         arrays = torch.tensor(q.codes), torch.tensor(q.scales)
         return _loaded, (*arrays, q.bits, q.group_size, q.inputs, place, isinstance(self, torch.nn.Parameter))

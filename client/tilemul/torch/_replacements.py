@@ -67,7 +67,7 @@ def _norm(
     return from_numpy(rows.normalize(floats_of(x), tuple(shape), factors, terms, epsilon, centres=centres))
 
 
-def layer_norm(
+def _layer_norm(
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None = None,
@@ -78,7 +78,7 @@ def layer_norm(
     return _norm(x, shape, weight, bias, epsilon, centres=True)
 
 
-def rms_norm(
+def _rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, epsilon: float | None = None
 ) -> Tensor:
     return _norm(x, shape, weight, None, _FLOAT32_EPSILON if epsilon is None else epsilon, centres=False)
@@ -139,7 +139,7 @@ def _add_product(term: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: 
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a weight that no linear layer owns, so nothing is kept."""
+    """`F.linear` with a weight that no linear layer owns. Nothing is prepared for the next call."""
     product = from_numpy(np.asarray(client.matmul(floats_of(x), floats_of(weight).T)))
     return product if bias is None else product.add_(bias)
 
@@ -193,12 +193,12 @@ REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
     "gelu": _gelu,
     "_softmax": _softmax,
     "_log_softmax": functools.partial(_softmax, takes_log=True),
-    "layer_norm": layer_norm,
-    "rms_norm": rms_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     "linear": _linear,
     "scaled_dot_product_attention": _attend,
 }
-"""By operator and overload."""
+"""The function that replaces each inexact operator, keyed by its name and overload."""
 
 IN_PLACE = {f"{name}_": name for name in (*_MAPS, "gelu")} | {
     "pow_.Scalar": "pow.Tensor_Scalar",

@@ -17,7 +17,7 @@ _OWN_USES = 2  # of a storage: the weight's, and that of the object through whic
 
 
 def place_of(weight: Tensor) -> tuple[Any, ...]:
-    """While a snapshot lives, a weight that has the same place has the same values."""
+    """A weight's address and layout. While its snapshot lives, these change whenever its values do."""
     return weight.const_data_ptr(), weight.shape, weight.stride()
 
 

@@ -59,7 +59,7 @@ class Collections:
     def create(
         self, name: str, settings: CollectionSettings, key: str = "", *, may_change: bool = True
     ) -> tuple[StoredCollection, bool]:
-        """The collection, and whether it is new, or was made by an earlier try with the same key.
+        """Creates or opens a collection. Also says whether this request, known by `key`, made it.
 
         One that exists must have these settings. But it keeps a text field that they lack, and with
         `may_change` it gains one that it lacks.

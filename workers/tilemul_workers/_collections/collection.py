@@ -50,7 +50,7 @@ class StoredCollection:
 
     def __init__(self, context: Context, number: int, name: str, settings: CollectionSettings) -> None:
         self.context, self.name, self.settings = context, name, settings
-        self.changed: float | None = None  # when, if upkeep has not caught up with it since
+        self.changed: float | None = None  # the time of the last change, until upkeep has caught up
         self.is_searched = False  # since the last large upsert; then merged segments are packed in advance
         self.creation_key: str | None = None  # the Idempotency-Key that made it, until a restart
         self.repeats = Repeats()
@@ -78,7 +78,7 @@ class StoredCollection:
         )
 
     def snapshot(self, *, trusting: bool = False) -> Snapshot:
-        """The rows now, with their files checked. `trusting` lets a recent check stand."""
+        """The current snapshot, once its files are checked. With `trusting`, a recent check is enough."""
         known = self._snapshot
         if (snapshot := self.warm_snapshot(trusting=trusting)) is None:
             with self.writing:
@@ -88,7 +88,7 @@ class StoredCollection:
 
     @contextlib.contextmanager
     def reading(self, *, trusting: bool = False) -> Iterator[Snapshot]:
-        """The rows now, for a block that reads them. It fails if their files are damaged meanwhile."""
+        """Yields the current snapshot, and raises if its files are damaged before the block ends."""
         snapshot = self.snapshot(trusting=trusting)
         try:
             with checked_after(snapshot.mappings):

@@ -50,7 +50,7 @@ class Context:
             raise UnavailableError("the server is stopping; try again when it is back", retry_after=1)
 
     def retire(self, segment: Segment) -> None:
-        """Takes over a segment's hold on its files. They and its shards go after its last snapshot."""
+        """Has `reap` release a segment's files and shards, once no snapshot refers to it."""
         # The collector may call this under any lock, so it only makes a note.
         weakref.finalize(segment, self._unused.put, (segment.cache_id, segment.files)).atexit = False
 

@@ -112,7 +112,7 @@ def parse_filter_to_update(where: Any) -> Filter:
 
 
 def _is_always_true(where: Filter) -> bool:
-    """Makes a truth table of the conditions that repeat. One that does not cannot cancel itself."""
+    """True for a tautology. The truth table has only repeated conditions, since no other can cancel."""
     counts = Counter(where.conditions()).most_common(_TRIED_CONDITIONS)
     columns = {each: _ALL_CASES // (2**2**bit + 1) for bit, (each, count) in enumerate(counts) if count > 1}
     return _cases(where, columns, unknown=0) == _ALL_CASES
@@ -133,7 +133,7 @@ def _cases(where: Filter, columns: Mapping[Filter, int], unknown: int) -> int:
 
 
 def _combined(kind: Literal["and", "or"], parts: list[Filter]) -> Filter:
-    """Those that may read rows come last, so they read only the rows that the others leave open."""
+    """Joins filters. Tests of text come last, so they read only the rows that the others leave open."""
     if len(parts) == 1:
         return parts[0]
     return Filter(kind, tuple(sorted(parts, key=lambda part: any(x.text for x in part.conditions()))))

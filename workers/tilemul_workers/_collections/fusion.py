@@ -19,9 +19,8 @@ def fused(one: Array, other: Array) -> tuple[Array, Array]:
     ranks = order - (order >= one.shape[1]) * one.shape[1] + (_RANK_OFFSET + 1.0)
     scores, left, right = 1 / ranks, ranks[:, :-1], ranks[:, 1:]
     is_in_both = positions[:, :-1] == positions[:, 1:]
-    np.copyto(
-        scores[:, :-1], (left + right) / (left * right), where=is_in_both
-    )  # one rounding: equal sums tie
+    # With one rounding, equal sums tie.
+    np.copyto(scores[:, :-1], (left + right) / (left * right), where=is_in_both)
     positions[:, 1:][is_in_both] = -1
     scores[positions < 0] = 0
     order = (-scores).argsort(axis=1, kind="stable")

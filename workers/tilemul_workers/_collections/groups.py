@@ -120,7 +120,7 @@ class Groups:
         return len(positions)
 
     def fill(self, first: tuple[Array, Array], depth: int, mask: Mask, rank: Rank) -> None:
-        """Takes a ranking to that depth, and as many more as the groups need."""
+        """Fills the groups from a first ranking of `depth` rows, and from as many more as they need."""
         ranked = first
         while self.take(*ranked) == depth and (self._open or len(self._rows) < self._wanted):
             if len(self._rows) < self._wanted:
@@ -134,7 +134,7 @@ class Groups:
             ranked = rank(depth, dataclasses.replace(mask, allow=(allow,)))
 
     def fill_fused(self, first: tuple[Array, Array], depth: int, mask: Mask, rank: Rank) -> None:
-        """The same for a fused ranking, whose scores depend on the mask. It starts again, twice as deep."""
+        """`fill` for a fused ranking. Its scores depend on the mask, so it starts again, twice as deep."""
         ranked, existing = first, None
         while self.take(*ranked) >= depth and len(self._rows) < self._wanted:
             codes = self._grouping.codes

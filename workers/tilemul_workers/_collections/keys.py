@@ -167,7 +167,7 @@ def _bits(number: float) -> bytes:
 
 
 def _exact(given: int | str | Decimal) -> bytes:
-    """The greatest float that is not above the number, and then, unless they are equal, all its digits."""
+    """A sortable key for any number: the float at or below it, and if they differ, all its digits."""
     number = Decimal(given)
     floor = float(number)
     value = Decimal(repr(floor)) if abs(floor) < 2**53 else Decimal.from_float(floor)  # 0.1 is a tenth
@@ -203,7 +203,7 @@ def _time_of_day(text: str) -> int | None:
 
 
 def _duration(text: str) -> int | None:
-    """None for one with months, which have no fixed length."""
+    """A duration's nanoseconds. None for other text, and for months, which have no fixed length."""
     if len(text) >= _LOOKALIKE_BYTES or not (found := _DURATION.fullmatch(text)):
         return None
     total = 0

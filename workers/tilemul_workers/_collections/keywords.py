@@ -91,7 +91,7 @@ def _corpus(snapshot: Snapshot, settings: CollectionSettings) -> Corpus:
 
 
 def _least_float32(threshold: float) -> float:
-    """The least float32 that is at least this."""
+    """Rounds a threshold up to a float32 that is not negative."""
     with np.errstate(over="ignore"):
         rounded = np.float32(max(threshold, 0))
     return float(rounded if float(rounded) >= threshold else np.nextafter(rounded, np.float32(np.inf)))
@@ -108,18 +108,14 @@ def best(
     check_wanted: Callable[[], None],
 ) -> tuple[Array, Array]:
     """Each text's best BM25 scores and their positions, padded with -1. The snapshot has a live row."""
-    corpus, k, least = (
-        _corpus(snapshot, settings),
-        min(k, snapshot.live_rows),
-        threshold and _least_float32(threshold),
-    )
-    found = []
+    corpus, k = _corpus(snapshot, settings), min(k, snapshot.live_rows)
+    least, found = _least_float32(threshold) if threshold else 0, []
     for start in range(0, len(texts), _QUERIES_AT_ONCE):
         check_wanted()
         run = slice(start, min(start + _QUERIES_AT_ONCE, len(texts)))
         queries = [list(map(hash, words)) for words in words_of(texts[run], settings.language)]
         own = mask and (mask if len(queries) == len(texts) else mask.part(run, slice(0, snapshot.edges[-1])))
-        found.append(corpus.search(pool, queries, k, least or 0, own))
+        found.append(corpus.search(pool, queries, k, least, own))
     if len(found) == 1:
         return found[0].scores, found[0].columns
     return np.concatenate([x.scores for x in found]), np.concatenate([x.columns for x in found])

@@ -77,7 +77,7 @@ class Lines:
             release_pages(self.text)
 
     def runs_of(self, rows: Array) -> Iterator[list[int]]:
-        """Cuts rising rows into such runs."""
+        """Cuts rising rows into runs that are short enough to parse at once."""
         done = 0
         while done < len(rows):
             stop = int(rows.searchsorted(self._run_end(int(rows[done]))))
@@ -135,7 +135,7 @@ class Labels:
 
     @classmethod
     def decode(cls, stored: Array, rows: int) -> "Labels":
-        """Views of the stored bytes."""
+        """Reads stored labels, as views of their bytes."""
         lines = Lines.split(stored[8 * rows :])
         middle, kind = lines.edges[rows], np.int32 if len(stored) < 2**31 else np.int64
         return cls(

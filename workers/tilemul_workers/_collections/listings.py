@@ -98,7 +98,7 @@ class Listings:
 
 
 def _remaining(snapshot: Snapshot, where: Filter, cursor: Cursor | None) -> Array:
-    """The positions of a cursor's rows. If some are gone, they may be among the later rows, so those too."""
+    """The positions of a cursor's rows. If some are gone, also all later rows, where they may be now."""
     positions = snapshot.matching(where)
     if cursor is None:
         return positions

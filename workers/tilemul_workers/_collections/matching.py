@@ -14,7 +14,7 @@ from tilemul_workers._collections.segment import IdIndex, LabelledRows, hashes_o
 
 
 def matches(rows: LabelledRows, where: Filter) -> Array:
-    """Returns an array that the caller may change."""
+    """Marks the rows that match, in an array that the caller may change."""
     return rows.columns().matches(where, functools.partial(_look_up, rows))
 
 

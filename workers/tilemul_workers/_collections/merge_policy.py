@@ -14,9 +14,9 @@ DEAD_SHARE = 0.2
 """A segment with more dead rows than this is written again without them."""
 
 QUIET_DEAD_SHARE = 0.05
-"""The same, in a pause of the writes to a collection that is searched, since a search reads dead rows too."""
+"""`DEAD_SHARE` while a collection is searched and not written. A search reads dead rows too."""
 
-_LEAST_DEAD_SHARE = 0.01  # the same, on a full disk
+_LEAST_DEAD_SHARE = 0.01  # `DEAD_SHARE` on a full disk
 _FULL_BYTES = 8 << 20  # such a segment is searched as fast as a part of one matrix, so it merges no further
 _MOST_FULL_SEGMENTS = 64  # in a larger collection, "full" grows instead
 _LEAST_MERGED = 4
@@ -95,7 +95,7 @@ def room_for_revisions(part: Part) -> int:
 
 
 def can_grow(last: Part) -> bool:
-    """True if small upserts still join this segment, if it is the last."""
+    """True if small upserts may still be appended to a snapshot's last part."""
     return not last.segment.files and not is_full_tail(last.segment.rows, last.segment.nbytes)
 
 

@@ -23,7 +23,7 @@ Entries: TypeAlias = Mapping[int, tuple[Text, Text]]
 
 
 class Revision(LabelledRows):
-    """One run. Its labels' offsets are rows of the segment."""
+    """A run of revised rows. Its labels' offsets are the rows' numbers in their segment."""
 
     def __init__(self, entries: Entries) -> None:
         rows = sorted(entries)
@@ -45,7 +45,7 @@ class Revision(LabelledRows):
 
 @dataclass(frozen=True, eq=False)
 class Revisions:
-    """Immutable runs, the oldest first. Of those that have a row, the last counts."""
+    """A segment's revised rows, in immutable runs, the oldest first. A row's last revision counts."""
 
     runs: tuple[Revision, ...] = ()
     names: frozenset[str] | None = frozenset()  # of the fields that were changed; None if that is not known
@@ -63,7 +63,7 @@ class Revisions:
         return {row: entry for run in self.runs for row, entry in run.entries().items()}
 
     def touch(self, name: str) -> bool:
-        """False if an index of this field that was made from the labels still holds."""
+        """True if a revision may have changed this field, so that an index of the labels is out of date."""
         return self.names is None or any(may_overlap(name, each) for each in self.names)
 
     def with_entries(self, entries: Entries, names: frozenset[str] | None) -> "Revisions":

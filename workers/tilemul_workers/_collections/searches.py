@@ -18,7 +18,7 @@ _SMALL_QUERIES, _SMALL_K = 16, 1024
 
 
 def is_small(search: Search) -> bool:
-    """Whether it may be submitted. A larger one would keep the others waiting, and gain little."""
+    """True if a search may be batched. A larger one would keep the others waiting, and gain little."""
     return search.count <= _SMALL_QUERIES and depth_of(search) <= _SMALL_K
 
 
@@ -39,7 +39,7 @@ class Searches:
         )
 
     def search(self, query: Query, check_wanted: Callable[[], None] | None = None) -> Found:
-        """Blocks. `check_wanted` may raise to stop a large search."""
+        """Runs a search, and waits for it. `check_wanted` may raise to stop a large search."""
         return self.batcher.call(query) if is_small(query.search) else self._run([query], check_wanted)[0]
 
     def submit(self, query: Query) -> Future[Found]:
@@ -48,9 +48,10 @@ class Searches:
 
         def settle(outcome: Found | Exception) -> None:
             if future.set_running_or_notify_cancel():
-                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(
-                    outcome
-                )
+                if isinstance(outcome, Exception):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome)
 
         self.batcher.submit(query, settle)
         return future

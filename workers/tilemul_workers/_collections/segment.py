@@ -27,7 +27,7 @@ _unsealed_numbers = itertools.count()
 
 
 def hashes_of(ids: Sequence[Any]) -> Array:
-    """Python's own hashes, which differ between processes, so they are never stored."""
+    """Hashes ids with Python's `hash`, which differs between processes. So these are never stored."""
     return np.fromiter(map(hash, ids), np.int64, len(ids))
 
 
@@ -98,7 +98,7 @@ class LabelledRows(abc.ABC):
             return self.known_id_columns
 
     def find(self, ids: Sequence[Any], wanted: IdIndex, live: Array | None) -> tuple[Array, Array] | None:
-        """The live rows that have one of these ids, whose index is `wanted`: each id's place, and its row."""
+        """Finds the live rows with these ids, which `wanted` indexes. Returns places in `ids`, and rows."""
         if (found := self.id_index().matches(wanted.hashes)) is None:
             return None
         places, rows = wanted.rows[found[0]], found[1]
@@ -113,7 +113,7 @@ class LabelledRows(abc.ABC):
 class Segment(LabelledRows):
     """An immutable run of one row or more, with their vectors."""
 
-    first: int  # no row of it has a lower serial, and every row before it has
+    first: int  # a serial: at most that of its first row, and above those of earlier segments
     vectors: Array
     index: IdIndex
     files: tuple[Content, ...] = ()  # of its vectors and labels, once it is sealed
@@ -143,7 +143,7 @@ class Segment(LabelledRows):
 
     @classmethod
     def of_files(cls, first: int, files: tuple[Content, ...], index: IdIndex | None = None) -> "Segment":
-        """Maps the files, which the caller holds, and checks them unless they have passed before."""
+        """Reads a sealed segment from files that the caller holds. Each is checked on first use."""
         vectors, labels = (content.load() for content in files)
         assert isinstance(vectors.data, np.ndarray)
         assert isinstance(labels.data, np.ndarray)

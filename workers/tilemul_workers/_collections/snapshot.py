@@ -62,7 +62,7 @@ class Part(NamedTuple):
 
     @property
     def dead_bytes(self) -> int:
-        """An estimate, since rows' labels differ in length."""
+        """The bytes of the dead rows, as if all rows had one size."""
         return self.segment.nbytes * self.dead_rows // self.segment.rows
 
     @property
@@ -96,7 +96,7 @@ class Snapshot:
 
     @cached_property
     def derived(self) -> dict[type, Any]:
-        """What searches have made from its parts' indexes, by its class."""
+        """A cache of what searches build from the parts' indexes, such as a `Corpus`, keyed by class."""
         return {}
 
     @cached_property
@@ -156,7 +156,7 @@ class Snapshot:
         return positions
 
     def position_after(self, serial: int) -> int:
-        """The first position whose row was written after that one."""
+        """The first position whose row was written after the row with this serial."""
         for (segment, *_), edge in zip(self.parts, self.edges, strict=False):
             if segment.last > serial:
                 return edge + int(segment.labels.offsets.searchsorted(serial - segment.first, "right"))
@@ -183,7 +183,7 @@ class Snapshot:
         return self.copy_vectors(positions, np.empty(shape, dtype))
 
     def copy_vectors(self, positions: Array, out: Array) -> Array:
-        """Fills `out` with their vectors, and takes little other memory."""
+        """Copies these rows' vectors into `out`, a few megabytes at a time."""
         each = max(1, (4 << 20) // (out.shape[1] * out.itemsize or 1))
         for start in range(0, len(positions), each):
             for number, places, rows in self.by_part(positions[start : start + each]):
@@ -211,7 +211,7 @@ class Snapshot:
         return any(part.revisions.runs for part in self.parts)
 
     def _texts(self, positions: Sequence[int], of: Literal["ids", "metadata"]) -> Iterator[memoryview]:
-        """Yields them one by one, since many views alive at once would start the cycle collector."""
+        """Yields rows' ids or metadata singly, since many live views would start the cycle collector."""
         stops, views = self.edges[1:], self._views[of]
         for position in positions:
             text, starts, edge = views[bisect_right(stops, position)]

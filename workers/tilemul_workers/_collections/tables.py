@@ -97,7 +97,7 @@ class Tables:
         return [statement]
 
     def commit(self, statements: Sequence[Statement], *, adds: bool) -> None:
-        """One transaction. If it `adds` no rows, it succeeds even on a full disk."""
+        """Runs statements in one transaction. If it `adds` no rows, it succeeds even on a full disk."""
 
         def change(rows: Writer) -> None:
             for statement in statements:
@@ -116,13 +116,8 @@ class Tables:
 
     def held_bytes(self) -> tuple[int, int]:
         """The bytes of the tail, and those of the revisions."""
-        tail, revisions = (
-            self._select(TailRow, skip_damaged=True),
-            self._select(RevisionRow, skip_damaged=True),
-        )
-        return sum(len(x.vectors) + len(x.labels) for x in tail), sum(
-            len(x.id) + len(x.metadata) for x in revisions
-        )
+        tail = sum(len(x.vectors) + len(x.labels) for x in self._select(TailRow, skip_damaged=True))
+        return tail, sum(len(x.id) + len(x.metadata) for x in self._select(RevisionRow, skip_damaged=True))
 
     def live_rows(self) -> int:
         """Counts the rows without reading a file. Damaged rows of the database are left out."""
@@ -130,7 +125,7 @@ class Tables:
         return max(0, written - len(dead.serials_of(self._select(DeadRow, skip_damaged=True))))
 
     def read(self, dtype: DType, files: Mapping[int, tuple[Content, ...]]) -> Snapshot:
-        """Checks and maps the files too. They are given by their segment's first serial."""
+        """Builds a snapshot from the tables and from `files`, which are keyed by first serial."""
         segments = [Segment.of_files(first, own) for first, own in files.items()]
         for _, first, rows, vectors, labels in self._select(TailRow):
             values = np.frombuffer(vectors, dtype).reshape(rows, len(vectors) // (rows * dtype.itemsize))
