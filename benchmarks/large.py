@@ -3,7 +3,7 @@
 python -m benchmarks.large [--only memory | zarr | square | cluster] [--scale 1] [--folder DIR]
 
 It takes 9 GiB of disk. The cluster needs SeaweedFS's `weed`, `ss`, and the right to make network namespaces.
-Each Zarr case runs once, in a process of its own, with its input in the page cache. Linux only.
+Each run of a Zarr case has a process of its own, and its input in the page cache. Linux only.
 """
 
 import argparse
@@ -32,15 +32,18 @@ from benchmarks import harness
 from benchmarks.hardware import THREADS
 from benchmarks.memory import MIB, proc_bytes
 
-WIDTH, CHUNK_ROWS = 256, 16_384
+WIDTH, ROWS = 256, 1 << 22
+LZ4 = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
+LAYOUTS = {"zstd, in chunks of 16 MiB": (16_384, "auto"), "LZ4, in chunks of 2 MiB": (2048, LZ4[:1])}
+DASK_ROWS = 16_384  # of a task. One for each small chunk would be far slower
 MODEL_EDGE, MODEL_WORKERS, MODEL_THREADS, MODEL_MEMORY_BYTES = 131_072, 2, 8, 4 << 30
 MODEL_NODE_BYTES_PER_SECOND = 1.25e9
 _CALL_SECONDS = 0.005  # the service's part in one call of Ray
 
 
-def save(path: Path, rows: int, columns: int, chunks: tuple[int, int]) -> Path:
-    """Gaussian float32, with Zarr's default compression. Every band of chunks has the same values."""
-    array = zarr.create_array(path, shape=(rows, columns), dtype="float32", chunks=chunks)
+def save(path: Path, rows: int, columns: int, chunks: tuple[int, int], codecs: object = "auto") -> Path:
+    """Gaussian float32, by default under Zarr's own zstd. Every band of chunks has the same values."""
+    array = zarr.create_array(path, shape=(rows, columns), dtype="float32", chunks=chunks, compressors=codecs)
     array[: chunks[0]] = harness.normal(chunks[0], columns)
     for band in range(1, rows // chunks[0]):
         shutil.copytree(path / "c/0", path / f"c/{band}")
@@ -63,7 +66,7 @@ def _dask_array(x: Path):
 
     threadpool_limits(1)  # its tasks share out the cores
     dask.config.set(scheduler="threads", num_workers=THREADS)
-    return dask.array.from_zarr(zarr.open_array(x))
+    return dask.array.from_zarr(zarr.open_array(x), chunks=(DASK_ROWS, WIDTH))
 
 
 def dask_gram(x: Path) -> Callable[[], object]:
@@ -74,9 +77,8 @@ def dask_gram(x: Path) -> Callable[[], object]:
 def dask_product(x: Path) -> Callable[[], object]:
     """Its result is compressed as ours is."""
     array, w = _dask_array(x), harness.normal(WIDTH, WIDTH)
-    codecs = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
     out = zarr.create_array(
-        x.with_name("y"), shape=array.shape, dtype="float32", chunks=array.chunksize, compressors=codecs
+        x.with_name("y"), shape=array.shape, dtype="float32", chunks=(4096, WIDTH), compressors=LZ4
     )
     return lambda: (array @ w).store(out, lock=False) or out[-64:]
 
@@ -92,25 +94,35 @@ def square_in_zarr(x: Path) -> Callable[[], object]:
 
 
 def _measure(case: Callable, x: Path) -> SimpleNamespace:
-    call, start = case(x), time.perf_counter()
+    call = case(x)
+    idle, start = proc_bytes(os.getpid(), "status", "VmRSS"), time.perf_counter()
     result = np.array(call())
-    seconds = time.perf_counter() - start
-    return SimpleNamespace(result=result, seconds=seconds, peak=proc_bytes(os.getpid(), "status", "VmHWM"))
+    seconds, peak = time.perf_counter() - start, proc_bytes(os.getpid(), "status", "VmHWM")
+    return SimpleNamespace(result=result, seconds=seconds, peak=peak, idle=idle)
 
 
 def measured(case: Callable, x: Path) -> SimpleNamespace:
-    """Its result or the end of that, its time, and its process's peak memory."""
+    """Its result or the end of that, its time, and its process's memory before it and at its peak."""
+    shutil.rmtree(x.with_name("y"), ignore_errors=True)
     os.sync()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        outcome = pool.submit(_measure, case, x).result()
-    shutil.rmtree(x.with_name("y"), ignore_errors=True)
-    return outcome
+        return pool.submit(_measure, case, x).result()
 
 
-def report(case: str, ours: SimpleNamespace, peer: str, theirs: SimpleNamespace, goal: float) -> None:
-    harness.check(ours.result, theirs.result)
-    memory = f"in {ours.peak / MIB:,.0f} MiB against {theirs.peak / MIB:,.0f}"
-    harness.row(f"{case}, {memory}", harness.outcome_of([ours.seconds], peer, [theirs.seconds]), goal)
+def race(
+    case: str, x: Path, ours: Callable, peer: str, theirs: Callable, goal: float
+) -> list[SimpleNamespace]:
+    """Each side runs twice, and goes first once, since the first to fill the page cache pays more."""
+    runs = [measured(side, x) for side in (ours, theirs, theirs, ours)]
+    own, other = runs[::3], runs[1:3]
+    harness.check(own[0].result, other[0].result)
+    memory = " against ".join(
+        f"{max(run.peak for run in side) / MIB:,.0f} MiB ({side[0].idle / MIB:,.0f} idle)"
+        for side in (own, other)
+    )
+    outcome = harness.outcome_of([run.seconds for run in own], peer, [run.seconds for run in other])
+    harness.row(f"{case}, in {memory}", outcome, goal)
+    return runs
 
 
 def in_memory(_: Path, scale: float) -> None:
@@ -121,29 +133,29 @@ def in_memory(_: Path, scale: float) -> None:
 
 
 def beside_dask(folder: Path, scale: float) -> None:
-    bands = max(10, int(256 * scale))
-    x, tenth = (
-        save(folder / name, count * CHUNK_ROWS, WIDTH, (CHUNK_ROWS, WIDTH))
-        for name, count in (("x", bands), ("tenth", round(bands / 10)))
-    )
-    size = f"{bands * CHUNK_ROWS * WIDTH * 4 / 2**30:.2g} GiB of Zarr"
-    for case, ours, theirs in (
-        (f"Gram of {size}", our_gram, dask_gram),
-        (f"{size} x {WIDTH} columns, into Zarr", our_product, dask_product),
-    ):
-        report(case, whole := measured(ours, x), "Dask", measured(theirs, x), 1.5)
-        peak = measured(ours, tenth).peak
-        cells = f"{whole.peak / MIB:,.0f} MiB | a tenth of the rows {peak / MIB:,.0f} MiB"
-        print(f"| its peak memory | {cells} | {whole.peak / peak:.2f}x | at most 1.2x | |", flush=True)
-    shutil.rmtree(x)
+    for layout, (chunk_rows, codecs) in LAYOUTS.items():
+        bands = max(10, int(ROWS * scale) // chunk_rows)
+        x, tenth = (
+            save(folder / name, count * chunk_rows, WIDTH, (chunk_rows, WIDTH), codecs)
+            for name, count in (("x", bands), ("tenth", round(bands / 10)))
+        )
+        for case, ours, theirs in (
+            (f"Gram of {bands * chunk_rows * WIDTH * 4 / 2**30:.2g} GiB under {layout}", our_gram, dask_gram),
+            (f"that array x {WIDTH} columns, into Zarr", our_product, dask_product),
+        ):
+            whole, peak = race(case, x, ours, "Dask", theirs, 1.5)[0].peak, measured(ours, tenth).peak
+            cells = f"{whole / MIB:,.0f} MiB | a tenth of the rows {peak / MIB:,.0f} MiB"
+            print(f"| its peak memory | {cells} | {whole / peak:.2f}x | at most 1.2x | |", flush=True)
+        shutil.rmtree(x)
+        shutil.rmtree(tenth)
 
 
 def square(folder: Path, scale: float) -> None:
     edge = 1024 * max(1, round(12 * scale ** (1 / 3)))
     x = save(folder / "square", edge, edge, (1024, 1024))
-    ours, theirs = measured(square_in_zarr, x), measured(square_in_memory, x)
+    case = f"{edge:,} cubed, from Zarr to Zarr with 512 MiB"
+    ours, theirs, *_ = race(case, x, square_in_zarr, "in memory", square_in_memory, 0.7)
     assert ours.result.tobytes() == theirs.result.tobytes()
-    report(f"{edge:,} cubed, from Zarr to Zarr with 512 MiB", ours, "in memory", theirs, 0.7)
 
 
 def socket_bytes(pid: int) -> int:
@@ -221,9 +233,7 @@ def model(service_seconds: float) -> None:
         for piece in plan.pieces(plan.steps):
             work = list(map(plan.seconds, piece))
             reads = [nbytes / rate for nbytes in plan.read_bytes(piece)]
-            writes = [
-                plan.written_bytes(step) / rate * (step.group == len(plan.depths) - 1) for step in piece
-            ]
+            writes = [plan.written_bytes(step) / rate * (step.depth == plan.depths[-1]) for step in piece]
             seconds = reads[0] + sum(map(max, work, [*reads[1:], 0], [0, *writes[:-1]])) + writes[-1]
             sending = _CALL_SECONDS + harness.seconds_of(
                 lambda steps: pickle.dumps([*steps]), steps_of(plan, piece)

@@ -1,5 +1,6 @@
 """Products over sources and into sinks have the bits of the same products in memory."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -98,15 +99,44 @@ def test_two_sources_give_the_bits_of_two_arrays(small, dtype, options):
         (np.float32, {"metric": "euclidean", "threshold": 512}),
     ],
 )
-def test_a_long_depth_is_cut_only_where_that_keeps_the_bits(lib, dtype, options, monkeypatch):
+@pytest.mark.parametrize(("step_depth", "splits"), [(65_536, 3), (24_576, 8)])
+def test_a_long_depth_is_cut_only_where_that_keeps_the_bits(
+    lib, dtype, options, step_depth, splits, monkeypatch
+):
     make = normal if np.dtype(dtype).kind == "f" else integers
-    a, b, ways = make(20, DEEP, dtype=dtype), make(DEEP, 18, dtype=dtype), streaming._ways_to_cut_depth
+    a, b, ways = make(20, DEEP, dtype=dtype), make(DEEP, 18, dtype=dtype), streaming._step_depths
     wanted = bits(lib.matmul(a, b, **options))
     with tilemul.embedded(memory_bytes="20MiB") as tight:
         assert bits(tight.matmul(Slices(a), Slices(b), **options)) == wanted
-    monkeypatch.setattr(streaming, "_ways_to_cut_depth", lambda product: [*ways(product)][-1:])
-    assert lib.explain(Slices(a), b, **options).depth_splits == (1 if "metric" in options else 3)
+    monkeypatch.setattr(
+        streaming, "_step_depths", lambda product: [step_depth if ways(product)[1:] else DEEP]
+    )
+    assert lib.explain(Slices(a), b, **options).depth_splits == (1 if "metric" in options else splits)
     assert bits(lib.matmul(Slices(a), Slices(b), **options)) == wanted
+
+
+@pytest.mark.parametrize("dtypes", ["f4 f4", "f8 f8", "f2 f2", "f4 i1", "f4 f8", "u1 i1"])
+@pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
+def test_every_kernel_goes_on_from_the_sums_of_the_step_before(lib, dtypes, order, monkeypatch):
+    monkeypatch.setattr(streaming, "_step_depths", lambda product: [2048])
+    for rows, columns in ((1, 1), (1, 300), (300, 1), (3, 70), (70, 33), (450, 400)):
+        a, b = (
+            np.asarray(10 * normal(*shape) % 50 - (dtype != "u1") * 25, dtype, own)
+            for shape, dtype, own in zip(((rows, 4500), (4500, columns)), dtypes.split(), order, strict=True)
+        )
+        wanted = bits(lib.matmul(a, b, out_dtype="float64"))
+        assert bits(lib.matmul(Slices(a), b, out_dtype="float64")) == wanted
+        assert bits(lib.matmul(a, Slices(b), out_dtype="float64")) == wanted
+    source = Slices(a)
+    assert bits(lib.matmul(source, source, transpose_b=True)) == bits(lib.matmul(a, a.T.copy()))
+
+
+def test_a_gram_product_reads_once_though_a_group_of_its_depth_does_not_fit():
+    source = Slices(x := normal(70_000, 200))
+    source.chunks = 2048, 200
+    with tilemul.embedded(threads=2, memory_bytes="24MiB") as tm:
+        assert bits(tm.matmul(source, source, transpose_a=True)) == bits(tilemul.matmul(x.T, x))
+    assert source.read_bytes == x.nbytes
 
 
 def test_a_source_multiplies_by_every_other_kind_of_operand(small):
@@ -252,6 +282,47 @@ def test_a_product_that_fails_leaves_what_was_there(small, tmp_path, has_old, er
     assert files_under(tmp_path) == before
 
 
+OPEN_ARRAYS = {
+    "folder": lambda path, **layout: zarr.create_array(path / "y", **layout),
+    "format 2": lambda path, **layout: zarr.create_array(path, name="in/group", zarr_format=2, **layout),
+    "shards": lambda path, **layout: zarr.create_array(path / "y", shards=(1000, 100), **layout),
+    "memory": lambda _, **layout: zarr.create_array({}, **layout),
+}
+
+
+@pytest.mark.parametrize("form", OPEN_ARRAYS)
+def test_an_open_zarr_array_changes_only_once_its_product_has_succeeded(lib, form, tmp_path):
+    x, w = normal(30_000, 100), normal(100, 100)
+    out = OPEN_ARRAYS[form](tmp_path, data=x, chunks=(500, 100))
+    before = files_under(tmp_path)
+    with tilemul.embedded(threads=2, memory_bytes="8MiB") as tm:
+        with pytest.raises(tilemul.BadFileError, match="division by zero"):
+            tm.matmul(Slices(x, on_read(60, lambda: 1 / 0)), w, out=out)
+        assert bits(out[...]) == bits(x)
+        assert files_under(tmp_path) == before
+        tm.matmul(x, w, out=out)
+    assert bits(out[...]) == bits(lib.matmul(x, w))
+    assert files_under(tmp_path).keys() == before.keys()
+
+
+def test_a_product_into_an_open_array_removes_the_chunks_that_another_has_staged(small, lib):
+    x, w = normal(4000, 100), normal(100, 100)
+    out = zarr.create_array(files := {}, data=x, chunks=(100, 100))
+    with pytest.raises(tilemul.ConflictError, match="another product"):
+        small.matmul(Slices(x, on_read(60, lambda: lib.matmul(-x, w, out=out))), w, out=out)
+    assert bits(out[...]) == bits(lib.matmul(-x, w))
+    assert len(files) == out.nchunks + 1
+
+
+def test_zarr_is_read_from_within_an_event_loop(lib, tmp_path):
+    location = save_zarr(tmp_path / "x", x := normal(300, 20), chunks=(100, 20))
+
+    async def put():
+        return lib.put(location).id
+
+    assert asyncio.run(put()) == lib.put(x).id
+
+
 def test_of_two_writers_the_later_wins_and_nothing_is_mixed(small, lib, tmp_path):
     x, w, out = normal(4000, 100), normal(100, 100), (tmp_path / "y").as_uri()
     with pytest.raises(tilemul.ConflictError, match="another product"):
@@ -304,7 +375,7 @@ def test_bad_locations_are_named_with_their_fault(lib, tmp_path):
 def test_a_node_that_lacks_an_array_does_not_read_it_as_fill_values(tmp_path):
     source = Storage().operand(save_zarr(tmp_path / "x", normal(9, 9)), "a", BY_CONTENT).data
     sent = pickle.dumps(source)
-    assert bits(pickle.loads(sent).read(1)) == bits(normal(9, 9))
+    assert bits(pickle.loads(sent).read_whole()) == bits(normal(9, 9))
     (tmp_path / "x").rename(tmp_path / "elsewhere")
     with pytest.raises(tilemul.NotFoundError, match="every node must see the same storage"):
         pickle.loads(sent)

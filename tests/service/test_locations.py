@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import multiprocessing
 import os
+import ssl
 import subprocess
 import threading
 from types import SimpleNamespace
@@ -167,7 +168,7 @@ def test_s3(aws, tmp_path):
 
 
 @contextlib.contextmanager
-def answering(status, headers=()):
+def answering(status, headers=(), host="127.0.0.1", certificate=None):
     """A server on loopback that gives every request one answer, or for None none. It lists their headers."""
     seen, over = [], threading.Event()
 
@@ -187,10 +188,14 @@ def answering(status, headers=()):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http.server.ThreadingHTTPServer((host, 0), Handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
+            yield f"http{'s' if certificate else ''}://{host}:{server.server_port}", seen
         finally:
             over.set()
             server.shutdown()
@@ -234,10 +239,21 @@ def test_a_child_forked_after_s3_was_used_says_so_and_does_not_hang(aws):
             pool.apply_async(tilemul.matmul, ("s3://data/x", W)).get(60)
 
 
-def test_a_redirect_leads_to_no_other_server(aws):
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_redirect_leads_to_no_other_server(aws, scheme, tmp_path, monkeypatch):
+    pem = tmp_path / "self-signed.pem" if scheme == "https" else None
+    if pem:
+        command = (
+            "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext basicConstraints=CA:FALSE "
+            "-addext subjectAltName=IP:127.0.0.1,IP:127.0.0.2 -keyout"
+        )
+        subprocess.run([*command.split(), pem, "-out", pem], check=True, capture_output=True)
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     with (
-        answering(404) as (elsewhere, strays),
-        answering(307, [("Location", f"{elsewhere}/other/x")]) as (endpoint, requests),
+        answering(404, (), "127.0.0.2", pem) as (elsewhere, strays),
+        answering(307, [("Location", f"{elsewhere}/other/x")], certificate=pem) as (endpoint, requests),
     ):
         aws(KEYS | {"AWS_ENDPOINT_URL": endpoint})
         with pytest.raises(tilemul.Error, match="s3://data/x"):

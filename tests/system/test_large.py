@@ -114,3 +114,19 @@ def test_a_job_survives_a_death_half_way(nodes, victim):
     streamed = job.refresh()._record.streamed
     assert streamed.tiles_done == streamed.tiles
     assert (streamed.written_bytes < X.nbytes) == (victim == "service")
+
+
+@pytest.mark.parametrize("case", ["search", "gram"])
+def test_a_job_without_out_goes_on_after_a_restart(nodes, case):
+    tm, tall = nodes.tm, np.random.default_rng(2).standard_normal((6 * 65_536, 8), np.float32)
+    x = stored(tm, "tall", tall)
+    arguments, options, wanted = {
+        "search": ((W[:, :8], x), {"transpose_b": True, "top_k": 3}, tilemul.topk(W[:, :8], tall.T, 3)),
+        "gram": ((x, x), {"transpose_a": True}, tilemul.matmul(tall.T, tall)),
+    }[case]
+    job, _ = half_done(nodes, *arguments, **options)
+    nodes.server.process.kill()
+    nodes.kill_node(2)
+    nodes.start_service()
+    np.testing.assert_array_equal(job.result(PATIENCE_SECONDS), wanted)
+    assert 0 < job.refresh()._record.streamed.read_bytes < tall.nbytes

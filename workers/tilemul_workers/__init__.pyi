@@ -71,6 +71,7 @@ from ._store.content_files import TENSOR as TENSOR
 from ._store.contents import Content as Content
 from ._store.disk import Disk as Disk, Draft as Draft
 from ._store.folder import Folder as Folder, open_folder as open_folder, stored_names as stored_names
+from ._store.journal import Journal as Journal
 from ._store.lock import serving_url as serving_url
 from ._store.matrices import Matrices as Matrices
 from ._store.rows import Writer as Writer

@@ -20,6 +20,7 @@ from tilemul_workers import (
     Draft,
     FileMapping,
     Folder,
+    Journal,
     LedgerRow,
     Operand,
     ProductRequest,
@@ -35,6 +36,7 @@ from tilemul_workers import (
 )
 
 _SHORT_ID_LENGTH = 8  # as the dashboard shows it
+_JOURNAL_SUFFIX = ".tiles"
 _IF_DAMAGED = "submit the job again"
 
 
@@ -72,10 +74,19 @@ class Ledger:
     def __init__(self, folder: Folder) -> None:
         self._database, self._disk, self._root = folder.database, folder.disk, folder.root
         self._results: dict[str, VerifiedFile] = {}  # remembers which have been checked
+        self._journals: dict[str, Journal] = {}
 
     def recover(self) -> list[JobRow]:
-        """Returns the unfinished jobs, oldest first."""
-        return self._select("WHERE finished IS NULL ORDER BY number")
+        """Returns the unfinished jobs, oldest first, and removes the journals of all others."""
+        rows = self._select("WHERE finished IS NULL ORDER BY number")
+        journals = {*(self._root / "jobs").glob(f"*{_JOURNAL_SUFFIX}")}
+        for path in journals - {self._journal_path(row.job.id) for row in rows}:
+            path.unlink()
+        return rows
+
+    def journal(self, id: str) -> Journal:
+        """An unfinished job's. It has no file until something is recorded."""
+        return self._journals.setdefault(id, Journal(self._journal_path(id), self._disk))
 
     def get(self, id: str) -> JobRow:
         """The job with this id, or the only one whose id starts with these eight or more characters."""
@@ -162,6 +173,8 @@ class Ledger:
         else:
             self._database.write_removal(change)
             self._disk.remove(self._request_path(job.id))
+            if journal := self._journals.pop(job.id, None):
+                journal.remove()
             if job.expires is None:
                 self._results.pop(job.id, None)
                 self._disk.remove(self._result_path(job.id))
@@ -184,6 +197,9 @@ class Ledger:
 
     def _request_path(self, id: str) -> Path:
         return self._root / request_path(id)
+
+    def _journal_path(self, id: str) -> Path:
+        return self._request_path(id).with_suffix(_JOURNAL_SUFFIX)
 
     def _result_path(self, id: str) -> Path:
         return self._root / result_path(id)

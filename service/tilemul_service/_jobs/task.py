@@ -47,8 +47,11 @@ class JobTask:
         self._cancelled = False
         self._spans: list[Span] = []
         self._held = [context.products.matrices.contents.hold(id) for id in row.stored_ids]
+        self._journal = context.ledger.journal(row.job.id)
         if running is not None:
             running.retain()
+        if self._run is not None:
+            self._run.journal = self._journal
 
     @property
     def _run(self) -> Run | None:
@@ -124,7 +127,7 @@ class JobTask:
                 asked = await asyncio.to_thread(self._context.ledger.read_request, self.row)
                 self._accepted = await self._context.products.accept(asked, job_id=self.row.job.id)
             self._check_cancelled()
-            await self._accepted.start()
+            await self._accepted.start(self._journal)
         await self._accepted.finished_within(None)
         if self.row.job.out is None:  # a result that has appeared cannot be called off
             self._check_cancelled()

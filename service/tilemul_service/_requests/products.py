@@ -34,6 +34,7 @@ from tilemul_workers import (
     DiskScratch,
     Draft,
     FileMapping,
+    Journal,
     Matrices,
     Operand,
     Product,
@@ -161,7 +162,7 @@ class AcceptedProduct:
     async def explain(self) -> PlanRecord:
         return await asyncio.to_thread(self._products.scheduler.explain, self.product)
 
-    async def start(self) -> None:
+    async def start(self, journal: Journal | None = None) -> None:
         products, out = self._products, None
         if products.memory.take(self.result_bytes):
             self._memory_bytes = self.result_bytes
@@ -175,6 +176,7 @@ class AcceptedProduct:
             deadline_seconds=products.settings.deadline_seconds,
             allocate=DiskScratch(products.disk).empty,
             sink=self._sink,
+            journal=journal,
         )
         products.started.add(self)
         loop, wake = asyncio.get_running_loop(), self._ended.set

@@ -165,6 +165,9 @@ class NativeJob(ABC):
                     copies.append(values := values.copy())
                 item_stride = values.strides[0] if len(shape) > 2 else 0
                 setattr(native, name, (address(values), shape[-2] > 1, shape[-1] > 1, item_stride))
+        if (prior := epilogue.prior) is not None:
+            native.prior = address(prior)
+            native.prior_row_stride, native.prior_column_stride = prior.strides
         if epilogue.low is not None:
             native.clamps = True
             setattr(native, "low" if self._gives_floats else "int_low", epilogue.low)

@@ -91,7 +91,8 @@ def _sums(tile: Tile, buffers: Sequence[Array]) -> Array:
         return _sparse_sums(narrow, wide)
     narrow = _without(narrow, epilogue.row_zero, dtype)
     if not SCHEMES[tile.scheme].differences:
-        return np.matmul(narrow, wide.mT)  # type: ignore[no-any-return]
+        dots: Array = np.matmul(narrow, wide.mT)
+        return dots if epilogue.prior is None else epilogue.prior + dots
     sums = np.stack(
         [np.square(narrow[..., [row], :] - wide).sum(axis=-1) for row in range(len(tile.rows))], -2
     )

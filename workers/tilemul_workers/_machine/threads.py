@@ -6,12 +6,18 @@ taken in Python code, where an interrupt can leave them held.
 
 import _thread
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from tilemul._contract.float_mode import in_default_mode
+
+_T = TypeVar("_T")
+
+Task = Callable[[], None]
 
 
 def start_thread(name: str, work: Callable[[], object], *, daemon: bool = True) -> None:
@@ -32,6 +38,50 @@ def start_thread(name: str, work: Callable[[], object], *, daemon: bool = True) 
         _thread.start_new_thread(start, ())
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
+
+
+def _settle(outcome: Future[_T], work: Callable[[], _T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+
+def in_background(name: str, work: Callable[[], _T]) -> Future[_T]:
+    """Starts the work on a thread of its own."""
+    outcome: Future[_T] = Future()
+    start_thread(name, functools.partial(_settle, outcome, work))
+    return outcome
+
+
+class Crew:
+    """Up to so many threads, which take tasks in order until it is closed. One thread submits them.
+
+    glibc keeps freed memory in a heap for each thread, so a few lasting ones hold less than many brief ones.
+    """
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._name, self._most, self._started = name, threads, 0
+        self._tasks: queue.SimpleQueue[tuple[Future[None], Task] | None] = queue.SimpleQueue()
+
+    def submit(self, task: Task) -> Future[None]:
+        if self._started < self._most:
+            self._started += 1
+            start_thread(self._name, self._work)
+        outcome: Future[None] = Future()
+        self._tasks.put((outcome, task))
+        return outcome
+
+    def close(self) -> None:
+        """Returns at once. The threads end after the tasks that are waiting."""
+        for _ in range(self._started):
+            self._tasks.put(None)
+
+    def _work(self) -> None:
+        while taken := self._tasks.get():
+            _settle(*taken)
+            del taken  # a task may hold a large block
 
 
 def in_threads(threads: int, function: Callable[[Any], object], parts: Sequence[Any]) -> None:

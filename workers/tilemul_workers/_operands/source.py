@@ -1,5 +1,6 @@
 """Sources: matrices that are read a block at a time, by whoever runs the tile."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,10 +11,12 @@ import numpy as np
 
 from tilemul._contract.dtypes import Array, DType
 from tilemul._contract.errors import ConflictError, Error
-from tilemul_workers._machine.threads import in_threads
+from tilemul_workers._machine.threads import Task, in_threads
 from tilemul_workers._operands.dense import DenseSide
 from tilemul_workers._operands.operand import Operand
 from tilemul_workers._operands.side import Side
+
+_WHOLE_READERS = 8
 
 SLAB_BYTES = 2 << 20
 """Small chunks are read about this much at a time."""
@@ -27,7 +30,7 @@ class Reader(ABC):
     dtype: DType  # in native byte order
     chunks: tuple[int, int]  # reading any of such a rectangle costs as much as reading all of it
     version = ""  # what `current_version` gave before anything was read
-    most_threads = 8
+    is_sequential = False  # one thread must do its reads, in order
 
     @abstractmethod
     def read_into(self, out: Array, rows: slice, columns: slice) -> None: ...
@@ -87,22 +90,14 @@ class Source:
         height, width = map(_spanned, (self.rows, self.columns), self.reader.chunks, self.reader.shape)
         return height * width * self.dtype.itemsize
 
-    def read(
-        self,
-        threads: int,
-        out: Array | None = None,
-        check: Callable[[], None] = lambda: None,
-        slab_bytes: int = SLAB_BYTES,
-    ) -> Array:
-        """Its values. Each thread decodes a slab of whole chunks at a time, after calling `check`."""
-        block, reader = np.empty(self.shape, self.dtype) if out is None else out, self.reader
+    def reads(self, block: Array, slab_bytes: int = SLAB_BYTES) -> list[Task]:
+        """Tasks that fill a block with its values. Each decodes a slab of whole chunks."""
+        reader = self.reader
         (height, width), count = reader.chunks, max(1, slab_bytes // max(reader.chunk_bytes, 1))
         across = min(count, -(-_spanned(self.columns, width, reader.shape[1]) // width) or 1)
         top, left = self.rows.start, self.columns.start
 
-        def read_slab(slab: tuple[range, range]) -> None:
-            check()
-            rows, columns = slab
+        def read_slab(rows: range, columns: range) -> None:
             own = block[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]
             reader.read_into(own, slice(rows.start, rows.stop), slice(columns.start, columns.stop))
             if own.dtype.kind == "b":  # a kernel would multiply by any byte that stands for True
@@ -111,13 +106,18 @@ class Source:
         slabs = itertools.product(
             runs(self.rows, height * (count // across)), runs(self.columns, width * across)
         )
-        in_threads(min(threads, reader.most_threads), read_slab, list(slabs))
-        return block
+        return [functools.partial(read_slab, *slab) for slab in slabs]
 
     def read_whole(self, out: Array | None = None, check: Callable[[], None] = lambda: None) -> Array:
         """Its values, all from one version."""
+        values = np.empty(self.shape, self.dtype) if out is None else out
+
+        def run(read: Task) -> None:
+            check()
+            read()
+
         try:
-            values = self.read(self.reader.most_threads, out, check)
+            in_threads(1 if self.reader.is_sequential else _WHOLE_READERS, run, self.reads(values))
         except Error:
             self.reader.check_unchanged()
             raise

@@ -13,6 +13,7 @@ _CHANNELS = (
     *("row_zero", "column_zero", "row_norm", "column_norm", "row_self", "column_self"),
     *("bias", "scale", "multiplier", "exponent"),
 )
+_ARRAYS = (*_CHANNELS, "prior")
 
 
 class SumOverflowError(ArithmeticError):
@@ -44,6 +45,7 @@ class Epilogue:
     column_norm: Array | None = None
     row_self: Array | None = None  # and their cosines with themselves; see `_operands/norms.py`
     column_self: Array | None = None
+    prior: Array | None = None  # a matrix of float sums that these go on from, within one group of depth
 
     @property
     def rescales(self) -> bool:
@@ -65,12 +67,14 @@ class Epilogue:
             for name, values in self.channels().items()
             if values.size > 1 and values.ndim == 2
         }
+        if self.prior is not None:
+            cut["prior"] = self.prior[rows][:, columns]
         return dataclasses.replace(self, **cut) if cut else self  # type: ignore[arg-type]
 
     def transposed(self) -> "Epilogue":
         """The epilogue of the transposed product."""
         twin = self
-        for name in _CHANNELS:
+        for name in _ARRAYS:
             if (values := getattr(self, name)) is not None:
                 twin = self.copy() if twin is self else twin
                 setattr(twin, name, values.T)

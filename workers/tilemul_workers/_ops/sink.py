@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tilemul._contract.dtypes import Array
+from tilemul_workers._machine.threads import Task
 from tilemul_workers._ops.outputs import Extent
 
-Write = Callable[[Extent, Array], None]
-"""Writes the scores of a rectangle of whole chunks. That of a location can be pickled, and works anywhere."""
+Write = Callable[[Extent, Array], list[Task]]
+"""Gives tasks for any threads, which write the scores of some whole chunks. A location's can be pickled."""
 
 
 class Sink(ABC):

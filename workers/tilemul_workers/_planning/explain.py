@@ -67,7 +67,7 @@ def report(
 
 def stream_report(product: Product, plan: StreamPlan, step: reports.PlanRecord) -> reports.PlanRecord:
     """The report of a streamed product, from that of its first step."""
-    tiles = [bounds for bounds in plan.steps if bounds.group == 0]
+    tiles = [bounds for bounds in plan.steps if bounds.depth.start == 0]
     sides = {
         side.name: getattr(step, side.name).model_copy(
             update={"reason": f"it is read {min(edge, side.lines):,} lines at a time"}

@@ -34,6 +34,7 @@ def gpu_refusal(product: Product) -> str | None:
         f"kernel={family!r} was asked for": family not in (None, "cuda"),
         "a GPU takes no sparse operand": product.a.is_sparse or product.b.is_sparse,
         "a GPU takes no quantized operand": QuantizedSide in (type(product.a), type(product.b)),
+        "a GPU does not go on from earlier sums": product.epilogue.prior is not None,
         "a GPU takes no stack of small matrices": product.items > 1,
         f"a GPU keeps at most {MOST_KEPT:,} scores of a row": isinstance(kind, TopK) and kind.k > MOST_KEPT,
         f"a GPU takes at most {_MOST_LINES:,} rows and columns": max(product.a.lines, product.b.lines)

@@ -1,8 +1,8 @@
 """Plans a product that has a source or a sink: the blocks that are read, their order, and who takes which.
 
 A step multiplies one block of each side, in memory. One side's block stays while the other side streams past
-it, so the larger it is, the fewer times that side is read. A float sum may be cut only between groups of
-depth, so a step takes either all the depth or one group.
+it, so the larger it is, the fewer times that side is read. Or a tile's sums stay, while both sides stream
+past it along the depth. Each group of depth has a sum of its own, which the steps within it hand on.
 """
 
 import itertools
@@ -16,7 +16,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import TooLargeError
 from tilemul_workers._engine.rounding import ceil_div, round_up
-from tilemul_workers._engine.schemes import GROUP_DEPTH
+from tilemul_workers._engine.schemes import GROUP_DEPTH, RUN_DEPTH
 from tilemul_workers._operands.side import Side
 from tilemul_workers._operands.source import SLAB_BYTES, Source, SourceSide, runs
 from tilemul_workers._ops.outputs import Extent
@@ -27,7 +27,8 @@ from tilemul_workers._product.product import Product
 # Reading is weighed as on a slow network, so that fewer passes win unless the blocks get too thin.
 _READ_BYTES_PER_SECOND = 100e6
 _OPERATIONS_PER_THREAD_SECOND = 50e9
-_STEP_SECONDS = 0.003
+_STEP_SECONDS = 0.001
+_SUM_BYTES_PER_SECOND = 8e9  # of a tile's memory, in each step along the depth
 _THIN_LINES = 32  # a block of so many lines runs at half speed
 _COSTLY_BYTES = 8 << 30  # holding so much counts as doubling the time, so memory does not grow with the data
 _WITHOUT_OVERLAP = 1.15
@@ -35,6 +36,7 @@ _MOST_KERNEL_BYTES = 256 << 20
 _LEAST_KERNEL_LINES = 32  # a panel, and some rows beside it
 _LEAST_READERS = 2  # one waits for the store while another decodes
 _CHUNK_BYTES, _CHUNK_EDGE = 4 << 20, 1024
+_LEAST_STEP_DEPTH = 1024
 _MOST_STEPS = 1 << 21
 _PIECE_SECONDS, _MOST_PIECE_SECONDS = 30, 300
 _FIRST_LOAD_SHARE = 0.02
@@ -46,7 +48,11 @@ class Bounds(NamedTuple):
 
     rows: range
     columns: range
-    group: int
+    depth: range
+
+    @property
+    def group(self) -> int:
+        return self.depth.start // GROUP_DEPTH
 
     @property
     def extent(self) -> Extent:
@@ -56,9 +62,10 @@ class Bounds(NamedTuple):
 class Room(NamedTuple):
     """How a worker shares out its memory."""
 
-    block_bytes: int  # the next step's blocks are read ahead if they fit in this beside the present ones
+    block_bytes: int  # later steps' blocks are read ahead if they fit in this beside the present ones
+    steps_ahead: int  # at most
     kernel_bytes: int  # for packing and converting, within a step
-    readers: int  # threads that decode chunks
+    readers: int  # threads that decode chunks; as many others encode them
     slab_bytes: int  # how much each of them decodes at a time, if chunks are small
 
 
@@ -76,7 +83,7 @@ class StreamPlan:
     product: Product
     workers: Workers
     steps: Sequence[Bounds]  # in order
-    depths: Sequence[slice]  # by group
+    depths: Sequence[range]  # of one tile's steps
     edges: tuple[int, int]  # a tile's rows and columns
     room: Room
     memory_bytes: int
@@ -85,6 +92,10 @@ class StreamPlan:
     @property
     def tiles(self) -> int:
         return len(self.steps) // len(self.depths)
+
+    @property
+    def versions(self) -> list[str]:
+        return [reader.version for reader in self.product.readers]
 
     @property
     def chunks(self) -> tuple[int, int]:
@@ -100,7 +111,7 @@ class StreamPlan:
         """What a step reads of the sources."""
         sides = (self.product.a, step.rows), (self.product.b, step.columns)
         return {
-            side.window(slice(lines.start, lines.stop), self.depths[step.group])
+            side.window(slice(lines.start, lines.stop), slice(step.depth.start, step.depth.stop))
             for side, lines in sides
             if isinstance(side, SourceSide)
         }
@@ -121,28 +132,33 @@ class StreamPlan:
 
     def seconds(self, step: Bounds) -> float:
         """A step's time to multiply."""
-        terms = self.product.terms / len(self.depths)
+        terms = self.product.terms if len(self.depths) == 1 else len(step.depth)
         operations = 2 * len(step.rows) * len(step.columns) * terms
         return _STEP_SECONDS + operations / (_OPERATIONS_PER_THREAD_SECOND * self.workers.threads)
 
     def pieces(self, steps: Sequence[Bounds]) -> list[Sequence[Bounds]]:
-        """These steps as runs, each for one worker. A run is whole tiles, unless those are few or long."""
+        """These steps as runs for one worker each: whole tiles, or if those are few or long, groups."""
         if self.workers.are_here or not steps:
             return [steps] if steps else []
-        first, groups, workers = steps[0], len(self.depths), self.workers.number
+        first, workers = steps[0], self.workers.number
         # Nothing hides the reading of a piece's first blocks, so large ones call for a long piece.
         loads = [nbytes / NETWORK_BYTES_PER_SECOND for nbytes in self.read_bytes(steps[:2])]
         piece_seconds = min(max(_PIECE_SECONDS, loads[0] / _FIRST_LOAD_SHARE), _MOST_PIECE_SECONDS)
         step_seconds = max(self.seconds(first), loads[-1])
-        is_by_tiles = len(steps) >= 2 * workers * groups and groups * step_seconds <= _MOST_PIECE_SECONDS
-        unit = groups if is_by_tiles else 1
-        most = max(unit, int(piece_seconds / step_seconds))
-        if unit < groups or not self.is_written:
-            kept = len(first.columns) if unit < groups else self.product.output_kind.kept(len(first.columns))
-            most = min(most, unit * max(1, _RETURNED_BYTES // (16 * len(first.rows) * max(kept, 1))))
-        units = len(steps) // unit
-        count = min(units, round_up(ceil_div(len(steps), most), workers))
-        edges = [units * at // count * unit for at in range(count + 1)]
+        tiles = [at for at, step in enumerate(steps) if step.depth.start == 0]
+        groups = [at for at, step in enumerate(steps) if step.depth.start % GROUP_DEPTH == 0]
+        is_by_tiles = tiles == groups or (
+            len(steps) == len(tiles) * len(self.depths)
+            and len(tiles) >= 2 * workers
+            and len(self.depths) * step_seconds <= _MOST_PIECE_SECONDS
+        )
+        starts = tiles if is_by_tiles else groups
+        most = int(piece_seconds / step_seconds * len(starts) / len(steps))
+        if not (is_by_tiles and self.is_written):
+            kept = self.product.output_kind.kept(len(first.columns)) if is_by_tiles else len(first.columns)
+            most = min(most, _RETURNED_BYTES // (16 * len(first.rows) * max(kept, 1)))
+        count = min(len(starts), round_up(ceil_div(len(starts), max(most, 1)), workers))
+        edges = [*(starts[len(starts) * at // count] for at in range(count)), len(steps)]
         return [steps[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
@@ -155,15 +171,31 @@ def _chunk_edge(tile: int, length: int, wanted: int) -> int:
     return min(divisors, key=lambda edge: (abs(math.log(edge / wanted)), edge))
 
 
-def _ways_to_cut_depth(product: Product) -> Iterator[list[slice]]:
-    """Whole, and in groups if their sums can be added afterwards. A norm or a distance needs whole lines."""
-    a, b = product.a, product.b
-    yield [slice(0, a.depth)]
+def _step_depths(product: Product) -> list[int]:
+    """How deep a step may be, deepest first. A norm or a distance needs whole lines."""
+    a, b, options = product.a, product.b, product.options
     bits = 8 * (a.matrix.dtype.itemsize + b.matrix.dtype.itemsize) + a.depth.bit_length()
     may_overflow = product.signature.sums == "integer" and bits >= 63  # a part, where the whole does not
-    can_cut = a.can_cut_depth and b.can_cut_depth and product.options.metric == "dot" and not may_overflow
-    if can_cut and a.depth > GROUP_DEPTH:
-        yield [slice(at, min(at + GROUP_DEPTH, a.depth)) for at in range(0, a.depth, GROUP_DEPTH)]
+    depths = set()
+    if a.can_cut_depth and b.can_cut_depth and options.metric == "dot" and not may_overflow:
+        depths.add(GROUP_DEPTH)
+        if options.mode != "fast" and options.kernel != "cuda":  # those kernels cannot go on from a sum
+            aligned = math.lcm(RUN_DEPTH, *(x.chunks[1] for x in (a, b) if isinstance(x, SourceSide)))
+            depths |= {each << power for each in (RUN_DEPTH, aligned) for power in range(8)}
+    most = min(GROUP_DEPTH, a.depth - 1)
+    return [a.depth, *sorted((depth for depth in depths if _LEAST_STEP_DEPTH <= depth <= most), reverse=True)]
+
+
+def _cut_depth(depth: int, step: int) -> list[range]:
+    if step == depth:
+        return [range(depth)]
+    return [part for group in runs(range(depth), GROUP_DEPTH) for part in runs(group, step)]
+
+
+def _waste(edges: Any, chunk: int, length: int) -> Any:
+    """How many times blocks with these edges decode an axis, since they begin and end within chunks."""
+    spanned = np.minimum(edges + chunk - np.gcd(edges, chunk), length)
+    return np.where(edges < length, spanned / np.maximum(edges, 1), 1)
 
 
 class _Axis(NamedTuple):
@@ -177,7 +209,7 @@ class _Axis(NamedTuple):
 
 def _axis(side: Side[Any], unit: int, depth: int, *, is_here: bool) -> _Axis:
     """Blocks have a multiple of `unit` lines. Those that also follow a source's chunks waste no reading."""
-    length, chunk = max(side.lines, 1), side.chunks[0] if isinstance(side, SourceSide) else 1
+    length, (chunk, chunk_depth) = max(side.lines, 1), side.chunks if isinstance(side, SourceSide) else (1, 1)
     aligned, sizes = math.lcm(unit, chunk if chunk > 1 else 64), {length}
     if side.can_cut_lines:
         sizes |= {round_up(ceil_div(length, parts), aligned) for parts in range(2, 9)}
@@ -185,17 +217,17 @@ def _axis(side: Side[Any], unit: int, depth: int, *, is_here: bool) -> _Axis:
     edges = np.array(sorted(size for size in sizes if size <= length))
     is_free = is_here and not isinstance(side, SourceSide)
     value_bytes = 0 if is_free else side.matrix.nbytes / max(side.lines * side.depth, 1)
-    waste = np.where(edges < length, np.minimum(edges + chunk - np.gcd(edges, chunk), length) / edges, 1)
+    waste = _waste(edges, chunk, length) * _waste(depth, chunk_depth, side.depth)
     lines = edges.astype(float)
     return _Axis(
         lines, np.ceil(length / lines), lines * depth * value_bytes, waste * length * side.depth * value_bytes
     )
 
 
-def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> Any:
+def _tile_bytes(product: Product, rows: Array, columns: Array, *, is_cut: bool) -> Any:
     """The memory for tiles: the one that is multiplied, and the one before, which is written or joined."""
     kind = product.output_kind
-    if groups > 1:  # exact integers are finished as Python's
+    if is_cut:  # exact integers are finished as Python's
         return rows * columns * (160 if product.signature.sums == "integer" else 48 if kind.selects else 32)
     if kind.selects:
         return rows * np.minimum(columns, kind.held(product.b.lines)) * 64
@@ -205,16 +237,23 @@ def _tile_bytes(product: Product, rows: Array, columns: Array, groups: int) -> A
 class _Choice(NamedTuple):
     cost: float
     edges: tuple[int, int]
-    depths: list[slice]
+    depth: int  # of a step
     by_rows: bool  # `a`'s block stays while `b` streams
+    steps_ahead: int
     block_bytes: int
     held_bytes: int
+
+
+class _Readers(NamedTuple):
+    threads: int
+    slab_bytes: int  # what one of them decodes at a time
 
 
 def _choices(
     product: Product,
     workers: Workers,
-    depths: list[slice],
+    readers: _Readers,
+    depth: int,
     unit: tuple[int, int],
     room: int,
     *,
@@ -222,25 +261,26 @@ def _choices(
 ) -> Iterator[_Choice]:
     """For each order of steps, the cheapest blocks that fit in `room`, from a table of all pairs of sizes."""
     is_square = product.output_kind.mirrored
-    groups, units = len(depths), [math.lcm(*unit)] * 2 if is_square else unit
+    is_cut, units = depth < product.a.depth, [math.lcm(*unit)] * 2 if is_square else unit
     a, b = (
-        _Axis(
-            *(column.reshape(shape) for column in _axis(side, own, depths[0].stop, is_here=workers.are_here))
-        )
+        _Axis(*(column.reshape(shape) for column in _axis(side, own, depth, is_here=workers.are_here)))
         for side, own, shape in zip((product.a, product.b), units, ((-1, 1), (1, -1)), strict=True)
     )
     share = (1 + 1 / a.counts) / 2 if is_square else 1
-    steps, tile_bytes = a.counts * b.counts * groups * share, _tile_bytes(product, a.edges, b.edges, groups)
+    steps = a.counts * b.counts * share * (ceil_div(product.a.depth, depth) if is_cut else 1)
+    turns = a.counts * b.counts * share * (ceil_div(product.a.depth, GROUP_DEPTH) if is_cut else 1)
+    tile_bytes = _tile_bytes(product, a.edges, b.edges, is_cut=is_cut)
     is_shared = product.a.has_lines_of(product.b) & (a.counts * b.counts == 1)  # one block serves both
     fits = (steps <= _MOST_STEPS) & ((a.edges == b.edges) | (not is_square))
-    if not (workers.are_here or (is_written and groups == 1)):
+    if not (workers.are_here or (is_written and (not is_cut or product.a.depth <= GROUP_DEPTH))):
         fits &= tile_bytes <= 8 * _RETURNED_BYTES
     seconds = product.operations * share / (_OPERATIONS_PER_THREAD_SECOND * workers.threads)
-    seconds = seconds * (1 + _THIN_LINES / a.edges + _THIN_LINES / b.edges) + steps * _STEP_SECONDS
+    seconds = seconds * (1 + _THIN_LINES / a.edges + _THIN_LINES / b.edges)
+    seconds = seconds + steps * (_STEP_SECONDS + is_cut * tile_bytes / _SUM_BYTES_PER_SECOND)
     for by_rows, overlaps in itertools.product((True, False), repeat=2):
         staying, passing = (a, b) if by_rows else (b, a)
         both = np.where(is_shared, a.block_bytes, a.block_bytes + b.block_bytes)
-        if groups > 1:
+        if is_cut:
             ahead, traffic = both, (a.pass_bytes * b.counts + b.pass_bytes * a.counts) * share
         else:
             ahead = np.where(
@@ -248,30 +288,33 @@ def _choices(
             )
             traffic = staying.pass_bytes * np.clip(workers.number / staying.counts, 1, passing.counts)
             traffic = traffic + passing.pass_bytes * np.where(passing.counts > 1, staying.counts * share, 1)
-        blocks = both + ahead * overlaps
+        # Small blocks are read several at once, to give each reader a slab.
+        count = np.ceil(readers.threads * readers.slab_bytes / np.maximum(ahead, 1))
+        count = np.broadcast_to(np.clip(count, 1, readers.threads if overlaps else 1), steps.shape)
+        blocks = both + ahead * count * overlaps
         cost = (
             (seconds + traffic / (1 + is_shared) / _READ_BYTES_PER_SECOND)
-            * np.ceil(steps / workers.number)
-            / steps
+            * np.ceil(turns / workers.number)
+            / turns
         )
         cost = cost * (1 + (blocks + tile_bytes) / _COSTLY_BYTES) * (1 if overlaps else _WITHOUT_OVERLAP)
         cost = np.where(fits & (blocks + tile_bytes <= room), cost, np.inf)
         if np.isfinite(cost[at := np.unravel_index(cost.argmin(), cost.shape)]):
             edges = int(a.edges[at[0], 0]), int(b.edges[0, at[1]])
             held_bytes = int((blocks + tile_bytes)[at])
-            yield _Choice(cost[at], edges, depths, by_rows, math.ceil(blocks[at]), held_bytes)
+            yield _Choice(cost[at], edges, depth, by_rows, int(count[at]), math.ceil(blocks[at]), held_bytes)
 
 
-def _steps(product: Product, choice: _Choice) -> list[Bounds]:
+def _steps(product: Product, choice: _Choice, depths: list[range]) -> list[Bounds]:
     rows, columns = map(runs, (range(product.a.lines), range(product.b.lines)), choice.edges)
     tiles = itertools.product(rows, columns) if choice.by_rows else ((y, x) for x in columns for y in rows)
     mask, is_square = product.mask, product.output_kind.mirrored
     return [
-        Bounds(own_rows, own_columns, group)
+        Bounds(own_rows, own_columns, depth)
         for own_rows, own_columns in tiles
         if not (is_square and own_columns.start < own_rows.start)
         and not (mask and mask.rules_out(own_rows.start, own_rows.stop, own_columns.stop))
-        for group in range(len(choice.depths))
+        for depth in depths
     ]
 
 
@@ -284,27 +327,24 @@ def plan_stream(
     line_bytes = min(product.a.depth, GROUP_DEPTH) * (8 if is_wide else 4)
     kernel_bytes = max(min(budget // 4, _MOST_KERNEL_BYTES), _LEAST_KERNEL_LINES * line_bytes)
     slab_bytes = min(SLAB_BYTES, budget // 64)
-    # A reader holds a slab as it is stored, and again decoded.
-    reader_bytes = 2 * max((max(reader.chunk_bytes, slab_bytes) for reader in product.readers), default=0)
-    readers = max(1, min(max(_LEAST_READERS, workers.threads), budget // 8 // max(reader_bytes, 1)))
-    fixed_bytes = kernel_bytes * 3 // 4 + readers * reader_bytes
+    decoded = max((max(reader.chunk_bytes, slab_bytes) for reader in product.readers), default=0)
+    reader_bytes = 2 * decoded  # a reader holds a slab as it is stored, and again decoded
+    threads = max(1, min(max(_LEAST_READERS, workers.threads), budget // 8 // max(reader_bytes, 1)))
+    readers = _Readers(threads, decoded)
+    fixed_bytes = kernel_bytes * 3 // 4 + threads * reader_bytes
     for candidate in dict.fromkeys((mirrored(product), product)):
         choices = [
             choice
-            for depths in _ways_to_cut_depth(product)
+            for depth in _step_depths(product)
             for choice in _choices(
-                candidate, workers, depths, unit, budget - fixed_bytes, is_written=is_written
+                candidate, workers, readers, depth, unit, budget - fixed_bytes, is_written=is_written
             )
         ]
         if best := min(choices, key=lambda choice: choice.cost, default=None):
-            room, memory_bytes = (
-                Room(best.block_bytes, kernel_bytes, readers, slab_bytes),
-                fixed_bytes + best.held_bytes,
-            )
-            steps = _steps(candidate, best)
-            return StreamPlan(
-                candidate, workers, steps, best.depths, best.edges, room, memory_bytes, is_written
-            )
+            room = Room(best.block_bytes, best.steps_ahead, kernel_bytes, threads, slab_bytes)
+            depths, memory_bytes = _cut_depth(product.a.depth, best.depth), fixed_bytes + best.held_bytes
+            steps = _steps(candidate, best, depths)
+            return StreamPlan(candidate, workers, steps, depths, best.edges, room, memory_bytes, is_written)
     raise TooLargeError(
         f"this product cannot be cut to fit in {budget:,} bytes of memory, where reading one chunk takes "
         f"{reader_bytes:,}; raise memory_bytes, or store the operands and the result in smaller chunks"

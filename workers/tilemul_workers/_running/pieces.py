@@ -1,7 +1,7 @@
 """A worker's part of a streamed product: it reads its own blocks, multiplies them, and writes its own chunks.
 
 Each step is an ordinary product in memory, whose bits do not depend on the other rows and columns. While one
-is multiplied, the next one's blocks are read, and the last one's chunks are written.
+is multiplied, the next ones' blocks are read, and the last one's chunks are written.
 """
 
 import copy
@@ -11,15 +11,16 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilemul._contract.csr import Csr
 from tilemul._contract.dtypes import DTYPES, Array
-from tilemul_workers._machine.threads import start_thread
+from tilemul_workers._engine.rounding import ceil_div
+from tilemul_workers._engine.schemes import GROUP_DEPTH
+from tilemul_workers._machine.threads import Crew
 from tilemul_workers._operands.side import Side
-from tilemul_workers._operands.source import Source, SourceSide
 from tilemul_workers._ops.epilogue import Epilogue, finish
 from tilemul_workers._ops.outputs import DENSE, Arrays, Extent, Result
 from tilemul_workers._ops.sink import Write
@@ -28,9 +29,8 @@ from tilemul_workers._ops.top_k import BLANK, TopK
 from tilemul_workers._planning.streaming import Bounds, Room, StreamPlan
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.assembly import SplitSum
-from tilemul_workers._running.run import POLL_SECONDS, Run
-
-_T = TypeVar("_T")
+from tilemul_workers._running.read_ahead import ReadAhead
+from tilemul_workers._running.run import Run
 
 Execute = Callable[[Run], Result]
 
@@ -54,7 +54,7 @@ class Piece(NamedTuple):
     """A run of steps for one worker. With a list of steps, it can be pickled."""
 
     steps: Iterable[Step]
-    groups: int
+    depth: int  # of the whole product
     has_whole_tiles: bool  # if not, the sums of its groups go back to the scheduler
     write: Write | None
     is_mirrored: bool
@@ -72,24 +72,24 @@ def steps_of(plan: StreamPlan, bounds: Sequence[Bounds]) -> Iterator[Step]:
         kind = dataclasses.replace(kind, mirrored=False) if isinstance(kind, Threshold) else DENSE
 
     @functools.lru_cache(maxsize=2)  # so that the block that stays is pickled once
-    def cut(side: Side[Any], lines: range, group: int) -> Side[Any]:
+    def cut(side: Side[Any], lines: range, depth: range) -> Side[Any]:
         if plan.workers.are_here and len(lines) == side.lines and len(plan.depths) == 1:
             return side  # a stored one stays cached
-        return side.cut(slice(lines.start, lines.stop), plan.depths[group])
+        return side.cut(slice(lines.start, lines.stop), slice(depth.start, depth.stop))
 
     for step in bounds:
-        a, b = cut(whole.a, step.rows, step.group), cut(whole.b, step.columns, step.group)
+        a, b = cut(whole.a, step.rows, step.depth), cut(whole.b, step.columns, step.depth)
         where = slice(step.rows.start, step.rows.stop), slice(step.columns.start, step.columns.stop)
         epilogue, mask = whole.epilogue.part(*where), whole.mask and whole.mask.part(*where)
         shape, most = (a.lines, b.lines), whole.max_result_bytes
         yield Step(step, Product(signature, whole.options, a, b, (), shape, epilogue, kind, mask, most))
 
 
-def _sums_only(product: Product) -> Product:
+def _sums_only(product: Product, prior: Array | None) -> Product:
     signature, is_exact = copy.copy(product.signature), product.signature.sums == "integer"
     signature.dtype = signature.score_dtype = DTYPES["int64" if is_exact else signature.sums]
     signature.selects, signature.gives_floats = False, not is_exact
-    epilogue = Epilogue(signature.dtype, is_exact)
+    epilogue = Epilogue(signature.dtype, is_exact, prior=prior)
     return dataclasses.replace(product, signature=signature, epilogue=epilogue, output_kind=DENSE, mask=None)
 
 
@@ -106,18 +106,18 @@ def _as_tile(result: Result) -> Arrays:
 class Tiles:
     """Makes whole tiles of steps' outputs, and writes them if the result has a sink."""
 
-    def __init__(self, groups: int, write: Write | None, *, is_mirrored: bool) -> None:
-        self._groups, self._write, self._is_mirrored = groups, write, is_mirrored
+    def __init__(self, depth: int, write: Write | None, threads: int, *, is_mirrored: bool) -> None:
+        self._depth, self._write, self._is_mirrored = depth, write, is_mirrored
         self._split: dict[Extent, SplitSum] = {}
-        self._writing: Future[None] | None = None
+        self._writers, self._writing = Crew("tilemul-writer", threads), list[Future[None]]()
 
     def add(self, step: Step, arrays: Arrays) -> Arrays | None:
         """The tile's output, unless it lacks a group yet, or is being written."""
         product, extent = step.product, step.bounds.extent
-        if self._groups > 1:
+        if len(step.bounds.depth) < self._depth:
             split = self._split.setdefault(extent, SplitSum())
             split.add(step.bounds.group, arrays["result"])
-            if split.added < self._groups:
+            if split.added < ceil_div(self._depth, GROUP_DEPTH):
                 return None
             scores = finish(np.asarray(self._split.pop(extent).total), product.epilogue)
             arrays = product.output_kind.select(
@@ -126,119 +126,59 @@ class Tiles:
         if self._write is None:
             return arrays
         self.flush()
-        self._writing = _in_background(
-            "tilemul-writer", functools.partial(self._store, extent, arrays["result"])
-        )
+        (top, bottom, left, right), scores = extent, arrays["result"]
+        writes = self._write(extent, scores)
+        if self._is_mirrored and top != left:
+            writes += self._write((left, right, top, bottom), scores.T)
+        for write in writes:
+            self._writing.append(self._writers.submit(write))
         return None
 
-    def _store(self, extent: Extent, scores: Array) -> None:
-        assert self._write is not None
-        top, bottom, left, right = extent
-        self._write(extent, scores)
-        if self._is_mirrored and top != left:
-            self._write((left, right, top, bottom), scores.T)
-
     def flush(self) -> None:
-        """Waits for the write in hand, and raises its error."""
-        if self._writing:
-            self._writing.result()
+        """Waits for the writes in hand, and raises their first error."""
+        for write in self._writing:
+            write.result()
+        self._writing = []
 
     def close(self) -> None:
         """Waits until nothing writes any more."""
-        if self._writing:
-            wait([self._writing])
-
-
-def _in_background(name: str, work: Callable[[], _T]) -> Future[_T]:
-    outcome: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    start_thread(name, run)
-    return outcome
-
-
-class _Blocks:
-    """The blocks of the present step, and of the next if there is room."""
-
-    def __init__(self, room: Room, check: Callable[[], None]) -> None:
-        self._room, self._check = room, check
-        self._held: dict[Source, Array] = {}
-        self._ahead: Future[None] | None = None
-        self._is_closed = False
-
-    def load(self, product: Product, following: Product | None) -> Product:
-        """The product with its blocks in memory. It starts to read those of the following one."""
-        self._wait()
-        wanted, coming = _sources(product), _sources(following) if following else []
-        if sum(source.nbytes for source in {*wanted, *coming}) > self._room.block_bytes:
-            coming = []
-        spare = [self._held.pop(source) for source in list(self._held) if source not in wanted]
-        for sources in (wanted, coming):
-            self._wait()
-            self._read([source for source in sources if source not in self._held], spare)
-        a, b = (
-            x.loaded(self._held[x.matrix]) if isinstance(x, SourceSide) else x for x in (product.a, product.b)
-        )
-        return dataclasses.replace(product, a=a, b=b)
-
-    def _read(self, sources: list[Source], spare: list[Array]) -> None:
-        """Starts to read them, into spare blocks where those fit, since fresh pages are slow. The rest go."""
-        if not sources:
-            return
-        rooms = {(block.shape, block.dtype): block for block in spare}
-        targets = {source: rooms.pop((source.shape, source.dtype), None) for source in sources}
-        spare.clear()
-        rooms.clear()
-
-        def read() -> None:
-            for source in sources:
-                room, own = self._room, targets.pop(source)
-                self._held[source] = source.read(room.readers, own, self._check_open, room.slab_bytes)
-
-        self._ahead = _in_background("tilemul-reader", read)
-
-    def _wait(self) -> None:
-        while self._ahead and not wait([self._ahead], POLL_SECONDS).done:
-            self._check()
-        if self._ahead:
-            self._ahead.result()
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise InterruptedError
-
-    def close(self) -> None:
-        self._is_closed = True
-
-
-def _sources(product: Product) -> list[Source]:
-    return [*dict.fromkeys(x.matrix for x in (product.a, product.b) if isinstance(x, SourceSide))]
+        self._writers.close()
+        wait(self._writing)
 
 
 def run_piece(
     piece: Piece, execute: Execute, check: Callable[[], None] = lambda: None
 ) -> Generator[StepDone, None, None]:
     """Runs the steps in order. When it ends, their chunks are written. `check` may raise to stop it."""
-    blocks = _Blocks(piece.room, check)
-    tiles = Tiles(piece.groups, piece.write, is_mirrored=piece.is_mirrored)
+    steps, ahead = itertools.tee(piece.steps)
+    blocks = ReadAhead((step.product for step in ahead), piece.room, check)
+    tiles = Tiles(piece.depth, piece.write, piece.room.readers, is_mirrored=piece.is_mirrored)
+    earlier: Array | None = None  # the sums of the present group's steps so far
 
-    def multiply(step: Step, following: Step | None) -> Arrays | None:
-        product = blocks.load(step.product, following.product if following else None)
-        run = Run(_sums_only(product) if piece.groups > 1 else product, watch=lambda _: check())
+    def multiply(product: Product) -> Arrays:
+        run = Run(product, watch=lambda _: check())
         run.flight_bytes = piece.room.kernel_bytes
-        arrays = _as_tile(execute(run))
-        return tiles.add(step, arrays) if piece.has_whole_tiles else arrays
+        return _as_tile(execute(run))
+
+    def add_to_group(product: Product, depth: range) -> Arrays | None:
+        """The group's sums, after its last step. Floats must be added in order, so the kernel does that."""
+        nonlocal earlier
+        is_exact = product.signature.sums == "integer"
+        sums = multiply(_sums_only(product, None if is_exact else earlier))["result"]
+        if is_exact and earlier is not None:
+            sums += earlier
+        earlier = sums if depth.stop % GROUP_DEPTH and depth.stop < piece.depth else None
+        return {"result": sums} if earlier is None else None
+
+    def run_step(step: Step) -> Arrays | None:
+        product, depth = blocks.take(), step.bounds.depth
+        arrays = multiply(product) if len(depth) == piece.depth else add_to_group(product, depth)
+        return tiles.add(step, arrays) if arrays and piece.has_whole_tiles else arrays
 
     try:
-        for step, following in itertools.pairwise(itertools.chain(piece.steps, [None])):
-            assert step is not None
+        for step in steps:
             start = time.time()
-            yield StepDone(multiply(step, following), start, time.time())
+            yield StepDone(run_step(step), start, time.time())
         tiles.flush()
     finally:
         blocks.close()

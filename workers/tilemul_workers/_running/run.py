@@ -16,6 +16,7 @@ from tilemul_workers._ops.epilogue import SumOverflowError
 from tilemul_workers._ops.outputs import Arrays, Extent, Result
 from tilemul_workers._ops.sink import Sink
 from tilemul_workers._product.product import Product
+from tilemul_workers._store.journal import Journal
 
 Stage = Literal["restart", "queue", "load", "plan", "pack", "wait", "tile", "unpack", "store"]
 
@@ -71,6 +72,7 @@ class Run:
     ) -> None:
         self.sink = sink  # takes the place of `out`
         self.streamed: Streamed | None = None
+        self.journal: Journal | None = None  # a job's, for what its streamed product has finished
         self.flight_bytes: int | None = (
             None  # less room than its nodes have, for a step of a streamed product
         )

@@ -24,6 +24,7 @@ from tilemul_workers._running.batcher import MOST_ROWS, Batcher, Place
 from tilemul_workers._running.batches import batch_key, combine, split, unstored_side
 from tilemul_workers._running.executor import SMALL_OPERATIONS, Executor
 from tilemul_workers._running.run import Run, Watch, explained
+from tilemul_workers._store.journal import Journal
 
 _SMALL_UNSTORED_BYTES = 16 << 20  # planning may have to read such an operand
 _SMALL_LINES = 1 << 22
@@ -88,9 +89,11 @@ class Scheduler:
         deadline_seconds: float | None = None,
         allocate: Allocate = np.empty,
         sink: Sink | None = None,
+        journal: Journal | None = None,
     ) -> Run:
         """As `multiply`, but it never blocks. `allocate` makes room for outputs whose size is not known."""
         run, small = Run(product, out, deadline_seconds, allocate, sink=sink), self._if_small(product)
+        run.journal = journal
         with self._lock:
             self._submitted.add(run)
             if self._closed:

@@ -16,8 +16,8 @@ from tilemul._contract.errors import Error, JobCancelledError, ServerError, TooL
 from tilemul._contract.records import Streamed
 from tilemul_workers._operands.mapping import check_mappings
 from tilemul_workers._operands.source import SourceSide
-from tilemul_workers._ops.outputs import Result
-from tilemul_workers._ops.sink import Sink
+from tilemul_workers._ops.outputs import Extent, Result
+from tilemul_workers._ops.sink import Sink, Write
 from tilemul_workers._planning.explain import stream_report
 from tilemul_workers._planning.node import Node
 from tilemul_workers._planning.streaming import Bounds, StreamPlan, Workers, plan_stream
@@ -27,6 +27,7 @@ from tilemul_workers._running.assembly import joiner_of
 from tilemul_workers._running.backend import Backend, PieceDone, WorkerLost
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.feeder import MAX_ATTEMPTS
+from tilemul_workers._running.finished import Finished, record, replay
 from tilemul_workers._running.pieces import Execute, Piece, StepDone, Tiles, run_piece, steps_of
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span
 
@@ -49,7 +50,7 @@ class Streamer:
     ) -> reports.PlanRecord:
         """`explain` tells how a step would run. It is shown zeros in place of the sources' values."""
         plan = self._plan(product, None, is_written=product.options.out is not None)
-        first = plan.steps[0] if plan.steps else Bounds(range(0), range(0), 0)
+        first = plan.steps[0] if plan.steps else Bounds(range(0), range(0), plan.depths[0])
         [(_, step)] = steps_of(plan, [first])
         step.a, step.b = (
             x.loaded(np.broadcast_to(np.zeros((), x.matrix.dtype), x.matrix.shape))
@@ -85,6 +86,7 @@ class Streamer:
                 sink.discard()
             raise
         finally:
+            attempt.tiles.close()
             self._admission.leave(plan)
 
     def _plan(self, product: Product, sink: Sink | None, *, is_written: bool) -> StreamPlan:
@@ -117,31 +119,34 @@ class _Attempt:
 
     def __init__(self, run: Run, plan: StreamPlan, backend: Backend, counters: Counters) -> None:
         self._run, self._plan, self._backend, self._counters = run, plan, backend, counters
-        self._groups, self._is_mirrored = len(plan.depths), plan.product.output_kind.mirrored
-        self.tiles = Tiles(self._groups, None, is_mirrored=self._is_mirrored)
+        self._is_mirrored = plan.product.output_kind.mirrored
+        self._set_write(None)
         self._sent: dict[Future[PieceDone], tuple[int, str]] = {}  # each one's piece and node
-        self._groups_done: Counter[tuple[range, range]] = Counter()
+        self._steps_done: Counter[Extent] = Counter()  # of the tiles that are not whole yet
+
+    def _set_write(self, write: Write | None) -> None:
+        plan, self._write = self._plan, write
+        self.tiles = Tiles(plan.product.a.depth, write, plan.room.readers, is_mirrored=self._is_mirrored)
 
     def compute(self, execute: Execute) -> Result:
         run, plan, product, steps = self._run, self._plan, self._plan.product, self._plan.steps
         run.check()
         run.planned_now()
-        self._write, out = None, {} if run.sink else run.out or product.allocate()
+        out = {} if run.sink else run.out or product.allocate()
         if run.sink:
-            self._write = run.sink.begin(plan.chunks, [reader.version for reader in product.readers])
-            self.tiles = Tiles(self._groups, self._write, is_mirrored=self._is_mirrored)
+            self._set_write(run.sink.begin(plan.chunks, plan.versions))
             steps = [step for step in steps if not self._is_written(run.sink, step)]
         elif product.result_bytes:
             self._joiner = joiner_of(product, out, run.allocate)
-        earlier = plan.tiles - len(steps) // self._groups
+        earlier = plan.tiles - len(steps) // len(plan.depths)
         run.tiles, run.streamed = len(plan.steps), Streamed(tiles=plan.tiles, tiles_done=earlier)
         run.advance(earlier / max(plan.tiles, 1))
         run.begin()
         if not plan.workers.are_here:
-            self._feed(plan.pieces(steps))
+            self._feed(plan.pieces(self._less_journalled(steps)))
         elif steps:
             with contextlib.closing(run_piece(self._piece(steps), execute, run.check)) as answers:
-                self._receive(steps, answers, "worker")
+                self._receive(steps, answers, "worker", has_whole_tiles=True)
         self.tiles.flush()
         return {**out} if run.sink or not product.result_bytes else {**out, **self._joiner.finish()}
 
@@ -150,15 +155,25 @@ class _Attempt:
         return [future for future in self._sent if not future.cancel()]
 
     def _is_written(self, sink: Sink, step: Bounds) -> bool:
-        mirror = Bounds(step.columns, step.rows, 0)
+        mirror = Bounds(step.columns, step.rows, step.depth)
         return sink.has(step.extent) and (not self._is_mirrored or sink.has(mirror.extent))
 
+    def _less_journalled(self, steps: Sequence[Bounds]) -> Sequence[Bounds]:
+        """Takes in what earlier attempts received, and gives the steps that are left."""
+        left = dict.fromkeys(steps)
+        for done, answers, is_whole in replay(self._run.journal, self._plan) if self._run.journal else ():
+            wanted = {step: answer for step, answer in zip(done, answers, strict=True) if step in left}
+            self._receive([*wanted], wanted.values(), None, has_whole_tiles=is_whole)
+            for step in wanted:
+                del left[step]
+        return [*left]
+
     def _has_whole_tiles(self, steps: Sequence[Bounds]) -> bool:
-        return steps[0].group == 0 and steps[-1].group == self._groups - 1
+        return len(steps) == len({step.extent for step in steps}) * len(self._plan.depths)
 
     def _piece(self, steps: Sequence[Bounds]) -> Piece:
-        plan, is_whole = self._plan, self._has_whole_tiles(steps)
-        return Piece(steps_of(plan, steps), self._groups, is_whole, self._write, self._is_mirrored, plan.room)
+        plan, depth, is_whole = self._plan, self._plan.product.a.depth, self._has_whole_tiles(steps)
+        return Piece(steps_of(plan, steps), depth, is_whole, self._write, self._is_mirrored, plan.room)
 
     def _feed(self, pieces: Sequence[Sequence[Bounds]]) -> None:
         """Keeps every worker supplied with one piece, and sends a lost one again."""
@@ -178,7 +193,11 @@ class _Attempt:
                 continue
             number, _ = self._sent.pop(future)
             if not isinstance(loss := future.exception(), WorkerLost):
-                self._receive(pieces[number], *future.result())
+                steps, (answers, worker) = pieces[number], future.result()
+                is_whole = self._has_whole_tiles(steps)
+                if self._run.journal:
+                    record(self._run.journal, self._plan, Finished(steps, answers, is_whole))
+                self._receive(steps, answers, worker, has_whole_tiles=is_whole)
                 continue
             losses[number] += 1
             if losses[number] >= MAX_ATTEMPTS:
@@ -196,25 +215,34 @@ class _Attempt:
             piece._replace(steps=list(piece.steps)), seconds, node_id, self._run
         )
 
-    def _receive(self, steps: Sequence[Bounds], answers: Iterable[StepDone], worker: str) -> None:
-        run, plan, is_whole = self._run, self._plan, self._has_whole_tiles(steps)
+    def _receive(
+        self,
+        steps: Sequence[Bounds],
+        answers: Iterable[StepDone],
+        worker: str | None,
+        *,
+        has_whole_tiles: bool,
+    ) -> None:
+        """Without a `worker`, the answers are those of an earlier attempt."""
+        run, plan = self._run, self._plan
         for (arrays, start, stop), step, read_bytes in zip(
             answers, steps, plan.read_bytes(steps), strict=True
         ):
-            if arrays is not None and not is_whole:
+            if arrays is not None and not has_whole_tiles:
                 arrays = self.tiles.add(next(steps_of(plan, [step])), arrays)
             if arrays is not None:
                 self._joiner.add(step.extent, arrays)
-            self._groups_done[tile := (step.rows, step.columns)] += 1
-            if is_last := self._groups_done[tile] == self._groups:
-                del self._groups_done[tile]
+            self._steps_done[step.extent] += 1
+            if is_last := self._steps_done[step.extent] == len(plan.depths):
+                del self._steps_done[step.extent]
             before = run.streamed
             assert before is not None
             run.streamed = Streamed(
                 tiles=before.tiles,
                 tiles_done=before.tiles_done + is_last,
-                read_bytes=before.read_bytes + read_bytes,
+                read_bytes=before.read_bytes + (read_bytes if worker else 0),
                 written_bytes=before.written_bytes + plan.written_bytes(step) * is_last,
             )
-            run.trace(Span("tile", worker, start, stop, step.extent))
+            if worker:
+                run.trace(Span("tile", worker, start, stop, step.extent))
             run.advance(1 / len(plan.steps))

@@ -57,7 +57,7 @@ class _File(io.RawIOBase):
 class ParquetReader(LocatedReader):
     """A row group can only be decoded from its start, so a read that follows another goes on from there."""
 
-    most_threads = 1
+    is_sequential = True
 
     def __init__(self, place: Place, entries: Mapping[str, Entry], options: FileOptions) -> None:
         self._place, self._options = place, options

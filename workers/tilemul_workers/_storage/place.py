@@ -25,6 +25,8 @@ def version_of(entries: Mapping[str, Entry]) -> str:
 class Place(ABC):
     """Keys are paths under the location, and "" is the location itself. Every error names the location."""
 
+    is_remote = False
+
     def __init__(self, location: Location) -> None:
         self.location = location
 

@@ -8,9 +8,11 @@ import contextlib
 import functools
 import os
 import re
+import urllib.request
 from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import obstore
 from obstore import exceptions
@@ -33,6 +35,7 @@ _KEY_SERVICES = (
     {"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"},
     {"AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"},
 )
+_NO_PROXY_LISTENS = "http://127.0.0.1:0"
 _STATUS = re.compile(r"status code: (\d{3})")
 
 
@@ -65,9 +68,8 @@ def _store(bucket: str, variables: frozenset[tuple[str, str]]) -> S3Store:
         "read_timeout": timedelta(seconds=_SILENT_SECONDS),
         "timeout": timedelta(seconds=_REQUEST_SECONDS),
     }
-    if client["allow_http"] and not asks_for_keys:
-        # obstore always follows redirects. With the endpoint as its own proxy, none can lead away from it.
-        client["proxy_url"] = endpoint
+    if not asks_for_keys:
+        client |= _confined_to(endpoint)
     return S3Store(
         bucket,
         config=config,
@@ -76,12 +78,23 @@ def _store(bucket: str, variables: frozenset[tuple[str, str]]) -> S3Store:
     )
 
 
+def _confined_to(endpoint: str) -> dict[str, str]:
+    """A client's options by which no redirect leads away from an endpoint. obstore always follows them."""
+    if endpoint.startswith("http://"):
+        return {"proxy_url": endpoint}
+    if not endpoint or urllib.request.getproxies_environment().keys() & {"https", "all"}:
+        return {}  # Amazon's own hosts, or the operator's proxy decides
+    return {"proxy_url": _NO_PROXY_LISTENS, "proxy_excludes": urlsplit(endpoint).hostname or ""}
+
+
 def _entry(meta: Any) -> Entry:
     return Entry(meta["size"], f"{meta['e_tag']} {meta['last_modified'].timestamp()}")
 
 
 class S3Place(Place):
     """A prefix or an object in a bucket."""
+
+    is_remote = True
 
     @property
     def _store(self) -> S3Store:

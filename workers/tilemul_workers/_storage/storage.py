@@ -19,11 +19,12 @@ from tilemul_workers._operands.operand import Operand
 from tilemul_workers._operands.source import Source
 from tilemul_workers._ops.sink import Sink
 from tilemul_workers._product.product import Product
+from tilemul_workers._storage.array_result import InPlaceResult
 from tilemul_workers._storage.folder_place import FolderPlace
 from tilemul_workers._storage.located import LocatedReader
 from tilemul_workers._storage.npy_reader import NpyReader
 from tilemul_workers._storage.place import Place
-from tilemul_workers._storage.sliced import SlicedReader, SlicedSink
+from tilemul_workers._storage.sliced import SlicedReader, is_zarr
 
 _ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")
 
@@ -77,8 +78,12 @@ class Storage:
 
     def sink(self, out: Any, product: Product, *resuming: Any) -> Sink:
         """Where a result goes: a location, or an array with slices. See `ZarrResult` for `resuming`."""
+        if is_zarr(out) and out.store.supports_deletes and out.store.supports_listing:
+            from tilemul_workers._storage.staged_result import StagedResult
+
+            return StagedResult(out, product)
         if not isinstance(out, str):
-            return SlicedSink(out, product)
+            return InPlaceResult(out, product)
         place = self._place(out)
         with _with_extra():
             from tilemul_workers._storage.zarr_result import ZarrResult

@@ -1,18 +1,21 @@
 """Zarr arrays in a `Place`: their keys, their metadata, and the `zarr` array that decodes them."""
 
 import asyncio
+import contextlib
+import functools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.buffer import cpu
-from zarr.storage import StorePath
+from zarr.storage import LocalStore, StorePath
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, Error
+from tilemul_workers._machine.threads import in_background
 from tilemul_workers._storage.place import Place
 
 _MOST_METADATA_BYTES = 16 << 20
@@ -46,6 +49,9 @@ _CODECS = frozenset(
     ]
 )
 
+CONFIG: Any = {"write_empty_chunks": True, "order": "C"}
+"""Every chunk is written, so that a missing one shows."""
+
 METADATA_KEYS = ("zarr.json", ".zarray")
 
 SPELLINGS = {
@@ -55,6 +61,7 @@ SPELLINGS = {
 }
 """The standard ways to spell a chunk's key, by what comes before its first number."""
 
+_ASYNC_NAMES = {"__setitem__": "setitem"}
 _CHUNK_KEY = re.compile(r"(c/|c\.|)\d+([./]\d+)*(\.\w+\.partial)?")
 
 
@@ -101,17 +108,43 @@ def array_at(place: Place, metadata: dict[str, Any]) -> "zarr.Array[Any]":
         for name in _codec_names({key: metadata.get(key) for key in ("codecs", "compressor", "filters")}):
             if name.removeprefix("numcodecs.") not in _CODECS:
                 raise BadFileError(f"{place.location} uses the codec {name[:60]!r}, which is not supported")
-        config: Any = {"write_empty_chunks": True, "order": "C"}
-        return zarr.Array(zarr.AsyncArray(dict(metadata), StorePath(_Chunks(place)), config))  # type: ignore[call-overload]
+        return zarr.Array(zarr.AsyncArray(dict(metadata), StorePath(_Chunks(place)), CONFIG))  # type: ignore[call-overload]
     except Error:
         raise
     except Exception as error:
         raise BadFileError(f"the metadata of {place.location} cannot be used: {str(error)[:200]!r}") from None
 
 
+class _InlineLoop(asyncio.SelectorEventLoop):
+    """An event loop that runs on its own thread what others hand to a pool."""
+
+    async def run_in_executor(self, _: object, work: Callable[..., Any], *arguments: Any) -> Any:  # type: ignore[override]
+        return work(*arguments)
+
+
+def _run(array: Any, method: str, *arguments: Any, **options: Any) -> None:
+    """Calls a method of an array, with its codecs on this thread if its store works on any event loop.
+
+    Zarr's own loop does the copying and checksums of all callers on one thread, and each thread of its pool
+    keeps freed chunks in a heap of its own.
+    """
+    is_free = isinstance(array.store, _Chunks | LocalStore)
+    with contextlib.suppress(RuntimeError):
+        is_free &= not asyncio.get_running_loop()
+    if not is_free:
+        getattr(array, method)(*arguments, **options)
+        return
+    with asyncio.Runner(loop_factory=_InlineLoop) as runner:
+        runner.run(getattr(array.async_array, _ASYNC_NAMES.get(method, method))(*arguments, **options))
+
+
 def read_into(array: Any, out: Array, where: tuple[slice, ...]) -> None:
     """Decodes a part of a Zarr array straight into `out`."""
-    array.get_basic_selection(where, out=cpu.NDBuffer.from_numpy_array(out))
+    _run(array, "get_orthogonal_selection", where, out=cpu.NDBuffer.from_numpy_array(out))
+
+
+def write(array: Any, where: tuple[slice, ...], values: Array) -> None:
+    _run(array, "__setitem__", where, values)
 
 
 class _Chunks(Store):
@@ -136,11 +169,19 @@ class _Chunks(Store):
                 part = slice(byte_range.offset, None)
             case _:
                 part = slice(-byte_range.suffix, None)
-        data = await asyncio.to_thread(self._place.get, key, part)
+        data = await self._call(self._place.get, key, part)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def set(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(self._place.put, key, value.as_numpy_array().data)
+        await self._call(self._place.put, key, value.as_numpy_array().data)
+
+    async def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Requests to a remote store wait side by side."""
+        if not self._place.is_remote:
+            return method(*arguments)
+        return await asyncio.wrap_future(
+            in_background("tilemul-store", functools.partial(method, *arguments))
+        )
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise NotImplementedError

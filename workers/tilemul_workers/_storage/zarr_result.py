@@ -23,6 +23,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from tilemul._contract.dtypes import BFLOAT16, Array
 from tilemul._contract.errors import ConflictError, Error, InvalidRequestError
+from tilemul_workers._machine.threads import Task
 from tilemul_workers._ops.outputs import Extent
 from tilemul_workers._ops.sink import Sink, Write
 from tilemul_workers._product.product import Product
@@ -64,11 +65,14 @@ class _Chunks:
     metadata: dict[str, Any]
     axes: ResultAxes
 
-    def __call__(self, extent: Extent, scores: Array) -> None:
+    def __call__(self, extent: Extent, scores: Array) -> list[Task]:
         array = zarr_format.array_at(self.place, self.metadata)
-        for where, values in self.axes.slabs(extent, scores, self.axes.both(array.chunks)):
+
+        def write(where: tuple[slice, ...], values: Array) -> None:
             _check_claim(self.place, self.writer)
-            array[where] = values
+            zarr_format.write(array, where, values)
+
+        return self.axes.tasks(write, extent, scores, array.chunks)
 
 
 class ZarrResult(Sink):

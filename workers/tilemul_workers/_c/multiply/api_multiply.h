@@ -20,6 +20,8 @@ typedef struct {
 typedef struct {
     int32_t out_type;
     int32_t integer_sums, fits_int32;
+    const char *prior; /* float sums of earlier runs of this group of depth, to go on from; or NULL */
+    int64_t prior_row_stride, prior_column_stride;
     tm_channel row_norm, column_norm; /* inverse norms, for a cosine */
     tm_channel row_self, column_self; /* and each line's cosine with itself */
     int32_t takes_root;               /* the sums are of squared differences */

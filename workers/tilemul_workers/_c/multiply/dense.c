@@ -245,14 +245,24 @@ static int add_run_of_bytes(const tm_thread *thread, const tm_block *block, run 
 }
 
 static run run_at(const tm_job *job, const tm_kernel *kernel, int64_t depth) {
-    return (run){kernel, depth, tm_min(kernel->run_depth, job->depth - depth), tm_min(depth + kernel->run_depth, job->depth), depth > 0};
+    int64_t next = tm_min(depth + kernel->run_depth, job->depth);
+    return (run){kernel, depth, next - depth, next, depth > 0 || job->epilogue.prior};
+}
+
+void tm_start_sums(const tm_thread *thread, const tm_block *block) {
+    const tm_epilogue *epilogue = &thread->job->epilogue;
+    int64_t bytes = tm_type_bytes(thread->job->kernel->sums_type), padded = tm_round_up(block->columns, thread->job->panel_lines);
+    for (int64_t row = 0; row < block->rows; row++) memset(thread->sums + row * thread->sums_stride, 0, padded * bytes);
+    if (!epilogue->prior) return;
+    const char *corner = epilogue->prior + block->row * epilogue->prior_row_stride + block->column * epilogue->prior_column_stride;
+    tm_copy_rows(thread->job, thread->sums, thread->sums_stride, corner, block->rows, epilogue->prior_row_stride, block->columns,
+                 epilogue->prior_column_stride, bytes);
 }
 
 void tm_dense_sums(const tm_thread *thread, const tm_block *block) {
     const tm_job *job = thread->job;
     const tm_kernel *bytes = job->kernel->unwidened;
-    for (int64_t row = 0; row < block->rows && (!job->depth || is_on_diagonal(job, block)); row++)
-        memset(thread->sums + row * thread->sums_stride, 0, block->columns * tm_type_bytes(job->kernel->sums_type));
+    if (!job->depth || job->epilogue.prior || is_on_diagonal(job, block)) tm_start_sums(thread, block);
     if (job->unpacked.values && job->epilogue.row_zero) memset(thread->line_sums, 0, tm_round_up(block->columns, 16) * sizeof(int32_t));
     run run;
     for (int64_t depth = 0; depth < job->depth; depth += run.count) {

@@ -59,7 +59,7 @@ int32_t tm_share_depth(tm_pool *pool, const tm_job *job) {
     lay_out(&all, &all.thread_bytes);
     if (!(all.scratch = tm_pool_scratch(pool, (threads + 1) * all.thread_bytes))) return TM_NO_MEMORY;
     all.total = lay_out(&all, &(uintptr_t){(uintptr_t)all.scratch + threads * all.thread_bytes});
-    memset(all.total.sums, 0, all.block.rows * all.total.sums_stride);
+    tm_start_sums(&all.total, &all.block);
     tm_pool_run(pool, threads, work, &all);
     tm_float_mode before = tm_enter_default_mode();
     int32_t status = tm_deliver(&all.total, &all.block);

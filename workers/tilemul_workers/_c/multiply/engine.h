@@ -211,6 +211,8 @@ tm_block tm_block_at(const tm_job *job, int64_t number);
 void tm_clear_zeros(const tm_thread *thread);
 int tm_is_ruled_out(const tm_job *job, const tm_block *block);
 
+/* Sets a block's sums to the epilogue's prior ones, or to 0. */
+void tm_start_sums(const tm_thread *thread, const tm_block *block);
 void tm_dense_sums(const tm_thread *thread, const tm_block *block);
 /* The sums of one run alone, of an unpacked float side. It prefetches for the run that begins at `next`. */
 void tm_sum_one_run(const tm_thread *thread, const tm_block *block, int64_t depth, int64_t next);

@@ -94,7 +94,7 @@ static int32_t multiply_block(tm_thread *thread, const tm_block *block) {
     const tm_unpacked *wide = &job->unpacked;
     int32_t type = job->kernel->sums_type;
     if (block->rows == 1 && wide->line_stride == tm_type_bytes(type) && tm_is_float(type) && job->narrow_type == type &&
-        job->kernel->wide_type == type && !job->differences)
+        job->kernel->wide_type == type && !job->differences && !job->epilogue.prior)
         job->kernel->loops->sum_across(job, job->narrow + block->row * job->narrow_stride, wide->values + block->line * wide->line_stride,
                                        block->columns, thread->sums, thread->spare);
     else if (job->grouping.bits) tm_group_sums(thread, block);

@@ -76,7 +76,7 @@ void tm_row_major_sums(const tm_thread *thread, const tm_block *block) {
     int64_t bytes = kernel->element_bytes, line_bytes = job.depth * bytes;
     const char *lines = (job.unpacked.values ? job.unpacked.values : job.shards[block->shard].rows) + block->line * line_bytes;
     job.unpacked.values = NULL, job.shards = &packed, own.job = &job;
-    int64_t first = tm_sum_in_registers(thread, block, lines);
+    int64_t first = job.epilogue.prior ? 0 : tm_sum_in_registers(thread, block, lines);
     for (lines += first * line_bytes; first < block->columns; first += job.row_major_lines, lines = own.upcoming) {
         int64_t count = tm_min(job.row_major_lines, block->columns - first);
         packed.padded_lines = tm_round_up(count, kernel->panel_lines);

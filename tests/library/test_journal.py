@@ -1,0 +1,42 @@
+"""A job's journal gives back the records that reached the disk whole, and keeps to the quota."""
+
+import numpy as np
+
+from tilemul._contract.wire import tensors
+from tilemul_workers import Journal, open_folder
+
+
+def record(number):
+    return tensors.encode({"x": np.full(100, number)})
+
+
+def numbers(journal):
+    return [int(tensors.decode(each).array("x")[0]) for each in journal.records()]
+
+
+def test_a_torn_or_damaged_record_ends_the_journal_and_is_written_over(tmp_path):
+    path = tmp_path / "journal"
+    with open_folder(tmp_path / "data") as folder:
+        journal = Journal(path, folder.disk)
+        assert numbers(journal) == []
+        for number in range(3):
+            journal.append(record(number))
+        whole = path.read_bytes()
+        each = len(whole) // 3
+        for at in range(0, len(whole), 7):
+            for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :]):
+                path.write_bytes(damaged)
+                assert numbers(journal) == [*range(at // each)]
+                journal.append(record(9))
+                assert numbers(journal) == [*range(at // each), 9]
+                assert folder.disk.used_bytes == path.stat().st_size
+        journal.remove()
+        assert (path.exists(), folder.disk.used_bytes) == (False, 0)
+
+
+def test_recording_ends_at_the_quota(tmp_path):
+    with open_folder(tmp_path / "data", quota_bytes=2000) as folder:
+        journal = Journal(tmp_path / "journal", folder.disk)
+        for number in range(4):
+            journal.append(record(number))
+        assert numbers(journal) == [0, 1]
