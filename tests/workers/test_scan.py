@@ -7,9 +7,12 @@ import pytest
 from hypothesis import example, given, settings, strategies as st
 
 from tests.workers.tiles import assert_is_stable_sort, bits, kernels, name_of, run
+from tilemul._contract.csr import Csr
 from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._engine.tile import PASSES
+from tilemul_workers._operands.norms import Summing, of_dense
 from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.mask import Mask
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._ops.top_k import TopK
 
@@ -139,9 +142,28 @@ def tight_lines(kind, random, query, axes, count):
     return within if kind == "within the axes" else levels - within
 
 
-@pytest.mark.parametrize("kernel", SCANS, ids=name_of)
-@settings(max_examples=60)
-@given(
+def tight_operands(seed, types, query_kind, kind, depth, axes, exponents):
+    """A query, 256 lines, and the axes or None."""
+    random, count = np.random.default_rng(seed), 256
+    query = vectors(query_kind, random, 1, depth)[0]
+    if query_kind == "signs":
+        query = np.sign(query) * 0.1
+    elif (
+        query_kind == "lone spikes"
+    ):  # which have exact copies, so that only the float sum's rounding is left
+        query = np.where(np.arange(depth) % 32, 0, 127 * (1 + 2.0**-10) * np.sign(query))
+    elif query_kind == "only outliers":
+        query[1:-2] = 0
+    elif query_kind == "outliers":
+        query[random.integers(0, depth, 2)] *= 300
+    rows = axes_of(axes or "first", depth)
+    lines = tight_lines(kind, random, query, rows, count)
+    a = (query[None] * 2.0 ** exponents[0]).astype(types[0])
+    b = (lines * 2.0 ** (exponents[1] * (types[1] != "float16"))).astype(types[1]).T
+    return a, b, axes and rows
+
+
+TIGHT_CASES = dict(  # noqa: C408 - they are keywords of `given`
     seed=st.integers(0, 999),
     types=TYPES,
     query_kind=st.sampled_from(
@@ -162,28 +184,18 @@ def tight_lines(kind, random, query, axes, count):
     exponents=st.tuples(*[st.sampled_from([0, 0, 0, -70, -20, 12])] * 2),
     largest=st.booleans(),
 )
+
+
+@pytest.mark.parametrize("kernel", SCANS, ids=name_of)
+@settings(max_examples=60)
+@given(**TIGHT_CASES)
 @example(**TIGHT | {"query_kind": "lone spikes", "kind": "exact multiples", "depth": 2048})
 @example(**TIGHT | {"query_kind": "only outliers", "kind": "rounded against the query", "depth": 128})
 def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, axes, exponents, largest):
     """A bias makes some scores exactly the threshold. Each is lost if its bound is short by a single bit."""
-    random, count = np.random.default_rng(seed), 256
-    query = vectors(query_kind, random, 1, depth)[0]
-    if query_kind == "signs":
-        query = np.sign(query) * 0.1
-    elif (
-        query_kind == "lone spikes"
-    ):  # which have exact copies, so that only the float sum's rounding is left
-        query = np.where(np.arange(depth) % 32, 0, 127 * (1 + 2.0**-10) * np.sign(query))
-    elif query_kind == "only outliers":
-        query[1:-2] = 0
-    elif query_kind == "outliers":
-        query[random.integers(0, depth, 2)] *= 300
-    rows = axes_of(axes or "first", depth)
-    lines = tight_lines(kind, random, query, rows, count)
-    a = (query[None] * 2.0 ** exponents[0]).astype(types[0])
-    b = (lines * 2.0 ** (exponents[1] * (types[1] != "float16"))).astype(types[1]).T
+    a, b, rows = tight_operands(seed, types, query_kind, kind, depth, axes, exponents)
     roots = {"takes_root": kernel.scheme.differences}
-    scores, is_tight = plain(kernel, a, b, Epilogue(a.dtype, **roots)), np.arange(count) % 32 == seed % 32
+    scores, is_tight = plain(kernel, a, b, Epilogue(a.dtype, **roots)), np.arange(256) % 32 == seed % 32
     bias = np.where(is_tight, -scores, -1e30 if largest else 1e30).astype(a.dtype)
     found = run(
         kernel,
@@ -192,10 +204,52 @@ def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, 
         Epilogue(a.dtype, bias=bias, **roots),
         top_k=Threshold(0.0, largest),
         shard_lines=128,
-        frame=frame_for(kernel, b, axes and rows),
+        frame=frame_for(kernel, b, rows),
     )
     assert found["indices"].tolist() == np.flatnonzero(is_tight).tolist()
-    assert not is_on_cpu(kernel) or found[PASSES][BY_PREFIX if axes else BY_BYTES] == count
+    if is_on_cpu(kernel) and not kernel.scheme.differences:  # a distance's screen knows only the best bias
+        assert found[PASSES][BY_PREFIX if axes else BY_BYTES] == 256
+
+
+def drawn_epilogue(random, a, b, steps, *, is_distance):
+    def channel(spread):
+        shape = [(1, 1), (1, b.shape[1])][random.integers(2)]
+        return (random.uniform(0.5, 2, shape) * 2.0 ** random.choice([0, 0, -spread, spread])).astype(a.dtype)
+
+    fields = {"out_dtype": a.dtype, "takes_root": is_distance}
+    if "scale" in steps:
+        fields["scale"] = channel(random.choice([10, 28, 40]))
+    if "bias" in steps:
+        fields["bias"] = channel(random.choice([10, 24, 70])) * a.dtype.type(random.choice([-1, 1]))
+    if "clamp" in steps:
+        fields["low" if random.integers(2) else "high"] = 0.5
+    if "out_dtype" in steps:
+        fields["out_dtype"] = np.dtype(random.choice(["float16", "bfloat16", "float32", "float64"]))
+    if "cosine" in steps and not is_distance:
+        rows, columns = (of_dense(x.astype(a.dtype), Summing(a.dtype.name, True)) for x in (a, b.T))
+        if rows.shifts is None and columns.shifts is None:
+            fields |= {"row_norm": rows.inverses[None], "column_norm": columns.inverses[None]}
+            fields |= {"row_self": rows.selves[None], "column_self": columns.selves[None]}
+    return Epilogue(**fields)
+
+
+@pytest.mark.parametrize("kernel", [*filter(is_on_cpu, SCANS)], ids=name_of)
+@settings(max_examples=100)
+@given(**TIGHT_CASES, steps=st.sets(st.sampled_from(["scale", "bias", "clamp", "out_dtype", "cosine"])))
+def test_the_screen_passes_a_score_that_is_exactly_the_threshold(kernel, largest, steps, **case):
+    """All other columns are excluded, so the scan has too few candidates to give up."""
+    a, b, rows = tight_operands(**case)
+    epilogue = drawn_epilogue(
+        np.random.default_rng(case["seed"]), a, b, steps, is_distance=kernel.scheme.differences
+    )
+    scores, frame = plain(kernel, a, b, epilogue)[0], frame_for(kernel, b, rows)
+    for column in (case["seed"] % 256, (case["seed"] + 100) % 256):
+        others = np.delete(np.arange(256, dtype=np.int32), column)
+        mask = Mask(exclude=Csr(np.ones(255, bool), others, np.array([0, 255]), (1, 256)))
+        threshold = Threshold(float(scores[column]), largest)
+        found = run(kernel, a, b, epilogue, top_k=threshold, shard_lines=256, frame=frame, mask=mask)
+        assert found["indices"].tolist() == [column]
+        assert found[PASSES][BY_PREFIX if case["axes"] else BY_BYTES] == 256
 
 
 @pytest.mark.parametrize("kernel", [*filter(is_on_cpu, kernels("scan"))], ids=name_of)

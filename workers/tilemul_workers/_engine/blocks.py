@@ -24,8 +24,10 @@ _MIN_BLOCK_SECONDS = 7e-6  # below this, a block's start-up shows
 _MIN_SHARED_SECONDS = 15e-6  # below this, even a thread that is awake costs more than it saves
 _BYTES_PER_SECOND = 30e9
 _COLUMNS_PER_KEPT, _MOST_SELECTED_COLUMNS, _SELECTED_ROWS = 16, 8192, 16
+_REPACKED_ROWS = 64  # each block packs a search's originals anew
 _LEAST_DEEP_ROWS = 16
 _SCAN_ROWS = 128
+_LEAST_SCAN_HEIGHT = 64  # a block's width is that of so many rows at least, to keep the screen's terms near
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _SUM_BYTES = {"float32": 4, "int32": 4, "float64": 8, "int128": 16}
 
@@ -82,10 +84,11 @@ def _item_blocks(
     max_rows = round_up(caches.private_bytes // 2 // (RUN_DEPTH * min(sum_bytes, 8)), kernel.rows)
     max_sums = caches.private_bytes * (4 if depth > 2 * RUN_DEPTH else 1) / sum_bytes
     # The wider a row's first block, the nearer the cutoff that it gives is to the last one.
+    least_rows = _REPACKED_ROWS if "rows" in wide[0].parts else _SELECTED_ROWS
     least_columns = min(
-        _COLUMNS_PER_KEPT * kept, _MOST_SELECTED_COLUMNS, len(columns) * rows // (wanted * _SELECTED_ROWS)
+        _COLUMNS_PER_KEPT * kept, _MOST_SELECTED_COLUMNS, len(columns) * rows // (wanted * least_rows)
     )
-    max_sums = max(max_sums, 2 * _SELECTED_ROWS * least_columns)
+    max_sums = max(max_sums, 2 * least_rows * least_columns)
 
     # An unpacked side's lines are packed into the private cache, a slab of depth at a time.
     slab_bytes = max(min(depth, PANELS[scheme.wide].slab_depth), 1) * PANELS[scheme.wide].element_bytes
@@ -148,7 +151,7 @@ def _scan_blocks(
     height, depth = int(np.diff(row_edges).max()), wide[0].depth
     seconds = len(columns) * depth * max(2 * height / kernel.operations_per_second, 1 / _BYTES_PER_SECOND)
     unit = math.lcm(_MIN_BLOCK_COLUMNS, kernel.columns(height))
-    most = max(unit, cache_sizes().private_bytes // 4 // (4 * max(height, 8)) // unit * unit)
+    most = max(unit, cache_sizes().private_bytes // 2 // (4 * max(height, _LEAST_SCAN_HEIGHT)) // unit * unit)
     width = round_up(ceil_div(len(columns), _wanted_blocks(seconds, threads)), unit)
     width = min(width, most)
     # Neighbouring lines are often alike. Steps of the golden ratio make the first blocks a fair sample.

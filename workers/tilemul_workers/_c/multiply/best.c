@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#include "halves.h"
 #include "ranking.h"
 
 #define PEEK(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
@@ -58,12 +59,16 @@ static inline tm_rank rank_of(int32_t type, tm_candidate candidate) {
 
 static inline tm_candidate ranked(int32_t type, int32_t largest, tm_rank rank) {
     int64_t key = INT64_MAX - rank.words[0];
-    return (tm_candidate){key, rank.words[1] >> 1, rank.words[1] & 1 ? sign_of(type) : bits_of(type, largest, key)};
+    return (tm_candidate){key, tm_index_of(rank), rank.words[1] & 1 ? sign_of(type) : bits_of(type, largest, key)};
+}
+
+void tm_restart_line(const tm_job *job, int64_t line) {
+    tm_candidate blank = job->threshold ? tm_candidate_at(job, job->threshold, 0, INT64_MAX) : (tm_candidate){INT64_MIN, INT64_MAX};
+    job->best[line] = (tm_best){blank, job->ranks + line * job->room};
 }
 
 void tm_start_best(const tm_job *job) {
-    tm_candidate blank = job->threshold ? tm_candidate_at(job, job->threshold, 0, INT64_MAX) : (tm_candidate){INT64_MIN, INT64_MAX};
-    for (int64_t line = 0; line < job->result_lines; line++) job->best[line] = (tm_best){blank, job->ranks + line * job->room};
+    for (int64_t line = 0; line < job->result_lines; line++) tm_restart_line(job, line);
 }
 
 static inline int beats(tm_candidate one, tm_candidate other) {
@@ -73,6 +78,13 @@ static inline int beats(tm_candidate one, tm_candidate other) {
 static tm_candidate cutoff_of(const tm_job *job, int64_t line) {
     int64_t key = PEEK(job->best[line].cutoff.key);
     return (tm_candidate){key, PEEK(job->best[line].cutoff.index)};
+}
+
+double tm_value_of_key(const tm_job *job, int64_t key) {
+    int32_t type = job->epilogue.out_type;
+    uint64_t bits = bits_of(type, job->largest, key);
+    if (type == TM_FLOAT64) return (union { uint64_t bits; double value; }){bits}.value;
+    return type == TM_FLOAT32 ? tm_float(bits) : type == TM_FLOAT16 ? tm_from_float16(bits) : tm_from_bfloat16(bits);
 }
 
 int tm_may_take(const tm_job *job, int64_t line, tm_candidate candidate) { return beats(candidate, cutoff_of(job, line)); }
@@ -115,10 +127,10 @@ static void raise_cutoff(const tm_job *job, tm_best *best) {
     set_if_higher(best, ranked(job->epilogue.out_type, job->largest, best->ranks[job->k - 1]));
 }
 
-void tm_assure_cutoff(const tm_job *job, int64_t line, int64_t key) {
-    lock(&job->best[line]);
-    set_if_higher(&job->best[line], (tm_candidate){key, INT64_MAX, bits_of(job->epilogue.out_type, job->largest, key)});
-    unlock(&job->best[line]);
+void tm_keep_only_cutoff(const tm_job *job, int64_t line) {
+    tm_best *best = &job->best[line];
+    if (best->count > job->k) raise_cutoff(job, best);
+    best->count = 0, best->cutoff.index = INT64_MAX;
 }
 
 /* The first cutoff does not wait for a full buffer. */

@@ -126,6 +126,9 @@ typedef struct {
     uint16_t at, value;
 } tm_excess;
 
+typedef struct tm_screen tm_screen;
+typedef struct tm_screen_row tm_screen_row;
+
 /* The plain C loops that are compiled once for each family, so that they use its vectors. */
 typedef struct {
     /* May overwrite `sums`; `spare` holds 8 bytes a column. Gives TM_DONE or TM_OVERFLOW. */
@@ -134,6 +137,9 @@ typedef struct {
     int64_t (*filter)(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t cutoff, int32_t *hits);
     /* From 8-bit sums to bounds on the float ones, of this type. */
     void (*bound)(int32_t type, const tm_weights *, const tm_copies *, int64_t count, const int32_t *sums, void *to);
+    void (*prepare_screen)(const tm_job *, const tm_copies *, int64_t column, int64_t count, tm_screen *);
+    /* Lists the hits of one row, or of TM_SCREENED_ROWS. */
+    void (*screen)(tm_screen *, const tm_screen_row *const *, const float *least, int rows, const char *sums, int64_t sums_stride, int64_t count);
     void (*rescore)(const tm_job *, const tm_pair *pairs, void *to);
     int32_t (*take_roots)(int32_t type, void *sums, int64_t count); /* gives the doubts for `tm_mend_distances` */
     void (*sum_across)(const tm_job *, const char *row, const char *lines, int64_t count, void *sums, void *spare);

@@ -1,5 +1,6 @@
 /* The plain C loops of one family. Its generated file defines TARGET and LOOPS, and includes this. */
 #include "prepare.inc"
+#include "rescore.inc"
 
 #define EACH(...) for (int64_t at = 0; at < count; at++) { __VA_ARGS__; }
 
@@ -28,6 +29,8 @@
 #include "loops_integer.inc"
 
 #include "excess.inc"
+#include "lanes.inc"
+#include "screen.inc"
 
 TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, const tm_span *given, void *sums, void *spare, void *to) {
     tm_span span = *given;
@@ -59,49 +62,30 @@ TARGET static int32_t finish(const tm_epilogue *epilogue, int32_t type, const tm
         break;                                                                                      \
     }
 
-/* A bound from a prefix has a hit in every few chunks. Where a comparison gives bits, those lead straight to it. */
-#if defined(FOR_AVX512)
-#define LANES 16
-#define REACHING(at, limit, order) _mm512_cmp_ps_mask(_mm512_loadu_ps(at), _mm512_set1_ps(limit), order)
-#elif defined(FOR_AVX2)
-#define LANES 8
-#define REACHING(at, limit, order) _mm256_movemask_ps(_mm256_cmp_ps(_mm256_loadu_ps(at), _mm256_set1_ps(limit), order))
-#endif
-
-#ifdef REACHING
 TARGET static int64_t filter_floats(int32_t largest, const float *values, int64_t count, uint32_t cutoff, int32_t *hits) {
     int64_t found = 0, start = 0;
-    float limit;
-    memcpy(&limit, &cutoff, sizeof limit);
+    floats limits = tm_float(cutoff) - (floats){0};
     for (; start + 64 <= count; start += 64) {
         uint64_t bits = 0;
         for (int at = 0; at < 64; at += LANES) {
-            const float *own = values + start + at;
-            bits |= (uint64_t)(largest ? REACHING(own, limit, _CMP_GE_OQ) : REACHING(own, limit, _CMP_LE_OQ)) << at;
+            floats own = *(const floats *)(values + start + at);
+            bits |= (uint64_t)(largest ? BITS_AT_LEAST(own, limits) : BITS_AT_LEAST(limits, own)) << at;
         }
-        /* Two hits are written whether or not they exist, since a branch on that would often be mispredicted. */
-        int32_t *next = hits + found;
-        found += __builtin_popcountll(bits);
-        for (int spare = 0; spare < 2; spare++, bits &= bits - 1) *next++ = start + __builtin_ctzll(bits | 1ull << 63);
-        for (; bits; bits &= bits - 1) *next++ = start + __builtin_ctzll(bits);
+        found += list_bits(bits, start, hits + found);
     }
     for (; start < count; start++) {
         hits[found] = start;
-        found += largest ? values[start] >= limit : values[start] <= limit;
+        found += largest ? values[start] >= limits[0] : values[start] <= limits[0];
     }
     return found;
 }
-#endif
 
 TARGET static int64_t filter(int32_t type, int32_t largest, const void *values, int64_t count, uint64_t cutoff, int32_t *hits) {
-#ifdef REACHING
     if (type == TM_FLOAT32) return filter_floats(largest, values, count, cutoff, hits);
-#endif
     int64_t found = 0;
     switch (type) {
         FILTER(TM_FLOAT16, uint16_t, tm_from_float16)
         FILTER(TM_BFLOAT16, uint16_t, tm_from_bfloat16)
-        FILTER(TM_FLOAT32, float, )
         FILTER(TM_FLOAT64, double, )
         FILTER(TM_INT8, int8_t, )
         FILTER(TM_UINT8, uint8_t, )
@@ -149,4 +133,6 @@ TARGET static void add(int32_t type, void *restrict to, const void *restrict val
     else EACH(((double *)to)[at] += ((const double *)values)[at])
 }
 
-const tm_loops LOOPS = {finish, filter, bound, rescore, take_roots, sum_across, dot, add_scaled, add, count_excess, take_excess, add_excess};
+const tm_loops LOOPS = {
+    finish, filter, bound, prepare_screen, screen, rescore, take_roots, sum_across, dot, add_scaled, add, count_excess, take_excess, add_excess,
+};

@@ -17,7 +17,7 @@ TARGET static inline void OF_REAL(take_cosines)(const tm_epilogue *epilogue, tm_
 TARGET static int32_t OF_REAL(take_roots)(REAL *restrict sums, int64_t count) {
     int32_t any = 0;
     EACH(REAL root = sums[at] = REAL_NAMED(sqrt)(sums[at]);
-         any |= root == 0 ? TM_HAS_ZERO : (root < (REAL)TM_LEAST_ROOT(sizeof(REAL))) | (root == INFINITY) ? TM_HAS_EXTREME : 0)
+         any |= root == 0 ? TM_HAS_ZERO : ((root < (REAL)TM_LEAST_ROOT(sizeof(REAL))) | (root == INFINITY)) ? TM_HAS_EXTREME : 0)
     return any;
 }
 
@@ -48,20 +48,25 @@ TARGET static void OF_REAL(bound)(tm_weights query, tm_copies lines, int64_t cou
 /* The exact sums of a batch of pairs, in the order that the kernels keep. */
 TARGET static void OF_REAL(rescore)(const tm_job *job, const tm_pair *pairs, void *to) {
     REAL widened[TM_RESCORE_BATCH][TM_RUN], totals[TM_RESCORE_BATCH] = {0};
+    int is_narrower = job->kernel->element_bytes < (int)sizeof(REAL);
     for (int64_t start = 0; start < job->depth; start += TM_RUN) {
         int64_t count = tm_min(TM_RUN, job->depth - start);
-        const REAL *queries[TM_RESCORE_BATCH];
+        const REAL *queries[TM_RESCORE_BATCH], *lines[TM_RESCORE_BATCH];
         REAL chains[TM_RESCORE_BATCH] = {0};
         for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) {
             const char *line = pairs[pair].line + start * job->kernel->element_bytes;
-            OF_REAL(prepare)(widened[pair], line, job->kernel->wide_type, count);
+            if (is_narrower) OF_REAL(prepare)(widened[pair], line, job->kernel->wide_type, count);
+            lines[pair] = is_narrower ? widened[pair] : (const REAL *)line;
             queries[pair] = (const REAL *)(job->narrow + pairs[pair].row * job->narrow_stride) + start;
         }
-#define EACH_PAIR(...) EACH(_Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) { __VA_ARGS__; })
+#define EACH_PAIR(...) \
+    for (int64_t at = done; at < count; at++) _Pragma("GCC unroll 8") for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) { __VA_ARGS__; }
         if (job->epilogue.takes_root) {
-            EACH_PAIR(REAL gap = queries[pair][at] - widened[pair][at]; chains[pair] = REAL_FMA(gap, gap, chains[pair]))
+            int64_t done = OF_REAL(begin_chains)(queries, lines, count, 1, chains);
+            EACH_PAIR(REAL gap = queries[pair][at] - lines[pair][at]; chains[pair] = REAL_FMA(gap, gap, chains[pair]))
         } else {
-            EACH_PAIR(chains[pair] = REAL_FMA(queries[pair][at], widened[pair][at], chains[pair]))
+            int64_t done = OF_REAL(begin_chains)(queries, lines, count, 0, chains);
+            EACH_PAIR(chains[pair] = REAL_FMA(queries[pair][at], lines[pair][at], chains[pair]))
         }
         for (int pair = 0; pair < TM_RESCORE_BATCH; pair++) totals[pair] += chains[pair];
     }

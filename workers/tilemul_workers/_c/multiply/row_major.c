@@ -20,18 +20,13 @@ static inline void fetch(prefetch *ahead, int64_t bytes) {
 
 #if defined(__x86_64__)
 /* Eight words of each of eight lines become half of each of eight steps. */
-TM_FOR_AVX2 static inline void transpose_words(const char *from, int64_t stride, char *to) {
-    for (int half = 0; half < 2; half++, from += 16, to += 4 * TM_LINE) {
-        __m256 rows[4];
-        for (int line = 0; line < 4; line++)
-            rows[line] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps((const float *)(from + line * stride))),
-                                              _mm_loadu_ps((const float *)(from + (line + 4) * stride)), 1);
-        __m256 low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
-        __m256 high[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
-        _mm256_storeu_ps((float *)to, _mm256_shuffle_ps(low[0], low[1], 0x44));
-        _mm256_storeu_ps((float *)(to + TM_LINE), _mm256_shuffle_ps(low[0], low[1], 0xee));
-        _mm256_storeu_ps((float *)(to + 2 * TM_LINE), _mm256_shuffle_ps(high[0], high[1], 0x44));
-        _mm256_storeu_ps((float *)(to + 3 * TM_LINE), _mm256_shuffle_ps(high[0], high[1], 0xee));
+TM_FOR_AVX2 static inline __attribute__((always_inline)) void transpose_words(const char *from, int64_t stride, char *to) {
+    const float *lines[8];
+    __m256 steps[4];
+    for (int line = 0; line < 8; line++) lines[line] = (const float *)(from + line * stride);
+    for (int at = 0; at < 8; at += 4) {
+        tm_load_steps(lines, at, steps);
+        for (int step = 0; step < 4; step++) _mm256_storeu_ps((float *)(to + (at + step) * TM_LINE), steps[step]);
     }
 }
 

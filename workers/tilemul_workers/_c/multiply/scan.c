@@ -2,19 +2,21 @@
 
        |q.x - q'.x'|  <=  |q| |x - x'|  +  |q - q'| |x'|
 
-   so each 8-bit sum gives a bound that the float score cannot beat. The bound goes through the epilogue, which
-   never reorders. Only a column whose bound could still beat the cutoff is scored: the answer is the plain
-   product's, bit for bit.
+   so each 8-bit sum gives a bound that the float score cannot beat. The epilogue never reorders. Only a column whose
+   bound could still beat the cutoff (screen.h) is scored: the answer is the plain product's, bit for bit.
 
    A line's prefix, Hx, is shorter still. H holds its matrix's principal axes, and lengthens no vector. So
    I - H'H is positive semidefinite, and by Cauchy-Schwarz, whether or not the axes are orthogonal,
 
        |q.x - Hq.Hx|  <=  sqrt(|q|^2 - |Hq|^2) sqrt(|x|^2 - |Hx|^2)
 
-   Threads go through the columns in chunks, and take each by the cheapest pass that pays: prefixes, whole copies, or
-   the float product. A pass stops as soon as its candidates cost more than it saves, and leaves the chunk to the
-   next. It then rests for a while, and starts again with a small chunk. So a low cutoff at the start, or queries that
-   the bounds do not suit, cost little more than the pass that serves them. */
+   A low cutoff lets many candidates through. So a top-k begins with a survey: some of the columns are ranked by their
+   estimates alone, which are far nearer to the scores than the bounds are, and the best of them give the first cutoff.
+
+   Threads then go through all the columns in chunks, and take each by the cheapest pass that pays: prefixes, whole
+   copies, or the float product. A pass stops as soon as its candidates cost more than it saves, and leaves the chunk to
+   the next. It then rests for a while, and starts again with a small chunk. So queries that the bounds do not suit cost
+   little more than the pass that serves them. */
 #include <stdatomic.h>
 
 #include "scan.h"
@@ -22,22 +24,32 @@
 /* Rough costs, in float32 multiply-adds of a full register tile. */
 enum {
     READING_A_BYTE = 6,
-    CHECKING_AN_ELEMENT = 12,
-    SCORING_AN_ELEMENT = 40,
-    A_HIT = 100,       /* which the mask may still rule out */
-    A_CANDIDATE = 600 /* that waits */
+    CHECKING_AN_ELEMENT = 8,
+    SCORING_AN_ELEMENT = 30,
+    A_HIT = 100,      /* which the mask may still rule out */
+    A_CANDIDATE = 300 /* that waits */
 };
 
 #define LEAST_CHUNK 64
+#define MOST_CREDIT 16            /* times what one chunk can save */
+#define CANDIDATES_A_NEIGHBOUR 25 /* that a prefix's bound leaves under an early cutoff, in real embeddings */
+
+enum { LEAST_SURVEYED_A_NEIGHBOUR = 16, LEAST_PIECE = 256, WANTED_PIECES = 8, MOST_SURVEYED_PART = 4 };
+
+/* Each run of rows has the same blocks. A survey takes a piece from the start of the first few. */
+typedef struct {
+    int64_t run_blocks, pieces, piece_columns;
+} survey;
 
 typedef struct {
     const tm_job *job;
     tm_queries queries;
     int64_t rows; /* of the tallest block */
+    survey survey;
     int32_t threads;
     char *scratch;
     uintptr_t thread_bytes;
-    atomic_llong next_query, next_block;
+    atomic_llong next_query, next_piece, next_seeded, next_block;
 } shared;
 
 typedef struct {
@@ -53,25 +65,31 @@ typedef struct {
     tm_projector projector;
     tm_job byte_job;
     tm_thread floats, bytes;
-    float *outliers, *outlier_sums;
+    float *outliers;
+    tm_screen screen;
     tm_candidates candidates;
     pace paces[TM_PASSES];
     int64_t done, share; /* the columns that it has done for these rows, and about how many it will */
+    int64_t surveyed;    /* its share of the survey */
     int64_t scores[TM_PASSES];
 } scanner;
 
-static void lay_out(const shared *all, scanner *own, uintptr_t *next) {
+/* Gives where the thread's scratch ends. */
+static uintptr_t lay_out(const shared *all, scanner *own, int32_t index) {
     const tm_job *job = all->job;
+    uintptr_t end = (uintptr_t)all->scratch + index * all->thread_bytes, *next = &end;
     int64_t columns = job->scan->chunk_columns;
     *own = (scanner){job, &all->queries, .byte_job = *job, .share = tm_ceil_div(job->scan->columns, all->threads)};
+    own->surveyed = all->survey.pieces * all->survey.piece_columns / all->threads;
     own->byte_job.kernel = job->scan->kernel, own->byte_job.narrow_type = TM_UINT8;
     own->byte_job.row_major_lines *= job->scan->prefix_depth ? job->kernel->element_bytes : 0;
     own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
     own->outliers = tm_take(next, all->queries.outlier_count * columns * sizeof(float));
-    own->outlier_sums = tm_take(next, columns * sizeof(float));
+    own->screen = tm_lay_out_screen(columns, next);
     tm_lay_out_projector(job, &own->projector, next);
     own->floats = tm_lay_out(job, all->rows, columns, next);
-    own->candidates = tm_lay_out_candidates(job, &all->queries, next);
+    own->candidates = tm_lay_out_candidates(job, &all->queries, all->rows, next);
+    return end;
 }
 
 static void sum_bytes(scanner *own, int pass, tm_block chunk) {
@@ -106,9 +124,8 @@ static void gather_outliers(scanner *own, const tm_block *chunk) {
 }
 
 /* Bounds on the outlying coordinates' share of one query's sums. */
-static const float *sum_outliers(scanner *own, int64_t row, int64_t columns, const float *scales) {
+static const float *sum_outliers(scanner *own, int64_t row, int64_t columns, const float *scales, float *restrict sums) {
     const tm_outliers *outliers = &own->queries->outliers[row];
-    float *restrict sums = own->outlier_sums;
     for (int64_t column = 0; column < columns; column++) sums[column] = outliers->slack;
     for (int64_t index = 0; index < own->queries->outlier_count; index++)
         own->job->kernel->loops->add_scaled(sums, own->outliers + index * own->job->scan->chunk_columns, outliers->values[index], columns);
@@ -117,46 +134,65 @@ static const float *sum_outliers(scanner *own, int64_t row, int64_t columns, con
 }
 
 /* What one column costs in this pass, for so many rows. */
-static double pass_cost(const scanner *own, int pass, int64_t rows) {
-    const tm_job *job = own->job;
+static double pass_cost(const tm_job *job, int pass, int64_t rows) {
     if (pass == TM_IN_FULL)
         return job->depth * tm_max(rows * tm_type_bytes(job->narrow_type) / 4, READING_A_BYTE * job->kernel->element_bytes);
-    double depth = pass == TM_BY_PREFIX ? own->queries->prefix_depth : job->depth;
+    double depth = pass == TM_BY_PREFIX ? job->scan->prefix_depth : job->depth;
     return depth * fmax(rows / (job->scan->windowed ? 2.0 : 4.0), READING_A_BYTE); /* so many bytes take as long as a float */
+}
+
+static int first_pass(const tm_job *job, const tm_block *block) { return job->shards[block->shard].prefix_panels ? TM_BY_PREFIX : TM_BY_BYTES; }
+
+/* Takes a chunk's 8-bit sums. Gives what is known of its lines. */
+static tm_copies begin_chunk(scanner *own, int pass, const tm_block *chunk) {
+    sum_bytes(own, pass, *chunk);
+    if (pass == TM_BY_BYTES) gather_outliers(own, chunk);
+    return tm_copies_of(own->job, &own->job->shards[chunk->shard], pass, chunk->line);
+}
+
+static const int32_t *sums_of(const scanner *own, const tm_block *chunk, int64_t row) {
+    return (const int32_t *)(own->bytes.sums + (row - chunk->row) * own->bytes.sums_stride);
+}
+
+static int has_outliers(const scanner *own, int pass) { return pass == TM_BY_BYTES && own->queries->outlier_count; }
+
+/* Lists the positions whose bounds may reach their cutoffs, in some rows from this one on. Gives how many rows. */
+static int screen_rows(scanner *own, int pass, const tm_block *chunk, int64_t row) {
+    tm_screen *screen = &own->screen;
+    int rows = has_outliers(own, pass) || row + TM_SCREENED_ROWS > chunk->row + chunk->rows ? 1 : TM_SCREENED_ROWS;
+    if (has_outliers(own, pass)) sum_outliers(own, row, chunk->columns, screen->scales, screen->extras), screen->has_extras = 1;
+    const tm_screen_row *weights[TM_SCREENED_ROWS];
+    float least[TM_SCREENED_ROWS];
+    for (int index = 0; index < rows; index++)
+        weights[index] = &own->queries->for_pass[pass][row + index].screen, least[index] = tm_least_of(&own->candidates, pass, row + index);
+    own->job->kernel->loops->screen(screen, weights, least, rows, (const char *)sums_of(own, chunk, row), own->bytes.sums_stride, chunk->columns);
+    return rows;
 }
 
 /* Passes the chunk's candidates on, a row at a time. Gives how many rows it did before they cost too much. */
 static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     const tm_job *job = own->job;
-    const tm_loops *loops = job->kernel->loops;
-    const tm_thread *thread = &own->bytes;
-    int has_outliers = pass == TM_BY_BYTES && own->queries->outlier_count;
-    if (has_outliers) gather_outliers(own, chunk);
-    tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], pass, chunk->line);
-    char *bounds = tm_changes_nothing(&job->epilogue, job->narrow_type) ? thread->spare : thread->staged;
-    double saved = chunk->columns * (pass_cost(own, pass + 1, chunk->rows) - pass_cost(own, pass, chunk->rows));
+    tm_copies lines = begin_chunk(own, pass, chunk);
+    job->kernel->loops->prepare_screen(job, &lines, chunk->column, chunk->columns, &own->screen);
+    double saved = chunk->columns * (pass_cost(job, pass + 1, chunk->rows) - pass_cost(job, pass, chunk->rows));
     double spent = -own->paces[pass].credit;
     own->paces[pass].credit = 0;
     double reading = job->depth * (pass == TM_BY_PREFIX ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
     /* The earlier a candidate comes, the likelier it is to lose to the final cutoff unread. */
-    double least_read = job->found ? 1 : pow(fmin(1, (double)(own->done + chunk->columns) / own->share), 0.75);
-    for (int64_t index = 0, row = chunk->row; index < chunk->rows; index++, row++) {
-        const int32_t *sums = (const int32_t *)(thread->sums + index * thread->sums_stride);
-        const tm_query *query = &own->queries->for_pass[pass][row];
-        if (has_outliers) lines.extras = sum_outliers(own, row, chunk->columns, lines.scales);
-        loops->bound(job->narrow_type, &query->bound, &lines, chunk->columns, sums, thread->spare);
-        if (bounds != thread->spare)
-            loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, bounds);
-        int64_t hits = tm_reaching_cutoff(job, row, bounds, chunk->column, chunk->columns, thread->hits);
+    double least_read = job->found ? 1 : pow(fmin(1, (double)tm_max(own->done + chunk->columns, own->surveyed) / own->share), 0.75);
+    for (int64_t index = 0, row = chunk->row, screened = 0, next = 0; index < chunk->rows; index++, row++) {
+        if (next == screened) screened = screen_rows(own, pass, chunk, row), next = 0;
+        int32_t *positions = own->screen.hits[next];
+        int64_t hits = own->screen.hit_counts[next++];
         if (!hits) continue;
-        int64_t count = tm_keep_allowed(&job->mask, row, chunk->column, thread->hits, hits);
+        int64_t count = tm_keep_allowed(&job->mask, row, chunk->column, positions, hits);
         double read_share = fmax(least_read, (double)count / chunk->columns); /* but not if nearly all are candidates */
         spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
         if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;
-        tm_row found = {{0, row, chunk->column, chunk->shard, chunk->line}, &query->estimate, &lines, sums, bounds};
-        spent += tm_consider(&own->candidates, pass, &found, thread->hits, count) * reading * (1 - read_share);
+        tm_row found = {{0, row, chunk->column, chunk->shard, chunk->line}, &own->screen, sums_of(own, chunk, row)};
+        spent += tm_consider(&own->candidates, pass, &found, positions, count) * reading * (1 - read_share);
     }
-    own->paces[pass].credit = fmin(saved - spent, 4 * saved);
+    own->paces[pass].credit = fmin(saved - spent, MOST_CREDIT * saved);
     return chunk->rows;
 }
 
@@ -164,18 +200,10 @@ static int is_ready(const scanner *own, int pass, const tm_block *block) {
     return own->done >= own->paces[pass].resume && (pass != TM_BY_PREFIX || own->job->shards[block->shard].prefix_panels);
 }
 
-/* The width of a first chunk that seeds the cutoffs, or 0. Sums without their outliers would pick poor seeds. */
-static int64_t seeding_columns(const scanner *own) {
-    const tm_job *job = own->job;
-    int64_t columns = tm_min(tm_round_up(tm_max(4 * LEAST_CHUNK, 2 * TM_COLUMNS_A_SEED * job->k), LEAST_CHUNK), job->scan->chunk_columns);
-    int is_real = job->epilogue.out_type == TM_FLOAT32 || job->epilogue.out_type == TM_FLOAT64;
-    return is_real && !job->found && !own->queries->outlier_count && job->k * TM_COLUMNS_A_SEED <= columns ? columns : 0;
-}
-
 /* Does the first columns of a block, and gives their number. */
 static int64_t scan_chunk(scanner *own, tm_block chunk) {
-    int pass = own->job->shards[chunk.shard].prefix_panels ? TM_BY_PREFIX : TM_BY_BYTES;
-    int64_t listed = tm_take_allowed(&own->candidates, pass, chunk, pass_cost(own, pass, chunk.rows));
+    int pass = first_pass(own->job, &chunk);
+    int64_t listed = tm_take_allowed(&own->candidates, pass, chunk, pass_cost(own->job, pass, chunk.rows));
     if (listed) return listed;
     while (!is_ready(own, pass, &chunk)) pass++;
     chunk.columns = tm_min(chunk.columns, own->paces[pass].columns);
@@ -183,11 +211,7 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
         if (!is_ready(own, pass, &chunk)) continue;
         int64_t rows = chunk.rows;
         if (pass == TM_IN_FULL) tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
-        else {
-            sum_bytes(own, pass, chunk);
-            if (!own->done && seeding_columns(own)) tm_seed_cutoffs(own->job, own->queries, &own->bytes, &chunk);
-            rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
-        }
+        else rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
         own->scores[pass] += rows * chunk.columns;
         pace *pace = &own->paces[pass];
         int64_t most = own->job->scan->chunk_columns;
@@ -201,30 +225,82 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
 
 static void prepare(void *context, int32_t index) {
     shared *all = context;
-    uintptr_t next = (uintptr_t)(all->scratch + index * all->thread_bytes);
     scanner own;
-    lay_out(all, &own, &next);
+    lay_out(all, &own, index);
     for (int64_t row, rows = all->job->result_lines; (row = atomic_fetch_add(&all->next_query, TM_MAX_ROWS)) < rows;)
         tm_prepare_queries(all->job, &all->queries, &own.projector, row, tm_min(TM_MAX_ROWS, rows - row));
+}
+
+/* Each time that the columns seen grow by a factor of e, k more of them enter the best, and bring their candidates.
+   A survey spares those that come before its end, so it pays until its columns cost as much as one such round. */
+static survey plan_survey(const tm_job *job, int64_t rows) {
+    int pass = first_pass(job, job->blocks);
+    double neighbour = job->depth * SCORING_AN_ELEMENT;
+    if (pass == TM_BY_PREFIX) neighbour += job->depth * CHECKING_AN_ELEMENT + CANDIDATES_A_NEIGHBOUR * (A_HIT + A_CANDIDATE);
+    int64_t wanted = job->k * fmax(LEAST_SURVEYED_A_NEIGHBOUR, neighbour * rows / pass_cost(job, pass, rows));
+    int64_t columns = tm_min(wanted, job->scan->columns / MOST_SURVEYED_PART);
+    survey plan = {0};
+    if (job->found || columns < 2 * job->k) return plan;
+    while (plan.run_blocks < job->block_count && job->blocks[plan.run_blocks].row == job->blocks->row) plan.run_blocks++;
+    int64_t widest = tm_min(job->scan->chunk_columns, tm_max(LEAST_PIECE, columns / WANTED_PIECES));
+    plan.pieces = tm_min(plan.run_blocks, tm_ceil_div(columns, widest));
+    plan.piece_columns = tm_round_up(tm_ceil_div(columns, plan.pieces), LEAST_CHUNK);
+    return plan;
+}
+
+static int64_t survey_pieces(const shared *all) {
+    return all->survey.pieces ? all->job->block_count / all->survey.run_blocks * all->survey.pieces : 0;
+}
+
+/* Offers estimates as if they were scores. */
+static void take_survey(void *context, int32_t index) {
+    shared *all = context;
+    const tm_job *job = all->job;
+    scanner own;
+    lay_out(all, &own, index);
+    tm_clear_zeros(&own.bytes);
+    const tm_loops *loops = job->kernel->loops;
+    for (int64_t number, pieces = all->survey.pieces; (number = all->next_piece++) < survey_pieces(all);) {
+        tm_block piece = tm_block_at(job, number / pieces * all->survey.run_blocks + number % pieces);
+        piece.columns = tm_min(piece.columns, all->survey.piece_columns);
+        int pass = first_pass(job, &piece);
+        if (tm_is_ruled_out(job, &piece) || tm_is_listed(job, pass, piece, pass_cost(job, pass, piece.rows))) continue;
+        tm_copies lines = begin_chunk(&own, pass, &piece);
+        for (int64_t row = piece.row; row < piece.row + piece.rows; row++) {
+            if (has_outliers(&own, pass)) lines.extras = sum_outliers(&own, row, piece.columns, lines.scales, own.screen.extras);
+            const tm_weights *estimate = &all->queries.for_pass[pass][row].estimate;
+            loops->bound(job->narrow_type, estimate, &lines, piece.columns, sums_of(&own, &piece, row), own.bytes.spare);
+            loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, piece.column, piece.columns}, own.bytes.spare, NULL, own.bytes.staged);
+            tm_offer_line(job, row, own.bytes.staged, piece.column, piece.columns, own.bytes.hits);
+        }
+    }
+}
+
+static void seed(void *context, int32_t index) {
+    shared *all = context;
+    scanner own;
+    lay_out(all, &own, index);
+    for (int64_t row, rows = all->job->result_lines; (row = atomic_fetch_add(&all->next_seeded, TM_MAX_ROWS)) < rows;)
+        tm_seed_cutoffs(&own.candidates, row, tm_min(TM_MAX_ROWS, rows - row));
+}
+
+static void begin_rows(scanner *own, const tm_block *block) {
+    tm_begin_rows(&own->candidates, block->row, block->rows);
+    own->done = 0;
+    for (int pass = 0; pass < TM_PASSES; pass++) own->paces[pass] = (pace){tm_min(LEAST_CHUNK, own->job->scan->chunk_columns)};
 }
 
 /* Blocks come a run of rows at a time. */
 static void work(void *context, int32_t index) {
     shared *all = context;
     const tm_job *job = all->job;
-    uintptr_t next = (uintptr_t)(all->scratch + index * all->thread_bytes);
     scanner own;
-    lay_out(all, &own, &next);
+    lay_out(all, &own, index);
     tm_clear_zeros(&own.bytes), tm_clear_zeros(&own.floats);
-    for (int64_t number, row = -1; !tm_is_too_full(job) && (number = all->next_block++) < job->block_count;) {
+    for (int64_t number; !tm_is_too_full(job) && (number = all->next_block++) < job->block_count;) {
         tm_block block = tm_block_at(job, number);
         if (tm_is_ruled_out(job, &block)) continue;
-        if (block.row != row) {
-            tm_finish_waiting(&own.candidates);
-            row = block.row, own.done = 0;
-            for (int pass = 0; pass < TM_PASSES; pass++) own.paces[pass] = (pace){tm_min(LEAST_CHUNK, job->scan->chunk_columns)};
-            if (seeding_columns(&own)) own.paces[TM_BY_PREFIX].resume = 1, own.paces[TM_BY_BYTES].columns = seeding_columns(&own);
-        }
+        if (block.row != own.candidates.first_row) begin_rows(&own, &block);
         for (int64_t done; block.columns && !tm_is_too_full(job); block.column += done, block.line += done, block.columns -= done)
             done = scan_chunk(&own, block);
     }
@@ -233,18 +309,20 @@ static void work(void *context, int32_t index) {
 }
 
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
-    shared all = {job, {.prefix_depth = job->scan->prefix_depth}};
+    shared all = {job, {.prefix_depth = job->scan->prefix_depth, .column_steps = tm_column_steps_of(job)}};
     for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, tm_block_at(job, number).rows);
     int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;
     tm_choose_outliers(job, &all.queries);
     tm_lay_out_queries(job, all.queries, &query_bytes);
-    lay_out(&all, &(scanner){0}, &all.thread_bytes);
+    all.survey = plan_survey(job, all.rows), all.thread_bytes = lay_out(&all, &(scanner){0}, 0);
     all.scratch = tm_pool_scratch(pool, threads * all.thread_bytes + query_bytes);
     if (!all.scratch) return TM_NO_MEMORY;
     all.queries = tm_lay_out_queries(job, all.queries, &(uintptr_t){(uintptr_t)all.scratch + threads * all.thread_bytes});
     memset(job->scan->scores, 0, sizeof job->scan->scores);
-    tm_pool_run(pool, tm_min(threads, tm_ceil_div(job->result_lines, TM_MAX_ROWS)), prepare, &all);
+    int32_t by_rows = tm_min(threads, tm_ceil_div(job->result_lines, TM_MAX_ROWS));
+    tm_pool_run(pool, by_rows, prepare, &all);
+    if (all.survey.pieces) tm_pool_run(pool, tm_min(threads, survey_pieces(&all)), take_survey, &all), tm_pool_run(pool, by_rows, seed, &all);
     tm_pool_run(pool, threads, work, &all);
     return TM_DONE;
 }

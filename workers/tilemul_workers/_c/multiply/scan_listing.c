@@ -79,12 +79,12 @@ static void sum_copies(const tm_candidates *own, const tm_block *chunk, int64_t 
 /* Bounds cost far less as whole vectors than one by one. So the other columns get one too, from a hopeless sum. */
 static void check_copies(tm_candidates *own, const tm_block *chunk, int64_t row, const int32_t *listed, int64_t count) {
     const tm_job *job = own->job;
-    int32_t sums[MOST_COLUMNS], hits[MOST_COLUMNS + 64], hopeless = job->largest == !job->scan->centre ? -INT32_MAX : INT32_MAX;
+    int32_t sums[MOST_COLUMNS], hits[MOST_COLUMNS + 64], hopeless = tm_direction(job) > 0 ? -INT32_MAX : INT32_MAX;
     double plain[MOST_COLUMNS], bounds[MOST_COLUMNS];
     for (int64_t at = 0; at < chunk->columns; at++) sums[at] = hopeless;
     sum_copies(own, chunk, row, listed, count, sums);
     tm_copies lines = tm_copies_of(job, &job->shards[chunk->shard], TM_BY_BYTES, chunk->line);
-    job->kernel->loops->bound(job->narrow_type, &own->queries->for_words[row].bound, &lines, chunk->columns, sums, plain);
+    job->kernel->loops->bound(job->narrow_type, &own->queries->for_words[row], &lines, chunk->columns, sums, plain);
     job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, plain, NULL, bounds);
     int64_t found = tm_reaching_cutoff(job, row, (char *)bounds, chunk->column, chunk->columns, hits);
     found = tm_keep_allowed(&job->mask, row, chunk->column, hits, found);
@@ -101,10 +101,15 @@ static void score_originals(tm_candidates *own, const tm_block *chunk, int64_t r
     }
 }
 
+int tm_is_listed(const tm_job *job, int pass, tm_block chunk, double pass_cost) {
+    chunk.columns = tm_min(chunk.columns, MOST_COLUMNS);
+    return job->mask.allow && pays(job, pass, &chunk, pass_cost);
+}
+
 int64_t tm_take_allowed(tm_candidates *own, int pass, tm_block chunk, double pass_cost) {
     const tm_mask *mask = &own->job->mask;
     chunk.columns = tm_min(chunk.columns, MOST_COLUMNS);
-    if (!mask->allow || !pays(own->job, pass, &chunk, pass_cost)) return 0;
+    if (!tm_is_listed(own->job, pass, chunk, pass_cost)) return 0;
     int has_more_rules = mask->start || mask->skip || mask->exclude_indptr;
     int32_t listed[MOST_COLUMNS];
     for (int64_t count = 0, row = chunk.row; row < chunk.row + chunk.rows; row++) {

@@ -4,7 +4,6 @@
 #define SAMPLED_QUERIES 8
 #define DEPTH_PER_OUTLIER 16
 #define OUTLYING_ENERGY 20 /* times that of the others, on average */
-#define LIKELY_TAIL_COSINE 0.25f /* a good match tends to agree in its tail too */
 
 static double centred_at(const tm_job *job, int64_t row, int64_t at) {
     const char *query = job->narrow + row * job->narrow_stride;
@@ -43,7 +42,7 @@ tm_queries tm_lay_out_queries(const tm_job *job, tm_queries queries, uintptr_t *
     queries.for_pass[TM_BY_PREFIX] = tm_take(next, with_prefixes * sizeof(tm_query));
     queries.for_pass[TM_BY_BYTES] = tm_take(next, rows * sizeof(tm_query));
     queries.words = tm_take(next, with_prefixes * job->depth * sizeof(int16_t));
-    queries.for_words = tm_take(next, with_prefixes * sizeof(tm_query));
+    queries.for_words = tm_take(next, with_prefixes * sizeof(tm_weights));
     queries.outliers = tm_take(next, queries.outlier_count ? rows * sizeof(tm_outliers) : 0);
     return queries;
 }
@@ -59,19 +58,16 @@ void tm_lay_out_projector(const tm_job *job, tm_projector *projector, uintptr_t 
     projector->thread = tm_lay_out(&projector->job, TM_MAX_ROWS, job->scan->prefix_depth, next);
 }
 
-/* Which way a bound on a product lies. The nearest lines have the largest. */
-static float direction(const tm_job *job) { return job->largest == !job->scan->centre ? 1 : -1; }
-
 /* A float32 sum of n terms is off by under n * 2**-24 |q| |x|, where |x| is at most a line's length and its tail. The
    spare half, and 16 more terms, cover the arithmetic of the bound and of the outliers.
 
    The sum of n squared differences is off by under (n + 3) * 2**-24 of itself, and is at most twice |q|^2 + |x|^2.
    The spare half covers the lines that form it from those, and take its root. */
 static tm_query weights_of(const tm_job *job, tm_size whole, tm_copy copy) {
-    float sign = direction(job);
+    float sign = tm_direction(job);
     float rounding = (job->depth + 16) * 0x1p-23f * whole.length;
     if (isinf(whole.length)) copy = (tm_copy){0, INFINITY, INFINITY};
-    tm_weights estimate = {.scale = copy.scale, .per_extra = sign * LIKELY_TAIL_COSINE * copy.tail, .square = whole.square, .per_square = 1};
+    tm_weights estimate = {.scale = copy.scale, .per_extra = sign * TM_LIKELY_TAIL_COSINE * copy.tail, .square = whole.square, .per_square = 1};
     tm_weights bound = estimate;
     bound.per_error = sign * copy.length, bound.per_length = sign * (copy.error + rounding);
     bound.per_extra = isinf(rounding) ? 0 : sign * (copy.tail + rounding);
@@ -80,12 +76,14 @@ static tm_query weights_of(const tm_job *job, tm_size whole, tm_copy copy) {
 }
 
 /* One side is moved by 128 to make it unsigned, which adds 128 times the other side's sum. */
-static tm_query as_kernel_reads(const tm_scan *scan, tm_query query, int8_t *copy, int64_t depth) {
+static void set_query(const tm_job *job, const tm_queries *queries, int pass, int64_t row, tm_query query, int8_t *copy, int64_t depth) {
+    const tm_scan *scan = job->scan;
     int32_t sum = 0;
     for (int64_t at = 0; at < depth; at++) sum += copy[at], copy[at] ^= scan->windowed ? 0 : -128;
     query.bound.rest = query.estimate.rest = scan->windowed ? 128 * sum : 0;
     query.bound.zero = query.estimate.zero = scan->row_zero;
-    return query;
+    query.screen = tm_screen_row_of(job, queries->column_steps, row, &query.bound);
+    queries->for_pass[pass][row] = query;
 }
 
 static void take_outliers(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
@@ -96,15 +94,18 @@ static void take_outliers(const tm_job *job, const tm_queries *queries, int64_t 
         sum += fabsf(outliers->values[index] = isinf(whole.length) ? 0 : *value);
         *value = 0;
     }
-    outliers->slack = direction(job) * (0.5 + 0x1p-10) * sum;
+    outliers->slack = tm_direction(job) * (0.5 + 0x1p-10) * sum;
 }
 
 static void prepare_bytes(const tm_job *job, const tm_queries *queries, int64_t row, double *line, tm_size whole) {
     if (queries->outlier_count) take_outliers(job, queries, row, line, whole);
     int8_t *copy = queries->copies[TM_BY_BYTES] + row * job->depth;
-    tm_query query = weights_of(job, whole, tm_copy_to_bytes(line, job->depth, job->scan->windowed, copy));
+    tm_copy own = tm_copy_to_bytes(line, job->depth, job->scan->windowed, copy);
+    /* A query of outliers alone has a copy of zeros. Any scale fits that, and the screen wants one near the query's size. */
+    if (own.length < own.scale / 2) own.scale = fmaxf(own.scale, whole.length);
+    tm_query query = weights_of(job, whole, own);
     query.bound.per_extra = query.estimate.per_extra = 1; /* the outliers' share of the sum */
-    queries->for_pass[TM_BY_BYTES][row] = as_kernel_reads(job->scan, query, copy, job->depth);
+    set_query(job, queries, TM_BY_BYTES, row, query, copy, job->depth);
 }
 
 void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_projector *projector, int64_t first, int64_t rows) {
@@ -116,7 +117,7 @@ void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_project
         tm_size size = sizes[index] = tm_size_of(line, depth);
         if (prefix_depth) {
             for (int64_t at = 0; at < depth; at++) projector->centred[index * depth + at] = isinf(size.length) ? 0 : line[at];
-            queries->for_words[row] = weights_of(job, size, tm_copy_to_words(line, depth, size, queries->words + row * depth));
+            queries->for_words[row] = weights_of(job, size, tm_copy_to_words(line, depth, size, queries->words + row * depth)).bound;
         }
         prepare_bytes(job, queries, row, line, size);
     }
@@ -129,6 +130,6 @@ void tm_prepare_queries(const tm_job *job, const tm_queries *queries, tm_project
         const float *prefix = (float *)(projector->thread.sums + index * projector->thread.sums_stride);
         int8_t *copy = queries->copies[TM_BY_PREFIX] + row * prefix_depth;
         tm_query query = weights_of(job, sizes[index], tm_copy_prefix(sizes[index], depth, prefix, prefix_depth, job->scan->windowed, copy));
-        queries->for_pass[TM_BY_PREFIX][row] = as_kernel_reads(job->scan, query, copy, prefix_depth);
+        set_query(job, queries, TM_BY_PREFIX, row, query, copy, prefix_depth);
     }
 }

@@ -99,7 +99,7 @@ TM_INLINE float power_of(float base, float exponent) {
     int is_whole = __builtin_rintf(exponent) == exponent, is_odd = is_whole & (__builtin_rintf(half) != half);
     result = (size == 1.0f) & ((base > 0.0f) | (exponent == exponent)) ? 1.0f : result;
     result = is_odd ? __builtin_copysignf(result, base) : result;
-    result = (base < 0.0f) & (size != INFINITY) & !is_whole ? NAN : result;
+    result = ((base < 0.0f) & (size != INFINITY) & !is_whole) ? NAN : result;
     return exponent == 0.0f ? 1.0f : result;
 }
 

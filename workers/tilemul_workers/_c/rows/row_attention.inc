@@ -40,7 +40,7 @@ TARGET TM_INLINE void weigh(const query_strip *strip, float *restrict scores, in
 #pragma GCC unroll 2
         for (int lane = 0; lane < lanes; lane++) {
             float score = line[lane];
-            line[lane] = score = (key >= strip->first[lane]) & (key < strip->stop[lane]) ? score : -INFINITY;
+            line[lane] = score = ((key >= strip->first[lane]) & (key < strip->stop[lane])) ? score : -INFINITY;
             largest[lane] = score > largest[lane] ? score : largest[lane];
         }
     line = scores;
