@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -26,7 +27,10 @@ from benchmarks.harness import (
     seconds_of,
     shown,
 )
-from tilemul_workers._engine.native import FEATURES
+from tilemul_workers._engine.dispatch import kernel_for
+from tilemul_workers._engine.engine import Engine
+from tilemul_workers._engine.native import FEATURES, families
+from tilemul_workers._running import local_backend
 
 _K = 10
 _HELD_OUT = 4096
@@ -119,6 +123,30 @@ def assignment(tm: tilemul.Embedded) -> None:
     )
 
 
+def newest_bytes(tm: tilemul.Embedded) -> None:
+    """What the CPU's newest instructions for bytes give, such as AMX over VNNI."""
+    corpus, queries = _split()
+    newest = kernel_for("scan", None, FEATURES).feature
+    if newest in families():
+        print(f"\nThis CPU has no instructions for bytes beyond those of {newest}.")
+        return
+    features = FEATURES - {newest}
+    engine = functools.partial(Engine, features=features)
+    with (
+        mock.patch.multiple(local_backend, FEATURES=features, Engine=engine),
+        tilemul.embedded(THREADS) as older,
+    ):
+        ours, theirs = (_stored(each, corpus, queries) for each in (tm, older))
+        check(ours(queries[:256])[0], theirs(queries[:256])[0], 0)
+        heading(f"Embedded: top {_K} of {len(corpus):,} real embeddings, with {newest}")
+        rival = {f"our {kernel_for('scan', None, features).feature}": _varied(theirs, queries, 256)}
+        row(
+            "256 queries",
+            race(_varied(ours, queries, 256), rival, rounds=5),
+            1.8 if "amx" in newest else None,
+        )
+
+
 def _plot(curves: dict[str, list[tuple[float, Outcome]]]) -> None:
     import matplotlib.pyplot as plt
 
@@ -199,5 +227,8 @@ def one_form(tm: tilemul.Embedded) -> None:
         row(f"the full product, {count} rows", race(ours, rival, rounds=5), None)
 
 
-SUITES = {suite.__name__: suite for suite in (search, more_neighbours, assignment, recall, logits, one_form)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (search, more_neighbours, assignment, newest_bytes, recall, logits, one_form)
+}
 CONTEXT = embedded_at_equal_threads
