@@ -84,6 +84,24 @@ def test_groups_tell_values_apart_as_json_does(create):
     assert docs.search([1], group_by="src.of").ids == [0, 2, 3, 4, 6, 7, 9]
 
 
+def test_groups_and_keywords_see_every_place_that_a_dotted_name_leads_to(create):
+    rows = [
+        {"a.b": "red"},
+        {"a.b": "red", "a": {"b": "blue"}},
+        {"a.b": None, "a": {"b": "blue"}},
+        {"a": {"b": "red"}, "a.b": "red"},
+        {"a": [{"b": "red"}, {"b": "blue"}]},
+        {"a": [{"b": "blue"}, {"c": "red"}]},
+    ]
+    docs = create(1, "dot", text_field="a.b")
+    docs.upsert(range(6), np.arange(6, 0, -1)[:, None], rows)
+    for word, ids in {"red": [0, 1, 3, 4], "blue": [1, 2, 4, 5]}.items():
+        assert docs.search([1], where={"a.b": word}).ids == sorted(docs.search(text=word).ids) == ids
+    assert docs.search([1], group_by="a.b", group_size=6).ids == [0, 3, 1, 4, 2, 5]
+    docs.update([1], set={"a.b": "red"})
+    assert docs.search([1], 1, group_by="a.b", group_size=6).ids == [0, 1, 3]
+
+
 def test_a_fused_list_goes_deeper_until_it_has_the_groups(create):
     docs = create(1, "dot", text_field="body")
     docs.upsert(

@@ -34,9 +34,16 @@ def _code(value: Any) -> int:
     return hash(value_key(value) if is_scalar else json.dumps(value, sort_keys=True)) % _CODES + 1
 
 
+def _distinct(values: list[Any]) -> Any:
+    """The group of a row that has several values: their one value if all are equal, or else a sorted list."""
+    distinct = {_code(value): value for value in values}.values()
+    return values[0] if len(distinct) == 1 else sorted(distinct, key=json.dumps)
+
+
 def _index_of(rows: LabelledRows, field: str) -> IdIndex:
     if (index := rows.known_groups.get(field)) is None:
-        codes = [np.fromiter(map(_code, run), np.int64, len(run)) for run in field_runs(rows, field)]
+        runs = field_runs(rows, field, join=_distinct)
+        codes = [np.fromiter(map(_code, run), np.int64, len(run)) for run in runs]
         index = IdIndex.of(np.concatenate(codes))
         rows.known_groups = dict([*rows.known_groups.items(), (field, index)][-_MOST_FIELDS:])
     return index
