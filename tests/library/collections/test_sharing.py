@@ -11,7 +11,7 @@ import pytest
 import tilemul
 from tests.library.collections import stores
 from tests.servers import wait_until
-from tilemul_workers._collections import merge_policy
+from tilemul_workers._collections import merge_policy, sealing
 from tilemul_workers._collections.labels import parsed
 
 RANDOM = np.random.default_rng(0)
@@ -29,6 +29,23 @@ def collections(tmp_path):
 def docs(collections):
     stores.upsert(docs := stores.create(collections), range(8000), VECTORS, TENANTS)
     return docs
+
+
+def test_an_abandoned_merge_is_not_counted(collections, docs, monkeypatch):
+    merged, counts = sealing.merged, collections.context.counts
+
+    def overtaken(*arguments):
+        segment = merged(*arguments)
+        stores.update(docs, range(8000), {"note": "x" * 300})  # enough to write new labels
+        return segment
+
+    stores.delete(docs, [0])
+    with monkeypatch.context() as patch:
+        patch.setattr(sealing, "merged", overtaken)
+        assert docs.merger.merge(lambda _: range(1))
+    assert (docs.snapshot().parts[0].segment.rows, counts["merges"]) == (8000, 0)
+    assert docs.merger.merge(lambda _: range(1))
+    assert (docs.snapshot().parts[0].segment.rows, counts["merges"]) == (7999, 1)
 
 
 def test_searches_during_writes_and_merges_never_see_half_of_one(collections, docs, monkeypatch):

@@ -45,7 +45,6 @@ class Merger:
                     self._merge(before, run)
             finally:
                 self.segments = ()
-        self._context.count(merges=1)
         return True
 
     def _merge(self, before: Snapshot, run: range) -> None:
@@ -71,6 +70,7 @@ class Merger:
                 )
                 parts = [Part.of(segment, live, revised_since(old.parts, current)) for segment in new]
                 collection.commit_merge(now, run, parts, undo)
+        context.count(merges=1)
 
     def catch_up(self) -> None:
         """Merges until upserts need not wait, for a writer that outruns the background thread."""
