@@ -286,6 +286,7 @@ def with_nan():
         (lambda: convert(network(), None, "yes"), "reproducible must be"),
         (lambda: convert(network().to("meta")), "0.weight is on meta"),
         (lambda: convert(network().double()), "0.weight is torch.float64"),
+        (lambda: convert(nn.BatchNorm1d(3, affine=False).double()), "running_mean is torch.float64"),
         (lambda: convert(nn.LazyLinear(3)), "not initialized"),
         (lambda: convert(with_nan(), "int4"), r"layer '3' cannot be quantized.*\[2, 5\]"),
         (lambda: convert(network())(X.double()), "input is torch.float64"),

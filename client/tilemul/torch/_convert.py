@@ -86,8 +86,13 @@ def _check(model: object, weights: object, reproducible: object) -> None:
             raise InvalidRequestError(
                 f"{name} is on {tensor.device}, and the model must be on the CPU; {remedy}"
             )
+        if tensor.dtype is torch.float64:
+            raise InvalidRequestError(
+                f"{name} is torch.float64, and a converted model computes in float32; "
+                "to round it, call model.float() first"
+            )
     for name, parameter in model.named_parameters():
-        if parameter.dtype is torch.float64 or parameter.is_complex():
+        if parameter.is_complex():
             raise InvalidRequestError(
                 f"{name} is {parameter.dtype}, and a converted model computes in float32"
             )
