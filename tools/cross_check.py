@@ -3,7 +3,7 @@
 python tools/cross_check.py {sanitize,neon,avx512,clang,old-toolchain} [PYTEST ARGUMENTS]
 
 Each check builds under build/NAME, shows that its float results are bit for bit those of the installed
-kernels, and runs tests/workers. All expect x86-64 Linux; docs/layouts.md lists the packages that they need.
+kernels, and runs tests/workers. All expect x86-64 Linux; docs/kernels.md lists the packages that they need.
 """
 
 import argparse

@@ -234,6 +234,12 @@ def test_check_names_the_damage_and_repair_saves_the_rest(offline, tmp_path):
         assert_array_equal(tm.matrix("b").download(), B)
 
 
+def test_put_names_the_formats_in_its_help():
+    ran = subprocess.run([*TILEMUL, "put", "--help"], check=True, capture_output=True, text=True)
+    text = " ".join(ran.stdout.split())
+    assert [name for name in ("Parquet", "Arrow IPC", "JSON Lines", "GloVe") if name not in text] == []
+
+
 def test_help_loads_nothing_heavy():
     def imported(*arguments):
         command = [sys.executable, "-X", "importtime", *TILEMUL[1:], *arguments, "--help"]

@@ -71,7 +71,8 @@ def put(
 ) -> None:
     """Store the matrix in FILE, or at a location under a --storage-root.
 
-    It may be .npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    It may be .npy, .npz, safetensors, GGUF, Parquet, Arrow IPC, .fvecs, .bvecs, .fbin, Matrix Market, CSV,
+    TSV, word2vec or GloVe text, JSON or JSON Lines, and may be gzipped.
     """
     checked_dtype = None if dtype is None else supported_dtype(dtype, "--dtype")
     source: Path | str | Quantized = file

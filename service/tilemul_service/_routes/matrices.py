@@ -60,7 +60,8 @@ async def _read_location(request: Request, body: Buffer, upload: _Upload) -> Ope
 async def put(request: Request, upload: Annotated[_Upload, Query()]) -> Response:
     """Stores the matrix in a file.
 
-    It may be .npy, .npz, safetensors, GGUF, Parquet, .fvecs, .bvecs, .fbin, Matrix Market, CSV, TSV or JSON.
+    It may be .npy, .npz, safetensors, GGUF, Parquet, Arrow IPC, .fvecs, .bvecs, .fbin, Matrix Market, CSV,
+    TSV, word2vec or GloVe text, JSON or JSON Lines, and may be gzipped.
     """
     exchange, service = exchange_of(request), service_of(request)
     if upload.name is not None:
