@@ -1,5 +1,7 @@
 """AWQ and GPTQ against their layouts written out value by value, and MatMulNBits against ONNX Runtime."""
 
+import gzip
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -58,6 +60,8 @@ def test_awq_and_gptq(inputs, group_size):
         ("config.json", '{"quantization_config": {"checkpoint_format": "gptq_v2"}}', 0),
         ("quantize_config.json", '{"checkpoint_format": "gptq_v2"}', 0),
         ("quantize_config.json", '{"checkpoint_format": "gptq"}', 1),
+        ("quantize_config.json", '{"bits": 4, "sym": false}', 1),
+        ("config.json", '{"quantization_config": {"quant_method": "gptq", "sym": false}}', 1),
     ],
 )
 def test_the_config_beside_a_model_names_its_format(any_tm, tmp_path, name, config, less):
@@ -70,19 +74,53 @@ def test_the_config_beside_a_model_names_its_format(any_tm, tmp_path, name, conf
     assert not stored.notes
 
 
+@pytest.mark.parametrize(("stated", "less"), [("gptq", 1), ("gptq_v2", 0)])
+def test_an_asymmetric_layer_needs_its_format_stated(any_tm, tmp_path, stated, less):
+    parts, weights = gptq(less=less)
+    safetensors.numpy.save_file(parts, path := tmp_path / "model.safetensors")
+    zipped = tmp_path / "model.safetensors.gz"
+    zipped.write_bytes(gzip.compress(path.read_bytes()))  # which a server has to read itself
+    ambiguous = r"zero points are ambiguous.*`checkpoint_format`"
+    for config in ("", '{"hidden_size": 8}', '{"quantization_config": {"quant_method": "auto-round"}}'):
+        (tmp_path / "config.json").write_text(config)
+        with pytest.raises(InvalidRequestError, match=ambiguous):
+            any_tm.put(path)
+    (tmp_path / "config.json").unlink()
+    for file in (path, zipped):
+        with pytest.raises(InvalidRequestError, match=ambiguous):
+            any_tm.put(file)
+        stored = any_tm.put(file, checkpoint_format=stated)
+        np.testing.assert_array_equal(stored.download().dequantize(), weights)
+    x = np.ones((1, weights.shape[1]), np.float32)
+    with pytest.raises(InvalidRequestError, match=ambiguous):
+        any_tm.matmul(x, path, transpose_b=True)
+    product = any_tm.matmul(x, path, transpose_b=True, checkpoint_format=stated)
+    np.testing.assert_array_equal(product, any_tm.matmul(x, stored.T))
+
+
+@pytest.mark.parametrize("less", [0, 1])
+def test_a_symmetric_layer_shows_its_format_whatever_the_config_says(any_tm, tmp_path, less):
+    parts, weights = gptq(less=less, zero=8)
+    safetensors.numpy.save_file(parts, path := tmp_path / "model.safetensors")
+    for config in ('{"bits": 4}', '{"format": "gptq", "sym": true}', '{"format": "gptq_v2", "sym": true}'):
+        (tmp_path / "quantize_config.json").write_text(config)
+        np.testing.assert_array_equal(any_tm.put(path).download().dequantize(), weights)
+
+
 def test_a_layer_of_a_file_is_one_matrix(any_tm, tmp_path):
     made = {"awq": awq(), "gptq": gptq(), "m.v1": gptq(zero=8), "m.v2": gptq(less=0, zero=8), "int8": gptq(8)}
     tensors = {f"{name}.{part}": x for name, (parts, _) in made.items() for part, x in parts.items()}
     safetensors.numpy.save_file(tensors | {"awq.bias": np.ones(24)}, path := tmp_path / "model.safetensors")
     for name, (parts, weights) in made.items():
-        w = any_tm.put(path, tensor=name)
+        stated = {"checkpoint_format": "gptq"} if name in ("gptq", "int8") else {}
+        w = any_tm.put(path, tensor=name, **stated)
         np.testing.assert_array_equal(w.download().dequantize(), weights)
-        assert ("gptq_v2" in "".join(w.notes)) == (name in ("gptq", "int8"))
-        assert any_tm.put(path, tensor=f"{name}.weight").id == w.id
+        assert not w.notes
+        assert any_tm.put(path, tensor=f"{name}.weight", **stated).id == w.id
         np.testing.assert_array_equal(any_tm.put(path, tensor=f"{name}.qweight").download(), parts["qweight"])
     with pytest.raises(InvalidRequestError, match=r"holds 6 arrays.*'m\.v1'"):
         any_tm.put(path)
-    parts, weights = gptq()
+    parts, weights = gptq(zero=8)
     safetensors.numpy.save_file(parts, path)
     np.testing.assert_array_equal(any_tm.put(path).download().dequantize(), weights)
     safetensors.numpy.save_file(

@@ -31,7 +31,7 @@ _Switch = Annotated[bool, BeforeValidator(_true_or_false)]
 
 
 class FileOptions(BaseModel):
-    """What a file's content may leave open. Formats other than text tables heed only `tensor`."""
+    """What a file's content may leave open. Each format heeds only the options that concern it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -42,6 +42,9 @@ class FileOptions(BaseModel):
         None, description="What separates a table's cells: a character, `tab` or `space`."
     )
     decimal: Literal[".", ","] | None = Field(None, description="A table's decimal mark.")
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = Field(
+        None, description="How a GPTQ layer stores its zero points: less one, or in `gptq_v2` as they are."
+    )
 
     def given(self) -> dict[str, Any]:
         """The options that are set, which are all that need to travel."""

@@ -151,7 +151,7 @@ def _weights_in(file: FileBytes, path: Path, options: FileOptions) -> tuple[Wire
     contents = tensors.decode(buffer) if tensors.recognises(buffer) else None
     if contents and (options.tensor or any(name.endswith("qweight") for name in contents.entries)):
         name, is_layer = layers.pick(contents, options)
-        return layers.read(contents, name, layers.configured_format(path)) if is_layer else None
+        return (layers.read(contents, name, options, layers.config_beside(path)), []) if is_layer else None
     return None
 
 

@@ -84,6 +84,7 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         index_column: bool | None = None,
         delimiter: str | None = None,
         decimal: str | None = None,
+        checkpoint_format: str | None = None,
         progress: bool = False,
     ) -> _Matrix:
         """Store an array, a sparse matrix, a `Quantized` or a file. What a server has is not sent again.
@@ -93,7 +94,12 @@ class ClientMethods(BaseClient, Generic[_Matrix, _Collection, _Job, _PreparedPro
         frame = tm.put("from_pandas.csv", header=True, index_column=True)
         """
         options = parse_file_options(
-            tensor=tensor, header=header, index_column=index_column, delimiter=delimiter, decimal=decimal
+            tensor=tensor,
+            header=header,
+            index_column=index_column,
+            delimiter=delimiter,
+            decimal=decimal,
+            checkpoint_format=checkpoint_format,
         )
         record = await self._backend.put(x, name, dtype, options, progress)
         return self._matrix(self._backend, record, axes=axes_of(x))

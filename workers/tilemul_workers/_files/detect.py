@@ -114,8 +114,9 @@ def _read_tensors(buffer: Buffer, reading: Reading) -> _Found:
     if rows := from_arrays(file.names, lambda name: file.matrix(name, reading.scratch.empty), reading):
         return rows
     name, is_layer = layers.pick(file, reading.options)
-    matrix, notes = layers.read(file, name) if is_layer else (file.matrix(name, reading.scratch.empty), [])
-    return Operand(matrix, notes=notes)
+    if is_layer:
+        return Operand(layers.read(file, name, reading.options))
+    return Operand(file.matrix(name, reading.scratch.empty))
 
 
 def _read_gguf(buffer: Buffer, reading: Reading) -> Operand:
