@@ -14,6 +14,7 @@ from tilemul_workers._engine.schemes import SCHEMES
 from tilemul_workers._ops.epilogue import Epilogue
 
 FLOAT_SCHEMES = [name for name in SCHEMES if name.startswith(("f32", "f64"))]
+ON_CPUS = [kernel for kernel in kernels(*FLOAT_SCHEMES, compiled=True) if kernel.target.device.name == "cpu"]
 
 rows = st.integers(1, 19)
 depths = st.sampled_from([0, 1, 2, 3, 5, 31, 255, 256, 257, 515, 1024, 1027])
@@ -101,6 +102,16 @@ def test_sums_follow_the_documented_order(kernel):
                 chain = rounded(chain + Fraction(float(x)) * Fraction(float(y)), result.dtype)
             total = rounded(total + chain, result.dtype)
         assert Fraction(float(result[row, column])) == total
+
+
+@pytest.mark.parametrize("kernel", ON_CPUS, ids=name_of)
+@pytest.mark.parametrize(("m", "n", "order"), [(1, 7, "C"), (5, 129, "F"), (19, 200, "C")])
+def test_going_on_from_earlier_runs_gives_the_bits_of_one_sum(kernel, m, n, order):
+    a, b = operands(kernel.scheme, m, 1300, n)
+    prior = np.asarray(run(kernel, a[:, :512], b[:512]), order=order)
+    assert bits(run(kernel, a[:, 512:], b[512:], Epilogue(prior.dtype, prior=prior))) == bits(
+        run(kernel, a, b)
+    )
 
 
 @pytest.mark.parametrize("scheme", FLOAT_SCHEMES)
