@@ -214,7 +214,8 @@ def model(service_seconds: float) -> None:
     from tilemul._contract.file_options import BY_CONTENT
     from tilemul._contract.sliced import Sliced
     from tilemul_workers import Storage, validate
-    from tilemul_workers._planning.streaming import Workers, plan_stream
+    from tilemul_workers._planning.stream_plan import Workers
+    from tilemul_workers._planning.streaming import plan_stream
     from tilemul_workers._running.pieces import steps_of
 
     array = Sliced(zarr.create_array({}, shape=(MODEL_EDGE,) * 2, dtype="float32", chunks=(1024, 1024)))

@@ -1,7 +1,9 @@
 """A job's journal gives back the records that reached the disk whole, and keeps to the quota."""
 
 import numpy as np
+import pytest
 
+import tilemul
 from tilemul._contract.wire import tensors
 from tilemul_workers import Journal, open_folder
 
@@ -40,3 +42,20 @@ def test_recording_ends_at_the_quota(tmp_path):
         for number in range(4):
             journal.append(record(number))
         assert numbers(journal) == [0, 1]
+
+
+def test_a_journal_counts_after_a_restart_and_gives_way_to_what_then_fits(tmp_path):
+    path = tmp_path / "journal"
+    with open_folder(tmp_path / "data", quota_bytes=2000) as folder:
+        Journal(path, folder.disk).append(record(0))
+    with open_folder(tmp_path / "data", quota_bytes=2000) as folder:
+        journal = Journal(path, folder.disk)
+        assert folder.disk.used_bytes == path.stat().st_size
+        folder.disk.take(500)
+        with pytest.raises(tilemul.StorageFullError):
+            folder.disk.take(1501)
+        assert numbers(journal) == [0]
+        folder.disk.take(1500)
+        folder.disk.give_back(2000)
+        journal.append(record(1))
+        assert (path.exists(), folder.disk.used_bytes) == (False, 0)

@@ -2,9 +2,15 @@
 
 import asyncio
 import contextlib
+import errno
 import gc
+import itertools
 import os
 import pickle
+import signal
+import subprocess
+import sys
+import threading
 import tracemalloc
 
 import dask.array
@@ -21,7 +27,10 @@ from tests.stored_arrays import read_zarr, save_zarr
 from tilemul._contract.file_options import BY_CONTENT
 from tilemul_workers import Operand, Storage
 from tilemul_workers._planning import streaming
+from tilemul_workers._planning.stream_plan import Bounds, Workers
+from tilemul_workers._running.pieces import Step, Tiles
 from tilemul_workers._storage.folder_place import FolderPlace
+from tilemul_workers._storage.staged_result import StagedResult
 
 DEEP = 2 * 65_536 + 300
 
@@ -390,7 +399,10 @@ def test_a_result_that_is_not_in_memory_has_no_limit(lib):
     assert plan.memory_bytes <= 1 << 30
 
 
-@pytest.mark.parametrize("case", ["zarr to zarr", "two sources", "converted", "transposed", "search"])
+@pytest.mark.parametrize(
+    "case",
+    ["zarr to zarr", "two sources", "converted", "transposed", "search", "top k", "threshold", "bools"],
+)
 def test_memory_bytes_holds(case, tmp_path):
     x, budget = normal(24_000, 256), 8 << 20
     narrow, w = x.astype(np.float16), normal(256, 64, dtype=np.float64)
@@ -403,6 +415,9 @@ def test_memory_bytes_holds(case, tmp_path):
         "converted": lambda: ((x.view(np.int32), w[:, :8]), {}),
         "transposed": lambda: ((narrow[:, :200].T, x), {}),
         "search": lambda: ((x[:200], x.T), {"top_k": 3, "metric": "cosine"}),
+        "top k": lambda: ((x[:1000, :8], x[:2000, :8].T), {"top_k": 300}),
+        "threshold": lambda: ((x[:1000, :8], x[:2000, :8].T), {"threshold": 15}),
+        "bools": lambda: (((flags := x > 0).T, flags), {}),
     }[case]()
     with tilemul.embedded(threads=2, memory_bytes=budget) as tm:
         tm.matmul(*arguments, **options)  # imports take memory too
@@ -414,7 +429,7 @@ def test_memory_bytes_holds(case, tmp_path):
         finally:
             tracemalloc.stop()
             gc.enable()
-    assert peak - getattr(result, "nbytes", 0) <= budget
+    assert peak - sum(getattr(x, "nbytes", 0) for x in (result if case == "top k" else [result])) <= budget
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a change", "the commit"])
@@ -445,3 +460,84 @@ def test_an_attempt_goes_on_from_an_earlier_one_unless_a_source_changed(small, t
     else:
         assert attempt(1) > 0.6
         assert bits(read_zarr(out)) == bits(small.matmul(x, w))
+
+
+def test_a_top_k_may_keep_more_than_a_step_has_columns():
+    a, b = integers(17, 2049, dtype=np.int16), integers(257, 2049, dtype=np.int16)
+    source, options = Slices(b), {"transpose_b": True, "top_k": 257, "b_zero_point": integers(257)}
+    source.chunks = 51, 758
+    with tilemul.embedded(threads=3, memory_bytes="1MiB") as tm:
+        assert bits(tm.matmul(Slices(a), source, **options)) == bits(tilemul.matmul(a, b, **options))
+
+
+def test_a_long_depth_fits_where_its_steps_do(small):
+    source = Slices(x := normal(DEEP, 8))
+    assert bits(small.matmul(source, source, transpose_a=True)) == bits(tilemul.matmul(x.T, x))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_pieces_after_a_restart_have_every_step_that_is_left(lib, workers, monkeypatch, tmp_path):
+    monkeypatch.setattr(streaming, "_step_depths", lambda product: [65_536])
+    a = zarr.create_array(tmp_path / "a", shape=(6, 2 * 65_536), dtype="float32", chunks=(1, 65_536))
+    source = Storage().operand((tmp_path / "a").as_uri(), "a", BY_CONTENT)
+    product = lib._library.check(source, Operand(a[:1].T), {})
+    plan = streaming.plan_stream(product, Workers(workers, 1, 1 << 30, False), None, is_written=False)
+    steps = [Bounds(range(row, row + 1), range(1), depth) for row in range(6) for depth in plan.depths]
+    for is_left in itertools.product((False, True), repeat=len(steps)):
+        left = [*itertools.compress(steps, is_left)]
+        assert [step for piece in plan.pieces(left) for step in piece] == left
+
+
+def test_ctrl_c_while_an_open_array_takes_its_chunks_does_not_leave_it_mixed(lib, tmp_path, monkeypatch):
+    x, w, move = normal(3000, 20), normal(20, 20), StagedResult._move
+
+    def interrupted(sink, key):
+        if key == "c/3/0":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        move(sink, key)
+
+    out = zarr.create_array(tmp_path / "y", data=x, chunks=(20, 20))
+    monkeypatch.setattr(StagedResult, "_move", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        lib.matmul(x, w, out=out)
+    assert bits(out[...]) == bits(lib.matmul(x, w))
+    assert sorted(os.listdir(tmp_path / "y")) == ["c", "zarr.json"]
+
+
+def test_after_a_write_has_failed_those_that_wait_are_dropped():
+    may_end, written = threading.Event(), []
+    writes = [lambda: 1 / 0, lambda: may_end.wait(10), lambda: written.append(1)]
+    tiles = Tiles(1, lambda *_: writes, 1, is_mirrored=False)
+    tiles.add(Step(Bounds(range(1), range(1), range(1)), None), {"result": np.ones((1, 1))})
+    tiles._writing[-1].add_done_callback(lambda _: may_end.set())
+    tiles.close()
+    assert not written
+
+
+def test_an_array_that_cannot_be_written_is_named(lib, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    x = normal(80, 80)
+    save_hdf5(tmp_path / "y.h5", x).file.close()
+    with h5py.File(tmp_path / "y.h5") as file, pytest.raises(tilemul.Error, match="cannot write to out"):
+        lib.matmul(x, x, out=file["x"])
+    monkeypatch.setattr("tilemul_workers._storage.zarr_format.write", full)
+    with pytest.raises(tilemul.StorageFullError, match=r"cannot write to the Zarr array at .*/y'.*No space"):
+        lib.matmul(x, x, out=zarr.create_array(tmp_path / "y", data=x))
+
+
+def test_the_new_folders_of_a_location_are_synced(lib, tmp_path, monkeypatch):
+    synced, fsync = set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (synced.add(os.fstat(file).st_ino), fsync(file)))
+    lib.matmul(normal(9, 9), normal(9, 9), out=(tmp_path / "new/deep/y").as_uri())
+    assert synced >= {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
+
+
+def test_zarr_arrays_are_read_and_written_while_the_interpreter_exits():
+    program = """if True:
+        import atexit, numpy, tilemul, zarr
+        x, y = (zarr.create_array({}, data=numpy.ones((4, 4))) for _ in "xy")
+        atexit.register(lambda: print(tilemul.matmul(tilemul.matmul(x, x, out=y), x)[0, 0]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "16.0\n"

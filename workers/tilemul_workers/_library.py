@@ -17,7 +17,7 @@ from tilemul._contract.files import FileBytes
 from tilemul._contract.kinds import AnyMatrix
 from tilemul._contract.options import parse_options
 from tilemul._contract.quantized import Quantized
-from tilemul._contract.raw import Buffer
+from tilemul._contract.raw import Buffer, has_stray_bits
 from tilemul._contract.records import MatrixRecord
 from tilemul._contract.wire.messages import WireOperand
 from tilemul_workers._collections.catalogue import Collections
@@ -38,8 +38,8 @@ from tilemul_workers._store.space import Space
 
 
 def _plain_bools(values: Array) -> Array:
-    """NumPy takes any non-zero byte for True, but a kernel would multiply by the byte."""
-    plain: Array = values.view(np.uint8) != 0 if values.dtype.kind == "b" else values
+    """The values, with each True as the byte 1."""
+    plain: Array = values.view(np.uint8) != 0 if has_stray_bits(values) else values
     return plain
 
 

@@ -72,7 +72,7 @@ def chunks(array: Array) -> Iterator[memoryview]:
         part = array[block]
         if not part.dtype.isnative:
             part = part.astype(part.dtype.newbyteorder("="))
-        if _has_stray_bits(part):
+        if has_stray_bits(part):
             part = np.asarray(part.view(np.uint8) != 0)
         yield part.ravel().view(np.uint8).data
 
@@ -97,7 +97,7 @@ def check_size(nbytes: int, max_bytes: int, what: str) -> None:
 def view(buffer: Buffer, offset: int, shape: Shape, dtype: DType, allocate: Allocate = np.empty) -> Array:
     """The row-major array at `offset`. It is copied only if it is unaligned or in the other byte order."""
     array = np.frombuffer(buffer, dtype, math.prod(shape), offset).reshape(shape)
-    if _has_stray_bits(array):
+    if has_stray_bits(array):
         array = array.view(np.uint8)
     elif dtype.isnative and array.flags.aligned:
         return array
@@ -106,6 +106,6 @@ def view(buffer: Buffer, offset: int, shape: Shape, dtype: DType, allocate: Allo
     return copy
 
 
-def _has_stray_bits(array: Array) -> bool:
-    # NumPy takes any non-zero byte for True, but a kernel would multiply by the byte.
+def has_stray_bits(array: Array) -> bool:
+    """NumPy takes any non-zero byte for True, but a kernel would multiply by the byte."""
     return array.dtype.kind == "b" and bool(array.view(np.uint8).max(initial=0) > 1)

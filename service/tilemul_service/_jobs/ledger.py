@@ -86,7 +86,9 @@ class Ledger:
 
     def journal(self, id: str) -> Journal:
         """An unfinished job's. It has no file until something is recorded."""
-        return self._journals.setdefault(id, Journal(self._journal_path(id), self._disk))
+        if id not in self._journals:
+            self._journals[id] = Journal(self._journal_path(id), self._disk)
+        return self._journals[id]
 
     def get(self, id: str) -> JobRow:
         """The job with this id, or the only one whose id starts with these eight or more characters."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -99,8 +99,8 @@ class _TopKJoiner(Joiner):
     """Keeps each row's best so far, with the scores unrounded."""
 
     def __init__(self, kind: TopK, scores: ArrayType, space: ResultSpace) -> None:
-        super().__init__(kind, scores, space)
         out, shape = space.out, (scores.shape[0], kind.kept(space.first.shape[-1]))
+        super().__init__(replace(kind, k=shape[1]), scores, space)
         is_final = "values" in out and out["values"].dtype == scores.dtype
         self._values = out["values"] if is_final else space.allocate(shape, scores.dtype)
         self._indices = out["indices"] if "indices" in out else space.allocate(shape, DTYPES["int64"])

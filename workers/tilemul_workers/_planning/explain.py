@@ -9,7 +9,7 @@ from tilemul_workers._cache.packed_side import PackedSide
 from tilemul_workers._engine.dispatch import NO_GPU, rejections
 from tilemul_workers._operands.source import SourceSide
 from tilemul_workers._planning.plan import ExecutionPlan
-from tilemul_workers._planning.streaming import StreamPlan
+from tilemul_workers._planning.stream_plan import StreamPlan
 from tilemul_workers._product.product import Product
 
 _LISTED_TILES = 1024

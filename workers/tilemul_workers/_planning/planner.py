@@ -40,6 +40,7 @@ _GPU_SHARD_BYTES = 512 << 20  # a GPU reads a smaller one in less time than it t
 _IN_PROCESS_BYTES = 64 << 20
 # An unpacked side is packed again for each block of rows, which shows only past both of these.
 _UNPACKED_ROWS, _UNPACKED_BYTES = 128, 256 << 10
+_BYTES_A_FOUND_SCORE = 64  # one that passes a threshold, while it is put in order
 _BYTES_A_SORTED_SCORE = 24  # with its rank and its index
 _HEAVY_SECONDS = 0.25
 _MAX_CORE_SECONDS = 200_000  # a million tiles, whose plan alone would fill memory
@@ -204,7 +205,8 @@ def _runs_inline(
     kind = product.output_kind
     sorted_scores = product.items * product.a.lines * kind.held(product.b.lines) * kind.selects
     sorted_scores = sorted_scores if plan.row_work is None else plan.row_work.held[-1]
-    if max(product.result_bytes, sorted_scores * _BYTES_A_SORTED_SCORE) > _IN_PROCESS_BYTES:
+    sorted_bytes = sorted_scores * _BYTES_A_SORTED_SCORE
+    if max(product.result_bytes, sorted_bytes) > _IN_PROCESS_BYTES:
         return False
     cold_bytes = {side: _cold_bytes(side, first, cache) for side in sides}
     pack_seconds = sum(cold_bytes.values()) / PACK_BYTES_PER_SECOND
@@ -214,7 +216,7 @@ def _runs_inline(
         return False
     # Only time bounds this process's memory: a device's temporaries, and shards that are packed but not kept.
     loose_bytes = sum(nbytes for side, nbytes in cold_bytes.items() if not side.cached)
-    if first.engine is not None and not first.card and loose_bytes > first.flight_bytes // 2:
+    if first.engine is not None and not first.card and loose_bytes + sorted_bytes > first.flight_bytes // 2:
         return False  # the library's `memory_bytes`
     if not plan.kernel.target.device.works_in_blocks or loose_bytes > _IN_PROCESS_BYTES:
         most_seconds = min(most_seconds, SMALL_SECONDS)
@@ -323,6 +325,7 @@ def _placed(
         TILES_PER_WORKER * sum(node.workers for node in used) * cost.kernel.target.device.tile_result_bytes
     )
     all_results = math.inf if product.output_kind.sparse else result_bytes * groups
+    inline_entries = flight_bytes // _BYTES_A_FOUND_SCORE if shares_memory else plan.tile_entries
     return dataclasses.replace(
         plan,
         inline=inline,
@@ -333,6 +336,6 @@ def _placed(
         nodes=nodes,
         claims=_claims(plan, tiles, node_ids) if claims is None else claims,
         stream_bytes=stream_bytes,
-        tile_entries=limits.tile_scores or plan.tile_entries,
+        tile_entries=limits.tile_scores or min(inline_entries, plan.tile_entries),
         flight_bytes=stream_bytes + int(min(all_results, flight_bytes // 4, most_results)),
     )

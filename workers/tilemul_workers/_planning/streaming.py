@@ -1,14 +1,12 @@
-"""Plans a product that has a source or a sink: the blocks that are read, their order, and who takes which.
+"""Plans a product that has a source or a sink: chooses the blocks that are read, and their order.
 
-A step multiplies one block of each side, in memory. One side's block stays while the other side streams past
-it, so the larger it is, the fewer times that side is read. Or a tile's sums stay, while both sides stream
-past it along the depth. Each group of depth has a sum of its own, which the steps within it hand on.
+One side's block stays while the other side streams past it, so the larger it is, the fewer times that side is
+read. Or a tile's sums stay, while both sides stream past it along the depth.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,16 +16,21 @@ from tilemul._contract.errors import TooLargeError
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import GROUP_DEPTH, RUN_DEPTH
 from tilemul_workers._operands.side import Side
-from tilemul_workers._operands.source import SLAB_BYTES, Source, SourceSide, runs
-from tilemul_workers._ops.outputs import Extent
-from tilemul_workers._planning.cost import NETWORK_BYTES_PER_SECOND
+from tilemul_workers._operands.source import SLAB_BYTES, SourceSide, runs
 from tilemul_workers._planning.less_work import mirrored
+from tilemul_workers._planning.stream_plan import (
+    OPERATIONS_PER_THREAD_SECOND,
+    RETURNED_BYTES,
+    STEP_SECONDS,
+    Bounds,
+    Room,
+    StreamPlan,
+    Workers,
+)
 from tilemul_workers._product.product import Product
 
 # Reading is weighed as on a slow network, so that fewer passes win unless the blocks get too thin.
 _READ_BYTES_PER_SECOND = 100e6
-_OPERATIONS_PER_THREAD_SECOND = 50e9
-_STEP_SECONDS = 0.001
 _SUM_BYTES_PER_SECOND = 8e9  # of a tile's memory, in each step along the depth
 _THIN_LINES = 32  # a block of so many lines runs at half speed
 _COSTLY_BYTES = 8 << 30  # holding so much counts as doubling the time, so memory does not grow with the data
@@ -35,140 +38,8 @@ _WITHOUT_OVERLAP = 1.15
 _MOST_KERNEL_BYTES = 256 << 20
 _LEAST_KERNEL_LINES = 32  # a panel, and some rows beside it
 _LEAST_READERS = 2  # one waits for the store while another decodes
-_CHUNK_BYTES, _CHUNK_EDGE = 4 << 20, 1024
 _LEAST_STEP_DEPTH = 1024
 _MOST_STEPS = 1 << 21
-_PIECE_SECONDS, _MOST_PIECE_SECONDS = 30, 300
-_FIRST_LOAD_SHARE = 0.02
-_RETURNED_BYTES = 32 << 20  # from one piece to the service
-
-
-class Bounds(NamedTuple):
-    """Where a step lies."""
-
-    rows: range
-    columns: range
-    depth: range
-
-    @property
-    def group(self) -> int:
-        return self.depth.start // GROUP_DEPTH
-
-    @property
-    def extent(self) -> Extent:
-        return self.rows.start, self.rows.stop, self.columns.start, self.columns.stop
-
-
-class Room(NamedTuple):
-    """How a worker shares out its memory."""
-
-    block_bytes: int  # later steps' blocks are read ahead if they fit in this beside the present ones
-    steps_ahead: int  # at most
-    kernel_bytes: int  # for packing and converting, within a step
-    readers: int  # threads that decode chunks; as many others encode them
-    slab_bytes: int  # how much each of them decodes at a time, if chunks are small
-
-
-class Workers(NamedTuple):
-    """Who runs the steps."""
-
-    number: int
-    threads: int
-    memory_bytes: int  # for each
-    are_here: bool  # in this process, so that an operand in memory need not be sent
-
-
-@dataclass(frozen=True, eq=False)
-class StreamPlan:
-    product: Product
-    workers: Workers
-    steps: Sequence[Bounds]  # in order
-    depths: Sequence[range]  # of one tile's steps
-    edges: tuple[int, int]  # a tile's rows and columns
-    room: Room
-    memory_bytes: int
-    is_written: bool
-
-    @property
-    def tiles(self) -> int:
-        return len(self.steps) // len(self.depths)
-
-    @property
-    def versions(self) -> list[str]:
-        return [reader.version for reader in self.product.readers]
-
-    @property
-    def chunks(self) -> tuple[int, int]:
-        """The chunks for a result that has none yet. A tile is made of whole ones."""
-        (height, width), product = self.edges, self.product
-        columns = _chunk_edge(width, product.b.lines, _CHUNK_EDGE * (1 if height > 1 else _CHUNK_EDGE))
-        if product.output_kind.mirrored:
-            return columns, columns
-        rows = _CHUNK_BYTES // (columns * product.signature.dtype.itemsize)
-        return _chunk_edge(height, product.a.lines, max(rows, 1)), columns
-
-    def blocks(self, step: Bounds) -> set[Source]:
-        """What a step reads of the sources."""
-        sides = (self.product.a, step.rows), (self.product.b, step.columns)
-        return {
-            side.window(slice(lines.start, lines.stop), slice(step.depth.start, step.depth.stop))
-            for side, lines in sides
-            if isinstance(side, SourceSide)
-        }
-
-    def read_bytes(self, piece: Sequence[Bounds]) -> Iterator[int]:
-        """What each of one worker's steps reads, beyond the blocks of the step before."""
-        held: set[Source] = set()
-        for step in piece:
-            blocks = self.blocks(step)
-            yield sum(block.read_bytes for block in blocks - held)
-            held = blocks
-
-    def written_bytes(self, step: Bounds) -> int:
-        """What is written once this step's tile is whole."""
-        is_twice = self.product.output_kind.mirrored and step.rows != step.columns
-        nbytes = len(step.rows) * len(step.columns) * self.product.signature.dtype.itemsize
-        return nbytes * (1 + is_twice) * self.is_written
-
-    def seconds(self, step: Bounds) -> float:
-        """A step's time to multiply."""
-        terms = self.product.terms if len(self.depths) == 1 else len(step.depth)
-        operations = 2 * len(step.rows) * len(step.columns) * terms
-        return _STEP_SECONDS + operations / (_OPERATIONS_PER_THREAD_SECOND * self.workers.threads)
-
-    def pieces(self, steps: Sequence[Bounds]) -> list[Sequence[Bounds]]:
-        """These steps as runs for one worker each: whole tiles, or if those are few or long, groups."""
-        if self.workers.are_here or not steps:
-            return [steps] if steps else []
-        first, workers = steps[0], self.workers.number
-        # Nothing hides the reading of a piece's first blocks, so large ones call for a long piece.
-        loads = [nbytes / NETWORK_BYTES_PER_SECOND for nbytes in self.read_bytes(steps[:2])]
-        piece_seconds = min(max(_PIECE_SECONDS, loads[0] / _FIRST_LOAD_SHARE), _MOST_PIECE_SECONDS)
-        step_seconds = max(self.seconds(first), loads[-1])
-        tiles = [at for at, step in enumerate(steps) if step.depth.start == 0]
-        groups = [at for at, step in enumerate(steps) if step.depth.start % GROUP_DEPTH == 0]
-        is_by_tiles = tiles == groups or (
-            len(steps) == len(tiles) * len(self.depths)
-            and len(tiles) >= 2 * workers
-            and len(self.depths) * step_seconds <= _MOST_PIECE_SECONDS
-        )
-        starts = tiles if is_by_tiles else groups
-        most = int(piece_seconds / step_seconds * len(starts) / len(steps))
-        if not (is_by_tiles and self.is_written):
-            kept = self.product.output_kind.kept(len(first.columns)) if is_by_tiles else len(first.columns)
-            most = min(most, _RETURNED_BYTES // (16 * len(first.rows) * max(kept, 1)))
-        count = min(len(starts), round_up(ceil_div(len(starts), max(most, 1)), workers))
-        edges = [*(starts[len(starts) * at // count] for at in range(count)), len(steps)]
-        return [steps[start:stop] for start, stop in itertools.pairwise(edges)]
-
-
-def _chunk_edge(tile: int, length: int, wanted: int) -> int:
-    if tile >= length:
-        return max(1, min(length, wanted))
-    divisors = {
-        each for low in range(1, math.isqrt(tile) + 1) if tile % low == 0 for each in (low, tile // low)
-    }
-    return min(divisors, key=lambda edge: (abs(math.log(edge / wanted)), edge))
 
 
 def _step_depths(product: Product) -> list[int]:
@@ -241,7 +112,7 @@ class _Choice(NamedTuple):
     by_rows: bool  # `a`'s block stays while `b` streams
     steps_ahead: int
     block_bytes: int
-    held_bytes: int
+    held_bytes: int  # blocks and tiles
 
 
 class _Readers(NamedTuple):
@@ -273,10 +144,10 @@ def _choices(
     is_shared = product.a.has_lines_of(product.b) & (a.counts * b.counts == 1)  # one block serves both
     fits = (steps <= _MOST_STEPS) & ((a.edges == b.edges) | (not is_square))
     if not (workers.are_here or (is_written and (not is_cut or product.a.depth <= GROUP_DEPTH))):
-        fits &= tile_bytes <= 8 * _RETURNED_BYTES
-    seconds = product.operations * share / (_OPERATIONS_PER_THREAD_SECOND * workers.threads)
+        fits &= tile_bytes <= 8 * RETURNED_BYTES
+    seconds = product.operations * share / (OPERATIONS_PER_THREAD_SECOND * workers.threads)
     seconds = seconds * (1 + _THIN_LINES / a.edges + _THIN_LINES / b.edges)
-    seconds = seconds + steps * (_STEP_SECONDS + is_cut * tile_bytes / _SUM_BYTES_PER_SECOND)
+    seconds = seconds + steps * (STEP_SECONDS + is_cut * tile_bytes / _SUM_BYTES_PER_SECOND)
     for by_rows, overlaps in itertools.product((True, False), repeat=2):
         staying, passing = (a, b) if by_rows else (b, a)
         both = np.where(is_shared, a.block_bytes, a.block_bytes + b.block_bytes)
@@ -318,34 +189,45 @@ def _steps(product: Product, choice: _Choice, depths: list[range]) -> list[Bound
     ]
 
 
+def _kernel_bytes(product: Product, depth: int, budget: int) -> int:
+    """The room for packing and converting within a step of this depth."""
+    is_wide = product.signature.sums == "float64" or product.signature.dtype == np.int64
+    line_bytes = min(depth, GROUP_DEPTH) * (8 if is_wide else 4)
+    return max(min(budget // 4, _MOST_KERNEL_BYTES), _LEAST_KERNEL_LINES * line_bytes)
+
+
 def plan_stream(
     product: Product, workers: Workers, chunks: tuple[int, int] | None, *, is_written: bool
 ) -> StreamPlan:
     """The plan for a result in memory, or one that `is_written` by these chunks or by any."""
     budget, unit = workers.memory_bytes, chunks or (1, 1)
-    is_wide = product.signature.sums == "float64" or product.signature.dtype == np.int64
-    line_bytes = min(product.a.depth, GROUP_DEPTH) * (8 if is_wide else 4)
-    kernel_bytes = max(min(budget // 4, _MOST_KERNEL_BYTES), _LEAST_KERNEL_LINES * line_bytes)
     slab_bytes = min(SLAB_BYTES, budget // 64)
     decoded = max((max(reader.chunk_bytes, slab_bytes) for reader in product.readers), default=0)
     reader_bytes = 2 * decoded  # a reader holds a slab as it is stored, and again decoded
     threads = max(1, min(max(_LEAST_READERS, workers.threads), budget // 8 // max(reader_bytes, 1)))
     readers = _Readers(threads, decoded)
-    fixed_bytes = kernel_bytes * 3 // 4 + threads * reader_bytes
+    fixed_bytes = {
+        depth: _kernel_bytes(product, depth, budget) * 3 // 4 + threads * reader_bytes
+        for depth in _step_depths(product)
+    }
     for candidate in dict.fromkeys((mirrored(product), product)):
         choices = [
             choice
-            for depth in _step_depths(product)
+            for depth, fixed in fixed_bytes.items()
             for choice in _choices(
-                candidate, workers, readers, depth, unit, budget - fixed_bytes, is_written=is_written
+                candidate, workers, readers, depth, unit, budget - fixed, is_written=is_written
             )
         ]
         if best := min(choices, key=lambda choice: choice.cost, default=None):
+            kernel_bytes = _kernel_bytes(product, best.depth, budget)
             room = Room(best.block_bytes, best.steps_ahead, kernel_bytes, threads, slab_bytes)
-            depths, memory_bytes = _cut_depth(product.a.depth, best.depth), fixed_bytes + best.held_bytes
+            depths = _cut_depth(product.a.depth, best.depth)
+            memory_bytes = fixed_bytes[best.depth] + best.held_bytes
             steps = _steps(candidate, best, depths)
             return StreamPlan(candidate, workers, steps, depths, best.edges, room, memory_bytes, is_written)
+    written = f" and one of the result has {unit[0]:,} x {unit[1]:,} values" if chunks else ""
     raise TooLargeError(
         f"this product cannot be cut to fit in {budget:,} bytes of memory, where reading one chunk takes "
-        f"{reader_bytes:,}; raise memory_bytes, or store the operands and the result in smaller chunks"
+        f"{reader_bytes:,}{written}; raise memory_bytes, or store the operands and the result "
+        "in smaller chunks"
     )

@@ -1,5 +1,7 @@
 """Turns one plan's tiles into its result as they arrive, in any order."""
 
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,26 +11,41 @@ from tilemul._contract.raw import Allocate
 from tilemul_workers._engine.tile import PASSES
 from tilemul_workers._operands.side import Conversion, Side
 from tilemul_workers._ops.distances import distances
-from tilemul_workers._ops.epilogue import finish
-from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, Result, ResultSpace
+from tilemul_workers._ops.epilogue import Epilogue, finish
+from tilemul_workers._ops.mask import Mask
+from tilemul_workers._ops.outputs import Arrays, ArrayType, Extent, Joiner, OutputKind, Result, ResultSpace
 from tilemul_workers._planning.plan import ExecutionPlan, TileBounds
 from tilemul_workers._product.product import Product
 
 
-class SplitSum:
-    """One tile's groups of depth, added in order from +0 whenever they come."""
+@dataclass
+class _SplitSum:
+    total: Array | int = 0
+    added: int = 0
+    early: dict[int, Array] = field(default_factory=dict)
 
-    def __init__(self) -> None:
-        self.total: Array | int = 0
-        self.added = 0
-        self._early: dict[int, Array] = {}
 
-    def add(self, group: int, sums: Array) -> None:
-        self._early[group] = sums
+class SplitSums:
+    """Adds each tile's groups of depth in order from +0, whenever they come."""
+
+    def __init__(self, groups: int) -> None:
+        self._groups, self._tiles = groups, defaultdict[Extent, _SplitSum](_SplitSum)
+
+    def add(self, extent: Extent, group: int, sums: Array) -> Array | None:
+        """The tile's whole sums, once it has all its groups."""
+        tile = self._tiles[extent]
+        tile.early[group] = sums
         with np.errstate(all="ignore"):
-            while self.added in self._early:
-                self.total = self.total + self._early.pop(self.added)
-                self.added += 1
+            while tile.added in tile.early:
+                tile.total = tile.total + tile.early.pop(tile.added)
+                tile.added += 1
+        return np.asarray(self._tiles.pop(extent).total) if tile.added == self._groups else None
+
+
+def output_of(sums: Array, epilogue: Epilogue, mask: Mask | None, kind: OutputKind) -> Arrays:
+    """A tile's output, from its whole sums and its own part of the epilogue and the mask."""
+    scores = finish(sums, epilogue)
+    return kind.select(scores, mask.allowed(*scores.shape) if mask else None)
 
 
 def _distances(product: Product, sums: Array, top: int, left: int) -> Array:
@@ -73,7 +90,7 @@ class Assembly:
     def __init__(self, plan: ExecutionPlan, out: Arrays, allocate: Allocate) -> None:
         entries = int(plan.row_work.held[-1]) if plan.row_work else 0
         self._plan, self._joiner = plan, joiner_of(plan.product, out, allocate, entries)
-        self._split: dict[Extent, SplitSum] = {}
+        self._split = SplitSums(plan.groups)
         self.passes: Array | None = None  # of all the tiles of a scan
         self.expect, self.finish = self._joiner.expect, self._joiner.finish
 
@@ -86,17 +103,11 @@ class Assembly:
         if (passes := arrays.pop(PASSES, None)) is not None:
             self.passes = passes if self.passes is None else self.passes + passes
         if self._plan.groups > 1:
-            split = self._split.setdefault(extent, SplitSum())
-            split.add(bounds.group, arrays["result"])
-            if split.added < self._plan.groups:
+            if (sums := self._split.add(extent, bounds.group, arrays["result"])) is None:
                 return
             epilogue = self._plan.epilogue.transposed() if self._plan.transposed else self._plan.epilogue
-            sums = np.asarray(self._split.pop(extent).total)
             if epilogue.takes_root:
                 sums = _distances(self._plan.product, sums, top, left)
-            scores = finish(sums, epilogue.part(slice(top, bottom), slice(left, right)))
-            mask = self._plan.mask_of(bounds)
-            arrays = self._plan.product.output_kind.select(
-                scores, mask.allowed(*scores.shape) if mask else None
-            )
+            epilogue = epilogue.part(slice(top, bottom), slice(left, right))
+            arrays = output_of(sums, epilogue, self._plan.mask_of(bounds), self._plan.product.output_kind)
         self._joiner.add(extent, arrays)

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from tilemul._contract.errors import ServerError, UnavailableError
+from tilemul._contract.errors import UnavailableError
 from tilemul_workers._engine.dispatch import runs_alike
 from tilemul_workers._engine.engine import Engine
 from tilemul_workers._engine.tile import TileTooFull
@@ -18,10 +18,8 @@ from tilemul_workers._running.backend import Backend, ShardLost, TileDone, Worke
 from tilemul_workers._running.counters import Counters
 from tilemul_workers._running.loader import ShardLoader
 from tilemul_workers._running.local_backend import run_here
+from tilemul_workers._running.losses import Losses
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span
-
-MAX_ATTEMPTS = 4
-"""A tile that has been lost this often is taken for the cause, and fails its product."""
 
 
 class _Sent(NamedTuple):
@@ -45,13 +43,13 @@ class Feeder:
         """An inline plan's tiles run on the calling thread, on `engine` unless their node has its own."""
         self._engine = engine
         self._plan, self._loader, self._assembly = plan, loader, assembly
-        self._backend, self._run, self._counters = backend, run, counters
+        self._backend, self._run = backend, run
         self._waiting: dict[str, deque[TileBounds]] = {}
         for tile, node_id in zip(plan.tiles, plan.tile_nodes, strict=True):
             self._waiting.setdefault(node_id, deque()).append(tile)
         self._sent: dict[Future[TileDone], _Sent] = {}
         self._answered: queue.SimpleQueue[Future[TileDone]] = queue.SimpleQueue()
-        self._losses: Counter[TileBounds] = Counter()
+        self._losses = Losses(counters)
         self._whole_of: dict[TileBounds, TileBounds] = {}  # for the parts of tiles that were too full
         self._counted: Counter[TileBounds] = Counter()  # the entries of those, until a part answers
 
@@ -148,8 +146,5 @@ class Feeder:
         self._assembly.expect(self._counted.total())
 
     def _retry(self, sent: _Sent, loss: Exception) -> None:
-        self._losses[sent.tile] += 1
-        if self._losses[sent.tile] >= MAX_ATTEMPTS:
-            raise ServerError(f"a tile was lost {MAX_ATTEMPTS} times, so the product was given up: {loss}")
-        self._counters["retries"] += 1
+        self._losses.add(sent.tile, loss)
         self._waiting.setdefault(sent.node_id, deque()).appendleft(sent.tile)

@@ -11,7 +11,7 @@ import pydantic
 from tilemul._contract.errors import ConflictError
 from tilemul._contract.version import VERSION
 from tilemul._contract.wire import tensors
-from tilemul_workers._planning.streaming import Bounds, StreamPlan
+from tilemul_workers._planning.stream_plan import Bounds, StreamPlan
 from tilemul_workers._running.pieces import StepDone
 from tilemul_workers._store.journal import Journal
 
@@ -25,7 +25,6 @@ class Finished(NamedTuple):
 
 
 class _Heading(pydantic.BaseModel):
-    versions: list[str]
     steps: list[tuple[_Edges, _Edges, _Edges, list[str]]]  # each one's bounds, and the names of its arrays
     has_whole_tiles: bool
 
@@ -43,19 +42,24 @@ def record(journal: Journal, plan: StreamPlan, piece: Finished) -> None:
         for step, own in zip(piece.steps, outputs, strict=True)
     ]
     if arrays:
-        heading = _Heading(versions=plan.versions, steps=steps, has_whole_tiles=piece.has_whole_tiles)  # type: ignore[arg-type]
-        journal.append(tensors.encode(arrays, {"plan": _key(plan), "piece": heading.model_dump_json()}))
+        heading = _Heading(steps=steps, has_whole_tiles=piece.has_whole_tiles)  # type: ignore[arg-type]
+        metadata = {
+            "sources": " ".join(plan.versions),
+            "plan": _key(plan),
+            "piece": heading.model_dump_json(),
+        }
+        journal.append(tensors.encode(arrays, metadata))
 
 
 def replay(journal: Journal, plan: StreamPlan) -> Iterator[Finished]:
     """The pieces that earlier attempts finished under the same plan."""
     for file in map(tensors.decode, journal.records()):
+        if file.metadata.get("sources") != " ".join(plan.versions):
+            names = " or ".join(reader.name for reader in plan.product.readers)
+            raise ConflictError(f"{names} changed after the job began; submit it again")
         if file.metadata.get("plan") != _key(plan):
             continue
         heading = _Heading.model_validate_json(file.metadata["piece"])
-        if heading.versions != plan.versions:
-            names = " or ".join(reader.name for reader in plan.product.readers)
-            raise ConflictError(f"{names} changed after the job began; submit it again")
         steps = [Bounds(*(range(*edges) for edges in step[:3])) for step in heading.steps]
         outputs = [
             {name: file.array(f"{at}/{name}").copy() for name in step[3]}

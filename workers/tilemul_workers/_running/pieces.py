@@ -10,7 +10,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +21,14 @@ from tilemul_workers._engine.rounding import ceil_div
 from tilemul_workers._engine.schemes import GROUP_DEPTH
 from tilemul_workers._machine.threads import Crew
 from tilemul_workers._operands.side import Side
-from tilemul_workers._ops.epilogue import Epilogue, finish
-from tilemul_workers._ops.outputs import DENSE, Arrays, Extent, Result
+from tilemul_workers._ops.epilogue import Epilogue
+from tilemul_workers._ops.outputs import DENSE, Arrays, Result
 from tilemul_workers._ops.sink import Write
 from tilemul_workers._ops.threshold import Threshold
 from tilemul_workers._ops.top_k import BLANK, TopK
-from tilemul_workers._planning.streaming import Bounds, Room, StreamPlan
+from tilemul_workers._planning.stream_plan import Bounds, Room, StreamPlan
 from tilemul_workers._product.product import Product
-from tilemul_workers._running.assembly import SplitSum
+from tilemul_workers._running.assembly import SplitSums, output_of
 from tilemul_workers._running.read_ahead import ReadAhead
 from tilemul_workers._running.run import Run
 
@@ -108,21 +108,16 @@ class Tiles:
 
     def __init__(self, depth: int, write: Write | None, threads: int, *, is_mirrored: bool) -> None:
         self._depth, self._write, self._is_mirrored = depth, write, is_mirrored
-        self._split: dict[Extent, SplitSum] = {}
+        self._split = SplitSums(ceil_div(depth, GROUP_DEPTH))
         self._writers, self._writing = Crew("tilemul-writer", threads), list[Future[None]]()
 
     def add(self, step: Step, arrays: Arrays) -> Arrays | None:
         """The tile's output, unless it lacks a group yet, or is being written."""
         product, extent = step.product, step.bounds.extent
         if len(step.bounds.depth) < self._depth:
-            split = self._split.setdefault(extent, SplitSum())
-            split.add(step.bounds.group, arrays["result"])
-            if split.added < ceil_div(self._depth, GROUP_DEPTH):
+            if (sums := self._split.add(extent, step.bounds.group, arrays["result"])) is None:
                 return None
-            scores = finish(np.asarray(self._split.pop(extent).total), product.epilogue)
-            arrays = product.output_kind.select(
-                scores, product.mask.allowed(*scores.shape) if product.mask else None
-            )
+            arrays = output_of(sums, product.epilogue, product.mask, product.output_kind)
         if self._write is None:
             return arrays
         self.flush()
@@ -141,9 +136,10 @@ class Tiles:
         self._writing = []
 
     def close(self) -> None:
-        """Waits until nothing writes any more."""
+        """Waits until nothing writes any more. Once a write has failed, those yet to begin are dropped."""
         self._writers.close()
-        wait(self._writing)
+        wait(self._writing, return_when=FIRST_EXCEPTION)
+        wait([write for write in self._writing if not write.cancel()])
 
 
 def run_piece(

@@ -76,6 +76,7 @@ class Prepared:
         self._wide = (
             [view_of(loader.shard(wide, 0, at, node.id)) for at in bounds.wide] if wide.cached else None
         )
+        self._most_entries = plan.tile_entries
         self._is_unpacked = wide.form == "unpacked"
         self._job: BoundTile | None = None  # a wide side that must be packed anew is bound anew, too
         if wide.cached or self._is_unpacked:
@@ -103,6 +104,7 @@ class Prepared:
             self._traversal,
             self._seconds,
             mask and mask.whole(product.a.lines, product.b.lines),
+            most_entries=self._most_entries,
         )
         if kind.mirrored and reading.is_triangular(product):
             tile.diagonal = 0

@@ -12,7 +12,7 @@ import numpy as np
 from tilemul._contract.dtypes import Array
 from tilemul_workers._machine.threads import Crew, Task
 from tilemul_workers._operands.source import Source, SourceSide
-from tilemul_workers._planning.streaming import Room
+from tilemul_workers._planning.stream_plan import Room
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.run import POLL_SECONDS
 

@@ -20,14 +20,15 @@ from tilemul_workers._ops.outputs import Extent, Result
 from tilemul_workers._ops.sink import Sink, Write
 from tilemul_workers._planning.explain import stream_report
 from tilemul_workers._planning.node import Node
-from tilemul_workers._planning.streaming import Bounds, StreamPlan, Workers, plan_stream
+from tilemul_workers._planning.stream_plan import Bounds, StreamPlan, Workers
+from tilemul_workers._planning.streaming import plan_stream
 from tilemul_workers._product.product import Product
 from tilemul_workers._running.admission import Admission
 from tilemul_workers._running.assembly import joiner_of
 from tilemul_workers._running.backend import Backend, PieceDone, WorkerLost
 from tilemul_workers._running.counters import Counters
-from tilemul_workers._running.feeder import MAX_ATTEMPTS
 from tilemul_workers._running.finished import Finished, record, replay
+from tilemul_workers._running.losses import Losses
 from tilemul_workers._running.pieces import Execute, Piece, StepDone, Tiles, run_piece, steps_of
 from tilemul_workers._running.run import POLL_SECONDS, Run, Span
 
@@ -142,7 +143,7 @@ class _Attempt:
         run.tiles, run.streamed = len(plan.steps), Streamed(tiles=plan.tiles, tiles_done=earlier)
         run.advance(earlier / max(plan.tiles, 1))
         run.begin()
-        if not plan.workers.are_here:
+        if steps and not plan.workers.are_here:
             self._feed(plan.pieces(self._less_journalled(steps)))
         elif steps:
             with contextlib.closing(run_piece(self._piece(steps), execute, run.check)) as answers:
@@ -168,16 +169,13 @@ class _Attempt:
                 del left[step]
         return [*left]
 
-    def _has_whole_tiles(self, steps: Sequence[Bounds]) -> bool:
-        return len(steps) == len({step.extent for step in steps}) * len(self._plan.depths)
-
     def _piece(self, steps: Sequence[Bounds]) -> Piece:
-        plan, depth, is_whole = self._plan, self._plan.product.a.depth, self._has_whole_tiles(steps)
+        plan, depth, is_whole = self._plan, self._plan.product.a.depth, self._plan.has_whole_tiles(steps)
         return Piece(steps_of(plan, steps), depth, is_whole, self._write, self._is_mirrored, plan.room)
 
     def _feed(self, pieces: Sequence[Sequence[Bounds]]) -> None:
         """Keeps every worker supplied with one piece, and sends a lost one again."""
-        waiting, losses = deque(range(len(pieces))), Counter[int]()
+        waiting, losses = deque(range(len(pieces))), Losses(self._counters)
         answered: queue.SimpleQueue[Future[PieceDone]] = queue.SimpleQueue()
         while waiting or self._sent:
             self._run.check()
@@ -192,20 +190,15 @@ class _Attempt:
             except queue.Empty:
                 continue
             number, _ = self._sent.pop(future)
-            if not isinstance(loss := future.exception(), WorkerLost):
-                steps, (answers, worker) = pieces[number], future.result()
-                is_whole = self._has_whole_tiles(steps)
-                if self._run.journal:
-                    record(self._run.journal, self._plan, Finished(steps, answers, is_whole))
-                self._receive(steps, answers, worker, has_whole_tiles=is_whole)
+            if isinstance(loss := future.exception(), WorkerLost):
+                losses.add(number, loss)
+                waiting.appendleft(number)
                 continue
-            losses[number] += 1
-            if losses[number] >= MAX_ATTEMPTS:
-                raise ServerError(
-                    f"a tile was lost {MAX_ATTEMPTS} times, so the product was given up: {loss}"
-                )
-            self._counters["retries"] += 1
-            waiting.appendleft(number)
+            steps, (answers, worker) = pieces[number], future.result()
+            is_whole = self._plan.has_whole_tiles(steps)
+            if self._run.journal:
+                record(self._run.journal, self._plan, Finished(steps, answers, is_whole))
+            self._receive(steps, answers, worker, has_whole_tiles=is_whole)
 
     def _send(self, steps: Sequence[Bounds], node_id: str) -> Future[PieceDone]:
         plan, piece = self._plan, self._piece(steps)

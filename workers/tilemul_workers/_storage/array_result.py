@@ -1,14 +1,17 @@
 """Writes a result into the caller's own array: one of HDF5 or the like, that takes slices."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from tilemul._contract.dtypes import Array
-from tilemul._contract.errors import InvalidRequestError
+from tilemul._contract.errors import Error, InvalidRequestError
 from tilemul_workers._machine.locks import Lock
 from tilemul_workers._operands.source import Reader
 from tilemul_workers._ops.sink import Sink, Write
 from tilemul_workers._product.product import Product
+from tilemul_workers._storage.folder_place import kind_of
 from tilemul_workers._storage.result_axes import ResultAxes
 from tilemul_workers._storage.sliced import SlicedReader, chunks_of, folder_of, is_zarr
 
@@ -51,5 +54,15 @@ class InPlaceResult(Sink):
         return lambda extent, scores: self._axes.tasks(self._write, extent, scores, self._own_chunks)
 
     def _write(self, where: tuple[slice, ...], values: Array) -> None:
-        with self._turn:
+        with self._turn, self._explained("write to"):
             self._array[where] = values
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # each library has errors of its own
+            name = f"the Zarr array at {str(self._array.store_path)!r}" if is_zarr(self._array) else "out"
+            raise kind_of(error)(f"cannot {verb} {name}: {str(error)[:200]!r}") from error

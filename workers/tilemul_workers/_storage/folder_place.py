@@ -9,16 +9,18 @@ import errno
 import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tilemul._contract.errors import (
+    Error,
     ForbiddenError,
     InvalidRequestError,
     ServerError,
     StorageFullError,
 )
-from tilemul._contract.files import sync_descriptor
+from tilemul._contract.files import sync, sync_descriptor
 from tilemul._contract.locations import Location
 from tilemul._contract.raw import Buffer
 from tilemul_workers._storage.place import Entry, Place
@@ -29,6 +31,20 @@ _ERRORS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), StorageFullError),
     **dict.fromkeys((errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP), InvalidRequestError),
 }
+
+
+def kind_of(error: Exception) -> type[Error]:
+    """The error to raise for one of the file system, or of a store."""
+    return _ERRORS.get(getattr(error, "errno", None) or 0, ServerError)
+
+
+def _make_folders(folder: Path) -> None:
+    """Makes a folder and its missing parents, and waits until their names are on the disk."""
+    if not folder.exists():
+        _make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        with contextlib.suppress(PermissionError):  # of a parent that may be written, but not listed
+            sync(folder.parent)
 
 
 def _entry(status: os.stat_result) -> Entry:
@@ -128,7 +144,7 @@ class FolderPlace(Place):
         """The descriptor of a path. With `create`, missing folders are made, but never a storage root."""
         start, rest = "/" + "/".join(parts[: self._trusted]), parts[self._trusted :]
         if create and not self._is_confined:
-            os.makedirs(start, exist_ok=True)
+            _make_folders(Path(start))
         descriptor = os.open(start, _FOLDER if rest else flags)
         try:
             for count, name in enumerate(rest, 1):
@@ -159,5 +175,4 @@ class FolderPlace(Place):
         try:
             yield
         except OSError as error:
-            kind = _ERRORS.get(error.errno or 0, ServerError)
-            raise kind(f"cannot {verb} {self.name_of(key)}: {error.strerror}") from None
+            raise kind_of(error)(f"cannot {verb} {self.name_of(key)}: {error.strerror}") from None

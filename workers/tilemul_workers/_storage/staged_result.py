@@ -15,7 +15,7 @@ from zarr.core.sync import sync
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import ConflictError
-from tilemul_workers._machine.threads import in_threads
+from tilemul_workers._machine.threads import in_background, in_threads
 from tilemul_workers._ops.sink import Write
 from tilemul_workers._storage import zarr_format
 from tilemul_workers._storage.array_result import InPlaceResult
@@ -31,7 +31,8 @@ class StagedResult(InPlaceResult):
     _stage: Any = None
 
     def begin(self, chunks: tuple[int, int], versions: list[str]) -> Write:
-        sync(self._remove_stages())
+        with self._explained("write to"):
+            sync(self._remove_stages())
         path = self._array.store_path / (_STAGE + os.urandom(8).hex())
         self._stage = zarr.Array(zarr.AsyncArray(self._array.metadata, path, zarr_format.CONFIG))
         return super().begin(chunks, versions)
@@ -44,15 +45,21 @@ class StagedResult(InPlaceResult):
                 await (path / name).delete_dir()
 
     def _write(self, where: tuple[slice, ...], values: Array) -> None:
-        zarr_format.write(self._stage, where, values)
+        with self._explained("write to"):
+            zarr_format.write(self._stage, where, values)
 
     def commit(self) -> None:
+        """The chunks move on another thread, so that Ctrl-C cannot leave some old and some new."""
+        in_background("tilemul-commit", self._replace_chunks).result()
+
+    def _replace_chunks(self) -> None:
         edges = zip(self._array.shape, self._own_chunks, strict=True)
         grid = itertools.product(*(range(-(-length // max(chunk, 1))) for length, chunk in edges))
         keys = [*map(self._array.metadata.encode_chunk_key, grid)]
-        if sync(self._count_staged()) != len(keys):
-            raise ConflictError("another product has begun to write to the array given as out")
-        in_threads(_MOVED_AT_ONCE, self._move, keys)
+        with self._turn, self._explained("replace all the chunks of"):
+            if sync(self._count_staged()) != len(keys):
+                raise ConflictError("another product has begun to write to the array given as out")
+            in_threads(_MOVED_AT_ONCE, self._move, keys)
         self.discard()
 
     async def _count_staged(self) -> int:
@@ -67,5 +74,6 @@ class StagedResult(InPlaceResult):
             Path(str(folder_of(self._stage)), key).replace(Path(folder, key))
 
     def discard(self) -> None:
-        with contextlib.suppress(Exception):  # of any store; what is left is unseen, until the next product
+        """Waits for a commit that has begun. What cannot be removed is unseen, until the next product."""
+        with self._turn, contextlib.suppress(Exception):
             sync(self._stage.store_path.delete_dir())

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.buffer import cpu
-from zarr.storage import LocalStore, StorePath
+from zarr.storage import LocalStore, MemoryStore, StorePath
 
 from tilemul._contract.dtypes import Array
 from tilemul._contract.errors import BadFileError, Error
@@ -128,7 +128,7 @@ def _run(array: Any, method: str, *arguments: Any, **options: Any) -> None:
     Zarr's own loop does the copying and checksums of all callers on one thread, and each thread of its pool
     keeps freed chunks in a heap of its own.
     """
-    is_free = isinstance(array.store, _Chunks | LocalStore)
+    is_free = isinstance(array.store, _Chunks | LocalStore | MemoryStore)
     with contextlib.suppress(RuntimeError):
         is_free &= not asyncio.get_running_loop()
     if not is_free:

@@ -55,6 +55,7 @@ class Disk(Space):
         self.used_bytes = sum(self._file_bytes.values())
         self.prunable_bytes: Callable[[], int] = lambda: 0  # the catalogue, which knows, replaces this
         self._quota_bytes = quota_bytes
+        self._loans: dict[Callable[[], None], int] = {}  # bytes, by the call that gives them up
         self._spare = SpareRoom(self.scratch)
         self.janitor = TaskThread("tilemul-janitor")  # freeing a large file takes too long for a request
 
@@ -71,7 +72,26 @@ class Disk(Space):
             self._check_room_now(nbytes, overdraw)
         except StorageFullError:
             self.settle()
+            self._recall_loans(nbytes, overdraw)
             self._check_room_now(nbytes, overdraw)
+
+    def _recall_loans(self, nbytes: int, overdraw: bool) -> None:
+        """Takes back lent bytes until so many fit, unless all of them would be too few."""
+        for give_up in list(self._loans):
+            if self._has_room(nbytes, overdraw) or not self._has_room(nbytes - self._lent_bytes(), overdraw):
+                return
+            give_up()
+
+    def _lent_bytes(self) -> int:
+        with self._lock:
+            return sum(self._loans.values())
+
+    def _has_room(self, nbytes: int, overdraw: bool) -> bool:
+        try:
+            self._check_room_now(nbytes, overdraw)
+        except StorageFullError:
+            return False
+        return True
 
     def _check_room_now(self, nbytes: int, overdraw: bool) -> None:
         if self._quota_bytes is not None and not overdraw and self.used_bytes + nbytes > self._quota_bytes:
@@ -96,6 +116,19 @@ class Disk(Space):
 
     def take(self, nbytes: int, *, overdraw: bool = False) -> None:
         self.check_room(nbytes, overdraw=overdraw)
+        self._take_now(nbytes, overdraw)
+
+    def lend(self, nbytes: int, give_up: Callable[[], None]) -> None:
+        """Sets the size of a file that can be done without. `give_up` removes it, and calls `end_loan`."""
+        with self._lock:
+            self._take_now(nbytes - self._loans.get(give_up, 0), overdraw=False)
+            self._loans[give_up] = nbytes
+
+    def end_loan(self, give_up: Callable[[], None]) -> None:
+        with self._lock:
+            self.give_back(self._loans.pop(give_up, 0))
+
+    def _take_now(self, nbytes: int, overdraw: bool) -> None:
         with self._lock:
             self._check_room_now(nbytes, overdraw)
             if overdraw:

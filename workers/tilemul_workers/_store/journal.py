@@ -1,7 +1,7 @@
 """A file of records that a job appends as it goes, to be spared that work after a restart.
 
-Losing a record only costs time. So nothing is synced, a full disk ends the recording, and reading ends at the
-first record that fails its checksum.
+Losing a record only costs time. So nothing is synced, reading ends at the first record that fails its
+checksum, a full disk ends the recording, and the file is removed if anything else needs its room.
 """
 
 import contextlib
@@ -24,19 +24,22 @@ class Journal:
 
     def __init__(self, path: Path, disk: Disk) -> None:
         self._path, self._disk, self._lock = path, disk, Lock()
-        self._nbytes = 0  # of the sound records, which count against the disk's quota
+        self._nbytes = 0  # of the sound records, after which the next is written
         self._is_closed = False
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                disk.lend(path.stat().st_size, self.remove)
+            except Error:
+                path.unlink()
 
     def records(self) -> Iterator[bytes]:
         """Those of earlier attempts. New ones are appended after the last that was taken."""
-        self._disk.give_back(self._nbytes)
         self._nbytes = 0
-        with contextlib.suppress(OSError, Error), self._path.open("rb") as file:
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             while (length := int.from_bytes(file.read(_LENGTH_BYTES), "little")) < size:
                 if blake3(record := file.read(length)).digest() != file.read(_DIGEST_BYTES):
                     return
-                self._disk.take(file.tell() - self._nbytes)
                 self._nbytes = file.tell()
                 yield record
 
@@ -46,20 +49,20 @@ class Journal:
             if self._is_closed:
                 return
             try:
-                self._disk.take(nbytes)
-                start, self._nbytes = self._nbytes, self._nbytes + nbytes
+                self._disk.lend(self._nbytes + nbytes, self.remove)
                 with self._path.open("ab") as file:
-                    file.truncate(start)
+                    file.truncate(self._nbytes)
                     file.write(record.nbytes.to_bytes(_LENGTH_BYTES, "little"))
                     for part in record:
                         file.write(part)
                         digest.update(bytes(part))
                     file.write(digest.digest())
+                self._nbytes += nbytes
             except (OSError, Error):
                 self._is_closed = True
 
     def remove(self) -> None:
         with self._lock:
             self._path.unlink(missing_ok=True)
-            self._disk.give_back(self._nbytes)
-            self._nbytes, self._is_closed = 0, True
+            self._disk.end_loan(self.remove)
+            self._is_closed = True
