@@ -207,8 +207,7 @@ def test_no_score_beats_its_bound(kernel, seed, types, query_kind, kind, depth, 
         frame=frame_for(kernel, b, rows),
     )
     assert found["indices"].tolist() == np.flatnonzero(is_tight).tolist()
-    if is_on_cpu(kernel) and not kernel.scheme.differences:  # a distance's screen knows only the best bias
-        assert found[PASSES][BY_PREFIX if axes else BY_BYTES] == 256
+    assert not is_on_cpu(kernel) or found[PASSES][BY_PREFIX if axes else BY_BYTES] == 256
 
 
 def drawn_epilogue(random, a, b, steps, *, is_distance):
@@ -277,6 +276,26 @@ def test_most_scores_take_the_cheapest_pass_that_prunes(kernel, rows, query_kind
     assert_is_stable_sort(found, plain(kernel, a, b, Epilogue(a.dtype)), TopK(3))
     assert found[PASSES].sum() == rows * 8000
     assert found[PASSES][chosen] > (0.97 if chosen == IN_FULL else 0.8) * rows * 8000
+
+
+@pytest.mark.parametrize("kernel", [*filter(is_on_cpu, SCANS)], ids=name_of)
+@pytest.mark.parametrize("case", ["a query of NaN", "ties at a clamp", "a bias by column", "a tiny scale"])
+def test_what_the_screen_cannot_rule_out_does_not_end_the_scan(kernel, case):
+    random = np.random.default_rng(0)
+    a, b = random.standard_normal((100, 128), np.float32), random.standard_normal((128, 8000), np.float32)
+    a[0] *= np.nan if case == "a query of NaN" else 1
+    steps = {
+        "ties at a clamp": {"high": 6.0},
+        "a bias by column": {"bias": random.standard_normal((1, 8000), np.float32)},
+        "a tiny scale": {"scale": np.float32([[1e-10]])},
+    }.get(case, {})
+    epilogue = Epilogue(a.dtype, takes_root=kernel.scheme.differences, **steps)
+    found = run(
+        kernel, a, b, epilogue, top_k=TopK(3), shard_lines=4000, frame=frame_for(kernel, b, None), threads=1
+    )
+    order = np.argsort(-plain(kernel, a, b, epilogue), axis=1, kind="stable")
+    assert found["indices"].tolist() == order[:, :3].tolist()
+    assert found[PASSES][BY_BYTES] > 0.8 * 100 * 8000
 
 
 @pytest.mark.parametrize("kernel", [*filter(is_on_cpu, kernels(*FLOAT_SCHEMES))], ids=name_of)

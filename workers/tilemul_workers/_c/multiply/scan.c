@@ -32,6 +32,7 @@ enum {
 
 #define LEAST_CHUNK 64
 #define MOST_CREDIT 16            /* times what one chunk can save */
+#define LEAST_SCREENED_OUT 8      /* columns for each hit, or the row's bounds are formed */
 #define CANDIDATES_A_NEIGHBOUR 25 /* that a prefix's bound leaves under an early cutoff, in real embeddings */
 
 enum { LEAST_SURVEYED_A_NEIGHBOUR = 16, LEAST_PIECE = 256, WANTED_PIECES = 8, MOST_SURVEYED_PART = 4 };
@@ -65,7 +66,7 @@ typedef struct {
     tm_projector projector;
     tm_job byte_job;
     tm_thread floats, bytes;
-    float *outliers;
+    float *outliers, *outlier_sums;
     tm_screen screen;
     tm_candidates candidates;
     pace paces[TM_PASSES];
@@ -85,6 +86,7 @@ static uintptr_t lay_out(const shared *all, scanner *own, int32_t index) {
     own->byte_job.row_major_lines *= job->scan->prefix_depth ? job->kernel->element_bytes : 0;
     own->bytes = tm_lay_out(&own->byte_job, all->rows, columns, next);
     own->outliers = tm_take(next, all->queries.outlier_count * columns * sizeof(float));
+    own->outlier_sums = tm_take(next, columns * sizeof(float));
     own->screen = tm_lay_out_screen(columns, next);
     tm_lay_out_projector(job, &own->projector, next);
     own->floats = tm_lay_out(job, all->rows, columns, next);
@@ -156,6 +158,18 @@ static const int32_t *sums_of(const scanner *own, const tm_block *chunk, int64_t
 
 static int has_outliers(const scanner *own, int pass) { return pass == TM_BY_BYTES && own->queries->outlier_count; }
 
+/* One row's bounds or estimates, after the epilogue. */
+static const char *weigh(scanner *own, int pass, const tm_block *chunk, int64_t row, const tm_weights *weights, tm_copies lines) {
+    const tm_job *job = own->job;
+    const tm_thread *thread = &own->bytes;
+    if (has_outliers(own, pass)) lines.extras = sum_outliers(own, row, chunk->columns, lines.scales, own->outlier_sums);
+    job->kernel->loops->bound(job->narrow_type, weights, &lines, chunk->columns, sums_of(own, chunk, row), thread->spare);
+    job->kernel->loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, chunk->column, chunk->columns}, thread->spare, NULL, thread->staged);
+    return thread->staged;
+}
+
+static void score_in_full(scanner *own, tm_block chunk) { tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk); }
+
 /* Lists the positions whose bounds may reach their cutoffs, in some rows from this one on. Gives how many rows. */
 static int screen_rows(scanner *own, int pass, const tm_block *chunk, int64_t row) {
     tm_screen *screen = &own->screen;
@@ -175,7 +189,7 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
     tm_copies lines = begin_chunk(own, pass, chunk);
     job->kernel->loops->prepare_screen(job, &lines, chunk->column, chunk->columns, &own->screen);
     double saved = chunk->columns * (pass_cost(job, pass + 1, chunk->rows) - pass_cost(job, pass, chunk->rows));
-    double spent = -own->paces[pass].credit;
+    double alone = chunk->columns * pass_cost(job, TM_IN_FULL, 1), spent = -own->paces[pass].credit;
     own->paces[pass].credit = 0;
     double reading = job->depth * (pass == TM_BY_PREFIX ? CHECKING_AN_ELEMENT : SCORING_AN_ELEMENT);
     /* The earlier a candidate comes, the likelier it is to lose to the final cutoff unread. */
@@ -184,11 +198,21 @@ static int64_t sift(scanner *own, int pass, const tm_block *chunk) {
         if (next == screened) screened = screen_rows(own, pass, chunk, row), next = 0;
         int32_t *positions = own->screen.hits[next];
         int64_t hits = own->screen.hit_counts[next++];
+        if (hits * LEAST_SCREENED_OUT > chunk->columns) { /* the bounds themselves also rule out ties, as at a clamp */
+            const char *bounds = weigh(own, pass, chunk, row, &own->queries->for_pass[pass][row].bound, lines);
+            hits = tm_reaching_cutoff(job, row, bounds, chunk->column, chunk->columns, positions);
+        }
         if (!hits) continue;
         int64_t count = tm_keep_allowed(&job->mask, row, chunk->column, positions, hits);
         double read_share = fmax(least_read, (double)count / chunk->columns); /* but not if nearly all are candidates */
-        spent += hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
+        double cost = hits * A_HIT + count * (A_CANDIDATE + reading * read_share);
+        int is_hopeless = cost > alone;
+        spent += is_hopeless ? alone : cost;
         if (spent > saved * fmin(1, 0.5 + (index + 1.0) / chunk->rows)) return index;
+        if (is_hopeless) { /* such as a query of zeros, which should not slow the others */
+            score_in_full(own, (tm_block){row, 1, chunk->column, chunk->columns, chunk->shard, chunk->line});
+            continue;
+        }
         tm_row found = {{0, row, chunk->column, chunk->shard, chunk->line}, &own->screen, sums_of(own, chunk, row)};
         spent += tm_consider(&own->candidates, pass, &found, positions, count) * reading * (1 - read_share);
     }
@@ -210,7 +234,7 @@ static int64_t scan_chunk(scanner *own, tm_block chunk) {
     for (; chunk.rows; pass++) {
         if (!is_ready(own, pass, &chunk)) continue;
         int64_t rows = chunk.rows;
-        if (pass == TM_IN_FULL) tm_row_major_sums(&own->floats, &chunk), tm_deliver(&own->floats, &chunk);
+        if (pass == TM_IN_FULL) score_in_full(own, chunk);
         else rows = sift(own, pass, &chunk), tm_finish_batches(&own->candidates);
         own->scores[pass] += rows * chunk.columns;
         pace *pace = &own->paces[pass];
@@ -259,7 +283,6 @@ static void take_survey(void *context, int32_t index) {
     scanner own;
     lay_out(all, &own, index);
     tm_clear_zeros(&own.bytes);
-    const tm_loops *loops = job->kernel->loops;
     for (int64_t number, pieces = all->survey.pieces; (number = all->next_piece++) < survey_pieces(all);) {
         tm_block piece = tm_block_at(job, number / pieces * all->survey.run_blocks + number % pieces);
         piece.columns = tm_min(piece.columns, all->survey.piece_columns);
@@ -267,11 +290,8 @@ static void take_survey(void *context, int32_t index) {
         if (tm_is_ruled_out(job, &piece) || tm_is_listed(job, pass, piece, pass_cost(job, pass, piece.rows))) continue;
         tm_copies lines = begin_chunk(&own, pass, &piece);
         for (int64_t row = piece.row; row < piece.row + piece.rows; row++) {
-            if (has_outliers(&own, pass)) lines.extras = sum_outliers(&own, row, piece.columns, lines.scales, own.screen.extras);
-            const tm_weights *estimate = &all->queries.for_pass[pass][row].estimate;
-            loops->bound(job->narrow_type, estimate, &lines, piece.columns, sums_of(&own, &piece, row), own.bytes.spare);
-            loops->finish(&job->epilogue, job->narrow_type, &(tm_span){row, piece.column, piece.columns}, own.bytes.spare, NULL, own.bytes.staged);
-            tm_offer_line(job, row, own.bytes.staged, piece.column, piece.columns, own.bytes.hits);
+            const char *estimates = weigh(&own, pass, &piece, row, &all->queries.for_pass[pass][row].estimate, lines);
+            tm_offer_line(job, row, estimates, piece.column, piece.columns, own.bytes.hits);
         }
     }
 }
@@ -309,7 +329,7 @@ static void work(void *context, int32_t index) {
 }
 
 int32_t tm_run_scan(tm_pool *pool, const tm_job *job) {
-    shared all = {job, {.prefix_depth = job->scan->prefix_depth, .column_steps = tm_column_steps_of(job)}};
+    shared all = {job, {.prefix_depth = job->scan->prefix_depth}};
     for (int64_t number = 0; number < job->block_count; number++) all.rows = tm_max(all.rows, tm_block_at(job, number).rows);
     int32_t threads = all.threads = tm_min(tm_pool_threads(pool), job->block_count);
     uintptr_t query_bytes = 0;

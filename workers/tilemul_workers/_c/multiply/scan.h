@@ -43,7 +43,6 @@ typedef struct {
     tm_query *for_pass[TM_IN_FULL];
     int16_t *words; /* finer copies, for one line at a time */
     tm_weights *for_words;
-    tm_column_steps column_steps;
     int64_t prefix_depth; /* 0 where prefixes are not used */
     int32_t outlier_count, outlier_at[TM_MAX_OUTLIERS];
     tm_outliers *outliers;

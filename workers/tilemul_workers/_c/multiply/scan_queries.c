@@ -82,7 +82,7 @@ static void set_query(const tm_job *job, const tm_queries *queries, int pass, in
     for (int64_t at = 0; at < depth; at++) sum += copy[at], copy[at] ^= scan->windowed ? 0 : -128;
     query.bound.rest = query.estimate.rest = scan->windowed ? 128 * sum : 0;
     query.bound.zero = query.estimate.zero = scan->row_zero;
-    query.screen = tm_screen_row_of(job, queries->column_steps, row, &query.bound);
+    query.screen = tm_screen_row_of(job, row, &query.bound);
     queries->for_pass[pass][row] = query;
 }
 

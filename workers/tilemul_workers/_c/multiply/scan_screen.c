@@ -12,35 +12,19 @@ tm_screen tm_lay_out_screen(int64_t columns, uintptr_t *next) {
     return screen;
 }
 
-static double value_at(const tm_job *job, tm_channel channel, int64_t at) {
-    return job->narrow_type == TM_FLOAT32 ? ((const float *)channel.values)[at] : ((const double *)channel.values)[at];
-}
-
-static double best_of(const tm_job *job, tm_channel channel) {
-    double best = value_at(job, channel, 0);
-    for (int64_t at = 1; at < job->scan->columns; at++) best = (job->largest ? fmax : fmin)(best, value_at(job, channel, at));
-    return best;
-}
-
-/* A line's terms take those steps, but not for a distance, which is not linear in the sum. There the best of any serves. */
-tm_column_steps tm_column_steps_of(const tm_job *job) {
-    const tm_epilogue *epilogue = &job->epilogue;
-    return (tm_column_steps){
-        epilogue->takes_root && epilogue->scale.by_column ? best_of(job, epilogue->scale) : 1,
-        epilogue->takes_root && epilogue->bias.by_column ? best_of(job, epilogue->bias) : 0,
-    };
-}
-
+/* A step's value for a row, unless it is absent or among the lines' terms. */
 static double step_of(const tm_job *job, tm_channel channel, int64_t row, double otherwise) {
-    return channel.values && !channel.by_column ? value_at(job, channel, row * channel.by_row) : otherwise;
+    if (!channel.values || channel.by_column) return otherwise;
+    row *= channel.by_row;
+    return job->narrow_type == TM_FLOAT32 ? ((const float *)channel.values)[row] : ((const double *)channel.values)[row];
 }
 
 static double lowered(double value) { return value - fabs(value) * TM_ROUNDINGS; }
 
-tm_screen_row tm_screen_row_of(const tm_job *job, tm_column_steps columns, int64_t row, const tm_weights *bound) {
+tm_screen_row tm_screen_row_of(const tm_job *job, int64_t row, const tm_weights *bound) {
     const tm_epilogue *epilogue = &job->epilogue;
-    double sign = job->largest ? 1 : -1, per_sum = 1.0 / bound->scale, bias = step_of(job, epilogue->bias, row, columns.bias);
-    double factor = step_of(job, epilogue->scale, row, columns.scale) * step_of(job, epilogue->row_norm, row, 1);
+    double sign = job->largest ? 1 : -1, per_sum = 1.0 / bound->scale, bias = step_of(job, epilogue->bias, row, 0);
+    double factor = step_of(job, epilogue->scale, row, 1) * step_of(job, epilogue->row_norm, row, 1);
     double per_addend = epilogue->takes_root ? sign * bound->per_square / 2 : epilogue->bias.by_column / factor;
     tm_screen_row own = {
         bound->rest, 0, fabsf(bound->per_error) * per_sum, fabsf(bound->per_length) * per_sum, fabsf(bound->per_extra) * per_sum,
@@ -48,7 +32,8 @@ tm_screen_row tm_screen_row_of(const tm_job *job, tm_column_steps columns, int64
     };
     int is_moderate = own.per_error + own.per_length + own.per_extra + fabsf(own.per_addend) <= TM_MOST_WEIGHT &&
                       fabs(bias) <= TM_MOST_TERM && factor <= TM_MOST_FACTOR && factor >= 1 / TM_MOST_FACTOR;
-    return is_moderate ? own : (tm_screen_row){.always_passes = 1, .per_error = 1};
+    int is_linear = !(epilogue->takes_root && (epilogue->scale.by_column || epilogue->bias.by_column));
+    return is_moderate && is_linear ? own : (tm_screen_row){.always_passes = 1, .per_error = 1};
 }
 
 /* By the result's type: more than a score can gain in being rounded, as a share of it and at least. */

@@ -5,7 +5,9 @@
 
    A line's terms include its column's steps of the epilogue, and are signed so that larger is better. The test errs
    only toward passing. The spare in the weights of scan_queries.c covers its roundings, and a cosine's step to 1.
-   A row or a line whose numbers are so extreme that a term could overflow or vanish always passes. */
+
+   A row or a line whose numbers are so extreme that a term could overflow or vanish always passes. So does a distance
+   with a scale or a bias by column, which is not linear. The scan then forms that row's bounds. */
 #pragma once
 #include "engine.h"
 
@@ -36,13 +38,7 @@ struct tm_screen_row {
 /* Which way a bound on a product lies. The nearest lines have the largest. */
 static inline float tm_direction(const tm_job *job) { return job->largest == !job->scan->centre ? 1 : -1; }
 
-/* What a row takes in place of a scale and a bias that vary by column. */
-typedef struct {
-    double scale, bias;
-} tm_column_steps;
-
-tm_column_steps tm_column_steps_of(const tm_job *job);
 tm_screen tm_lay_out_screen(int64_t columns, uintptr_t *next);
-tm_screen_row tm_screen_row_of(const tm_job *job, tm_column_steps columns, int64_t row, const tm_weights *bound);
+tm_screen_row tm_screen_row_of(const tm_job *job, int64_t row, const tm_weights *bound);
 /* The right side of the test, for the cutoff with this key. */
 float tm_least_for(const tm_job *job, const tm_screen_row *row, int64_t key);
