@@ -76,7 +76,8 @@ services:
   s3:
     profiles: [s3]
     image: chrislusf/seaweedfs:4.18
-    # Without keys it would serve anyone. Only S3 asks for them, so its other parts stay on loopback.
+    # Without keys it would serve anyone. Only S3's HTTP port asks for them, so no other is published, and the
+    # master, the volume server and the filer stay on loopback.
     entrypoint: [sh, -c]
     command:
       - >-
@@ -84,6 +85,7 @@ services:
         || { echo set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; exit 1; };
         exec weed server -dir=. -ip=127.0.0.1 -master.peers=none -master.telemetry=false
         -master.volumeSizeLimitMB=1024 -volume.max=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
+    user: seaweed # The image's own entrypoint would change to it.
     working_dir: /data
     environment:
       AWS_ACCESS_KEY_ID:
@@ -92,11 +94,16 @@ services:
     volumes: ["objects:/data"]
     init: true
     restart: unless-stopped
+    stop_grace_period: 60s # It takes about 30 to stop.
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
     security_opt: ["no-new-privileges=true"]
     healthcheck: # It also makes the bucket.
       test:
         - CMD-SHELL
         - >-
+          curl -fsS --noproxy '*' http://127.0.0.1:8333/healthz || exit 1;
           ask() { echo "$$1" | weed shell -master=127.0.0.1:9333; };
           ask s3.bucket.list | grep -qw data || { ask "s3.bucket.create -name data"; exit 1; }
       interval: 10s

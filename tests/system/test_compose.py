@@ -89,6 +89,7 @@ def test_the_compose_file_makes_a_working_cluster(tmp_path):
 
 
 @needs_s3
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 @pytest.mark.skipif(not can_isolate(), reason="needs the right to make network namespaces")
 def test_the_s3_profile_serves_a_bucket_to_those_who_have_its_key(tmp_path):
     s3, keys = (
@@ -110,7 +111,7 @@ def test_the_s3_profile_serves_a_bucket_to_those_who_have_its_key(tmp_path):
         code += "; assert tilemul.matmul('s3://data/y', [1.0]) == 6"
         reach = {"AWS_ENDPOINT_URL": f"http://{host.ip}:8333"}
         with client.entered():
-            wait_until(lambda: socket.socket().connect_ex((host.ip, 8333)) == 0)
+            socket.create_connection((host.ip, 8333)).close()
             subprocess.run([sys.executable, "-c", code], env=clean_environment(reach | keys), check=True)
             assert httpx.get(f"http://{host.ip}:8333/data/y/zarr.json", trust_env=False).status_code == 403
 
@@ -118,6 +119,12 @@ def test_the_s3_profile_serves_a_bucket_to_those_who_have_its_key(tmp_path):
 def test_only_the_http_port_is_published():
     by_default = [service for service in services().values() if "profiles" not in service]
     assert [port for service in by_default for port in service.get("ports", [])] == ["127.0.0.1:8000:8000"]
+
+
+def test_every_container_is_confined():
+    for service in services().values():
+        assert (service["read_only"], service["cap_drop"]) == (True, ["ALL"])
+        assert "entrypoint" not in service or service["user"] != "root"
 
 
 def test_no_container_asks_for_limits_that_its_host_may_not_allow():
