@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 
 import tilemul
+from tilemul._contract.file_options import BY_CONTENT
 from tilemul._contract.wire import tensors
-from tilemul_workers import Journal, open_folder
+from tilemul_workers import Journal, Operand, Storage, open_folder
+from tilemul_workers._planning.stream_plan import Workers
+from tilemul_workers._planning.streaming import plan_stream
+from tilemul_workers._running import finished
+from tilemul_workers._running.pieces import StepDone
 
 
 def record(number):
@@ -59,3 +64,21 @@ def test_a_journal_counts_after_a_restart_and_gives_way_to_what_then_fits(tmp_pa
         folder.disk.give_back(2000)
         journal.append(record(1))
         assert (path.exists(), folder.disk.used_bytes) == (False, 0)
+
+
+def test_a_changed_source_fails_the_job_though_its_plan_has_changed_too(lib, tmp_path):
+    def plan(memory_bytes):
+        source = Storage().operand((tmp_path / "x.npy").as_uri(), "a", BY_CONTENT)
+        product = lib._library.check(source, Operand(np.ones((8, 8))), {})
+        return plan_stream(product, Workers(1, 1, memory_bytes, False), None, is_written=False)
+
+    np.save(tmp_path / "x.npy", np.ones((20_000, 8)))
+    with open_folder(tmp_path / "data") as folder:
+        journal, first = Journal(tmp_path / "journal", folder.disk), plan(1 << 20)
+        answer = StepDone({"result": np.ones((first.edges[0], 8))}, 0, 0)
+        finished.record(journal, first, finished.Finished(first.steps[:1], [answer], True))
+        assert [piece.steps for piece in finished.replay(journal, plan(1 << 20))] == [first.steps[:1]]
+        assert not [*finished.replay(journal, plan(1 << 30))]
+        np.save(tmp_path / "x.npy", np.zeros((20_001, 8)))
+        with pytest.raises(tilemul.ConflictError, match=r"x\.npy' changed after the job began"):
+            next(finished.replay(journal, plan(1 << 30)))

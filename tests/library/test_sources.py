@@ -26,6 +26,7 @@ import tilemul
 from tests.stored_arrays import read_zarr, save_zarr
 from tilemul._contract.file_options import BY_CONTENT
 from tilemul_workers import Operand, Storage
+from tilemul_workers._machine.threads import Crew
 from tilemul_workers._planning import streaming
 from tilemul_workers._planning.stream_plan import Bounds, Workers
 from tilemul_workers._running.pieces import Step, Tiles
@@ -541,3 +542,21 @@ def test_zarr_arrays_are_read_and_written_while_the_interpreter_exits():
         atexit.register(lambda: print(tilemul.matmul(tilemul.matmul(x, x, out=y), x)[0, 0]))
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "16.0\n"
+
+
+@pytest.mark.parametrize(("method", "times"), [("put", 1), ("delete", 1), ("delete", 2), ("delete", 3)])
+def test_ctrl_c_as_a_claim_is_taken_or_given_up_leaves_one_array(lib, tmp_path, method, times, monkeypatch):
+    x, call = normal(50, 50), getattr(FolderPlace, method)
+    out = save_zarr(tmp_path / "y", x, chunks=(50, 50))
+    count = on_read(times, lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(FolderPlace, method, lambda *given, **named: (call(*given, **named), count())[0])
+    with pytest.raises(KeyboardInterrupt):
+        lib.matmul(x, x, out=out, overwrite=True)
+    assert bits(read_zarr(out)) == bits(x if times == 1 else lib.matmul(x, x))
+    assert len(files_under(tmp_path)) == 2
+
+
+def test_the_threads_of_a_crew_that_was_never_closed_end():
+    thread = Crew("tilemul-reader", 1).submit(threading.current_thread).result()
+    thread.join(60)
+    assert not thread.is_alive()

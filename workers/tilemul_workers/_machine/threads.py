@@ -18,6 +18,7 @@ from tilemul._contract.float_mode import in_default_mode
 _T = TypeVar("_T")
 
 Task = Callable[[], None]
+_Tasks = queue.SimpleQueue[tuple[Future[None], Task] | None]
 
 
 def start_thread(name: str, work: Callable[[], object], *, daemon: bool = True) -> None:
@@ -61,16 +62,24 @@ class Crew:
     glibc keeps freed memory in a heap for each thread, so a few lasting ones hold less than many brief ones.
     """
 
+    _started = 0
+
     def __init__(self, name: str, threads: int) -> None:
-        self._name, self._most, self._started = name, threads, 0
-        self._tasks: queue.SimpleQueue[tuple[Future[None], Task] | None] = queue.SimpleQueue()
+        self._name, self._most = name, threads
+        self._tasks = _Tasks()
 
     def submit(self, task: Task) -> Future[None]:
+        """If Ctrl-C ends this call, the task has ended too, or will never begin."""
         if self._started < self._most:
             self._started += 1
-            start_thread(self._name, self._work)
+            start_thread(self._name, functools.partial(self._work, self._tasks))
         outcome: Future[None] = Future()
-        self._tasks.put((outcome, task))
+        try:
+            self._tasks.put((outcome, task))
+        except BaseException:
+            if not outcome.cancel():
+                outcome.exception()
+            raise
         return outcome
 
     def close(self) -> None:
@@ -78,8 +87,11 @@ class Crew:
         for _ in range(self._started):
             self._tasks.put(None)
 
-    def _work(self) -> None:
-        while taken := self._tasks.get():
+    __del__ = close  # Ctrl-C may come just as it would be closed
+
+    @staticmethod
+    def _work(tasks: _Tasks) -> None:
+        while taken := tasks.get():
             _settle(*taken)
             del taken  # a task may hold a large block
 

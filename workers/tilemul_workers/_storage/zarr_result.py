@@ -37,7 +37,7 @@ _WRITER = "tilemul_writer"  # the attribute by which a job knows its own result 
 
 
 class _Claim(pydantic.BaseModel):
-    writer: str  # empty while nothing may be written under it
+    writer: str  # with "not " before it while nothing may be written under it
     spellings: list[str]  # its own, and then those that others were using
     chunks: tuple[int, int]
     versions: list[str]
@@ -77,6 +77,8 @@ class _Chunks:
 
 class ZarrResult(Sink):
     """Making one checks the location, and changes nothing."""
+
+    _array: Any = None
 
     def __init__(
         self,
@@ -131,7 +133,7 @@ class ZarrResult(Sink):
         used = [] if self._old is None else [zarr_format.spelling_of(self._old)]
         used = [*dict.fromkeys(used + (self._claim.spellings if self._claim else []))][: len(SPELLINGS) - 1]
         own = next(spelling for spelling in SPELLINGS if spelling not in used)
-        claim = _Claim(writer="", spellings=[own, *used], chunks=chunks, versions=versions)
+        claim = _Claim(writer=f"not {self._writer}", spellings=[own, *used], chunks=chunks, versions=versions)
         if self._place.put(_CLAIM, claim.model_dump_json().encode(), replace=_CLAIM in self._keys):
             self._place.delete([key for key in self._keys if spelling_of_key(key) == own])
             claim.writer = self._writer
@@ -187,14 +189,17 @@ class ZarrResult(Sink):
         self._revoked = None
         with contextlib.suppress(Error):  # what cannot be removed now stays unseen, until the next writer
             self._survey()  # the commit may have arrived, though its answer did not
-            if self._claim and self._claim.writer == self._writer and not self._is_committed:
+            is_own = self._claim and self._claim.writer.removeprefix("not ") == self._writer
+            if self._claim and is_own and not self._is_committed:
                 self._revoked = self._claim.model_copy(update={"writer": f"not {self._writer}"})
                 self._place.put(_CLAIM, self._revoked.model_dump_json().encode())
         return True
 
     def discard(self) -> None:
         with contextlib.suppress(Error):
-            if self._revoked and self._revoked == _read_claim(self._place):
+            if self._is_committed and self._array is not None:
+                self.commit()  # which has yet to remove the old chunks
+            elif self._revoked and self._revoked == _read_claim(self._place):
                 own = self._revoked.spellings[0]
                 others = [key for key in self._place.entries() if spelling_of_key(key) is not None]
                 self._place.delete([x for x in others if self._old is None or spelling_of_key(x) == own])
