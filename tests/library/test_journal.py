@@ -66,7 +66,8 @@ def test_a_journal_counts_after_a_restart_and_gives_way_to_what_then_fits(tmp_pa
         assert (path.exists(), folder.disk.used_bytes) == (False, 0)
 
 
-def test_a_changed_source_fails_the_job_though_its_plan_has_changed_too(lib, tmp_path):
+@pytest.mark.parametrize("pieces", [0, 1])
+def test_a_changed_source_fails_the_job_though_its_plan_has_changed_too(lib, tmp_path, pieces):
     def plan(memory_bytes):
         source = Storage().operand((tmp_path / "x.npy").as_uri(), "a", BY_CONTENT)
         product = lib._library.check(source, Operand(np.ones((8, 8))), {})
@@ -76,8 +77,12 @@ def test_a_changed_source_fails_the_job_though_its_plan_has_changed_too(lib, tmp
     with open_folder(tmp_path / "data") as folder:
         journal, first = Journal(tmp_path / "journal", folder.disk), plan(1 << 20)
         answer = StepDone({"result": np.ones((first.edges[0], 8))}, 0, 0)
-        finished.record(journal, first, finished.Finished(first.steps[:1], [answer], True))
-        assert [piece.steps for piece in finished.replay(journal, plan(1 << 20))] == [first.steps[:1]]
+        assert not [*finished.replay(journal, first)]
+        for _ in range(pieces):
+            finished.record(journal, first, finished.Finished(first.steps[:1], [answer], True))
+        assert [piece.steps for piece in finished.replay(journal, plan(1 << 20))] == [
+            first.steps[:1]
+        ] * pieces
         assert not [*finished.replay(journal, plan(1 << 30))]
         np.save(tmp_path / "x.npy", np.zeros((20_001, 8)))
         with pytest.raises(tilemul.ConflictError, match=r"x\.npy' changed after the job began"):

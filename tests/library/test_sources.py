@@ -141,11 +141,12 @@ def test_every_kernel_goes_on_from_the_sums_of_the_step_before(lib, dtypes, orde
     assert bits(lib.matmul(source, source, transpose_b=True)) == bits(lib.matmul(a, a.T.copy()))
 
 
-def test_a_gram_product_reads_once_though_a_group_of_its_depth_does_not_fit():
+@pytest.mark.parametrize("mode", ["reproducible", "fast"])
+def test_a_gram_product_reads_once_though_a_group_of_its_depth_does_not_fit(mode):
     source = Slices(x := normal(70_000, 200))
     source.chunks = 2048, 200
     with tilemul.embedded(threads=2, memory_bytes="24MiB") as tm:
-        assert bits(tm.matmul(source, source, transpose_a=True)) == bits(tilemul.matmul(x.T, x))
+        assert bits(tm.matmul(source, source, transpose_a=True, mode=mode)) == bits(tilemul.matmul(x.T, x))
     assert source.read_bytes == x.nbytes
 
 

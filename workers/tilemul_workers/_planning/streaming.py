@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemul._contract.dtypes import Array
+from tilemul._contract.dtypes import BFLOAT16, Array
 from tilemul._contract.errors import TooLargeError
 from tilemul_workers._engine.rounding import ceil_div, round_up
 from tilemul_workers._engine.schemes import GROUP_DEPTH, RUN_DEPTH
@@ -50,7 +50,8 @@ def _step_depths(product: Product) -> list[int]:
     depths = set()
     if a.can_cut_depth and b.can_cut_depth and options.metric == "dot" and not may_overflow:
         depths.add(GROUP_DEPTH)
-        if options.mode != "fast" and options.kernel != "cuda":  # those kernels cannot go on from a sum
+        pairs_terms = options.mode == "fast" and a.matrix.dtype == b.matrix.dtype == BFLOAT16
+        if not pairs_terms and options.kernel != "cuda":  # those kernels cannot go on from a sum
             aligned = math.lcm(RUN_DEPTH, *(x.chunks[1] for x in (a, b) if isinstance(x, SourceSide)))
             depths |= {each << power for each in (RUN_DEPTH, aligned) for power in range(8)}
     most = min(GROUP_DEPTH, a.depth - 1)

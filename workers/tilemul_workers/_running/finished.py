@@ -34,6 +34,10 @@ def _key(plan: StreamPlan) -> str:
     return f"{VERSION} {plan.edges} {len(plan.depths[0])} {plan.product.output_kind.mirrored}"
 
 
+def _sources(plan: StreamPlan) -> dict[str, str]:
+    return {"sources": " ".join(plan.versions)}
+
+
 def record(journal: Journal, plan: StreamPlan, piece: Finished) -> None:
     outputs = [answer.arrays or {} for answer in piece.answers]
     arrays = {f"{at}/{name}": array for at, own in enumerate(outputs) for name, array in own.items()}
@@ -43,18 +47,15 @@ def record(journal: Journal, plan: StreamPlan, piece: Finished) -> None:
     ]
     if arrays:
         heading = _Heading(steps=steps, has_whole_tiles=piece.has_whole_tiles)  # type: ignore[arg-type]
-        metadata = {
-            "sources": " ".join(plan.versions),
-            "plan": _key(plan),
-            "piece": heading.model_dump_json(),
-        }
-        journal.append(tensors.encode(arrays, metadata))
+        metadata = {"plan": _key(plan), "piece": heading.model_dump_json()}
+        journal.append(tensors.encode(arrays, metadata | _sources(plan)))
 
 
 def replay(journal: Journal, plan: StreamPlan) -> Iterator[Finished]:
-    """The pieces that earlier attempts finished under the same plan."""
+    """The pieces that earlier attempts finished under this plan. A new journal gets the sources' versions."""
+    file = None
     for file in map(tensors.decode, journal.records()):
-        if file.metadata.get("sources") != " ".join(plan.versions):
+        if not file.metadata.items() >= _sources(plan).items():
             names = " or ".join(reader.name for reader in plan.product.readers)
             raise ConflictError(f"{names} changed after the job began; submit it again")
         if file.metadata.get("plan") != _key(plan):
@@ -66,3 +67,5 @@ def replay(journal: Journal, plan: StreamPlan) -> Iterator[Finished]:
             for at, step in enumerate(heading.steps)
         ]
         yield Finished(steps, [StepDone(own or None, 0, 0) for own in outputs], heading.has_whole_tiles)
+    if file is None:
+        journal.append(tensors.encode({}, _sources(plan)))
