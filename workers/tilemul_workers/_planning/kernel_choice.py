@@ -24,7 +24,9 @@ _BANDS_SCHEMES = {"float32": "sparse_vector_f32", "float64": "sparse_vector_f64"
 _MOST_NARROW_VECTORS = 4
 _FLOAT64_BITS = 53
 _MIN_SCAN_DEPTH = 32
-_MIN_SCAN_COLUMNS_PER_K = 256
+# A scan saves on each column, and pays for each of the k best: some exact scores, and a cost that does not
+# grow with the depth. These give the columns for each of them at which it gains. For few rows it gains sooner.
+_COLUMNS_FOR_SCORING, _ELEMENTS_FOR_KEEPING, _ENOUGH_COLUMNS = 90, 23_000, 256
 
 
 def _bands_refusal(product: Product, features: frozenset[str], *, has_room: bool) -> str | None:
@@ -58,11 +60,13 @@ def _a_is_wide(product: Product, *, in_bands: bool) -> bool:
     return a.lines > 4 * b.lines and not product.output_kind.selects
 
 
+def _keeps_few(lines: int, depth: int, k: int) -> bool:
+    return lines >= k * min(_ENOUGH_COLUMNS, _COLUMNS_FOR_SCORING + _ELEMENTS_FOR_KEEPING // max(depth, 1))
+
+
 def suits_scan(dtype: DType, lines: int, depth: int, k: int) -> bool:
     """Whether a plain top-k scans a cached matrix of this type and size."""
-    return (
-        is_float(dtype) and _MIN_SCAN_DEPTH <= depth <= GROUP_DEPTH and lines >= _MIN_SCAN_COLUMNS_PER_K * k
-    )
+    return is_float(dtype) and _MIN_SCAN_DEPTH <= depth <= GROUP_DEPTH and _keeps_few(lines, depth, k)
 
 
 def _scan_refusal(product: Product, wide: Side[Any], has_room: bool) -> str | None:
@@ -85,7 +89,7 @@ def _scan_refusal(product: Product, wide: Side[Any], has_room: bool) -> str | No
         f"the depth is outside {_MIN_SCAN_DEPTH} to {GROUP_DEPTH}": (
             not _MIN_SCAN_DEPTH <= wide.depth <= GROUP_DEPTH
         ),
-        "k is too large a share of the columns": wide.lines < _MIN_SCAN_COLUMNS_PER_K * kept,
+        "k is too large a share of the columns": not _keeps_few(wide.lines, wide.depth, kept),
         "a GPU's scan takes no scale or bias by column": (
             product.options.kernel == "cuda" and facts_of(product).varies_by_column
         ),
