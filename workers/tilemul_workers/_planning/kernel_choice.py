@@ -25,7 +25,7 @@ _MOST_NARROW_VECTORS = 4
 _FLOAT64_BITS = 53
 _MIN_SCAN_DEPTH = 32
 # A scan saves on each column, and pays for each of the k best: some exact scores, and a cost that does not
-# grow with the depth. These give the columns for each of them at which it gains. For few rows it gains sooner.
+# grow with the depth. These give the columns for each at which it gains. With few rows it gains sooner.
 _COLUMNS_FOR_SCORING, _ELEMENTS_FOR_KEEPING, _ENOUGH_COLUMNS = 90, 23_000, 256
 
 
