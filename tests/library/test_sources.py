@@ -64,6 +64,14 @@ class Slices:
         return self._array[where]
 
 
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise. A process that a script starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture(scope="module")
 def small():
     with tilemul.embedded(threads=2, memory_bytes="1MiB") as embedded:
@@ -490,6 +498,7 @@ def test_the_pieces_after_a_restart_have_every_step_that_is_left(lib, workers, m
         assert [step for piece in plan.pieces(left) for step in piece] == left
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_while_an_open_array_takes_its_chunks_does_not_leave_it_mixed(lib, tmp_path, monkeypatch):
     x, w, move = normal(3000, 20), normal(20, 20), StagedResult._move
 
@@ -546,6 +555,7 @@ def test_zarr_arrays_are_read_and_written_while_the_interpreter_exits():
 
 
 @pytest.mark.parametrize(("method", "times"), [("put", 1), ("delete", 1), ("delete", 2), ("delete", 3)])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_as_a_claim_is_taken_or_given_up_leaves_one_array(lib, tmp_path, method, times, monkeypatch):
     x, call = normal(50, 50), getattr(FolderPlace, method)
     out = save_zarr(tmp_path / "y", x, chunks=(50, 50))
