@@ -23,6 +23,13 @@ TARGET static void take_column_steps(const tm_job *job, int64_t column, int64_t 
             addends[at] = bias + TM_ROUNDINGS * __builtin_fabsf(bias));
 }
 
+/* No step of the next loop reads what another writes. */
+#if defined(__clang__)
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 /* Runs a statement in a loop of its own for each value of a flag, which the compiler then knows. */
 #define KNOWING(flag, ...) if (flag) { flag = 1; __VA_ARGS__ } else { __VA_ARGS__ }
 
@@ -36,7 +43,7 @@ TARGET static void prepare_screen(const tm_job *job, const tm_copies *given, int
     tm_screen own = *screen;
     const float *addends = lines.squares ? lines.squares : own.addends;
     float direction = tm_direction(job);
-    KNOWING(has_steps, KNOWING(own.has_extras, KNOWING(own.has_addends, _Pragma("GCC ivdep") EACH(
+    KNOWING(has_steps, KNOWING(own.has_extras, KNOWING(own.has_addends, INDEPENDENT EACH(
         float factor = has_steps ? own.scales[at] : 1, error = lines.errors[at] * factor, length = lines.lengths[at] * factor;
         float extra = own.has_extras ? lines.extras[at] * factor : 0, addend = own.has_addends ? addends[at] : 0;
         float scale = lines.scales[at] * factor * direction;
