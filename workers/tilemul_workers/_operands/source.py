@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -46,6 +46,11 @@ class Reader(ABC):
     @property
     def chunk_bytes(self) -> int:
         return min(self.chunks[0], self.shape[0]) * min(self.chunks[1], self.shape[1]) * self.dtype.itemsize
+
+
+def changed_since_job_began(readers: Iterable[Reader]) -> ConflictError:
+    names = " or ".join(reader.name for reader in readers)
+    return ConflictError(f"{names} changed after the job began; submit it again")
 
 
 def runs(lines: range, step: int) -> list[range]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import pydantic
 
-from tilemul._contract.errors import ConflictError
 from tilemul._contract.version import VERSION
 from tilemul._contract.wire import tensors
+from tilemul_workers._operands.source import changed_since_job_began
 from tilemul_workers._planning.stream_plan import Bounds, StreamPlan
 from tilemul_workers._running.pieces import StepDone
 from tilemul_workers._store.journal import Journal
@@ -56,8 +56,7 @@ def replay(journal: Journal, plan: StreamPlan) -> Iterator[Finished]:
     file = None
     for file in map(tensors.decode, journal.records()):
         if not file.metadata.items() >= _sources(plan).items():
-            names = " or ".join(reader.name for reader in plan.product.readers)
-            raise ConflictError(f"{names} changed after the job began; submit it again")
+            raise changed_since_job_began(plan.product.readers)
         if file.metadata.get("plan") != _key(plan):
             continue
         heading = _Heading.model_validate_json(file.metadata["piece"])

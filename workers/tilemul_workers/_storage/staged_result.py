@@ -35,6 +35,7 @@ class StagedResult(InPlaceResult):
             sync(self._remove_stages())
         path = self._array.store_path / (_STAGE + os.urandom(8).hex())
         self._stage = zarr.Array(zarr.AsyncArray(self._array.metadata, path, zarr_format.CONFIG))
+        self._folder, self._stage_folder = folder_of(self._array), folder_of(self._stage)
         return super().begin(chunks, versions)
 
     async def _remove_stages(self) -> None:
@@ -67,11 +68,12 @@ class StagedResult(InPlaceResult):
         return len([key async for key in path.store.list_prefix(f"{path.path}/")])
 
     def _move(self, key: str) -> None:
-        if (folder := folder_of(self._array)) is None:
+        if self._folder is None or self._stage_folder is None:
             sync((self._array.store_path / key).set(sync((self._stage.store_path / key).get())))
         else:
-            Path(folder, key).parent.mkdir(parents=True, exist_ok=True)
-            Path(str(folder_of(self._stage)), key).replace(Path(folder, key))
+            target = Path(self._folder, key)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Path(self._stage_folder, key).replace(target)
 
     def discard(self) -> None:
         """Waits for a commit that has begun. What cannot be removed is unseen, until the next product."""

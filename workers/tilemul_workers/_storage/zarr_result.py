@@ -24,6 +24,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from tilemul._contract.dtypes import BFLOAT16, Array
 from tilemul._contract.errors import ConflictError, Error, InvalidRequestError
 from tilemul_workers._machine.threads import Task
+from tilemul_workers._operands.source import changed_since_job_began
 from tilemul_workers._ops.outputs import Extent
 from tilemul_workers._ops.sink import Sink, Write
 from tilemul_workers._product.product import Product
@@ -122,8 +123,7 @@ class ZarrResult(Sink):
         else:
             assert self._claim is not None
             if self._claim.versions != versions:
-                names = " or ".join(reader.name for reader in self._product.readers)
-                raise ConflictError(f"{names} changed after the job began; submit it again")
+                raise changed_since_job_began(self._product.readers)
             self._metadata = self._new_metadata(self._claim)
         self._array = zarr_format.array_at(self._place, self._metadata)
         self.chunks = self._axes.both(self._array.chunks)
